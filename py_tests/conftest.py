@@ -1,0 +1,64 @@
+import logging
+import random
+
+import pytest
+from lab import packages
+from lab.app import App
+from lab.backends import Backend
+from lab.servers import Handler, serve
+
+
+@pytest.fixture
+async def app(tmp_path, monkeypatch):
+    application = App(tmp_path / "app")
+    monkeypatch.setenv("AK_CONFIG_PATH_OVERRIDE", str(application.directory / "config.yaml"))
+    monkeypatch.setenv("npm_config_cache", str(tmp_path / "npm-cache"))
+    yield application
+    await application.close()
+
+
+@pytest.fixture
+def logs(caplog):
+    """Gives the messages that one logger has written at WARNING, or at another level."""
+    caplog.set_level(logging.INFO, "ak")
+    return lambda name, level=logging.WARNING: [
+        record.getMessage() for record in caplog.records if (record.name, record.levelno) == (name, level)
+    ]
+
+
+@pytest.fixture(scope="session")
+def index():
+    """The URL of a Python index and an npm registry on loopback."""
+
+    class Index(Handler):
+        def do_GET(self):
+            path = self.path[1:] + ("index.html" if self.path.endswith("/") else "")
+            self.reply(200 if path in files else 404, files.get(path, b""), Content_Type="text/html")
+
+        do_HEAD = do_GET
+
+    with serve(Index) as url:
+        files = packages.static_index(url)
+        yield url
+
+
+@pytest.fixture
+def sleeper():
+    """A long command that no other test runs."""
+    return f"sleep {random.randrange(10**6, 10**7)}"
+
+
+@pytest.fixture
+def workdir(tmp_path):
+    (tmp_path / "sandboxes").mkdir()
+    return tmp_path / "sandboxes"
+
+
+@pytest.fixture
+def local(workdir):
+    return Backend("local_subprocess", {"workdir": str(workdir)})
+
+
+@pytest.fixture(params=["local"])
+def backend(request):
+    return request.getfixturevalue(request.param)

@@ -1,0 +1,68 @@
+"""Builds small, real Python and npm packages."""
+
+import io
+import json
+import tarfile
+import zipfile
+
+
+def python_metadata(name, version, requires=()):
+    lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    return "\n".join([*lines, *(f"Requires-Dist: {requirement}" for requirement in requires), ""])
+
+
+def wheel(name, version, requires=(), files=None, tag="py3-none-any"):
+    """Returns the file name and the bytes of a wheel whose module has a VERSION."""
+    module = name.lower().replace("-", "_")
+    info = f"{module}-{version}.dist-info"
+    members = {
+        f"{module}.py": f"VERSION = {version!r}\n",
+        **(files or {}),
+        f"{info}/METADATA": python_metadata(name, version, requires),
+        f"{info}/WHEEL": f"Wheel-Version: 1.0\nGenerator: lab\nRoot-Is-Purelib: true\nTag: {tag}\n",
+    }
+    members[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*members, f"{info}/RECORD"])
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path, content in members.items():
+            archive.writestr(path, content)
+    return f"{module}-{version}-{tag}.whl", buffer.getvalue()
+
+
+def tarball(members):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
+        for path, content in members.items():
+            entry = tarfile.TarInfo(path)
+            entry.size = len(content.encode())
+            archive.addfile(entry, io.BytesIO(content.encode()))
+    return buffer.getvalue()
+
+
+def npm_package(name, version, **fields):
+    """Returns the manifest and the tarball of a package that exports its version."""
+    manifest = {"name": name, "version": version, **fields}
+    files = {"package/package.json": json.dumps(manifest), "package/index.js": f"module.exports = {version!r}"}
+    return manifest, tarball(files)
+
+
+def static_index(url):
+    """The files of a Python index at `url`/simple/ and an npm registry at `url`/npm/."""
+    files = {}
+    for name, requires in [("lab-greeter", ["lab-words"]), ("lab-words", [])]:
+        filename, content = wheel(name, "1.0", requires)
+        files[f"files/{name}/{filename}"] = content
+        files[f"simple/{name}/index.html"] = f'<a href="../../files/{name}/{filename}">{filename}</a>'.encode()
+    manifest, files["files/lab-pad.tgz"] = npm_package("lab-pad", "1.2.0")
+    manifest["dist"] = {"tarball": f"{url}/files/lab-pad.tgz"}
+    document = {"name": "lab-pad", "dist-tags": {"latest": "1.2.0"}, "versions": {"1.2.0": manifest}}
+    files["npm/lab-pad"] = json.dumps(document).encode()
+    return files
+
+
+def installers(url):
+    """Installers that use only the index at `url`."""
+    return {
+        "python": ["pip", "install", "--no-cache-dir", "--disable-pip-version-check", f"--index-url={url}/simple/"],
+        "node": ["npm", "install", "--no-audit", "--no-update-notifier", f"--registry={url}/npm/"],
+    }

@@ -1,0 +1,63 @@
+"""Helpers for the servers and processes that tests start."""
+
+import contextlib
+import http.server
+import os
+import socket
+import threading
+import time
+
+import pytest
+
+
+def unavailable(reason):
+    """A missing service is a skip on a user's machine and a failure in CI."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, patience=60):
+    deadline = time.monotonic() + patience
+    while not (outcome := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return outcome
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *arguments):
+        pass
+
+    def reply(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in {"Content_Length": len(body), **headers}.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+
+class _Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def handle_error(self, request, address):
+        with contextlib.suppress(ConnectionError):  # Tests make clients hang up.
+            raise
+
+
+@contextlib.contextmanager
+def serve(handler):
+    """Serves `handler` on loopback, and yields the URL."""
+    with _Server(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

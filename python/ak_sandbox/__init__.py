@@ -1,0 +1,41 @@
+"""A permission guard, validated installs and sandbox providers for Agent Kernel."""
+
+# First, because importing the host activates this package, which imports the modules below.
+import agentkernel  # noqa: F401
+
+from ak_sandbox.errors import SandboxPermissionDeniedError
+from ak_sandbox.host.activation import activate
+from ak_sandbox.host.tools import install_packages
+from ak_sandbox.model import PackageInstallPolicy
+from ak_sandbox.packages import PackageInstaller
+from ak_sandbox.permission import PermissionAuditContext, SandboxPermissionGuard
+from ak_sandbox.rules import (
+    NodePackageSpecRule,
+    PackageSpecRule,
+    PackageSpecRuleFactory,
+    PythonPackageSpecRule,
+)
+
+# isort: split
+from agentkernel.sandbox import ExecutionManager, Sandbox, SandboxCapabilities, SandboxPolicy
+
+from ak_sandbox.host.worker import BrokerWorkerCore
+
+__all__ = [
+    "BrokerWorkerCore",
+    "ExecutionManager",
+    "NodePackageSpecRule",
+    "PackageInstallPolicy",
+    "PackageInstaller",
+    "PackageSpecRule",
+    "PackageSpecRuleFactory",
+    "PermissionAuditContext",
+    "PythonPackageSpecRule",
+    "Sandbox",
+    "SandboxCapabilities",
+    "SandboxPermissionDeniedError",
+    "SandboxPermissionGuard",
+    "SandboxPolicy",
+    "activate",
+    "install_packages",
+]

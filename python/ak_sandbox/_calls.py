@@ -1,0 +1,37 @@
+"""Turns native calls into coroutines whose cancellation waits for the clean-up."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from ak_sandbox import _native
+
+
+async def call[T](
+    start: Callable[..., asyncio.Future[T]],
+    *arguments: object,
+    undo: Callable[[T], Awaitable[None]] | None = None,
+) -> T:
+    """Await `start(cancellation, *arguments)`.
+
+    When cancelled, this returns only once the work has been killed. `undo` disposes of a result
+    that arrived too late to be returned.
+    """
+    cancellation = _native.Cancellation()
+    future = start(cancellation, *arguments)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        cancellation.cancel()
+        if await settle(future) and undo is not None:
+            await settle(asyncio.ensure_future(undo(future.result())))
+        raise
+
+
+async def settle(future: asyncio.Future[Any]) -> bool:
+    """Wait for a bounded clean-up, through any further cancellation. Say whether it succeeded."""
+    while not future.done():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.wait([future])
+    return not future.cancelled() and future.exception() is None

@@ -1,0 +1,56 @@
+"""Hooks ak-sandbox into the host, once."""
+
+import threading
+
+from ak_sandbox.host import (
+    config,
+    contract,
+    exports,
+    factory,
+    late,
+    manager,
+    models,
+    queue_worker,
+    replies,
+    seams,
+    thread_broker,
+    tools,
+    worker,
+)
+
+_HOOKS = (models, config, exports, factory, manager, worker, thread_broker, queue_worker, replies, tools, contract)
+
+_lock = threading.RLock()
+_hooked = False
+_caught_up = False
+
+
+def activate() -> None:
+    """Activate ak-sandbox where `.pth` files are not read, as under `pip install --target`.
+
+    Calling it again does nothing. It may come after the config has loaded, but raises
+    `SandboxConfigError` if an agent that should have the install tool has already been built.
+    """
+    global _caught_up
+    with _lock:
+        if not _caught_up:
+            _hook()
+            late.catch_up()
+            _caught_up = True
+
+
+def activate_fresh_host() -> None:
+    """Activate on a host that has only just been imported, so has nothing to catch up on."""
+    global _caught_up
+    with _lock:
+        _hook()
+        _caught_up = True
+
+
+def _hook() -> None:
+    global _hooked
+    if not _hooked:
+        seams.check()
+        for seam in _HOOKS:
+            seam.hook()
+        _hooked = True

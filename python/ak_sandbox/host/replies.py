@@ -1,0 +1,109 @@
+"""Keeps the end of long output, where the error is, wherever the host would keep only the start."""
+
+import bisect
+import json
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from agentkernel.sandbox import ExecutionManager, QueueBrokerWorker, SandboxResult, SandboxTask, tools
+from agentkernel.sandbox.broker.base import ExecutionCompletion
+from agentkernel.sandbox.hooks import SandboxPreHook
+
+from ak_sandbox import _native
+from ak_sandbox.host import profiles
+from ak_sandbox.host.patching import wrap
+
+_log = logging.getLogger("ak.sandbox.tools")
+
+
+def add_notice(outcome: SandboxResult | SandboxTask, notice: str | None) -> None:
+    """Add `notice` to whatever `outcome` already says."""
+    outcome.notice = "; ".join(filter(None, (outcome.notice, notice))) or None
+
+
+def _reply_limit() -> int:
+    return int(profiles.sandbox_config().tool_output_max_chars)
+
+
+def _clip_result(result: SandboxResult, limit: int, why: str) -> SandboxResult:
+    if max(len(result.stdout), len(result.stderr)) <= limit:
+        return result
+    streams = {"stdout": _native.clip(result.stdout, limit), "stderr": _native.clip(result.stderr, limit)}
+    clipped = result.model_copy(update=streams)
+    add_notice(clipped, f"output truncated to its start and end ({why}); redirect it to a file to keep all of it")
+    return clipped
+
+
+def _clip_completion(completion: ExecutionCompletion, limit: int, why: str) -> ExecutionCompletion:
+    return completion.model_copy(
+        update={
+            "result": completion.result and _clip_result(completion.result, limit, why),
+            "error": completion.error and _native.clip(completion.error, limit),
+        }
+    )
+
+
+def _for_agent(completion: ExecutionCompletion) -> ExecutionCompletion:
+    return _clip_completion(completion, _reply_limit(), "tool_output_max_chars")
+
+
+def _outcome_json(original: Callable[..., str], outcome: SandboxResult | SandboxTask) -> str:
+    if isinstance(outcome, SandboxResult):
+        outcome = _clip_result(outcome, _reply_limit(), "tool_output_max_chars")
+    return original(outcome)
+
+
+def _error_json(original: Callable[..., str], exc: Exception, sandbox_session_id: str | None) -> str:
+    return original(Exception(_native.clip(str(exc), _reply_limit())), sandbox_session_id)
+
+
+async def _read_sandbox_file(
+    _: object, path: str, sandbox_session_id: str | None = None, profile: str | None = None
+) -> str:
+    try:
+        manager = ExecutionManager.get()
+        if manager is None:
+            return tools._DISABLED
+        content = await manager.download(path, profile=profile, sandbox_session_id=sandbox_session_id)
+    except Exception as error:
+        _log.warning("read_sandbox_file failed: %s", error)
+        return tools._error_json(error, sandbox_session_id)
+    return json.dumps(
+        {
+            "path": path,
+            "content": _native.clip(content.decode(errors="replace"), _reply_limit()),
+            "sandbox_session_id": tools._default_session_echo(sandbox_session_id, profile),
+        }
+    )
+
+
+def _truncate(original: Callable[..., None], self: Any, completion: ExecutionCompletion, *, ak_session_id: str) -> None:
+    """Fit the streams into a queue record. The host then drops whatever else does not fit."""
+    record_limit = self._broker.inline_payload_max_bytes
+    if self._encoded_size(completion, ak_session_id) <= record_limit:
+        return
+    if completion.result is not None:
+        completion.result.provider_data = {}
+    why = f"the {record_limit}-byte record limit"
+
+    def overflows(chars: int) -> bool:
+        return bool(self._encoded_size(_clip_completion(completion, chars, why), ak_session_id) > record_limit)
+
+    fitted = _clip_completion(completion, bisect.bisect_left(range(record_limit), True, key=overflows) - 1, why)
+    completion.result, completion.error = fitted.result, fitted.error
+    original(self, completion, ak_session_id=ak_session_id)
+
+
+def hook() -> None:
+    """Wrap each place where the host shortens output."""
+    wrap(tools, "_outcome_json", _outcome_json)
+    wrap(tools, "_error_json", _error_json)
+    wrap(tools, "read_sandbox_file", _read_sandbox_file)
+    wrap(QueueBrokerWorker, "_truncate", _truncate)
+    wrap(SandboxPreHook, "_summary", lambda original, completion, task: original(_for_agent(completion), task))
+    wrap(
+        ExecutionManager,
+        "_summarize_completion",
+        lambda original, self, completion: original(self, _for_agent(completion)),
+    )

@@ -1,0 +1,45 @@
+"""A lock for each key, usable from any thread and event loop."""
+
+import asyncio
+import contextlib
+import os
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Hashable
+from concurrent.futures import Future
+
+
+class KeyedLocks:
+    """First come, first served. A key that nobody holds takes no memory."""
+
+    def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
+        self._process = os.getpid()
+        self._guard = threading.Lock()
+        self._queues: dict[Hashable, deque[Future[None]]] = {}
+
+    @contextlib.asynccontextmanager
+    async def hold(self, key: Hashable) -> AsyncIterator[None]:
+        """Wait for the turn of `key`, and keep it until the block ends."""
+        if self._process != os.getpid():
+            self._reset()  # Whoever held a lock at the fork is not in this process.
+        turn: Future[None] = Future()
+        turn.set_running_or_notify_cancel()  # So a waiter's cancellation leaves it settable.
+        with self._guard:
+            queue = self._queues.setdefault(key, deque())
+            queue.append(turn)
+            must_wait = len(queue) > 1
+        try:
+            if must_wait:
+                await asyncio.wrap_future(turn)
+            yield
+        finally:
+            with self._guard:
+                was_first = queue[0] is turn
+                queue.remove(turn)
+                if not queue:
+                    self._queues.pop(key, None)
+                elif was_first:
+                    queue[0].set_result(None)

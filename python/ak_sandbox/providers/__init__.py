@@ -1,0 +1,13 @@
+"""The providers. Each also works by dotted path, with its block's keys under `params`."""
+
+from ak_sandbox.providers.base import NativeProvider
+from ak_sandbox.providers.local import LocalSubprocessSandbox, LocalSubprocessSandboxProvider
+
+BY_TYPE: dict[str, type[NativeProvider]] = {
+    provider.type_name: provider for provider in (LocalSubprocessSandboxProvider,)
+}
+
+__all__ = [
+    "LocalSubprocessSandbox",
+    "LocalSubprocessSandboxProvider",
+]

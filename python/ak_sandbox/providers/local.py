@@ -1,0 +1,31 @@
+"""The `local_subprocess` provider."""
+
+import logging
+import sys
+
+from agentkernel.sandbox import IsolationTier, SandboxCapabilities
+from pydantic import BaseModel
+
+from ak_sandbox.host.blocks import LocalBlock
+from ak_sandbox.providers.base import NativeProvider, NativeSandbox
+
+_log = logging.getLogger("ak.sandbox.provider")
+
+
+class LocalSubprocessSandbox(NativeSandbox):
+    """A directory on this machine, whose path is the sandbox's id."""
+
+
+class LocalSubprocessSandboxProvider(NativeProvider):
+    """Runs code as the application's own user, on its own machine. It isolates nothing."""
+
+    type_name = "local_subprocess"
+    config_model = LocalBlock
+    sandbox_class = LocalSubprocessSandbox
+    capabilities = SandboxCapabilities(
+        isolation=IsolationTier.NONE, shell=True, languages=["python", "bash"], files=True, attach=True
+    )
+
+    def __init__(self, config: BaseModel) -> None:
+        super().__init__(config, interpreter=sys.executable)
+        _log.warning("local_subprocess provides NO isolation: use it only for development and tests")

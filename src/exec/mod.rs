@@ -1,0 +1,13 @@
+//! Supervision that every provider shares: deadlines, cancellation, kills and output caps.
+
+mod limit;
+mod marker;
+mod output;
+mod program;
+mod supervise;
+
+pub use limit::{Interruption, Limit};
+pub use marker::{MARKER_ENV, Marker};
+pub use output::{Output, Stream};
+pub use program::{MAX_ARGUMENT_BYTES, Program};
+pub use supervise::{Exit, KILL_TIMEOUT, Kill, Process, supervise};

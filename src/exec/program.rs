@@ -1,0 +1,68 @@
+//! What a provider is asked to start.
+
+use bytes::Bytes;
+
+use crate::error::{Error, Result};
+use crate::text;
+
+/// The longest argument that Linux passes to a program, less its closing NUL.
+pub const MAX_ARGUMENT_BYTES: usize = 128 * 1024 - 1;
+
+/// A command line and its input.
+#[derive(Debug, Clone, Default)]
+pub struct Program {
+    /// The program and its arguments.
+    pub argv: Vec<String>,
+    /// Variables to set beside the sandbox's own.
+    pub env: Vec<(String, String)>,
+    /// Standard input. Readers go by its length, since not every transport can signal its end.
+    pub stdin: Bytes,
+}
+
+impl Program {
+    /// A program with no input.
+    pub fn new<S: Into<String>>(argv: impl IntoIterator<Item = S>) -> Self {
+        Self { argv: argv.into_iter().map(Into::into).collect(), ..Self::default() }
+    }
+
+    /// Runs `source` as the last argument of `runtime`.
+    ///
+    /// Source of over `max_argument` bytes travels on standard input, to a loader in `language`.
+    pub fn for_source(
+        runtime: &[String],
+        language: &str,
+        source: &str,
+        max_argument: usize,
+    ) -> Result<Self> {
+        let mut program = Self::new(runtime);
+        if source.len() <= max_argument {
+            program.argv.push(source.to_owned());
+            return Ok(program);
+        }
+        program.argv.push(loader(language, source.len()).ok_or_else(|| {
+            Error::Invalid(format!(
+                "{} code is limited to {max_argument} bytes here; write it to a file and run that",
+                text::name(language)
+            ))
+        })?);
+        program.stdin = Bytes::copy_from_slice(source.as_bytes());
+        Ok(program)
+    }
+}
+
+fn loader(language: &str, length: usize) -> Option<String> {
+    Some(match language {
+        "python" => format!(
+            "exec(compile((lambda os, sys: (sys.stdin.buffer.read({length}).decode(), \
+             os.dup2(os.open(os.devnull, 0), 0))[0])(__import__('os'), __import__('sys')), \
+             '<string>', 'exec'))"
+        ),
+        "node" | "javascript" | "js" => format!(
+            "(0, eval)(((fs, code) => {{ for (let at = 0, got = 1; got && at < code.length; \
+             at += got) got = fs.readSync(0, code, at, code.length - at); return String(code) }})\
+             (require('fs'), Buffer.alloc({length})))"
+        ),
+        "sh" | "bash" => format!("eval \"$(head -c {length})\" </dev/null"),
+        _ => return None,
+    })
+}

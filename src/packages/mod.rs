@@ -1,0 +1,59 @@
+//! Package specs: which are accepted, and the command that installs them. No I/O.
+
+pub mod baseline;
+mod installer;
+pub mod node;
+pub mod python;
+
+pub use installer::{Installer, check_prefixes, shell_command};
+
+use crate::error::{Error, Result};
+
+/// Why a spec is rejected and what to write. It is static, so it cannot repeat the spec.
+pub type Rejection = &'static str;
+
+/// An ecosystem that has a built-in rule.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Ecosystem {
+    /// pip and uv.
+    Python,
+    /// npm.
+    Node,
+}
+
+impl Ecosystem {
+    /// The ecosystem called `name`, if it has a built-in rule.
+    pub fn named(name: &str) -> Option<Self> {
+        match name {
+            "python" => Some(Self::Python),
+            "node" => Some(Self::Node),
+            _ => None,
+        }
+    }
+
+    /// The name of the package that `spec` asks for, as written.
+    pub fn requested_name(self, spec: &str) -> Result<&str, Rejection> {
+        match self {
+            Self::Python => python::parse(spec).map(|requirement| requirement.name),
+            Self::Node => node::parse(spec).map(|request| request.name),
+        }
+    }
+}
+
+/// Checks `specs` against the baseline and, where `ecosystem` has one, its built-in rule.
+pub fn validate<S: AsRef<str>>(specs: &[S], ecosystem: &str) -> Result<()> {
+    baseline::check_count(specs.len())?;
+    let built_in = Ecosystem::named(ecosystem);
+    for (index, spec) in specs.iter().enumerate() {
+        let spec = spec.as_ref();
+        baseline::check(spec)
+            .and_then(|()| built_in.map_or(Ok(()), |rule| rule.requested_name(spec).map(drop)))
+            .map_err(|rejection| rejected(index, rejection))?;
+    }
+    Ok(())
+}
+
+/// The error for the spec at `index`.
+pub fn rejected(index: usize, rejection: &str) -> Error {
+    Error::Invalid(format!("package {index}: {rejection}"))
+}

@@ -1,0 +1,77 @@
+//! What a profile permits, and the decisions that follow from that alone. No I/O.
+
+pub mod guard;
+pub mod paths;
+
+use serde::Deserialize;
+
+/// The language and the ecosystem of a request that names none.
+pub const DEFAULT_KIND: &str = "python";
+
+/// The operation that installs packages, as the host names it.
+pub const INSTALL: &str = "install_packages";
+
+/// The host's `SandboxPolicy`, with the fields that ak-sandbox adds.
+#[derive(Debug, Clone, Default, Deserialize)]
+pub struct Policy {
+    /// Where the sandbox may connect to.
+    pub network_egress: Egress,
+    /// The domains and networks of an allowlist.
+    pub network_allow: Vec<String>,
+    /// Paths that may be read. Any entry makes the root read-only.
+    pub fs_allow_read: Vec<String>,
+    /// Paths that may be written. Any entry makes the root read-only.
+    pub fs_allow_write: Vec<String>,
+    /// Cores.
+    pub cpu: Option<f64>,
+    /// Memory, in MiB.
+    pub memory_mb: Option<i64>,
+    /// Seconds for one call. JSON has no infinity, so that arrives as `None`.
+    pub timeout: Option<f64>,
+    /// Whether a limit that cannot be enforced is an error.
+    pub strict: bool,
+    /// The languages that may run. `None` leaves it to the provider.
+    pub languages: Option<Vec<String>>,
+    /// What may be installed. `None` denies installs.
+    pub package_install: Option<InstallPolicy>,
+}
+
+/// The host's three egress modes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Egress {
+    /// Anywhere.
+    #[default]
+    Allow,
+    /// Nowhere.
+    Deny,
+    /// Only to `network_allow`.
+    Allowlist,
+}
+
+/// The `package_install` block.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct InstallPolicy {
+    /// The ecosystems that may be installed from.
+    pub ecosystems: Vec<String>,
+    /// Seconds for one install, in place of the policy's own limit.
+    pub timeout: Option<f64>,
+}
+
+impl Policy {
+    /// The seconds that `operation` may take.
+    pub fn effective_timeout(&self, operation: &str) -> f64 {
+        self.package_install
+            .as_ref()
+            .filter(|_| operation == INSTALL)
+            .and_then(|install| install.timeout)
+            .or(self.timeout)
+            .unwrap_or(f64::INFINITY)
+    }
+
+    /// Whether the root file system must be read-only.
+    pub fn restricts_filesystem(&self) -> bool {
+        !(self.fs_allow_read.is_empty() && self.fs_allow_write.is_empty())
+    }
+}

@@ -1,0 +1,85 @@
+//! Paths that agents give, mapped into a sandbox's workspace.
+
+use crate::error::{Error, Result};
+use crate::text;
+
+const MAX_PATH_BYTES: usize = 4096;
+
+/// A normalised path below the workspace. Links are followed later, where the files are.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct WorkspacePath(String);
+
+impl WorkspacePath {
+    /// Maps `path` into the workspace at `root`.
+    ///
+    /// An absolute path inside `root` means itself. Any other absolute path is taken as relative
+    /// to `root`, as the host's providers take it.
+    pub fn new(path: &str, root: &str) -> Result<Self> {
+        if path.contains('\0') || path.len() > MAX_PATH_BYTES {
+            return Err(Error::Invalid(format!(
+                "a path must have no NUL character and at most {MAX_PATH_BYTES} bytes"
+            )));
+        }
+        let relative = path
+            .strip_prefix(root)
+            .filter(|rest| rest.is_empty() || rest.starts_with('/'))
+            .unwrap_or(path);
+        let mut parts = Vec::new();
+        for part in relative.split('/') {
+            match part {
+                "" | "." => {}
+                ".." => drop(parts.pop().ok_or_else(|| FileFault::Escapes.at(path))?),
+                name => parts.push(name),
+            }
+        }
+        if parts.is_empty() {
+            return Err(FileFault::IsADirectory.at(path));
+        }
+        Ok(Self(parts.join("/")))
+    }
+
+    /// The path relative to the workspace.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+/// Why a file cannot be transferred. Every provider words these the same.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum FileFault {
+    /// Nothing is there.
+    Missing,
+    /// A directory is there.
+    IsADirectory,
+    /// A pipe, a socket or a device is there.
+    NotRegular,
+    /// The path, or a link on it, leaves the workspace.
+    Escapes,
+    /// The file is larger than this many bytes.
+    TooLarge(usize),
+    /// The operating system refused, in these words.
+    Other(String),
+}
+
+impl FileFault {
+    /// The error for this fault at `path`.
+    pub fn at(self, path: &str) -> Error {
+        let path = text::name(path);
+        match self {
+            Self::Missing => Error::FileNotFound(format!("no file at '{path}' in the workspace")),
+            Self::IsADirectory => {
+                Error::IsADirectory(format!("'{path}' is a directory; name a file in it"))
+            }
+            Self::NotRegular => Error::Invalid(format!("'{path}' is not a regular file")),
+            Self::Escapes => Error::Policy(format!(
+                "path '{path}' escapes the sandbox working directory; use a path inside it"
+            )),
+            Self::TooLarge(limit) => Error::Policy(format!(
+                "'{path}' is over the limit of {limit} bytes; split it, or raise max_file_bytes"
+            )),
+            Self::Other(cause) => {
+                Error::Backend(format!("could not transfer '{path}': {}", text::detail(&cause)))
+            }
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! The operations on a sandbox, written once for every provider.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tokio_util::sync::CancellationToken;
+
+use super::{Sandbox, Task};
+use crate::error::{Error, Result};
+use crate::exec::{Exit, Limit, Output, Stream, supervise};
+use crate::policy::Policy;
+use crate::policy::paths::{FileFault, WorkspacePath};
+use crate::profile::Settings;
+
+/// The most bytes of code, or of a command, in one call.
+const MAX_SOURCE_BYTES: usize = 16 * 1024 * 1024;
+
+/// What a finished program left.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Outcome {
+    /// Its standard output.
+    pub stdout: String,
+    /// Its standard error.
+    pub stderr: String,
+    /// Its exit code.
+    pub exit_code: i32,
+    /// Something that the agent should know, such as that output was cut.
+    pub notice: Option<String>,
+}
+
+/// A sandbox with its provider's settings and the policy that it was reached under.
+#[derive(Clone)]
+pub struct Handle {
+    sandbox: Arc<dyn Sandbox>,
+    settings: Arc<Settings>,
+    policy: Arc<Policy>,
+}
+
+impl Handle {
+    /// Wraps a provider's sandbox.
+    pub fn new(sandbox: Arc<dyn Sandbox>, settings: Arc<Settings>, policy: Policy) -> Self {
+        Self { sandbox, settings, policy: Arc::new(policy) }
+    }
+
+    /// The sandbox's id.
+    pub fn id(&self) -> &str {
+        self.sandbox.id()
+    }
+
+    /// The limit of one `operation`: `timeout` if the caller gave one, otherwise the policy's.
+    pub fn limit(&self, operation: &str, timeout: Option<f64>, cancel: CancellationToken) -> Limit {
+        Limit::new(timeout.unwrap_or_else(|| self.policy.effective_timeout(operation)), cancel)
+    }
+
+    /// Runs `source` in `language`.
+    pub async fn execute_code(&self, source: String, language: String, limit: &Limit) -> Result<Outcome> {
+        check_source("code", &source)?;
+        self.execute(Task::Code { language, source }, limit).await
+    }
+
+    /// Runs a shell command.
+    pub async fn execute_command(&self, command: String, limit: &Limit) -> Result<Outcome> {
+        check_source("a command", &command)?;
+        self.execute(Task::Command(command), limit).await
+    }
+
+    /// Installs `specs`. An installer that fails is an outcome, not an error.
+    pub async fn install(&self, specs: Vec<String>, ecosystem: String, limit: &Limit) -> Result<Outcome> {
+        let installer = &self.settings.package_installers;
+        let argv = installer.argv(&specs, &ecosystem, self.sandbox.class_name())?;
+        self.execute(Task::Install { ecosystem, argv }, limit).await
+    }
+
+    /// Writes a file in the workspace.
+    pub async fn upload(&self, path: &str, content: Bytes, limit: &Limit) -> Result<()> {
+        let max_bytes = self.settings.max_file_bytes;
+        if content.len() > max_bytes {
+            return Err(FileFault::TooLarge(max_bytes).at(path));
+        }
+        let path = WorkspacePath::new(path, self.sandbox.workspace())?;
+        self.execute(Task::Write { path, content }, limit).await.map(drop)
+    }
+
+    /// Reads a file from the workspace.
+    pub async fn download(&self, path: &str, limit: &Limit) -> Result<Vec<u8>> {
+        let max_bytes = self.settings.max_file_bytes;
+        let mut output = Output::whole(max_bytes, FileFault::TooLarge(max_bytes).at(path));
+        let path = WorkspacePath::new(path, self.sandbox.workspace())?;
+        self.run(Task::Read { path, max_bytes }, &mut output, limit).await?;
+        Ok(output.into_file())
+    }
+
+    async fn execute(&self, task: Task, limit: &Limit) -> Result<Outcome> {
+        let mut output = Output::capped(self.settings.max_output_bytes);
+        let exit = self.run(task, &mut output, limit).await?;
+        Ok(Outcome {
+            stdout: output.text(Stream::Stdout),
+            stderr: output.text(Stream::Stderr),
+            exit_code: exit.code,
+            notice: exit.notice.into_iter().chain(output.notice()).reduce(|a, b| format!("{a}; {b}")),
+        })
+    }
+
+    async fn run(&self, task: Task, output: &mut Output, limit: &Limit) -> Result<Exit> {
+        let mut process = Arc::clone(&self.sandbox).process(task, limit)?;
+        supervise(process.as_mut(), output, limit).await
+    }
+}
+
+fn check_source(what: &str, source: &str) -> Result<()> {
+    if source.len() > MAX_SOURCE_BYTES {
+        Err(Error::Invalid(format!(
+            "{what} is limited to {MAX_SOURCE_BYTES} bytes; upload large data as a file"
+        )))
+    } else if source.contains('\0') {
+        Err(Error::Invalid(format!(
+            "{what} cannot hold a NUL character; write it as an escape, such as \\0"
+        )))
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,86 @@
+//! Keeps a local sandbox's installs inside its directory, away from the application's interpreter.
+
+use std::path::{Path, PathBuf};
+
+use tokio::process::Command;
+
+use crate::exec::Program;
+
+/// Names the sandbox that a process belongs to, so that destroying it can end the process.
+pub(super) const SANDBOX_ENV: &str = "AK_SANDBOX_DIRECTORY";
+
+/// Inherited, these would send an install or an import somewhere else.
+const REDIRECTING_VARIABLES: [&str; 18] = [
+    "PYTHONHOME", "PYTHONPATH", "PIP_PREFIX", "PIP_PYTHON", "PIP_ROOT", "PIP_TARGET", "PIP_USER",
+    "UV_PROJECT_ENVIRONMENT", "UV_PYTHON", "UV_SYSTEM_PYTHON", "NPM_CONFIG_GLOBAL",
+    "NPM_CONFIG_LOCATION", "NPM_CONFIG_PREFIX", "npm_config_global", "npm_config_local_prefix",
+    "npm_config_location", "npm_config_prefix", "NODE_PATH",
+];
+
+/// Where, and with which interpreter, a sandbox's programs run.
+#[derive(Debug, Clone)]
+pub(super) struct Environment {
+    directory: PathBuf,
+    interpreter: String,
+    /// Set once the operator declares an installer.
+    venv: Option<PathBuf>,
+}
+
+impl Environment {
+    pub(super) fn new(directory: &Path, interpreter: &str, installs: bool) -> Self {
+        Self {
+            directory: directory.to_owned(),
+            interpreter: interpreter.to_owned(),
+            venv: installs.then(|| directory.join(".venv")),
+        }
+    }
+
+    pub(super) fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    /// The interpreter that runs the sandbox's Python code.
+    pub(super) fn python(&self) -> String {
+        match &self.venv {
+            Some(venv) => venv.join("bin/python").to_string_lossy().into_owned(),
+            None => self.interpreter.clone(),
+        }
+    }
+
+    /// The program that makes the environment, if that is missing or the agent has broken it.
+    ///
+    /// Without this check, `pip` would be the next one on `PATH`: the application's.
+    pub(super) fn repair(&self) -> Option<Program> {
+        let venv = self.venv.as_ref()?;
+        let parts = ["bin/python", "bin/pip", "pyvenv.cfg", "../node_modules"];
+        (!parts.iter().all(|part| venv.join(part).exists())).then(|| {
+            let script = include_str!("make_environment.py");
+            Program::new([&self.interpreter, "-I", "-c", script, &venv.to_string_lossy()])
+        })
+    }
+
+    /// An installer, aimed at the sandbox even if `argv` names the application's own pip or uv.
+    pub(super) fn installer(&self, argv: Vec<String>) -> Program {
+        let mut program = Program::new(argv);
+        program.env = vec![
+            ("PIP_PYTHON".into(), self.python()),
+            ("UV_PYTHON".into(), self.python()),
+            ("PIP_USER".into(), "0".into()),
+            ("PYTHONSAFEPATH".into(), "1".into()),
+        ];
+        program
+    }
+
+    /// Sets the directory and the variables that `command` runs with.
+    pub(super) fn apply(&self, command: &mut Command) {
+        command.current_dir(&self.directory).env(SANDBOX_ENV, &self.directory);
+        let Some(venv) = &self.venv else { return };
+        for variable in REDIRECTING_VARIABLES {
+            command.env_remove(variable);
+        }
+        let mut path = venv.join("bin").into_os_string();
+        path.push(":");
+        path.push(std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into()));
+        command.env("VIRTUAL_ENV", venv).env("PATH", path);
+    }
+}

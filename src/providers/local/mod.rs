@@ -1,0 +1,143 @@
+//! `local_subprocess`: a directory for each sandbox and a process for each call. It isolates nothing.
+
+mod child;
+mod environment;
+mod files;
+mod sweep;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use serde::Deserialize;
+use tokio_util::sync::CancellationToken;
+
+use self::child::LocalProcess;
+use self::environment::Environment;
+use self::files::Transfer;
+use self::sweep::Selection;
+use super::{Access, Provider, Sandbox, Task, unknown_language};
+use crate::error::{Error, Result};
+use crate::exec::{Limit, MAX_ARGUMENT_BYTES, Process, Program};
+use crate::profile::Settings;
+use crate::text;
+
+/// Only directories named like this are ever deleted.
+const DIRECTORY_PREFIX: &str = "ak-sandbox-";
+
+/// The `local_subprocess` block, and what the application tells the provider about itself.
+#[derive(Debug, Clone, Deserialize)]
+pub struct Config {
+    /// Where sandboxes' directories are made. `None` is the system's temporary directory.
+    pub workdir: Option<PathBuf>,
+    /// The application's Python interpreter.
+    pub interpreter: String,
+}
+
+/// The local provider.
+pub struct LocalProvider {
+    config: Config,
+    installs: bool,
+}
+
+impl LocalProvider {
+    /// A provider whose sandboxes get their own environments if `settings` declares an installer.
+    pub fn new(config: Config, settings: &Settings) -> Self {
+        Self { config, installs: settings.package_installers.ecosystems().next().is_some() }
+    }
+
+    fn sandbox(&self, directory: &Path) -> Arc<dyn Sandbox> {
+        Arc::new(LocalSandbox {
+            id: directory.to_string_lossy().into_owned(),
+            environment: Environment::new(directory, &self.config.interpreter, self.installs),
+        })
+    }
+}
+
+#[async_trait]
+impl Provider for LocalProvider {
+    async fn create(&self, _: &Access, _: &CancellationToken) -> Result<Arc<dyn Sandbox>> {
+        let base = self.config.workdir.clone().filter(|base| !base.as_os_str().is_empty());
+        let base = base.unwrap_or_else(std::env::temp_dir);
+        let make = async {
+            let name = format!("{DIRECTORY_PREFIX}{}", uuid::Uuid::new_v4().simple());
+            let directory = std::path::absolute(base.join(name))?;
+            tokio::fs::create_dir_all(&base).await?;
+            tokio::fs::DirBuilder::new().mode(0o700).create(&directory).await?;
+            Ok(self.sandbox(&directory))
+        };
+        make.await.map_err(|error: std::io::Error| {
+            Error::Provision(format!(
+                "could not make a sandbox directory in {}: {error}; check local_subprocess.workdir",
+                base.display()
+            ))
+        })
+    }
+
+    async fn attach(&self, id: &str, _: &Access) -> Result<Arc<dyn Sandbox>> {
+        use std::io::ErrorKind::{NotADirectory, NotFound};
+        let shown = text::name(id);
+        match tokio::fs::metadata(id).await {
+            Ok(metadata) if metadata.is_dir() => Ok(self.sandbox(Path::new(id))),
+            Err(error) if !matches!(error.kind(), NotFound | NotADirectory) => Err(Error::Provision(
+                format!("could not open sandbox working directory '{shown}': {error}"),
+            )),
+            _ => Err(Error::Gone(format!("sandbox working directory '{shown}' no longer exists"))),
+        }
+    }
+
+    async fn destroy(&self, id: &str) -> Result<()> {
+        let directory = PathBuf::from(id);
+        let name = directory.file_name().and_then(|name| name.to_str());
+        if !name.is_some_and(|name| name.starts_with(DIRECTORY_PREFIX)) {
+            return Ok(());
+        }
+        sweep::kill(Selection::sandbox(id)).await;
+        blocking(move || files::remove_tree(&directory)).await?.map_err(|error| {
+            Error::Backend(format!("could not remove '{}': {error}", text::name(id)))
+        })
+    }
+}
+
+struct LocalSandbox {
+    id: String,
+    environment: Environment,
+}
+
+impl Sandbox for LocalSandbox {
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn class_name(&self) -> &'static str {
+        "LocalSubprocessSandbox"
+    }
+
+    fn workspace(&self) -> &str {
+        &self.id
+    }
+
+    fn process(self: Arc<Self>, task: Task, _: &Limit) -> Result<Box<dyn Process>> {
+        let source_in = |language: &str, source: &str| {
+            let interpreter = match language {
+                "python" => self.environment.python(),
+                "bash" => "bash".into(),
+                _ => return Err(unknown_language(self.as_ref(), language)),
+            };
+            Program::for_source(&[interpreter, "-c".into()], language, source, MAX_ARGUMENT_BYTES)
+        };
+        let program = match task {
+            Task::Code { language, source } => source_in(&language, &source)?,
+            Task::Command(command) => source_in("bash", &command)?,
+            Task::Install { argv, .. } => self.environment.installer(argv),
+            Task::Write { path, content } => return Ok(Transfer::write(&self.id, path, content)),
+            Task::Read { path, max_bytes } => return Ok(Transfer::read(&self.id, path, max_bytes)),
+        };
+        Ok(Box::new(LocalProcess::new(self.environment.clone(), program)))
+    }
+}
+
+/// Runs file-system work off the runtime's own threads.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Error::Backend(error.to_string()))
+}

@@ -1,0 +1,48 @@
+//! Spec validation and installer command lines.
+
+use pyo3::prelude::*;
+
+use super::convert;
+use crate::error::Result;
+use crate::packages;
+
+const SUBJECT: &str = "PackageInstaller";
+
+/// Raises `ValueError` unless `packages` passes the baseline and any built-in rule.
+#[pyfunction]
+pub(super) fn validate_specs(packages: &Bound<'_, PyAny>, ecosystem: &Bound<'_, PyAny>) -> Result<()> {
+    packages::validate(&convert::specs(packages)?, &convert::name(ecosystem))
+}
+
+/// The operator's installers.
+#[pyclass(frozen, module = "ak_sandbox._native")]
+pub(super) struct Installer(packages::Installer);
+
+#[pymethods]
+impl Installer {
+    #[new]
+    fn new(installers: &str) -> Result<Self> {
+        convert::model(installers).map(Self)
+    }
+
+    /// The declared ecosystems.
+    #[getter]
+    fn ecosystems(&self) -> Vec<&str> {
+        self.0.ecosystems().collect()
+    }
+
+    /// Raises, blaming `subject`, unless `ecosystem` is declared.
+    fn require(&self, ecosystem: &Bound<'_, PyAny>, subject: &str) -> Result<()> {
+        self.0.prefix(&convert::name(ecosystem), subject).map(drop)
+    }
+
+    /// The installer and one argument for each spec.
+    fn argv(&self, packages: &Bound<'_, PyAny>, ecosystem: &str) -> Result<Vec<String>> {
+        self.0.argv(&convert::specs(packages)?, ecosystem, SUBJECT)
+    }
+
+    /// `argv`, quoted for a POSIX shell.
+    fn command(&self, packages: &Bound<'_, PyAny>, ecosystem: &str) -> Result<String> {
+        packages::shell_command(&self.argv(packages, ecosystem)?)
+    }
+}

@@ -1,0 +1,38 @@
+//! The `ak_sandbox._native` module. Nothing outside this folder knows of Python.
+
+mod convert;
+mod decisions;
+mod errors;
+mod installer;
+mod logging;
+mod provider;
+mod runtime;
+mod sandbox;
+
+use pyo3::prelude::*;
+
+#[pymodule(name = "_native", gil_used = true)]
+mod native {
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use super::decisions::{
+        check_permission, check_profile, check_settings, clip, effective_timeout, printable,
+        profile_warnings,
+    };
+    #[pymodule_export]
+    use super::installer::{Installer, validate_specs};
+    #[pymodule_export]
+    use super::provider::Provider;
+    #[pymodule_export]
+    use super::runtime::{Cancellation, shut_down};
+    #[pymodule_export]
+    use super::sandbox::Sandbox;
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        super::logging::install();
+        let atexit = module.py().import("atexit")?;
+        atexit.call_method1("register", (module.getattr("shut_down")?,)).map(drop)
+    }
+}

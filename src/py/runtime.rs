@@ -1,0 +1,249 @@
+//! Runs Rust futures for Python's event loops, safely across `fork` and interpreter exit.
+//!
+//! Tokio's threads never take the GIL. What must reach Python goes through one courier thread,
+//! which an `atexit` hook stops: a thread that enters a finalising interpreter crashes it.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::panic::AssertUnwindSafe;
+use std::pin::Pin;
+use std::sync::{Mutex, PoisonError, mpsc};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use pyo3::prelude::*;
+use pyo3_async_runtimes::{TaskLocals, generic};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::error::{Error, Result};
+use crate::exec::KILL_TIMEOUT;
+
+const MAX_WORKER_THREADS: usize = 4;
+/// How long exit waits for the courier, which a logging handler could hold up.
+const COURIER_PATIENCE: Duration = Duration::from_secs(2);
+
+/// A value that belongs to the process that made it.
+///
+/// After a fork the parent's threads are gone and its sockets are shared, so the child neither
+/// uses nor drops the parent's value. The lock is only taken with the GIL, which `fork` holds.
+pub(super) struct ForkLocal<T>(Mutex<Option<(u32, T)>>);
+
+impl<T> ForkLocal<T> {
+    pub(super) const fn empty() -> Self {
+        Self(Mutex::new(None))
+    }
+
+    pub(super) fn new(value: T) -> Self {
+        Self(Mutex::new(Some((std::process::id(), value))))
+    }
+
+    fn with<R>(&self, action: impl FnOnce(&mut Option<(u32, T)>) -> R) -> R {
+        let mut slot = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        std::mem::forget(slot.take_if(|(owner, _)| *owner != std::process::id()));
+        action(&mut slot)
+    }
+}
+
+impl<T: Clone> ForkLocal<T> {
+    pub(super) fn get(&self, _: Python<'_>) -> Option<T> {
+        self.with(|slot| slot.as_ref().map(|(_, value)| value.clone()))
+    }
+
+    pub(super) fn get_or_make(&self, _: Python<'_>, make: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.with(|slot| match slot {
+            Some((_, value)) => Ok(value.clone()),
+            None => Ok(slot.insert((std::process::id(), make()?)).1.clone()),
+        })
+    }
+}
+
+impl<T> Drop for ForkLocal<T> {
+    fn drop(&mut self) {
+        self.with(|_| ());
+    }
+}
+
+enum Errand {
+    Run(Box<dyn FnOnce() + Send>),
+    Stop(mpsc::Sender<()>),
+}
+
+/// One process's threads.
+struct Threads {
+    tokio: tokio::runtime::Runtime,
+    courier: mpsc::Sender<Errand>,
+    calls: TaskTracker,
+    exiting: CancellationToken,
+}
+
+static THREADS: ForkLocal<&'static Threads> = ForkLocal::empty();
+
+thread_local! {
+    static COURIER: Cell<Option<&'static mpsc::Sender<Errand>>> = const { Cell::new(None) };
+}
+
+impl Threads {
+    fn start() -> std::io::Result<&'static Self> {
+        let (courier, errands) = mpsc::channel();
+        std::thread::Builder::new().name("ak-sandbox-py".into()).spawn(move || {
+            for errand in errands {
+                match errand {
+                    Errand::Run(action) => drop(std::panic::catch_unwind(AssertUnwindSafe(action))),
+                    Errand::Stop(stopped) => return drop(stopped),
+                }
+            }
+        })?;
+        let shared: &'static _ = Box::leak(Box::new(courier.clone()));
+        let cores = std::thread::available_parallelism().map_or(2, usize::from);
+        let tokio = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(cores.clamp(2, MAX_WORKER_THREADS))
+            .thread_name("ak-sandbox")
+            .on_thread_start(move || COURIER.set(Some(shared)))
+            .enable_all()
+            .build()?;
+        let (calls, exiting) = (TaskTracker::new(), CancellationToken::new());
+        Ok(Box::leak(Box::new(Self { tokio, courier, calls, exiting })))
+    }
+}
+
+/// Runs `action` where it may take the GIL: on the courier if this is one of tokio's threads.
+pub(super) fn towards_python(action: impl FnOnce() + Send + 'static) {
+    match COURIER.get() {
+        // An error means that the interpreter is exiting, and nobody is left to tell.
+        Some(courier) => drop(courier.send(Errand::Run(Box::new(action)))),
+        None => action(),
+    }
+}
+
+/// Tells a running call to kill its work and return.
+#[pyclass(frozen, module = "ak_sandbox._native")]
+#[derive(Default)]
+pub(super) struct Cancellation(CancellationToken);
+
+#[pymethods]
+impl Cancellation {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    /// Asks the call to stop. Its future ends once it has cleaned up.
+    fn cancel(&self) {
+        self.0.cancel();
+    }
+}
+
+/// Starts `call` on tokio, and gives a future of the running event loop for its result.
+pub(super) fn awaitable<'py, T, F>(
+    py: Python<'py>,
+    cancellation: &Cancellation,
+    call: impl FnOnce(CancellationToken) -> F,
+) -> PyResult<Bound<'py, PyAny>>
+where
+    F: Future<Output = Result<T>> + Send + 'static,
+    T: for<'a> IntoPyObject<'a> + Send + 'static,
+{
+    let threads = THREADS.get_or_make(py, || {
+        Threads::start().map_err(|error| Error::Backend(format!("could not start threads: {error}")))
+    })?;
+    if threads.exiting.is_cancelled() {
+        return Err(Error::Backend("the interpreter is exiting".into()).into());
+    }
+    let locals = TaskLocals::with_running_loop(py)?.copy_context(py)?;
+    let _inside = threads.tokio.enter();
+    let cancel = cancellation.0.clone();
+    let work = AssertUnwindSafe(call(cancel.clone())).catch_unwind();
+    // A task of its own, so that the clean-up finishes even if Python drops the future.
+    let task = threads.calls.spawn(async move {
+        tokio::pin!(work);
+        let outcome = tokio::select! {
+            outcome = &mut work => outcome,
+            () = threads.exiting.cancelled() => {
+                cancel.cancel();
+                work.await
+            }
+        };
+        outcome.unwrap_or_else(|_| Err(Error::Backend("internal error in ak-sandbox".into())))
+    });
+    let abandoned = cancellation.0.clone().drop_guard();
+    generic::future_into_py_with_locals::<Bridge, _, _>(py, locals, async move {
+        let outcome = task.await.unwrap_or(Err(Error::Cancelled));
+        abandoned.disarm();
+        Ok(Delivery(outcome))
+    })
+}
+
+/// A call's outcome, which becomes a Python value or exception only once it is on the courier.
+struct Delivery<T>(Result<T>);
+
+impl<'py, T: IntoPyObject<'py>> IntoPyObject<'py> for Delivery<T> {
+    type Target = T::Target;
+    type Output = T::Output;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        self.0?.into_pyobject(py).map_err(Into::into)
+    }
+}
+
+/// Kills the work in flight and stops calling into Python. Runs at interpreter exit.
+#[pyfunction]
+pub(super) fn shut_down(py: Python<'_>) {
+    let Some(threads) = THREADS.get(py) else { return };
+    py.detach(|| {
+        threads.exiting.cancel();
+        threads.calls.close();
+        let patience = KILL_TIMEOUT + Duration::from_secs(1);
+        threads.tokio.block_on(async {
+            let _ = tokio::time::timeout(patience, threads.calls.wait()).await;
+        });
+        let (stopped, wait) = mpsc::channel();
+        drop(threads.courier.send(Errand::Stop(stopped)));
+        let _ = wait.recv_timeout(COURIER_PATIENCE);
+    });
+}
+
+/// Plugs the threads above into pyo3-async-runtimes.
+struct Bridge;
+
+struct Panicked(tokio::task::JoinError);
+
+impl generic::JoinError for Panicked {
+    fn is_panic(&self) -> bool {
+        self.0.is_panic()
+    }
+
+    fn into_panic(self) -> Box<dyn Any + Send> {
+        self.0.into_panic()
+    }
+}
+
+impl generic::Runtime for Bridge {
+    type JoinError = Panicked;
+    type JoinHandle = futures_util::future::BoxFuture<'static, Result<(), Panicked>>;
+
+    fn spawn<F: Future<Output = ()> + Send + 'static>(future: F) -> Self::JoinHandle {
+        tokio::spawn(future).map(|joined| joined.map_err(Panicked)).boxed()
+    }
+
+    /// The library uses this only to hand a result to Python, and does not wait for it.
+    fn spawn_blocking<F: FnOnce() + Send + 'static>(deliver: F) -> Self::JoinHandle {
+        towards_python(deliver);
+        std::future::ready(Ok(())).boxed()
+    }
+}
+
+/// Calls carry no loop: the queue worker makes a new one for each message.
+impl generic::ContextExt for Bridge {
+    fn scope<F, R>(_: TaskLocals, future: F) -> Pin<Box<dyn Future<Output = R> + Send>>
+    where
+        F: Future<Output = R> + Send + 'static,
+    {
+        Box::pin(future)
+    }
+
+    fn get_task_locals() -> Option<TaskLocals> {
+        None
+    }
+}
