@@ -12,11 +12,11 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal
-from memory import PeakGrowth
 from packaging.requirements import Requirement
 
 from ak_sandbox import PackageInstaller
 from ak_sandbox.providers import LocalSubprocessSandboxProvider
+from memory import PeakGrowth
 
 SPECS = [
     "httpx",
@@ -69,7 +69,12 @@ async def huge_output():
         result = await sandbox.execute_command("yes | head -c 1000000000")
     await provider.destroy(sandbox.id)
     assert result.exit_code == 0 and "truncated" in result.notice
-    return "Peak growth reading 1 GB of output", f"{growth.megabytes:.0f} MB", "under 50 MB", growth.megabytes < 50
+    return (
+        "Peak growth reading 1 GB of output",
+        f"{growth.megabytes:.0f} MB",
+        "under 50 MB",
+        growth.megabytes < 50,
+    )
 
 
 def measure():

@@ -1,11 +1,14 @@
 import logging
 import random
+import shutil
+import subprocess
 
 import pytest
+
 from lab import packages
 from lab.app import App
-from lab.backends import Backend
-from lab.servers import Handler, serve
+from lab.backends import LAB, Backend, Docker
+from lab.servers import Handler, serve, unavailable
 
 
 @pytest.fixture
@@ -59,6 +62,37 @@ def local(workdir):
     return Backend("local_subprocess", {"workdir": str(workdir)})
 
 
-@pytest.fixture(params=["local"])
+@pytest.fixture(scope="session")
+def engine():
+    """The engine that the docker command uses, with the test images in it."""
+    if not shutil.which("docker") or subprocess.run(["docker", "info"], capture_output=True).returncode:
+        unavailable("no Docker engine answers; py_tests/lab/engine.sh starts one")
+    built = subprocess.run([LAB / "images.sh"], capture_output=True, text=True)
+    if built.returncode:
+        unavailable(f"the test images could not be built: {built.stderr[-500:]}")
+
+
+@pytest.fixture
+async def docker(engine, app):
+    """Fails a test that leaves a container behind."""
+    backend = Docker("docker", {"image": "ak-lab/full"})
+    before = backend.sandboxes()
+    yield backend
+    await app.close()
+    left = backend.sandboxes() - before
+    for container in left:
+        backend.remove(container)
+    assert not left
+
+
+CONTAINERS = ["docker"]
+
+
+@pytest.fixture(params=CONTAINERS)
+def containers(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["local", *CONTAINERS])
 def backend(request):
     return request.getfixturevalue(request.param)

@@ -3,9 +3,9 @@
 import importlib
 
 import pytest
-from lab.app import run_python, sandbox_block, write_config
 
 import ak_sandbox
+from lab.app import run_python, sandbox_block, write_config
 
 OFF = {"AK_SANDBOX_AUTO_ACTIVATE": "0"}
 TOOLS = """
@@ -33,7 +33,9 @@ def test_an_interpreter_that_never_imports_the_host_loads_almost_nothing(tmp_pat
     assert result.stdout == "['_ak_sandbox_autoload']\n"
 
 
-@pytest.mark.parametrize("first", ["agentkernel", "agentkernel.sandbox.tools", "ak_sandbox", "ak_sandbox.providers"])
+@pytest.mark.parametrize(
+    "first", ["agentkernel", "agentkernel.sandbox.tools", "ak_sandbox", "ak_sandbox.providers"]
+)
 def test_any_first_import_activates_it(tmp_path, configure, first):
     configure()
 
@@ -103,6 +105,7 @@ def test_such_a_host_still_runs_an_application_with_no_sandbox(tmp_path, configu
         ".model": "PackageInstallPolicy SandboxPolicy SandboxCapabilities",
         ".permission": "SandboxPermissionGuard PermissionAuditContext",
         ".packages": "PackageSpecRule PythonPackageSpecRule NodePackageSpecRule PackageSpecRuleFactory PackageInstaller",
+        ".providers.process": "ProcessKiller",
         ".base": "Sandbox",
         ".manager": "ExecutionManager",
         ".broker.worker": "BrokerWorkerCore",
@@ -111,4 +114,6 @@ def test_such_a_host_still_runs_an_application_with_no_sandbox(tmp_path, configu
 )
 def test_public_names_are_also_in_the_hosts_modules(module, names):
     for name in names.split():
-        assert getattr(importlib.import_module(f"agentkernel.sandbox{module}"), name) is getattr(ak_sandbox, name)
+        assert getattr(importlib.import_module(f"agentkernel.sandbox{module}"), name) is getattr(
+            ak_sandbox, name
+        )

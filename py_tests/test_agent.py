@@ -3,6 +3,7 @@
 import importlib.util
 
 import pytest
+
 from lab.agent import ScriptedAgent
 from lab.packages import installers
 

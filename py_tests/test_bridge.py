@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal
 from agentkernel.sandbox.factory import SandboxProviderFactory
+
 from lab.app import run_python, sandbox_block, write_config
 
 ACCESS = {"principal": SandboxPrincipal(subject="agent"), "policy": SandboxPolicy()}

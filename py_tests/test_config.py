@@ -39,7 +39,10 @@ def test_keys_load_from_environment_variables(app, local, monkeypatch):
     profile = app.load(local.profile()).profiles["default"]
 
     assert profile.policy.languages == ["bash"]
-    assert (profile.policy.package_install.ecosystems, profile.policy.package_install.timeout) == (["node"], 12)
+    assert (profile.policy.package_install.ecosystems, profile.policy.package_install.timeout) == (
+        ["node"],
+        12,
+    )
     assert profile.local_subprocess.package_installers == {"node": ["npm", "i"]}
     assert profile.local_subprocess.package_rules == {"node": "lab.plugins.OnlyLab"}
     assert profile.local_subprocess.max_output_bytes == 99
@@ -58,7 +61,11 @@ def test_keys_load_from_environment_variables(app, local, monkeypatch):
         ({}, {"package_registries": {"python": "https://mirror.example.com/"}}, "package_registries"),
         ({}, {"package_installers": {"python": []}}, "package_installers.python"),
         ({}, {"package_installers": {"python": ["pip", ""]}}, "package_installers.python"),
-        ({}, {"package_installers": PIP, "package_rules": {"node": "a.B"}}, "package_rules.node has no installer"),
+        (
+            {},
+            {"package_installers": PIP, "package_rules": {"node": "a.B"}},
+            "package_rules.node has no installer",
+        ),
         ({}, {"shell": False}, "cannot enforce shell"),
         ({}, {"max_output_bytes": 0}, "max_output_bytes"),
     ],

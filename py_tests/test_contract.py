@@ -4,14 +4,14 @@ import pytest
 from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal, SandboxResult
 from agentkernel.sandbox.factory import SandboxProviderFactory
 from agentkernel.sandbox.testing import FakeSandbox, FakeSandboxProvider, SandboxProviderContract
-from lab.packages import installers
+
 from lab.plugins import OldProvider
 
 
 class TestOurProviders(SandboxProviderContract):
     @pytest.fixture(params=["built-in type", "dotted path"])
-    async def provider(self, app, backend, index, request):
-        profile = backend.profile(package_installers={"python": [*installers(index)["python"], "--retries=0"]})
+    async def provider(self, app, backend, request):
+        profile = backend.profile(package_installers={"python": ["pip", "install", "--no-index"]})
         app.load(profile)
         if request.param == "dotted path":
             name = type(SandboxProviderFactory.get()).__name__
@@ -43,4 +43,6 @@ async def test_the_contract_fails_a_provider_that_installs_an_undeclared_ecosyst
     access = SandboxPrincipal(subject="a"), SandboxPolicy()
 
     with pytest.raises(pytest.fail.Exception):
-        await SandboxProviderContract().test_contract_undeclared_ecosystem_raises(FakeSandboxProvider(), access)
+        await SandboxProviderContract().test_contract_undeclared_ecosystem_raises(
+            FakeSandboxProvider(), access
+        )

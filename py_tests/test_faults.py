@@ -7,6 +7,7 @@ import time
 import pytest
 from agentkernel.sandbox import tools
 from agentkernel.sandbox.errors import SandboxPolicyError, SandboxTimeoutError
+
 from lab.backends import running
 from lab.servers import free_port
 
@@ -17,6 +18,7 @@ DETACHED = {
     "double fork": "( ( {} & ) & )",
     "no environment": "(env -i setsid {} >/dev/null 2>&1 &)",
     "ignores signals": "(trap '' TERM HUP INT; exec {}) &",
+    "replaces itself": "(setsid python3 -c 'import os, sys; os.execve(\"/bin/sleep\", sys.argv[1:], {{}})' {} &)",
     "keeps forking": "(while :; do setsid {} & sleep 0.01; done) &",
 }
 
@@ -36,7 +38,9 @@ async def test_a_timeout_kills_the_whole_call_and_spares_earlier_ones(app, backe
 async def test_a_kill_leaves_other_processes_stopped_or_running_as_they_were(app, backend, sleeper):
     manager = app.start(backend.profile(SHORT))
     start = f"setsid {sleeper} >/dev/null 2>&1 & echo $!"
-    stopped, awake = (await manager.execute(command=f"{start}; sleep 0.2; kill -STOP $!; {start}")).stdout.split()
+    stopped, awake = (
+        await manager.execute(command=f"{start}; sleep 0.2; kill -STOP $!; {start}")
+    ).stdout.split()
 
     with pytest.raises(SandboxTimeoutError):
         await manager.execute(code="while True: pass")
@@ -71,6 +75,8 @@ async def test_a_timeout_carries_the_output_so_far(app, backend):
 
 
 async def test_a_call_returns_when_its_command_exits(app, backend, sleeper):
+    if not backend.outlives_calls:
+        pytest.skip("plain exec ties a call to its output")
     manager = app.start(backend.profile({"timeout": 20}))
 
     assert (await manager.execute(command=f"{sleeper} & echo ok")).stdout == "ok\n"
@@ -79,6 +85,8 @@ async def test_a_call_returns_when_its_command_exits(app, backend, sleeper):
 
 
 async def test_a_background_server_keeps_serving_and_logging(app, backend):
+    if not backend.outlives_calls:
+        pytest.skip("plain exec ties a call to its output")
     manager = app.start(backend.profile({"timeout": 30}))
     port = free_port()
     await manager.execute(command=f"python3 -m http.server -b 127.0.0.1 {port} &")
@@ -95,9 +103,13 @@ print({{urllib.request.urlopen('http://127.0.0.1:{port}/?' + 'x' * 9000).status 
 async def test_huge_output_keeps_its_head_and_tail(app, backend):
     manager = app.start(backend.profile(max_output_bytes=1000))
 
-    result = await manager.execute(command="echo first; head -c 30000000 /dev/zero; echo last; echo short >&2")
+    result = await manager.execute(
+        command="echo first; head -c 30000000 /dev/zero; echo last; echo short >&2"
+    )
 
-    assert result.stdout.startswith("first\n") and result.stdout.endswith("last\n") and len(result.stdout) < 1100
+    assert (
+        result.stdout.startswith("first\n") and result.stdout.endswith("last\n") and len(result.stdout) < 1100
+    )
     assert result.stderr == "short\n"
     assert "29999011 bytes of stdout" in result.notice
 
@@ -182,7 +194,9 @@ async def test_what_is_not_a_file_is_refused_and_nothing_is_lost(app, backend):
 async def test_links_are_followed_only_inside_the_workspace(app, backend, tmp_path):
     manager = app.start(backend.profile())
     outside = f"/tmp/{tmp_path.name}-outside"
-    await manager.execute(command=f"echo old > target; ln -s target link; ln -s /tmp out; ln -s {outside} dangling; ln -s /etc/passwd users")
+    await manager.execute(
+        command=f"echo old > target; ln -s target link; ln -s /tmp out; ln -s {outside} dangling; ln -s /etc/passwd users"
+    )
 
     await manager.upload("link", b"new")
 

@@ -7,14 +7,20 @@ import pytest
 from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal, SandboxSession
 from agentkernel.sandbox.broker.base import ExecutionRequest
 from agentkernel.sandbox.broker.wire import BrokerWireCodec
-from agentkernel.sandbox.errors import SandboxCapabilityError, SandboxPermissionDeniedError, SandboxPolicyError
+from agentkernel.sandbox.errors import (
+    SandboxCapabilityError,
+    SandboxPermissionDeniedError,
+    SandboxPolicyError,
+)
 
 FLAVORS = pytest.mark.parametrize("flavor", ["embedded", "thread"])
 
 
 def request(operation, payload, **policy):
     """A request as it reaches a worker from an agent that checked nothing."""
-    session = SandboxSession(sandbox_session_id="s", profile="default", provider_type="x", created_at=0, last_used_at=0)
+    session = SandboxSession(
+        sandbox_session_id="s", profile="default", provider_type="x", created_at=0, last_used_at=0
+    )
     built = ExecutionRequest(
         task_id="t",
         operation=operation,
@@ -37,7 +43,9 @@ async def test_a_denial_writes_one_record_and_touches_nothing(app, local, workdi
         await manager.install_packages(["secret-name"])
 
     (record,) = logs("ak.sandbox.broker")
-    assert record.startswith("Sandbox permission denied: operation=install_packages profile=default agent=agent ")
+    assert record.startswith(
+        "Sandbox permission denied: operation=install_packages profile=default agent=agent "
+    )
     assert f"ak_session_id={app.conversations[0].id} sandbox_session_id=default:default reason=" in record
     assert "secret-name" not in record
     assert isinstance(denial.value, SandboxPolicyError)
@@ -56,7 +64,9 @@ async def test_the_worker_denies_for_itself_with_one_record(app, local, workdir,
     assert os.listdir(workdir) == []
 
 
-@pytest.mark.parametrize("language", ["x\nSandbox permission denied: forged", "x" * 10**6, "\u2028\x1b[2J", "\ud800", 5, ""])
+@pytest.mark.parametrize(
+    "language", ["x\nSandbox permission denied: forged", "x" * 10**6, "\u2028\x1b[2J", "\ud800", 5, ""]
+)
 async def test_text_from_a_request_cannot_forge_a_line(app, local, logs, language):
     manager = app.start(local.profile({"languages": ["python"]}))
 

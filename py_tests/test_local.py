@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from agentkernel.sandbox.errors import SandboxCapabilityError, SandboxProvisionError
+
 from lab.packages import installers
 
 BOTH = {"package_install": {"ecosystems": ["python", "node"]}}
@@ -44,8 +45,12 @@ async def test_npm_does_not_install_into_a_project_above_the_sandbox(app, local,
     assert not (tmp_path / "node_modules").exists()
 
 
-@pytest.mark.parametrize("installer", [[sys.executable, "-m", "pip"], [str(Path(sys.executable).with_name("uv")), "pip"]])
-async def test_the_applications_own_installer_is_aimed_at_the_sandbox(app, local, index, installer, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "installer", [[sys.executable, "-m", "pip"], [str(Path(sys.executable).with_name("uv")), "pip"]]
+)
+async def test_the_applications_own_installer_is_aimed_at_the_sandbox(
+    app, local, index, installer, tmp_path, monkeypatch
+):
     monkeypatch.setenv("PIP_TARGET", str(tmp_path / "elsewhere"))
     argv = [*installer, "install", "--no-cache", f"--index-url={index}/simple/"]
     manager = app.start(local.profile(BOTH, package_installers={"python": argv}))
@@ -54,7 +59,9 @@ async def test_the_applications_own_installer_is_aimed_at_the_sandbox(app, local
     installed = await manager.install_packages(["lab-words"])
 
     assert installed.exit_code == 0, installed
-    assert "/ak-sandbox-" in (await manager.execute(code="import lab_words; print(lab_words.__file__)")).stdout
+    assert (
+        "/ak-sandbox-" in (await manager.execute(code="import lab_words; print(lab_words.__file__)")).stdout
+    )
 
 
 async def test_a_deleted_environment_is_made_again(app, local, index):

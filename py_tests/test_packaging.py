@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from lab.servers import unavailable
 
 ROOT = Path(__file__).parents[1]
@@ -28,7 +29,9 @@ def environment(path, version, *requirements):
 
 @pytest.mark.parametrize(("version", "host"), [("3.12", OLDEST), ("3.13", ["agentkernel[pydanticai]"])])
 def test_the_main_job_runs_on(tmp_path, wheel, version, host):
-    python = environment(tmp_path / "venv", version, wheel, *host, "pytest", "pytest-asyncio", "pytest-timeout")
+    python = environment(
+        tmp_path / "venv", version, wheel, *host, "pytest", "pytest-asyncio", "pytest-timeout"
+    )
     smoke = [f"py_tests/test_{name}.py" for name in ("agent", "config", "guard", "sessions")]
 
     run = subprocess.run([python, "-m", "pytest", "-q", *smoke], cwd=ROOT, capture_output=True, text=True)

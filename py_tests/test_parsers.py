@@ -8,17 +8,99 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
-from lab.servers import unavailable
 from pip._internal.req.constructors import parse_req_from_line
 
 from ak_sandbox import PackageInstaller
+from lab.servers import unavailable
 
 INSTALLER = PackageInstaller({"python": ["printf", "%s\\n"], "node": ["printf", "%s\\n"]})
-NAMES = "a B9 foo x_y x-y x.y .zip .TAR .gz .tgz -gz .whl .lz / @ @s/ file: git+ npm: . - _ é".split()
-VERSIONS = "0 1 01 2.0 .3 .* * .x x v a1 .post1 .dev0 rc -rc.1 +l.1 +x.zip 1! 99999999999999999999 - . ,".split()
+NAMES = [
+    "a",
+    "B9",
+    "foo",
+    "x_y",
+    "x-y",
+    "x.y",
+    ".zip",
+    ".TAR",
+    ".gz",
+    ".tgz",
+    "-gz",
+    ".whl",
+    ".lz",
+    "/",
+    "@",
+    "@s/",
+    "file:",
+    "git+",
+    "npm:",
+    ".",
+    "-",
+    "_",
+    "é",
+]
+VERSIONS = [
+    "0",
+    "1",
+    "01",
+    "2.0",
+    ".3",
+    ".*",
+    "*",
+    ".x",
+    "x",
+    "v",
+    "a1",
+    ".post1",
+    ".dev0",
+    "rc",
+    "-rc.1",
+    "+l.1",
+    "+x.zip",
+    "1!",
+    "99999999999999999999",
+    "-",
+    ".",
+    ",",
+]
 OPERATORS = {
-    "python": "== === != ~= >= <= > < [a] [a,b] [a]== [ ] ( ; @ = ,>=".split(),
-    "node": "@ @^ @~ @~> @>= @< @= @1.2.3 @^1.2.3 @1|| || | @. @latest #".split(),
+    "python": [
+        "==",
+        "===",
+        "!=",
+        "~=",
+        ">=",
+        "<=",
+        ">",
+        "<",
+        "[a]",
+        "[a,b]",
+        "[a]==",
+        "[",
+        "]",
+        "(",
+        ";",
+        "@",
+        "=",
+        ",>=",
+    ],
+    "node": [
+        "@",
+        "@^",
+        "@~",
+        "@~>",
+        "@>=",
+        "@<",
+        "@=",
+        "@1.2.3",
+        "@^1.2.3",
+        "@1||",
+        "||",
+        "|",
+        "@.",
+        "@latest",
+        "#",
+    ],
 }
 
 
@@ -28,7 +110,10 @@ def accepted_specs(ecosystem):
     for _ in range(300_000):
         parts = [generator.choice(NAMES[:6] + NAMES), *generator.choices(NAMES, k=generator.randint(0, 2))]
         for _ in range(generator.randint(0, 2)):
-            parts += [generator.choice(OPERATORS[ecosystem]), *generator.choices(VERSIONS, k=generator.randint(1, 3))]
+            parts += [
+                generator.choice(OPERATORS[ecosystem]),
+                *generator.choices(VERSIONS, k=generator.randint(1, 3)),
+            ]
         try:
             INSTALLER.validate(["".join(parts)], ecosystem)
         except ValueError:
@@ -55,7 +140,9 @@ def test_npm_reads_every_accepted_spec_as_a_registry_package():
     """
     parser = Path(npm).resolve().parents[1] / "node_modules/npm-package-arg"
 
-    misread = subprocess.check_output(["node", "-e", script, parser], input=json.dumps(accepted_specs("node")), text=True)
+    misread = subprocess.check_output(
+        ["node", "-e", script, parser], input=json.dumps(accepted_specs("node")), text=True
+    )
 
     assert json.loads(misread) == []
 

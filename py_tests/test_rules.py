@@ -20,7 +20,11 @@ def test_the_installer_puts_one_argument_a_spec_after_the_prefix():
     specs = ["a>=1,<2", "b[c]"]
 
     assert installer.ecosystems == ["python", "node"]
-    assert installer.argv(specs, "python") == shlex.split(installer.command(specs, "python")) == [*PIP["python"], *specs]
+    assert (
+        installer.argv(specs, "python")
+        == shlex.split(installer.command(specs, "python"))
+        == [*PIP["python"], *specs]
+    )
     with pytest.raises(SandboxCapabilityError) as error:
         installer.argv(["a"], "apt")
     assert error.value.capability == "package_ecosystem:apt"
@@ -57,7 +61,14 @@ async def test_another_ecosystem_runs_under_the_baseline_and_its_rule(app, local
 
 
 @pytest.mark.parametrize(
-    "rules", [{}, {"apt": "nowhere.Rule"}, {"apt": "os.getcwd"}, {"apt": "lab.plugins.Asynchronous"}, {"apt": "ak_sandbox.PackageSpecRule"}]
+    "rules",
+    [
+        {},
+        {"apt": "nowhere.Rule"},
+        {"apt": "os.getcwd"},
+        {"apt": "lab.plugins.Asynchronous"},
+        {"apt": "ak_sandbox.PackageSpecRule"},
+    ],
 )
 def test_a_rule_that_does_not_resolve_stops_the_tools_being_built(app, local, rules):
     app.load(local.profile(package_installers={"apt": ["apt-get"]}, package_rules=rules))
@@ -75,7 +86,11 @@ def test_package_install_follows_from_the_ecosystems():
     assert SandboxCapabilities(isolation="none", package_ecosystems=["node"]).package_install
     assert not node.derive(package_ecosystems=[]).package_install
     assert node.derive(package_install=False).package_ecosystems == []
-    for bad in ({"package_install": False, "package_ecosystems": ["node"]}, {"shel": True}, {"isolation": "x"}):
+    for bad in (
+        {"package_install": False, "package_ecosystems": ["node"]},
+        {"shel": True},
+        {"isolation": "x"},
+    ):
         with pytest.raises(ValueError):
             python.derive(**bad)
 

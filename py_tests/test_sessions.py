@@ -26,11 +26,15 @@ async def test_users_do_not_wait_for_each_other(app, local, tmp_path, flavor):
 
     async def meet(mine, theirs):
         app.new_user()
-        return await manager.execute(command=f"cd {tmp_path}; touch {mine}; until [ -e {theirs} ]; do sleep 0.02; done")
+        return await manager.execute(
+            command=f"cd {tmp_path}; touch {mine}; until [ -e {theirs} ]; do sleep 0.02; done"
+        )
 
     results = await asyncio.gather(meet("a", "b"), meet("b", "a"))
 
-    assert [(result.exit_code, result.sandbox_session_id) for result in results] == [(0, "default:default")] * 2
+    assert [(result.exit_code, result.sandbox_session_id) for result in results] == [
+        (0, "default:default")
+    ] * 2
 
 
 @FLAVORS
@@ -89,14 +93,18 @@ async def test_a_sandbox_session_stored_by_the_stock_host_opens(app, local, work
         "created_at": 1.0,
         "last_used_at": 4e9,
     }
-    app.conversations[0].get_non_volatile_cache().set("sandbox", {"sessions": {"default:default": stored}, "tasks": {}})
+    app.conversations[0].get_non_volatile_cache().set(
+        "sandbox", {"sessions": {"default:default": stored}, "tasks": {}}
+    )
 
     assert await manager.download("file") == b"kept"
 
 
 async def test_an_install_runs_under_its_own_limit(app, local):
     policy = {"timeout": 0.01, "package_install": {"timeout": 3}}
-    manager = app.start(local.profile(policy, package_installers={"python": ["sh", "-c", "echo started; sleep 99"]}))
+    manager = app.start(
+        local.profile(policy, package_installers={"python": ["sh", "-c", "echo started; sleep 99"]})
+    )
 
     with pytest.raises(SandboxTimeoutError, match=r"timeout 3s.*started"):
         await manager.install_packages(["a"])

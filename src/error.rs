@@ -59,9 +59,6 @@ pub enum Error {
 impl Error {
     /// Says that `subject` lacks `capability`.
     pub fn capability(subject: &str, capability: impl Into<String>) -> Self {
-        Self::Capability {
-            subject: subject.to_owned(),
-            capability: capability.into(),
-        }
+        Self::Capability { subject: subject.to_owned(), capability: capability.into() }
     }
 }

@@ -50,9 +50,12 @@ fn only_installs_get_the_install_timeout() {
 #[test]
 fn paths_stay_in_the_workspace() {
     let map = |path| WorkspacePath::new(path, "/workspace");
-    for (path, relative) in
-        [("a/./b//c", "a/b/c"), ("/workspace/z", "z"), ("/workspaces/z", "workspaces/z"), ("a/../b", "b")]
-    {
+    for (path, relative) in [
+        ("a/./b//c", "a/b/c"),
+        ("/workspace/z", "z"),
+        ("/workspaces/z", "workspaces/z"),
+        ("a/../b", "b"),
+    ] {
         assert_eq!(map(path).unwrap().as_str(), relative);
     }
     for path in ["..", "a/../../b", "/workspace/../etc/passwd"] {

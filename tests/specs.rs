@@ -24,7 +24,9 @@ fn every_labelled_spec_gets_its_verdict() {
 
 #[test]
 fn names_that_only_resemble_archives_are_registry_specs() {
-    for (spec, ecosystem) in [("foo.zip==1.0", "python"), ("@s/foo.tgz@1.0.0", "node"), ("foo@~1", "node")] {
+    for (spec, ecosystem) in
+        [("foo.zip==1.0", "python"), ("@s/foo.tgz@1.0.0", "node"), ("foo@~1", "node")]
+    {
         assert_eq!(rejection(spec, ecosystem), None, "{spec}");
     }
 }

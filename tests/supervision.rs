@@ -58,18 +58,23 @@ async fn work_within_its_limit_is_left_alone() {
 #[tokio::test(start_paused = true)]
 async fn a_timeout_kills_and_carries_the_output_on_one_line() {
     let mut process = Scripted::new(Ok(0.into()));
-    let Err(Error::Timeout { message, stdout, .. }) = process.under(1.0, CancellationToken::new()).await
+    let Err(Error::Timeout { message, stdout, .. }) =
+        process.under(1.0, CancellationToken::new()).await
     else {
         panic!("no timeout");
     };
     assert!(process.killed);
     assert_eq!(stdout, "started\n");
-    assert_eq!(message, r#"sandbox work exceeded timeout 1s; it was killed; stdout so far: "started\n""#);
+    assert_eq!(
+        message,
+        r#"sandbox work exceeded timeout 1s; it was killed; stdout so far: "started\n""#
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_kill_that_hangs_is_given_up_and_reported() {
-    let mut process = Scripted { kill_takes: Duration::from_secs(999), ..Scripted::new(Ok(0.into())) };
+    let mut process =
+        Scripted { kill_takes: Duration::from_secs(999), ..Scripted::new(Ok(0.into())) };
     let started = Instant::now();
     let error = process.under(1.0, CancellationToken::new()).await.unwrap_err();
     assert_eq!(started.elapsed(), Duration::from_secs(1) + KILL_TIMEOUT);
@@ -97,7 +102,9 @@ async fn nothing_starts_under_a_spent_limit() {
 
 #[tokio::test(start_paused = true)]
 async fn a_broken_stream_kills_unless_the_sandbox_is_gone() {
-    for (error, killed) in [(Error::Backend("cut".into()), true), (Error::Gone("gone".into()), false)] {
+    for (error, killed) in
+        [(Error::Backend("cut".into()), true), (Error::Gone("gone".into()), false)]
+    {
         let mut process = Scripted::new(Err(error));
         assert!(process.under(99.0, CancellationToken::new()).await.is_err());
         assert_eq!(process.killed, killed);
@@ -134,6 +141,6 @@ proptest! {
     fn clipping_fits_and_keeps_the_end(text in ".{1,300}", limit in 1usize..200) {
         let clipped = clip(&text, limit);
         prop_assert!(clipped.chars().count() <= limit);
-        prop_assert!(limit > 40 && clipped.chars().last() == text.chars().last() || limit <= 40);
+        prop_assert!(limit <= 40 || clipped.chars().last() == text.chars().last());
     }
 }

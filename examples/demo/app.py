@@ -43,7 +43,9 @@ async def main():
     service = AgentService()
     service.select(name="analyst")
     print(await service.run("Write 1200000 in words."))
-    if len(replies) < len(STEPS) or any(step[2] not in reply for step, reply in zip(STEPS, replies, strict=True)):
+    if len(replies) < len(STEPS) or any(
+        step[2] not in reply for step, reply in zip(STEPS, replies, strict=True)
+    ):
         sys.exit("The demo did not go as expected.")
 
 

@@ -17,7 +17,9 @@ class ScriptedAgent:
         def model(messages, info):
             self.tools = {tool.name: tool for tool in info.function_tools}
             self.prompt = str(messages[0])
-            self.replies += [json.loads(part.content) for part in messages[-1].parts if part.part_kind == "tool-return"]
+            self.replies += [
+                json.loads(part.content) for part in messages[-1].parts if part.part_kind == "tool-return"
+            ]
             if len(self.replies) == len(calls):
                 return ModelResponse(parts=[TextPart("done")])
             return ModelResponse(parts=[ToolCallPart(*calls[len(self.replies)])])

@@ -1,6 +1,15 @@
 """The providers that the shared suites run on."""
 
+import subprocess
 from dataclasses import dataclass, field
+from pathlib import Path
+
+from agentkernel.core import config
+
+from lab.packages import static_index
+
+LAB = Path(__file__).parent
+INSIDE = "http://127.0.0.1:8099"
 
 
 @dataclass
@@ -10,6 +19,44 @@ class Backend:
 
     def profile(self, policy=None, *, scope="per_session", **block):
         return {"type": self.type, "scope": scope, "policy": policy or {}, self.type: self.block | block}
+
+
+    @property
+    def outlives_calls(self):
+        """Whether a background process may keep a call's output open."""
+        return self.type == "local_subprocess"
+
+
+def docker_cli(*arguments, check=True, **options):
+    return subprocess.run(["docker", *arguments], check=check, capture_output=True, text=True, **options).stdout.strip()
+
+
+class Docker(Backend):
+    def sandboxes(self):
+        return set(docker_cli("ps", "-aq", "--no-trunc", "--filter", "label=agentkernel.io/sandbox").split())
+
+    def remove(self, sandbox_id):
+        docker_cli("rm", "--force", sandbox_id, check=False)
+
+    def stock_provider(self):
+        from agentkernel.sandbox.providers.docker import DockerSandboxProvider
+
+        return DockerSandboxProvider(config._SandboxDockerConfig(**self.block))
+
+
+async def serve_index_inside(manager):
+    """Serves the lab's index at INSIDE, on the sandbox's own loopback, which any engine lets it reach."""
+    for path, content in static_index(INSIDE).items():
+        await manager.upload(f"index/{path}", content)
+    started = await manager.execute(
+        code="""
+import socket, subprocess, time
+quiet = dict(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+subprocess.Popen('python -m http.server -b 127.0.0.1 -d index 8099'.split(), **quiet)
+while socket.socket().connect_ex(('127.0.0.1', 8099)): time.sleep(0.05)
+"""
+    )
+    assert started.exit_code == 0, started
 
 
 # Lists the command lines of live processes, with no ps.

@@ -42,7 +42,10 @@ def tarball(members):
 def npm_package(name, version, **fields):
     """Returns the manifest and the tarball of a package that exports its version."""
     manifest = {"name": name, "version": version, **fields}
-    files = {"package/package.json": json.dumps(manifest), "package/index.js": f"module.exports = {version!r}"}
+    files = {
+        "package/package.json": json.dumps(manifest),
+        "package/index.js": f"module.exports = {version!r}",
+    }
     return manifest, tarball(files)
 
 
@@ -52,7 +55,9 @@ def static_index(url):
     for name, requires in [("lab-greeter", ["lab-words"]), ("lab-words", [])]:
         filename, content = wheel(name, "1.0", requires)
         files[f"files/{name}/{filename}"] = content
-        files[f"simple/{name}/index.html"] = f'<a href="../../files/{name}/{filename}">{filename}</a>'.encode()
+        files[f"simple/{name}/index.html"] = (
+            f'<a href="../../files/{name}/{filename}">{filename}</a>'.encode()
+        )
     manifest, files["files/lab-pad.tgz"] = npm_package("lab-pad", "1.2.0")
     manifest["dist"] = {"tarball": f"{url}/files/lab-pad.tgz"}
     document = {"name": "lab-pad", "dist-tags": {"latest": "1.2.0"}, "versions": {"1.2.0": manifest}}
@@ -63,6 +68,12 @@ def static_index(url):
 def installers(url):
     """Installers that use only the index at `url`."""
     return {
-        "python": ["pip", "install", "--no-cache-dir", "--disable-pip-version-check", f"--index-url={url}/simple/"],
+        "python": [
+            "pip",
+            "install",
+            "--no-cache-dir",
+            "--disable-pip-version-check",
+            f"--index-url={url}/simple/",
+        ],
         "node": ["npm", "install", "--no-audit", "--no-update-notifier", f"--registry={url}/npm/"],
     }

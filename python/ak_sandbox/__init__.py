@@ -3,6 +3,7 @@
 # First, because importing the host activates this package, which imports the modules below.
 import agentkernel  # noqa: F401
 
+from ak_sandbox._native import ProcessKiller
 from ak_sandbox.errors import SandboxPermissionDeniedError
 from ak_sandbox.host.activation import activate
 from ak_sandbox.host.tools import install_packages
@@ -30,6 +31,7 @@ __all__ = [
     "PackageSpecRule",
     "PackageSpecRuleFactory",
     "PermissionAuditContext",
+    "ProcessKiller",
     "PythonPackageSpecRule",
     "Sandbox",
     "SandboxCapabilities",

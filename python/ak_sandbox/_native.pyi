@@ -1,11 +1,12 @@
 """The Rust core. Models cross as JSON; whatever comes from a request is checked there."""
 
 from asyncio import Future
-from typing import Any, Self, final
+from typing import Any, ClassVar, Self, final
 
 __all__ = [
     "Cancellation",
     "Installer",
+    "ProcessKiller",
     "Provider",
     "Sandbox",
     "check_permission",
@@ -48,6 +49,19 @@ class Installer:
     def require(self, ecosystem: object, subject: str) -> None: ...
     def argv(self, packages: object, ecosystem: str) -> list[str]: ...
     def command(self, packages: object, ecosystem: str) -> str: ...
+
+class ProcessKiller:
+    MARKER_ENV: ClassVar[str]
+    KILL_TIMEOUT_SECONDS: ClassVar[float]
+    def __new__(cls) -> Self: ...
+    @staticmethod
+    def new_marker() -> str: ...
+    @staticmethod
+    def environment(marker: str) -> dict[str, str]: ...
+    @staticmethod
+    def wrap(argv: list[str], marker: str) -> list[str]: ...
+    @staticmethod
+    def argv(marker: str) -> list[str]: ...
 
 @final
 class Provider:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 from ak_sandbox import _native
 from ak_sandbox.errors import SandboxConfigError
@@ -18,6 +18,12 @@ def _decode_json(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         return json.loads(value)
     return value
+
+
+def _require_python(runtimes: dict[str, list[str]]) -> dict[str, list[str]]:
+    if "python" not in runtimes:
+        raise ValueError("the host requires python of every provider; add python: [python, -c]")
+    return runtimes
 
 
 _FromJson = BeforeValidator(_decode_json)
@@ -88,3 +94,12 @@ class LocalKeys(InstallerKeys):
     """Added to `local_subprocess`, which has no installer unless one is declared."""
 
     package_installers: Prefixes = Field(default_factory=dict)
+
+
+class ContainerKeys(InstallerKeys):
+    """Added to `docker` and `kubernetes`."""
+
+    language_runtimes: Annotated[Prefixes, AfterValidator(_require_python)] = Field(
+        default_factory=lambda: {"python": ["python", "-c"]}
+    )
+    shell: bool = True

@@ -19,7 +19,9 @@ async def install(sandbox: Sandbox, packages: list[str], ecosystem: str, timeout
     """Install through `sandbox`, passing only the arguments that its override accepts."""
     accepted = _accepted_arguments(type(sandbox))
     if "ecosystem" not in accepted and ecosystem != "python":
-        raise SandboxCapabilityError(type(sandbox).__name__, f"package_ecosystem:{_native.printable(ecosystem)}")
+        raise SandboxCapabilityError(
+            type(sandbox).__name__, f"package_ecosystem:{_native.printable(ecosystem)}"
+        )
     arguments: dict[str, Any] = {"ecosystem": ecosystem, "timeout": timeout}
     return await sandbox.install_packages(list(packages), **{name: arguments[name] for name in accepted})
 
@@ -30,7 +32,9 @@ def _accepted_arguments(sandbox_class: type[Sandbox]) -> tuple[str, ...]:
     parameters = inspect.signature(sandbox_class.install_packages).parameters.values()
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return _NEW_ARGUMENTS
-    by_keyword = {parameter.name for parameter in parameters if parameter.kind is not parameter.POSITIONAL_ONLY}
+    by_keyword = {
+        parameter.name for parameter in parameters if parameter.kind is not parameter.POSITIONAL_ONLY
+    }
     if missing := [name for name in _NEW_ARGUMENTS if name not in by_keyword]:
         _log.warning(
             "%s.install_packages has a deprecated signature, without %s; "

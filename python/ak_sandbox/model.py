@@ -32,7 +32,11 @@ class CapabilityFields(BaseModel):
 
     @model_validator(mode="after")
     def _package_install_follows_ecosystems(self: Any) -> Any:
-        if self.package_ecosystems and not self.package_install and "package_install" in self.model_fields_set:
+        if (
+            self.package_ecosystems
+            and not self.package_install
+            and "package_install" in self.model_fields_set
+        ):
             raise ValueError("package_install=False contradicts package_ecosystems; leave one of them out")
         if self.package_install and not self.package_ecosystems:
             self.package_ecosystems = ["python"]

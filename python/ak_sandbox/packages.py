@@ -32,7 +32,9 @@ class PackageInstaller:
         """The ecosystems that have an installer."""
         return self._native.ecosystems
 
-    def validate(self, packages: list[str], ecosystem: str = "python", *, subject: str = "PackageInstaller") -> None:
+    def validate(
+        self, packages: list[str], ecosystem: str = "python", *, subject: str = "PackageInstaller"
+    ) -> None:
         """Raise `ValueError` for a bad spec, or `SandboxCapabilityError` on behalf of `subject`."""
         self._native.require(ecosystem, subject)
         self._rules[ecosystem].validate(packages)

@@ -33,7 +33,11 @@ class SandboxPermissionGuard:
         self.check_operation(request.operation, request.payload, request.policy, context)
 
     def check_operation(
-        self, operation: str, payload: Mapping[str, Any], policy: SandboxPolicy, context: PermissionAuditContext
+        self,
+        operation: str,
+        payload: Mapping[str, Any],
+        policy: SandboxPolicy,
+        context: PermissionAuditContext,
     ) -> None:
         """Judge an operation for which no request has been built yet."""
         _native.check_permission(

@@ -62,7 +62,9 @@ class _NarrowedRule(PackageSpecRule):
         except (Exception, SystemExit) as crash:
             # The crash's own text may hold a spec, so neither the log nor the agent gets it.
             _log.error("Package rule %s crashed with %s; the request is rejected", name, type(crash).__name__)
-            raise ValueError(f"package rule {name} failed, so the request is rejected; tell the operator") from crash
+            raise ValueError(
+                f"package rule {name} failed, so the request is rejected; tell the operator"
+            ) from crash
         # A rule that returns False, or has not run yet, must not pass for one that accepted.
         if verdict is False or inspect.isawaitable(verdict) or inspect.isgenerator(verdict):
             getattr(verdict, "close", lambda: None)()

@@ -1,5 +1,7 @@
 //! The mark by which one call's processes are found again.
 
+use crate::error::{Error, Result};
+
 /// The environment variable that carries the marker.
 pub const MARKER_ENV: &str = "AK_EXEC_ID";
 
@@ -11,6 +13,14 @@ impl Marker {
     /// A marker that no other call has.
     pub fn fresh() -> Self {
         Self(uuid::Uuid::new_v4().simple().to_string())
+    }
+
+    /// A marker that a caller chose.
+    pub fn parse(text: &str) -> Result<Self> {
+        if text.is_empty() || !text.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)) {
+            return Err(Error::Invalid("a marker has only letters, digits, dashes and underscores".into()));
+        }
+        Ok(Self(text.to_owned()))
     }
 
     /// The value of [`MARKER_ENV`].

@@ -1,5 +1,6 @@
 //! Supervision that every provider shares: deadlines, cancellation, kills and output caps.
 
+pub mod killer;
 mod limit;
 mod marker;
 mod output;

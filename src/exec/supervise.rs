@@ -49,7 +49,11 @@ pub trait Process: Send {
 }
 
 /// Runs `process` to its end, or kills it. Returns within `limit` plus [`KILL_TIMEOUT`].
-pub async fn supervise(process: &mut dyn Process, output: &mut Output, limit: &Limit) -> Result<Exit> {
+pub async fn supervise(
+    process: &mut dyn Process,
+    output: &mut Output,
+    limit: &Limit,
+) -> Result<Exit> {
     let ending = match limit.run(process.run(output)).await {
         Ok(Ok(exit)) => return Ok(exit),
         Ok(Err(gone @ Error::Gone(_))) => return Err(gone),
@@ -62,7 +66,8 @@ pub async fn supervise(process: &mut dyn Process, output: &mut Output, limit: &L
     let doubt = match kill {
         Kill::Confirmed => None,
         Kill::Unconfirmed(reason) => {
-            let doubt = format!("the kill could not be confirmed ({reason}), so it may still be running");
+            let doubt =
+                format!("the kill could not be confirmed ({reason}), so it may still be running");
             tracing::warn!(target: "ak.sandbox.provider", "Sandbox work ended early, and {doubt}");
             Some(doubt)
         }

@@ -39,7 +39,9 @@ pub fn parse(spec: &str) -> Result<Request<'_>, Rejection> {
         || selector.is_some_and(|selector| selector.contains('/') || selector.starts_with('.'))
     {
         Err(LOCATION)
-    } else if (!is_scoped && looks_like_a_tarball(name)) || selector.is_some_and(looks_like_a_tarball) {
+    } else if (!is_scoped && looks_like_a_tarball(name))
+        || selector.is_some_and(looks_like_a_tarball)
+    {
         Err(ARCHIVE)
     } else if name.contains(['=', '<', '>', '^']) {
         Err(PYTHON_STYLE)

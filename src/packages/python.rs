@@ -8,8 +8,19 @@ use super::Rejection;
 
 /// pip and uv take an argument that ends in one of these, in any case, for a local file.
 const ARCHIVE_SUFFIXES: [&str; 13] = [
-    ".zip", ".whl", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz", ".tar.xz", ".txz", ".tlz",
-    ".tar.lz", ".tar.lzma", ".tar.zst",
+    ".zip",
+    ".whl",
+    ".tar",
+    ".tar.gz",
+    ".tgz",
+    ".tar.bz2",
+    ".tbz",
+    ".tar.xz",
+    ".txz",
+    ".tlz",
+    ".tar.lz",
+    ".tar.lzma",
+    ".tar.zst",
 ];
 
 const ARCHIVE: Rejection =
@@ -89,7 +100,9 @@ pub fn parse_specifiers(versions: &str) -> Result<Vec<VersionSpecifier>, Rejecti
         .split(',')
         .map(|clause| {
             // The library also takes a wildcard after a pre-release or a local part; pip does not.
-            let is_release = |prefix: &str| !prefix.contains(|c: char| c.is_alphabetic() || c == '+' || c == '-');
+            let is_release = |prefix: &str| {
+                !prefix.contains(|c: char| c.is_alphabetic() || c == '+' || c == '-')
+            };
             if !clause.is_ascii() || !clause.strip_suffix(".*").is_none_or(is_release) {
                 return Err(VERSION);
             }

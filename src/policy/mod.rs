@@ -5,6 +5,8 @@ pub mod paths;
 
 use serde::Deserialize;
 
+use crate::error::{Error, Result};
+
 /// The language and the ecosystem of a request that names none.
 pub const DEFAULT_KIND: &str = "python";
 
@@ -68,6 +70,15 @@ impl Policy {
             .and_then(|install| install.timeout)
             .or(self.timeout)
             .unwrap_or(f64::INFINITY)
+    }
+
+    /// Refuses a limit that a provider cannot enforce, or only warns of it if `strict` is off.
+    pub fn cannot_enforce(&self, problem: &str, remedy: &str) -> Result<()> {
+        if self.strict {
+            return Err(Error::Policy(format!("{problem}; {remedy}, or set strict=false")));
+        }
+        tracing::warn!(target: "ak.sandbox.provider", "{problem}; going on because strict=false");
+        Ok(())
     }
 
     /// Whether the root file system must be read-only.

@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 
 use crate::error::{Error, Result};
-use crate::packages::Installer;
+use crate::packages::{Installer, check_prefixes};
 use crate::text;
 
 /// The shared keys of a provider block. The config models supply the operator-facing defaults.
@@ -15,6 +15,11 @@ pub struct Settings {
     pub package_installers: Installer,
     /// The dotted path of the operator's rule for each ecosystem.
     pub package_rules: IndexMap<String, String>,
+    /// The argv prefix of each language, in a container.
+    pub language_runtimes: IndexMap<String, Vec<String>>,
+    /// Whether a container's image has /bin/sh.
+    pub shell: bool,
+    attach_to: Option<String>,
     /// The most bytes kept of each output stream.
     pub max_output_bytes: usize,
     /// The most bytes in a file that is uploaded or downloaded.
@@ -22,8 +27,20 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Refuses keys that contradict each other.
+    /// The existing environment to use, in place of making sandboxes.
+    pub fn attach_to(&self) -> Option<&str> {
+        self.attach_to.as_deref().filter(|target| !target.is_empty())
+    }
+
+    /// Runs Python source out of reach of the workspace, the environment and installed packages.
+    pub fn isolated_python(&self) -> Vec<String> {
+        let runtime = self.language_runtimes.get("python").into_iter().flatten();
+        runtime.map(String::as_str).filter(|token| *token != "-c").chain(["-I", "-S", "-c"]).map(String::from).collect()
+    }
+
+    /// Refuses keys that are malformed or contradict each other.
     pub fn check(&self) -> Result<()> {
+        check_prefixes("language_runtimes", &self.language_runtimes)?;
         for ecosystem in self.package_rules.keys() {
             if !self.package_installers.ecosystems().any(|declared| declared == ecosystem) {
                 return Err(Error::Config(format!(

@@ -53,7 +53,12 @@ impl Handle {
     }
 
     /// Runs `source` in `language`.
-    pub async fn execute_code(&self, source: String, language: String, limit: &Limit) -> Result<Outcome> {
+    pub async fn execute_code(
+        &self,
+        source: String,
+        language: String,
+        limit: &Limit,
+    ) -> Result<Outcome> {
         check_source("code", &source)?;
         self.execute(Task::Code { language, source }, limit).await
     }
@@ -65,7 +70,12 @@ impl Handle {
     }
 
     /// Installs `specs`. An installer that fails is an outcome, not an error.
-    pub async fn install(&self, specs: Vec<String>, ecosystem: String, limit: &Limit) -> Result<Outcome> {
+    pub async fn install(
+        &self,
+        specs: Vec<String>,
+        ecosystem: String,
+        limit: &Limit,
+    ) -> Result<Outcome> {
         let installer = &self.settings.package_installers;
         let argv = installer.argv(&specs, &ecosystem, self.sandbox.class_name())?;
         self.execute(Task::Install { ecosystem, argv }, limit).await
@@ -97,7 +107,11 @@ impl Handle {
             stdout: output.text(Stream::Stdout),
             stderr: output.text(Stream::Stderr),
             exit_code: exit.code,
-            notice: exit.notice.into_iter().chain(output.notice()).reduce(|a, b| format!("{a}; {b}")),
+            notice: exit
+                .notice
+                .into_iter()
+                .chain(output.notice())
+                .reduce(|a, b| format!("{a}; {b}")),
         })
     }
 

@@ -1,5 +1,7 @@
 //! The backends. Each supplies sandboxes and their processes; [`Handle`] does the rest for all.
 
+pub mod container;
+pub mod docker;
 mod handle;
 pub mod local;
 
@@ -43,7 +45,8 @@ pub struct Access {
 #[async_trait]
 pub trait Provider: Send + Sync {
     /// Makes a sandbox. One that fails or is cancelled leaves nothing behind.
-    async fn create(&self, access: &Access, cancel: &CancellationToken) -> Result<Arc<dyn Sandbox>>;
+    async fn create(&self, access: &Access, cancel: &CancellationToken)
+    -> Result<Arc<dyn Sandbox>>;
 
     /// Finds a sandbox again. May be dropped at any await.
     async fn attach(&self, id: &str, access: &Access) -> Result<Arc<dyn Sandbox>>;

@@ -20,7 +20,8 @@ pub(super) fn model<T: DeserializeOwned>(json: &str) -> Result<T> {
 pub(super) fn specs(packages: &Bound<'_, PyAny>) -> Result<Vec<String>> {
     let list = packages.cast::<PyList>().map_err(|_| rejected(0, baseline::NOT_A_LIST))?;
     baseline::check_count(list.len())?;
-    let spec = |entry: Bound<'_, PyAny>| Some(entry.cast::<PyString>().ok()?.to_str().ok()?.to_owned());
+    let spec =
+        |entry: Bound<'_, PyAny>| Some(entry.cast::<PyString>().ok()?.to_str().ok()?.to_owned());
     list.iter()
         .enumerate()
         .map(|(index, entry)| spec(entry).ok_or_else(|| rejected(index, baseline::NOT_A_SPEC)))

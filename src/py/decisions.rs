@@ -20,8 +20,10 @@ pub(super) fn check_permission(
     policy: &str,
     requester: [Value<'_>; 4],
 ) -> Result<()> {
-    let [profile, agent, ak_session_id, sandbox_session_id] = requester.each_ref().map(convert::name);
-    let (language, ecosystem) = (language.as_ref().map(convert::name), ecosystem.as_ref().map(convert::name));
+    let [profile, agent, ak_session_id, sandbox_session_id] =
+        requester.each_ref().map(convert::name);
+    let (language, ecosystem) =
+        (language.as_ref().map(convert::name), ecosystem.as_ref().map(convert::name));
     guard::check(
         &guard::Request {
             operation: &convert::name(&operation),

@@ -10,7 +10,10 @@ const SUBJECT: &str = "PackageInstaller";
 
 /// Raises `ValueError` unless `packages` passes the baseline and any built-in rule.
 #[pyfunction]
-pub(super) fn validate_specs(packages: &Bound<'_, PyAny>, ecosystem: &Bound<'_, PyAny>) -> Result<()> {
+pub(super) fn validate_specs(
+    packages: &Bound<'_, PyAny>,
+    ecosystem: &Bound<'_, PyAny>,
+) -> Result<()> {
     packages::validate(&convert::specs(packages)?, &convert::name(ecosystem))
 }
 

@@ -4,6 +4,7 @@ mod convert;
 mod decisions;
 mod errors;
 mod installer;
+mod killer;
 mod logging;
 mod provider;
 mod runtime;
@@ -22,6 +23,8 @@ mod native {
     };
     #[pymodule_export]
     use super::installer::{Installer, validate_specs};
+    #[pymodule_export]
+    use super::killer::ProcessKiller;
     #[pymodule_export]
     use super::provider::Provider;
     #[pymodule_export]

@@ -10,6 +10,7 @@ use super::runtime::{Cancellation, ForkLocal, awaitable};
 use super::sandbox::Sandbox;
 use crate::error::{Error, Result};
 use crate::profile::{ProviderKind, Settings};
+use crate::providers::docker::DockerProvider;
 use crate::providers::local::LocalProvider;
 use crate::providers::{self, Access, Handle};
 
@@ -26,6 +27,9 @@ impl Recipe {
         self.built.get_or_make(py, || match self.kind {
             ProviderKind::LocalSubprocess => {
                 Ok(Arc::new(LocalProvider::new(model(&self.config)?, &self.settings)))
+            }
+            ProviderKind::Docker => {
+                Ok(Arc::new(DockerProvider::new(model(&self.config)?, Arc::clone(&self.settings))))
             }
             _ => Err(Error::Config("ak-sandbox has no such provider".into())),
         })
@@ -58,7 +62,8 @@ impl Provider {
         let settings: Settings = model(&config)?;
         settings.check()?;
         let kind = model(&serde_json::Value::from(kind).to_string())?;
-        let recipe = Recipe { kind, config, settings: Arc::new(settings), built: ForkLocal::empty() };
+        let recipe =
+            Recipe { kind, config, settings: Arc::new(settings), built: ForkLocal::empty() };
         // Built once now, so that a bad block fails at start-up.
         recipe.provider(py)?;
         Ok(Self(Arc::new(recipe)))

@@ -145,7 +145,8 @@ where
     T: for<'a> IntoPyObject<'a> + Send + 'static,
 {
     let threads = THREADS.get_or_make(py, || {
-        Threads::start().map_err(|error| Error::Backend(format!("could not start threads: {error}")))
+        Threads::start()
+            .map_err(|error| Error::Backend(format!("could not start threads: {error}")))
     })?;
     if threads.exiting.is_cancelled() {
         return Err(Error::Backend("the interpreter is exiting".into()).into());

@@ -123,7 +123,12 @@ impl Sandbox {
     }
 
     /// Reads a file.
-    fn download_file<'py>(&self, py: Python<'py>, cancellation: &Cancellation, path: String) -> Awaitable<'py> {
+    fn download_file<'py>(
+        &self,
+        py: Python<'py>,
+        cancellation: &Cancellation,
+        path: String,
+    ) -> Awaitable<'py> {
         self.call(py, cancellation, ("download_file", None), |handle, limit| async move {
             handle.download(&path, &limit).await
         })

@@ -18,7 +18,19 @@ from ak_sandbox.host import (
     worker,
 )
 
-_HOOKS = (models, config, exports, factory, manager, worker, thread_broker, queue_worker, replies, tools, contract)
+_HOOKS = (
+    models,
+    config,
+    exports,
+    factory,
+    manager,
+    worker,
+    thread_broker,
+    queue_worker,
+    replies,
+    tools,
+    contract,
+)
 
 _lock = threading.RLock()
 _hooked = False

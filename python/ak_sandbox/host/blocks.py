@@ -2,8 +2,12 @@
 
 from agentkernel.core import config as host
 
-from ak_sandbox.config import LocalKeys
+from ak_sandbox.config import ContainerKeys, LocalKeys
 
 
 class LocalBlock(LocalKeys, host._SandboxLocalSubprocessConfig):
     """The `local_subprocess` block."""
+
+
+class DockerBlock(ContainerKeys, host._SandboxDockerConfig):
+    """The `docker` block."""

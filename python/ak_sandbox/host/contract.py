@@ -12,7 +12,9 @@ from ak_sandbox.model import declared_ecosystems
 def _extend(testing: ModuleType) -> None:
     pytest = testing.pytest
 
-    async def test_contract_undeclared_ecosystem_raises(self: object, provider: Any, principal_policy: Any) -> None:
+    async def test_contract_undeclared_ecosystem_raises(
+        self: object, provider: Any, principal_policy: Any
+    ) -> None:
         principal, policy = principal_policy
         declared = declared_ecosystems(provider.capabilities)
         sandbox = await provider.create(principal=principal, policy=policy)

@@ -8,6 +8,7 @@ from typing import Any
 
 import agentkernel.sandbox
 
+from ak_sandbox._native import ProcessKiller
 from ak_sandbox.errors import SandboxPermissionDeniedError
 from ak_sandbox.model import PackageInstallPolicy
 from ak_sandbox.packages import PackageInstaller
@@ -24,6 +25,7 @@ _NAMES: dict[str, tuple[Any, ...]] = {
     # The queue client looks errors up here by name.
     ".errors": (SandboxPermissionDeniedError,),
     ".model": (PackageInstallPolicy,),
+    ".providers.process": (ProcessKiller,),
     ".permission": (SandboxPermissionGuard, PermissionAuditContext),
     ".packages": (
         PackageSpecRule,

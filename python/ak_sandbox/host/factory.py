@@ -11,7 +11,9 @@ from ak_sandbox.host import profiles
 from ak_sandbox.host.patching import wrap
 
 
-def _build(original: Callable[..., SandboxProvider], cls: Any, profile_name: str, profile: Any) -> SandboxProvider:
+def _build(
+    original: Callable[..., SandboxProvider], cls: Any, profile_name: str, profile: Any
+) -> SandboxProvider:
     provider, block = profiles.provider_class(profile), profiles.block(profile)
     if provider is None or block is None:
         return original(cls, profile_name, profile)

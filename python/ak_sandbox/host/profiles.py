@@ -26,7 +26,9 @@ def sandbox_config() -> Any:
 def named(config: Any, name: str) -> Any:
     """The profile called `name`."""
     if name not in config.profiles:
-        raise SandboxConfigError(f"unknown sandbox profile {name!r}; configured profiles: {sorted(config.profiles)}")
+        raise SandboxConfigError(
+            f"unknown sandbox profile {name!r}; configured profiles: {sorted(config.profiles)}"
+        )
     return config.profiles[name]
 
 

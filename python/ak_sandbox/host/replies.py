@@ -31,7 +31,9 @@ def _clip_result(result: SandboxResult, limit: int, why: str) -> SandboxResult:
         return result
     streams = {"stdout": _native.clip(result.stdout, limit), "stderr": _native.clip(result.stderr, limit)}
     clipped = result.model_copy(update=streams)
-    add_notice(clipped, f"output truncated to its start and end ({why}); redirect it to a file to keep all of it")
+    add_notice(
+        clipped, f"output truncated to its start and end ({why}); redirect it to a file to keep all of it"
+    )
     return clipped
 
 
@@ -78,7 +80,9 @@ async def _read_sandbox_file(
     )
 
 
-def _truncate(original: Callable[..., None], self: Any, completion: ExecutionCompletion, *, ak_session_id: str) -> None:
+def _truncate(
+    original: Callable[..., None], self: Any, completion: ExecutionCompletion, *, ak_session_id: str
+) -> None:
     """Fit the streams into a queue record. The host then drops whatever else does not fit."""
     record_limit = self._broker.inline_payload_max_bytes
     if self._encoded_size(completion, ak_session_id) <= record_limit:
@@ -88,9 +92,13 @@ def _truncate(original: Callable[..., None], self: Any, completion: ExecutionCom
     why = f"the {record_limit}-byte record limit"
 
     def overflows(chars: int) -> bool:
-        return bool(self._encoded_size(_clip_completion(completion, chars, why), ak_session_id) > record_limit)
+        return bool(
+            self._encoded_size(_clip_completion(completion, chars, why), ak_session_id) > record_limit
+        )
 
-    fitted = _clip_completion(completion, bisect.bisect_left(range(record_limit), True, key=overflows) - 1, why)
+    fitted = _clip_completion(
+        completion, bisect.bisect_left(range(record_limit), True, key=overflows) - 1, why
+    )
     completion.result, completion.error = fitted.result, fitted.error
     original(self, completion, ak_session_id=ak_session_id)
 
@@ -101,7 +109,9 @@ def hook() -> None:
     wrap(tools, "_error_json", _error_json)
     wrap(tools, "read_sandbox_file", _read_sandbox_file)
     wrap(QueueBrokerWorker, "_truncate", _truncate)
-    wrap(SandboxPreHook, "_summary", lambda original, completion, task: original(_for_agent(completion), task))
+    wrap(
+        SandboxPreHook, "_summary", lambda original, completion, task: original(_for_agent(completion), task)
+    )
     wrap(
         ExecutionManager,
         "_summarize_completion",

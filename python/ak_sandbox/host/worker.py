@@ -73,7 +73,9 @@ class _Call:
             sandbox, recreated = await core._acquire(self._provider, request, self._is_attached)
             session.sandbox_id, session.last_used_at = sandbox.id, time.time()
             try:
-                await self._state.bindings.record(self._key, session, previous if recreated else None, backstop)
+                await self._state.bindings.record(
+                    self._key, session, previous if recreated else None, backstop
+                )
                 async with asyncio.timeout(backstop):
                     result = await _dispatch(sandbox, request, timeout)
             except TimeoutError as error:

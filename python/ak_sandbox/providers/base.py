@@ -30,7 +30,9 @@ class NativeSandbox(Sandbox):
         self._native = native
         self._installer = installer
 
-    async def execute_code(self, code: str, language: str = "python", timeout: float | None = None) -> SandboxResult:
+    async def execute_code(
+        self, code: str, language: str = "python", timeout: float | None = None
+    ) -> SandboxResult:
         """Run `code` in one of the provider's languages."""
         return SandboxResult(**await call(self._native.execute_code, code, language, timeout))
 

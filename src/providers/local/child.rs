@@ -74,7 +74,8 @@ impl LocalProcess {
                 Some(copied) = pipes.copy_chunk(output) => drop(copied?),
             }
         };
-        let status = status.map_err(|error| Error::Backend(format!("lost the process: {error}")))?;
+        let status =
+            status.map_err(|error| Error::Backend(format!("lost the process: {error}")))?;
         pipes.drain(output).await?;
         Ok(status.code().unwrap_or_else(|| -status.signal().unwrap_or(1)))
     }

@@ -11,10 +11,24 @@ pub(super) const SANDBOX_ENV: &str = "AK_SANDBOX_DIRECTORY";
 
 /// Inherited, these would send an install or an import somewhere else.
 const REDIRECTING_VARIABLES: [&str; 18] = [
-    "PYTHONHOME", "PYTHONPATH", "PIP_PREFIX", "PIP_PYTHON", "PIP_ROOT", "PIP_TARGET", "PIP_USER",
-    "UV_PROJECT_ENVIRONMENT", "UV_PYTHON", "UV_SYSTEM_PYTHON", "NPM_CONFIG_GLOBAL",
-    "NPM_CONFIG_LOCATION", "NPM_CONFIG_PREFIX", "npm_config_global", "npm_config_local_prefix",
-    "npm_config_location", "npm_config_prefix", "NODE_PATH",
+    "PYTHONHOME",
+    "PYTHONPATH",
+    "PIP_PREFIX",
+    "PIP_PYTHON",
+    "PIP_ROOT",
+    "PIP_TARGET",
+    "PIP_USER",
+    "UV_PROJECT_ENVIRONMENT",
+    "UV_PYTHON",
+    "UV_SYSTEM_PYTHON",
+    "NPM_CONFIG_GLOBAL",
+    "NPM_CONFIG_LOCATION",
+    "NPM_CONFIG_PREFIX",
+    "npm_config_global",
+    "npm_config_local_prefix",
+    "npm_config_location",
+    "npm_config_prefix",
+    "NODE_PATH",
 ];
 
 /// Where, and with which interpreter, a sandbox's programs run.

@@ -60,7 +60,8 @@ impl Process for Transfer {
                 blocking(move || replace(&root, &path, &content)).await?.map_err(failed)?;
             }
             &Direction::Read(max_bytes) => {
-                let file = blocking(move || open(&root, &path, max_bytes)).await?.map_err(failed)?;
+                let file =
+                    blocking(move || open(&root, &path, max_bytes)).await?.map_err(failed)?;
                 let mut file = tokio::fs::File::from_std(file);
                 let mut chunk = Vec::with_capacity(CHUNK_BYTES);
                 while file.read_buf(&mut chunk).await.map_err(|error| failed(error.into()))? > 0 {
@@ -148,7 +149,10 @@ fn follow(path: &Path, links_left: usize) -> Result<PathBuf, FileFault> {
 
 /// Removes `directory`, also where the agent has made parts of it read-only.
 pub(super) fn remove_tree(directory: &Path) -> io::Result<()> {
-    let remove = || fs::remove_dir_all(directory).or_else(|error| if is_absent(&error) { Ok(()) } else { Err(error) });
+    let remove = || {
+        fs::remove_dir_all(directory)
+            .or_else(|error| if is_absent(&error) { Ok(()) } else { Err(error) })
+    };
     remove().or_else(|_| {
         let mut pending = vec![directory.to_owned()];
         while let Some(path) = pending.pop() {

@@ -79,9 +79,11 @@ impl Provider for LocalProvider {
         let shown = text::name(id);
         match tokio::fs::metadata(id).await {
             Ok(metadata) if metadata.is_dir() => Ok(self.sandbox(Path::new(id))),
-            Err(error) if !matches!(error.kind(), NotFound | NotADirectory) => Err(Error::Provision(
-                format!("could not open sandbox working directory '{shown}': {error}"),
-            )),
+            Err(error) if !matches!(error.kind(), NotFound | NotADirectory) => {
+                Err(Error::Provision(format!(
+                    "could not open sandbox working directory '{shown}': {error}"
+                )))
+            }
             _ => Err(Error::Gone(format!("sandbox working directory '{shown}' no longer exists"))),
         }
     }

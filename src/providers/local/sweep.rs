@@ -56,11 +56,16 @@ impl Selection {
 
     /// What any call left running in a sandbox.
     pub(super) fn sandbox(id: &str) -> Self {
-        Self { variable: format!("{SANDBOX_ENV}={id}").into_bytes(), lock_limit: None, leader: None }
+        Self {
+            variable: format!("{SANDBOX_ENV}={id}").into_bytes(),
+            lock_limit: None,
+            leader: None,
+        }
     }
 
     fn matches(&self, process: &Entry) -> bool {
-        let read = |file: &str| std::fs::read(format!("/proc/{}/{file}", process.id)).unwrap_or_default();
+        let read =
+            |file: &str| std::fs::read(format!("/proc/{}/{file}", process.id)).unwrap_or_default();
         let has_limit = |limit: &String| {
             String::from_utf8_lossy(&read("limits"))
                 .lines()
@@ -79,7 +84,8 @@ impl Selection {
             processes.iter().filter(|entry| self.matches(entry)).map(|entry| entry.id).collect();
         loop {
             let children = processes.iter().filter(|entry| found.contains(&entry.parent));
-            let new: Vec<_> = children.map(|entry| entry.id).filter(|id| !found.contains(id)).collect();
+            let new: Vec<_> =
+                children.map(|entry| entry.id).filter(|id| !found.contains(id)).collect();
             if new.is_empty() {
                 return found;
             }
@@ -148,7 +154,13 @@ impl Entry {
         let stat = String::from_utf8_lossy(&stat);
         // The name before the last parenthesis is the process's own choice.
         let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
-        fields.next().filter(|state| !matches!(*state, "Z" | "X"))?;
-        Some(Self { id, parent: fields.next()?.parse().ok()?, session: fields.nth(1)?.parse().ok()? })
+        // A process whose first thread has ended shows as a zombie while its others run on.
+        let has_other_threads = fields.clone().nth(17) != Some("1");
+        fields.next().filter(|state| has_other_threads || !matches!(*state, "Z" | "X"))?;
+        Some(Self {
+            id,
+            parent: fields.next()?.parse().ok()?,
+            session: fields.nth(1)?.parse().ok()?,
+        })
     }
 }

@@ -1,0 +1,85 @@
+"""The Docker provider's policy mapping, and kills that need Docker to arrange."""
+
+import json
+import subprocess
+
+import pytest
+from agentkernel.sandbox.errors import SandboxPolicyError, SandboxProvisionError, SandboxTimeoutError
+from lab.backends import docker_cli, running
+
+from ak_sandbox import ProcessKiller
+
+
+async def started(manager):
+    await manager.execute(command="true")
+    return manager.list_sessions()[0].sandbox_id
+
+
+async def test_the_policy_becomes_the_containers_settings(app, docker):
+    manager = app.start(docker.profile({"network_egress": "deny", "cpu": 0.5, "memory_mb": 128}, runtime="runc"))
+
+    (container,) = json.loads(docker_cli("inspect", await started(manager)))
+
+    settings = [container["HostConfig"][key] for key in ("NetworkMode", "NanoCpus", "Memory", "Runtime", "ReadonlyRootfs")]
+    assert settings == ["none", 500_000_000, 128 * 2**20, "runc", False]
+    assert container["Config"]["Labels"]["agentkernel.io/profile"] == "default"
+
+
+async def test_an_allowlist_fails_closed_unless_strict_is_off(app, docker, logs):
+    allowlist = {"network_egress": "allowlist", "network_allow": ["mirror.example.com"]}
+    with pytest.raises(SandboxPolicyError, match="allowlist"):
+        await started(app.start(docker.profile(allowlist)))
+
+    await started(app.start(docker.profile(allowlist | {"strict": False})))
+
+    assert "strict=false" in logs("ak.sandbox.provider")[0]
+
+
+async def test_an_unknown_runtime_is_named(app, docker):
+    with pytest.raises(SandboxProvisionError, match="no-such-runtime"):
+        await started(app.start(docker.profile(runtime="no-such-runtime")))
+
+
+async def test_a_stopped_container_is_started_again(app, docker):
+    manager = app.start(docker.profile())
+    await manager.upload("file", b"kept")
+
+    docker_cli("stop", await started(manager))
+
+    assert await manager.download("file") == b"kept"
+
+
+async def test_a_child_of_another_user_is_killed(app, docker, sleeper):
+    manager = app.start(docker.profile({"timeout": 2}))
+
+    with pytest.raises(SandboxTimeoutError, match="it was killed"):
+        await manager.execute(command=f"(setsid setpriv --reuid 99 {sleeper} >/dev/null 2>&1 &); sleep 99")
+
+    assert await running(manager, sleeper) == 0
+
+
+async def test_at_the_pid_limit_the_kill_works_or_says_that_it_did_not(app, docker, sleeper):
+    manager = app.start(docker.profile({"timeout": 2}))
+    container = await started(manager)
+    docker_cli("update", "--pids-limit", "40", container)
+    fill = f"import subprocess\nwhile True:\n  try: subprocess.Popen({sleeper.split()})\n  except OSError: pass"
+
+    with pytest.raises(SandboxTimeoutError) as timeout:
+        await manager.execute(code=fill)
+
+    assert (sleeper in docker_cli("top", container)) == ("could not be confirmed" in str(timeout.value))
+
+
+async def test_process_killer_serves_providers_written_in_python(app, docker, sleeper):
+    manager = app.start(docker.profile())
+    container, doomed, spared = await started(manager), ProcessKiller.new_marker(), ProcessKiller.new_marker()
+    marked = [f"--env={name}={value}" for name, value in ProcessKiller.environment(doomed).items()]
+    docker_cli("exec", "-d", *marked, container, *sleeper.split())
+    docker_cli("exec", "-d", container, *ProcessKiller.wrap(["env", "-i", *sleeper.split()], doomed))
+    docker_cli("exec", "-d", container, *ProcessKiller.wrap(sleeper.split(), spared))
+    assert await running(manager, sleeper) == 3
+
+    subprocess.run(["docker", "exec", container, *ProcessKiller.argv(doomed)], check=True)
+
+    assert await running(manager, sleeper) == 1
+    assert (ProcessKiller.MARKER_ENV, ProcessKiller.KILL_TIMEOUT_SECONDS) == ("AK_EXEC_ID", 5)

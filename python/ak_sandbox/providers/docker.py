@@ -1,0 +1,41 @@
+"""The `docker` provider."""
+
+from typing import Self
+
+from agentkernel.sandbox import IsolationTier, SandboxCapabilities
+from pydantic import BaseModel
+
+from ak_sandbox.host.blocks import DockerBlock
+from ak_sandbox.providers.base import NativeSandbox
+from ak_sandbox.providers.container import ContainerProvider, identity_labels
+
+
+class DockerSandbox(NativeSandbox):
+    """A container, whose id is the sandbox's."""
+
+
+class DockerSandboxProvider(ContainerProvider):
+    """A container for each sandbox, on the engine that the docker command would use."""
+
+    type_name = "docker"
+    config_model = DockerBlock
+    sandbox_class = DockerSandbox
+    capabilities = SandboxCapabilities(
+        isolation=IsolationTier.CONTAINER,
+        shell=True,
+        files=True,
+        package_install=True,
+        attach=True,
+        attaches_external=True,
+        policy_network=True,
+        policy_filesystem=True,
+        policy_resources=True,
+    )
+
+    def __init__(self, config: BaseModel, *, profile: str | None = None) -> None:
+        super().__init__(config, identity_labels=identity_labels(profile))
+
+    @classmethod
+    def for_profile(cls, block: BaseModel, name: str, idle_timeout: int) -> Self:
+        """Build the provider of the profile called `name`."""
+        return cls(block, profile=name)

@@ -1,0 +1,92 @@
+//! Our helper programs in a container: shell scripts, or Python where the image has no shell.
+
+use bytes::Bytes;
+
+use super::{SCRATCH, WORKSPACE};
+use crate::exec::killer::{self, Scope, shell_script};
+use crate::exec::{Marker, Program};
+use crate::policy::paths::WorkspacePath;
+use crate::profile::Settings;
+
+/// Where a pod's workspace volume is mounted while the image's own workspace is copied into it.
+pub const SEED_MOUNT: &str = "/ak-workspace";
+/// The termination message of a copy that found nothing.
+pub const SEED_WAS_EMPTY: &str = "empty";
+
+#[derive(Debug, Clone)]
+pub enum Toolbox {
+    Shell,
+    /// With the argv prefix of an isolated interpreter.
+    Python(Vec<String>),
+}
+
+impl Toolbox {
+    pub fn for_settings(settings: &Settings) -> Self {
+        if settings.shell { Self::Shell } else { Self::Python(settings.isolated_python()) }
+    }
+
+    fn tool(&self, name: &str, script: &str, arguments: &[&str]) -> Vec<String> {
+        match self {
+            Self::Shell => shell_script(script, arguments.iter().copied()),
+            Self::Python(python) => {
+                let call = [include_str!("toolbox.py"), name].into_iter().chain(arguments.iter().copied());
+                python.iter().cloned().chain(call.map(String::from)).collect()
+            }
+        }
+    }
+
+    /// The container's first process. Unlike a bare `sleep`, it reaps orphans and obeys SIGTERM.
+    pub fn keeper(&self) -> Vec<String> {
+        self.tool("keep", "trap 'exit 0' TERM; while :; do sleep 2147483647 & wait; done", &[])
+    }
+
+    pub fn no_op(&self) -> Vec<String> {
+        self.tool("no_op", ":", &[])
+    }
+
+    /// Run as root, gives the workspace to the image's user, and opens `scratch` to all.
+    pub fn hand_over(&self, scratch: bool) -> Vec<String> {
+        let script = r#"chown "$(stat -c %u:%g /proc/1)" "$1" && chmod u+rwx "$1" && { [ -z "$2" ] || chmod 1777 "$2"; }"#;
+        self.tool("hand_over", script, &[WORKSPACE, if scratch { SCRATCH } else { "" }])
+    }
+
+    /// Copies what the image has in the workspace into the volume that will cover it.
+    pub fn seed(&self) -> Vec<String> {
+        let script = r#"if [ -n "$(ls -A "$1" 2>/dev/null)" ]; then cp -RP "$1/." "$2/"; else printf %s "$3" >/dev/termination-log; fi; :"#;
+        self.tool("seed", script, &[WORKSPACE, SEED_MOUNT, SEED_WAS_EMPTY])
+    }
+
+    /// `argv`, marked, in the workspace and with a writable home. Without a shell, just `argv`.
+    pub fn launch(&self, argv: &[String], marker: &Marker) -> Vec<String> {
+        let prelude = format!(
+            "{{ [ -d {WORKSPACE} ] || mkdir -p {WORKSPACE}; }} && cd {WORKSPACE} || exit; \
+             unset OLDPWD; [ -w \"$HOME\" ] || export HOME={SCRATCH}; "
+        );
+        match self {
+            Self::Shell => killer::launch(&prelude, argv, marker),
+            Self::Python(_) => argv.to_vec(),
+        }
+    }
+
+    /// Kills what carries `markers`. Without a shell nothing is marked, so it kills every call's.
+    pub fn kill(&self, markers: &[Marker]) -> Vec<String> {
+        match self {
+            Self::Shell => killer::kill(markers, Scope::Container),
+            Self::Python(_) => self.tool("kill_all", "", &[]),
+        }
+    }
+
+    pub fn write(&self, path: &WorkspacePath, content: Bytes) -> Program {
+        let size = content.len();
+        Program { stdin: content, ..self.transfer("write", path, size) }
+    }
+
+    pub fn read(&self, path: &WorkspacePath, max_bytes: usize) -> Program {
+        self.transfer("read", path, max_bytes)
+    }
+
+    fn transfer(&self, direction: &str, path: &WorkspacePath, size: usize) -> Program {
+        let arguments = [direction, WORKSPACE, path.as_str(), &size.to_string()];
+        Program::new(self.tool("transfer", include_str!("transfer.sh"), &arguments))
+    }
+}

@@ -1,0 +1,44 @@
+//! Files in a container. They go through a helper, because an engine's own archive calls cannot
+//! see a tmpfs, and write as root.
+
+use async_trait::async_trait;
+
+use crate::error::Result;
+use crate::exec::{Exit, Kill, Output, Process, Stream};
+use crate::policy::paths::{FileFault, WorkspacePath};
+
+/// Runs the helper, and turns its exit code into an error.
+pub(super) struct Transfer {
+    helper: Box<dyn Process>,
+    path: WorkspacePath,
+    max_bytes: usize,
+    has_exited: bool,
+}
+
+impl Transfer {
+    pub fn new(helper: Box<dyn Process>, path: WorkspacePath, max_bytes: usize) -> Self {
+        Self { helper, path, max_bytes, has_exited: false }
+    }
+}
+
+#[async_trait]
+impl Process for Transfer {
+    async fn run(&mut self, output: &mut Output) -> Result<Exit> {
+        let exit = self.helper.run(output).await?;
+        self.has_exited = true;
+        let fault = match exit.code {
+            0 => return Ok(exit),
+            64 => FileFault::Missing,
+            65 => FileFault::IsADirectory,
+            66 => FileFault::NotRegular,
+            67 => FileFault::Escapes,
+            68 => FileFault::TooLarge(self.max_bytes),
+            code => FileFault::Other(format!("exit code {code} {}", output.text(Stream::Stderr))),
+        };
+        Err(fault.at(self.path.as_str()))
+    }
+
+    async fn kill(&mut self) -> Kill {
+        if self.has_exited { Kill::Confirmed } else { self.helper.kill().await }
+    }
+}

@@ -1,0 +1,28 @@
+# Arguments: read or write, the workspace, a path in it, and the size limit or the size.
+# transfer.rs gives the exit codes their meaning.
+[ "$1" = read ] || [ -d "$2" ] || mkdir -p "$2" || exit 1
+root=$(readlink -f "$2") || exit 64
+
+# Follow the links on the part that exists. The dot keeps a name's closing newline.
+known=$root/$3 rest=
+until [ -e "$known/" ] || [ -e "$known" ] || [ -L "$known" ]; do rest=/${known##*/}$rest known=${known%/*}; done
+known=$(readlink -f "$known" && echo .) || exit 64
+target=${known%??}$rest
+case $target in "$root" | "$root"/*) ;; *) exit 67 ;; esac
+
+[ -d "$target" ] && exit 65
+[ -e "$target" ] && [ ! -f "$target" ] && exit 66
+if [ "$1" = read ]; then
+  [ -e "$target" ] || exit 64
+  [ "$(stat -c %s "$target")" -le "$4" ] || exit 68
+  exec cat "$target"
+fi
+
+# Written beside the target and renamed, so that a failure leaves the old file whole.
+partial=${target%/*}/.ak-upload-$$
+[ -d "${target%/*}" ] || mkdir -p "${target%/*}" || exit 1
+head -c "$4" >"$partial" && [ "$(stat -c %s "$partial")" = "$4" ] &&
+  { [ ! -e "$target" ] || chmod "$(stat -c %a "$target")" "$partial"; } &&
+  mv -f "$partial" "$target" && exit 0
+rm -f "$partial"
+exit 1

@@ -1,0 +1,106 @@
+//! Finds the engine as the docker command does: `DOCKER_HOST`, then the context, then the socket.
+
+use std::path::PathBuf;
+
+use bollard::{API_DEFAULT_VERSION, Docker};
+use sha2::{Digest, Sha256};
+
+use super::ssh::SshTransport;
+use crate::error::{Error, Result};
+use crate::text;
+
+const DEFAULT_ADDRESS: &str = "unix:///var/run/docker.sock";
+/// bollard's own timeout covers only a response's headers. Ours are in `engine`.
+const HEADER_TIMEOUT_SECONDS: u64 = 3600;
+
+/// A way to reach the engine. It holds no connection that a restart of the engine would spoil.
+#[derive(Clone)]
+pub(super) struct Client {
+    pub api: Docker,
+    pub address: String,
+}
+
+impl Client {
+    pub fn unreachable(&self, cause: &str) -> String {
+        unreachable(&self.address, cause)
+    }
+}
+
+fn unreachable(address: &str, cause: &str) -> String {
+    format!("the Docker engine at {address} cannot be reached ({cause}); start it, or check DOCKER_HOST")
+}
+
+struct Endpoint {
+    address: String,
+    /// The folder with ca.pem, cert.pem and key.pem.
+    certificates: Option<PathBuf>,
+}
+
+pub(super) fn connect() -> Result<Client> {
+    let Endpoint { address, certificates } = find()?;
+    let (timeout, version) = (HEADER_TIMEOUT_SECONDS, API_DEFAULT_VERSION);
+    let api = match (address.split_once("://").unwrap_or(("tcp", &address)), certificates) {
+        (("unix" | "http+unix", path), _) => {
+            Docker::connect_with_unix(&format!("/{}", path.trim_start_matches('/')), timeout, version)
+        }
+        (("ssh", _), _) => {
+            Docker::connect_with_custom_transport(SshTransport::new(&address)?, Some("http://docker"), timeout, version)
+        }
+        (("tcp" | "http", host), None) => Docker::connect_with_http(&with_port(host, 2375), timeout, version),
+        (("tcp" | "http" | "https", host), folder) => {
+            let file = |name| folder.clone().unwrap_or_else(config_folder).join(name);
+            let (key, certificate, authority) = (file("key.pem"), file("cert.pem"), file("ca.pem"));
+            Docker::connect_with_ssl(&with_port(host, 2376), &key, &certificate, &authority, timeout, version)
+        }
+        _ => {
+            return Err(Error::Config(format!(
+                "the Docker address '{}' must start with unix://, tcp:// or ssh://",
+                text::name(&address)
+            )));
+        }
+    };
+    let api = api.map_err(|error| Error::Provision(unreachable(&address, &text::causes(&error))))?;
+    Ok(Client { api, address })
+}
+
+fn with_port(host: &str, default: u16) -> String {
+    let host = host.trim_end_matches('/');
+    let has_port = host.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+    if has_port { host.to_owned() } else { format!("{host}:{default}") }
+}
+
+/// An empty variable counts as unset, as it does to docker-py.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn config_folder() -> PathBuf {
+    let default = || std::env::home_dir().unwrap_or_default().join(".docker");
+    variable("DOCKER_CONFIG").map_or_else(default, PathBuf::from)
+}
+
+fn read_string(path: PathBuf, pointer: &str) -> Option<String> {
+    let document: serde_json::Value = serde_json::from_slice(&std::fs::read(path).ok()?).ok()?;
+    Some(document.pointer(pointer)?.as_str()?.to_owned())
+}
+
+fn find() -> Result<Endpoint> {
+    let address = variable("DOCKER_HOST");
+    let context = variable("DOCKER_CONTEXT")
+        .or_else(|| read_string(config_folder().join("config.json"), "/currentContext"))
+        .filter(|name| address.is_none() && !matches!(name.as_str(), "" | "default"));
+    let Some(context) = context else {
+        let verifies = variable("DOCKER_TLS_VERIFY").map(|_| config_folder());
+        return Ok(Endpoint {
+            address: address.unwrap_or_else(|| DEFAULT_ADDRESS.into()),
+            certificates: variable("DOCKER_CERT_PATH").map(PathBuf::from).or(verifies),
+        });
+    };
+    let (contexts, digest) = (config_folder().join("contexts"), hex::encode(Sha256::digest(&context)));
+    let metadata = contexts.join("meta").join(&digest).join("meta.json");
+    let address = read_string(metadata, "/Endpoints/docker/Host").ok_or_else(|| {
+        Error::Config(format!("Docker context '{}' was not found; see docker context ls", text::name(&context)))
+    })?;
+    let certificates = Some(contexts.join("tls").join(digest).join("docker")).filter(|path| path.is_dir());
+    Ok(Endpoint { address, certificates })
+}
