@@ -1,3 +1,4 @@
+import contextlib
 import logging
 import random
 import shutil
@@ -8,6 +9,7 @@ import pytest
 from lab import packages
 from lab.app import App
 from lab.backends import LAB, Backend, Docker
+from lab.cluster import Cluster
 from lab.servers import Handler, serve, unavailable
 
 
@@ -72,20 +74,36 @@ def engine():
         unavailable(f"the test images could not be built: {built.stderr[-500:]}")
 
 
-@pytest.fixture
-async def docker(engine, app):
-    """Fails a test that leaves a container behind."""
-    backend = Docker("docker", {"image": "ak-lab/full"})
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        yield cluster
+
+
+@contextlib.asynccontextmanager
+async def leaving_nothing(backend, app):
     before = backend.sandboxes()
     yield backend
     await app.close()
     left = backend.sandboxes() - before
-    for container in left:
-        backend.remove(container)
+    for sandbox in left:
+        backend.remove(sandbox)
     assert not left
 
 
-CONTAINERS = ["docker"]
+@pytest.fixture
+async def docker(engine, app):
+    async with leaving_nothing(Docker("docker", {"image": "ak-lab/full"}), app) as backend:
+        yield backend
+
+
+@pytest.fixture
+async def kubernetes(cluster, app):
+    async with leaving_nothing(cluster.backend(), app) as backend:
+        yield backend
+
+
+CONTAINERS = ["docker", "kubernetes"]
 
 
 @pytest.fixture(params=CONTAINERS)

@@ -97,9 +97,15 @@ class LocalKeys(InstallerKeys):
 
 
 class ContainerKeys(InstallerKeys):
-    """Added to `docker` and `kubernetes`."""
+    """Added to `docker`, and taken by `kubernetes` too."""
 
     language_runtimes: Annotated[Prefixes, AfterValidator(_require_python)] = Field(
         default_factory=lambda: {"python": ["python", "-c"]}
     )
     shell: bool = True
+
+
+class KubernetesKeys(ContainerKeys):
+    """Added to `kubernetes`."""
+
+    automount_service_account_token: bool | None = None

@@ -1,5 +1,6 @@
 //! What a profile permits, and the decisions that follow from that alone. No I/O.
 
+pub mod egress;
 pub mod guard;
 pub mod paths;
 

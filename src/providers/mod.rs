@@ -3,6 +3,7 @@
 pub mod container;
 pub mod docker;
 mod handle;
+pub mod kubernetes;
 pub mod local;
 
 pub use handle::{Handle, Outcome};

@@ -11,6 +11,7 @@ use super::sandbox::Sandbox;
 use crate::error::{Error, Result};
 use crate::profile::{ProviderKind, Settings};
 use crate::providers::docker::DockerProvider;
+use crate::providers::kubernetes::KubernetesProvider;
 use crate::providers::local::LocalProvider;
 use crate::providers::{self, Access, Handle};
 
@@ -30,6 +31,9 @@ impl Recipe {
             }
             ProviderKind::Docker => {
                 Ok(Arc::new(DockerProvider::new(model(&self.config)?, Arc::clone(&self.settings))))
+            }
+            ProviderKind::Kubernetes => {
+                Ok(Arc::new(KubernetesProvider::new(model(&self.config)?, Arc::clone(&self.settings))))
             }
             _ => Err(Error::Config("ak-sandbox has no such provider".into())),
         })

@@ -2,7 +2,9 @@
 
 from agentkernel.core import config as host
 
-from ak_sandbox.config import ContainerKeys, LocalKeys
+from ak_sandbox.config import ContainerKeys, KubernetesKeys, LocalKeys
+
+DEFAULT_IDLE_TIMEOUT: int = host._SandboxProfileConfig.model_fields["idle_timeout"].default
 
 
 class LocalBlock(LocalKeys, host._SandboxLocalSubprocessConfig):
@@ -11,3 +13,7 @@ class LocalBlock(LocalKeys, host._SandboxLocalSubprocessConfig):
 
 class DockerBlock(ContainerKeys, host._SandboxDockerConfig):
     """The `docker` block."""
+
+
+class KubernetesBlock(KubernetesKeys, host._SandboxKubernetesConfig):
+    """The `kubernetes` block."""

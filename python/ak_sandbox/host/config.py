@@ -7,7 +7,7 @@ from pydantic import BaseModel, model_validator
 
 from _ak_sandbox_autoload import ENABLED_WITH_US
 from ak_sandbox import _native
-from ak_sandbox.config import ContainerKeys, LocalKeys, PackageInstallConfig, PolicyKeys, ProviderKeys, judge
+from ak_sandbox.config import ContainerKeys, KubernetesKeys, LocalKeys, PackageInstallConfig, PolicyKeys, ProviderKeys, judge
 from ak_sandbox.host import profiles
 from ak_sandbox.host.patching import graft, rebuild
 
@@ -33,7 +33,7 @@ EXTENSIONS: dict[type[BaseModel], type[BaseModel]] = {
     host._SandboxPolicyConfig: PolicyKeys,
     host._SandboxLocalSubprocessConfig: LocalKeys,
     host._SandboxDockerConfig: ContainerKeys,
-    host._SandboxKubernetesConfig: ProviderKeys,
+    host._SandboxKubernetesConfig: KubernetesKeys,
     host._SandboxE2BConfig: ProviderKeys,
     host._SandboxDaytonaConfig: ProviderKeys,
     host._SandboxEC2SSMConfig: ProviderKeys,

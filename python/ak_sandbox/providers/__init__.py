@@ -2,15 +2,18 @@
 
 from ak_sandbox.providers.base import NativeProvider
 from ak_sandbox.providers.docker import DockerSandbox, DockerSandboxProvider
+from ak_sandbox.providers.kubernetes import KubernetesSandbox, KubernetesSandboxProvider
 from ak_sandbox.providers.local import LocalSubprocessSandbox, LocalSubprocessSandboxProvider
 
 BY_TYPE: dict[str, type[NativeProvider]] = {
-    provider.type_name: provider for provider in (LocalSubprocessSandboxProvider, DockerSandboxProvider)
+    provider.type_name: provider for provider in (LocalSubprocessSandboxProvider, DockerSandboxProvider, KubernetesSandboxProvider)
 }
 
 __all__ = [
     "DockerSandbox",
     "DockerSandboxProvider",
+    "KubernetesSandbox",
+    "KubernetesSandboxProvider",
     "LocalSubprocessSandbox",
     "LocalSubprocessSandboxProvider",
 ]

@@ -1,0 +1,86 @@
+"""A namespace of its own, on a cluster that the tests were explicitly given."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import uuid
+from dataclasses import dataclass
+
+from agentkernel.core import config
+
+from lab.backends import LAB, Backend
+from lab.servers import unavailable, wait_until
+
+VARIABLE = "AK_TEST_KUBECONFIG"
+
+
+def manual_rbac():
+    """The manifests on the manual's Kubernetes page."""
+    blocks = re.findall(r"```yaml\n(.*?)```", (LAB.parents[1] / "docs/kubernetes.md").read_text(), re.S)
+    return "---\n".join(block for block in blocks if block.startswith("apiVersion"))
+
+
+class Cluster:
+    """Providers reach it as a service account that has only the manual's permissions."""
+
+    def __init__(self, directory):
+        self._admin = os.environ.get(VARIABLE) or unavailable(f"{VARIABLE} names no cluster; see docs/kubernetes.md")
+        shutil.which("kubectl") or unavailable("kubectl is not installed")
+        self.namespace = f"ak-test-{uuid.uuid4().hex[:8]}"
+        self.worker_kubeconfig = directory / "kubeconfig"
+
+    def __enter__(self):
+        self.kubectl("create", "namespace", self.namespace)
+        self._rbac = manual_rbac().replace("sandboxes", self.namespace)
+        self.kubectl("apply", "-f", "-", input=self._rbac)
+        wait_until(lambda: "default" in self.kubectl("get", "serviceaccounts"))
+        worker = json.loads(self.kubectl("config", "view", "--minify", "--flatten", "-o", "json"))
+        worker["users"][0]["user"] = {"token": self.kubectl("create", "token", "ak-sandbox-worker", "--duration=4h")}
+        self.worker_kubeconfig.write_text(json.dumps(worker))
+        return self
+
+    def __exit__(self, *error):
+        self.kubectl("delete", "-f", "-", input=self._rbac)
+        self.kubectl("delete", "namespace", self.namespace, "--wait=false")
+
+    def kubectl(self, *arguments, **options):
+        command = ["kubectl", "--kubeconfig", self._admin, "--namespace", self.namespace, *arguments]
+        return subprocess.check_output(command, text=True, **options).strip()
+
+    def get(self, kind, name):
+        return json.loads(self.kubectl("get", kind, name, "-o", "json"))
+
+    def grant(self, group, verbs, resource):
+        name = f"{group}-{uuid.uuid4().hex[:8]}"
+        self.kubectl("create", "role", name, f"--verb={verbs}", f"--resource={resource}")
+        self.kubectl("create", "rolebinding", name, f"--role={name}", f"--group={group}")
+        return name
+
+    def backend(self, **block):
+        access = {"namespace": self.namespace, "kubeconfig": str(self.worker_kubeconfig)}
+        return Kubernetes("kubernetes", {"image": "ak-lab/full:latest", **access, **block}, self)
+
+
+@dataclass
+class Kubernetes(Backend):
+    cluster: Cluster = None
+
+    def sandboxes(self):
+        """The ids of the pods that are not being deleted, and the names of the NetworkPolicies."""
+        found = json.loads(self.cluster.kubectl("get", "pods,networkpolicies", "-o", "json"))["items"]
+        return {
+            f"{self.cluster.namespace if item['kind'] == 'Pod' else item['kind']}/{item['metadata']['name']}"
+            for item in found
+            if "deletionTimestamp" not in item["metadata"]
+        }
+
+    def remove(self, sandbox_id):
+        kind = "networkpolicy" if sandbox_id.startswith("NetworkPolicy/") else "pod"
+        self.cluster.kubectl("delete", kind, sandbox_id.rpartition("/")[2], "--ignore-not-found", "--now")
+
+    def stock_provider(self):
+        from agentkernel.sandbox.providers.kubernetes import KubernetesSandboxProvider
+
+        return KubernetesSandboxProvider(config._SandboxKubernetesConfig(**self.block), idle_timeout=600)

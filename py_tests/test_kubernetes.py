@@ -1,0 +1,237 @@
+"""The Kubernetes provider's mapping, identities and faults, on a real cluster."""
+
+import asyncio
+import json
+import socket
+import uuid
+from urllib.parse import urlsplit
+
+import pytest
+import yaml
+from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal
+from agentkernel.sandbox.errors import (
+    SandboxConfigError,
+    SandboxError,
+    SandboxGoneError,
+    SandboxPolicyError,
+    SandboxProvisionError,
+    SandboxTimeoutError,
+)
+from agentkernel.sandbox.factory import SandboxProviderFactory
+from lab.relay import Relay
+from lab.servers import Handler, serve, wait_until
+
+DENY = {"network_egress": "deny"}
+
+
+async def pod_of(manager, cluster):
+    await manager.execute(command="true")
+    return cluster.get("pod", manager.list_sessions()[0].sandbox_id.split("/")[1])
+
+
+def as_user(name, *groups):
+    return {"principal": SandboxPrincipal(mode="user", subject=name, groups=list(groups)), "policy": SandboxPolicy()}
+
+
+def kubeconfig_via(cluster, server, path):
+    config = yaml.safe_load(cluster.worker_kubeconfig.read_text())
+    config["clusters"][0]["cluster"]["server"] = server
+    path.write_text(json.dumps(config))
+    return str(path)
+
+
+async def test_the_config_and_the_policy_become_the_pod(app, kubernetes, cluster):
+    block = {
+        "service_account": "ak-sandbox-worker",
+        "automount_service_account_token": False,
+        "image_pull_secrets": ["login"],
+        "labels": {"team": "data"},
+        "node_selector": {"kubernetes.io/os": "linux"},
+        "env": {"GREETING": "hello"},
+        "security_context": {"runAsUser": 4321},
+        "container_security_context": {"readOnlyRootFilesystem": False, "runAsNonRoot": True},
+    }
+    policy = {"cpu": 0.5, "memory_mb": 128, "fs_allow_read": ["/usr"]}
+    manager = app.start(kubernetes.profile(policy, **block) | {"idle_timeout": 600})
+
+    pod = await pod_of(manager, cluster)
+
+    spec, (container,) = pod["spec"], pod["spec"]["containers"]
+    assert pod["metadata"]["labels"].items() >= {
+        "app.kubernetes.io/managed-by": "agent-kernel",
+        "agentkernel.io/sandbox": "true",
+        "agentkernel.io/sandbox-name": pod["metadata"]["name"],
+        "agentkernel.io/profile": "default",
+        "team": "data",
+    }.items()
+    assert (spec["activeDeadlineSeconds"], spec["serviceAccountName"]) == (1200, "ak-sandbox-worker")
+    assert (spec["imagePullSecrets"], spec["nodeSelector"]) == ([{"name": "login"}], block["node_selector"])
+    assert container["resources"] == dict.fromkeys(("limits", "requests"), {"cpu": "500m", "memory": "128Mi"})  # noqa: RUF024
+    assert container["securityContext"] == {
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "readOnlyRootFilesystem": True,
+        "runAsNonRoot": True,
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    inside = await manager.execute(command="echo $GREETING $(id -u); ls /var/run/secrets")
+    assert inside.stdout == "hello 4321\n" and inside.exit_code != 0
+
+
+async def test_a_misspelt_hardening_field_is_refused(app, kubernetes):
+    manager = app.start(kubernetes.profile(security_context={"runAsNonroot": True}))
+
+    with pytest.raises(SandboxConfigError, match="runAsNonroot"):
+        await manager.execute(command="true")
+
+
+@pytest.mark.parametrize(
+    ("policy", "egress"),
+    [
+        (DENY, None),
+        ({"network_egress": "allowlist"}, None),
+        (
+            {"network_egress": "allowlist", "network_allow": ["192.0.2.7", "192.0.2.9/24", "mirror.example.com"], "strict": False},
+            [{"to": [{"ipBlock": {"cidr": "192.0.2.7/32"}}, {"ipBlock": {"cidr": "192.0.2.0/24"}}]}],
+        ),
+    ],
+)
+async def test_a_network_policy_comes_before_its_pod_and_goes_with_it(app, kubernetes, cluster, policy, egress):
+    manager = app.start(kubernetes.profile(policy, network_policy=True))
+    name = (await pod_of(manager, cluster))["metadata"]["name"]
+
+    spec = cluster.get("networkpolicy", name)["spec"]
+
+    assert (spec["policyTypes"], spec.get("egress")) == (["Egress"], egress)
+    assert spec["podSelector"] == {"matchLabels": {"agentkernel.io/sandbox-name": name}}
+    await manager.destroy_session("default:default")
+    assert cluster.kubectl("get", "networkpolicies", "-o", "name") == ""
+
+
+@pytest.mark.parametrize(
+    ("policy", "block"),
+    [(DENY, {}), ({"network_egress": "allowlist", "network_allow": ["mirror.example.com"]}, {"network_policy": True})],
+)
+async def test_egress_that_cannot_be_enforced_fails_closed(app, kubernetes, policy, block):
+    with pytest.raises(SandboxPolicyError):
+        await app.start(kubernetes.profile(policy, **block)).execute(command="true")
+
+
+async def test_a_deleted_pods_network_policy_goes_when_it_is_replaced(app, kubernetes, cluster):
+    manager = app.start(kubernetes.profile(DENY, network_policy=True))
+    kubernetes.remove((await pod_of(manager, cluster))["metadata"]["name"])
+
+    name = (await pod_of(manager, cluster))["metadata"]["name"]
+
+    assert cluster.kubectl("get", "networkpolicies", "-o", "jsonpath={..metadata.name}") == name
+
+
+@pytest.mark.parametrize(
+    ("block", "cause"),
+    [
+        ({"image": "ak-lab/absent"}, "ErrImage"),
+        ({"service_account": "absent"}, 'serviceaccount "absent" not found'),
+        ({"security_context": {"runAsNonRoot": True}}, "runAsNonRoot"),
+        ({"node_selector": {"absent": "yes"}, "create_timeout": 2}, "Unschedulable"),
+    ],
+)
+async def test_a_create_that_fails_names_the_cause_and_leaves_nothing(app, kubernetes, cluster, block, cause):
+    manager = app.start(kubernetes.profile(DENY, **{"network_policy": True, "create_timeout": 9999} | block))
+
+    with pytest.raises(SandboxProvisionError, match=cause):
+        await manager.execute(command="true")
+
+    assert kubernetes.sandboxes() == set()
+
+
+async def test_a_cancelled_create_leaves_no_network_policy(app, kubernetes, cluster):
+    manager = app.start(kubernetes.profile(DENY, network_policy=True, node_selector={"absent": "yes"}))
+    call = asyncio.create_task(manager.execute(command="true"))
+    await asyncio.to_thread(wait_until, lambda: len(kubernetes.sandboxes()) == 2)
+
+    call.cancel()
+    await asyncio.gather(call, return_exceptions=True)
+
+    assert kubernetes.sandboxes() == set()
+
+
+async def test_a_quota_is_named(app, kubernetes, cluster):
+    cluster.kubectl("create", "quota", "none", "--hard=pods=0")
+    try:
+        wait_until(lambda: cluster.get("quota", "none").get("status"))
+        with pytest.raises(SandboxProvisionError, match="exceeded quota"):
+            await app.start(kubernetes.profile()).execute(command="true")
+    finally:
+        cluster.kubectl("delete", "quota", "none")
+
+
+async def test_every_call_is_made_as_the_user_with_all_their_groups(app, kubernetes, cluster):
+    readers, runners = (f"{role}-{uuid.uuid4().hex[:8]}" for role in ("readers", "runners"))
+    cluster.grant(readers, "get", "pods")
+    cluster.grant(runners, "get,create", "pods/exec")
+    cluster.grant("makers", "get,create", "pods")  # With no watch, as a role for the stock host may be.
+    app.load(kubernetes.profile())
+    provider = SandboxProviderFactory.get()
+    with pytest.raises(SandboxProvisionError, match="403"):
+        await provider.create(**as_user("ann", readers))
+    made = await provider.create(**as_user("ann", "makers"))
+    try:
+        both = await provider.attach(made.id, **as_user("ann", readers, runners))
+        await both.upload_file("file", b"x")
+
+        reader = await provider.attach(made.id, **as_user("ann", readers))
+        for call in (reader.execute_command("true"), reader.upload_file("file", b"y"), reader.download_file("file")):
+            with pytest.raises(SandboxPolicyError, match="forbidden"):
+                await call
+        with pytest.raises(SandboxProvisionError, match="403") as refusal:
+            await provider.attach(made.id, **as_user("bob"))
+
+        assert not isinstance(refusal.value, SandboxGoneError)
+        assert await both.download_file("file") == b"x"
+    finally:
+        await provider.destroy(made.id)
+
+
+@pytest.mark.parametrize("user", [as_user(""), as_user(" admin"), as_user("a\r\nImpersonate-Group: x"), as_user("a", "")])
+async def test_an_identity_that_a_header_would_change_is_refused(app, kubernetes, user):
+    app.load(kubernetes.profile())
+
+    with pytest.raises(SandboxPolicyError, match="user-mode principal"):
+        await SandboxProviderFactory.get().create(**user)
+
+
+@pytest.mark.parametrize("status", [403, 404, 429, 503])
+async def test_a_refusal_is_not_a_sandbox_that_has_gone(app, kubernetes, cluster, tmp_path, status):
+    class Refusing(Handler):
+        def do_GET(self):
+            self.reply(status, b"refused")
+
+    with serve(Refusing) as url:
+        app.load(kubernetes.profile(kubeconfig=kubeconfig_via(cluster, url, tmp_path / "config")))
+        with pytest.raises(SandboxProvisionError, match=str(status)) as refusal:
+            await SandboxProviderFactory.get().attach("some-pod", **as_user("ann"))
+
+    assert not isinstance(refusal.value, SandboxGoneError)
+
+
+async def test_an_api_server_that_hangs_or_drops_holds_no_call_and_loses_no_sandbox(app, kubernetes, cluster, tmp_path):
+    server = urlsplit(yaml.safe_load(cluster.worker_kubeconfig.read_text())["clusters"][0]["cluster"]["server"])
+    with Relay(lambda: socket.create_connection((server.hostname, server.port))) as relay:
+        kubeconfig = kubeconfig_via(cluster, f"https://127.0.0.1:{relay.port}", tmp_path / "config")
+        manager = app.start(kubernetes.profile({"timeout": 3}, kubeconfig=kubeconfig))
+        await manager.upload("file", b"kept")
+        later = asyncio.get_running_loop().call_later
+
+        later(1, relay.cut)
+        with pytest.raises(SandboxError) as dropped:
+            await manager.execute(command="sleep 99")
+        later(1, setattr, relay, "is_frozen", True)
+        with pytest.raises(SandboxTimeoutError, match="could not be confirmed"):
+            await manager.execute(command="sleep 99")
+        with pytest.raises(SandboxProvisionError, match="did not answer") as silent:
+            await manager.execute(command="true")
+        relay.is_frozen = False
+
+        assert not isinstance(dropped.value, SandboxGoneError) and not isinstance(silent.value, SandboxGoneError)
+        assert await manager.download("file") == b"kept"
+        await app.close()

@@ -1,0 +1,110 @@
+//! One client for each identity: the worker's own, or a user's by impersonation.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config};
+use serde_json::Value;
+
+use crate::error::{Error, Result};
+use crate::providers::Principal;
+use crate::text;
+
+const MAX_CLIENTS: usize = 256;
+
+/// A user to impersonate.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+struct User {
+    name: String,
+    groups: Vec<String>,
+}
+
+impl User {
+    fn of(principal: &Principal) -> Result<Option<Self>> {
+        if principal.mode != "user" {
+            return Ok(None);
+        }
+        let refusal = || {
+            Error::Policy(
+                "a user-mode principal needs a user (credentials['user'] or subject) and a list of \
+                 groups, each a non-empty name with no control characters or outer spaces"
+                    .into(),
+            )
+        };
+        let credential = |key: &str| {
+            let is_unset = |value: &Value| value.is_null() || value == "" || value.as_array().is_some_and(Vec::is_empty);
+            principal.credentials.get(key).filter(|value| !is_unset(value)).cloned()
+        };
+        let name = credential("user").map_or(Ok(principal.subject.clone()), serde_json::from_value);
+        let groups = credential("groups").map_or(Ok(principal.groups.clone()), serde_json::from_value);
+        let user = Self { name: name.map_err(|_| refusal())?, groups: groups.map_err(|_| refusal())? };
+        // HTTP trims a header's value, which would turn " admin" into another user.
+        let is_exact = |name: &String| !name.is_empty() && name.trim() == name && !name.contains(char::is_control);
+        if user.groups.iter().chain([&user.name]).all(is_exact) { Ok(Some(user)) } else { Err(refusal()) }
+    }
+}
+
+pub(super) struct Clients {
+    kubeconfig: Option<PathBuf>,
+    by_user: Mutex<HashMap<Option<User>, Client>>,
+}
+
+impl Clients {
+    pub fn new(kubeconfig: Option<PathBuf>) -> Self {
+        Self { kubeconfig: kubeconfig.filter(|path| !path.as_os_str().is_empty()), by_user: Mutex::default() }
+    }
+
+    pub async fn get(&self, principal: &Principal) -> Result<Client> {
+        let user = User::of(principal)?;
+        if let Some(client) = self.cached().get(&user) {
+            return Ok(client.clone());
+        }
+        let mut config = self.load().await.map_err(|error| {
+            Error::Config(format!(
+                "no Kubernetes credentials ({}); set kubernetes.kubeconfig, or run in a cluster",
+                text::causes(&error)
+            ))
+        })?;
+        // Its retries after a 503 or a 504 could run a command twice.
+        config.default_retry = false;
+        // An exec may be silent for as long as its limit allows.
+        (config.read_timeout, config.write_timeout) = (None, None);
+        if let Some(user) = user.clone() {
+            let auth = &mut config.auth_info;
+            (auth.impersonate, auth.impersonate_groups) = (Some(user.name), Some(user.groups));
+            (auth.impersonate_uid, auth.impersonate_user_extra) = (None, None);
+        }
+        // Building a client may run a credential plugin.
+        let client = tokio::task::spawn_blocking(move || Client::try_from(config).map_err(|error| text::causes(&error)))
+            .await
+            .unwrap_or_else(|error| Err(error.to_string()))
+            .map_err(|cause| Error::Provision(format!("could not set up the Kubernetes client: {cause}")))?;
+        let mut cached = self.cached();
+        if cached.len() >= MAX_CLIENTS {
+            cached.clear();
+        }
+        Ok(cached.entry(user).or_insert(client).clone())
+    }
+
+    fn cached(&self) -> MutexGuard<'_, HashMap<Option<User>, Client>> {
+        self.by_user.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// In the host's order: the configured file, the pod's own account, then the default file.
+    async fn load(&self) -> Result<Config, kube::config::KubeconfigError> {
+        let options = KubeConfigOptions::default();
+        let Some(path) = &self.kubeconfig else {
+            return match Config::incluster() {
+                Ok(config) => Ok(config),
+                Err(_) => Config::from_kubeconfig(&options).await,
+            };
+        };
+        let path = match (path.strip_prefix("~"), std::env::home_dir()) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            _ => path.clone(),
+        };
+        Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await
+    }
+}

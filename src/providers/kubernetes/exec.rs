@@ -1,0 +1,119 @@
+//! Exec in one pod.
+
+use async_trait::async_trait;
+use futures_util::{StreamExt, stream};
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Status;
+use kube::api::AttachParams;
+use tokio::io::AsyncRead;
+use tokio_util::io::ReaderStream;
+
+use super::api::{Cluster, Fault, PodId};
+use super::readiness;
+use crate::error::{Error, Result};
+use crate::exec::Stream;
+use crate::providers::container::{Container, Event, Exec, Streams};
+use crate::text;
+
+/// Arguments travel in the URL, which holds 64 KiB and where escaping can triple them.
+const MAX_ARGUMENT_BYTES: usize = 16 * 1024;
+/// The library's default is 1 KiB.
+const PIPE_BYTES: usize = 64 * 1024;
+const DEFAULT_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
+
+pub(super) struct PodContainer {
+    cluster: Cluster,
+    pod: PodId,
+    id: String,
+    container: Option<String>,
+}
+
+impl PodContainer {
+    pub fn new(cluster: Cluster, id: PodId, pod: &Pod) -> Self {
+        // Admission may have added sidecars, and an attach_to target can have any containers.
+        let names: Vec<_> = pod.spec.iter().flat_map(|spec| &spec.containers).map(|container| &container.name).collect();
+        let container = names.iter().copied().find(|name| *name == "sandbox")
+            .or_else(|| pod.metadata.annotations.as_ref()?.get(DEFAULT_CONTAINER))
+            .or(names.first().copied())
+            .cloned();
+        Self { cluster, id: id.to_string(), pod: id, container }
+    }
+}
+
+#[async_trait]
+impl Container for PodContainer {
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn class_name(&self) -> &'static str {
+        "KubernetesSandbox"
+    }
+
+    fn max_argument_bytes(&self) -> usize {
+        MAX_ARGUMENT_BYTES
+    }
+
+    async fn exec(&self, exec: Exec) -> Result<Streams> {
+        let options = AttachParams {
+            container: self.container.clone(),
+            stdin: exec.stdin,
+            max_stdin_buf_size: Some(PIPE_BYTES),
+            max_stdout_buf_size: Some(PIPE_BYTES),
+            max_stderr_buf_size: Some(PIPE_BYTES),
+            ..AttachParams::default()
+        };
+        let pods = self.cluster.pods(&self.pod);
+        let started = self.cluster.call(|| pods.exec(&self.pod.name, exec.argv.clone(), &options)).await;
+        let mut process = started.map_err(|fault| match fault {
+            Fault::Refused(403, _) => Error::Policy(format!(
+                "exec in pod '{}' is forbidden; it needs get and create on pods/exec ({fault})",
+                self.id
+            )),
+            fault => Error::Backend(format!("could not exec in pod '{}': {fault}", self.id)),
+        })?;
+        let output = stream::select(read(Stream::Stdout, process.stdout()), read(Stream::Stderr, process.stderr()));
+        let (stdin, status) = (process.stdin(), process.take_status());
+        let exit = stream::once(async move {
+            let status = futures_util::future::OptionFuture::from(status).await.flatten();
+            // Dropping it closes the connection, so the stream owns it to the end.
+            drop(process);
+            exit_code(status).map(Event::Exit)
+        });
+        Ok(Streams {
+            events: output.chain(exit).fuse().boxed(),
+            stdin: match stdin {
+                Some(stdin) => Box::pin(stdin),
+                None => Box::pin(tokio::io::sink()),
+            },
+        })
+    }
+
+    async fn check(&self) -> Result<()> {
+        match self.cluster.find(&self.pod).await {
+            Ok(Some(pod)) => readiness::is_running(&self.pod, &pod).map(drop),
+            Ok(None) => Err(self.pod.gone("no longer exists")),
+            Err(fault) => Err(Error::Backend(fault.to_string())),
+        }
+    }
+}
+
+fn read<R: AsyncRead>(stream: Stream, pipe: Option<R>) -> impl futures_util::Stream<Item = Result<Event>> {
+    stream::iter(pipe).flat_map(|pipe| ReaderStream::with_capacity(pipe, PIPE_BYTES)).map(move |chunk| {
+        chunk.map(|bytes| Event::Output(stream, bytes)).map_err(|error| Error::Backend(error.to_string()))
+    })
+}
+
+/// A close with no status is a lost connection, never a success.
+fn exit_code(status: Option<Status>) -> Result<i32> {
+    let status = status
+        .ok_or_else(|| Error::Backend("the connection to the Kubernetes API was lost during the call".into()))?;
+    if status.status.as_deref() == Some("Success") {
+        return Ok(0);
+    }
+    let mut causes = status.details.iter().flat_map(|details| details.causes.iter().flatten());
+    causes
+        .find(|cause| cause.reason.as_deref() == Some("ExitCode"))
+        .and_then(|cause| cause.message.as_deref()?.parse().ok())
+        .ok_or_else(|| Error::Backend(format!("exec failed: {}", text::detail(&status.message.clone().unwrap_or_default()))))
+}

@@ -1,0 +1,159 @@
+//! Maps the config and a policy onto a pod and its NetworkPolicy.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::networking::v1::NetworkPolicy;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+use sha2::{Digest, Sha256};
+
+use super::Config;
+use super::api::PodId;
+use crate::error::{Error, Result};
+use crate::policy::{Egress, Policy};
+use crate::profile::Settings;
+use crate::providers::container::{SANDBOX_LABEL, SCRATCH, SEED_MOUNT, Toolbox, WORKSPACE};
+use crate::text;
+
+/// What a pod's NetworkPolicy selects it by.
+const NAME_LABEL: &str = "agentkernel.io/sandbox-name";
+
+fn managed_labels() -> BTreeMap<String, String> {
+    [("app.kubernetes.io/managed-by", "agent-kernel"), (SANDBOX_LABEL, "true")]
+        .map(|(key, value)| (key.to_owned(), value.to_owned()))
+        .into()
+}
+
+/// The pod. With `seeds`, an init container copies the image's own workspace into the volume.
+pub(super) fn pod(config: &Config, settings: &Settings, id: &PodId, policy: &Policy, seeds: bool) -> Result<Pod> {
+    let (toolbox, is_read_only) = (Toolbox::for_settings(settings), policy.restricts_filesystem());
+    let mut labels = managed_labels();
+    labels.extend(config.labels.clone());
+    labels.extend(config.identity_labels.iter().map(|(key, value)| (key.clone(), label_value(value))));
+    labels.insert(NAME_LABEL.into(), id.name.clone());
+
+    // The workspace is always a volume: any user can write it, and nobody can remove it, which
+    // would fail every later exec.
+    let mut volumes = vec![("workspace", WORKSPACE)];
+    let mut env = config.env.clone();
+    if is_read_only {
+        volumes.push(("scratch", SCRATCH));
+        env.entry("HOME".into()).or_insert(SCRATCH.into());
+    }
+    let container = |name: &str, command: Vec<String>, volumes: &[(&str, &str)]| {
+        json!({
+            "name": name,
+            "image": config.image,
+            "command": command,
+            "workingDir": if name == "sandbox" { WORKSPACE } else { "/" },
+            "env": each(&env, |(name, value)| json!({"name": name, "value": value})),
+            "securityContext": security_context(config, is_read_only),
+            "resources": resources(policy),
+            "volumeMounts": each(volumes, |(name, path)| json!({"name": name, "mountPath": path})),
+        })
+    };
+    let seed = (seeds && !is_read_only).then(|| [container("seed", toolbox.seed(), &[("workspace", SEED_MOUNT)])]);
+    let manifest = json!({
+        "metadata": {"name": id.name, "namespace": id.namespace, "labels": labels},
+        "spec": {
+            "restartPolicy": "Never",
+            // The cluster's own bound on a pod that every worker has forgotten.
+            "activeDeadlineSeconds": config.idle_timeout.saturating_mul(2),
+            "terminationGracePeriodSeconds": 5,
+            "serviceAccountName": config.service_account,
+            "automountServiceAccountToken": config.automount_service_account_token,
+            "imagePullSecrets": each(&config.image_pull_secrets, |name| json!({"name": name})),
+            "nodeSelector": config.node_selector,
+            "securityContext": config.security_context,
+            "volumes": each(&volumes, |(name, _)| json!({"name": name, "emptyDir": {}})),
+            "initContainers": seed,
+            "containers": [container("sandbox", toolbox.keeper(), &volumes)],
+        },
+    });
+    typed(manifest)
+}
+
+/// `value`, or a digest of it if Kubernetes would not take it as a label's value.
+pub(super) fn label_value(value: &str) -> String {
+    if value.len() <= 63 && crate::packages::python::is_name(value) {
+        value.to_owned()
+    } else {
+        hex::encode(Sha256::digest(value)).chars().take(32).collect()
+    }
+}
+
+fn each<T>(items: impl IntoIterator<Item = T>, entry: impl FnMut(T) -> Value) -> Option<Vec<Value>> {
+    Some(items.into_iter().map(entry).collect()).filter(|entries: &Vec<_>| !entries.is_empty())
+}
+
+/// The host's hardening, under the operator's overlay, under the policy.
+fn security_context(config: &Config, is_read_only: bool) -> Map<String, Value> {
+    let mut context = Map::from_iter([
+        ("allowPrivilegeEscalation".to_owned(), json!(false)),
+        ("seccompProfile".to_owned(), json!({"type": "RuntimeDefault"})),
+        ("capabilities".to_owned(), json!({"drop": ["ALL"]})),
+    ]);
+    context.extend(config.container_security_context.clone());
+    if is_read_only {
+        context.insert("readOnlyRootFilesystem".into(), json!(true));
+    }
+    context
+}
+
+fn resources(policy: &Policy) -> Value {
+    let cpu = policy.cpu.map(|cores| ("cpu", cores.to_string()));
+    let memory = policy.memory_mb.map(|mebibytes| ("memory", format!("{mebibytes}Mi")));
+    let amounts: BTreeMap<_, _> = cpu.into_iter().chain(memory).collect();
+    json!({"requests": amounts, "limits": amounts})
+}
+
+/// The pod's egress rules, if it has any.
+pub(super) fn network_policy(config: &Config, id: &PodId, policy: &Policy) -> Result<Option<NetworkPolicy>> {
+    if policy.network_egress == Egress::Allow {
+        return Ok(None);
+    } else if !config.network_policy {
+        // The host's worker says the same first, and has warned if strict is off.
+        let remedy = "set kubernetes.network_policy if the cluster enforces NetworkPolicies";
+        return match policy.strict {
+            true => policy.cannot_enforce("kubernetes cannot enforce network_egress", remedy).map(|()| None),
+            false => Ok(None),
+        };
+    }
+    let allowed = policy.allowlist();
+    if let Some(domain) = allowed.domains.first() {
+        let problem = format!("a NetworkPolicy cannot allow a domain name, such as '{}'", text::name(domain));
+        policy.cannot_enforce(&problem, "use CIDRs")?;
+    }
+    let peers = each(&allowed.networks, |network| json!({"ipBlock": {"cidr": network.to_string()}}));
+    typed(json!({
+        "metadata": {"name": id.name, "namespace": id.namespace, "labels": managed_labels()},
+        "spec": {
+            "podSelector": {"matchLabels": {NAME_LABEL: id.name}},
+            "policyTypes": ["Egress"],
+            // A rule with no peers would allow everything, so an empty list makes no rule.
+            "egress": each(peers, |peers| json!({"to": peers})),
+        },
+    }))
+    .map(Some)
+}
+
+/// Refuses a manifest with a field that the types would drop, since that could be a hardening.
+fn typed<T: DeserializeOwned + serde::Serialize>(manifest: Value) -> Result<T> {
+    let invalid = |cause: String| Error::Config(format!("check the kubernetes block's security contexts: {cause}"));
+    let object: T = serde_json::from_value(manifest.clone()).map_err(|error| invalid(error.to_string()))?;
+    match first_lost_key(&manifest, &json!(object)) {
+        Some(key) => Err(invalid(format!("unknown field '{}'", text::name(key)))),
+        None => Ok(object),
+    }
+}
+
+fn first_lost_key<'a>(given: &'a Value, kept: &Value) -> Option<&'a str> {
+    match given {
+        Value::Object(fields) => fields.iter().filter(|(_, value)| !value.is_null()).find_map(|(key, value)| {
+            kept.get(key).map_or(Some(key.as_str()), |kept| first_lost_key(value, kept))
+        }),
+        Value::Array(items) => items.iter().zip(kept.as_array()?).find_map(|(item, kept)| first_lost_key(item, kept)),
+        _ => None,
+    }
+}

@@ -1,0 +1,181 @@
+//! `kubernetes`: a pod for each sandbox.
+
+mod api;
+mod clients;
+mod exec;
+mod manifest;
+mod readiness;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{DeleteParams, PostParams};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use self::api::{Cluster, Fault, PodId};
+use self::clients::Clients;
+use self::exec::PodContainer;
+use super::container::{ContainerSandbox, POLL_INTERVAL, fresh_name, patience};
+use super::{Access, Principal, Provider, Sandbox};
+use crate::error::{Error, Result};
+use crate::profile::Settings;
+
+const DESTROY_PATIENCE: Duration = Duration::from_secs(30);
+/// How long an image is trusted to have an empty workspace. Its tag may move.
+const EMPTY_WORKSPACE_MEMORY: Duration = Duration::from_secs(3600);
+
+/// The `kubernetes` block, less the keys in [`Settings`]. The host's docs give each key's meaning.
+#[derive(Debug, Clone, Deserialize)]
+pub struct Config {
+    namespace: String,
+    image: String,
+    kubeconfig: Option<PathBuf>,
+    service_account: Option<String>,
+    automount_service_account_token: Option<bool>,
+    image_pull_secrets: Vec<String>,
+    labels: BTreeMap<String, String>,
+    node_selector: BTreeMap<String, String>,
+    env: indexmap::IndexMap<String, String>,
+    security_context: Map<String, Value>,
+    container_security_context: Map<String, Value>,
+    network_policy: bool,
+    create_timeout: f64,
+    idle_timeout: i64,
+    identity_labels: BTreeMap<String, String>,
+}
+
+/// The Kubernetes provider.
+pub struct KubernetesProvider {
+    config: Config,
+    settings: Arc<Settings>,
+    clients: Clients,
+    /// When the image was last seen to have nothing to copy into the workspace volume.
+    seen_empty: Mutex<Option<Instant>>,
+}
+
+impl KubernetesProvider {
+    /// A provider that connects when it is first used.
+    pub fn new(config: Config, settings: Arc<Settings>) -> Self {
+        let clients = Clients::new(config.kubeconfig.clone());
+        Self { config, settings, clients, seen_empty: Mutex::default() }
+    }
+
+    async fn cluster(&self, principal: &Principal, patience: Duration) -> Result<Cluster> {
+        let client = tokio::time::timeout(patience, self.clients.get(principal)).await.map_err(|_| {
+            Error::Provision("the kubeconfig's credential plugin did not finish in time".into())
+        })??;
+        Ok(Cluster::new(client, patience))
+    }
+
+    fn sandbox(&self, cluster: Cluster, id: PodId, pod: &Pod, access: &Access) -> Arc<dyn Sandbox> {
+        ContainerSandbox::new(PodContainer::new(cluster, id, pod), &self.settings, &access.policy)
+    }
+
+    fn seen_empty(&self) -> std::sync::MutexGuard<'_, Option<Instant>> {
+        self.seen_empty.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn wait_until_running(&self, cluster: &Cluster, id: &PodId, pod: Pod) -> Result<Pod> {
+        readiness::wait(cluster, id, pod, self.config.create_timeout).await
+    }
+
+    /// Removes a pod, and its NetworkPolicy once the pod can no longer run without it.
+    ///
+    /// This is the platform's job, so it is done as the worker and never as a user.
+    async fn remove(&self, id: &PodId, patience: Duration, must_be_gone: bool) -> Result<()> {
+        let cluster = self.cluster(&Principal::default(), patience).await?;
+        let (pods, options) = (cluster.pods(id), DeleteParams::default());
+        let removal = async {
+            Fault::unless_absent(cluster.call(|| pods.delete(&id.name, &options)).await)?;
+            let deadline = Instant::now() + DESTROY_PATIENCE;
+            while (must_be_gone || self.config.network_policy) && cluster.find(id).await?.is_some() {
+                if Instant::now() > deadline {
+                    return Err(Fault::Other("it is still terminating".into()));
+                }
+                tokio::time::sleep(POLL_INTERVAL).await;
+            }
+            if self.config.network_policy {
+                let policies = cluster.network_policies(id);
+                Fault::unless_absent(cluster.call(|| policies.delete(&id.name, &options)).await)?;
+            }
+            Ok(())
+        };
+        removal.await.map_err(|fault| Error::Backend(format!("could not remove pod '{id}': {fault}")))
+    }
+
+    async fn clean_up(&self, id: &PodId, access: &Access, must_be_gone: bool) {
+        if let Err(error) = self.remove(id, patience(&access.policy), must_be_gone).await {
+            tracing::warn!(target: "ak.sandbox.provider", "A sandbox may be left: {error}");
+        }
+    }
+}
+
+#[async_trait]
+impl Provider for KubernetesProvider {
+    async fn create(&self, access: &Access, cancel: &CancellationToken) -> Result<Arc<dyn Sandbox>> {
+        if let Some(target) = self.settings.attach_to() {
+            return cancel.run_until_cancelled(self.attach(target, access)).await.ok_or(Error::Cancelled)?;
+        }
+        let id = PodId::parse(&fresh_name(), &self.config.namespace)
+            .ok_or_else(|| Error::Config("kubernetes.namespace is not a valid name".into()))?;
+        let seeds = self.seen_empty().is_none_or(|seen| seen.elapsed() > EMPTY_WORKSPACE_MEMORY);
+        let network_policy = manifest::network_policy(&self.config, &id, &access.policy)?;
+        let pod = manifest::pod(&self.config, &self.settings, &id, &access.policy, seeds)?;
+        let cluster = self.cluster(&access.principal, patience(&access.policy)).await?;
+        // Only the wait can be cancelled: a request that was abandoned could land after the clean-up.
+        let started = async {
+            let (pods, policies, options) = (cluster.pods(&id), cluster.network_policies(&id), PostParams::default());
+            if let Some(network_policy) = &network_policy {
+                let created = cluster.call(|| policies.create(&options, network_policy)).await;
+                created.map_err(|fault| fault.provisioning("create the NetworkPolicy of", &id))?;
+            }
+            let created = cluster.call(|| pods.create(&options, &pod)).await;
+            let pod = created.map_err(|fault| fault.provisioning("create", &id))?;
+            match cancel.run_until_cancelled(self.wait_until_running(&cluster, &id, pod)).await {
+                Some(Err(Error::Gone(cause))) => Err(Error::Provision(cause)),
+                waited => waited.ok_or(Error::Cancelled)?,
+            }
+        };
+        match started.await {
+            Ok(pod) => {
+                if readiness::had_nothing_to_seed(&pod) {
+                    *self.seen_empty() = Some(Instant::now());
+                }
+                Ok(self.sandbox(cluster, id, &pod, access))
+            }
+            Err(error) => {
+                self.clean_up(&id, access, true).await;
+                Err(error)
+            }
+        }
+    }
+
+    async fn attach(&self, id: &str, access: &Access) -> Result<Arc<dyn Sandbox>> {
+        let id = PodId::parse(id, &self.config.namespace)
+            .ok_or_else(|| Error::Gone(format!("no pod can be called '{}'", crate::text::name(id))))?;
+        let cluster = self.cluster(&access.principal, patience(&access.policy)).await?;
+        let found = match cluster.find(&id).await.map_err(|fault| fault.provisioning("read", &id))? {
+            Some(pod) => self.wait_until_running(&cluster, &id, pod).await,
+            None => Err(id.gone("no longer exists")),
+        };
+        if matches!(found, Err(Error::Gone(_))) && self.settings.attach_to().is_none() {
+            // The host now forgets the id, and with it an ended pod and its NetworkPolicy.
+            self.clean_up(&id, access, false).await;
+        }
+        found.map(|pod| self.sandbox(cluster, id, &pod, access))
+    }
+
+    async fn destroy(&self, id: &str) -> Result<()> {
+        match PodId::parse(id, &self.config.namespace) {
+            Some(id) if self.settings.attach_to().is_none() => self.remove(&id, DESTROY_PATIENCE, false).await,
+            _ => Ok(()),
+        }
+    }
+}
