@@ -16,6 +16,7 @@ from pathlib import Path
 
 from agentkernel.core.base import Session
 from agentkernel.sandbox import ExecutionManager
+
 from memory import PeakGrowth, resident, status
 
 

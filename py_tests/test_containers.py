@@ -5,8 +5,14 @@ import contextlib
 
 import pytest
 from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal
-from agentkernel.sandbox.errors import SandboxCapabilityError, SandboxGoneError, SandboxProvisionError, SandboxTimeoutError
+from agentkernel.sandbox.errors import (
+    SandboxCapabilityError,
+    SandboxGoneError,
+    SandboxProvisionError,
+    SandboxTimeoutError,
+)
 from agentkernel.sandbox.factory import SandboxProviderFactory
+
 from lab.backends import INSIDE, running, serve_index_inside
 from lab.packages import installers
 

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 from agentkernel.sandbox.errors import SandboxPolicyError, SandboxProvisionError, SandboxTimeoutError
-from lab.backends import docker_cli, running
 
 from ak_sandbox import ProcessKiller
+from lab.backends import docker_cli, running
 
 
 async def started(manager):

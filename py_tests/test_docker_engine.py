@@ -12,7 +12,14 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from agentkernel.sandbox.errors import SandboxConfigError, SandboxError, SandboxGoneError, SandboxProvisionError, SandboxTimeoutError
+from agentkernel.sandbox.errors import (
+    SandboxConfigError,
+    SandboxError,
+    SandboxGoneError,
+    SandboxProvisionError,
+    SandboxTimeoutError,
+)
+
 from lab.backends import LAB, docker_cli
 from lab.relay import Relay
 from lab.servers import free_port, unavailable, wait_until

@@ -4,35 +4,15 @@ import os
 import time
 
 import pytest
-from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal, SandboxSession
-from agentkernel.sandbox.broker.base import ExecutionRequest
-from agentkernel.sandbox.broker.wire import BrokerWireCodec
 from agentkernel.sandbox.errors import (
     SandboxCapabilityError,
     SandboxPermissionDeniedError,
     SandboxPolicyError,
 )
 
+from lab.app import unchecked_request
+
 FLAVORS = pytest.mark.parametrize("flavor", ["embedded", "thread"])
-
-
-def request(operation, payload, **policy):
-    """A request as it reaches a worker from an agent that checked nothing."""
-    session = SandboxSession(
-        sandbox_session_id="s", profile="default", provider_type="x", created_at=0, last_used_at=0
-    )
-    built = ExecutionRequest(
-        task_id="t",
-        operation=operation,
-        payload=payload,
-        profile="default",
-        principal=SandboxPrincipal(subject="someone"),
-        policy=SandboxPolicy(**policy),
-        sandbox_session=session,
-        ak_session_id="conversation",
-        agent="analyst",
-    )
-    return BrokerWireCodec.decode_request(BrokerWireCodec.encode_request(built))
 
 
 @FLAVORS
@@ -57,7 +37,7 @@ async def test_the_worker_denies_for_itself_with_one_record(app, local, workdir,
     manager = app.start(local.profile(), flavor=flavor)
 
     with pytest.raises(SandboxPermissionDeniedError):
-        await manager._broker.submit(request("execute_code", {"code": "secret"}, languages=["bash"]), None)
+        await manager._broker.submit(unchecked_request("execute_code", {"code": "secret"}, languages=["bash"]), None)
 
     (record,) = logs("ak.sandbox.broker")
     assert "agent=analyst ak_session_id=conversation sandbox_session_id=s " in record
@@ -94,7 +74,7 @@ async def test_a_refused_request_does_not_tear_down_an_idle_sandbox(app, local, 
 @pytest.mark.parametrize("packages", [["-e"], ["a b"], "numpy", [], [1], [b"x"], None, ["\ud800"]])
 async def test_both_sides_reject_bad_specs_even_for_a_foreign_provider(app, logs, packages):
     manager = app.start({"type": "lab.plugins.OldProvider", "policy": {"package_install": {}}})
-    unchecked = request("install_packages", {}, package_install={})
+    unchecked = unchecked_request("install_packages", {}, package_install={})
     unchecked.payload["packages"] = packages
 
     for attempt in (manager.install_packages(packages), manager._broker.submit(unchecked, None)):

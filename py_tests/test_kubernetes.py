@@ -18,6 +18,7 @@ from agentkernel.sandbox.errors import (
     SandboxTimeoutError,
 )
 from agentkernel.sandbox.factory import SandboxProviderFactory
+
 from lab.relay import Relay
 from lab.servers import Handler, serve, wait_until
 

@@ -10,14 +10,10 @@ from agentkernel.sandbox import SandboxTask, tools
 from agentkernel.sandbox.errors import SandboxTimeoutError
 from agentkernel.sandbox.hooks import COMPLETION_REQUEST_NAME, SandboxPreHook
 
+from lab.app import finished
+
 FLAVORS = pytest.mark.parametrize("flavor", ["embedded", "thread"])
 NOISY_FAILURE = "print('first' + 'x' * 9000 + 'the error')"
-
-
-async def finished(manager, task):
-    while (status := await manager.task_status(task.task_id)).status == "pending":
-        await asyncio.sleep(0.02)
-    return status
 
 
 @FLAVORS
@@ -120,6 +116,17 @@ async def test_a_slow_install_becomes_a_task(app, local):
     while (polled := json.loads(await tools.check_sandbox_task(pending["task_id"])))["status"] == "pending":
         await asyncio.sleep(0.02)
     assert polled["result"]["stdout"] == "a\n"
+
+
+async def test_a_session_that_was_idle_is_reset_once_for_parallel_calls(app, local, workdir):
+    manager = app.start(local.profile() | {"idle_timeout": 1}, flavor="thread")
+    await manager.upload("file", b"")
+    await asyncio.sleep(1.1)
+
+    results = await asyncio.gather(*(manager.execute(command="ls") for _ in range(3)))
+
+    assert [result.stdout for result in results] == [""] * 3
+    assert sum("idle" in (result.notice or "") for result in results) == len(os.listdir(workdir)) == 1
 
 
 async def test_every_reply_keeps_the_end_of_long_output(app, local):

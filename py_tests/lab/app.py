@@ -1,5 +1,6 @@
 """An Agent Kernel application, in this process or in another."""
 
+import asyncio
 import os
 import subprocess
 import sys
@@ -9,7 +10,9 @@ import uuid
 import yaml
 from agentkernel.core.base import Session
 from agentkernel.core.config import AKConfig
-from agentkernel.sandbox import ExecutionManager
+from agentkernel.sandbox import ExecutionManager, SandboxPolicy, SandboxPrincipal, SandboxSession
+from agentkernel.sandbox.broker.base import ExecutionRequest
+from agentkernel.sandbox.broker.wire import BrokerWireCodec
 from agentkernel.sandbox.factory import SandboxProviderFactory
 
 
@@ -37,6 +40,31 @@ def run_python(source, directory, *, python=sys.executable, **environment):
     )
 
 
+def unchecked_request(operation, payload, **policy):
+    """A request as it reaches a worker from an agent that checked nothing."""
+    session = SandboxSession(
+        sandbox_session_id="s", profile="default", provider_type="x", created_at=0, last_used_at=0
+    )
+    built = ExecutionRequest(
+        task_id=uuid.uuid4().hex,
+        operation=operation,
+        payload=payload,
+        profile="default",
+        principal=SandboxPrincipal(subject="someone"),
+        policy=SandboxPolicy(**policy),
+        sandbox_session=session,
+        ak_session_id="conversation",
+        agent="analyst",
+    )
+    return BrokerWireCodec.decode_request(BrokerWireCodec.encode_request(built))
+
+
+async def finished(manager, task):
+    while (status := await manager.task_status(task.task_id)) is None or status.status == "pending":
+        await asyncio.sleep(0.02)
+    return status
+
+
 def reset_host():
     for singleton in (AKConfig, ExecutionManager, SandboxProviderFactory):
         singleton._reset()
@@ -62,13 +90,16 @@ class App:
     def new_user(self):
         """Makes a new conversation the current one, in the calling task."""
         self.conversations.append(Session(uuid.uuid4().hex))
-        Session.current_session.set(self.conversations[-1])
+        self.switch_to(self.conversations[-1])
         return self.conversations[-1]
+
+    def switch_to(self, conversation):
+        Session.current_session.set(conversation)
 
     async def close(self):
         if manager := ExecutionManager._instance:
             for conversation in self.conversations:
-                Session.current_session.set(conversation)
+                self.switch_to(conversation)
                 for session in manager.list_sessions():
                     await manager.destroy_session(session.sandbox_session_id)
             await manager._broker.close()

@@ -1,5 +1,6 @@
 //! A profile as the operator wrote it: what must be refused at load, and what to warn of. No I/O.
 
+mod fleet;
 mod settings;
 mod warnings;
 

@@ -20,6 +20,8 @@ pub struct Settings {
     /// Whether a container's image has /bin/sh.
     pub shell: bool,
     attach_to: Option<String>,
+    /// Whether a pod gets its service account's token. `None` leaves it to the account.
+    pub automount_service_account_token: Option<bool>,
     /// The most bytes kept of each output stream.
     pub max_output_bytes: usize,
     /// The most bytes in a file that is uploaded or downloaded.

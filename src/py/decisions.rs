@@ -59,6 +59,12 @@ pub(super) fn profile_warnings(profile: &str) -> Result<Vec<String>> {
     Ok(convert::model::<Profile>(profile)?.warnings())
 }
 
+/// What a stock worker would get wrong about a request, if anything.
+#[pyfunction]
+pub(super) fn needs_our_worker(profile: &str, operation: &str, ecosystem: &str) -> Result<Option<&'static str>> {
+    Ok(convert::model::<Profile>(profile)?.needs_our_worker(operation, ecosystem))
+}
+
 /// Shortens `text` to `limit` characters, keeping its head and its tail.
 #[pyfunction]
 pub(super) fn clip(text: &Bound<'_, PyString>, limit: isize) -> String {

@@ -18,7 +18,7 @@ mod native {
 
     #[pymodule_export]
     use super::decisions::{
-        check_permission, check_profile, check_settings, clip, effective_timeout, printable,
+        check_permission, check_profile, check_settings, clip, effective_timeout, needs_our_worker, printable,
         profile_warnings,
     };
     #[pymodule_export]

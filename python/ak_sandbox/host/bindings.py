@@ -4,6 +4,7 @@ A request can carry a stale id, or none: its caller may not have seen the previo
 """
 
 import hashlib
+import re
 import threading
 from collections import OrderedDict
 from typing import Protocol
@@ -28,6 +29,11 @@ def session_key(session: SandboxSession, ak_session_id: str) -> str:
     # With the creation time, a conversation that was cleared does not get its old sandbox back.
     owner = hashlib.sha256(repr((ak_session_id, session.created_at)).encode()).hexdigest()
     return f"{name}@{owner[:20]}"
+
+
+def session_name(key: str) -> str:
+    """The `sandbox_session_id` that `key` was made from."""
+    return re.sub(r"^(default:.*)@[0-9a-f]{20}$", r"\1", key)
 
 
 class Bindings(Protocol):

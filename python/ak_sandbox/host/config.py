@@ -7,7 +7,15 @@ from pydantic import BaseModel, model_validator
 
 from _ak_sandbox_autoload import ENABLED_WITH_US
 from ak_sandbox import _native
-from ak_sandbox.config import ContainerKeys, KubernetesKeys, LocalKeys, PackageInstallConfig, PolicyKeys, ProviderKeys, judge
+from ak_sandbox.config import (
+    ContainerKeys,
+    KubernetesKeys,
+    LocalKeys,
+    PackageInstallConfig,
+    PolicyKeys,
+    ProviderKeys,
+    judge,
+)
 from ak_sandbox.host import profiles
 from ak_sandbox.host.patching import graft, rebuild
 

@@ -61,12 +61,13 @@ def capabilities(profile: Any) -> SandboxCapabilities | None:
 def to_json(profile: Any) -> str:
     """The profile as the core reads it."""
     provider, settings = provider_class(profile), block(profile)
+    foreign = {"package_rules": profile.params.get("package_rules") or {}}
     return json.dumps(
         {
             "provider": provider.type_name if provider else profile.type,
             "scope": profile.scope,
             "environment": profile.environment,
             "policy": json.loads(profile.policy.model_dump_json()),
-            "settings": json.loads(settings.model_dump_json()) if settings else {},
+            "settings": json.loads(settings.model_dump_json()) if settings else foreign,
         }
     )

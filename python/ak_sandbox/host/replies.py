@@ -87,7 +87,15 @@ def _truncate(
     record_limit = self._broker.inline_payload_max_bytes
     if self._encoded_size(completion, ak_session_id) <= record_limit:
         return
-    if completion.result is not None:
+    result = completion.result
+    if result is not None and result.output_files and not (result.stdout or result.stderr):
+        # The host would drop the file, and its manager would return that as an empty one.
+        completion.status, completion.result, completion.error_type = "failed", None, "ExecutionBrokerError"
+        completion.error = (
+            f"the file does not fit a queue record of {record_limit} bytes; "
+            "read it in parts, or raise sandbox.broker.inline_payload_max_bytes"
+        )
+    elif completion.result is not None:
         completion.result.provider_data = {}
     why = f"the {record_limit}-byte record limit"
 

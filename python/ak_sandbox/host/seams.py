@@ -20,12 +20,16 @@ _SEAMS = {
         _submit_op(self,operation,payload,profile,sandbox_session_id,wait) _write_session(self,session)
         _destroy_backend(self,session) _summarize_completion(self,completion)
         _resolve_session(self,profile_name,sandbox_session_id,profile_cfg) _resolve_profile_name
+        ingest_completion(self,completion)
         _resolve_principal _find_session _record_task _deadline _current_session_id _current_agent_name""",
     "sandbox.broker.worker:BrokerWorkerCore": """run(self,request) _check_principal(self,provider,request)
         _enforce_policy(self,provider,request) _acquire(self,provider,request,attached) _environment_mode""",
     "sandbox.broker.thread:ThreadBroker": "submit(self,request,wait) _handle(self,request,response)",
-    "sandbox.broker.queue_worker:QueueBrokerWorker": """_validated_broker(config)
+    "sandbox.broker.queue_worker:QueueBrokerWorker": """_validated_broker(config) _send_completion
+        _process_request(self,message) _process_completion(self,message)
         _truncate(self,completion,ak_session_id) _encoded_size""",
+    "sandbox.broker.queue:QueueExecutionBroker": "submit(self,request,wait) _unwrap(self,completion) result(self,task_id)",
+    "pipeline.transport.base": "QueueTransportFactory.resolve_type",
     "sandbox.hooks:SandboxPreHook": "_summary(completion,task)",
     "sandbox.tools": """get_sandbox_tools() _outcome_json(outcome) _error_json(exc,sandbox_session_id)
         read_sandbox_file(path,sandbox_session_id,profile) _default_session_echo _DISABLED""",

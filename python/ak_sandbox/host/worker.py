@@ -71,7 +71,7 @@ class _Call:
         async with self._state.locks.hold(self._key):
             previous = await self._find()
             sandbox, recreated = await core._acquire(self._provider, request, self._is_attached)
-            session.sandbox_id, session.last_used_at = sandbox.id, time.time()
+            session.status, session.sandbox_id, session.last_used_at = "active", sandbox.id, time.time()
             try:
                 await self._state.bindings.record(
                     self._key, session, previous if recreated else None, backstop

@@ -62,7 +62,7 @@ pub(super) fn pod(config: &Config, settings: &Settings, id: &PodId, policy: &Pol
             "activeDeadlineSeconds": config.idle_timeout.saturating_mul(2),
             "terminationGracePeriodSeconds": 5,
             "serviceAccountName": config.service_account,
-            "automountServiceAccountToken": config.automount_service_account_token,
+            "automountServiceAccountToken": settings.automount_service_account_token,
             "imagePullSecrets": each(&config.image_pull_secrets, |name| json!({"name": name})),
             "nodeSelector": config.node_selector,
             "securityContext": config.security_context,

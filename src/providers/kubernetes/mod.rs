@@ -38,7 +38,6 @@ pub struct Config {
     image: String,
     kubeconfig: Option<PathBuf>,
     service_account: Option<String>,
-    automount_service_account_token: Option<bool>,
     image_pull_secrets: Vec<String>,
     labels: BTreeMap<String, String>,
     node_selector: BTreeMap<String, String>,

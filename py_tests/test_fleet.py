@@ -1,0 +1,271 @@
+"""Agents and queue workers in separate processes, new and stock, over real NATS and Redis."""
+
+import asyncio
+import json
+
+import pytest
+from agentkernel.pipeline.envelope import QueueMessage, QueueName
+from agentkernel.sandbox import SandboxTask
+from agentkernel.sandbox.broker.wire import BrokerWireCodec
+from agentkernel.sandbox.errors import (
+    ExecutionBrokerError,
+    SandboxCapabilityError,
+    SandboxConfigError,
+    SandboxPermissionDeniedError,
+    SandboxPolicyError,
+    SandboxTimeoutError,
+)
+
+from ak_sandbox.host.bindings import session_key
+from lab.app import finished, run_python, unchecked_request
+from lab.backends import INSIDE, docker_cli, serve_index_inside
+from lab.fleet import Fleet, queue_services
+from lab.packages import installers
+from lab.servers import wait_until
+
+INSTALLS = {"package_install": {"ecosystems": ["python", "node"], "timeout": 60}}
+
+
+@pytest.fixture(scope="session")
+def services(tmp_path_factory):
+    with queue_services(tmp_path_factory.mktemp("queue")) as urls:
+        yield urls
+
+
+@pytest.fixture
+async def fleet(services, tmp_path, app, docker):
+    fleet, before = Fleet(services, tmp_path), docker.sandboxes()
+    fleet.sandboxes = lambda: docker.sandboxes() - before
+    try:
+        yield fleet
+        await app.close()
+        wait_until(lambda: not fleet.sandboxes())
+    finally:
+        fleet.stop()
+
+
+@pytest.fixture
+def start(app, fleet):
+    def start(profile, workers=1, **options):
+        for _ in range(workers):
+            fleet.start_worker(profile, **options)
+        return app.start(profile, broker=fleet.broker)
+
+    return start
+
+
+async def test_packages_outlive_failures_timeouts_and_their_worker(start, fleet, docker):
+    profile = docker.profile(INSTALLS | {"timeout": 3}, package_installers=installers(INSIDE))
+    manager = start(profile)
+    with pytest.raises(SandboxTimeoutError, match="started"):
+        await manager.execute(command="echo started; sleep 99")
+    await serve_index_inside(manager)
+    for spec, ecosystem in [("lab-words", "python"), ("lab-pad", "node")]:
+        assert (await manager.install_packages([spec], ecosystem=ecosystem)).exit_code == 0
+    with pytest.raises(FileNotFoundError):
+        await manager.download("missing")
+
+    fleet.workers[0].terminate()
+    fleet.workers[0].wait()
+    fleet.start_worker(profile)
+
+    used = await manager.execute(command="python -c 'import lab_words' && node -e 'require(\"lab-pad\")'")
+    assert (used.exit_code, used.sandbox_session_id) == (0, "default:default")
+    assert fleet.sandboxes() == {manager.list_sessions()[0].sandbox_id}
+
+
+async def test_calls_before_a_task_is_polled_share_its_sandbox_and_destroy_finds_it(start, fleet, docker):
+    manager = start(docker.profile(), workers=2)
+
+    tasks = [await manager.execute(command="echo x >> file; wc -l < file", wait=0) for _ in range(6)]
+    await manager.destroy_session("default:default")
+
+    assert {task.sandbox_session_id for task in tasks} == {"default:default"}
+    assert [(await finished(manager, task)).result_summary["stdout"] for task in tasks] == [f"{n}\n" for n in range(1, 7)]
+    wait_until(lambda: not fleet.sandboxes())
+
+
+async def test_users_do_not_queue_behind_each_other(app, start, docker):
+    manager = start(docker.profile())
+    partition = manager._broker._get_transport().partition_for
+
+    async def first_call():
+        user = app.new_user()
+        await manager.execute(command="true")
+        return partition(session_key(manager.list_sessions()[0], user.id))
+
+    partitions = [await first_call()]
+    while len(set(partitions)) == 1:
+        partitions.append(await first_call())
+    blocked = manager.list_sessions()[0].sandbox_id
+    task = await manager.execute(command="until [ -e go ]; do sleep 0.1; done", wait=0)
+
+    app.switch_to(app.conversations[-2])
+    assert (await manager.execute(command="echo free", wait=30)).stdout == "free\n"
+
+    assert await manager._broker.result(task.task_id) is None
+    docker_cli("exec", blocked, "touch", "go")
+
+
+async def test_per_runtime_is_shared_and_per_call_leaves_nothing(app, fleet, docker):
+    profiles = {scope: docker.profile(scope=scope) for scope in ("per_runtime", "per_call")}
+    fleet.start_worker(profiles)
+    manager = app.start(profiles=profiles, broker=fleet.broker)
+    await manager.upload("file", b"shared", profile="per_runtime")
+    app.new_user()
+
+    task = await manager.execute(command="ls", profile="per_call", wait=0)
+
+    assert await manager.download("file", profile="per_runtime") == b"shared"
+    assert (await finished(manager, task)).status == "succeeded"
+    assert len(fleet.sandboxes()) == 1
+
+
+async def test_the_sweep_spares_a_running_call_and_then_removes_every_users_sandbox(app, start, fleet, docker):
+    fleet.broker["sweep_interval"] = 1
+    manager = start(docker.profile() | {"idle_timeout": 1})
+    for _ in range(3):
+        app.new_user()
+        await manager.execute(command="true")
+
+    assert (await manager.execute(command="sleep 4")).exit_code == 0
+
+    wait_until(lambda: not fleet.sandboxes())
+
+
+async def test_the_workers_refusals_come_back_typed(start, fleet, docker):
+    manager = start(docker.profile({"package_install": {}}))
+
+    with pytest.raises(SandboxPermissionDeniedError, match="not permitted"):
+        await manager._broker.submit(unchecked_request("execute_code", {"code": "1"}, languages=[]), 30)
+    with pytest.raises(ValueError, match=r"^package 0: "):
+        await manager._broker.submit(unchecked_request("install_packages", {"packages": ["-e"]}, package_install={}), 30)
+    assert not fleet.sandboxes()
+    (record,) = [line for line in fleet.workers[0].log().splitlines() if "WARNING" in line and "denied" in line]
+    assert record.startswith("WARNING ak.sandbox.broker Sandbox permission denied: ")
+    with pytest.raises(SandboxCapabilityError, match=r"^DockerSandbox does not support capability: language:ruby$"):
+        await manager.execute(code="1", language="ruby")
+
+
+@pytest.mark.parametrize("policy", [{"gpus": 1}, {"package_install": {"signed_by": "acme"}}])
+async def test_a_permission_field_from_a_later_release_is_refused(start, fleet, docker, policy):
+    manager = start(docker.profile())
+    request = unchecked_request("execute_command", {"command": "true"})
+    body = json.loads(BrokerWireCodec.encode_request(request))
+    body["policy"] |= policy
+
+    manager._broker._get_transport().send(QueueName.INPUT, QueueMessage(body=json.dumps(body), group_id="s"))
+
+    assert "cannot enforce policy." in (await finished(manager, request)).result_summary["error"]
+    assert not fleet.sandboxes()
+
+
+async def test_long_output_keeps_its_ends_and_a_long_file_is_an_error(start, fleet, docker):
+    fleet.broker["inline_payload_max_bytes"] = 4000
+    manager = start(docker.profile())
+
+    result = await manager.execute(command="{ echo first; yes € | head -c 99000; echo last; } | tee file")
+
+    assert result.stdout.startswith("first") and result.stdout.endswith("last\n") and len(result.stdout) > 500
+    assert "4000-byte" in result.notice
+    with pytest.raises(ExecutionBrokerError, match="inline_payload_max_bytes"):
+        await manager.download("file")
+
+
+async def test_an_install_whose_worker_is_killed_ends_in_the_same_sandbox(start, fleet, docker):
+    fleet.nats["ack_wait"] = 5
+    slow_once = ["sh", "-c", "[ -e began ] && echo again && exit; touch began; sleep 99"]
+    profile = docker.profile(INSTALLS, package_installers={"python": slow_once})
+    manager = start(profile)
+    task = await manager.install_packages(["a"], wait=0)
+    (container,) = wait_until(fleet.sandboxes)
+    wait_until(lambda: "sleep 99\n" in docker_cli("top", container, check=False) + "\n")
+
+    fleet.workers[0].kill()
+    fleet.start_worker(profile)
+
+    assert (await finished(manager, task)).result_summary["stdout"] == "again\n"
+    assert (await manager.execute(command="ls")).stdout == "began\n"
+    assert fleet.sandboxes() == {container}
+
+
+async def test_a_stock_worker_refuses_every_install_that_it_would_run_differently(app, fleet, docker):
+    profiles = {
+        "node": docker.profile(INSTALLS, package_installers={"python": ["pip", "install"], "node": ["npm", "i"]}),
+        "installer": docker.profile(INSTALLS, package_installers={"python": ["uv", "pip", "install"]}),
+        "rule": docker.profile(INSTALLS, package_rules={"python": "lab.plugins.OnlyLab"}),
+    }
+    worker = fleet.start_worker(profiles, stock=True)
+    manager = app.start(profiles=profiles, broker=fleet.broker)
+
+    for name in profiles:
+        with pytest.raises(SandboxConfigError, match="needs a worker that has ak-sandbox; upgrade this worker"):
+            await manager.install_packages(["lab-pad"], ecosystem="node" if name == "node" else "python", profile=name)
+
+    assert "deliveries" not in worker.log()
+    assert [(session.profile, session.sandbox_id) for session in manager.list_sessions()] == [(name, None) for name in profiles]
+
+
+async def test_a_stock_worker_serves_a_plain_install_under_the_installs_timeout(start, docker):
+    manager = start(docker.profile(INSTALLS | {"timeout": 3}), stock=True)
+    await serve_index_inside(manager)
+    container = manager.list_sessions()[0].sandbox_id
+    slow_pip = f'#!/bin/sh\nsleep 4; exec /usr/bin/pip "$@" --index-url={INSIDE}/simple/'
+    await manager.execute(command=f"echo '{slow_pip}' > /usr/local/bin/pip; chmod +x /usr/local/bin/pip")
+
+    assert (await manager.install_packages(["lab-words"])).exit_code == 0
+
+    assert (await manager.execute(code="import lab_words")).exit_code == 0
+    await manager.destroy_session("default:default")
+    wait_until(lambda: container not in docker_cli("ps", "-aq", "--no-trunc"))
+
+
+async def test_a_stock_agent_is_denied_installs_and_its_stored_session_opens_after_the_upgrade(app, start, fleet, docker, tmp_path):
+    profile = docker.profile(INSTALLS)
+    manager = start(profile)
+    stock_agent = f"""
+        import asyncio, json
+        from agentkernel.core.base import Session
+        from agentkernel.sandbox import ExecutionManager
+        async def main():
+            manager, user = ExecutionManager.get(), Session({app.conversations[0].id!r})
+            Session.current_session.set(user)
+            await manager.upload("file", b"kept")
+            print((await manager.download("file")).decode())
+            try:
+                await manager._submit_op("install_packages", {{"packages": ["a"]}})
+            except Exception as error:
+                print(error)
+            print(json.dumps(user.get_non_volatile_cache().get("sandbox")))
+        asyncio.run(main())
+    """
+
+    run = await asyncio.to_thread(run_python, stock_agent, fleet.config(profile, tmp_path / "stock").parent, AK_SANDBOX_AUTO_ACTIVATE="0")
+
+    content, denial, stored = run.stdout.splitlines()
+    assert content == "kept" and "not permitted" in denial
+    app.conversations[0].get_non_volatile_cache().set("sandbox", json.loads(stored))
+    assert await manager.download("file") == b"kept"
+
+
+async def test_the_ceiling_is_compared_with_the_effective_limit(start, fleet, docker):
+    fleet.broker["worker_timeout_ceiling"] = 30
+    manager = start(docker.profile(INSTALLS | {"timeout": 20}))
+
+    with pytest.raises(SandboxPolicyError, match=r"60\.0s exceeds"):
+        await manager.install_packages(["a"])
+
+    assert not isinstance(await manager.execute(command="true"), SandboxTask)
+
+
+def test_a_worker_with_a_rule_that_does_not_resolve_does_not_start(fleet, docker):
+    worker = fleet.start_worker(docker.profile(package_rules={"python": "nowhere.Rule"}))
+
+    assert worker.wait() != 0 and "profile 'default': package rule 'nowhere.Rule'" in worker.log()
+
+
+@pytest.mark.parametrize(("timeout", "warnings"), [(290, 0), (291, 1)])
+def test_start_up_warns_of_an_install_that_could_be_redelivered(start, docker, logs, timeout, warnings):
+    start(docker.profile({"package_install": {"timeout": timeout}}), workers=0)
+
+    assert sum("nats.ack_wait" in warning for warning in logs("ak.sandbox")) == warnings
