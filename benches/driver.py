@@ -86,7 +86,9 @@ async def timed(call):
 def application(profile, *, stock=False):
     """Starts a driver, and yields a function that asks it for a measure."""
     with tempfile.TemporaryDirectory() as directory:
-        config = {"sandbox": {"enabled": True, "broker": {"flavor": "embedded"}, "profiles": {"default": profile}}}
+        config = {
+            "sandbox": {"enabled": True, "broker": {"flavor": "embedded"}, "profiles": {"default": profile}}
+        }
         Path(directory, "config.yaml").write_text(json.dumps(config))
         environment = os.environ | {"AK_SANDBOX_AUTO_ACTIVATE": "0" if stock else "1"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

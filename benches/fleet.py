@@ -41,7 +41,12 @@ def measure():
             manager, began = app.start(profile, broker=fleet.broker), time.perf_counter()
             wrong = asyncio.run(crowd(app, manager))
             rate = USERS * CALLS / (time.perf_counter() - began)
-            yield f"{USERS} users, {CALLS} calls each, with their creates", f"{rate:.0f} calls a second", "reported", True
+            yield (
+                f"{USERS} users, {CALLS} calls each, with their creates",
+                f"{rate:.0f} calls a second",
+                "reported",
+                True,
+            )
             yield "Calls lost, or answered from another sandbox", wrong, 0, wrong == 0
             deadline = time.monotonic() + 120
             wait_until(lambda: docker.sandboxes() <= before or time.monotonic() > deadline, 180)

@@ -47,7 +47,11 @@ def test_capabilities_belong_to_the_instance(app, containers):
     plain, rich = (SandboxProviderFactory.get(name).capabilities for name in ("default", "rich"))
 
     assert (plain.languages, plain.package_ecosystems, plain.shell) == (["python"], ["python"], True)
-    assert (rich.languages, rich.package_ecosystems, rich.shell) == (["python", "node"], ["python", "node"], False)
+    assert (rich.languages, rich.package_ecosystems, rich.shell) == (
+        ["python", "node"],
+        ["python", "node"],
+        False,
+    )
 
 
 @pytest.mark.parametrize("image", ["full", "nonroot"])
@@ -67,7 +71,9 @@ async def test_a_non_root_user_owns_its_uploads(app, containers):
     manager = app.start(containers.profile(image="ak-lab/nonroot"))
     await manager.upload("folder/file", b"a")
 
-    result = await manager.execute(command="id -u; echo b >> folder/file; touch folder/new new; cat folder/file")
+    result = await manager.execute(
+        command="id -u; echo b >> folder/file; touch folder/new new; cat folder/file"
+    )
 
     assert (result.stdout, result.stderr) == ("1234\nab\n", "")
 
@@ -134,7 +140,9 @@ async def test_without_a_shell_code_and_files_work_and_timeouts_kill(app, contai
     with pytest.raises(SandboxCapabilityError, match="shell"):
         await manager.execute(command="true")
     with pytest.raises(SandboxTimeoutError, match="it was killed"):
-        await manager.execute(code="import subprocess; subprocess.run(['python', 'a/spin.py'], start_new_session=True)")
+        await manager.execute(
+            code="import subprocess; subprocess.run(['python', 'a/spin.py'], start_new_session=True)"
+        )
 
     assert await running(manager, "python a/spin.py") == 0
     assert await manager.download("a/spin.py") == b"while True: pass"
@@ -239,7 +247,9 @@ async def test_an_attach_to_target_is_never_killed_in_or_removed(app, containers
     app.load(containers.profile())
     target = await SandboxProviderFactory.get().create(**ACCESS)
     try:
-        manager = app.start(containers.profile({"timeout": 1}, attach_to=target.id) | {"environment": "attached"})
+        manager = app.start(
+            containers.profile({"timeout": 1}, attach_to=target.id) | {"environment": "attached"}
+        )
 
         with pytest.raises(SandboxTimeoutError, match=r"could not be confirmed.*attach_to"):
             await manager.execute(command=f"{sleeper}; true")

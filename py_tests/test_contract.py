@@ -11,11 +11,12 @@ from lab.plugins import OldProvider
 class TestOurProviders(SandboxProviderContract):
     @pytest.fixture(params=["built-in type", "dotted path"])
     async def provider(self, app, backend, request):
-        profile = backend.profile(package_installers={"python": ["pip", "install", "--no-index"]})
+        offline = {"package_installers": {"python": ["pip", "install", "--no-index"]}}
+        profile = backend.profile(**({} if backend.type == "ec2_ssm" else offline))
         app.load(profile)
         if request.param == "dotted path":
             name = type(SandboxProviderFactory.get()).__name__
-            app.load({"type": f"ak_sandbox.providers.{name}", "params": profile[backend.type]})
+            app.load(profile | {"type": f"ak_sandbox.providers.{name}", "params": profile[backend.type]})
         provider, made = SandboxProviderFactory.get(), []
         create = provider.create
 

@@ -16,11 +16,16 @@ async def started(manager):
 
 
 async def test_the_policy_becomes_the_containers_settings(app, docker):
-    manager = app.start(docker.profile({"network_egress": "deny", "cpu": 0.5, "memory_mb": 128}, runtime="runc"))
+    manager = app.start(
+        docker.profile({"network_egress": "deny", "cpu": 0.5, "memory_mb": 128}, runtime="runc")
+    )
 
     (container,) = json.loads(docker_cli("inspect", await started(manager)))
 
-    settings = [container["HostConfig"][key] for key in ("NetworkMode", "NanoCpus", "Memory", "Runtime", "ReadonlyRootfs")]
+    settings = [
+        container["HostConfig"][key]
+        for key in ("NetworkMode", "NanoCpus", "Memory", "Runtime", "ReadonlyRootfs")
+    ]
     assert settings == ["none", 500_000_000, 128 * 2**20, "runc", False]
     assert container["Config"]["Labels"]["agentkernel.io/profile"] == "default"
 
@@ -62,7 +67,9 @@ async def test_at_the_pid_limit_the_kill_works_or_says_that_it_did_not(app, dock
     manager = app.start(docker.profile({"timeout": 2}))
     container = await started(manager)
     docker_cli("update", "--pids-limit", "40", container)
-    fill = f"import subprocess\nwhile True:\n  try: subprocess.Popen({sleeper.split()})\n  except OSError: pass"
+    fill = (
+        f"import subprocess\nwhile True:\n  try: subprocess.Popen({sleeper.split()})\n  except OSError: pass"
+    )
 
     with pytest.raises(SandboxTimeoutError) as timeout:
         await manager.execute(code=fill)

@@ -28,7 +28,9 @@ from lab.servers import free_port, unavailable, wait_until
 @pytest.fixture
 def address(docker):
     found = docker_cli("context", "inspect", "--format", "{{.Endpoints.docker.Host}}")
-    return found if found.startswith("unix://") else unavailable("these tests relay to an engine's unix socket")
+    return (
+        found if found.startswith("unix://") else unavailable("these tests relay to an engine's unix socket")
+    )
 
 
 @pytest.fixture
@@ -118,12 +120,21 @@ async def test_ssh_on_its_own_port(app, docker, address, environment, tmp_path):
     options = f"-F /dev/null -i {tmp_path}/user -o UserKnownHostsFile={tmp_path}/known"
     (tmp_path / "ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} {options} "$@"')
     (tmp_path / "ssh").chmod(0o755)
-    settings = [f"ListenAddress=127.0.0.1:{port}", f"AuthorizedKeysFile={tmp_path}/user.pub", "StrictModes=no", "PidFile=none"]
-    server = subprocess.Popen([sshd, "-D", "-f", "/dev/null", "-h", tmp_path / "host", *(f"-o{line}" for line in settings)])
+    settings = [
+        f"ListenAddress=127.0.0.1:{port}",
+        f"AuthorizedKeysFile={tmp_path}/user.pub",
+        "StrictModes=no",
+        "PidFile=none",
+    ]
+    server = subprocess.Popen(
+        [sshd, "-D", "-f", "/dev/null", "-h", tmp_path / "host", *(f"-o{line}" for line in settings)]
+    )
     try:
         wait_until(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
         environment.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-        environment.setenv("DOCKER_HOST", f"ssh://{getpass.getuser()}@127.0.0.1:{port}{address.removeprefix('unix://')}")
+        environment.setenv(
+            "DOCKER_HOST", f"ssh://{getpass.getuser()}@127.0.0.1:{port}{address.removeprefix('unix://')}"
+        )
         with pytest.raises(SandboxProvisionError, match="Host key verification failed"):
             await works(app, docker)
 
@@ -139,7 +150,9 @@ async def test_a_missing_image_is_pulled_with_the_users_login(app, docker, addre
     image = f"127.0.0.1:{port}/lab/private"
     source = docker_cli("create", "ak-lab/busybox", "true")
     program = (LAB / "registry.py").read_text()
-    registry = docker_cli("create", "--network", "host", "ak-lab/full", "python", "-c", program, str(port), "s3cret")
+    registry = docker_cli(
+        "create", "--network", "host", "ak-lab/full", "python", "-c", program, str(port), "s3cret"
+    )
     try:
         docker_cli("export", "--output", tmp_path / "layer.tar", source)
         docker_cli("cp", tmp_path / "layer.tar", f"{registry}:/layer.tar")
@@ -158,7 +171,9 @@ async def test_a_missing_image_is_pulled_with_the_users_login(app, docker, addre
         docker_cli("rmi", image, check=False)
 
 
-async def test_an_absent_engine_is_named_and_found_once_it_is_there(app, docker, address, environment, tmp_path):
+async def test_an_absent_engine_is_named_and_found_once_it_is_there(
+    app, docker, address, environment, tmp_path
+):
     environment.setenv("DOCKER_HOST", f"unix://{tmp_path}/docker.sock")
     manager = app.start(docker.profile())
     with pytest.raises(SandboxProvisionError, match=r"docker\.sock cannot be reached"):
@@ -169,7 +184,9 @@ async def test_an_absent_engine_is_named_and_found_once_it_is_there(app, docker,
     assert (await manager.execute(command="true")).exit_code == 0
 
 
-@pytest.mark.parametrize("fault", [{"is_frozen": True}, {"is_refusing": True}, {"canned_status": 404}, {"canned_status": 500}])
+@pytest.mark.parametrize(
+    "fault", [{"is_frozen": True}, {"is_refusing": True}, {"canned_status": 404}, {"canned_status": 500}]
+)
 async def test_a_failing_engine_is_a_typed_error_and_the_sandbox_is_kept(app, docker, relay, fault):
     manager = app.start(docker.profile({"timeout": 2}))
     await manager.upload("file", b"kept")

@@ -81,7 +81,9 @@ async def test_calls_before_a_task_is_polled_share_its_sandbox_and_destroy_finds
     await manager.destroy_session("default:default")
 
     assert {task.sandbox_session_id for task in tasks} == {"default:default"}
-    assert [(await finished(manager, task)).result_summary["stdout"] for task in tasks] == [f"{n}\n" for n in range(1, 7)]
+    assert [(await finished(manager, task)).result_summary["stdout"] for task in tasks] == [
+        f"{n}\n" for n in range(1, 7)
+    ]
     wait_until(lambda: not fleet.sandboxes())
 
 
@@ -121,7 +123,9 @@ async def test_per_runtime_is_shared_and_per_call_leaves_nothing(app, fleet, doc
     assert len(fleet.sandboxes()) == 1
 
 
-async def test_the_sweep_spares_a_running_call_and_then_removes_every_users_sandbox(app, start, fleet, docker):
+async def test_the_sweep_spares_a_running_call_and_then_removes_every_users_sandbox(
+    app, start, fleet, docker
+):
     fleet.broker["sweep_interval"] = 1
     manager = start(docker.profile() | {"idle_timeout": 1})
     for _ in range(3):
@@ -139,11 +143,17 @@ async def test_the_workers_refusals_come_back_typed(start, fleet, docker):
     with pytest.raises(SandboxPermissionDeniedError, match="not permitted"):
         await manager._broker.submit(unchecked_request("execute_code", {"code": "1"}, languages=[]), 30)
     with pytest.raises(ValueError, match=r"^package 0: "):
-        await manager._broker.submit(unchecked_request("install_packages", {"packages": ["-e"]}, package_install={}), 30)
+        await manager._broker.submit(
+            unchecked_request("install_packages", {"packages": ["-e"]}, package_install={}), 30
+        )
     assert not fleet.sandboxes()
-    (record,) = [line for line in fleet.workers[0].log().splitlines() if "WARNING" in line and "denied" in line]
+    (record,) = [
+        line for line in fleet.workers[0].log().splitlines() if "WARNING" in line and "denied" in line
+    ]
     assert record.startswith("WARNING ak.sandbox.broker Sandbox permission denied: ")
-    with pytest.raises(SandboxCapabilityError, match=r"^DockerSandbox does not support capability: language:ruby$"):
+    with pytest.raises(
+        SandboxCapabilityError, match=r"^DockerSandbox does not support capability: language:ruby$"
+    ):
         await manager.execute(code="1", language="ruby")
 
 
@@ -191,7 +201,9 @@ async def test_an_install_whose_worker_is_killed_ends_in_the_same_sandbox(start,
 
 async def test_a_stock_worker_refuses_every_install_that_it_would_run_differently(app, fleet, docker):
     profiles = {
-        "node": docker.profile(INSTALLS, package_installers={"python": ["pip", "install"], "node": ["npm", "i"]}),
+        "node": docker.profile(
+            INSTALLS, package_installers={"python": ["pip", "install"], "node": ["npm", "i"]}
+        ),
         "installer": docker.profile(INSTALLS, package_installers={"python": ["uv", "pip", "install"]}),
         "rule": docker.profile(INSTALLS, package_rules={"python": "lab.plugins.OnlyLab"}),
     }
@@ -199,11 +211,17 @@ async def test_a_stock_worker_refuses_every_install_that_it_would_run_differentl
     manager = app.start(profiles=profiles, broker=fleet.broker)
 
     for name in profiles:
-        with pytest.raises(SandboxConfigError, match="needs a worker that has ak-sandbox; upgrade this worker"):
-            await manager.install_packages(["lab-pad"], ecosystem="node" if name == "node" else "python", profile=name)
+        with pytest.raises(
+            SandboxConfigError, match="needs a worker that has ak-sandbox; upgrade this worker"
+        ):
+            await manager.install_packages(
+                ["lab-pad"], ecosystem="node" if name == "node" else "python", profile=name
+            )
 
     assert "deliveries" not in worker.log()
-    assert [(session.profile, session.sandbox_id) for session in manager.list_sessions()] == [(name, None) for name in profiles]
+    assert [(session.profile, session.sandbox_id) for session in manager.list_sessions()] == [
+        (name, None) for name in profiles
+    ]
 
 
 async def test_a_stock_worker_serves_a_plain_install_under_the_installs_timeout(start, docker):
@@ -220,7 +238,9 @@ async def test_a_stock_worker_serves_a_plain_install_under_the_installs_timeout(
     wait_until(lambda: container not in docker_cli("ps", "-aq", "--no-trunc"))
 
 
-async def test_a_stock_agent_is_denied_installs_and_its_stored_session_opens_after_the_upgrade(app, start, fleet, docker, tmp_path):
+async def test_a_stock_agent_is_denied_installs_and_its_stored_session_opens_after_the_upgrade(
+    app, start, fleet, docker, tmp_path
+):
     profile = docker.profile(INSTALLS)
     manager = start(profile)
     stock_agent = f"""
@@ -240,7 +260,12 @@ async def test_a_stock_agent_is_denied_installs_and_its_stored_session_opens_aft
         asyncio.run(main())
     """
 
-    run = await asyncio.to_thread(run_python, stock_agent, fleet.config(profile, tmp_path / "stock").parent, AK_SANDBOX_AUTO_ACTIVATE="0")
+    run = await asyncio.to_thread(
+        run_python,
+        stock_agent,
+        fleet.config(profile, tmp_path / "stock").parent,
+        AK_SANDBOX_AUTO_ACTIVATE="0",
+    )
 
     content, denial, stored = run.stdout.splitlines()
     assert content == "kept" and "not permitted" in denial

@@ -37,7 +37,9 @@ async def test_the_worker_denies_for_itself_with_one_record(app, local, workdir,
     manager = app.start(local.profile(), flavor=flavor)
 
     with pytest.raises(SandboxPermissionDeniedError):
-        await manager._broker.submit(unchecked_request("execute_code", {"code": "secret"}, languages=["bash"]), None)
+        await manager._broker.submit(
+            unchecked_request("execute_code", {"code": "secret"}, languages=["bash"]), None
+        )
 
     (record,) = logs("ak.sandbox.broker")
     assert "agent=analyst ak_session_id=conversation sandbox_session_id=s " in record

@@ -31,7 +31,10 @@ async def pod_of(manager, cluster):
 
 
 def as_user(name, *groups):
-    return {"principal": SandboxPrincipal(mode="user", subject=name, groups=list(groups)), "policy": SandboxPolicy()}
+    return {
+        "principal": SandboxPrincipal(mode="user", subject=name, groups=list(groups)),
+        "policy": SandboxPolicy(),
+    }
 
 
 def kubeconfig_via(cluster, server, path):
@@ -58,13 +61,16 @@ async def test_the_config_and_the_policy_become_the_pod(app, kubernetes, cluster
     pod = await pod_of(manager, cluster)
 
     spec, (container,) = pod["spec"], pod["spec"]["containers"]
-    assert pod["metadata"]["labels"].items() >= {
-        "app.kubernetes.io/managed-by": "agent-kernel",
-        "agentkernel.io/sandbox": "true",
-        "agentkernel.io/sandbox-name": pod["metadata"]["name"],
-        "agentkernel.io/profile": "default",
-        "team": "data",
-    }.items()
+    assert (
+        pod["metadata"]["labels"].items()
+        >= {
+            "app.kubernetes.io/managed-by": "agent-kernel",
+            "agentkernel.io/sandbox": "true",
+            "agentkernel.io/sandbox-name": pod["metadata"]["name"],
+            "agentkernel.io/profile": "default",
+            "team": "data",
+        }.items()
+    )
     assert (spec["activeDeadlineSeconds"], spec["serviceAccountName"]) == (1200, "ak-sandbox-worker")
     assert (spec["imagePullSecrets"], spec["nodeSelector"]) == ([{"name": "login"}], block["node_selector"])
     assert container["resources"] == dict.fromkeys(("limits", "requests"), {"cpu": "500m", "memory": "128Mi"})  # noqa: RUF024
@@ -92,12 +98,18 @@ async def test_a_misspelt_hardening_field_is_refused(app, kubernetes):
         (DENY, None),
         ({"network_egress": "allowlist"}, None),
         (
-            {"network_egress": "allowlist", "network_allow": ["192.0.2.7", "192.0.2.9/24", "mirror.example.com"], "strict": False},
+            {
+                "network_egress": "allowlist",
+                "network_allow": ["192.0.2.7", "192.0.2.9/24", "mirror.example.com"],
+                "strict": False,
+            },
             [{"to": [{"ipBlock": {"cidr": "192.0.2.7/32"}}, {"ipBlock": {"cidr": "192.0.2.0/24"}}]}],
         ),
     ],
 )
-async def test_a_network_policy_comes_before_its_pod_and_goes_with_it(app, kubernetes, cluster, policy, egress):
+async def test_a_network_policy_comes_before_its_pod_and_goes_with_it(
+    app, kubernetes, cluster, policy, egress
+):
     manager = app.start(kubernetes.profile(policy, network_policy=True))
     name = (await pod_of(manager, cluster))["metadata"]["name"]
 
@@ -111,7 +123,10 @@ async def test_a_network_policy_comes_before_its_pod_and_goes_with_it(app, kuber
 
 @pytest.mark.parametrize(
     ("policy", "block"),
-    [(DENY, {}), ({"network_egress": "allowlist", "network_allow": ["mirror.example.com"]}, {"network_policy": True})],
+    [
+        (DENY, {}),
+        ({"network_egress": "allowlist", "network_allow": ["mirror.example.com"]}, {"network_policy": True}),
+    ],
 )
 async def test_egress_that_cannot_be_enforced_fails_closed(app, kubernetes, policy, block):
     with pytest.raises(SandboxPolicyError):
@@ -181,7 +196,11 @@ async def test_every_call_is_made_as_the_user_with_all_their_groups(app, kuberne
         await both.upload_file("file", b"x")
 
         reader = await provider.attach(made.id, **as_user("ann", readers))
-        for call in (reader.execute_command("true"), reader.upload_file("file", b"y"), reader.download_file("file")):
+        for call in (
+            reader.execute_command("true"),
+            reader.upload_file("file", b"y"),
+            reader.download_file("file"),
+        ):
             with pytest.raises(SandboxPolicyError, match="forbidden"):
                 await call
         with pytest.raises(SandboxProvisionError, match="403") as refusal:
@@ -193,7 +212,9 @@ async def test_every_call_is_made_as_the_user_with_all_their_groups(app, kuberne
         await provider.destroy(made.id)
 
 
-@pytest.mark.parametrize("user", [as_user(""), as_user(" admin"), as_user("a\r\nImpersonate-Group: x"), as_user("a", "")])
+@pytest.mark.parametrize(
+    "user", [as_user(""), as_user(" admin"), as_user("a\r\nImpersonate-Group: x"), as_user("a", "")]
+)
 async def test_an_identity_that_a_header_would_change_is_refused(app, kubernetes, user):
     app.load(kubernetes.profile())
 
@@ -215,8 +236,12 @@ async def test_a_refusal_is_not_a_sandbox_that_has_gone(app, kubernetes, cluster
     assert not isinstance(refusal.value, SandboxGoneError)
 
 
-async def test_an_api_server_that_hangs_or_drops_holds_no_call_and_loses_no_sandbox(app, kubernetes, cluster, tmp_path):
-    server = urlsplit(yaml.safe_load(cluster.worker_kubeconfig.read_text())["clusters"][0]["cluster"]["server"])
+async def test_an_api_server_that_hangs_or_drops_holds_no_call_and_loses_no_sandbox(
+    app, kubernetes, cluster, tmp_path
+):
+    server = urlsplit(
+        yaml.safe_load(cluster.worker_kubeconfig.read_text())["clusters"][0]["cluster"]["server"]
+    )
     with Relay(lambda: socket.create_connection((server.hostname, server.port))) as relay:
         kubeconfig = kubeconfig_via(cluster, f"https://127.0.0.1:{relay.port}", tmp_path / "config")
         manager = app.start(kubernetes.profile({"timeout": 3}, kubeconfig=kubeconfig))
@@ -233,6 +258,8 @@ async def test_an_api_server_that_hangs_or_drops_holds_no_call_and_loses_no_sand
             await manager.execute(command="true")
         relay.is_frozen = False
 
-        assert not isinstance(dropped.value, SandboxGoneError) and not isinstance(silent.value, SandboxGoneError)
+        assert not isinstance(dropped.value, SandboxGoneError) and not isinstance(
+            silent.value, SandboxGoneError
+        )
         assert await manager.download("file") == b"kept"
         await app.close()

@@ -3,6 +3,9 @@
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// A value of the bindings that the core only passes along.
+pub type Opaque = std::sync::Arc<dyn std::any::Any + Send + Sync>;
+
 /// A failure of the machinery. A program that fails is a result, never one of these.
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum Error {
@@ -35,6 +38,8 @@ pub enum Error {
         stdout: String,
         /// Standard error so far.
         stderr: String,
+        /// The exception of an SDK that kept the limit itself.
+        cause: Option<Opaque>,
     },
     /// The caller gave up.
     #[error("the call was cancelled")]
@@ -57,6 +62,16 @@ pub enum Error {
 }
 
 impl Error {
+    /// For a process whose backend reports that the limit has passed. The supervisor words it.
+    pub fn timeout(cause: Option<Opaque>) -> Self {
+        Self::Timeout {
+            message: String::new(),
+            stdout: String::new(),
+            stderr: String::new(),
+            cause,
+        }
+    }
+
     /// Says that `subject` lacks `capability`.
     pub fn capability(subject: &str, capability: impl Into<String>) -> Self {
         Self::Capability { subject: subject.to_owned(), capability: capability.into() }

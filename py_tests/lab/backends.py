@@ -20,7 +20,6 @@ class Backend:
     def profile(self, policy=None, *, scope="per_session", **block):
         return {"type": self.type, "scope": scope, "policy": policy or {}, self.type: self.block | block}
 
-
     @property
     def outlives_calls(self):
         """Whether a background process may keep a call's output open."""
@@ -28,7 +27,9 @@ class Backend:
 
 
 def docker_cli(*arguments, check=True, **options):
-    return subprocess.run(["docker", *arguments], check=check, capture_output=True, text=True, **options).stdout.strip()
+    return subprocess.run(
+        ["docker", *arguments], check=check, capture_output=True, text=True, **options
+    ).stdout.strip()
 
 
 class Docker(Backend):

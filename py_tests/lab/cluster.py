@@ -26,7 +26,9 @@ class Cluster:
     """Providers reach it as a service account that has only the manual's permissions."""
 
     def __init__(self, directory):
-        self._admin = os.environ.get(VARIABLE) or unavailable(f"{VARIABLE} names no cluster; see docs/kubernetes.md")
+        self._admin = os.environ.get(VARIABLE) or unavailable(
+            f"{VARIABLE} names no cluster; see docs/kubernetes.md"
+        )
         shutil.which("kubectl") or unavailable("kubectl is not installed")
         self.namespace = f"ak-test-{uuid.uuid4().hex[:8]}"
         self.worker_kubeconfig = directory / "kubeconfig"
@@ -37,7 +39,9 @@ class Cluster:
         self.kubectl("apply", "-f", "-", input=self._rbac)
         wait_until(lambda: "default" in self.kubectl("get", "serviceaccounts"))
         worker = json.loads(self.kubectl("config", "view", "--minify", "--flatten", "-o", "json"))
-        worker["users"][0]["user"] = {"token": self.kubectl("create", "token", "ak-sandbox-worker", "--duration=4h")}
+        worker["users"][0]["user"] = {
+            "token": self.kubectl("create", "token", "ak-sandbox-worker", "--duration=4h")
+        }
         self.worker_kubeconfig.write_text(json.dumps(worker))
         return self
 

@@ -31,8 +31,14 @@ def queue_services(directory):
     with contextlib.ExitStack() as stack:
         for port, command in commands.items():
             name, *arguments = command.split()
-            program = shutil.which(name) or shutil.which(name, path="/usr/sbin") or unavailable(f"{name} is not installed")
-            server = stack.enter_context(subprocess.Popen([program, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
+            program = (
+                shutil.which(name)
+                or shutil.which(name, path="/usr/sbin")
+                or unavailable(f"{name} is not installed")
+            )
+            server = stack.enter_context(
+                subprocess.Popen([program, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            )
             stack.callback(server.kill)
             wait_until(lambda port=port: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
         yield f"nats://127.0.0.1:{nats}", f"redis://127.0.0.1:{redis}"
@@ -67,7 +73,9 @@ class Fleet:
             "AK_SANDBOX_AUTO_ACTIVATE": "0" if stock else "1",
         }
         with (directory / "log").open("w") as log:
-            worker = subprocess.Popen([sys.executable, "-c", WORKER], cwd=LAB.parent, env=environment, stderr=log)
+            worker = subprocess.Popen(
+                [sys.executable, "-c", WORKER], cwd=LAB.parent, env=environment, stderr=log
+            )
         worker.log = (directory / "log").read_text
         self.workers.append(worker)
         wait_until(lambda: "configured consumer" in worker.log() or worker.poll() is not None)

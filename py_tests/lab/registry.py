@@ -42,7 +42,10 @@ blobs["latest"] = blobs[digest(json.dumps(manifest).encode())] = json.dumps(mani
 
 class Registry(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        is_allowed = self.headers["Authorization"] == "Basic " + base64.b64encode(f"lab:{sys.argv[2]}".encode()).decode()
+        is_allowed = (
+            self.headers["Authorization"]
+            == "Basic " + base64.b64encode(f"lab:{sys.argv[2]}".encode()).decode()
+        )
         body = blobs.get(self.path.rpartition("/")[2], b"{}") if is_allowed else b"{}"
         self.send_response(200 if is_allowed else 401)
         self.send_header("WWW-Authenticate", 'Basic realm="lab"')

@@ -41,12 +41,16 @@ class Relay:
     def _serve(self, client):
         with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as stack:
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            client = stack.enter_context(self._tls.wrap_socket(client, server_side=True) if self._tls else client)
+            client = stack.enter_context(
+                self._tls.wrap_socket(client, server_side=True) if self._tls else client
+            )
             if self.is_refusing:
                 return
             if self.canned_status:
                 client.recv(1 << 16)
-                head = f"HTTP/1.1 {self.canned_status} Canned\r\nContent-Length: 6\r\nConnection: close\r\n\r\n"
+                head = (
+                    f"HTTP/1.1 {self.canned_status} Canned\r\nContent-Length: 6\r\nConnection: close\r\n\r\n"
+                )
                 return client.sendall(head.encode() + b"canned")
             server = stack.enter_context(self._connect())
             self._sockets += [client, server]

@@ -4,6 +4,8 @@ from asyncio import Future
 from typing import Any, ClassVar, Self, final
 
 __all__ = [
+    "E2B_TEMPLATE_WITHOUT_KERNEL",
+    "Answers",
     "Cancellation",
     "Installer",
     "ProcessKiller",
@@ -21,6 +23,8 @@ __all__ = [
     "validate_specs",
 ]
 
+E2B_TEMPLATE_WITHOUT_KERNEL: str
+
 def check_permission(
     operation: object,
     language: object,
@@ -37,6 +41,13 @@ def printable(name: object) -> str: ...
 def profile_warnings(profile: str) -> list[str]: ...
 def shut_down() -> None: ...
 def validate_specs(packages: object, ecosystem: object) -> None: ...
+
+@final
+class Answers:
+    def stdout(self, chunk: bytes) -> None: ...
+    def stderr(self, chunk: bytes) -> None: ...
+    def succeed(self, value: str, sandbox: object) -> None: ...
+    def fail(self, description: str, exception: Exception) -> None: ...
 
 @final
 class Cancellation:
@@ -67,7 +78,7 @@ class ProcessKiller:
 
 @final
 class Provider:
-    def __new__(cls, kind: str, config: str) -> Self: ...
+    def __new__(cls, kind: str, config: str, adapter: object) -> Self: ...
     def create(self, cancellation: Cancellation, principal: str, policy: str) -> Future[Sandbox]: ...
     def attach(
         self, cancellation: Cancellation, sandbox_id: str, principal: str, policy: str

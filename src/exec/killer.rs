@@ -15,7 +15,10 @@ pub enum Scope {
 }
 
 /// Runs `script` with `arguments` as `$1` and onwards.
-pub fn shell_script<S: Into<String>>(script: &str, arguments: impl IntoIterator<Item = S>) -> Vec<String> {
+pub fn shell_script<S: Into<String>>(
+    script: &str,
+    arguments: impl IntoIterator<Item = S>,
+) -> Vec<String> {
     let shell = [SHELL, "-c", script, "ak-sandbox"].map(String::from);
     shell.into_iter().chain(arguments.into_iter().map(Into::into)).collect()
 }

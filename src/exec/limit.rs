@@ -32,6 +32,12 @@ impl Limit {
         Self { seconds, deadline, cancel }
     }
 
+    /// The same limit, which waits `grace` longer before it expires, unless it already has.
+    pub fn with_grace(&self, grace: Duration) -> Self {
+        let deadline = self.deadline.map(|at| if self.seconds > 0.0 { at + grace } else { at });
+        Self { deadline, ..self.clone() }
+    }
+
     /// The length of the limit.
     pub fn seconds(&self) -> f64 {
         self.seconds

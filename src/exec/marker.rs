@@ -18,7 +18,9 @@ impl Marker {
     /// A marker that a caller chose.
     pub fn parse(text: &str) -> Result<Self> {
         if text.is_empty() || !text.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)) {
-            return Err(Error::Invalid("a marker has only letters, digits, dashes and underscores".into()));
+            return Err(Error::Invalid(
+                "a marker has only letters, digits, dashes and underscores".into(),
+            ));
         }
         Ok(Self(text.to_owned()))
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::{Interruption, Limit, Output, Stream};
-use crate::error::{Error, Result};
+use crate::error::{Error, Opaque, Result};
 use crate::text;
 
 /// How long a kill may take before it counts as unconfirmed.
@@ -74,13 +74,19 @@ pub async fn supervise(
     };
     Err(match (ending, doubt) {
         (Ok(Error::Backend(message)), Some(doubt)) => Error::Backend(format!("{message}; {doubt}")),
+        (Ok(Error::Timeout { cause, .. }), doubt) => timed_out(limit, doubt, output, cause),
         (Ok(error), _) => error,
         (Err(Interruption::Cancelled), _) => Error::Cancelled,
-        (Err(Interruption::Expired), doubt) => timed_out(limit, doubt, output),
+        (Err(Interruption::Expired), doubt) => timed_out(limit, doubt, output, None),
     })
 }
 
-fn timed_out(limit: &Limit, doubt: Option<String>, output: &mut Output) -> Error {
+fn timed_out(
+    limit: &Limit,
+    doubt: Option<String>,
+    output: &mut Output,
+    cause: Option<Opaque>,
+) -> Error {
     let (stdout, stderr) = (output.text(Stream::Stdout), output.text(Stream::Stderr));
     let fate = doubt.unwrap_or_else(|| "it was killed".into());
     let mut message = format!("sandbox work exceeded timeout {}s; {fate}", limit.seconds());
@@ -90,5 +96,5 @@ fn timed_out(limit: &Limit, doubt: Option<String>, output: &mut Output) -> Error
             message += &format!("; {name} so far: {}", text::quote(so_far, EXCERPT_CHARS));
         }
     }
-    Error::Timeout { message, stdout, stderr }
+    Error::Timeout { message, stdout, stderr, cause }
 }

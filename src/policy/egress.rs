@@ -19,7 +19,8 @@ impl Policy {
     /// The entries of `network_allow`. Unless egress is an allowlist, there are none.
     pub fn allowlist(&self) -> Allowlist {
         let mut allowed = Allowlist::default();
-        for entry in self.network_allow.iter().filter(|_| self.network_egress == Egress::Allowlist) {
+        for entry in self.network_allow.iter().filter(|_| self.network_egress == Egress::Allowlist)
+        {
             let entry = entry.trim();
             match entry.parse::<IpNet>().or_else(|_| entry.parse::<IpAddr>().map(IpNet::from)) {
                 Ok(network) => allowed.networks.push(network.trunc()),

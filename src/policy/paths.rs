@@ -15,11 +15,7 @@ impl WorkspacePath {
     /// An absolute path inside `root` means itself. Any other absolute path is taken as relative
     /// to `root`, as the host's providers take it.
     pub fn new(path: &str, root: &str) -> Result<Self> {
-        if path.contains('\0') || path.len() > MAX_PATH_BYTES {
-            return Err(Error::Invalid(format!(
-                "a path must have no NUL character and at most {MAX_PATH_BYTES} bytes"
-            )));
-        }
+        Self::as_given(path)?;
         let relative = path
             .strip_prefix(root)
             .filter(|rest| rest.is_empty() || rest.starts_with('/'))
@@ -38,7 +34,17 @@ impl WorkspacePath {
         Ok(Self(parts.join("/")))
     }
 
-    /// The path relative to the workspace.
+    /// For a service whose whole file system is the agent's, and that resolves paths itself.
+    pub fn as_given(path: &str) -> Result<Self> {
+        if path.contains('\0') || path.len() > MAX_PATH_BYTES {
+            return Err(Error::Invalid(format!(
+                "a path must have no NUL character and at most {MAX_PATH_BYTES} bytes"
+            )));
+        }
+        Ok(Self(path.to_owned()))
+    }
+
+    /// The path, relative to the workspace unless it was taken as given.
     pub fn as_str(&self) -> &str {
         &self.0
     }

@@ -18,7 +18,10 @@ impl Profile {
         let has_stock_installer = match self.provider {
             ProviderKind::Foreign => true,
             ProviderKind::LocalSubprocess => false,
-            _ => settings.package_installers.prefix(ecosystem, "").is_ok_and(|argv| argv == STOCK_INSTALLER),
+            _ => settings
+                .package_installers
+                .prefix(ecosystem, "")
+                .is_ok_and(|argv| argv == STOCK_INSTALLER),
         };
         if ecosystem != DEFAULT_KIND {
             Some("an install outside the python ecosystem")

@@ -37,7 +37,12 @@ impl Settings {
     /// Runs Python source out of reach of the workspace, the environment and installed packages.
     pub fn isolated_python(&self) -> Vec<String> {
         let runtime = self.language_runtimes.get("python").into_iter().flatten();
-        runtime.map(String::as_str).filter(|token| *token != "-c").chain(["-I", "-S", "-c"]).map(String::from).collect()
+        runtime
+            .map(String::as_str)
+            .filter(|token| *token != "-c")
+            .chain(["-I", "-S", "-c"])
+            .map(String::from)
+            .collect()
     }
 
     /// Refuses keys that are malformed or contradict each other.

@@ -9,7 +9,7 @@ use super::{Sandbox, Task};
 use crate::error::{Error, Result};
 use crate::exec::{Exit, Limit, Output, Stream, supervise};
 use crate::policy::Policy;
-use crate::policy::paths::{FileFault, WorkspacePath};
+use crate::policy::paths::FileFault;
 use crate::profile::Settings;
 
 /// The most bytes of code, or of a command, in one call.
@@ -83,11 +83,10 @@ impl Handle {
 
     /// Writes a file in the workspace.
     pub async fn upload(&self, path: &str, content: Bytes, limit: &Limit) -> Result<()> {
-        let max_bytes = self.settings.max_file_bytes;
+        let (path, max_bytes) = (self.sandbox.locate(path)?, self.settings.max_file_bytes);
         if content.len() > max_bytes {
-            return Err(FileFault::TooLarge(max_bytes).at(path));
+            return Err(FileFault::TooLarge(max_bytes).at(path.as_str()));
         }
-        let path = WorkspacePath::new(path, self.sandbox.workspace())?;
         self.execute(Task::Write { path, content }, limit).await.map(drop)
     }
 
@@ -95,7 +94,7 @@ impl Handle {
     pub async fn download(&self, path: &str, limit: &Limit) -> Result<Vec<u8>> {
         let max_bytes = self.settings.max_file_bytes;
         let mut output = Output::whole(max_bytes, FileFault::TooLarge(max_bytes).at(path));
-        let path = WorkspacePath::new(path, self.sandbox.workspace())?;
+        let path = self.sandbox.locate(path)?;
         self.run(Task::Read { path, max_bytes }, &mut output, limit).await?;
         Ok(output.into_file())
     }
@@ -117,7 +116,7 @@ impl Handle {
 
     async fn run(&self, task: Task, output: &mut Output, limit: &Limit) -> Result<Exit> {
         let mut process = Arc::clone(&self.sandbox).process(task, limit)?;
-        supervise(process.as_mut(), output, limit).await
+        supervise(process.as_mut(), output, &limit.with_grace(self.sandbox.grace())).await
     }
 }
 

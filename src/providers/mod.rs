@@ -1,5 +1,6 @@
 //! The backends. Each supplies sandboxes and their processes; [`Handle`] does the rest for all.
 
+pub mod cloud;
 pub mod container;
 pub mod docker;
 mod handle;
@@ -9,6 +10,7 @@ pub mod local;
 pub use handle::{Handle, Outcome};
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -64,8 +66,13 @@ pub trait Sandbox: Send + Sync {
     /// The name of the handle's class in the host, for capability errors.
     fn class_name(&self) -> &'static str;
 
-    /// The workspace's absolute path, as code in the sandbox sees it.
-    fn workspace(&self) -> &str;
+    /// Maps a path that an agent gave, or refuses it.
+    fn locate(&self, path: &str) -> Result<WorkspacePath>;
+
+    /// How long past a limit to wait for a backend that keeps the limit itself.
+    fn grace(&self) -> Duration {
+        Duration::ZERO
+    }
 
     /// Prepares `task` without starting it. `limit` is for backends that take a timeout too.
     fn process(self: Arc<Self>, task: Task, limit: &Limit) -> Result<Box<dyn Process>>;

@@ -61,7 +61,11 @@ pub(super) fn profile_warnings(profile: &str) -> Result<Vec<String>> {
 
 /// What a stock worker would get wrong about a request, if anything.
 #[pyfunction]
-pub(super) fn needs_our_worker(profile: &str, operation: &str, ecosystem: &str) -> Result<Option<&'static str>> {
+pub(super) fn needs_our_worker(
+    profile: &str,
+    operation: &str,
+    ecosystem: &str,
+) -> Result<Option<&'static str>> {
     Ok(convert::model::<Profile>(profile)?.needs_our_worker(operation, ecosystem))
 }
 

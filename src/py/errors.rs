@@ -27,10 +27,12 @@ fn exception(py: Python<'_>, error: Error) -> PyResult<PyErr> {
         Error::Capability { subject, capability } => {
             class("SandboxCapabilityError")?.call1((subject, capability))?
         }
-        Error::Timeout { stdout, stderr, .. } => {
+        Error::Timeout { stdout, stderr, cause, .. } => {
             let timeout = class("SandboxTimeoutError")?.call1(message)?;
             timeout.setattr("stdout", stdout)?;
             timeout.setattr("stderr", stderr)?;
+            timeout
+                .setattr("__cause__", cause.and_then(|cause| super::adapter::object(py, &cause)))?;
             timeout
         }
     }))

@@ -1,5 +1,6 @@
 //! The `ak_sandbox._native` module. Nothing outside this folder knows of Python.
 
+mod adapter;
 mod convert;
 mod decisions;
 mod errors;
@@ -18,8 +19,8 @@ mod native {
 
     #[pymodule_export]
     use super::decisions::{
-        check_permission, check_profile, check_settings, clip, effective_timeout, needs_our_worker, printable,
-        profile_warnings,
+        check_permission, check_profile, check_settings, clip, effective_timeout, needs_our_worker,
+        printable, profile_warnings,
     };
     #[pymodule_export]
     use super::installer::{Installer, validate_specs};
@@ -31,6 +32,12 @@ mod native {
     use super::runtime::{Cancellation, shut_down};
     #[pymodule_export]
     use super::sandbox::Sandbox;
+
+    #[pymodule_export]
+    use super::adapter::Answers;
+
+    #[pymodule_export]
+    const E2B_TEMPLATE_WITHOUT_KERNEL: &str = crate::providers::cloud::e2b::TEMPLATE_WITHOUT_KERNEL;
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -5,11 +5,15 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use tokio_util::sync::CancellationToken;
 
+use super::adapter::PythonAdapter;
 use super::convert::model;
 use super::runtime::{Cancellation, ForkLocal, awaitable};
 use super::sandbox::Sandbox;
 use crate::error::{Error, Result};
 use crate::profile::{ProviderKind, Settings};
+use crate::providers::cloud::daytona::DaytonaProvider;
+use crate::providers::cloud::e2b::E2bProvider;
+use crate::providers::cloud::ssm::SsmProvider;
 use crate::providers::docker::DockerProvider;
 use crate::providers::kubernetes::KubernetesProvider;
 use crate::providers::local::LocalProvider;
@@ -20,22 +24,31 @@ pub(super) struct Recipe {
     kind: ProviderKind,
     config: String,
     settings: Arc<Settings>,
+    /// The adapter over a vendor's SDK, or Python's `None`.
+    adapter: Arc<Py<PyAny>>,
     built: ForkLocal<Arc<dyn providers::Provider>>,
 }
 
 impl Recipe {
     fn provider(&self, py: Python<'_>) -> Result<Arc<dyn providers::Provider>> {
-        self.built.get_or_make(py, || match self.kind {
-            ProviderKind::LocalSubprocess => {
-                Ok(Arc::new(LocalProvider::new(model(&self.config)?, &self.settings)))
-            }
-            ProviderKind::Docker => {
-                Ok(Arc::new(DockerProvider::new(model(&self.config)?, Arc::clone(&self.settings))))
-            }
-            ProviderKind::Kubernetes => {
-                Ok(Arc::new(KubernetesProvider::new(model(&self.config)?, Arc::clone(&self.settings))))
-            }
-            _ => Err(Error::Config("ak-sandbox has no such provider".into())),
+        self.built.get_or_make(py, || {
+            let (config, settings) = (&self.config, Arc::clone(&self.settings));
+            let adapter = || Arc::new(PythonAdapter(Arc::clone(&self.adapter)));
+            Ok(match self.kind {
+                ProviderKind::LocalSubprocess => {
+                    Arc::new(LocalProvider::new(model(config)?, &settings))
+                }
+                ProviderKind::Docker => Arc::new(DockerProvider::new(model(config)?, settings)),
+                ProviderKind::Kubernetes => {
+                    Arc::new(KubernetesProvider::new(model(config)?, settings))
+                }
+                ProviderKind::E2b => Arc::new(E2bProvider::new(model(config)?, adapter())),
+                ProviderKind::Daytona => Arc::new(DaytonaProvider::new(model(config)?, adapter())),
+                ProviderKind::Ec2Ssm => Arc::new(SsmProvider::new(settings, adapter())),
+                ProviderKind::Foreign => {
+                    return Err(Error::Config("ak-sandbox has no such provider".into()));
+                }
+            })
         })
     }
 
@@ -62,12 +75,17 @@ pub(super) struct Provider(Arc<Recipe>);
 #[pymethods]
 impl Provider {
     #[new]
-    fn new(py: Python<'_>, kind: &str, config: String) -> Result<Self> {
+    fn new(py: Python<'_>, kind: &str, config: String, adapter: Py<PyAny>) -> Result<Self> {
         let settings: Settings = model(&config)?;
         settings.check()?;
         let kind = model(&serde_json::Value::from(kind).to_string())?;
-        let recipe =
-            Recipe { kind, config, settings: Arc::new(settings), built: ForkLocal::empty() };
+        let recipe = Recipe {
+            kind,
+            config,
+            settings: Arc::new(settings),
+            adapter: Arc::new(adapter),
+            built: ForkLocal::empty(),
+        };
         // Built once now, so that a bad block fails at start-up.
         recipe.provider(py)?;
         Ok(Self(Arc::new(recipe)))

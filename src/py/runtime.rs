@@ -191,7 +191,9 @@ impl<'py, T: IntoPyObject<'py>> IntoPyObject<'py> for Delivery<T> {
 /// Kills the work in flight and stops calling into Python. Runs at interpreter exit.
 #[pyfunction]
 pub(super) fn shut_down(py: Python<'_>) {
-    let Some(threads) = THREADS.get(py) else { return };
+    let Some(threads) = THREADS.get(py).filter(|threads| !threads.exiting.is_cancelled()) else {
+        return;
+    };
     py.detach(|| {
         threads.exiting.cancel();
         threads.calls.close();

@@ -2,7 +2,7 @@
 
 from agentkernel.core import config as host
 
-from ak_sandbox.config import ContainerKeys, KubernetesKeys, LocalKeys
+from ak_sandbox.config import ContainerKeys, InstallerKeys, KubernetesKeys, LocalKeys, ProviderKeys
 
 DEFAULT_IDLE_TIMEOUT: int = host._SandboxProfileConfig.model_fields["idle_timeout"].default
 
@@ -17,3 +17,15 @@ class DockerBlock(ContainerKeys, host._SandboxDockerConfig):
 
 class KubernetesBlock(KubernetesKeys, host._SandboxKubernetesConfig):
     """The `kubernetes` block."""
+
+
+class E2BBlock(InstallerKeys, host._SandboxE2BConfig):
+    """The `e2b` block."""
+
+
+class DaytonaBlock(InstallerKeys, host._SandboxDaytonaConfig):
+    """The `daytona` block."""
+
+
+class SsmBlock(ProviderKeys, host._SandboxEC2SSMConfig):
+    """The `ec2_ssm` block."""

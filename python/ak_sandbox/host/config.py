@@ -9,6 +9,7 @@ from _ak_sandbox_autoload import ENABLED_WITH_US
 from ak_sandbox import _native
 from ak_sandbox.config import (
     ContainerKeys,
+    InstallerKeys,
     KubernetesKeys,
     LocalKeys,
     PackageInstallConfig,
@@ -42,8 +43,8 @@ EXTENSIONS: dict[type[BaseModel], type[BaseModel]] = {
     host._SandboxLocalSubprocessConfig: LocalKeys,
     host._SandboxDockerConfig: ContainerKeys,
     host._SandboxKubernetesConfig: KubernetesKeys,
-    host._SandboxE2BConfig: ProviderKeys,
-    host._SandboxDaytonaConfig: ProviderKeys,
+    host._SandboxE2BConfig: InstallerKeys,
+    host._SandboxDaytonaConfig: InstallerKeys,
     host._SandboxEC2SSMConfig: ProviderKeys,
     host._SandboxProfileConfig: _ProfileChecks,
     host._SandboxConfig: _EnabledWithUs,

@@ -26,7 +26,9 @@ class Inventory:
             return (self._store.get_message(_PREFIX + key) or {}).get("sandbox_id") or claimed
         except Exception as error:
             if claimed is None:
-                raise ExecutionBrokerError("the response store did not say which sandbox this session has; try again") from error
+                raise ExecutionBrokerError(
+                    "the response store did not say which sandbox this session has; try again"
+                ) from error
             return claimed
 
     async def record(self, key: str, session: SandboxSession, replaced: str | None, busy_for: float) -> None:
@@ -52,4 +54,6 @@ class Inventory:
             return
         body = session.model_dump(include={"provider_type", "sandbox_id", "profile"})
         body |= {"idle_timeout": profile.idle_timeout, "last_used_at": idle_from}
-        self._store.add_message({"request_id": _PREFIX + key, "session_id": key, "status_code": 200, "body": body})
+        self._store.add_message(
+            {"request_id": _PREFIX + key, "session_id": key, "status_code": 200, "body": body}
+        )

@@ -34,13 +34,17 @@ async def _submit(
     if isinstance(outcome, SandboxTask):
         if request.operation == "download_file":
             # The manager would return an empty file.
-            raise ExecutionBrokerError("no worker read the file within sandbox.broker.wait_timeout; try again")
+            raise ExecutionBrokerError(
+                "no worker read the file within sandbox.broker.wait_timeout; try again"
+            )
         outcome.profile = request.profile
     outcome.sandbox_session_id = request.sandbox_session.sandbox_session_id
     return outcome
 
 
-def _unwrap(original: Callable[..., SandboxResult], self: Any, completion: ExecutionCompletion) -> SandboxResult:
+def _unwrap(
+    original: Callable[..., SandboxResult], self: Any, completion: ExecutionCompletion
+) -> SandboxResult:
     """Note which sandbox the worker used, however the call ended, and raise its error typed."""
     used, session = wire.restore(completion).sandbox_session, _submitted.get(None)
     if session is not None:
@@ -56,13 +60,19 @@ def _unwrap(original: Callable[..., SandboxResult], self: Any, completion: Execu
     return original(self, completion)
 
 
-async def _result(original: Callable[..., Awaitable[Any]], self: Any, task_id: str) -> ExecutionCompletion | None:
+async def _result(
+    original: Callable[..., Awaitable[Any]], self: Any, task_id: str
+) -> ExecutionCompletion | None:
     completion = await original(self, task_id)
     return wire.restore(completion) if completion is not None else None
 
 
 async def _resolve_session(
-    original: Callable[..., Awaitable[Any]], self: Any, name: str, sandbox_session_id: str | None, profile: Any
+    original: Callable[..., Awaitable[Any]],
+    self: Any,
+    name: str,
+    sandbox_session_id: str | None,
+    profile: Any,
 ) -> Any:
     """The whole fleet shares a `per_runtime` sandbox, so only the sweep can know that it is idle."""
     if profile.scope == "per_runtime" and isinstance(self._broker, QueueExecutionBroker):
@@ -78,4 +88,8 @@ def hook() -> None:
     wrap(QueueExecutionBroker, "_unwrap", _unwrap)
     wrap(QueueExecutionBroker, "result", _result)
     wrap(ExecutionManager, "_resolve_session", _resolve_session)
-    wrap(ExecutionManager, "ingest_completion", lambda original, self, completion: original(self, wire.restore(completion)))
+    wrap(
+        ExecutionManager,
+        "ingest_completion",
+        lambda original, self, completion: original(self, wire.restore(completion)),
+    )

@@ -53,7 +53,9 @@ async def _process_request(self: Any, message: Any) -> None:
     if completion.status != "succeeded" and not session.sandbox_id:
         # A stock worker that stores a completion with no sandbox drops the session's record.
         with contextlib.suppress(Exception):
-            session.sandbox_id = await Inventory(self._store).find(session_key(session, request.ak_session_id), None)
+            session.sandbox_id = await Inventory(self._store).find(
+                session_key(session, request.ak_session_id), None
+            )
     self._truncate(completion, ak_session_id=request.ak_session_id)
     self._send_completion(completion, ak_session_id=request.ak_session_id)
 

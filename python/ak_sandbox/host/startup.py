@@ -53,7 +53,9 @@ def _redelivery_window(broker: Any) -> tuple[str, float] | None:
     transport = QueueTransportFactory.resolve_type(broker.queue)
     block: Any = getattr(broker.queue, transport, None)
     if transport == "kafka":
-        milliseconds = getattr(block, "client_config", {}).get("max.poll.interval.ms", _KAFKA_POLL_INTERVAL_MS)
+        milliseconds = getattr(block, "client_config", {}).get(
+            "max.poll.interval.ms", _KAFKA_POLL_INTERVAL_MS
+        )
         return "kafka.client_config's max.poll.interval.ms", float(milliseconds) / 1000
     if transport in ("nats", "in_memory"):
         return f"{transport}.ack_wait", getattr(block, "ack_wait", 300.0)

@@ -71,8 +71,13 @@ class NativeProvider(SandboxProvider):
         super().__init__(config)
         block = self.config_model.model_validate(config, from_attributes=True)
         self._installer = PackageInstaller.from_config(block)
-        self._native = _native.Provider(self.type_name, json.dumps(block.model_dump(mode="json") | facts))
+        settings = json.dumps(block.model_dump(mode="json") | facts)
+        self._native = _native.Provider(self.type_name, settings, self._adapter(block))
         vars(self)["capabilities"] = self.capabilities_for(block)
+
+    def _adapter(self, block: Any) -> object:
+        """The adapter over a vendor's SDK, for a provider that has one."""
+        return None
 
     @classmethod
     def for_profile(cls, block: BaseModel, name: str, idle_timeout: int) -> Self:

@@ -14,7 +14,9 @@ class ContainerProvider(NativeProvider):
     @classmethod
     def capabilities_for(cls, block: Any) -> SandboxCapabilities:
         """What an instance with this config block declares."""
-        return derive(super().capabilities_for(block), languages=list(block.language_runtimes), shell=block.shell)
+        return derive(
+            super().capabilities_for(block), languages=list(block.language_runtimes), shell=block.shell
+        )
 
 
 def identity_labels(profile: str | None) -> dict[str, str]:

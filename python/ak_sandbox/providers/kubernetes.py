@@ -33,7 +33,9 @@ class KubernetesSandboxProvider(ContainerProvider):
         policy_resources=True,
     )
 
-    def __init__(self, config: BaseModel, idle_timeout: int = DEFAULT_IDLE_TIMEOUT, *, profile: str | None = None) -> None:
+    def __init__(
+        self, config: BaseModel, idle_timeout: int = DEFAULT_IDLE_TIMEOUT, *, profile: str | None = None
+    ) -> None:
         super().__init__(config, idle_timeout=int(idle_timeout), identity_labels=identity_labels(profile))
 
     @classmethod

@@ -22,6 +22,7 @@ use crate::error::{Error, Result};
 use crate::exec::killer::SHELL;
 use crate::exec::{Limit, Marker, Output, Process, Program, Stream};
 use crate::policy::Policy;
+use crate::policy::paths::WorkspacePath;
 use crate::profile::Settings;
 use crate::text;
 
@@ -74,12 +75,19 @@ pub(super) struct Streams {
 
 impl Streams {
     /// Copies output until the process exits, and gives its exit code.
-    pub async fn copy(events: &mut BoxStream<'static, Result<Event>>, output: &mut Output) -> Result<i32> {
+    pub async fn copy(
+        events: &mut BoxStream<'static, Result<Event>>,
+        output: &mut Output,
+    ) -> Result<i32> {
         loop {
             match events.next().await.transpose()? {
                 Some(Event::Output(stream, bytes)) => output.write(stream, &bytes)?,
                 Some(Event::Exit(code)) => return Ok(code),
-                None => return Err(Error::Backend("the sandbox's stream ended with no exit code".into())),
+                None => {
+                    return Err(Error::Backend(
+                        "the sandbox's stream ended with no exit code".into(),
+                    ));
+                }
             }
         }
     }
@@ -102,7 +110,11 @@ pub(super) trait Container: Send + Sync {
 }
 
 /// Runs one of our own helpers, and fails with what it said unless it exits with 0.
-pub(super) async fn run_helper(container: &dyn Container, argv: Vec<String>, as_root: bool) -> Result<()> {
+pub(super) async fn run_helper(
+    container: &dyn Container,
+    argv: Vec<String>,
+    as_root: bool,
+) -> Result<()> {
     let mut streams = container.exec(Exec { argv, as_root, ..Exec::default() }).await?;
     let mut output = Output::capped(1024);
     match Streams::copy(&mut streams.events, &mut output).await? {
@@ -123,7 +135,11 @@ pub(super) struct ContainerSandbox {
 }
 
 impl ContainerSandbox {
-    pub fn new(container: impl Container + 'static, settings: &Arc<Settings>, policy: &Policy) -> Arc<Self> {
+    pub fn new(
+        container: impl Container + 'static,
+        settings: &Arc<Settings>,
+        policy: &Policy,
+    ) -> Arc<Self> {
         Arc::new(Self {
             container: Box::new(container),
             settings: Arc::clone(settings),
@@ -194,8 +210,8 @@ impl Sandbox for ContainerSandbox {
         self.container.class_name()
     }
 
-    fn workspace(&self) -> &str {
-        WORKSPACE
+    fn locate(&self, path: &str) -> Result<WorkspacePath> {
+        WorkspacePath::new(path, WORKSPACE)
     }
 
     fn process(self: Arc<Self>, task: Task, _: &Limit) -> Result<Box<dyn Process>> {

@@ -35,7 +35,11 @@ impl PlainExec {
         let (sandbox, argv) = (&self.sandbox, &self.program.argv);
         let is_launched = sandbox.is_owned() && sandbox.settings.shell;
         Exec {
-            argv: if is_launched { sandbox.toolbox.launch(argv, &self.marker) } else { argv.clone() },
+            argv: if is_launched {
+                sandbox.toolbox.launch(argv, &self.marker)
+            } else {
+                argv.clone()
+            },
             stdin: !self.program.stdin.is_empty(),
             marker: sandbox.is_owned().then(|| self.marker.clone()),
             // The launcher goes there itself, and makes it again if it has been removed.
@@ -116,14 +120,21 @@ pub(super) async fn kill_marked(
     // Root can kill any user's processes, but only their own user can read their environment.
     let mut as_root = true;
     loop {
-        let reason = match run_helper(sandbox.container.as_ref(), sandbox.toolbox.kill(markers), as_root).await {
-            Err(Error::Gone(_)) => return Kill::Confirmed,
-            Err(error) => format!("the killer failed: {error}"),
-            Ok(()) => match tokio::time::timeout(EXIT_PATIENCE, has_ended.wait_for(|ended| *ended)).await {
-                Ok(_) => return Kill::Confirmed,
-                Err(_) => "a process still holds the call's output".into(),
-            },
-        };
+        let reason =
+            match run_helper(sandbox.container.as_ref(), sandbox.toolbox.kill(markers), as_root)
+                .await
+            {
+                Err(Error::Gone(_)) => return Kill::Confirmed,
+                Err(error) => format!("the killer failed: {error}"),
+                Ok(()) => {
+                    match tokio::time::timeout(EXIT_PATIENCE, has_ended.wait_for(|ended| *ended))
+                        .await
+                    {
+                        Ok(_) => return Kill::Confirmed,
+                        Err(_) => "a process still holds the call's output".into(),
+                    }
+                }
+            };
         if began.elapsed() + ATTEMPT_ALLOWANCE > KILL_TIMEOUT {
             return Kill::Unconfirmed(reason);
         }

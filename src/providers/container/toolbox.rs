@@ -29,7 +29,8 @@ impl Toolbox {
         match self {
             Self::Shell => shell_script(script, arguments.iter().copied()),
             Self::Python(python) => {
-                let call = [include_str!("toolbox.py"), name].into_iter().chain(arguments.iter().copied());
+                let call =
+                    [include_str!("toolbox.py"), name].into_iter().chain(arguments.iter().copied());
                 python.iter().cloned().chain(call.map(String::from)).collect()
             }
         }

@@ -53,7 +53,8 @@ impl Container for DockerContainer {
             ..ExecConfig::default()
         };
         let id = engine.call(engine.api().create_exec(&self.id, config)).await?.id;
-        let options = StartExecOptions { output_capacity: Some(READ_BUFFER_BYTES), ..Default::default() };
+        let options =
+            StartExecOptions { output_capacity: Some(READ_BUFFER_BYTES), ..Default::default() };
         let StartExecResults::Attached { output, input } =
             engine.call(engine.api().start_exec(&id, Some(options))).await?
         else {
@@ -72,7 +73,9 @@ impl Container for DockerContainer {
     async fn check(&self) -> Result<()> {
         match self.engine.inspect(&self.id).await?.state.and_then(|state| state.running) {
             Some(true) => Ok(()),
-            _ => Err(Error::Backend("the container stopped during the call; the next call starts it again".into())),
+            _ => Err(Error::Backend(
+                "the container stopped during the call; the next call starts it again".into(),
+            )),
         }
     }
 }

@@ -27,7 +27,9 @@ impl Client {
 }
 
 fn unreachable(address: &str, cause: &str) -> String {
-    format!("the Docker engine at {address} cannot be reached ({cause}); start it, or check DOCKER_HOST")
+    format!(
+        "the Docker engine at {address} cannot be reached ({cause}); start it, or check DOCKER_HOST"
+    )
 }
 
 struct Endpoint {
@@ -40,17 +42,31 @@ pub(super) fn connect() -> Result<Client> {
     let Endpoint { address, certificates } = find()?;
     let (timeout, version) = (HEADER_TIMEOUT_SECONDS, API_DEFAULT_VERSION);
     let api = match (address.split_once("://").unwrap_or(("tcp", &address)), certificates) {
-        (("unix" | "http+unix", path), _) => {
-            Docker::connect_with_unix(&format!("/{}", path.trim_start_matches('/')), timeout, version)
+        (("unix" | "http+unix", path), _) => Docker::connect_with_unix(
+            &format!("/{}", path.trim_start_matches('/')),
+            timeout,
+            version,
+        ),
+        (("ssh", _), _) => Docker::connect_with_custom_transport(
+            SshTransport::new(&address)?,
+            Some("http://docker"),
+            timeout,
+            version,
+        ),
+        (("tcp" | "http", host), None) => {
+            Docker::connect_with_http(&with_port(host, 2375), timeout, version)
         }
-        (("ssh", _), _) => {
-            Docker::connect_with_custom_transport(SshTransport::new(&address)?, Some("http://docker"), timeout, version)
-        }
-        (("tcp" | "http", host), None) => Docker::connect_with_http(&with_port(host, 2375), timeout, version),
         (("tcp" | "http" | "https", host), folder) => {
             let file = |name| folder.clone().unwrap_or_else(config_folder).join(name);
             let (key, certificate, authority) = (file("key.pem"), file("cert.pem"), file("ca.pem"));
-            Docker::connect_with_ssl(&with_port(host, 2376), &key, &certificate, &authority, timeout, version)
+            Docker::connect_with_ssl(
+                &with_port(host, 2376),
+                &key,
+                &certificate,
+                &authority,
+                timeout,
+                version,
+            )
         }
         _ => {
             return Err(Error::Config(format!(
@@ -59,7 +75,8 @@ pub(super) fn connect() -> Result<Client> {
             )));
         }
     };
-    let api = api.map_err(|error| Error::Provision(unreachable(&address, &text::causes(&error))))?;
+    let api =
+        api.map_err(|error| Error::Provision(unreachable(&address, &text::causes(&error))))?;
     Ok(Client { api, address })
 }
 
@@ -96,11 +113,16 @@ fn find() -> Result<Endpoint> {
             certificates: variable("DOCKER_CERT_PATH").map(PathBuf::from).or(verifies),
         });
     };
-    let (contexts, digest) = (config_folder().join("contexts"), hex::encode(Sha256::digest(&context)));
+    let (contexts, digest) =
+        (config_folder().join("contexts"), hex::encode(Sha256::digest(&context)));
     let metadata = contexts.join("meta").join(&digest).join("meta.json");
     let address = read_string(metadata, "/Endpoints/docker/Host").ok_or_else(|| {
-        Error::Config(format!("Docker context '{}' was not found; see docker context ls", text::name(&context)))
+        Error::Config(format!(
+            "Docker context '{}' was not found; see docker context ls",
+            text::name(&context)
+        ))
     })?;
-    let certificates = Some(contexts.join("tls").join(digest).join("docker")).filter(|path| path.is_dir());
+    let certificates =
+        Some(contexts.join("tls").join(digest).join("docker")).filter(|path| path.is_dir());
     Ok(Endpoint { address, certificates })
 }

@@ -72,7 +72,10 @@ impl Engine {
     }
 
     /// Makes one request.
-    pub async fn call<T>(&self, request: impl Future<Output = Result<T, ApiError>>) -> Result<T, Fault> {
+    pub async fn call<T>(
+        &self,
+        request: impl Future<Output = Result<T, ApiError>>,
+    ) -> Result<T, Fault> {
         self.watch(request).await?.map_err(|error| self.classify(error))
     }
 

@@ -20,7 +20,9 @@ use tokio_util::sync::CancellationToken;
 
 use self::container::DockerContainer;
 use self::engine::{Engine, Fault};
-use super::container::{ContainerSandbox, POLL_INTERVAL, Toolbox, fresh_name, patience, run_helper};
+use super::container::{
+    ContainerSandbox, POLL_INTERVAL, Toolbox, fresh_name, patience, run_helper,
+};
 use super::{Access, Provider, Sandbox};
 use crate::error::{Error, Result};
 use crate::profile::Settings;
@@ -60,9 +62,16 @@ impl DockerProvider {
 
     /// Makes the container, pulling its image if need be. Only the pull can be cancelled: a
     /// create that was abandoned could finish after its clean-up.
-    async fn make(&self, engine: &Engine, name: &str, body: ContainerCreateBody, cancel: &CancellationToken) -> Result<()> {
+    async fn make(
+        &self,
+        engine: &Engine,
+        name: &str,
+        body: ContainerCreateBody,
+        cancel: &CancellationToken,
+    ) -> Result<()> {
         let create = || {
-            let options = CreateContainerOptions { name: Some(name.to_owned()), ..Default::default() };
+            let options =
+                CreateContainerOptions { name: Some(name.to_owned()), ..Default::default() };
             engine.call(engine.api().create_container(Some(options), body.clone()))
         };
         let created = match create().await {
@@ -78,11 +87,16 @@ impl DockerProvider {
 
     /// Finds a container, and starts it if it is not running.
     async fn open(&self, engine: &Engine, id: &str) -> Result<DockerContainer> {
-        let found = engine.inspect(id).await.map_err(|fault| fault.provisioning("reach the container"))?;
-        let container = DockerContainer::new(engine.clone(), found.id.unwrap_or_else(|| id.to_owned()));
+        let found =
+            engine.inspect(id).await.map_err(|fault| fault.provisioning("reach the container"))?;
+        let container =
+            DockerContainer::new(engine.clone(), found.id.unwrap_or_else(|| id.to_owned()));
         let state = found.state.unwrap_or_default();
         if state.paused == Some(true) {
-            return Err(Error::Provision(format!("container '{}' is paused; unpause it", text::name(id))));
+            return Err(Error::Provision(format!(
+                "container '{}' is paused; unpause it",
+                text::name(id)
+            )));
         } else if state.running == Some(true) {
             return Ok(container);
         }
@@ -97,12 +111,17 @@ impl DockerProvider {
         // The engine makes the workspace as root.
         let user = found.config.and_then(|config| config.user).unwrap_or_default();
         if self.settings.attach_to().is_none() && !matches!(user.as_str(), "" | "root" | "0") {
-            let is_read_only = found.host_config.and_then(|host| host.readonly_rootfs) == Some(true);
+            let is_read_only =
+                found.host_config.and_then(|host| host.readonly_rootfs) == Some(true);
             let hand_over = Toolbox::for_settings(&self.settings).hand_over(is_read_only);
             let handed = engine.watch(run_helper(&container, hand_over, true)).await;
-            handed.map_err(|fault| fault.provisioning("prepare the workspace"))?.map_err(|error| {
-                Error::Provision(format!("could not give the workspace to the image's user: {error}"))
-            })?;
+            handed.map_err(|fault| fault.provisioning("prepare the workspace"))?.map_err(
+                |error| {
+                    Error::Provision(format!(
+                        "could not give the workspace to the image's user: {error}"
+                    ))
+                },
+            )?;
         }
         Ok(container)
     }
@@ -110,9 +129,16 @@ impl DockerProvider {
 
 #[async_trait]
 impl Provider for DockerProvider {
-    async fn create(&self, access: &Access, cancel: &CancellationToken) -> Result<Arc<dyn Sandbox>> {
+    async fn create(
+        &self,
+        access: &Access,
+        cancel: &CancellationToken,
+    ) -> Result<Arc<dyn Sandbox>> {
         if let Some(target) = self.settings.attach_to() {
-            return cancel.run_until_cancelled(self.attach(target, access)).await.ok_or(Error::Cancelled)?;
+            return cancel
+                .run_until_cancelled(self.attach(target, access))
+                .await
+                .ok_or(Error::Cancelled)?;
         }
         let body = spec::container(&self.config, &self.settings, &access.policy)?;
         let engine = self.engine(patience(&access.policy)).await?;

@@ -28,10 +28,16 @@ pub(super) async fn pull(engine: &Engine, image: &str) -> Result<()> {
         tag: (!path.contains([':', '@'])).then(|| "latest".into()),
         ..Default::default()
     };
-    let action = format!("pull image '{}' (check docker.image, and docker login)", text::name(image));
+    let action =
+        format!("pull image '{}' (check docker.image, and docker login)", text::name(image));
     let mut progress = engine.api().create_image(Some(options), None, login(registry).await);
     let pulled = async {
-        while engine.call(progress.try_next()).await.map_err(|fault| fault.provisioning(&action))?.is_some() {}
+        while engine
+            .call(progress.try_next())
+            .await
+            .map_err(|fault| fault.provisioning(&action))?
+            .is_some()
+        {}
         Ok(())
     };
     tokio::time::timeout(PULL_BOUND, pulled)
@@ -42,13 +48,19 @@ pub(super) async fn pull(engine: &Engine, image: &str) -> Result<()> {
 async fn login(registry: &str) -> Option<DockerCredentials> {
     let server = registry.to_owned();
     let lookup = tokio::task::spawn_blocking(move || docker_credential::get_credential(&server));
-    let mut credentials = DockerCredentials { serveraddress: Some(registry.into()), ..Default::default() };
+    let mut credentials =
+        DockerCredentials { serveraddress: Some(registry.into()), ..Default::default() };
     match tokio::time::timeout(HELPER_PATIENCE, lookup).await {
-        Ok(Ok(Ok(DockerCredential::IdentityToken(token)))) => credentials.identitytoken = Some(token),
+        Ok(Ok(Ok(DockerCredential::IdentityToken(token)))) => {
+            credentials.identitytoken = Some(token)
+        }
         Ok(Ok(Ok(DockerCredential::UsernamePassword(user, password)))) => {
             (credentials.username, credentials.password) = (Some(user), Some(password));
         }
-        Ok(Ok(Err(CredentialRetrievalError::ConfigNotFound | CredentialRetrievalError::NoCredentialConfigured))) => {
+        Ok(Ok(Err(
+            CredentialRetrievalError::ConfigNotFound
+            | CredentialRetrievalError::NoCredentialConfigured,
+        ))) => {
             return None;
         }
         _ => {

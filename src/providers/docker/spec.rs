@@ -11,9 +11,16 @@ use crate::providers::container::{SANDBOX_LABEL, SCRATCH, Toolbox, WORKSPACE};
 /// Docker mounts a tmpfs `noexec` unless told otherwise, which breaks scripts and compiled wheels.
 const TMPFS_OPTIONS: &str = "rw,exec,nosuid,nodev,mode=1777";
 
-pub(super) fn container(config: &Config, settings: &Settings, policy: &Policy) -> Result<ContainerCreateBody> {
+pub(super) fn container(
+    config: &Config,
+    settings: &Settings,
+    policy: &Policy,
+) -> Result<ContainerCreateBody> {
     if policy.network_egress == Egress::Allowlist {
-        policy.cannot_enforce("docker cannot enforce a network egress allowlist", "use 'deny' or 'allow'")?;
+        policy.cannot_enforce(
+            "docker cannot enforce a network egress allowlist",
+            "use 'deny' or 'allow'",
+        )?;
     }
     let is_read_only = policy.restricts_filesystem();
     let mut labels = config.identity_labels.clone();
@@ -25,13 +32,15 @@ pub(super) fn container(config: &Config, settings: &Settings, policy: &Policy) -
         env: is_read_only.then(|| vec![format!("HOME={SCRATCH}")]),
         labels: Some(labels.into_iter().collect()),
         host_config: Some(HostConfig {
-            runtime: Some(config.runtime.clone()).filter(|name| !matches!(name.as_str(), "" | "docker")),
+            runtime: Some(config.runtime.clone())
+                .filter(|name| !matches!(name.as_str(), "" | "docker")),
             network_mode: (policy.network_egress == Egress::Deny).then(|| "none".into()),
             nano_cpus: policy.cpu.map(|cores| (cores * 1e9) as i64),
             memory: policy.memory_mb.map(|mebibytes| mebibytes.saturating_mul(1024 * 1024)),
             readonly_rootfs: Some(is_read_only),
-            tmpfs: is_read_only
-                .then(|| [WORKSPACE, SCRATCH].map(|path| (path.into(), TMPFS_OPTIONS.into())).into()),
+            tmpfs: is_read_only.then(|| {
+                [WORKSPACE, SCRATCH].map(|path| (path.into(), TMPFS_OPTIONS.into())).into()
+            }),
             ..HostConfig::default()
         }),
         ..ContainerCreateBody::default()

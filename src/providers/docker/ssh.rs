@@ -48,16 +48,21 @@ impl SshTransport {
     #[allow(clippy::new_ret_no_self)]
     pub fn new(
         address: &str,
-    ) -> Result<impl Fn(BollardRequest) -> BoxFuture<'static, Result<Response<Incoming>, ApiError>> + use<>> {
-        let uri: Uri = address
-            .parse()
-            .map_err(|_| Error::Config("write the Docker address as ssh://user@host:port".into()))?;
-        let destination = format!("ssh://{}", uri.authority().map_or("", |authority| authority.as_str()));
-        let mut arguments = ["-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=30", "--", &destination, "docker"]
-            .map(String::from)
-            .to_vec();
+    ) -> Result<
+        impl Fn(BollardRequest) -> BoxFuture<'static, Result<Response<Incoming>, ApiError>> + use<>,
+    > {
+        let uri: Uri = address.parse().map_err(|_| {
+            Error::Config("write the Docker address as ssh://user@host:port".into())
+        })?;
+        let destination =
+            format!("ssh://{}", uri.authority().map_or("", |authority| authority.as_str()));
+        let mut arguments =
+            ["-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=30", "--", &destination, "docker"]
+                .map(String::from)
+                .to_vec();
         if uri.path().len() > 1 {
-            arguments.push(crate::packages::shell_command(&[format!("--host=unix://{}", uri.path())])?);
+            arguments
+                .push(crate::packages::shell_command(&[format!("--host=unix://{}", uri.path())])?);
         }
         arguments.push("system dial-stdio".into());
         let transport = Arc::new(Self { arguments, idle: Mutex::default() });
@@ -70,7 +75,9 @@ impl SshTransport {
     async fn send(&self, mut request: BollardRequest) -> io::Result<Response<Incoming>> {
         let path = request.uri().path_and_query().cloned();
         *request.uri_mut() = path.map(Uri::from).unwrap_or_default();
-        request.headers_mut().insert(hyper::header::HOST, hyper::header::HeaderValue::from_static("docker"));
+        request
+            .headers_mut()
+            .insert(hyper::header::HOST, hyper::header::HeaderValue::from_static("docker"));
         let mut connection = match self.take_idle() {
             Some(connection) => connection,
             None => self.connect().await?,
@@ -78,7 +85,9 @@ impl SshTransport {
         match connection.sender.send_request(request).await {
             Ok(response) => {
                 let mut idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner);
-                if response.status() != StatusCode::SWITCHING_PROTOCOLS && idle.len() < MAX_IDLE_CONNECTIONS {
+                if response.status() != StatusCode::SWITCHING_PROTOCOLS
+                    && idle.len() < MAX_IDLE_CONNECTIONS
+                {
                     idle.push(connection);
                 }
                 Ok(response)
@@ -86,7 +95,11 @@ impl SshTransport {
             Err(error) => {
                 let mut said = String::new();
                 let mut complaints = connection.complaints.take(4096);
-                let _ = tokio::time::timeout(Duration::from_secs(1), complaints.read_to_string(&mut said)).await;
+                let _ = tokio::time::timeout(
+                    Duration::from_secs(1),
+                    complaints.read_to_string(&mut said),
+                )
+                .await;
                 Err(io::Error::other(format!("ssh: {} {error}", text::detail(&said))))
             }
         }
@@ -107,7 +120,8 @@ impl SshTransport {
             .stderr(Stdio::piped())
             .kill_on_drop(true)
             .spawn()?;
-        let (Some(stdin), Some(stdout), Some(complaints)) = (ssh.stdin.take(), ssh.stdout.take(), ssh.stderr.take())
+        let (Some(stdin), Some(stdout), Some(complaints)) =
+            (ssh.stdin.take(), ssh.stdout.take(), ssh.stderr.take())
         else {
             return Err(io::ErrorKind::BrokenPipe.into());
         };

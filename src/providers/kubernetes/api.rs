@@ -27,7 +27,8 @@ impl PodId {
             name.starts_with(|c: char| c.is_ascii_alphanumeric())
                 && name.chars().all(|c| c.is_ascii_alphanumeric() || ".-".contains(c))
         };
-        (is_name(namespace) && is_name(name)).then(|| Self { namespace: namespace.into(), name: name.into() })
+        (is_name(namespace) && is_name(name))
+            .then(|| Self { namespace: namespace.into(), name: name.into() })
     }
 
     pub fn gone(&self, how: &str) -> Error {
@@ -69,9 +70,14 @@ impl Fault {
 impl From<kube::Error> for Fault {
     fn from(error: kube::Error) -> Self {
         match error {
-            kube::Error::Api(status) if status.reason == "NotFound" => Self::Absent(text::detail(&status.message)),
+            kube::Error::Api(status) if status.reason == "NotFound" => {
+                Self::Absent(text::detail(&status.message))
+            }
             kube::Error::Api(status) => Self::Refused(status.code, text::detail(&status.message)),
-            error => Self::Other(format!("the Kubernetes API cannot be reached ({})", text::causes(&error))),
+            error => Self::Other(format!(
+                "the Kubernetes API cannot be reached ({})",
+                text::causes(&error)
+            )),
         }
     }
 }
@@ -112,7 +118,10 @@ impl Cluster {
             Ok(request().await?)
         };
         tokio::time::timeout(self.patience, attempts).await.unwrap_or_else(|_| {
-            Err(Fault::Other(format!("the Kubernetes API did not answer within {} s", self.patience.as_secs_f64())))
+            Err(Fault::Other(format!(
+                "the Kubernetes API did not answer within {} s",
+                self.patience.as_secs_f64()
+            )))
         })
     }
 

@@ -34,15 +34,25 @@ impl User {
             )
         };
         let credential = |key: &str| {
-            let is_unset = |value: &Value| value.is_null() || value == "" || value.as_array().is_some_and(Vec::is_empty);
+            let is_unset = |value: &Value| {
+                value.is_null() || value == "" || value.as_array().is_some_and(Vec::is_empty)
+            };
             principal.credentials.get(key).filter(|value| !is_unset(value)).cloned()
         };
         let name = credential("user").map_or(Ok(principal.subject.clone()), serde_json::from_value);
-        let groups = credential("groups").map_or(Ok(principal.groups.clone()), serde_json::from_value);
-        let user = Self { name: name.map_err(|_| refusal())?, groups: groups.map_err(|_| refusal())? };
+        let groups =
+            credential("groups").map_or(Ok(principal.groups.clone()), serde_json::from_value);
+        let user =
+            Self { name: name.map_err(|_| refusal())?, groups: groups.map_err(|_| refusal())? };
         // HTTP trims a header's value, which would turn " admin" into another user.
-        let is_exact = |name: &String| !name.is_empty() && name.trim() == name && !name.contains(char::is_control);
-        if user.groups.iter().chain([&user.name]).all(is_exact) { Ok(Some(user)) } else { Err(refusal()) }
+        let is_exact = |name: &String| {
+            !name.is_empty() && name.trim() == name && !name.contains(char::is_control)
+        };
+        if user.groups.iter().chain([&user.name]).all(is_exact) {
+            Ok(Some(user))
+        } else {
+            Err(refusal())
+        }
     }
 }
 
@@ -53,7 +63,10 @@ pub(super) struct Clients {
 
 impl Clients {
     pub fn new(kubeconfig: Option<PathBuf>) -> Self {
-        Self { kubeconfig: kubeconfig.filter(|path| !path.as_os_str().is_empty()), by_user: Mutex::default() }
+        Self {
+            kubeconfig: kubeconfig.filter(|path| !path.as_os_str().is_empty()),
+            by_user: Mutex::default(),
+        }
     }
 
     pub async fn get(&self, principal: &Principal) -> Result<Client> {
@@ -77,10 +90,14 @@ impl Clients {
             (auth.impersonate_uid, auth.impersonate_user_extra) = (None, None);
         }
         // Building a client may run a credential plugin.
-        let client = tokio::task::spawn_blocking(move || Client::try_from(config).map_err(|error| text::causes(&error)))
-            .await
-            .unwrap_or_else(|error| Err(error.to_string()))
-            .map_err(|cause| Error::Provision(format!("could not set up the Kubernetes client: {cause}")))?;
+        let client = tokio::task::spawn_blocking(move || {
+            Client::try_from(config).map_err(|error| text::causes(&error))
+        })
+        .await
+        .unwrap_or_else(|error| Err(error.to_string()))
+        .map_err(|cause| {
+            Error::Provision(format!("could not set up the Kubernetes client: {cause}"))
+        })?;
         let mut cached = self.cached();
         if cached.len() >= MAX_CLIENTS {
             cached.clear();

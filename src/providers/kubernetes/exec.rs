@@ -31,8 +31,16 @@ pub(super) struct PodContainer {
 impl PodContainer {
     pub fn new(cluster: Cluster, id: PodId, pod: &Pod) -> Self {
         // Admission may have added sidecars, and an attach_to target can have any containers.
-        let names: Vec<_> = pod.spec.iter().flat_map(|spec| &spec.containers).map(|container| &container.name).collect();
-        let container = names.iter().copied().find(|name| *name == "sandbox")
+        let names: Vec<_> = pod
+            .spec
+            .iter()
+            .flat_map(|spec| &spec.containers)
+            .map(|container| &container.name)
+            .collect();
+        let container = names
+            .iter()
+            .copied()
+            .find(|name| *name == "sandbox")
             .or_else(|| pod.metadata.annotations.as_ref()?.get(DEFAULT_CONTAINER))
             .or(names.first().copied())
             .cloned();
@@ -64,7 +72,8 @@ impl Container for PodContainer {
             ..AttachParams::default()
         };
         let pods = self.cluster.pods(&self.pod);
-        let started = self.cluster.call(|| pods.exec(&self.pod.name, exec.argv.clone(), &options)).await;
+        let started =
+            self.cluster.call(|| pods.exec(&self.pod.name, exec.argv.clone(), &options)).await;
         let mut process = started.map_err(|fault| match fault {
             Fault::Refused(403, _) => Error::Policy(format!(
                 "exec in pod '{}' is forbidden; it needs get and create on pods/exec ({fault})",
@@ -72,7 +81,10 @@ impl Container for PodContainer {
             )),
             fault => Error::Backend(format!("could not exec in pod '{}': {fault}", self.id)),
         })?;
-        let output = stream::select(read(Stream::Stdout, process.stdout()), read(Stream::Stderr, process.stderr()));
+        let output = stream::select(
+            read(Stream::Stdout, process.stdout()),
+            read(Stream::Stderr, process.stderr()),
+        );
         let (stdin, status) = (process.stdin(), process.take_status());
         let exit = stream::once(async move {
             let status = futures_util::future::OptionFuture::from(status).await.flatten();
@@ -98,16 +110,24 @@ impl Container for PodContainer {
     }
 }
 
-fn read<R: AsyncRead>(stream: Stream, pipe: Option<R>) -> impl futures_util::Stream<Item = Result<Event>> {
-    stream::iter(pipe).flat_map(|pipe| ReaderStream::with_capacity(pipe, PIPE_BYTES)).map(move |chunk| {
-        chunk.map(|bytes| Event::Output(stream, bytes)).map_err(|error| Error::Backend(error.to_string()))
-    })
+fn read<R: AsyncRead>(
+    stream: Stream,
+    pipe: Option<R>,
+) -> impl futures_util::Stream<Item = Result<Event>> {
+    stream::iter(pipe).flat_map(|pipe| ReaderStream::with_capacity(pipe, PIPE_BYTES)).map(
+        move |chunk| {
+            chunk
+                .map(|bytes| Event::Output(stream, bytes))
+                .map_err(|error| Error::Backend(error.to_string()))
+        },
+    )
 }
 
 /// A close with no status is a lost connection, never a success.
 fn exit_code(status: Option<Status>) -> Result<i32> {
-    let status = status
-        .ok_or_else(|| Error::Backend("the connection to the Kubernetes API was lost during the call".into()))?;
+    let status = status.ok_or_else(|| {
+        Error::Backend("the connection to the Kubernetes API was lost during the call".into())
+    })?;
     if status.status.as_deref() == Some("Success") {
         return Ok(0);
     }
@@ -115,5 +135,10 @@ fn exit_code(status: Option<Status>) -> Result<i32> {
     causes
         .find(|cause| cause.reason.as_deref() == Some("ExitCode"))
         .and_then(|cause| cause.message.as_deref()?.parse().ok())
-        .ok_or_else(|| Error::Backend(format!("exec failed: {}", text::detail(&status.message.clone().unwrap_or_default()))))
+        .ok_or_else(|| {
+            Error::Backend(format!(
+                "exec failed: {}",
+                text::detail(&status.message.clone().unwrap_or_default())
+            ))
+        })
 }

@@ -26,11 +26,19 @@ fn managed_labels() -> BTreeMap<String, String> {
 }
 
 /// The pod. With `seeds`, an init container copies the image's own workspace into the volume.
-pub(super) fn pod(config: &Config, settings: &Settings, id: &PodId, policy: &Policy, seeds: bool) -> Result<Pod> {
+pub(super) fn pod(
+    config: &Config,
+    settings: &Settings,
+    id: &PodId,
+    policy: &Policy,
+    seeds: bool,
+) -> Result<Pod> {
     let (toolbox, is_read_only) = (Toolbox::for_settings(settings), policy.restricts_filesystem());
     let mut labels = managed_labels();
     labels.extend(config.labels.clone());
-    labels.extend(config.identity_labels.iter().map(|(key, value)| (key.clone(), label_value(value))));
+    labels.extend(
+        config.identity_labels.iter().map(|(key, value)| (key.clone(), label_value(value))),
+    );
     labels.insert(NAME_LABEL.into(), id.name.clone());
 
     // The workspace is always a volume: any user can write it, and nobody can remove it, which
@@ -53,7 +61,8 @@ pub(super) fn pod(config: &Config, settings: &Settings, id: &PodId, policy: &Pol
             "volumeMounts": each(volumes, |(name, path)| json!({"name": name, "mountPath": path})),
         })
     };
-    let seed = (seeds && !is_read_only).then(|| [container("seed", toolbox.seed(), &[("workspace", SEED_MOUNT)])]);
+    let seed = (seeds && !is_read_only)
+        .then(|| [container("seed", toolbox.seed(), &[("workspace", SEED_MOUNT)])]);
     let manifest = json!({
         "metadata": {"name": id.name, "namespace": id.namespace, "labels": labels},
         "spec": {
@@ -83,7 +92,10 @@ pub(super) fn label_value(value: &str) -> String {
     }
 }
 
-fn each<T>(items: impl IntoIterator<Item = T>, entry: impl FnMut(T) -> Value) -> Option<Vec<Value>> {
+fn each<T>(
+    items: impl IntoIterator<Item = T>,
+    entry: impl FnMut(T) -> Value,
+) -> Option<Vec<Value>> {
     Some(items.into_iter().map(entry).collect()).filter(|entries: &Vec<_>| !entries.is_empty())
 }
 
@@ -109,23 +121,31 @@ fn resources(policy: &Policy) -> Value {
 }
 
 /// The pod's egress rules, if it has any.
-pub(super) fn network_policy(config: &Config, id: &PodId, policy: &Policy) -> Result<Option<NetworkPolicy>> {
+pub(super) fn network_policy(
+    config: &Config,
+    id: &PodId,
+    policy: &Policy,
+) -> Result<Option<NetworkPolicy>> {
     if policy.network_egress == Egress::Allow {
         return Ok(None);
     } else if !config.network_policy {
         // The host's worker says the same first, and has warned if strict is off.
         let remedy = "set kubernetes.network_policy if the cluster enforces NetworkPolicies";
         return match policy.strict {
-            true => policy.cannot_enforce("kubernetes cannot enforce network_egress", remedy).map(|()| None),
+            true => policy
+                .cannot_enforce("kubernetes cannot enforce network_egress", remedy)
+                .map(|()| None),
             false => Ok(None),
         };
     }
     let allowed = policy.allowlist();
     if let Some(domain) = allowed.domains.first() {
-        let problem = format!("a NetworkPolicy cannot allow a domain name, such as '{}'", text::name(domain));
+        let problem =
+            format!("a NetworkPolicy cannot allow a domain name, such as '{}'", text::name(domain));
         policy.cannot_enforce(&problem, "use CIDRs")?;
     }
-    let peers = each(&allowed.networks, |network| json!({"ipBlock": {"cidr": network.to_string()}}));
+    let peers =
+        each(&allowed.networks, |network| json!({"ipBlock": {"cidr": network.to_string()}}));
     typed(json!({
         "metadata": {"name": id.name, "namespace": id.namespace, "labels": managed_labels()},
         "spec": {
@@ -140,8 +160,11 @@ pub(super) fn network_policy(config: &Config, id: &PodId, policy: &Policy) -> Re
 
 /// Refuses a manifest with a field that the types would drop, since that could be a hardening.
 fn typed<T: DeserializeOwned + serde::Serialize>(manifest: Value) -> Result<T> {
-    let invalid = |cause: String| Error::Config(format!("check the kubernetes block's security contexts: {cause}"));
-    let object: T = serde_json::from_value(manifest.clone()).map_err(|error| invalid(error.to_string()))?;
+    let invalid = |cause: String| {
+        Error::Config(format!("check the kubernetes block's security contexts: {cause}"))
+    };
+    let object: T =
+        serde_json::from_value(manifest.clone()).map_err(|error| invalid(error.to_string()))?;
     match first_lost_key(&manifest, &json!(object)) {
         Some(key) => Err(invalid(format!("unknown field '{}'", text::name(key)))),
         None => Ok(object),
@@ -150,10 +173,14 @@ fn typed<T: DeserializeOwned + serde::Serialize>(manifest: Value) -> Result<T> {
 
 fn first_lost_key<'a>(given: &'a Value, kept: &Value) -> Option<&'a str> {
     match given {
-        Value::Object(fields) => fields.iter().filter(|(_, value)| !value.is_null()).find_map(|(key, value)| {
-            kept.get(key).map_or(Some(key.as_str()), |kept| first_lost_key(value, kept))
-        }),
-        Value::Array(items) => items.iter().zip(kept.as_array()?).find_map(|(item, kept)| first_lost_key(item, kept)),
+        Value::Object(fields) => {
+            fields.iter().filter(|(_, value)| !value.is_null()).find_map(|(key, value)| {
+                kept.get(key).map_or(Some(key.as_str()), |kept| first_lost_key(value, kept))
+            })
+        }
+        Value::Array(items) => {
+            items.iter().zip(kept.as_array()?).find_map(|(item, kept)| first_lost_key(item, kept))
+        }
         _ => None,
     }
 }

@@ -67,9 +67,10 @@ impl KubernetesProvider {
     }
 
     async fn cluster(&self, principal: &Principal, patience: Duration) -> Result<Cluster> {
-        let client = tokio::time::timeout(patience, self.clients.get(principal)).await.map_err(|_| {
-            Error::Provision("the kubeconfig's credential plugin did not finish in time".into())
-        })??;
+        let client =
+            tokio::time::timeout(patience, self.clients.get(principal)).await.map_err(|_| {
+                Error::Provision("the kubeconfig's credential plugin did not finish in time".into())
+            })??;
         Ok(Cluster::new(client, patience))
     }
 
@@ -94,7 +95,8 @@ impl KubernetesProvider {
         let removal = async {
             Fault::unless_absent(cluster.call(|| pods.delete(&id.name, &options)).await)?;
             let deadline = Instant::now() + DESTROY_PATIENCE;
-            while (must_be_gone || self.config.network_policy) && cluster.find(id).await?.is_some() {
+            while (must_be_gone || self.config.network_policy) && cluster.find(id).await?.is_some()
+            {
                 if Instant::now() > deadline {
                     return Err(Fault::Other("it is still terminating".into()));
                 }
@@ -106,7 +108,9 @@ impl KubernetesProvider {
             }
             Ok(())
         };
-        removal.await.map_err(|fault| Error::Backend(format!("could not remove pod '{id}': {fault}")))
+        removal
+            .await
+            .map_err(|fault| Error::Backend(format!("could not remove pod '{id}': {fault}")))
     }
 
     async fn clean_up(&self, id: &PodId, access: &Access, must_be_gone: bool) {
@@ -118,9 +122,16 @@ impl KubernetesProvider {
 
 #[async_trait]
 impl Provider for KubernetesProvider {
-    async fn create(&self, access: &Access, cancel: &CancellationToken) -> Result<Arc<dyn Sandbox>> {
+    async fn create(
+        &self,
+        access: &Access,
+        cancel: &CancellationToken,
+    ) -> Result<Arc<dyn Sandbox>> {
         if let Some(target) = self.settings.attach_to() {
-            return cancel.run_until_cancelled(self.attach(target, access)).await.ok_or(Error::Cancelled)?;
+            return cancel
+                .run_until_cancelled(self.attach(target, access))
+                .await
+                .ok_or(Error::Cancelled)?;
         }
         let id = PodId::parse(&fresh_name(), &self.config.namespace)
             .ok_or_else(|| Error::Config("kubernetes.namespace is not a valid name".into()))?;
@@ -130,7 +141,8 @@ impl Provider for KubernetesProvider {
         let cluster = self.cluster(&access.principal, patience(&access.policy)).await?;
         // Only the wait can be cancelled: a request that was abandoned could land after the clean-up.
         let started = async {
-            let (pods, policies, options) = (cluster.pods(&id), cluster.network_policies(&id), PostParams::default());
+            let (pods, policies, options) =
+                (cluster.pods(&id), cluster.network_policies(&id), PostParams::default());
             if let Some(network_policy) = &network_policy {
                 let created = cluster.call(|| policies.create(&options, network_policy)).await;
                 created.map_err(|fault| fault.provisioning("create the NetworkPolicy of", &id))?;
@@ -157,13 +169,15 @@ impl Provider for KubernetesProvider {
     }
 
     async fn attach(&self, id: &str, access: &Access) -> Result<Arc<dyn Sandbox>> {
-        let id = PodId::parse(id, &self.config.namespace)
-            .ok_or_else(|| Error::Gone(format!("no pod can be called '{}'", crate::text::name(id))))?;
+        let id = PodId::parse(id, &self.config.namespace).ok_or_else(|| {
+            Error::Gone(format!("no pod can be called '{}'", crate::text::name(id)))
+        })?;
         let cluster = self.cluster(&access.principal, patience(&access.policy)).await?;
-        let found = match cluster.find(&id).await.map_err(|fault| fault.provisioning("read", &id))? {
-            Some(pod) => self.wait_until_running(&cluster, &id, pod).await,
-            None => Err(id.gone("no longer exists")),
-        };
+        let found =
+            match cluster.find(&id).await.map_err(|fault| fault.provisioning("read", &id))? {
+                Some(pod) => self.wait_until_running(&cluster, &id, pod).await,
+                None => Err(id.gone("no longer exists")),
+            };
         if matches!(found, Err(Error::Gone(_))) && self.settings.attach_to().is_none() {
             // The host now forgets the id, and with it an ended pod and its NetworkPolicy.
             self.clean_up(&id, access, false).await;
@@ -173,7 +187,9 @@ impl Provider for KubernetesProvider {
 
     async fn destroy(&self, id: &str) -> Result<()> {
         match PodId::parse(id, &self.config.namespace) {
-            Some(id) if self.settings.attach_to().is_none() => self.remove(&id, DESTROY_PATIENCE, false).await,
+            Some(id) if self.settings.attach_to().is_none() => {
+                self.remove(&id, DESTROY_PATIENCE, false).await
+            }
             _ => Ok(()),
         }
     }

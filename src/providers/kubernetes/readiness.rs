@@ -15,8 +15,13 @@ use crate::text;
 
 /// Reasons for waiting that only the operator can end.
 const HOPELESS: [&str; 7] = [
-    "ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName",
-    "CreateContainerConfigError", "CreateContainerError", "RunContainerError",
+    "ErrImagePull",
+    "ImagePullBackOff",
+    "ErrImageNeverPull",
+    "InvalidImageName",
+    "CreateContainerConfigError",
+    "CreateContainerError",
+    "RunContainerError",
 ];
 /// A watch cannot tell a quiet pod from a hung server, so it is renewed after a plain read.
 const WATCH_LENGTH: Duration = Duration::from_secs(3);
@@ -80,8 +85,10 @@ pub(super) fn is_running(id: &PodId, pod: &Pod) -> Result<bool> {
     } else if phase == Some("Running") {
         return Ok(true);
     }
-    let mut waits = statuses(pod).filter_map(|container| container.state.as_ref()?.waiting.as_ref());
-    match waits.find(|wait| wait.reason.as_deref().is_some_and(|reason| HOPELESS.contains(&reason))) {
+    let mut waits =
+        statuses(pod).filter_map(|container| container.state.as_ref()?.waiting.as_ref());
+    match waits.find(|wait| wait.reason.as_deref().is_some_and(|reason| HOPELESS.contains(&reason)))
+    {
         Some(wait) => Err(Error::Provision(format!(
             "sandbox pod '{id}' cannot start: {}",
             describe(&wait.reason, &wait.message)
@@ -96,7 +103,9 @@ pub(super) fn had_nothing_to_seed(pod: &Pod) -> bool {
 }
 
 fn statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
-    pod.status.iter().flat_map(|status| status.init_container_statuses.iter().chain(&status.container_statuses).flatten())
+    pod.status.iter().flat_map(|status| {
+        status.init_container_statuses.iter().chain(&status.container_statuses).flatten()
+    })
 }
 
 fn endings(pod: &Pod) -> impl Iterator<Item = &ContainerStateTerminated> {
@@ -110,11 +119,17 @@ fn describe(reason: &Option<String>, message: &Option<String>) -> String {
 fn ending(pod: &Pod) -> String {
     let of_pod = pod.status.as_ref().filter(|status| status.reason.is_some());
     let cause = of_pod.map(|status| describe(&status.reason, &status.message)).or_else(|| {
-        endings(pod).find(|ended| ended.exit_code != 0).map(|ended| describe(&ended.reason, &ended.message))
+        endings(pod)
+            .find(|ended| ended.exit_code != 0)
+            .map(|ended| describe(&ended.reason, &ended.message))
     });
     match cause {
-        Some(cause) if cause.contains("/bin/sh") => format!("{cause} (for an image with no /bin/sh, set shell: false)"),
-        Some(cause) if cause.contains("OOMKilled") => format!("{cause} (it passed policy.memory_mb)"),
+        Some(cause) if cause.contains("/bin/sh") => {
+            format!("{cause} (for an image with no /bin/sh, set shell: false)")
+        }
+        Some(cause) if cause.contains("OOMKilled") => {
+            format!("{cause} (it passed policy.memory_mb)")
+        }
         cause => cause.unwrap_or_else(|| "its first process exited".into()),
     }
 }
@@ -124,5 +139,8 @@ fn obstacle(pod: &Pod) -> String {
     let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
     conditions
         .find(|condition| condition.status == "False" && condition.message.is_some())
-        .map_or_else(|| "it is still pending".into(), |unmet| describe(&unmet.reason, &unmet.message))
+        .map_or_else(
+            || "it is still pending".into(),
+            |unmet| describe(&unmet.reason, &unmet.message),
+        )
 }

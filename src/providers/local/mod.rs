@@ -19,6 +19,7 @@ use self::sweep::Selection;
 use super::{Access, Provider, Sandbox, Task, unknown_language};
 use crate::error::{Error, Result};
 use crate::exec::{Limit, MAX_ARGUMENT_BYTES, Process, Program};
+use crate::policy::paths::WorkspacePath;
 use crate::profile::Settings;
 use crate::text;
 
@@ -115,8 +116,8 @@ impl Sandbox for LocalSandbox {
         "LocalSubprocessSandbox"
     }
 
-    fn workspace(&self) -> &str {
-        &self.id
+    fn locate(&self, path: &str) -> Result<WorkspacePath> {
+        WorkspacePath::new(path, &self.id)
     }
 
     fn process(self: Arc<Self>, task: Task, _: &Limit) -> Result<Box<dyn Process>> {

@@ -1,0 +1,178 @@
+"""E2B and Daytona: installs, files, timeouts, egress and lifetimes."""
+
+import asyncio
+
+import pytest
+from agentkernel.sandbox.errors import SandboxConfigError, SandboxError, SandboxGoneError, SandboxPolicyError, SandboxProvisionError, SandboxTimeoutError
+from agentkernel.sandbox.factory import SandboxProviderFactory
+from lab.backends import running
+from lab.packages import installers
+
+DOMAIN, NETWORK = "mirror.example.com", "192.0.2.0/24"
+CLOSED = {"allow_internet_access": False}
+
+
+def allowing(*entries, **policy):
+    return {"network_egress": "allowlist", "network_allow": list(entries), **policy}
+
+
+async def test_each_spec_arrives_as_one_argument(app, hosted):
+    manager = app.start(hosted.profile({"package_install": {}}, package_installers={"python": ["printf", "[%s]"]}))
+
+    assert (await manager.install_packages(["six>=1.0", "a[b]<2"])).stdout == "[six>=1.0][a[b]<2]"
+
+
+async def test_pip_installs_a_package_that_then_runs(app, hosted, index):
+    pip = [*installers(index)["python"], "--target", hosted.service.directory / "site"]
+    manager = app.start(hosted.profile({"package_install": {}}, package_installers={"python": list(map(str, pip))}))
+
+    assert (await manager.install_packages(["lab-words>=1.0"])).exit_code == 0
+
+    assert (await manager.execute(command=f"PYTHONPATH={pip[-1]} python3 -c 'import lab_words'")).exit_code == 0
+
+
+async def test_files(app, hosted):
+    manager = app.start(hosted.profile(max_file_bytes=1000))
+    await manager.execute(command="head -c 1001 /dev/zero > large")
+
+    for content in (bytes(range(256)), b""):
+        await manager.upload("a/file", content)
+        assert await manager.download("a/file") == content
+    with pytest.raises(FileNotFoundError):
+        await manager.download("missing")
+    with pytest.raises(SandboxPolicyError, match="max_file_bytes"):
+        await manager.download("large")
+
+
+@pytest.mark.parametrize("work", ["code", "command", "install"])
+async def test_the_sdks_timeout_is_the_cause_and_detached_children_are_stopped(app, hosted, sleeper, work):
+    policy = {"timeout": 1.5, "package_install": {}}
+    manager = app.start(hosted.profile(policy, package_installers={"python": ["sh", "-c", f"setsid {sleeper}; :"]}))
+    calls = {
+        "code": lambda: manager.execute(code="while True: pass"),
+        "command": lambda: manager.execute(command=f"setsid {sleeper}; :"),
+        "install": lambda: manager.install_packages(["a"]),
+    }
+
+    with pytest.raises(SandboxTimeoutError, match=r"1\.5s; it was killed") as timeout:
+        await calls[work]()
+
+    assert type(timeout.value.__cause__).__module__.startswith(hosted.type)
+    assert await running(manager, sleeper) == 0
+
+
+async def test_a_sandbox_that_no_longer_exists_is_gone_and_is_replaced(app, hosted):
+    manager = app.start(hosted.profile())
+    await manager.execute(command="true")
+    provider, session = SandboxProviderFactory.get(), manager.list_sessions()[0]
+    sandbox = await provider.attach(session.sandbox_id, principal=await manager._resolve_principal(), policy=manager._policy_from(manager._config.profiles["default"]))
+
+    await provider.destroy(session.sandbox_id)
+
+    with pytest.raises(SandboxGoneError):
+        await sandbox.execute_command("true")
+    assert "recreated" in (await manager.execute(command="true")).notice
+
+
+async def test_a_404_from_the_daemon_is_not_the_sandboxs_end(app, hosted):
+    manager = app.start(hosted.profile())
+    hosted.service.faults |= {"Process/Start": 404, "process/execute": 404}
+
+    with pytest.raises(SandboxError) as failure:
+        await manager.execute(command="true")
+
+    assert not isinstance(failure.value, SandboxGoneError)
+
+
+async def test_a_refused_destroy_is_an_error(app, hosted):
+    manager = app.start(hosted.profile())
+    await manager.execute(command="true")
+    hosted.service.faults[" /sandbox"] = 401
+
+    with pytest.raises(SandboxError, match="could not remove"):
+        await SandboxProviderFactory.get().destroy(manager.list_sessions()[0].sandbox_id)
+
+
+async def test_a_cancelled_create_leaves_nothing(app, hosted):
+    manager = app.start(hosted.profile())
+    hosted.service.faults |= {"POST /v2/sandboxes": "hang", "POST /sandbox": "hang"}
+    call = asyncio.create_task(manager.execute(command="true"))
+    while not hosted.service.requests:
+        await asyncio.sleep(0.02)
+
+    call.cancel()
+    hosted.service.faults.clear()
+    await asyncio.gather(call, return_exceptions=True)
+
+    assert hosted.service.sandboxes == {}
+
+
+async def test_a_missing_key_names_its_variable(app, hosted):
+    with pytest.raises(SandboxConfigError, match="NO_SUCH_KEY"):
+        await app.start(hosted.profile(api_key_env="NO_SUCH_KEY")).execute(command="true")
+
+
+@pytest.mark.parametrize(
+    ("policy", "for_e2b", "for_daytona"),
+    [
+        ({}, {}, {}),
+        ({"network_egress": "deny", "network_allow": [DOMAIN]}, CLOSED, {"networkBlockAll": True}),
+        (allowing(), CLOSED, {"networkBlockAll": True}),
+        (allowing(DOMAIN), [DOMAIN], {"domainAllowList": DOMAIN}),
+        (allowing(NETWORK, "192.0.2.1"), [NETWORK, "192.0.2.1/32"], {"networkAllowList": f"{NETWORK},192.0.2.1/32"}),
+        (allowing(DOMAIN, NETWORK), [NETWORK, DOMAIN], {"networkAllowList": NETWORK, "domainAllowList": DOMAIN}),
+        (allowing("2001:db8::/32", strict=False), ["2001:db8::/32"], {"networkBlockAll": True}),
+    ],
+)
+async def test_egress_policy_reaches_the_service(app, hosted, policy, for_e2b, for_daytona):
+    await app.start(hosted.profile(policy)).execute(command="true")
+
+    (sandbox,) = hosted.service.sandboxes.values()
+    sent = {key: value for key, value in sandbox.items() if key.startswith(("network", "domain", "allow_"))}
+    if isinstance(for_e2b, list):
+        for_e2b = {"network": {"allowOut": for_e2b, "denyOut": ["0.0.0.0/0"]}}
+    assert sent == (for_e2b if hosted.type == "e2b" else for_daytona)
+
+
+@pytest.mark.parametrize("entries", [["2001:db8::/32"], [f"192.0.2.{n}" for n in range(11)], [f"{DOMAIN},*"]])
+async def test_an_allowlist_that_daytona_cannot_take_fails_closed(app, daytona, entries):
+    with pytest.raises(SandboxPolicyError):
+        await app.start(daytona.profile(allowing(*entries))).execute(command="true")
+
+
+async def test_daytona_gets_whole_units_rounded_up_and_a_stopped_sandbox_is_started(app, daytona):
+    profile = daytona.profile({"timeout": 4.2, "cpu": 1.5, "memory_mb": 1500}, env_vars={"A": "b"})
+    manager = app.start(profile | {"idle_timeout": 61})
+    await manager.execute(command="true")
+    (sandbox,) = daytona.service.sandboxes.values()
+
+    sandbox["state"] = "stopped"
+
+    assert (await manager.execute(command="true")).notice is None
+    assert [sandbox[key] for key in ("cpu", "memory", "autoStopInterval", "autoDeleteInterval", "env")] == [2, 2, 2, 2, {"A": "b"}]
+    assert "python:3.12-slim" in sandbox["buildInfo"]["dockerfileContent"]
+    assert {job["timeout"] for job in daytona.service.sent("process/execute")} == {5}
+
+
+async def test_a_daytona_sandbox_that_fails_to_start_is_removed(app, daytona):
+    daytona.service.state_of_new = "error"
+
+    with pytest.raises(SandboxProvisionError):
+        await app.start(daytona.profile()).execute(command="true")
+
+    assert daytona.service.sandboxes == {}
+
+
+async def test_e2b_lives_through_a_call_and_then_for_its_idle_time(app, e2b):
+    await app.start(e2b.profile({"timeout": 100}) | {"idle_timeout": 60}).execute(command="true")
+
+    assert [body["timeout"] for body in e2b.service.sent("/timeout")] == [115, 60]
+
+
+@pytest.mark.parametrize(("template", "stateful"), [("base", False), ("code-interpreter-v1", True)])
+async def test_e2b_keeps_variables_only_with_a_kernel(app, e2b, template, stateful):
+    manager = app.start(e2b.profile(template=template))
+
+    assert (await manager.execute(code="kept = 1")).exit_code == 0
+
+    assert ((await manager.execute(code="kept")).exit_code == 0) == stateful == SandboxProviderFactory.get().capabilities.stateful

@@ -1,0 +1,1 @@
+"""Thin adapters over the vendors' SDKs. They carry requests and decide nothing."""

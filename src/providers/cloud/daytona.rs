@@ -1,0 +1,225 @@
+//! `daytona`: a container in Daytona's cloud for each sandbox.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
+
+use super::remote::{CodeMode, RemoteSandbox, Service, allowed_domains};
+use super::sdk::{Adapter, Failure, Reply, Request, Sdk};
+use super::whole_seconds;
+use crate::error::{Error, Result};
+use crate::policy::{Egress, INSTALL, Policy};
+use crate::providers::container::fresh_name;
+use crate::providers::{Access, Provider, Sandbox};
+use crate::text;
+
+/// Resources can only be set on a sandbox that is built from an image.
+const DEFAULT_IMAGE: &str = "python:3.12-slim";
+const MAX_NETWORKS: usize = 10;
+/// This includes building an image, or restoring an archived sandbox.
+const START_PATIENCE: Duration = Duration::from_secs(600);
+/// How long a cancelled create may take to reach the service, so that it can be removed.
+const LANDING_PATIENCE: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The `daytona` block, less the shared keys.
+#[derive(Debug, Clone, Deserialize)]
+pub struct Config {
+    api_key_env: String,
+    image: Option<String>,
+    snapshot: Option<String>,
+    env_vars: BTreeMap<String, String>,
+    idle_timeout: f64,
+}
+
+/// The Daytona provider.
+pub struct DaytonaProvider {
+    config: Config,
+    sdk: Sdk,
+}
+
+impl DaytonaProvider {
+    /// A provider over `adapter`.
+    pub fn new(config: Config, adapter: Arc<dyn Adapter>) -> Self {
+        Self { config, sdk: Sdk::new(adapter) }
+    }
+
+    fn sdk(&self) -> Result<Sdk> {
+        self.sdk.with_key("daytona", &self.config.api_key_env)
+    }
+
+    fn parameters(&self, name: &str, policy: &Policy) -> Result<Value> {
+        let config = &self.config;
+        let given = |key: &Option<String>| key.clone().filter(|value| !value.is_empty());
+        let resources = (policy.cpu.is_some() || policy.memory_mb.is_some()).then(|| {
+            let at_least_one = |amount: f64| amount.ceil().max(1.0) as u32;
+            let gibibytes = policy.memory_mb.map(|mebibytes| mebibytes as f64 / 1024.0);
+            json!({"cpu": policy.cpu.map(at_least_one), "memory": gibibytes.map(at_least_one)})
+        });
+        if resources.is_some() && given(&config.snapshot).is_some() {
+            return Err(Error::Config(
+                "daytona cannot limit the cpu or memory of a snapshot; use daytona.image, or drop the limits".into(),
+            ));
+        }
+        // A call in progress is no activity to Daytona, so the interval must outlast one.
+        let longest_call =
+            policy.effective_timeout(INSTALL).max(policy.effective_timeout("execute_code"));
+        let minutes = whole_seconds(config.idle_timeout.max(longest_call)).div_ceil(60);
+        let (networks, domains) = allowlists(policy)?;
+        let joined = |entries: &[String]| Some(entries.join(",")).filter(|list| !list.is_empty());
+        Ok(json!({
+            "name": name,
+            "language": "python",
+            "image": given(&config.image).or(resources.is_some().then(|| DEFAULT_IMAGE.into())),
+            "snapshot": given(&config.snapshot),
+            "resources": resources,
+            "env_vars": config.env_vars,
+            "auto_stop_interval": minutes,
+            // By then the host would discard it on its next use, and otherwise it stays for ever.
+            "auto_delete_interval": minutes,
+            // An empty allowlist would apply no rule at all.
+            "network_block_all": (policy.network_egress != Egress::Allow && networks.is_empty() && domains.is_empty()).then_some(true),
+            "network_allow_list": joined(&networks),
+            "domain_allow_list": joined(&domains),
+        }))
+    }
+}
+
+fn allowlists(policy: &Policy) -> Result<(Vec<String>, Vec<String>)> {
+    let networks = policy.allowlist().networks;
+    let possible: Vec<_> = networks
+        .iter()
+        .filter(|network| network.addr().is_ipv4())
+        .take(MAX_NETWORKS)
+        .map(ToString::to_string)
+        .collect();
+    if possible.len() < networks.len() {
+        policy.cannot_enforce(
+            "daytona allows at most 10 networks, all IPv4",
+            "shorten network_allow",
+        )?;
+    }
+    Ok((possible, allowed_domains(policy)?))
+}
+
+/// The sandbox, or `None` if Daytona says that it no longer exists.
+async fn find(sdk: &Sdk, id: &str) -> Result<Option<Reply>, Failure> {
+    match sdk.call(Request::new("get", json!({"sandbox_id": id}))).await {
+        Ok(reply) => {
+            Ok(Some(reply)
+                .filter(|reply| !matches!(reply.text("/state"), "destroyed" | "destroying")))
+        }
+        Err(failure) if failure.is("DaytonaNotFoundError") => Ok(None),
+        Err(failure) => Err(failure),
+    }
+}
+
+async fn remove(sdk: &Sdk, id: &str) -> Result<(), Failure> {
+    let Some(sandbox) = find(sdk, id).await?.and_then(|reply| reply.sandbox) else { return Ok(()) };
+    match sdk.call(Request::new("delete", json!({})).on(&sandbox)).await {
+        Err(failure) if !failure.is("DaytonaNotFoundError") => Err(failure),
+        _ => Ok(()),
+    }
+}
+
+async fn find_started(sdk: &Sdk, id: &str) -> Result<Reply> {
+    loop {
+        let found = find(sdk, id)
+            .await
+            .map_err(|failure| failure.provisioning("reach the Daytona sandbox"))?;
+        let found = found.ok_or_else(|| RemoteSandbox::gone(id))?;
+        match (found.text("/state"), &found.sandbox) {
+            ("started", _) => return Ok(found),
+            ("stopped" | "archived" | "paused", Some(sandbox)) => {
+                let start =
+                    Request::new("start", json!({"timeout": START_PATIENCE.as_secs()})).on(sandbox);
+                let started = sdk.start(start).finish(START_PATIENCE).await;
+                return started
+                    .map(|_| found)
+                    .map_err(|failure| failure.provisioning("start the Daytona sandbox"));
+            }
+            (state @ ("error" | "build_failed"), _) => {
+                return Err(Error::Provision(format!(
+                    "Daytona sandbox '{}' is in state {state}; destroy its sandbox session",
+                    text::name(id)
+                )));
+            }
+            _ => tokio::time::sleep(POLL_INTERVAL).await,
+        }
+    }
+}
+
+#[async_trait]
+impl Provider for DaytonaProvider {
+    async fn create(
+        &self,
+        access: &Access,
+        cancel: &CancellationToken,
+    ) -> Result<Arc<dyn Sandbox>> {
+        // Named here, so that it can be removed even if the answer never comes.
+        let (sdk, name) = (self.sdk()?, fresh_name());
+        let arguments = json!({"parameters": self.parameters(&name, &access.policy)?, "timeout": START_PATIENCE.as_secs()});
+        let mut pending = sdk.start(Request::new("create", arguments));
+        let error = match cancel.run_until_cancelled(pending.finish(START_PATIENCE)).await {
+            Some(Ok(reply)) => return RemoteSandbox::from_reply(reply, sdk, Arc::new(Daytona)),
+            Some(Err(failure)) => failure.provisioning("create a Daytona sandbox"),
+            None => {
+                pending.ends_within(LANDING_PATIENCE).await;
+                Error::Cancelled
+            }
+        };
+        drop(pending);
+        if let Err(failure) = remove(&sdk, &name).await {
+            tracing::warn!(target: "ak.sandbox.provider", "Daytona sandbox {name} may be left until it deletes itself: {failure}");
+        }
+        Err(error)
+    }
+
+    async fn attach(&self, id: &str, _: &Access) -> Result<Arc<dyn Sandbox>> {
+        let sdk = self.sdk()?;
+        let started = tokio::time::timeout(START_PATIENCE, find_started(&sdk, id)).await;
+        let reply = started.map_err(|_| {
+            Error::Provision("the Daytona sandbox did not start within 10 minutes".into())
+        })??;
+        RemoteSandbox::from_reply(reply, sdk, Arc::new(Daytona))
+    }
+
+    async fn destroy(&self, id: &str) -> Result<()> {
+        remove(&self.sdk()?, id)
+            .await
+            .map_err(|failure| failure.during("remove the Daytona sandbox"))
+    }
+}
+
+struct Daytona;
+
+#[async_trait]
+impl Service for Daytona {
+    fn class_name(&self) -> &'static str {
+        "DaytonaSandbox"
+    }
+
+    fn code_mode(&self) -> CodeMode {
+        CodeMode::Request
+    }
+
+    /// The daemon's 408 arrives as a plain error, and `code_run` does not wrap its errors at all.
+    fn is_timeout(&self, failure: &Failure) -> bool {
+        failure.status == Some(408)
+            || failure.is("DaytonaTimeoutError")
+            || failure.is("TimeoutError")
+    }
+
+    fn is_missing_file(&self, failure: &Failure) -> bool {
+        failure.status == Some(404)
+    }
+
+    async fn is_gone(&self, sdk: &Sdk, id: &str) -> bool {
+        matches!(find(sdk, id).await, Ok(None))
+    }
+}

@@ -1,0 +1,144 @@
+//! `e2b`: a micro-VM for each sandbox.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
+
+use super::remote::{CodeMode, RemoteSandbox, Service, allowed_domains};
+use super::sdk::{Adapter, Failure, Request, Sdk};
+use super::whole_seconds;
+use crate::error::Result;
+use crate::policy::{Egress, Policy};
+use crate::providers::{Access, Provider, Sandbox};
+
+/// The host's default template, which has no code server.
+pub const TEMPLATE_WITHOUT_KERNEL: &str = "base";
+/// Just over the SDK's own timeout for a request.
+const CREATE_PATIENCE: Duration = Duration::from_secs(65);
+/// Time for the kill, after a call's limit.
+const LINGER_SECONDS: u32 = 15;
+
+/// The `e2b` block, less the shared keys.
+#[derive(Debug, Clone, Deserialize)]
+pub struct Config {
+    api_key_env: String,
+    template: String,
+    idle_timeout: f64,
+}
+
+/// The E2B provider.
+pub struct E2bProvider {
+    config: Arc<Config>,
+    sdk: Sdk,
+}
+
+impl E2bProvider {
+    /// A provider over `adapter`.
+    pub fn new(config: Config, adapter: Arc<dyn Adapter>) -> Self {
+        Self { config: Arc::new(config), sdk: Sdk::new(adapter) }
+    }
+
+    fn sdk(&self) -> Result<Sdk> {
+        self.sdk.with_key("e2b", &self.config.api_key_env)
+    }
+}
+
+/// `allow_out` alone restricts nothing: it only makes exceptions to `deny_out`.
+fn egress(policy: &Policy) -> Result<Value> {
+    let networks = policy.allowlist().networks.into_iter().map(|network| network.to_string());
+    let allowed: Vec<_> = networks.chain(allowed_domains(policy)?).collect();
+    Ok(match policy.network_egress {
+        Egress::Allow => json!({}),
+        _ if allowed.is_empty() => json!({"allow_internet_access": false}),
+        _ => json!({"network": {"allow_out": allowed, "deny_out": ["0.0.0.0/0"]}}),
+    })
+}
+
+fn is_absent(failure: &Failure) -> bool {
+    failure.is("SandboxNotFoundException")
+}
+
+/// The SDK puts ids into URLs.
+fn is_id(id: &str) -> bool {
+    !id.is_empty() && id.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
+}
+
+#[async_trait]
+impl Provider for E2bProvider {
+    /// A create is waited for even when cancelled, since only its answer has the id to remove.
+    async fn create(&self, access: &Access, _: &CancellationToken) -> Result<Arc<dyn Sandbox>> {
+        let (sdk, config) = (self.sdk()?, &self.config);
+        let arguments = json!({"template": config.template, "timeout": whole_seconds(config.idle_timeout), "egress": egress(&access.policy)?});
+        let created = sdk.start(Request::new("create", arguments)).finish(CREATE_PATIENCE).await;
+        let reply = created.map_err(|failure| failure.provisioning("create an E2B sandbox"))?;
+        RemoteSandbox::from_reply(reply, sdk, self.config.clone())
+    }
+
+    async fn attach(&self, id: &str, _: &Access) -> Result<Arc<dyn Sandbox>> {
+        if !is_id(id) {
+            return Err(RemoteSandbox::gone(id));
+        }
+        // Connecting resumes a paused sandbox.
+        let (sdk, timeout) = (self.sdk()?, whole_seconds(self.config.idle_timeout));
+        match sdk.call(Request::new("connect", json!({"sandbox_id": id, "timeout": timeout}))).await
+        {
+            Ok(reply) => RemoteSandbox::from_reply(reply, sdk, self.config.clone()),
+            Err(failure) if is_absent(&failure) => Err(RemoteSandbox::gone(id)),
+            Err(failure) => Err(failure.provisioning("reach the E2B sandbox")),
+        }
+    }
+
+    async fn destroy(&self, id: &str) -> Result<()> {
+        if !is_id(id) {
+            return Ok(());
+        }
+        match self.sdk()?.call(Request::new("kill", json!({"sandbox_id": id}))).await {
+            Err(failure) if !is_absent(&failure) => Err(failure.during("remove the E2B sandbox")),
+            _ => Ok(()),
+        }
+    }
+}
+
+#[async_trait]
+impl Service for Config {
+    fn class_name(&self) -> &'static str {
+        "E2BSandbox"
+    }
+
+    fn code_mode(&self) -> CodeMode {
+        if self.template == TEMPLATE_WITHOUT_KERNEL { CodeMode::Command } else { CodeMode::Kernel }
+    }
+
+    /// The SDK also raises its timeout for a 502, a dead sandbox and a cut stream.
+    fn is_timeout(&self, failure: &Failure) -> bool {
+        let is_something_else = failure.is("SandboxNotRunningException")
+            || failure.is("SandboxUnreachableException")
+            || ["cancelled by the server", "terminated"]
+                .iter()
+                .any(|hint| failure.message.contains(hint));
+        (failure.is("TimeoutException") && !is_something_else)
+            || failure.status == Some(408)
+            || failure.message.starts_with("408:")
+    }
+
+    fn is_missing_file(&self, failure: &Failure) -> bool {
+        failure.is("FileNotFoundException")
+    }
+
+    async fn is_gone(&self, sdk: &Sdk, id: &str) -> bool {
+        self.keep_alive(sdk, id, 0).await.is_err_and(|failure| is_absent(&failure))
+    }
+
+    /// E2B's `timeout` is a time to live, so it is set again around each call.
+    async fn keep_alive(&self, sdk: &Sdk, id: &str, seconds: u32) -> Result<(), Failure> {
+        let for_call = if seconds == 0 { 0 } else { seconds + LINGER_SECONDS };
+        let timeout = whole_seconds(self.idle_timeout).max(for_call);
+        sdk.call(Request::new("set_timeout", json!({"sandbox_id": id, "timeout": timeout})))
+            .await
+            .map(drop)
+    }
+}
