@@ -1,6 +1,7 @@
 """Fifty users making twenty calls each, over two queue workers and the Docker provider."""
 
 import asyncio
+import logging
 import os
 import tempfile
 import time
@@ -54,4 +55,5 @@ def measure():
             yield "Sandboxes left after the sweep", left, 0, left == 0
         finally:
             fleet.stop()
+            logging.getLogger("nats").setLevel(logging.CRITICAL)  # The host's client outlives the server.
             del os.environ["AK_CONFIG_PATH_OVERRIDE"]

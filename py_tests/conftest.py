@@ -103,14 +103,19 @@ async def kubernetes(cluster, app):
         yield backend
 
 
-CONTAINERS = ["docker", "kubernetes"]
+def backend_fixture(name, *choices):
+    @pytest.fixture(name=name, params=choices)
+    def fixture(request):
+        provider, _, plain = request.param.partition("-")
+        backend = request.getfixturevalue(provider)
+        if plain:
+            backend.block["resident_runner"] = False
+        return backend
+
+    return fixture
 
 
-@pytest.fixture(params=CONTAINERS)
-def containers(request):
-    return request.getfixturevalue(request.param)
-
-
-@pytest.fixture(params=["local", *CONTAINERS])
-def backend(request):
-    return request.getfixturevalue(request.param)
+_resident = backend_fixture("resident", "docker", "kubernetes")
+_containers = backend_fixture("containers", "docker", "kubernetes", "docker-plain", "kubernetes-plain")
+_backend = backend_fixture("backend", "local", "docker", "kubernetes", "docker-plain", "kubernetes-plain")
+_provider = backend_fixture("each_provider", "local", "docker", "kubernetes")

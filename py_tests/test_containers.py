@@ -40,9 +40,9 @@ async def test_pip_and_npm_install_and_their_packages_run(app, containers, image
     assert (await manager.execute(code=long_program, language="node")).stdout == "1.2.0\n"
 
 
-def test_capabilities_belong_to_the_instance(app, containers):
-    rich = containers.profile(package_installers=installers(INSIDE), language_runtimes=RUNTIMES, shell=False)
-    app.load(profiles={"default": containers.profile(), "rich": rich})
+def test_capabilities_belong_to_the_instance(app, resident):
+    rich = resident.profile(package_installers=installers(INSIDE), language_runtimes=RUNTIMES, shell=False)
+    app.load(profiles={"default": resident.profile(), "rich": rich})
 
     plain, rich = (SandboxProviderFactory.get(name).capabilities for name in ("default", "rich"))
 
@@ -78,8 +78,8 @@ async def test_a_non_root_user_owns_its_uploads(app, containers):
     assert (result.stdout, result.stderr) == ("1234\nab\n", "")
 
 
-async def test_what_the_image_has_in_the_workspace_is_there(app, containers):
-    manager = app.start(containers.profile(image="ak-lab/seeded", scope="per_call"))
+async def test_what_the_image_has_in_the_workspace_is_there(app, resident):
+    manager = app.start(resident.profile(image="ak-lab/seeded", scope="per_call"))
 
     assert [await manager.download("file") for _ in range(2)] == [b"shipped\n"] * 2
 
@@ -151,8 +151,8 @@ async def test_without_a_shell_code_and_files_work_and_timeouts_kill(app, contai
             await manager.download(path)
 
 
-async def test_an_image_with_no_shell_fails_and_names_the_key(app, containers):
-    manager = app.start(containers.profile(image="ak-lab/noshell"))
+async def test_an_image_with_no_shell_fails_and_names_the_key(app, resident):
+    manager = app.start(resident.profile(image="ak-lab/noshell"))
 
     with pytest.raises(SandboxProvisionError, match="shell: false"):
         await manager.execute(code="1")
@@ -188,27 +188,27 @@ async def test_a_sandbox_removed_between_calls_is_replaced(app, containers):
     assert "recreated" in (await manager.execute(command="true")).notice
 
 
-async def test_a_missing_image_is_named(app, containers):
-    manager = app.start(containers.profile(image="127.0.0.1:1/no-such-image"))
+async def test_a_missing_image_is_named(app, resident):
+    manager = app.start(resident.profile(image="127.0.0.1:1/no-such-image"))
 
     with pytest.raises(SandboxProvisionError, match="no-such-image"):
         await manager.execute(command="true")
 
 
 @pytest.mark.parametrize("delay", [0.005, 0.05, 0.2])
-async def test_a_cancelled_create_leaves_nothing(app, containers, delay):
-    app.load(containers.profile())
-    provider, before = SandboxProviderFactory.get(), containers.sandboxes()
+async def test_a_cancelled_create_leaves_nothing(app, resident, delay):
+    app.load(resident.profile())
+    provider, before = SandboxProviderFactory.get(), resident.sandboxes()
 
     with contextlib.suppress(TimeoutError):
         await provider.destroy((await asyncio.wait_for(provider.create(**ACCESS), delay)).id)
 
-    assert containers.sandboxes() == before
+    assert resident.sandboxes() == before
 
 
 @pytest.mark.parametrize("sandbox_id", ["../version", "x/../../y?z", "", "a b\n"])
-async def test_an_id_is_never_more_than_an_id(app, containers, sandbox_id):
-    app.load(containers.profile())
+async def test_an_id_is_never_more_than_an_id(app, resident, sandbox_id):
+    app.load(resident.profile())
     provider = SandboxProviderFactory.get()
 
     await provider.destroy(sandbox_id)
@@ -243,12 +243,12 @@ async def test_a_sandbox_made_by_the_stock_provider_is_attached_to(app, containe
         containers.remove(made.id)
 
 
-async def test_an_attach_to_target_is_never_killed_in_or_removed(app, containers, sleeper):
-    app.load(containers.profile())
+async def test_an_attach_to_target_is_never_killed_in_or_removed(app, resident, sleeper):
+    app.load(resident.profile())
     target = await SandboxProviderFactory.get().create(**ACCESS)
     try:
         manager = app.start(
-            containers.profile({"timeout": 1}, attach_to=target.id) | {"environment": "attached"}
+            resident.profile({"timeout": 1}, attach_to=target.id) | {"environment": "attached"}
         )
 
         with pytest.raises(SandboxTimeoutError, match=r"could not be confirmed.*attach_to"):
@@ -257,6 +257,6 @@ async def test_an_attach_to_target_is_never_killed_in_or_removed(app, containers
         assert await running(manager, sleeper) == 1
         assert (await manager.execute(command="echo $AK_EXEC_ID; pwd")).stdout == "\n/workspace\n"
         await manager.destroy_session("default:default")
-        assert target.id in containers.sandboxes()
+        assert target.id in resident.sandboxes()
     finally:
-        containers.remove(target.id)
+        resident.remove(target.id)

@@ -10,13 +10,15 @@ from lab.plugins import OldProvider
 
 class TestOurProviders(SandboxProviderContract):
     @pytest.fixture(params=["built-in type", "dotted path"])
-    async def provider(self, app, backend, request):
+    async def provider(self, app, each_provider, request):
         offline = {"package_installers": {"python": ["pip", "install", "--no-index"]}}
-        profile = backend.profile(**({} if backend.type == "ec2_ssm" else offline))
+        profile = each_provider.profile(**({} if each_provider.type == "ec2_ssm" else offline))
         app.load(profile)
         if request.param == "dotted path":
             name = type(SandboxProviderFactory.get()).__name__
-            app.load(profile | {"type": f"ak_sandbox.providers.{name}", "params": profile[backend.type]})
+            app.load(
+                profile | {"type": f"ak_sandbox.providers.{name}", "params": profile[each_provider.type]}
+            )
         provider, made = SandboxProviderFactory.get(), []
         create = provider.create
 

@@ -21,7 +21,9 @@ class Cloud(Backend):
         return self.stand_in or pytest.skip("this test looks inside the stand-in")
 
     def profile(self, policy=None, **keys):
-        return super().profile(policy, **keys) | {"environment": "attached" if self.type == "ec2_ssm" else "managed"}
+        return super().profile(policy, **keys) | {
+            "environment": "attached" if self.type == "ec2_ssm" else "managed"
+        }
 
 
 def cloud_fixture(name, stand_in_class, block, live_block=dict):
@@ -43,7 +45,9 @@ def cloud_fixture(name, stand_in_class, block, live_block=dict):
 
 _e2b = cloud_fixture("e2b", E2B, {"template": "code-interpreter-v1"})
 _daytona = cloud_fixture("daytona", Daytona, {})
-_ssm = cloud_fixture("ec2_ssm", Ssm, {"attach_to": INSTANCE}, lambda: {"attach_to": os.environ["AK_TEST_INSTANCE"]})
+_ssm = cloud_fixture(
+    "ec2_ssm", Ssm, {"attach_to": INSTANCE}, lambda: {"attach_to": os.environ["AK_TEST_INSTANCE"]}
+)
 
 
 @pytest.fixture(params=["e2b", "daytona"])
@@ -57,5 +61,5 @@ def cloud(request):
 
 
 @pytest.fixture
-def backend(cloud):
+def each_provider(cloud):
     return cloud

@@ -23,7 +23,9 @@ class TestContract(test_contract.TestOurProviders):
 async def test_code_and_commands_run_and_failures_are_results(app, cloud):
     manager = app.start(cloud.profile())
 
-    printed, crashed = [await manager.execute(code=code) for code in ("print('€ \\'{{a}}\\'')", "def f(): 1 / 0\nf()")]
+    printed, crashed = [
+        await manager.execute(code=code) for code in ("print('€ \\'{{a}}\\'')", "def f(): 1 / 0\nf()")
+    ]
     failed = await manager.execute(command="echo oops >&2; exit 3")
 
     assert (printed.stdout, printed.exit_code) == ("€ '{{a}}'\n", 0)
@@ -45,7 +47,9 @@ async def test_a_command_is_stopped_at_its_limit_and_when_cancelled(app, cloud, 
 
 @pytest.mark.parametrize("fault", [401, 408, 429, 500, "drop"])
 @pytest.mark.parametrize("requests", [LOOKUPS, RUNS], ids=["lookup", "run"])
-async def test_a_failing_service_never_replaces_a_sandbox_or_shows_the_key(app, cloud, caplog, fault, requests):
+async def test_a_failing_service_never_replaces_a_sandbox_or_shows_the_key(
+    app, cloud, caplog, fault, requests
+):
     manager = app.start(cloud.profile())
     await manager.execute(command="echo kept > file")
     cloud.service.faults[requests[cloud.type]] = fault
@@ -78,7 +82,11 @@ async def test_a_slow_service_takes_none_of_the_applications_threads(app, cloud)
 
 
 def test_a_missing_sdk_names_the_extra(app, cloud, monkeypatch):
-    adapter, sdk, extra = {"e2b": ("e2b",) * 3, "daytona": ("daytona",) * 3, "ec2_ssm": ("ssm", "boto3", "aws")}[cloud.type]
+    adapter, sdk, extra = {
+        "e2b": ("e2b",) * 3,
+        "daytona": ("daytona",) * 3,
+        "ec2_ssm": ("ssm", "boto3", "aws"),
+    }[cloud.type]
     monkeypatch.delitem(sys.modules, f"ak_sandbox.providers.adapters.{adapter}", raising=False)
     monkeypatch.setitem(sys.modules, sdk, None)
     app.load(cloud.profile())

@@ -3,7 +3,14 @@
 import asyncio
 
 import pytest
-from agentkernel.sandbox.errors import SandboxConfigError, SandboxError, SandboxGoneError, SandboxPolicyError, SandboxProvisionError, SandboxTimeoutError
+from agentkernel.sandbox.errors import (
+    SandboxConfigError,
+    SandboxError,
+    SandboxGoneError,
+    SandboxPolicyError,
+    SandboxProvisionError,
+    SandboxTimeoutError,
+)
 from agentkernel.sandbox.factory import SandboxProviderFactory
 from lab.backends import running
 from lab.packages import installers
@@ -17,18 +24,24 @@ def allowing(*entries, **policy):
 
 
 async def test_each_spec_arrives_as_one_argument(app, hosted):
-    manager = app.start(hosted.profile({"package_install": {}}, package_installers={"python": ["printf", "[%s]"]}))
+    manager = app.start(
+        hosted.profile({"package_install": {}}, package_installers={"python": ["printf", "[%s]"]})
+    )
 
     assert (await manager.install_packages(["six>=1.0", "a[b]<2"])).stdout == "[six>=1.0][a[b]<2]"
 
 
 async def test_pip_installs_a_package_that_then_runs(app, hosted, index):
     pip = [*installers(index)["python"], "--target", hosted.service.directory / "site"]
-    manager = app.start(hosted.profile({"package_install": {}}, package_installers={"python": list(map(str, pip))}))
+    manager = app.start(
+        hosted.profile({"package_install": {}}, package_installers={"python": list(map(str, pip))})
+    )
 
     assert (await manager.install_packages(["lab-words>=1.0"])).exit_code == 0
 
-    assert (await manager.execute(command=f"PYTHONPATH={pip[-1]} python3 -c 'import lab_words'")).exit_code == 0
+    assert (
+        await manager.execute(command=f"PYTHONPATH={pip[-1]} python3 -c 'import lab_words'")
+    ).exit_code == 0
 
 
 async def test_files(app, hosted):
@@ -47,7 +60,9 @@ async def test_files(app, hosted):
 @pytest.mark.parametrize("work", ["code", "command", "install"])
 async def test_the_sdks_timeout_is_the_cause_and_detached_children_are_stopped(app, hosted, sleeper, work):
     policy = {"timeout": 1.5, "package_install": {}}
-    manager = app.start(hosted.profile(policy, package_installers={"python": ["sh", "-c", f"setsid {sleeper}; :"]}))
+    manager = app.start(
+        hosted.profile(policy, package_installers={"python": ["sh", "-c", f"setsid {sleeper}; :"]})
+    )
     calls = {
         "code": lambda: manager.execute(code="while True: pass"),
         "command": lambda: manager.execute(command=f"setsid {sleeper}; :"),
@@ -65,7 +80,11 @@ async def test_a_sandbox_that_no_longer_exists_is_gone_and_is_replaced(app, host
     manager = app.start(hosted.profile())
     await manager.execute(command="true")
     provider, session = SandboxProviderFactory.get(), manager.list_sessions()[0]
-    sandbox = await provider.attach(session.sandbox_id, principal=await manager._resolve_principal(), policy=manager._policy_from(manager._config.profiles["default"]))
+    sandbox = await provider.attach(
+        session.sandbox_id,
+        principal=await manager._resolve_principal(),
+        policy=manager._policy_from(manager._config.profiles["default"]),
+    )
 
     await provider.destroy(session.sandbox_id)
 
@@ -119,8 +138,16 @@ async def test_a_missing_key_names_its_variable(app, hosted):
         ({"network_egress": "deny", "network_allow": [DOMAIN]}, CLOSED, {"networkBlockAll": True}),
         (allowing(), CLOSED, {"networkBlockAll": True}),
         (allowing(DOMAIN), [DOMAIN], {"domainAllowList": DOMAIN}),
-        (allowing(NETWORK, "192.0.2.1"), [NETWORK, "192.0.2.1/32"], {"networkAllowList": f"{NETWORK},192.0.2.1/32"}),
-        (allowing(DOMAIN, NETWORK), [NETWORK, DOMAIN], {"networkAllowList": NETWORK, "domainAllowList": DOMAIN}),
+        (
+            allowing(NETWORK, "192.0.2.1"),
+            [NETWORK, "192.0.2.1/32"],
+            {"networkAllowList": f"{NETWORK},192.0.2.1/32"},
+        ),
+        (
+            allowing(DOMAIN, NETWORK),
+            [NETWORK, DOMAIN],
+            {"networkAllowList": NETWORK, "domainAllowList": DOMAIN},
+        ),
         (allowing("2001:db8::/32", strict=False), ["2001:db8::/32"], {"networkBlockAll": True}),
     ],
 )
@@ -149,7 +176,13 @@ async def test_daytona_gets_whole_units_rounded_up_and_a_stopped_sandbox_is_star
     sandbox["state"] = "stopped"
 
     assert (await manager.execute(command="true")).notice is None
-    assert [sandbox[key] for key in ("cpu", "memory", "autoStopInterval", "autoDeleteInterval", "env")] == [2, 2, 2, 2, {"A": "b"}]
+    assert [sandbox[key] for key in ("cpu", "memory", "autoStopInterval", "autoDeleteInterval", "env")] == [
+        2,
+        2,
+        2,
+        2,
+        {"A": "b"},
+    ]
     assert "python:3.12-slim" in sandbox["buildInfo"]["dockerfileContent"]
     assert {job["timeout"] for job in daytona.service.sent("process/execute")} == {5}
 
@@ -175,4 +208,8 @@ async def test_e2b_keeps_variables_only_with_a_kernel(app, e2b, template, statef
 
     assert (await manager.execute(code="kept = 1")).exit_code == 0
 
-    assert ((await manager.execute(code="kept")).exit_code == 0) == stateful == SandboxProviderFactory.get().capabilities.stateful
+    assert (
+        ((await manager.execute(code="kept")).exit_code == 0)
+        == stateful
+        == SandboxProviderFactory.get().capabilities.stateful
+    )

@@ -8,7 +8,10 @@ from pydantic import ValidationError
 
 
 def as_user(**credentials):
-    return {"principal": SandboxPrincipal(mode="user", subject="ann b", credentials=credentials), "policy": SandboxPolicy()}
+    return {
+        "principal": SandboxPrincipal(mode="user", subject="ann b", credentials=credentials),
+        "policy": SandboxPolicy(),
+    }
 
 
 async def test_a_user_acts_in_their_role_and_as_their_account(app, ec2_ssm):

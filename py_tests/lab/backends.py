@@ -23,7 +23,7 @@ class Backend:
     @property
     def outlives_calls(self):
         """Whether a background process may keep a call's output open."""
-        return self.type == "local_subprocess"
+        return self.block.get("resident_runner", True)
 
 
 def docker_cli(*arguments, check=True, **options):

@@ -11,6 +11,7 @@ from ak_sandbox.errors import SandboxConfigError
 from ak_sandbox.model import Name, PackageInstallPolicy
 
 MEBIBYTE = 1024 * 1024
+DAY = 24 * 3600
 
 
 def _decode_json(value: Any) -> Any:
@@ -103,6 +104,9 @@ class ContainerKeys(InstallerKeys):
         default_factory=lambda: {"python": ["python", "-c"]}
     )
     shell: bool = True
+    resident_runner: bool = True
+    runner_idle_timeout: float = Field(default=60, gt=0, le=DAY)
+    runner_max_age: float = Field(default=300, gt=0, le=DAY)
 
 
 class KubernetesKeys(ContainerKeys):

@@ -1,5 +1,6 @@
 //! Supervision that every provider shares: deadlines, cancellation, kills and output caps.
 
+pub mod frame;
 pub mod killer;
 mod limit;
 mod marker;

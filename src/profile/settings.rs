@@ -19,6 +19,12 @@ pub struct Settings {
     pub language_runtimes: IndexMap<String, Vec<String>>,
     /// Whether a container's image has /bin/sh.
     pub shell: bool,
+    /// Whether a container's calls go through a runner that stays in it.
+    pub resident_runner: bool,
+    /// The seconds after which an unused runner's channel is closed.
+    pub runner_idle_timeout: f64,
+    /// The seconds after which a runner's channel takes no more calls.
+    pub runner_max_age: f64,
     attach_to: Option<String>,
     /// Whether a pod gets its service account's token. `None` leaves it to the account.
     pub automount_service_account_token: Option<bool>,

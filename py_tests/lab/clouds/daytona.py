@@ -33,7 +33,9 @@ class Daytona(StandIn):
         request.json(200, FIELDS | SIZES | known | {"toolboxProxyUrl": f"{self.url}/toolbox"})
 
     def manage(self, request, method, name):
-        sandbox = next((found for found in self.sandboxes.values() if name in (found["id"], found["name"])), None)
+        sandbox = next(
+            (found for found in self.sandboxes.values() if name in (found["id"], found["name"])), None
+        )
         if sandbox is None:
             return self.refuse(request, 404)
         if method == "DELETE":
@@ -56,9 +58,13 @@ class Daytona(StandIn):
         elif action == "files/bulk-download":
             head = b'--cut\r\nContent-Disposition: form-data; name="file"; filename="file"\r\n\r\n'
             content = (home / json.loads(request.body)["paths"][0]).read_bytes()
-            request.reply(200, head + content + b"\r\n--cut--\r\n", Content_Type="multipart/form-data; boundary=cut")
+            request.reply(
+                200, head + content + b"\r\n--cut--\r\n", Content_Type="multipart/form-data; boundary=cut"
+            )
         elif (path := home / request.query["path"]).exists():
-            texts = dict.fromkeys(["group", "modTime", "mode", "modifiedAt", "name", "owner", "permissions"], "")
+            texts = dict.fromkeys(
+                ["group", "modTime", "mode", "modifiedAt", "name", "owner", "permissions"], ""
+            )
             request.json(200, texts | {"isDir": path.is_dir(), "size": path.stat().st_size})
         else:
             self.refuse(request, 404)

@@ -30,14 +30,25 @@ for line in sys.stdin:
 
 class E2B(StandIn):
     def environment(self):
-        return {"E2B_API_KEY": KEY, "E2B_API_URL": self.url, "E2B_SANDBOX_URL": self.url, "E2B_HTTP_VERSION": "1.1"}
+        return {
+            "E2B_API_KEY": KEY,
+            "E2B_API_URL": self.url,
+            "E2B_SANDBOX_URL": self.url,
+            "E2B_HTTP_VERSION": "1.1",
+        }
 
     def routes(self):
         return [
             ("POST /v2/sandboxes", self.create),
             (r"POST /v2/sandboxes/([\w-]+)/connect", self.connect),
-            (r"POST /sandboxes/([\w-]+)/timeout", lambda request, found: self.acknowledge(request, self.sandboxes.get(found))),
-            (r"DELETE /sandboxes/([\w-]+)", lambda request, found: self.acknowledge(request, self.sandboxes.pop(found, None))),
+            (
+                r"POST /sandboxes/([\w-]+)/timeout",
+                lambda request, found: self.acknowledge(request, self.sandboxes.get(found)),
+            ),
+            (
+                r"DELETE /sandboxes/([\w-]+)",
+                lambda request, found: self.acknowledge(request, self.sandboxes.pop(found, None)),
+            ),
             ("(?:GET|POST) (/.*)", self.inside),
         ]
 
@@ -47,7 +58,9 @@ class E2B(StandIn):
     def connect(self, request, sandbox_id, status=200):
         if sandbox_id not in self.sandboxes:
             return self.refuse(request, 404)
-        request.json(status, {"templateID": "t", "sandboxID": sandbox_id, "clientID": "c", "envdVersion": "0.5.0"})
+        request.json(
+            status, {"templateID": "t", "sandboxID": sandbox_id, "clientID": "c", "envdVersion": "0.5.0"}
+        )
 
     def acknowledge(self, request, sandbox):
         request.reply(204) if sandbox else self.refuse(request, 404)
@@ -100,7 +113,9 @@ class E2B(StandIn):
 
     def execute(self, request, sandbox):
         if "kernel" not in sandbox:
-            sandbox["kernel"] = self.spawn([sys.executable, "-c", KERNEL], sandbox["id"], stdin=subprocess.PIPE)
+            sandbox["kernel"] = self.spawn(
+                [sys.executable, "-c", KERNEL], sandbox["id"], stdin=subprocess.PIPE
+            )
         kernel, write = sandbox["kernel"], request.stream("application/x-ndjson")
         kernel.stdin.write(json.dumps(json.loads(request.body)["code"]).encode() + b"\n")
         kernel.stdin.flush()

@@ -33,7 +33,10 @@ class Ssm(StandIn):
         }
 
     def routes(self):
-        return [(r"POST /AmazonSSM\.(\w+)", self.act), ("POST /", lambda request: request.reply(200, ASSUMED.encode()))]
+        return [
+            (r"POST /AmazonSSM\.(\w+)", self.act),
+            ("POST /", lambda request: request.reply(200, ASSUMED.encode())),
+        ]
 
     def refuse(self, request, status):
         request.json(status, {"__type": ERRORS.get(status, "Refused"), "message": "refused"})
@@ -49,11 +52,20 @@ class Ssm(StandIn):
     def SendCommand(self, body):
         (script,) = body["Parameters"]["commands"]
         process = self.spawn(["sh", "-c", script.replace("{{ssm:secret}}", "hunter2")], INSTANCE)
-        invocation = self.invocations[command_id := str(uuid.uuid4())] = {"Status": "InProgress", "pid": process.pid}
+        invocation = self.invocations[command_id := str(uuid.uuid4())] = {
+            "Status": "InProgress",
+            "pid": process.pid,
+        }
 
         def follow():
             stdout, stderr = (stream.decode(errors="replace") for stream in process.communicate())
-            ending = "Cancelled" if invocation["Status"] == "Cancelling" else "Failed" if process.returncode else "Success"
+            ending = (
+                "Cancelled"
+                if invocation["Status"] == "Cancelling"
+                else "Failed"
+                if process.returncode
+                else "Success"
+            )
             output = {"StandardOutputContent": stdout[:24_000], "StandardErrorContent": stderr[:8_000]}
             invocation.update(output, ResponseCode=process.returncode, Status=ending)
 
@@ -66,5 +78,7 @@ class Ssm(StandIn):
     def CancelCommand(self, body):
         invocation = self.invocations[body["CommandId"]]
         invocation["Status"] = "Cancelling"
-        threading.Thread(target=lambda: (time.sleep(0.5), os.killpg(invocation["pid"], signal.SIGKILL))).start()
+        threading.Thread(
+            target=lambda: (time.sleep(0.5), os.killpg(invocation["pid"], signal.SIGKILL))
+        ).start()
         return {}

@@ -1,11 +1,13 @@
 //! What Docker and Kubernetes share: everything above "start this argv and give me its streams".
 
+mod kill;
 mod plain;
+mod runner;
+mod sandbox;
 mod toolbox;
 mod transfer;
 
 use std::pin::Pin;
-use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -14,16 +16,12 @@ use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 use tokio::io::AsyncWrite;
 
-use self::plain::PlainExec;
+use self::sandbox::ContainerSandbox;
+pub(super) use self::sandbox::Sandboxes;
 pub(super) use self::toolbox::{SEED_MOUNT, SEED_WAS_EMPTY, Toolbox};
-use self::transfer::Transfer;
-use super::{Sandbox, Task, unknown_language};
 use crate::error::{Error, Result};
-use crate::exec::killer::SHELL;
-use crate::exec::{Limit, Marker, Output, Process, Program, Stream};
+use crate::exec::{Marker, Output, Stream};
 use crate::policy::Policy;
-use crate::policy::paths::WorkspacePath;
-use crate::profile::Settings;
 use crate::text;
 
 /// Where every container keeps the agent's files.
@@ -34,8 +32,9 @@ pub(super) const SCRATCH: &str = "/tmp";
 /// The label that every sandbox has, with the value `true`.
 pub const SANDBOX_LABEL: &str = "agentkernel.io/sandbox";
 
-/// How long a container that is going down may take to say so.
-const DEATH_PATIENCE: Duration = Duration::from_secs(3);
+/// Touched at the start of every call. It is in memory, so it works on a read-only root.
+const USED_STAMP: &str = "/dev/shm/.ak-sandbox-used";
+
 pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A name for a new container or pod.
@@ -123,121 +122,5 @@ pub(super) async fn run_helper(
             let said = output.text(Stream::Stderr) + &output.text(Stream::Stdout);
             Err(Error::Backend(text::detail(&format!("exit code {code} {said}"))))
         }
-    }
-}
-
-/// A sandbox in a container.
-pub(super) struct ContainerSandbox {
-    container: Box<dyn Container>,
-    settings: Arc<Settings>,
-    toolbox: Toolbox,
-    memory_mb: Option<i64>,
-}
-
-impl ContainerSandbox {
-    pub fn new(
-        container: impl Container + 'static,
-        settings: &Arc<Settings>,
-        policy: &Policy,
-    ) -> Arc<Self> {
-        Arc::new(Self {
-            container: Box::new(container),
-            settings: Arc::clone(settings),
-            toolbox: Toolbox::for_settings(settings),
-            memory_mb: policy.memory_mb,
-        })
-    }
-
-    /// Whether the container is ours to mark and kill processes in.
-    fn is_owned(&self) -> bool {
-        self.settings.attach_to().is_none()
-    }
-
-    /// Explains a SIGKILL, which is also all that a process shows of its container's removal.
-    async fn explain_exit(&self, code: i32) -> Result<Option<String>> {
-        if code != 137 {
-            return Ok(None);
-        }
-        if run_helper(self.container.as_ref(), self.toolbox.no_op(), false).await.is_err() {
-            self.await_verdict().await?;
-        }
-        Ok(self.memory_mb.map(|limit| {
-            format!(
-                "the process was killed (exit code 137), most likely for passing the sandbox's \
-                 memory limit of {limit} MB (policy.memory_mb); use less memory"
-            )
-        }))
-    }
-
-    /// Replaces a broken stream's error with its cause, if that is the container's end.
-    async fn explain_failure(&self, error: Error) -> Error {
-        match error {
-            Error::Backend(_) => match self.await_verdict().await {
-                Err(gone @ Error::Gone(_)) => gone,
-                _ => error,
-            },
-            _ => error,
-        }
-    }
-
-    /// Waits a little for a container that seems to be going down to be reported so.
-    async fn await_verdict(&self) -> Result<()> {
-        let mut verdict = Ok(());
-        let watch = async {
-            for _ in 0..10 {
-                verdict = self.container.check().await;
-                if matches!(verdict, Err(Error::Gone(_))) {
-                    break;
-                }
-                tokio::time::sleep(POLL_INTERVAL).await;
-            }
-        };
-        let _ = tokio::time::timeout(DEATH_PATIENCE, watch).await;
-        verdict
-    }
-
-    fn start(self: Arc<Self>, program: Program) -> Box<dyn Process> {
-        Box::new(PlainExec::new(self, program))
-    }
-}
-
-impl Sandbox for ContainerSandbox {
-    fn id(&self) -> &str {
-        self.container.id()
-    }
-
-    fn class_name(&self) -> &'static str {
-        self.container.class_name()
-    }
-
-    fn locate(&self, path: &str) -> Result<WorkspacePath> {
-        WorkspacePath::new(path, WORKSPACE)
-    }
-
-    fn process(self: Arc<Self>, task: Task, _: &Limit) -> Result<Box<dyn Process>> {
-        let max_argument = self.container.max_argument_bytes();
-        let program = match task {
-            Task::Code { language, source } => {
-                let runtime = self.settings.language_runtimes.get(&language);
-                let runtime = runtime.ok_or_else(|| unknown_language(self.as_ref(), &language))?;
-                Program::for_source(runtime, &language, &source, max_argument)?
-            }
-            Task::Command(_) if !self.settings.shell => {
-                return Err(Error::capability(self.class_name(), "shell"));
-            }
-            Task::Command(command) => {
-                Program::for_source(&[SHELL.into(), "-c".into()], "sh", &command, max_argument)?
-            }
-            Task::Install { argv, .. } => Program::new(argv),
-            Task::Write { path, content } => {
-                let program = self.toolbox.write(&path, content);
-                return Ok(Box::new(Transfer::new(self.start(program), path, 0)));
-            }
-            Task::Read { path, max_bytes } => {
-                let program = self.toolbox.read(&path, max_bytes);
-                return Ok(Box::new(Transfer::new(self.start(program), path, max_bytes)));
-            }
-        };
-        Ok(self.start(program))
     }
 }

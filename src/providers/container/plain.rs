@@ -1,21 +1,16 @@
 //! One call as one exec.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use tokio::io::AsyncWriteExt;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
-use super::{ContainerSandbox, Exec, POLL_INTERVAL, Streams, run_helper};
+use super::{ContainerSandbox, Streams, kill};
 use crate::error::{Error, Result};
-use crate::exec::{Exit, KILL_TIMEOUT, Kill, Marker, Output, Process, Program};
-
-/// How long after a kill the exec's own stream may take to end.
-const EXIT_PATIENCE: Duration = Duration::from_millis(700);
-/// A new attempt starts only with this much of the bound left, so that the reason can be told.
-const ATTEMPT_ALLOWANCE: Duration = Duration::from_millis(1500);
+use crate::exec::{Exit, Kill, Marker, Output, Process, Program};
 
 pub(super) struct PlainExec {
     sandbox: Arc<ContainerSandbox>,
@@ -31,23 +26,6 @@ impl PlainExec {
         Self { sandbox, program, marker: Marker::fresh(), starting: None, streams: None }
     }
 
-    fn request(&self) -> Exec {
-        let (sandbox, argv) = (&self.sandbox, &self.program.argv);
-        let is_launched = sandbox.is_owned() && sandbox.settings.shell;
-        Exec {
-            argv: if is_launched {
-                sandbox.toolbox.launch(argv, &self.marker)
-            } else {
-                argv.clone()
-            },
-            stdin: !self.program.stdin.is_empty(),
-            marker: sandbox.is_owned().then(|| self.marker.clone()),
-            // The launcher goes there itself, and makes it again if it has been removed.
-            in_workspace: !is_launched,
-            as_root: false,
-        }
-    }
-
     async fn finish_starting(&mut self) -> Result<()> {
         if let Some(starting) = &mut self.starting {
             let started = starting.await;
@@ -58,8 +36,10 @@ impl PlainExec {
     }
 
     async fn run_to_exit(&mut self, output: &mut Output) -> Result<i32> {
-        let (sandbox, request) = (Arc::clone(&self.sandbox), self.request());
-        self.starting = Some(Box::pin(async move { sandbox.container.exec(request).await }));
+        let request =
+            self.sandbox.launch(&self.program.argv, &self.marker, !self.program.stdin.is_empty());
+        let container = Arc::clone(&self.sandbox.container);
+        self.starting = Some(Box::pin(async move { container.exec(request).await }));
         self.finish_starting().await?;
         let Streams { events, stdin } = self.streams.as_mut().ok_or(Error::Cancelled)?;
         let feed = async {
@@ -68,23 +48,20 @@ impl PlainExec {
             let _ = stdin.flush().await;
             std::future::pending().await
         };
-        tokio::select! {
-            code = Streams::copy(events, output) => code,
+        let code = tokio::select! {
+            code = Streams::copy(events, output) => code?,
             never = feed => never,
-        }
+        };
+        self.streams = None;
+        Ok(code)
     }
 }
 
 #[async_trait]
 impl Process for PlainExec {
     async fn run(&mut self, output: &mut Output) -> Result<Exit> {
-        match self.run_to_exit(output).await {
-            Ok(code) => {
-                self.streams = None;
-                Ok(Exit { code, notice: self.sandbox.explain_exit(code).await? })
-            }
-            Err(error) => Err(self.sandbox.explain_failure(error).await),
-        }
+        let ended = self.run_to_exit(output).await;
+        self.sandbox.conclude(ended).await
     }
 
     async fn kill(&mut self) -> Kill {
@@ -94,51 +71,16 @@ impl Process for PlainExec {
         // An engine accepts an exec before its process exists, so a killer that found nothing
         // proves little. The end of the exec's own stream is the proof. It is read meanwhile,
         // since a full pipe would hold that end up.
-        let (ended, has_ended) = tokio::sync::watch::channel(false);
+        let stream_end = CancellationToken::new();
         let drain = async {
             let _ = Streams::copy(&mut streams.events, &mut Output::capped(0)).await;
-            ended.send_replace(true);
+            stream_end.cancel();
             std::future::pending().await
         };
+        let markers = std::slice::from_ref(&self.marker);
         tokio::select! {
-            kill = kill_marked(&self.sandbox, std::slice::from_ref(&self.marker), began, has_ended) => kill,
+            kill = kill::until_confirmed(&self.sandbox, markers, began, Some(&stream_end)) => kill,
             never = drain => never,
         }
-    }
-}
-
-/// Runs the killer until it has succeeded and `has_ended` is true, or the bound is nearly spent.
-pub(super) async fn kill_marked(
-    sandbox: &ContainerSandbox,
-    markers: &[Marker],
-    began: Instant,
-    mut has_ended: tokio::sync::watch::Receiver<bool>,
-) -> Kill {
-    if !sandbox.is_owned() {
-        return Kill::Unconfirmed("processes are never killed in an attach_to target".into());
-    }
-    // Root can kill any user's processes, but only their own user can read their environment.
-    let mut as_root = true;
-    loop {
-        let reason =
-            match run_helper(sandbox.container.as_ref(), sandbox.toolbox.kill(markers), as_root)
-                .await
-            {
-                Err(Error::Gone(_)) => return Kill::Confirmed,
-                Err(error) => format!("the killer failed: {error}"),
-                Ok(()) => {
-                    match tokio::time::timeout(EXIT_PATIENCE, has_ended.wait_for(|ended| *ended))
-                        .await
-                    {
-                        Ok(_) => return Kill::Confirmed,
-                        Err(_) => "a process still holds the call's output".into(),
-                    }
-                }
-            };
-        if began.elapsed() + ATTEMPT_ALLOWANCE > KILL_TIMEOUT {
-            return Kill::Unconfirmed(reason);
-        }
-        as_root = !as_root;
-        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{SCRATCH, WORKSPACE};
+use super::{SCRATCH, USED_STAMP, WORKSPACE};
 use crate::exec::killer::{self, Scope, shell_script};
 use crate::exec::{Marker, Program};
 use crate::policy::paths::WorkspacePath;
@@ -57,16 +57,13 @@ impl Toolbox {
         self.tool("seed", script, &[WORKSPACE, SEED_MOUNT, SEED_WAS_EMPTY])
     }
 
-    /// `argv`, marked, in the workspace and with a writable home. Without a shell, just `argv`.
-    pub fn launch(&self, argv: &[String], marker: &Marker) -> Vec<String> {
+    /// `argv`, marked, in the workspace and with a writable home. This needs the shell.
+    pub fn launch(argv: &[String], marker: &Marker) -> Vec<String> {
         let prelude = format!(
-            "{{ [ -d {WORKSPACE} ] || mkdir -p {WORKSPACE}; }} && cd {WORKSPACE} || exit; \
-             unset OLDPWD; [ -w \"$HOME\" ] || export HOME={SCRATCH}; "
+            "{{ [ -d {WORKSPACE} ] || mkdir -p {WORKSPACE}; }} && cd {WORKSPACE} || exit; unset OLDPWD; \
+             [ -w \"$HOME\" ] || export HOME={SCRATCH}; [ -p {USED_STAMP} ] || true 2>/dev/null >{USED_STAMP}; "
         );
-        match self {
-            Self::Shell => killer::launch(&prelude, argv, marker),
-            Self::Python(_) => argv.to_vec(),
-        }
+        killer::launch(&prelude, argv, marker)
     }
 
     /// Kills what carries `markers`. Without a shell nothing is marked, so it kills every call's.

@@ -20,9 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::container::DockerContainer;
 use self::engine::{Engine, Fault};
-use super::container::{
-    ContainerSandbox, POLL_INTERVAL, Toolbox, fresh_name, patience, run_helper,
-};
+use super::container::{POLL_INTERVAL, Sandboxes, Toolbox, fresh_name, patience, run_helper};
 use super::{Access, Provider, Sandbox};
 use crate::error::{Error, Result};
 use crate::profile::Settings;
@@ -45,14 +43,14 @@ pub struct Config {
 /// The Docker provider.
 pub struct DockerProvider {
     config: Config,
-    settings: Arc<Settings>,
+    sandboxes: Sandboxes,
     client: OnceCell<endpoint::Client>,
 }
 
 impl DockerProvider {
     /// A provider that connects when it is first used.
     pub fn new(config: Config, settings: Arc<Settings>) -> Self {
-        Self { config, settings, client: OnceCell::new() }
+        Self { config, sandboxes: Sandboxes::new(settings), client: OnceCell::new() }
     }
 
     async fn engine(&self, patience: Duration) -> Result<Engine> {
@@ -101,7 +99,8 @@ impl DockerProvider {
             return Ok(container);
         }
         engine.call(engine.api().start_container(id, None)).await.map_err(|fault| {
-            let lacks_shell = self.settings.shell && fault.to_string().contains("/bin/sh");
+            let lacks_shell =
+                self.sandboxes.settings.shell && fault.to_string().contains("/bin/sh");
             fault.provisioning(if lacks_shell {
                 "start the container (for an image with no /bin/sh, set shell: false)"
             } else {
@@ -110,10 +109,12 @@ impl DockerProvider {
         })?;
         // The engine makes the workspace as root.
         let user = found.config.and_then(|config| config.user).unwrap_or_default();
-        if self.settings.attach_to().is_none() && !matches!(user.as_str(), "" | "root" | "0") {
+        if self.sandboxes.settings.attach_to().is_none()
+            && !matches!(user.as_str(), "" | "root" | "0")
+        {
             let is_read_only =
                 found.host_config.and_then(|host| host.readonly_rootfs) == Some(true);
-            let hand_over = Toolbox::for_settings(&self.settings).hand_over(is_read_only);
+            let hand_over = Toolbox::for_settings(&self.sandboxes.settings).hand_over(is_read_only);
             let handed = engine.watch(run_helper(&container, hand_over, true)).await;
             handed.map_err(|fault| fault.provisioning("prepare the workspace"))?.map_err(
                 |error| {
@@ -134,13 +135,13 @@ impl Provider for DockerProvider {
         access: &Access,
         cancel: &CancellationToken,
     ) -> Result<Arc<dyn Sandbox>> {
-        if let Some(target) = self.settings.attach_to() {
+        if let Some(target) = self.sandboxes.settings.attach_to() {
             return cancel
                 .run_until_cancelled(self.attach(target, access))
                 .await
                 .ok_or(Error::Cancelled)?;
         }
-        let body = spec::container(&self.config, &self.settings, &access.policy)?;
+        let body = spec::container(&self.config, &self.sandboxes.settings, &access.policy)?;
         let engine = self.engine(patience(&access.policy)).await?;
         // Named here, so that it can be removed even if the engine's answer never comes.
         let name = fresh_name();
@@ -149,7 +150,7 @@ impl Provider for DockerProvider {
             self.open(&engine, &name).await
         };
         match started.await {
-            Ok(container) => Ok(ContainerSandbox::new(container, &self.settings, &access.policy)),
+            Ok(container) => Ok(self.sandboxes.open(Arc::new(container), "", &access.policy)),
             Err(error) => {
                 match remove(&engine, &name).await {
                     Ok(()) | Err(Fault::Unreachable(_)) => {}
@@ -163,12 +164,16 @@ impl Provider for DockerProvider {
     }
 
     async fn attach(&self, id: &str, access: &Access) -> Result<Arc<dyn Sandbox>> {
+        if let Some(sandbox) = self.sandboxes.resume(id, "", &access.policy).await {
+            return Ok(sandbox);
+        }
         let container = self.open(&self.engine(patience(&access.policy)).await?, id).await?;
-        Ok(ContainerSandbox::new(container, &self.settings, &access.policy))
+        Ok(self.sandboxes.open(Arc::new(container), "", &access.policy))
     }
 
     async fn destroy(&self, id: &str) -> Result<()> {
-        if self.settings.attach_to().is_some() {
+        self.sandboxes.forget(id);
+        if self.sandboxes.settings.attach_to().is_some() {
             return Ok(());
         }
         let removed = remove(&self.engine(DESTROY_PATIENCE).await?, id).await;

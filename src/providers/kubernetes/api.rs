@@ -86,12 +86,13 @@ impl From<kube::Error> for Fault {
 #[derive(Clone)]
 pub(super) struct Cluster {
     client: Client,
+    pub identity: String,
     patience: Duration,
 }
 
 impl Cluster {
-    pub fn new(client: Client, patience: Duration) -> Self {
-        Self { client, patience }
+    pub fn new(client: Client, identity: String, patience: Duration) -> Self {
+        Self { client, identity, patience }
     }
 
     pub fn pods(&self, id: &PodId) -> Api<Pod> {

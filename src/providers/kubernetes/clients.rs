@@ -56,6 +56,11 @@ impl User {
     }
 }
 
+/// Text that is the same for two principals only if they are served by the same client.
+pub(super) fn identity(principal: &Principal) -> Result<String> {
+    Ok(format!("{:?}", User::of(principal)?))
+}
+
 pub(super) struct Clients {
     kubeconfig: Option<PathBuf>,
     by_user: Mutex<HashMap<Option<User>, Client>>,

@@ -22,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 use self::api::{Cluster, Fault, PodId};
 use self::clients::Clients;
 use self::exec::PodContainer;
-use super::container::{ContainerSandbox, POLL_INTERVAL, fresh_name, patience};
+use super::container::{POLL_INTERVAL, Sandboxes, fresh_name, patience};
 use super::{Access, Principal, Provider, Sandbox};
 use crate::error::{Error, Result};
 use crate::profile::Settings;
@@ -53,7 +53,7 @@ pub struct Config {
 /// The Kubernetes provider.
 pub struct KubernetesProvider {
     config: Config,
-    settings: Arc<Settings>,
+    sandboxes: Sandboxes,
     clients: Clients,
     /// When the image was last seen to have nothing to copy into the workspace volume.
     seen_empty: Mutex<Option<Instant>>,
@@ -63,7 +63,7 @@ impl KubernetesProvider {
     /// A provider that connects when it is first used.
     pub fn new(config: Config, settings: Arc<Settings>) -> Self {
         let clients = Clients::new(config.kubeconfig.clone());
-        Self { config, settings, clients, seen_empty: Mutex::default() }
+        Self { config, sandboxes: Sandboxes::new(settings), clients, seen_empty: Mutex::default() }
     }
 
     async fn cluster(&self, principal: &Principal, patience: Duration) -> Result<Cluster> {
@@ -71,11 +71,16 @@ impl KubernetesProvider {
             tokio::time::timeout(patience, self.clients.get(principal)).await.map_err(|_| {
                 Error::Provision("the kubeconfig's credential plugin did not finish in time".into())
             })??;
-        Ok(Cluster::new(client, patience))
+        Ok(Cluster::new(client, clients::identity(principal)?, patience))
     }
 
     fn sandbox(&self, cluster: Cluster, id: PodId, pod: &Pod, access: &Access) -> Arc<dyn Sandbox> {
-        ContainerSandbox::new(PodContainer::new(cluster, id, pod), &self.settings, &access.policy)
+        let identity = cluster.identity.clone();
+        self.sandboxes.open(
+            Arc::new(PodContainer::new(cluster, id, pod)),
+            &identity,
+            &access.policy,
+        )
     }
 
     fn seen_empty(&self) -> std::sync::MutexGuard<'_, Option<Instant>> {
@@ -127,7 +132,7 @@ impl Provider for KubernetesProvider {
         access: &Access,
         cancel: &CancellationToken,
     ) -> Result<Arc<dyn Sandbox>> {
-        if let Some(target) = self.settings.attach_to() {
+        if let Some(target) = self.sandboxes.settings.attach_to() {
             return cancel
                 .run_until_cancelled(self.attach(target, access))
                 .await
@@ -137,7 +142,8 @@ impl Provider for KubernetesProvider {
             .ok_or_else(|| Error::Config("kubernetes.namespace is not a valid name".into()))?;
         let seeds = self.seen_empty().is_none_or(|seen| seen.elapsed() > EMPTY_WORKSPACE_MEMORY);
         let network_policy = manifest::network_policy(&self.config, &id, &access.policy)?;
-        let pod = manifest::pod(&self.config, &self.settings, &id, &access.policy, seeds)?;
+        let pod =
+            manifest::pod(&self.config, &self.sandboxes.settings, &id, &access.policy, seeds)?;
         let cluster = self.cluster(&access.principal, patience(&access.policy)).await?;
         // Only the wait can be cancelled: a request that was abandoned could land after the clean-up.
         let started = async {
@@ -169,6 +175,11 @@ impl Provider for KubernetesProvider {
     }
 
     async fn attach(&self, id: &str, access: &Access) -> Result<Arc<dyn Sandbox>> {
+        if let Some(sandbox) =
+            self.sandboxes.resume(id, &clients::identity(&access.principal)?, &access.policy).await
+        {
+            return Ok(sandbox);
+        }
         let id = PodId::parse(id, &self.config.namespace).ok_or_else(|| {
             Error::Gone(format!("no pod can be called '{}'", crate::text::name(id)))
         })?;
@@ -178,7 +189,7 @@ impl Provider for KubernetesProvider {
                 Some(pod) => self.wait_until_running(&cluster, &id, pod).await,
                 None => Err(id.gone("no longer exists")),
             };
-        if matches!(found, Err(Error::Gone(_))) && self.settings.attach_to().is_none() {
+        if matches!(found, Err(Error::Gone(_))) && self.sandboxes.settings.attach_to().is_none() {
             // The host now forgets the id, and with it an ended pod and its NetworkPolicy.
             self.clean_up(&id, access, false).await;
         }
@@ -186,8 +197,9 @@ impl Provider for KubernetesProvider {
     }
 
     async fn destroy(&self, id: &str) -> Result<()> {
+        self.sandboxes.forget(id);
         match PodId::parse(id, &self.config.namespace) {
-            Some(id) if self.settings.attach_to().is_none() => {
+            Some(id) if self.sandboxes.settings.attach_to().is_none() => {
                 self.remove(&id, DESTROY_PATIENCE, false).await
             }
             _ => Ok(()),

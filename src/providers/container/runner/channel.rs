@@ -1,0 +1,156 @@
+//! One long-lived exec stream, with a runner at its other end.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::error::{Error, Result};
+use crate::exec::frame::{Decoder, Order, Report};
+use crate::exec::{Marker, Stream};
+use crate::providers::container::{
+    ContainerSandbox, Event, SCRATCH, Streams, USED_STAMP, WORKSPACE,
+};
+use crate::text;
+
+const SOURCE: &str = include_str!("runner.py");
+const START_PATIENCE: Duration = Duration::from_secs(20);
+const PING_PATIENCE: Duration = Duration::from_secs(3);
+/// A ping this recent is not repeated: the host attaches just before every call.
+const PING_LIFETIME: Duration = Duration::from_millis(50);
+/// How much longer than we do the runner waits, so that it acts only if we are gone.
+pub(super) const RUNNER_MARGIN_SECONDS: u64 = 10;
+const QUEUED_FRAMES: usize = 4;
+
+/// What a ping showed.
+pub(super) enum Health {
+    Alive,
+    /// The stream has ended, and the runner with it.
+    Closed,
+    /// The runner is stopped or confused, and will not end by itself.
+    Stuck,
+}
+
+pub(super) struct Channel {
+    /// The mark of the runner's own processes.
+    pub marker: Marker,
+    pub opened: Instant,
+    /// Whole frames go through a task of their own, so that no deadline can cut one in two.
+    pub orders: mpsc::Sender<Bytes>,
+    events: BoxStream<'static, Result<Event>>,
+    decoder: Decoder,
+    has_ended: bool,
+    last_pong: Option<Instant>,
+    _writer: AbortOnDropHandle<()>,
+}
+
+impl Channel {
+    /// Starts a runner. `None` means that this container cannot run one.
+    pub async fn open(sandbox: &ContainerSandbox) -> Result<Option<Self>> {
+        let (marker, settings) = (Marker::fresh(), sandbox.settings());
+        // The source comes on stdin, so that `pkill -f` finds nothing to match.
+        let loader = format!(
+            "import os\nb=b''\nwhile len(b)<{0}:b+=os.read(0,{0}-len(b))or os._exit(1)\nexec(b)",
+            SOURCE.len()
+        );
+        let idle_seconds =
+            (settings.runner_idle_timeout.ceil() as u64).saturating_add(RUNNER_MARGIN_SECONDS);
+        let mut argv = settings.isolated_python();
+        argv.extend([
+            loader,
+            idle_seconds.to_string(),
+            WORKSPACE.into(),
+            SCRATCH.into(),
+            USED_STAMP.into(),
+        ]);
+        let Streams { events, mut stdin } =
+            sandbox.container.exec(sandbox.launch(&argv, &marker, true)).await?;
+        let (orders, mut queued) = mpsc::channel::<Bytes>(QUEUED_FRAMES);
+        let writer = tokio::spawn(async move {
+            let mut next = Some(Bytes::from_static(SOURCE.as_bytes()));
+            while let Some(bytes) = next {
+                if stdin.write_all(&bytes).await.is_err() || stdin.flush().await.is_err() {
+                    return;
+                }
+                next = queued.recv().await;
+            }
+        });
+        let mut channel = Self {
+            marker,
+            opened: Instant::now(),
+            orders,
+            events,
+            decoder: Decoder::default(),
+            has_ended: false,
+            last_pong: None,
+            _writer: AbortOnDropHandle::new(writer),
+        };
+        let why_not = match tokio::time::timeout(START_PATIENCE, channel.next()).await {
+            Ok(Ok(Report::Hello)) => return Ok(Some(channel)),
+            Ok(Err(error)) => error.to_string(),
+            _ => "it did not greet".into(),
+        };
+        tracing::info!(
+            target: "ak.sandbox.provider",
+            "Sandbox {} is served by plain exec, since its runner did not start: {why_not}",
+            sandbox.container.id()
+        );
+        Ok(None)
+    }
+
+    /// Queues `order`. If the stream has broken, the next read says so.
+    pub async fn send(orders: &mpsc::Sender<Bytes>, order: Order<'_>) {
+        let _ = orders.send(order.encode()).await;
+    }
+
+    /// The runner's next report. It may be dropped at any await without losing one.
+    pub async fn next(&mut self) -> Result<Report> {
+        let mut complaint = String::new();
+        loop {
+            if let Some(report) = self.decoder.next_report()? {
+                return Ok(report);
+            }
+            match self.events.next().await {
+                Some(Ok(Event::Output(Stream::Stdout, bytes))) => self.decoder.feed(&bytes),
+                Some(Ok(Event::Output(Stream::Stderr, bytes))) => {
+                    complaint = text::detail(&String::from_utf8_lossy(&bytes))
+                }
+                ending => {
+                    self.has_ended = true;
+                    ending.transpose()?;
+                    return Err(Error::Backend(
+                        format!("the sandbox's runner ended {complaint}").trim_end().into(),
+                    ));
+                }
+            }
+        }
+    }
+
+    pub async fn health(&mut self) -> Health {
+        if self.last_pong.is_some_and(|pong| pong.elapsed() < PING_LIFETIME) {
+            return Health::Alive;
+        }
+        let ping = async {
+            Self::send(&self.orders, Order::Ping).await;
+            self.next().await
+        };
+        match tokio::time::timeout(PING_PATIENCE, ping).await {
+            Ok(Ok(Report::Pong)) => {
+                self.last_pong = Some(Instant::now());
+                Health::Alive
+            }
+            _ if self.has_ended => Health::Closed,
+            _ => Health::Stuck,
+        }
+    }
+
+    /// Notes that a command is about to run, after which an earlier ping proves nothing.
+    pub fn forget_health(&mut self) {
+        self.last_pong = None;
+    }
+}

@@ -1,0 +1,66 @@
+//! The decoder of the runner's frames, whose input is the sandbox's to choose.
+#![cfg(test)]
+
+use ak_sandbox::exec::Stream;
+use ak_sandbox::exec::frame::{Decoder, MAX_CHUNK_BYTES, Report};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+fn frame(kind: u8, body: &[u8]) -> Vec<u8> {
+    [&[kind][..], &(body.len() as u32).to_be_bytes(), body].concat()
+}
+
+/// The reports in `bytes` when they arrive `chunk` at a time, and whether they end in an error.
+fn decode(bytes: &[u8], chunk: usize) -> (Vec<Report>, bool) {
+    let (mut decoder, mut reports) = (Decoder::default(), Vec::new());
+    for bytes in bytes.chunks(chunk) {
+        decoder.feed(bytes);
+        loop {
+            match decoder.next_report() {
+                Ok(Some(report)) => reports.push(report),
+                Ok(None) => break,
+                Err(_) => return (reports, true),
+            }
+        }
+    }
+    (reports, false)
+}
+
+fn valid_frame() -> impl Strategy<Value = (Vec<u8>, Report)> {
+    prop_oneof![
+        Just((frame(b'P', b""), Report::Pong)),
+        any::<i32>().prop_map(|code| (frame(b'X', &code.to_be_bytes()), Report::Exit(code))),
+        any::<Vec<u8>>()
+            .prop_map(|body| (frame(b'E', &body), Report::Output(Stream::Stderr, body.into()))),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 2048,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn frames_survive_any_split(frames in prop::collection::vec(valid_frame(), 0..8), chunk in 1usize..40) {
+        let (bytes, reports): (Vec<_>, Vec<_>) = frames.into_iter().unzip();
+        prop_assert_eq!(decode(&bytes.concat(), chunk), (reports, false));
+    }
+
+    #[test]
+    fn any_bytes_decode_the_same_however_they_are_split(
+        frames in prop::collection::vec((b'A'..=b'Z', prop::collection::vec(any::<u8>(), 0..9)), 0..6),
+        noise: Vec<u8>,
+        chunk in 1usize..9,
+    ) {
+        let bytes: Vec<_> = frames.iter().flat_map(|(kind, body)| frame(*kind, body)).chain(noise).collect();
+        prop_assert_eq!(decode(&bytes, chunk), decode(&bytes, usize::MAX));
+    }
+
+    #[test]
+    fn a_long_frame_is_refused_by_its_header(kind: u8, length in MAX_CHUNK_BYTES as u32 + 5..) {
+        prop_assert!(decode(&[&[kind][..], &length.to_be_bytes()].concat(), 5).1);
+    }
+}
