@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import uuid
 from pathlib import Path
 
 from agentkernel.core.base import Session
@@ -26,14 +25,14 @@ class Measures:
         self.users = []
 
     async def command(self, user, command="true"):
-        Session.current_session.set(self.users[user])
-        result = await self.manager.execute(command=command)
+        result = await self.manager.execute(command=command, sandbox_session_id=self.users[user])
         assert result.exit_code == 0, result
         return result.stdout
 
     async def grow(self, count):
         while len(self.users) < count:
-            self.users.append(Session(uuid.uuid4().hex))
+            # Not default sessions, which the stock host would make wait for each other.
+            self.users.append(self.manager.new_session().sandbox_session_id)
             await self.command(-1)
 
     async def no_op(self):
@@ -53,13 +52,13 @@ class Measures:
 
     async def transfer(self, megabytes):
         """Seconds and peak growth, for the upload and for the download."""
-        Session.current_session.set(self.users[0])
+        first = {"sandbox_session_id": self.users[0]}
         content = os.urandom(megabytes * 10**6)
         with PeakGrowth() as up:
-            upload = await timed(self.manager.upload("file", content))
+            upload = await timed(self.manager.upload("file", content, **first))
         with PeakGrowth() as down:
             began = time.perf_counter()
-            copy = await self.manager.download("file")
+            copy = await self.manager.download("file", **first)
             download = time.perf_counter() - began
         assert copy == content
         return upload, up.megabytes, download, down.megabytes
@@ -72,8 +71,7 @@ class Measures:
 
     async def shrink(self, count):
         while len(self.users) > count:
-            Session.current_session.set(self.users.pop())
-            await self.manager.destroy_session("default:default")
+            await self.manager.destroy_session(self.users.pop())
 
 
 async def timed(call):
@@ -102,6 +100,7 @@ def application(profile, *, stock=False):
 
 
 async def serve():
+    Session.current_session.set(Session("bench"))
     measures = Measures()
     try:
         for line in sys.stdin:

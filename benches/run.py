@@ -6,7 +6,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "py_tests"))
 
-BENCHMARKS = ["core", "containers", "fleet"]
+BENCHMARKS = ["core", "containers", "gateway", "fleet"]
 
 for name in sys.argv[1:] or BENCHMARKS:
     if name not in BENCHMARKS:

@@ -54,11 +54,6 @@ def test_keys_load_from_environment_variables(app, local, monkeypatch):
         ({"package_install": {"ecosystems": []}}, {}, "ecosystems"),
         ({"package_install": {"timeout": 0}}, {}, "greater than 0"),
         ({"package_install": {"timeuot": 1}}, {}, "timeuot"),
-        ({"package_install": {"allow": {"python": ["a"]}}}, {}, "allow"),
-        ({"package_install": {"deny": {"python": ["a"]}}}, {}, "deny"),
-        ({"package_install": {"min_release_age": "7d"}}, {}, "min_release_age"),
-        ({"package_install": {"install_scripts": False}}, {}, "install_scripts"),
-        ({}, {"package_registries": {"python": "https://mirror.example.com/"}}, "package_registries"),
         ({}, {"package_installers": {"python": []}}, "package_installers.python"),
         ({}, {"package_installers": {"python": ["pip", ""]}}, "package_installers.python"),
         (

@@ -21,7 +21,8 @@ from lab.app import finished, run_python, unchecked_request
 from lab.backends import INSIDE, docker_cli, serve_index_inside
 from lab.fleet import Fleet, queue_services
 from lab.packages import installers
-from lab.servers import wait_until
+from lab.servers import serve, wait_until
+from lab.upstream import Upstream
 
 INSTALLS = {"package_install": {"ecosystems": ["python", "node"], "timeout": 60}}
 
@@ -72,6 +73,21 @@ async def test_packages_outlive_failures_timeouts_and_their_worker(start, fleet,
     used = await manager.execute(command="python -c 'import lab_words' && node -e 'require(\"lab-pad\")'")
     assert (used.exit_code, used.sandbox_session_id) == (0, "default:default")
     assert fleet.sandboxes() == {manager.list_sessions()[0].sandbox_id}
+
+
+async def test_a_receipt_crosses_the_queue(start, docker, tmp_path):
+    upstream = Upstream()
+    with serve(upstream.handler()) as upstream.url:
+        digest = upstream.add_wheel("lab-app", "1.0")
+        block = {
+            "package_registries": {"python": upstream.registries["python"]},
+            "package_cache_dir": str(tmp_path),
+        }
+        manager = start(docker.profile({"network_egress": "deny", "package_install": {}}, **block))
+
+        task = await finished(manager, await manager.install_packages(["lab-app"], wait=0))
+
+    assert task.result_summary["installed"] == [{"name": "lab-app", "version": "1.0", "hash": digest}]
 
 
 async def test_calls_before_a_task_is_polled_share_its_sandbox_and_destroy_finds_it(start, fleet, docker):
@@ -205,6 +221,8 @@ async def test_a_stock_worker_refuses_every_install_that_it_would_run_differentl
             INSTALLS, package_installers={"python": ["pip", "install"], "node": ["npm", "i"]}
         ),
         "installer": docker.profile(INSTALLS, package_installers={"python": ["uv", "pip", "install"]}),
+        "gateway": docker.profile(INSTALLS, package_registries={"python": "http://127.0.0.1:1/"}),
+        "deny": docker.profile({"package_install": {"deny": {"python": ["other"]}}}),
         "rule": docker.profile(INSTALLS, package_rules={"python": "lab.plugins.OnlyLab"}),
     }
     worker = fleet.start_worker(profiles, stock=True)

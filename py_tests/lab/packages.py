@@ -34,8 +34,9 @@ def tarball(members):
     with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
         for path, content in members.items():
             entry = tarfile.TarInfo(path)
-            entry.size = len(content.encode())
-            archive.addfile(entry, io.BytesIO(content.encode()))
+            content = content.encode() if isinstance(content, str) else content
+            entry.size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
     return buffer.getvalue()
 
 

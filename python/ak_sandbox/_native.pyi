@@ -11,6 +11,7 @@ __all__ = [
     "ProcessKiller",
     "Provider",
     "Sandbox",
+    "check_install",
     "check_permission",
     "check_profile",
     "check_settings",
@@ -25,10 +26,12 @@ __all__ = [
 
 E2B_TEMPLATE_WITHOUT_KERNEL: str
 
+def check_install(profile: str, policy: str, packages: object, ecosystem: str) -> None: ...
 def check_permission(
     operation: object,
     language: object,
     ecosystem: object,
+    packages: object,
     policy: str,
     requester: tuple[object, object, object, object],
 ) -> None: ...

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from ak_sandbox import _native
 from ak_sandbox.errors import SandboxConfigError
@@ -45,6 +45,27 @@ class PackageInstallConfig(PackageInstallPolicy):
     """The `package_install` block."""
 
     ecosystems: Names = Field(default_factory=lambda: ["python"], min_length=1)
+    allow: Prefixes | None = None
+    deny: Prefixes | None = None
+    # As text, so that the core can say of a bare number that it needs a unit.
+    min_release_age: Annotated[str | None, BeforeValidator(lambda age: age if age is None else str(age))] = (
+        None
+    )
+
+
+class RegistryConfig(BaseModel):
+    """An entry of `package_registries`, which may also be just its URL."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    url: str = Field(repr=False)  # It may hold a password.
+    credentials_env: Name | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_url(cls, entry: Any) -> Any:
+        entry = _decode_json(entry)
+        return {"url": entry} if isinstance(entry, str) else entry
 
 
 class PolicyKeys(BaseModel):
@@ -56,6 +77,9 @@ class PolicyKeys(BaseModel):
 
 class ProviderKeys(BaseModel):
     """Taken by every provider block."""
+
+    # An error would otherwise quote the block, with any password in it.
+    model_config = ConfigDict(hide_input_in_errors=True)
 
     # A block that cannot enforce one of these refuses it, where the host would ignore it.
     RESTRICTED: ClassVar[tuple[str, ...]] = (
@@ -91,13 +115,23 @@ class InstallerKeys(ProviderKeys):
     max_file_bytes: ByteCount = 256 * MEBIBYTE
 
 
-class LocalKeys(InstallerKeys):
+class GatewayKeys(InstallerKeys):
+    """Taken by providers whose sandboxes can reach the registry gateway."""
+
+    package_registries: Annotated[dict[str, RegistryConfig], _FromJson] = Field(default_factory=dict)
+    package_cache_dir: Name | None = None
+    package_cache_bytes: int = Field(default=5120 * MEBIBYTE, ge=0, lt=2**63)
+    max_package_bytes: ByteCount = 1024 * MEBIBYTE
+    max_install_bytes: ByteCount = 4096 * MEBIBYTE
+
+
+class LocalKeys(GatewayKeys):
     """Added to `local_subprocess`, which has no installer unless one is declared."""
 
     package_installers: Prefixes = Field(default_factory=dict)
 
 
-class ContainerKeys(InstallerKeys):
+class ContainerKeys(GatewayKeys):
     """Added to `docker`, and taken by `kubernetes` too."""
 
     language_runtimes: Annotated[Prefixes, AfterValidator(_require_python)] = Field(

@@ -1,4 +1,4 @@
-"""The fields that ak-sandbox adds to the host's policy and capability models."""
+"""The fields that ak-sandbox adds to the host's policy, result and capability models."""
 
 from typing import Annotated, Any
 
@@ -16,6 +16,25 @@ class PackageInstallPolicy(BaseModel):
 
     ecosystems: list[Name] = Field(default_factory=lambda: ["python"], min_length=1)
     timeout: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    # Each is None until it is set, because a worker of an earlier release refuses one that is.
+    allow: dict[str, list[str]] | None = None
+    deny: dict[str, list[str]] | None = None
+    min_release_age: str | None = None
+    install_scripts: bool | None = None
+
+
+class InstalledPackage(BaseModel):
+    """One line of the gateway's receipt. `hash` is of the file that was served, as `algorithm:hex`."""
+
+    name: str
+    version: str
+    hash: str
+
+
+class ResultFields(BaseModel):
+    """Added to `SandboxResult`."""
+
+    installed: list[InstalledPackage] | None = None
 
 
 class PolicyFields(BaseModel):

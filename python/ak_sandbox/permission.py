@@ -44,6 +44,7 @@ class SandboxPermissionGuard:
             operation,
             payload.get("language"),
             payload.get("ecosystem"),
+            payload.get("packages"),
             policy.model_dump_json(),
             (context.profile, context.agent, context.ak_session_id, context.sandbox_session_id or ""),
         )

@@ -26,6 +26,23 @@ pub enum Report {
     Exit(i32),
     /// Whether a kill left none of the command's descendants.
     Killed(bool),
+    /// It listens on this port of the loopback, or at 0, could not.
+    Listening(u16),
+    /// Something happened on the connection with this number.
+    Connection(u32, Traffic),
+}
+
+/// What happened on a connection to the runner's listener.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Traffic {
+    /// It was accepted.
+    Opened,
+    /// The client sent this.
+    Data(Bytes),
+    /// This many of our bytes reached the client.
+    Delivered(u32),
+    /// It has ended.
+    Closed,
 }
 
 /// A frame to the runner.
@@ -39,6 +56,12 @@ pub enum Order<'a> {
     Input(&'a [u8]),
     /// Kill the command and its descendants.
     Kill,
+    /// Listen on the loopback until the next command ends.
+    Listen,
+    /// Send this on a connection.
+    Data(u32, &'a [u8]),
+    /// Close a connection once all is sent.
+    Close(u32),
 }
 
 impl Order<'_> {
@@ -57,6 +80,9 @@ impl Order<'_> {
             Self::Run(fields) => frame(b'R', &[fields.join("\0").as_bytes()]),
             Self::Input(chunk) => frame(b'I', &[chunk]),
             Self::Kill => frame(b'K', &[]),
+            Self::Listen => frame(b'L', &[]),
+            Self::Data(id, chunk) => frame(b'D', &[&id.to_be_bytes(), chunk]),
+            Self::Close(id) => frame(b'C', &[&id.to_be_bytes()]),
         }
     }
 }
@@ -82,7 +108,10 @@ impl Decoder {
             b'H' => length == GREETING.len(),
             b'P' => length == 0,
             b'O' | b'E' => length <= MAX_CHUNK_BYTES,
-            b'X' => length == 4,
+            b'X' | b'A' | b'C' => length == 4,
+            b'D' => (4..=MAX_CHUNK_BYTES).contains(&length),
+            b'W' => length == 8,
+            b'L' => length == 2,
             b'K' => length == 1,
             b'B' => return Err(Error::Backend("the sandbox's runner was killed".into())),
             _ => false,
@@ -101,6 +130,11 @@ impl Decoder {
             b'E' => Report::Output(Stream::Stderr, body),
             b'X' => Report::Exit(body.get_i32()),
             b'K' => Report::Killed(body.get_u8() == 1),
+            b'L' => Report::Listening(body.get_u16()),
+            b'A' => Report::Connection(body.get_u32(), Traffic::Opened),
+            b'D' => Report::Connection(body.get_u32(), Traffic::Data(body)),
+            b'W' => Report::Connection(body.get_u32(), Traffic::Delivered(body.get_u32())),
+            b'C' => Report::Connection(body.get_u32(), Traffic::Closed),
             _ => return Err(garbled()),
         }))
     }

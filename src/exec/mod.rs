@@ -3,12 +3,14 @@
 pub mod frame;
 pub mod killer;
 mod limit;
+mod loopback;
 mod marker;
 mod output;
 mod program;
 mod supervise;
 
 pub use limit::{Interruption, Limit};
+pub use loopback::{Connection, Loopback, MAX_CONNECTIONS};
 pub use marker::{MARKER_ENV, Marker};
 pub use output::{Output, Stream};
 pub use program::{MAX_ARGUMENT_BYTES, Program};

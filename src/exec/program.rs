@@ -1,7 +1,10 @@
 //! What a provider is asked to start.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
+use super::Loopback;
 use crate::error::{Error, Result};
 use crate::text;
 
@@ -9,7 +12,7 @@ use crate::text;
 pub const MAX_ARGUMENT_BYTES: usize = 128 * 1024 - 1;
 
 /// A command line and its input.
-#[derive(Debug, Clone, Default)]
+#[derive(Clone, Default)]
 pub struct Program {
     /// The program and its arguments.
     pub argv: Vec<String>,
@@ -17,6 +20,8 @@ pub struct Program {
     pub env: Vec<(String, String)>,
     /// Standard input. Readers go by its length, since not every transport can signal its end.
     pub stdin: Bytes,
+    /// What it may reach on the loopback.
+    pub loopback: Option<Arc<dyn Loopback>>,
 }
 
 impl Program {

@@ -31,12 +31,21 @@ impl Ecosystem {
         }
     }
 
-    /// The name of the package that `spec` asks for, as written.
-    pub fn requested_name(self, spec: &str) -> Result<&str, Rejection> {
+    /// The name that `spec` asks for, as written, and its version if it pins exactly one.
+    pub fn request(self, spec: &str) -> Result<(&str, Option<String>), Rejection> {
         match self {
-            Self::Python => python::parse(spec).map(|requirement| requirement.name),
-            Self::Node => node::parse(spec).map(|request| request.name),
+            Self::Python => python::parse(spec).map(|request| (request.name, request.pin())),
+            Self::Node => node::parse(spec).map(|request| (request.name, request.pin())),
         }
+    }
+
+    /// `name` as the registry compares it. Python's ignores case and punctuation; npm's does not.
+    pub fn normalise(self, name: &str) -> String {
+        if self == Self::Node {
+            return name.to_owned();
+        }
+        let words = name.split(['-', '_', '.']).filter(|word| !word.is_empty());
+        words.collect::<Vec<_>>().join("-").to_ascii_lowercase()
     }
 }
 
@@ -47,7 +56,7 @@ pub fn validate<S: AsRef<str>>(specs: &[S], ecosystem: &str) -> Result<()> {
     for (index, spec) in specs.iter().enumerate() {
         let spec = spec.as_ref();
         baseline::check(spec)
-            .and_then(|()| built_in.map_or(Ok(()), |rule| rule.requested_name(spec).map(drop)))
+            .and_then(|()| built_in.map_or(Ok(()), |rule| rule.request(spec).map(drop)))
             .map_err(|rejection| rejected(index, rejection))?;
     }
     Ok(())

@@ -30,6 +30,31 @@ pub struct Request<'a> {
     pub selector: Option<&'a str>,
 }
 
+impl Request<'_> {
+    /// The one version that will do, if there is only one.
+    pub fn pin(&self) -> Option<String> {
+        let version = self.selector?.trim_start_matches(['=', 'v']);
+        let release = version.split(['-', '+']).next()?;
+        let is_exact = release.split('.').filter(|part| part.parse::<u64>().is_ok()).count() == 3;
+        (is_exact && is_comparator(version)).then(|| version.to_owned())
+    }
+}
+
+/// Whether npm would read `selector` as a folder, a file, a URL or a repository.
+pub fn is_location(selector: &str) -> bool {
+    selector.contains(['/', ':', '\\'])
+        || selector.starts_with('.')
+        || looks_like_a_tarball(selector)
+}
+
+/// Whether `range` is wholly a semver range, which may have spaces.
+pub fn is_range(range: &str) -> bool {
+    range.split("||").all(|set| {
+        let mut comparators = set.split_whitespace().filter(|word| *word != "-").peekable();
+        comparators.peek().is_some() && comparators.all(is_comparator)
+    })
+}
+
 /// Reads `spec`, or says why npm would not look for it in the registry.
 pub fn parse(spec: &str) -> Result<Request<'_>, Rejection> {
     let (name, selector) = split_selector(spec);

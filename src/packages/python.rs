@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use pep440_rs::VersionSpecifier;
+use pep440_rs::{Operator, VersionSpecifier};
 
 use super::Rejection;
 
@@ -46,6 +46,16 @@ pub struct Requirement<'a> {
     pub extras: Vec<&'a str>,
     /// The versions that will do. Empty means any.
     pub specifiers: Vec<VersionSpecifier>,
+}
+
+impl Requirement<'_> {
+    /// The one version that will do, if there is only one.
+    pub fn pin(&self) -> Option<String> {
+        let is_exact = |specifier: &&VersionSpecifier| {
+            matches!(specifier.operator(), Operator::Equal | Operator::ExactEqual)
+        };
+        self.specifiers.iter().find(is_exact).map(|specifier| specifier.version().to_string())
+    }
 }
 
 /// Reads `spec`, or says why an installer would not look for it in the registry.

@@ -1,7 +1,8 @@
 //! The permission guard. It decides from the request alone, and reads no configuration.
 
-use super::{DEFAULT_KIND, INSTALL, Policy};
+use super::{DEFAULT_KIND, INSTALL, InstallPolicy, Policy};
 use crate::error::{Error, Result};
+use crate::packages::Ecosystem;
 use crate::text;
 
 const MAX_LISTED: usize = 16;
@@ -15,6 +16,8 @@ pub struct Request<'a> {
     pub language: Option<&'a str>,
     /// The ecosystem of `install_packages`.
     pub ecosystem: Option<&'a str>,
+    /// The specs of `install_packages`. Malformed ones are left to the spec rules.
+    pub packages: &'a [String],
 }
 
 /// Who asked, for the audit record.
@@ -50,6 +53,8 @@ pub enum Decision {
     Permit,
     /// It may not, for this reason: one bounded line that holds no code and no spec.
     Deny(String),
+    /// The package at this index, with this name, may not be installed, by this key.
+    DenyPackage(usize, String, &'static str),
 }
 
 /// Judges `request` without side effects.
@@ -60,7 +65,12 @@ pub fn decide(request: &Request<'_>, policy: &Policy) -> Decision {
             None => Decision::Permit,
         },
         INSTALL => match &policy.package_install {
-            Some(install) => require_listed("ecosystem", request.ecosystem, &install.ecosystems),
+            Some(install) => {
+                match require_listed("ecosystem", request.ecosystem, &install.ecosystems) {
+                    Decision::Permit => decide_packages(request, install),
+                    denial => denial,
+                }
+            }
             None => Decision::Deny(
                 "package installs are not permitted (policy.package_install is not set)".into(),
             ),
@@ -71,8 +81,14 @@ pub fn decide(request: &Request<'_>, policy: &Policy) -> Decision {
 
 /// Judges `request`. A denial writes the audit record and is returned as [`Error::Denied`].
 pub fn check(request: &Request<'_>, policy: &Policy, requester: &Requester) -> Result<()> {
-    let Decision::Deny(reason) = decide(request, policy) else {
-        return Ok(());
+    // The agent is told the package's name, which the record must not hold.
+    let (reason, for_agent) = match decide(request, policy) {
+        Decision::Permit => return Ok(()),
+        Decision::Deny(reason) => (reason, String::new()),
+        Decision::DenyPackage(index, name, key) => (
+            format!("package {index} is not permitted by package_install.{key}"),
+            format!(" ({name})"),
+        ),
     };
     tracing::warn!(
         target: "ak.sandbox.broker",
@@ -80,9 +96,28 @@ pub fn check(request: &Request<'_>, policy: &Policy, requester: &Requester) -> R
         text::name(request.operation),
     );
     Err(Error::Denied(format!(
-        "sandbox profile '{}' denied the request: {reason}",
+        "sandbox profile '{}' denied the request: {reason}{for_agent}",
         text::name(&requester.profile)
     )))
+}
+
+fn decide_packages(request: &Request<'_>, install: &InstallPolicy) -> Decision {
+    let Some(ecosystem) = Ecosystem::named(request.ecosystem.unwrap_or(DEFAULT_KIND)) else {
+        return Decision::Permit;
+    };
+    for (index, spec) in request.packages.iter().enumerate() {
+        let Ok((name, pin)) = ecosystem.request(spec) else { continue };
+        if install
+            .deny
+            .as_ref()
+            .is_some_and(|deny| deny.denies(ecosystem, name, pin.as_deref()).is_some())
+        {
+            return Decision::DenyPackage(index, text::name(name), "deny");
+        } else if install.allow.as_ref().is_some_and(|allow| !allow.allows(ecosystem, name)) {
+            return Decision::DenyPackage(index, text::name(name), "allow");
+        }
+    }
+    Decision::Permit
 }
 
 fn require_listed(kind: &str, asked: Option<&str>, permitted: &[String]) -> Decision {

@@ -1,11 +1,15 @@
 //! What a profile permits, and the decisions that follow from that alone. No I/O.
 
+pub mod age;
 pub mod egress;
 pub mod guard;
+pub mod lists;
 pub mod paths;
 
 use serde::Deserialize;
 
+use self::age::Age;
+use self::lists::PackageList;
 use crate::error::{Error, Result};
 
 /// The language and the ecosystem of a request that names none.
@@ -60,6 +64,22 @@ pub struct InstallPolicy {
     pub ecosystems: Vec<String>,
     /// Seconds for one install, in place of the policy's own limit.
     pub timeout: Option<f64>,
+    /// The names that may be asked for. An ecosystem that it leaves out takes any.
+    pub allow: Option<PackageList>,
+    /// The packages and versions that may not be installed.
+    pub deny: Option<PackageList>,
+    /// How old a file must be.
+    pub min_release_age: Option<Age>,
+    /// Whether packages may run code as they install. Through the gateway, `None` is no.
+    pub install_scripts: Option<bool>,
+}
+
+impl InstallPolicy {
+    /// A key that is set, and that only the gateway can enforce.
+    pub fn key_that_needs_the_gateway(&self) -> Option<&'static str> {
+        let scripts = (self.install_scripts == Some(false)).then_some("install_scripts");
+        self.min_release_age.as_ref().map(|_| "min_release_age").or(scripts)
+    }
 }
 
 impl Policy {

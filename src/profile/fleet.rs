@@ -27,7 +27,15 @@ impl Profile {
             Some("an install outside the python ecosystem")
         } else if !has_stock_installer {
             Some("an install with the profile's own installer")
-        } else if settings.package_rules.contains_key(ecosystem) {
+        } else if settings.package_registries.contains_key(ecosystem) {
+            Some("an install through the registry gateway")
+        } else if settings.package_rules.contains_key(ecosystem)
+            || self
+                .policy
+                .package_install
+                .iter()
+                .any(|install| install.allow.is_some() || install.deny.is_some())
+        {
             Some("an install under the profile's package rules")
         } else {
             None

@@ -1,9 +1,11 @@
 //! A profile as the operator wrote it: what must be refused at load, and what to warn of. No I/O.
 
 mod fleet;
+mod registries;
 mod settings;
 mod warnings;
 
+pub use registries::Registry;
 pub use settings::Settings;
 
 use serde::Deserialize;
@@ -50,13 +52,14 @@ pub struct Profile {
 impl Profile {
     /// Refuses combinations that cannot be honoured.
     pub fn check(&self) -> Result<()> {
-        if self.policy.package_install.is_some() && self.environment == "attached" {
+        let Some(install) = &self.policy.package_install else { return Ok(()) };
+        if self.environment == "attached" {
             return Err(Error::Config(
                 "policy.package_install cannot be set with environment: attached, because an \
                  install would change a system that the sandbox does not own; remove one of them"
                     .into(),
             ));
         }
-        Ok(())
+        self.check_gateway_keys(install)
     }
 }

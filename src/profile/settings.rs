@@ -1,8 +1,11 @@
 //! The keys that provider blocks have in common.
 
+use std::path::PathBuf;
+
 use indexmap::IndexMap;
 use serde::Deserialize;
 
+use super::Registry;
 use crate::error::{Error, Result};
 use crate::packages::{Installer, check_prefixes};
 use crate::text;
@@ -15,6 +18,16 @@ pub struct Settings {
     pub package_installers: Installer,
     /// The dotted path of the operator's rule for each ecosystem.
     pub package_rules: IndexMap<String, String>,
+    /// The upstream of each ecosystem that goes through the gateway.
+    pub package_registries: IndexMap<String, Registry>,
+    /// Where the gateway keeps files. `None` is the user's cache directory.
+    pub package_cache_dir: Option<PathBuf>,
+    /// The most bytes that it keeps.
+    pub package_cache_bytes: u64,
+    /// The most bytes in one file of a package.
+    pub max_package_bytes: u64,
+    /// The most bytes of files in one install.
+    pub max_install_bytes: u64,
     /// The argv prefix of each language, in a container.
     pub language_runtimes: IndexMap<String, Vec<String>>,
     /// Whether a container's image has /bin/sh.
@@ -62,6 +75,6 @@ impl Settings {
                 )));
             }
         }
-        Ok(())
+        self.check_registries()
     }
 }

@@ -7,7 +7,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Sandbox, Task};
 use crate::error::{Error, Result};
-use crate::exec::{Exit, Limit, Output, Stream, supervise};
+use crate::exec::{Exit, Limit, Output, Program, Stream, supervise};
+use crate::gateway::{Gateway, Installed};
 use crate::policy::Policy;
 use crate::policy::paths::FileFault;
 use crate::profile::Settings;
@@ -26,6 +27,8 @@ pub struct Outcome {
     pub exit_code: i32,
     /// Something that the agent should know, such as that output was cut.
     pub notice: Option<String>,
+    /// The receipt of an install through the gateway.
+    pub installed: Option<Vec<Installed>>,
 }
 
 /// A sandbox with its provider's settings and the policy that it was reached under.
@@ -33,13 +36,19 @@ pub struct Outcome {
 pub struct Handle {
     sandbox: Arc<dyn Sandbox>,
     settings: Arc<Settings>,
+    gateway: Arc<Gateway>,
     policy: Arc<Policy>,
 }
 
 impl Handle {
     /// Wraps a provider's sandbox.
-    pub fn new(sandbox: Arc<dyn Sandbox>, settings: Arc<Settings>, policy: Policy) -> Self {
-        Self { sandbox, settings, policy: Arc::new(policy) }
+    pub fn new(
+        sandbox: Arc<dyn Sandbox>,
+        settings: Arc<Settings>,
+        gateway: Arc<Gateway>,
+        policy: Policy,
+    ) -> Self {
+        Self { sandbox, settings, gateway, policy: Arc::new(policy) }
     }
 
     /// The sandbox's id.
@@ -78,7 +87,28 @@ impl Handle {
     ) -> Result<Outcome> {
         let installer = &self.settings.package_installers;
         let argv = installer.argv(&specs, &ecosystem, self.sandbox.class_name())?;
-        self.execute(Task::Install { ecosystem, argv }, limit).await
+        let policy = self.policy.package_install.clone().unwrap_or_default();
+        self.settings.check_install(&policy, &specs, &ecosystem)?;
+        let Some(proxy) = self.gateway.open(&ecosystem, &specs, policy, limit).await? else {
+            return self.execute(Task::Install(Program::new(argv)), limit).await;
+        };
+        let program = Program { loopback: Some(Arc::clone(&proxy) as _), ..Program::new(argv) };
+        let mut outcome =
+            self.execute(Task::Install(program), limit).await.map_err(|mut error| {
+                if let (Error::Timeout { message, .. }, Some(notice)) =
+                    (&mut error, proxy.notice(true))
+                {
+                    *message += &format!("; {notice}");
+                }
+                error
+            })?;
+        let has_failed = outcome.exit_code != 0;
+        outcome.notice = join(proxy.notice(has_failed), outcome.notice);
+        outcome.installed = Some(match has_failed {
+            true => Vec::new(),
+            false => proxy.receipt(&format!("{}\n{}", outcome.stdout, outcome.stderr)),
+        });
+        Ok(outcome)
     }
 
     /// Writes a file in the workspace.
@@ -106,11 +136,8 @@ impl Handle {
             stdout: output.text(Stream::Stdout),
             stderr: output.text(Stream::Stderr),
             exit_code: exit.code,
-            notice: exit
-                .notice
-                .into_iter()
-                .chain(output.notice())
-                .reduce(|a, b| format!("{a}; {b}")),
+            notice: join(exit.notice, output.notice()),
+            installed: None,
         })
     }
 
@@ -118,6 +145,10 @@ impl Handle {
         let mut process = Arc::clone(&self.sandbox).process(task, limit)?;
         supervise(process.as_mut(), output, &limit.with_grace(self.sandbox.grace())).await
     }
+}
+
+fn join(first: Option<String>, second: Option<String>) -> Option<String> {
+    first.into_iter().chain(second).reduce(|first, second| format!("{first}; {second}"))
 }
 
 fn check_source(what: &str, source: &str) -> Result<()> {

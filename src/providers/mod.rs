@@ -18,7 +18,7 @@ use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
 
 use crate::error::Result;
-use crate::exec::{Limit, Process};
+use crate::exec::{Limit, Process, Program};
 use crate::policy::Policy;
 use crate::policy::paths::WorkspacePath;
 
@@ -79,7 +79,7 @@ pub trait Sandbox: Send + Sync {
 }
 
 /// Work for a sandbox, already validated.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub enum Task {
     /// Run source code.
     Code {
@@ -91,12 +91,7 @@ pub enum Task {
     /// Run a shell command.
     Command(String),
     /// Run an installer.
-    Install {
-        /// Its ecosystem.
-        ecosystem: String,
-        /// The installer and the specs.
-        argv: Vec<String>,
-    },
+    Install(Program),
     /// Replace or create a file.
     Write {
         /// Where.

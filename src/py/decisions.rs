@@ -17,6 +17,7 @@ pub(super) fn check_permission(
     operation: Value<'_>,
     language: Option<Value<'_>>,
     ecosystem: Option<Value<'_>>,
+    packages: Value<'_>,
     policy: &str,
     requester: [Value<'_>; 4],
 ) -> Result<()> {
@@ -29,9 +30,26 @@ pub(super) fn check_permission(
             operation: &convert::name(&operation),
             language: language.as_deref(),
             ecosystem: ecosystem.as_deref(),
+            packages: &convert::specs(&packages).unwrap_or_default(),
         },
         &convert::model(policy)?,
         &guard::Requester { profile, agent, ak_session_id, sandbox_session_id },
+    )
+}
+
+/// Raises if the provider of `profile` cannot hold an install to `policy`.
+#[pyfunction]
+pub(super) fn check_install(
+    profile: &str,
+    policy: &str,
+    packages: Value<'_>,
+    ecosystem: &str,
+) -> Result<()> {
+    let install = convert::model::<Policy>(policy)?.package_install.unwrap_or_default();
+    convert::model::<Profile>(profile)?.settings.check_install(
+        &install,
+        &convert::specs(&packages)?,
+        ecosystem,
     )
 }
 

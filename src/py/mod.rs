@@ -19,8 +19,8 @@ mod native {
 
     #[pymodule_export]
     use super::decisions::{
-        check_permission, check_profile, check_settings, clip, effective_timeout, needs_our_worker,
-        printable, profile_warnings,
+        check_install, check_permission, check_profile, check_settings, clip, effective_timeout,
+        needs_our_worker, printable, profile_warnings,
     };
     #[pymodule_export]
     use super::installer::{Installer, validate_specs};

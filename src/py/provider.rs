@@ -10,6 +10,7 @@ use super::convert::model;
 use super::runtime::{Cancellation, ForkLocal, awaitable};
 use super::sandbox::Sandbox;
 use crate::error::{Error, Result};
+use crate::gateway::Gateway;
 use crate::profile::{ProviderKind, Settings};
 use crate::providers::cloud::daytona::DaytonaProvider;
 use crate::providers::cloud::e2b::E2bProvider;
@@ -27,6 +28,7 @@ pub(super) struct Recipe {
     /// The adapter over a vendor's SDK, or Python's `None`.
     adapter: Arc<Py<PyAny>>,
     built: ForkLocal<Arc<dyn providers::Provider>>,
+    gateway: ForkLocal<Arc<Gateway>>,
 }
 
 impl Recipe {
@@ -52,6 +54,10 @@ impl Recipe {
         })
     }
 
+    fn gateway(&self, py: Python<'_>) -> Result<Arc<Gateway>> {
+        self.gateway.get_or_make(py, || Ok(Arc::new(Gateway::new(Arc::clone(&self.settings)))))
+    }
+
     /// Finds sandbox `id` through this process's provider.
     pub(super) fn attach(
         &self,
@@ -60,10 +66,16 @@ impl Recipe {
         access: Arc<Access>,
         cancel: CancellationToken,
     ) -> impl Future<Output = Result<Handle>> + use<> {
-        let (provider, settings) = (self.provider(py), Arc::clone(&self.settings));
+        let (provider, gateway, settings) =
+            (self.provider(py), self.gateway(py), Arc::clone(&self.settings));
         async move {
             let found = cancel.run_until_cancelled(provider?.attach(&id, &access)).await;
-            Ok(Handle::new(found.ok_or(Error::Cancelled)??, settings, access.policy.clone()))
+            Ok(Handle::new(
+                found.ok_or(Error::Cancelled)??,
+                settings,
+                gateway?,
+                access.policy.clone(),
+            ))
         }
     }
 }
@@ -85,6 +97,7 @@ impl Provider {
             settings: Arc::new(settings),
             adapter: Arc::new(adapter),
             built: ForkLocal::empty(),
+            gateway: ForkLocal::empty(),
         };
         // Built once now, so that a bad block fails at start-up.
         recipe.provider(py)?;
@@ -100,7 +113,7 @@ impl Provider {
         policy: &str,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (recipe, access) = (Arc::clone(&self.0), access(principal, policy)?);
-        let provider = recipe.provider(py)?;
+        let (provider, gateway) = (recipe.provider(py)?, recipe.gateway(py)?);
         awaitable(py, cancellation, |cancel| async move {
             let sandbox = provider.create(&access, &cancel).await?;
             if cancel.is_cancelled() {
@@ -108,7 +121,8 @@ impl Provider {
                 provider.destroy(sandbox.id()).await?;
                 return Err(Error::Cancelled);
             }
-            let handle = Handle::new(sandbox, Arc::clone(&recipe.settings), access.policy.clone());
+            let handle =
+                Handle::new(sandbox, Arc::clone(&recipe.settings), gateway, access.policy.clone());
             Ok(Sandbox::new(recipe, access, handle))
         })
     }

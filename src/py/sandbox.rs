@@ -1,5 +1,6 @@
 //! A sandbox, as the Python handles hold it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -13,6 +14,7 @@ use super::provider::Recipe;
 use super::runtime::{Cancellation, ForkLocal, awaitable};
 use crate::error::Result;
 use crate::exec::Limit;
+use crate::gateway::Installed;
 use crate::policy::INSTALL;
 use crate::providers::{Access, Handle, Outcome};
 
@@ -147,6 +149,13 @@ impl<'py> IntoPyObject<'py> for Outcome {
         fields.set_item("stderr", self.stderr)?;
         fields.set_item("exit_code", self.exit_code)?;
         fields.set_item("notice", self.notice)?;
+        let line = |line: Installed| {
+            HashMap::from([("name", line.name), ("version", line.version), ("hash", line.hash)])
+        };
+        fields.set_item(
+            "installed",
+            self.installed.map(|receipt| receipt.into_iter().map(line).collect::<Vec<_>>()),
+        )?;
         Ok(fields)
     }
 }

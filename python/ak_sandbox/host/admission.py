@@ -38,6 +38,8 @@ class Admission:
             if ecosystem not in declared_ecosystems(provider.capabilities):
                 capability = f"package_ecosystem:{_native.printable(ecosystem)}"
                 raise SandboxCapabilityError(type(provider).__name__, capability)
+            policy = request.policy.model_dump_json()
+            _native.check_install(profiles.to_json(profile), policy, request.payload["packages"], ecosystem)
 
     def _warn_of_undeclared(self, provider: SandboxProvider, request: ExecutionRequest) -> None:
         memo = (type(provider).__name__, request.profile)

@@ -55,5 +55,8 @@ def hook() -> None:
     """Extend the config models."""
     for model, extension in EXTENSIONS.items():
         graft(model, extension)
+    # The outermost model decides whether an error quotes its input, which may hold a registry's password.
+    for model in (*EXTENSIONS, host.AKConfig):
+        model.model_config["hide_input_in_errors"] = True
     rebuild(*EXTENSIONS, host.AKConfig)
     vars(host)["_SandboxPackageInstallConfig"] = PackageInstallConfig

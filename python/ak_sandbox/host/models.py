@@ -3,17 +3,18 @@
 from typing import Any
 
 from agentkernel.sandbox import Sandbox, SandboxCapabilities, SandboxPolicy, SandboxResult
-from agentkernel.sandbox.broker.base import ExecutionRequest
+from agentkernel.sandbox.broker.base import ExecutionCompletion, ExecutionRequest
 from pydantic import BaseModel
 
 from ak_sandbox import _native
 from ak_sandbox.errors import SandboxCapabilityError
 from ak_sandbox.host.patching import graft, rebuild
-from ak_sandbox.model import CapabilityFields, PolicyFields, derive
+from ak_sandbox.model import CapabilityFields, PolicyFields, ResultFields, derive
 
 EXTENSIONS: dict[type[BaseModel], type[BaseModel]] = {
     SandboxPolicy: PolicyFields,
     SandboxCapabilities: CapabilityFields,
+    SandboxResult: ResultFields,
 }
 
 
@@ -33,7 +34,7 @@ def hook() -> None:
     """Extend the models."""
     for model, extension in EXTENSIONS.items():
         graft(model, extension)
-    rebuild(*EXTENSIONS, ExecutionRequest)
+    rebuild(*EXTENSIONS, ExecutionRequest, ExecutionCompletion)
     methods: list[tuple[Any, str, object]] = [
         (SandboxPolicy, "effective_timeout", effective_timeout),
         (SandboxCapabilities, "derive", derive),

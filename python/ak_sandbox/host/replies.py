@@ -11,7 +11,7 @@ from agentkernel.sandbox.broker.base import ExecutionCompletion
 from agentkernel.sandbox.hooks import SandboxPreHook
 
 from ak_sandbox import _native
-from ak_sandbox.host import profiles
+from ak_sandbox.host import profiles, receipts
 from ak_sandbox.host.patching import wrap
 
 _log = logging.getLogger("ak.sandbox.tools")
@@ -27,6 +27,7 @@ def _reply_limit() -> int:
 
 
 def _clip_result(result: SandboxResult, limit: int, why: str) -> SandboxResult:
+    result = receipts.shorten(result, limit)
     if max(len(result.stdout), len(result.stderr)) <= limit:
         return result
     streams = {"stdout": _native.clip(result.stdout, limit), "stderr": _native.clip(result.stderr, limit)}
@@ -51,9 +52,17 @@ def _for_agent(completion: ExecutionCompletion) -> ExecutionCompletion:
 
 
 def _outcome_json(original: Callable[..., str], outcome: SandboxResult | SandboxTask) -> str:
-    if isinstance(outcome, SandboxResult):
-        outcome = _clip_result(outcome, _reply_limit(), "tool_output_max_chars")
-    return original(outcome)
+    if isinstance(outcome, SandboxTask):
+        return original(outcome)
+    outcome = _clip_result(outcome, _reply_limit(), "tool_output_max_chars")
+    return json.dumps(json.loads(original(outcome)) | receipts.as_fields(outcome))
+
+
+def _summarize_completion(
+    original: Callable[..., dict[str, Any]], self: Any, completion: ExecutionCompletion
+) -> dict[str, Any]:
+    completion = _for_agent(completion)
+    return original(self, completion) | receipts.as_fields(completion.result)
 
 
 def _error_json(original: Callable[..., str], exc: Exception, sandbox_session_id: str | None) -> str:
@@ -120,8 +129,4 @@ def hook() -> None:
     wrap(
         SandboxPreHook, "_summary", lambda original, completion, task: original(_for_agent(completion), task)
     )
-    wrap(
-        ExecutionManager,
-        "_summarize_completion",
-        lambda original, self, completion: original(self, _for_agent(completion)),
-    )
+    wrap(ExecutionManager, "_summarize_completion", _summarize_completion)

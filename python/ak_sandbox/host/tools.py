@@ -40,7 +40,8 @@ async def install_packages(
 
     Returns:
         JSON with the installer's stdout, stderr and exit_code, and sandbox_session_id; or a task_id
-        with status "pending" if the install goes on in the background; or an "error".
+        with status "pending" if the install goes on in the background; or an "error". A "notice" says
+        which package a rule blocked, and "installed" may list what was installed.
     """
     try:
         manager: Any = ExecutionManager.get()

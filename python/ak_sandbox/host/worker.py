@@ -13,7 +13,7 @@ from agentkernel.sandbox.factory import SandboxProviderFactory
 
 from ak_sandbox import legacy
 from ak_sandbox.errors import SandboxConfigError, SandboxTimeoutError
-from ak_sandbox.host import profiles
+from ak_sandbox.host import profiles, receipts
 from ak_sandbox.host.admission import Admission, is_not_a_repeated_denial, kind_of
 from ak_sandbox.host.bindings import Bindings, MemoryBindings, session_key
 from ak_sandbox.host.models import effective_timeout
@@ -85,6 +85,7 @@ class _Call:
                 ) from error
             finally:
                 await self._release()
+        receipts.log(request, result)
         if recreated:
             add_notice(
                 result,

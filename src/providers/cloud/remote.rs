@@ -143,7 +143,7 @@ impl Sandbox for RemoteSandbox {
                 Work::Processes(marker),
             ),
             (Task::Command(line), _) => (command(line)?, Work::Processes(marker)),
-            (Task::Install { argv, .. }, _) => {
+            (Task::Install(Program { argv, .. }), _) => {
                 (command(shell_command(&argv)?)?, Work::Processes(marker))
             }
             (Task::Write { path, content }, _) => {

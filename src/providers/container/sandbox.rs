@@ -175,7 +175,12 @@ impl Sandbox for ContainerSandbox {
             Task::Command(command) => {
                 Program::for_source(&[SHELL.into(), "-c".into()], "sh", &command, max_argument)?
             }
-            Task::Install { argv, .. } => Program::new(argv),
+            Task::Install(program) if program.loopback.is_some() && !self.is_owned() => {
+                return Err(Error::Policy(
+                    "the registry gateway cannot serve an attach_to target".into(),
+                ));
+            }
+            Task::Install(program) => program,
             Task::Write { path, content } => {
                 let program = self.toolbox.write(&path, content);
                 return Ok(Box::new(Transfer::new(self.start(program, limit), path, 0)));

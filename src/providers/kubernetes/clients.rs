@@ -3,16 +3,23 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
+use hyper_util::client::legacy::{self, connect::HttpConnector};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use kube::client::ConfigExt;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use serde_json::Value;
+use tower::{BoxError, ServiceBuilder};
 
 use crate::error::{Error, Result};
 use crate::providers::Principal;
 use crate::text;
 
 const MAX_CLIENTS: usize = 256;
+/// After this a client is built again, so that renewed certificates and files are picked up.
+const CLIENT_LIFETIME: Duration = Duration::from_secs(600);
 
 /// A user to impersonate.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -61,9 +68,29 @@ pub(super) fn identity(principal: &Principal) -> Result<String> {
     Ok(format!("{:?}", User::of(principal)?))
 }
 
+/// kube's own client leaves Nagle's algorithm on, which adds 40 ms to every exec.
+fn connect(config: Config) -> kube::Result<Client> {
+    if config.proxy_url.is_some() {
+        return Client::try_from(config);
+    }
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    let http = legacy::Client::builder(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .build(config.rustls_https_connector_with_connector(tcp)?);
+    let service = ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .map_err(BoxError::from)
+        .service(http);
+    Ok(Client::new(service, config.default_namespace))
+}
+
 pub(super) struct Clients {
     kubeconfig: Option<PathBuf>,
-    by_user: Mutex<HashMap<Option<User>, Client>>,
+    by_user: Mutex<HashMap<Option<User>, (Client, Instant)>>,
 }
 
 impl Clients {
@@ -76,7 +103,9 @@ impl Clients {
 
     pub async fn get(&self, principal: &Principal) -> Result<Client> {
         let user = User::of(principal)?;
-        if let Some(client) = self.cached().get(&user) {
+        if let Some((client, _)) =
+            self.cached().get(&user).filter(|(_, built)| built.elapsed() < CLIENT_LIFETIME)
+        {
             return Ok(client.clone());
         }
         let mut config = self.load().await.map_err(|error| {
@@ -96,7 +125,7 @@ impl Clients {
         }
         // Building a client may run a credential plugin.
         let client = tokio::task::spawn_blocking(move || {
-            Client::try_from(config).map_err(|error| text::causes(&error))
+            connect(config).map_err(|error| text::causes(&error))
         })
         .await
         .unwrap_or_else(|error| Err(error.to_string()))
@@ -107,10 +136,11 @@ impl Clients {
         if cached.len() >= MAX_CLIENTS {
             cached.clear();
         }
-        Ok(cached.entry(user).or_insert(client).clone())
+        cached.insert(user, (client.clone(), Instant::now()));
+        Ok(client)
     }
 
-    fn cached(&self) -> MutexGuard<'_, HashMap<Option<User>, Client>> {
+    fn cached(&self) -> MutexGuard<'_, HashMap<Option<User>, (Client, Instant)>> {
         self.by_user.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

@@ -3,17 +3,22 @@
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures_util::StreamExt;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::environment::Environment;
 use super::sweep::{self, Selection};
 use crate::error::{Error, Result};
-use crate::exec::{Exit, Kill, MARKER_ENV, Marker, Output, Process, Program, Stream};
+use crate::exec::{
+    Exit, Kill, MARKER_ENV, MAX_CONNECTIONS, Marker, Output, Process, Program, Stream,
+};
 use crate::text;
 
 /// How long output may trail the exit before it is taken for a background process's.
@@ -97,7 +102,10 @@ impl Process for LocalProcess {
                 )));
             }
         }
-        let program = std::mem::take(&mut self.program);
+        let mut program = std::mem::take(&mut self.program);
+        let _listening = listen(&mut program).await.map_err(|error| {
+            Error::Backend(format!("could not listen on the loopback: {error}"))
+        })?;
         self.run_program(program, output).await.map(Exit::from)
     }
 
@@ -109,6 +117,20 @@ impl Process for LocalProcess {
             Err(error) => Kill::Unconfirmed(error.to_string()),
         }
     }
+}
+
+/// Serves the program's loopback service, if it has one, until the handle is dropped.
+async fn listen(program: &mut Program) -> io::Result<Option<AbortOnDropHandle<()>>> {
+    let Some(service) = program.loopback.take() else { return Ok(None) };
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+    program.env.extend(service.environment(listener.local_addr()?.port()));
+    let connections =
+        futures_util::stream::poll_fn(move |context| listener.poll_accept(context).map(Result::ok));
+    let serve = connections.for_each_concurrent(MAX_CONNECTIONS, move |(connection, _)| {
+        let _ = connection.set_nodelay(true);
+        Arc::clone(&service).serve(Box::new(connection))
+    });
+    Ok(Some(AbortOnDropHandle::new(tokio::spawn(serve))))
 }
 
 /// A child's two output pipes, each `None` once it has ended.

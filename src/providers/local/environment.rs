@@ -73,9 +73,8 @@ impl Environment {
         })
     }
 
-    /// An installer, aimed at the sandbox even if `argv` names the application's own pip or uv.
-    pub(super) fn installer(&self, argv: Vec<String>) -> Program {
-        let mut program = Program::new(argv);
+    /// An installer, aimed at the sandbox even if it is the application's own pip or uv.
+    pub(super) fn installer(&self, mut program: Program) -> Program {
         program.env = vec![
             ("PIP_PYTHON".into(), self.python()),
             ("UV_PYTHON".into(), self.python()),

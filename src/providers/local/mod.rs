@@ -132,7 +132,7 @@ impl Sandbox for LocalSandbox {
         let program = match task {
             Task::Code { language, source } => source_in(&language, &source)?,
             Task::Command(command) => source_in("bash", &command)?,
-            Task::Install { argv, .. } => self.environment.installer(argv),
+            Task::Install(program) => self.environment.installer(program),
             Task::Write { path, content } => return Ok(Transfer::write(&self.id, path, content)),
             Task::Read { path, max_bytes } => return Ok(Transfer::read(&self.id, path, max_bytes)),
         };

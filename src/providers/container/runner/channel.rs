@@ -18,7 +18,7 @@ use crate::providers::container::{
 };
 use crate::text;
 
-const SOURCE: &str = include_str!("runner.py");
+const SOURCE: &str = concat!(include_str!("relay.py"), include_str!("runner.py"));
 const START_PATIENCE: Duration = Duration::from_secs(20);
 const PING_PATIENCE: Duration = Duration::from_secs(3);
 /// A ping this recent is not repeated: the host attaches just before every call.

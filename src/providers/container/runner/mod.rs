@@ -2,6 +2,7 @@
 
 mod channel;
 mod pool;
+mod tunnel;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,6 +13,7 @@ use tokio::time::Instant;
 use self::channel::{Channel, RUNNER_MARGIN_SECONDS};
 use self::pool::Slot;
 pub(super) use self::pool::{Key, Pool};
+use self::tunnel::Tunnel;
 use super::plain::PlainExec;
 use super::{ContainerSandbox, kill};
 use crate::error::{Error, Result};
@@ -63,31 +65,22 @@ impl RunnerExec {
         }
     }
 
-    /// The fields of the runner's `run` order.
-    fn description(&self) -> Vec<String> {
-        // The deadline is ours. The runner's only ends a command whose worker has died; 0 is none.
-        let seconds = self.limit.remaining().map(|left| left.as_secs() + RUNNER_MARGIN_SECONDS);
-        let seconds = seconds.and_then(|seconds| i32::try_from(seconds).ok()).unwrap_or(0);
-        let program = &self.program;
-        let variables = program.env.iter().map(|(name, value)| format!("{name}={value}"));
-        [
-            self.marker.lock_limit().to_string(),
-            seconds.to_string(),
-            program.stdin.len().to_string(),
-            (program.env.len() + 1).to_string(),
-        ]
-        .into_iter()
-        .chain([format!("{MARKER_ENV}={}", self.marker.as_str())])
-        .chain(variables)
-        .chain(program.argv.iter().cloned())
-        .collect()
-    }
-
     /// Sends the command, once, and copies its output until it exits.
     async fn converse(&mut self, channel: Box<Channel>, output: &mut Output) -> Result<i32> {
-        let description = self.description();
         let channel = self.channel.insert(channel);
         channel.forget_health();
+        let mut tunnel = None;
+        if let Some(service) = self.program.loopback.take() {
+            Channel::send(&channel.orders, Order::Listen).await;
+            let Report::Listening(port @ 1..) = channel.next().await? else {
+                return Err(Error::Backend(
+                    "the runner could not listen on the sandbox's loopback".into(),
+                ));
+            };
+            self.program.env.extend(service.environment(port));
+            tunnel = Some(Tunnel::new(service, channel.orders.clone()));
+        }
+        let description = describe(&self.program, &self.marker, &self.limit);
         let (orders, stdin) = (channel.orders.clone(), &self.program.stdin);
         let feed = async {
             Channel::send(&orders, Order::Run(&description)).await;
@@ -101,6 +94,9 @@ impl RunnerExec {
                 match channel.next().await? {
                     Report::Output(stream, bytes) => output.write(stream, &bytes)?,
                     Report::Exit(code) => return Ok(code),
+                    Report::Connection(id, traffic) => {
+                        tunnel.as_mut().ok_or_else(garbled)?.handle(id, traffic)?
+                    }
                     _ => return Err(garbled()),
                 }
             }
@@ -110,6 +106,25 @@ impl RunnerExec {
             never = feed => never,
         }
     }
+}
+
+/// The fields of the runner's `run` order.
+fn describe(program: &Program, marker: &Marker, limit: &Limit) -> Vec<String> {
+    // The deadline is ours. The runner's only ends a command whose worker has died; 0 is none.
+    let seconds = limit.remaining().map(|left| left.as_secs() + RUNNER_MARGIN_SECONDS);
+    let seconds = seconds.and_then(|seconds| i32::try_from(seconds).ok()).unwrap_or(0);
+    let variables = program.env.iter().map(|(name, value)| format!("{name}={value}"));
+    [
+        marker.lock_limit().to_string(),
+        seconds.to_string(),
+        program.stdin.len().to_string(),
+        (program.env.len() + 1).to_string(),
+    ]
+    .into_iter()
+    .chain([format!("{MARKER_ENV}={}", marker.as_str())])
+    .chain(variables)
+    .chain(program.argv.iter().cloned())
+    .collect()
 }
 
 /// Asks the runner to kill the command, and gives its answer.
@@ -130,6 +145,9 @@ impl Process for RunnerExec {
     async fn run(&mut self, output: &mut Output) -> Result<Exit> {
         let ended = match self.acquire().await {
             Ok(Some(channel)) => self.converse(channel, output).await,
+            Ok(None) if self.program.loopback.is_some() => Err(Error::Provision(
+                "the registry gateway needs the runner, which did not start; the image needs Python 3.8 or later".into(),
+            )),
             Ok(None) => {
                 let plain =
                     PlainExec::new(Arc::clone(&self.sandbox), std::mem::take(&mut self.program));

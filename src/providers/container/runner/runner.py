@@ -87,6 +87,8 @@ class Server:
         self.parent, self.environment = parent, environment
         self.is_subreaper = prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
         self.orders = {b"P": lambda _: send(b"P"), b"R": self.run, b"I": self.take_input, b"K": self.kill}
+        self.relay = Relay(send)  # noqa: F821 (relay.py is sent ahead of this file)
+        self.orders.update(self.relay.orders)
         self.command, self.outputs, self.input, self.backlog, self.input_left = None, {}, None, bytearray(), 0
         self.wakeup, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -107,6 +109,7 @@ class Server:
             yield pipe, select.POLLIN, self.forward
         if self.backlog:
             yield self.input, select.POLLOUT, self.feed
+        yield from self.relay.watched()
 
     def serve(self):
         signal.alarm(IDLE_SECONDS)
@@ -235,6 +238,7 @@ class Server:
         for pipe in self.outputs:
             os.close(pipe)
         self.close_input()
+        self.relay.close()
         self.command, self.outputs = None, {}
         signal.alarm(IDLE_SECONDS)
 

@@ -1,0 +1,114 @@
+"""The gateway in a container that has no network."""
+
+import json
+import subprocess
+
+import pytest
+from agentkernel.sandbox.errors import SandboxProvisionError, SandboxTimeoutError
+
+# Stands in for an installer that has been taken over. It prints the status of each request.
+PROBE = """
+import http.client, json, os
+address = os.environ["PIP_INDEX_URL"].split("/")[2]
+open("address", "w").write(address)
+def status(method, target):
+    connection = http.client.HTTPConnection(address)
+    connection.request(method, target, headers={"Host": "mirror.example.com"})
+    return connection.getresponse().status
+print(json.dumps([status(*request) for request in json.load(open("requests"))]))
+"""
+
+
+@pytest.fixture
+def sealed(resident):
+    """What starts a sandbox with no egress, a read-only root and a user that is not root."""
+    block = {"network_policy": True} if resident.type == "kubernetes" else {}
+    policy = {"network_egress": "deny", "fs_allow_write": ["/workspace"]}
+    return {"backend": resident, "policy": policy, "image": "ak-lab/nonroot", **block}
+
+
+async def test_compiled_wheels_and_npm_packages_install_and_run(gateway, upstream, sealed, logs, tmp_path):
+    compiler = ["cc", "-shared", "-nostdlib", "-fPIC", "-xc", "-", "-o", tmp_path / "lab.so"]
+    subprocess.run(compiler, input=b"int answer(void) { return 42; }", check=True)
+    upstream.add_wheel(
+        "lab-native",
+        "1.0",
+        files={"lab.so": (tmp_path / "lab.so").read_bytes(), "padding": b"x" * 20_000_000},
+    )
+    names = [f"lab-part-{number}" for number in range(40)]
+    upstream.add_npm("lab-app", "1.0.0", dependencies=dict.fromkeys(names, "*"))
+    for name in names:
+        upstream.add_npm(name, "1.0.0")
+    manager = gateway({"min_release_age": "7d"}, **sealed)
+
+    native, node = (
+        await manager.install_packages(["lab-native"]),
+        await manager.install_packages(["lab-app"], ecosystem="node"),
+    )
+
+    assert (len(native.installed), len(node.installed)) == (1, 41), (native, node)
+    load = "import ctypes, lab_native as m; print(ctypes.CDLL(m.__file__.replace('lab_native.py', 'lab.so')).answer())"
+    assert (await manager.execute(code=load)).stdout == "42\n"
+    assert (await manager.execute(command="node -p 'require(\"lab-part-7\")'")).stdout == "1.0.0\n"
+    assert logs("ak.sandbox") == []
+
+
+async def test_only_listed_files_of_admitted_packages_are_served_and_only_during_the_install(
+    gateway, upstream, sealed
+):
+    upstream.add_wheel("lab-app", "1.0", ['lab-optional; extra == "more"', "lab-needed"])
+    upstream.add_wheel("lab-app", "2.0", age=0)
+    for name in ("lab-needed", "lab-optional", "lab-stranger"):
+        upstream.add_wheel(name, "1.0")
+    expected = {
+        ("GET", "/simple/lab-app/lab_app-1.0-py3-none-any.whl"): 200,
+        ("GET", "/simple/lab-needed/"): 200,
+        ("GET", "/simple/lab-app/lab_app-2.0-py3-none-any.whl"): 403,
+        ("GET", "/simple/lab-optional/"): 403,
+        ("GET", "/simple/lab-stranger/"): 403,
+        ("GET", "/simple/lab-app/../lab-stranger/"): 403,
+        ("GET", "/simple/..%2f..%2ffiles/"): 404,
+        ("GET", f"{upstream.url}/files/lab_stranger-1.0-py3-none-any.whl"): 404,
+        ("POST", "/simple/lab-app/"): 404,
+        ("CONNECT", upstream.url.removeprefix("http://")): 404,
+    }
+    installers = {"python": ["python", "-c", PROBE], "node": ["true"]}
+    manager = gateway({"min_release_age": "1d"}, package_installers=installers, **sealed)
+    await manager.upload("requests", json.dumps(list(expected)).encode())
+
+    result = await manager.install_packages(["lab-app"])
+
+    assert dict(zip(expected, json.loads(result.stdout), strict=True)) == expected
+    assert not any("stranger" in path or "optional" in path or "2.0" in path for path, _ in upstream.requests)
+    afterwards = await manager.execute(
+        command="pip install --retries 0 --index-url http://$(cat address)/simple/ lab-app -v"
+    )
+    assert afterwards.exit_code != 0
+
+
+async def test_a_container_with_no_network_has_only_its_loopback(gateway, docker):
+    manager = gateway(backend=docker, policy={"network_egress": "deny"})
+
+    assert (await manager.execute(command="tail -n +2 /proc/net/route")).stdout == ""
+
+
+async def test_an_install_that_times_out_leaves_a_working_channel(gateway, docker):
+    hold = "import os, socket, time; s = socket.create_connection(('127.0.0.1', int(os.environ['PIP_INDEX_URL'].split(':')[2].split('/')[0]))); time.sleep(99)"
+    manager = gateway(
+        {"timeout": 2},
+        backend=docker,
+        package_installers={"python": ["python", "-c", hold], "node": ["true"]},
+    )
+
+    with pytest.raises(SandboxTimeoutError, match="it was killed"):
+        await manager.install_packages(["lab-app"])
+
+    assert (
+        "0A"
+        not in (await manager.execute(command="tail -n +2 /proc/net/tcp | tr -s ' ' | cut -d' ' -f5")).stdout
+    )
+
+
+async def test_without_the_runner_it_fails_closed(gateway, docker):
+    with pytest.raises(SandboxProvisionError, match="needs the runner"):
+        await gateway(backend=docker, image="ak-lab/busybox").install_packages(["lab-app"])

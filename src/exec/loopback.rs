@@ -1,0 +1,26 @@
+//! A service of the worker that a program reaches on its sandbox's loopback, while it runs.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+/// The most connections that one program may have open to the service.
+pub const MAX_CONNECTIONS: usize = 64;
+
+/// A byte stream in both directions.
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+
+/// One connection from the sandbox.
+pub type Connection = Box<dyn Duplex>;
+
+/// What listens.
+pub trait Loopback: Send + Sync {
+    /// The variables that tell the program of the service at `port`.
+    fn environment(&self, port: u16) -> Vec<(String, String)>;
+
+    /// Serves one connection. The future is dropped when the program ends.
+    fn serve(self: Arc<Self>, connection: Connection) -> BoxFuture<'static, ()>;
+}

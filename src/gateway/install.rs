@@ -1,0 +1,312 @@
+//! One install's view of a registry: what it may see, and the files behind that.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tokio::io::AsyncWriteExt;
+use tokio::sync::{OnceCell, Semaphore};
+
+use super::admission::Admission;
+use super::cache::Cache;
+use super::report::{Hidden, Report};
+use super::upstream::Upstream;
+use super::{Dependency, Digest, Installed, Listed, Page, Refusal, node, python};
+use crate::packages::Ecosystem;
+use crate::policy::InstallPolicy;
+use crate::profile::Settings;
+
+/// Each holds a whole page while it is read.
+const CONCURRENT_PAGES: usize = 8;
+/// The most that an install's filtered pages may hold together.
+const MAX_LISTING_BYTES: u64 = 512 * 1024 * 1024;
+/// What a listed file costs in memory beside its URL.
+const LISTED_FILE_BYTES: usize = 400;
+/// How many packages are looked up for an installer that already has them.
+const MAX_LOOKUPS: u64 = 64;
+
+type Loaded = Result<Arc<Page>, Refusal>;
+
+/// The rules of one install, which pages are filtered by.
+pub(super) struct Rules {
+    pub ecosystem: Ecosystem,
+    pub policy: InstallPolicy,
+}
+
+impl Rules {
+    pub fn permits_scripts(&self) -> bool {
+        self.policy.install_scripts == Some(true)
+    }
+
+    /// The wording of the entry that denies `version` of `name`, or with none, all its versions.
+    pub fn denial(&self, name: &str, version: Option<&str>) -> Option<String> {
+        let entry = self.policy.deny.as_ref()?.denies(self.ecosystem, name, version)?;
+        Some(format!("by package_install.deny ({})", entry.written))
+    }
+
+    /// Why `file` of `name` is hidden, if it is.
+    pub fn objection(&self, name: &str, file: &Listed) -> Option<String> {
+        let too_young = || {
+            let age = self.policy.min_release_age.as_ref()?;
+            let Some(published) = file.published else {
+                return Some("by min_release_age, since the registry gives no date".into());
+            };
+            let has_aged =
+                published.checked_add(age.length).is_ok_and(|ripe| ripe <= jiff::Timestamp::now());
+            (!has_aged).then(|| format!("by min_release_age ({})", age.written))
+        };
+        let unverifiable =
+            || file.digest.is_none().then(|| "since the registry gives no usable hash".into());
+        self.denial(name, Some(&file.version)).or_else(too_young).or_else(unverifiable)
+    }
+}
+
+#[derive(Default)]
+struct State {
+    admission: Admission,
+    pages: HashMap<String, Arc<OnceCell<Loaded>>>,
+    /// A turn for each file, so that it is fetched and counted once. The flag says it has been.
+    files: HashMap<Digest, Arc<tokio::sync::Mutex<bool>>>,
+    report: Report,
+}
+
+/// The proxy for one install.
+pub struct Install {
+    pub(super) rules: Arc<Rules>,
+    /// Where the sandbox reaches the gateway.
+    pub(super) address: std::sync::OnceLock<String>,
+    requested: Vec<String>,
+    upstream: Upstream,
+    cache: Arc<Cache>,
+    settings: Arc<Settings>,
+    state: Mutex<State>,
+    page_turns: Semaphore,
+    listing_bytes: AtomicU64,
+    file_bytes: AtomicU64,
+    lookups: AtomicU64,
+}
+
+impl Install {
+    pub(super) fn new(
+        ecosystem: Ecosystem,
+        specs: &[String],
+        policy: InstallPolicy,
+        upstream: Upstream,
+        cache: Arc<Cache>,
+        settings: Arc<Settings>,
+    ) -> Self {
+        let wanted = |spec: &String| match ecosystem {
+            Ecosystem::Python => python::requirement(spec),
+            Ecosystem::Node => Some(Dependency {
+                name: ecosystem.request(spec).ok()?.0.into(),
+                ..Dependency::default()
+            }),
+        };
+        let wanted: Vec<_> = specs.iter().filter_map(wanted).collect();
+        let requested = wanted.iter().map(|dependency| dependency.name.clone()).collect();
+        let mut state = State::default();
+        state.admission.want(wanted);
+        Self {
+            rules: Arc::new(Rules { ecosystem, policy }),
+            address: std::sync::OnceLock::new(),
+            requested,
+            upstream,
+            cache,
+            settings,
+            state: Mutex::new(state),
+            page_turns: Semaphore::new(CONCURRENT_PAGES),
+            listing_bytes: AtomicU64::new(0),
+            file_bytes: AtomicU64::new(0),
+            lookups: AtomicU64::new(0),
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// What was blocked, and by which rule.
+    pub fn notice(&self, has_failed: bool) -> Option<String> {
+        self.state().report.notice(&self.requested, has_failed)
+    }
+
+    /// What an installer that succeeded, and printed `output`, has installed.
+    pub fn receipt(&self, output: &str) -> Vec<Installed> {
+        self.state().report.receipt(self.rules.ecosystem, output)
+    }
+
+    pub(super) fn note(&self, refusal: &Refusal) {
+        self.state().report.refused(&refusal.message);
+    }
+
+    pub(super) fn note_served(&self, name: &str, file: &Arc<Listed>) {
+        self.state().report.served(name, file);
+    }
+
+    /// The filtered page of `name`, if this install may have it.
+    pub(super) async fn page(&self, name: &str) -> Loaded {
+        if let Some(denial) = self.rules.denial(name, None) {
+            return Err(Refusal::by_rule(format!("blocked {denial}")));
+        }
+        // An installer skips a package that the sandbox already has, but may need its dependencies.
+        while !self.state().admission.admits(name) {
+            let undescribed = self.state().admission.undescribed();
+            let Some(parent) =
+                undescribed.filter(|_| self.lookups.fetch_add(1, Ordering::Relaxed) < MAX_LOOKUPS)
+            else {
+                return Err(Refusal::by_rule(
+                    "not served, since it was not asked for and nothing that was depends on it; ask for it too".into(),
+                ));
+            };
+            if let Some(newest) = self.load(&parent).await.ok().and_then(|page| page.newest.clone())
+            {
+                let _ = self.file(&parent, &newest).await;
+            }
+            self.state().admission.describe(&parent, Vec::new());
+        }
+        self.load(name).await
+    }
+
+    async fn load(&self, name: &str) -> Loaded {
+        let cell = Arc::clone(self.state().pages.entry(name.to_owned()).or_default());
+        cell.get_or_init(|| self.fetch_page(name)).await.clone()
+    }
+
+    async fn fetch_page(&self, name: &str) -> Loaded {
+        let _turn = self.page_turns.acquire().await;
+        let ecosystem = self.rules.ecosystem;
+        let raw = match ecosystem {
+            Ecosystem::Python => self.upstream.page(&format!("{name}/"), python::ACCEPT).await?,
+            Ecosystem::Node => self.upstream.page(&name.replace('/', "%2f"), node::ACCEPT).await?,
+        };
+        let raw =
+            raw.ok_or_else(|| Refusal::unknown("no such package exists in the registry".into()))?;
+        let (rules, package, address) = (
+            Arc::clone(&self.rules),
+            name.to_owned(),
+            self.address.get().cloned().unwrap_or_default(),
+        );
+        let (mut page, hidden) = blocking(move || {
+            let mut hidden = Hidden::default();
+            let page = match ecosystem {
+                Ecosystem::Python => python::filter(&package, &raw, &rules, &mut hidden),
+                Ecosystem::Node => node::filter(&package, &raw, &rules, &address, &mut hidden),
+            };
+            let page =
+                page.ok_or_else(|| Refusal::failure("the registry's page for it cannot be read"))?;
+            let hidden = hidden.describe(page.files.values().map(|file| file.version.as_str()));
+            Ok((page, hidden))
+        })
+        .await?;
+        let size = page.body.len()
+            + page
+                .files
+                .values()
+                .map(|file| file.url.as_str().len() + LISTED_FILE_BYTES)
+                .sum::<usize>();
+        if !charge(&self.listing_bytes, size as u64, MAX_LISTING_BYTES) {
+            return Err(Refusal::failure(
+                "the install's pages are over the limit of 512 MiB; install fewer packages at once",
+            ));
+        }
+        let mut state = self.state();
+        match hidden {
+            Some(hidden) if page.files.is_empty() => {
+                return Err(Refusal::by_rule(format!("no release is left: {hidden}")));
+            }
+            Some(hidden) => state.report.hid(name, hidden),
+            None => {}
+        }
+        if ecosystem == Ecosystem::Node {
+            state.admission.describe(name, std::mem::take(&mut page.dependencies));
+        }
+        Ok(Arc::new(page))
+    }
+
+    /// A file that a page of `name` listed, verified. Its dependencies are admitted by then.
+    pub(super) async fn file(&self, name: &str, listed: &Listed) -> Result<File, Refusal> {
+        let digest =
+            listed.digest.clone().ok_or_else(|| Refusal::failure("its file has no hash"))?;
+        let turn = Arc::clone(self.state().files.entry(digest.clone()).or_default());
+        let mut is_counted = turn.lock().await;
+        let (cache, wanted) = (Arc::clone(&self.cache), digest.clone());
+        let file = match blocking(move || Ok(cache.find(&wanted))).await? {
+            Some(file) if *is_counted => file,
+            Some(file) => {
+                let size = file.metadata()?.len();
+                self.count(size, size).map(|()| file)?
+            }
+            None => self.download(listed, digest).await?,
+        };
+        *is_counted = true;
+        if self.rules.ecosystem == Ecosystem::Node {
+            return Ok(file);
+        }
+        let filename = listed.filename.clone();
+        let (file, dependencies) = blocking(move || python::dependencies(&filename, file)).await?;
+        match self.state().admission.describe(name, dependencies) {
+            Some(direct) => Err(Refusal::by_rule(format!(
+                "{} is blocked, since it takes {direct} from a URL",
+                listed.version
+            ))),
+            None => Ok(file),
+        }
+    }
+
+    /// Adds `more` bytes of a file that then has `size`.
+    fn count(&self, more: u64, size: u64) -> Result<(), Refusal> {
+        let Settings { max_package_bytes, max_install_bytes, .. } = *self.settings;
+        if size > max_package_bytes {
+            Err(Refusal::by_rule(format!(
+                "its file is over the limit of {max_package_bytes} bytes (max_package_bytes)"
+            )))
+        } else if !charge(&self.file_bytes, more, max_install_bytes) {
+            Err(Refusal::by_rule(format!(
+                "the install is over the limit of {max_install_bytes} bytes (max_install_bytes)"
+            )))
+        } else {
+            Ok(())
+        }
+    }
+
+    async fn download(&self, listed: &Listed, digest: Digest) -> Result<File, Refusal> {
+        let mut response = self.upstream.file(&listed.url).await?;
+        self.count(0, response.content_length().unwrap_or(0))?;
+        let cache = Arc::clone(&self.cache);
+        let partial = blocking(move || Ok(cache.begin()?)).await?;
+        let mut writer = tokio::io::BufWriter::with_capacity(
+            1 << 20,
+            tokio::fs::File::from_std(partial.as_file().try_clone()?),
+        );
+        let (mut verifier, mut size) = (digest.verifier(), 0);
+        while let Some(chunk) = self.upstream.chunk(&mut response).await? {
+            size += chunk.len() as u64;
+            self.count(chunk.len() as u64, size)?;
+            verifier.update(&chunk);
+            writer.write_all(&chunk).await?;
+        }
+        writer.flush().await?;
+        if !verifier.matches() {
+            return Err(Refusal::failure(format!(
+                "{} does not match the registry's hash, so it is not served",
+                listed.filename
+            )));
+        }
+        let cache = Arc::clone(&self.cache);
+        blocking(move || Ok(cache.keep(partial, &digest)?)).await
+    }
+}
+
+/// Adds `amount` to `total`, and says whether that is still within `limit`.
+fn charge(total: &AtomicU64, amount: u64, limit: u64) -> bool {
+    total.fetch_add(amount, Ordering::Relaxed) + amount <= limit
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Refusal> + Send + 'static,
+) -> Result<T, Refusal> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .unwrap_or_else(|_| Err(Refusal::failure("its metadata cannot be read")))
+}
