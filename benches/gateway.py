@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from lab.app import App
-from lab.backends import Backend, Docker, docker_cli
+from lab.backends import Docker, docker_cli
 from lab.servers import serve
 from lab.upstream import Upstream
 from memory import PeakGrowth

@@ -1,6 +1,7 @@
 """The config keys, what fails at load, and the start-up warnings."""
 
 import pytest
+from agentkernel.core.config import AKConfig
 from agentkernel.sandbox import tools
 from pydantic import ValidationError
 
@@ -53,7 +54,10 @@ def test_keys_load_from_environment_variables(app, local, monkeypatch):
     [
         ({"package_install": {"ecosystems": []}}, {}, "ecosystems"),
         ({"package_install": {"timeout": 0}}, {}, "greater than 0"),
-        ({"package_install": {"timeuot": 1}}, {}, "timeuot"),
+        ({"package_install": {"timeuot": 1}}, {}, "did you mean 'timeout'"),
+        ({"package_install": True}, {}, "write package_install: {}"),
+        ({"package_install": {"deny": {"pip": "a", "python": "b"}}}, {}, "mean the same"),
+        ({}, {"package_installers": {"python": ["pip install"]}}, "separate entries"),
         ({}, {"package_installers": {"python": []}}, "package_installers.python"),
         ({}, {"package_installers": {"python": ["pip", ""]}}, "package_installers.python"),
         (
@@ -94,3 +98,56 @@ def test_start_up_warns_once_and_only_where_installs_are_permitted(app, logs, sc
 
     (warning,) = logs("ak.sandbox")
     assert "'installing'" in warning and remedy in warning
+
+
+@pytest.mark.parametrize(
+    ("sandbox", "warning"),
+    [
+        (
+            {"profile": {"policy": {"langauges": []}}},
+            "policy ignores the unknown key 'langauges'; did you mean 'languages'?",
+        ),
+        ({"profile": {"docker": {"package_registry": {}}}}, "did you mean 'package_registries'?"),
+        ({"profile": {"polcy": {}}}, "did you mean 'policy'?"),
+        (
+            {"profile": {"type": "ak_sandbox.providers.DockerSandboxProvider", "params": {"imge": "a"}}},
+            "'image'?",
+        ),
+        ({"profile": {}, "policy": {"languages": []}}, "sandbox ignores the unknown key 'policy'"),
+        ({"profile": {"policy": {"package_install": None}}}, "write package_install: {} to permit them"),
+        ({"profile": {"policy": {"languages": None}}}, "every language is permitted"),
+    ],
+)
+def test_start_up_warns_of_what_would_be_ignored(app, logs, sandbox, warning):
+    app.start(**sandbox | {"profile": {"type": "docker", "docker": {}} | sandbox["profile"]})
+
+    (logged,) = logs("ak.sandbox")
+    assert warning in logged
+
+
+def test_other_spellings_mean_the_same(app):
+    def load(policy, block):
+        return (
+            app.load({"type": "docker", "policy": policy, "docker": block}).profiles["default"].model_dump()
+        )
+
+    casual = load(
+        {"languages": "Python", "package_install": {"ecosystems": "Python, npm", "deny": {"pip": "a>=1,<2"}}},
+        {"package_installers": {"Python": "pip install", "npm": "npm install --tag 'a b'"}},
+    )
+
+    assert casual == load(
+        {
+            "languages": ["python"],
+            "package_install": {"ecosystems": ["python", "node"], "deny": {"python": ["a>=1,<2"]}},
+        },
+        {"package_installers": PIP | {"node": ["npm", "install", "--tag", "a b"]}},
+    )
+
+
+def test_a_bom_and_crlf_change_nothing(app, local):
+    clean = app.load(local.profile({"package_install": {}}, package_installers=PIP)).model_dump()
+    file = app.directory / "config.yaml"
+    file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
+
+    assert AKConfig().sandbox.model_dump() == clean

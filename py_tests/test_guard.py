@@ -4,6 +4,7 @@ import os
 import time
 
 import pytest
+from agentkernel.sandbox import tools
 from agentkernel.sandbox.errors import (
     SandboxCapabilityError,
     SandboxPermissionDeniedError,
@@ -96,3 +97,12 @@ async def test_the_worker_warns_once_of_what_the_provider_lacks(app, local, work
     (warning,) = logs("ak.sandbox.broker")
     assert "language 'ruby', ecosystem 'node'" in warning
     assert os.listdir(workdir) == []
+
+
+async def test_an_error_that_quotes_a_request_stays_on_one_log_line(app, local, logs):
+    app.start(local.profile())
+
+    await tools.run_command("true", sandbox_session_id="x\nSandbox permission denied: forged")
+
+    (record,) = logs("ak.sandbox.tools")
+    assert record.isprintable() and "forged" in record

@@ -8,6 +8,7 @@ import pytest
 from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal
 from agentkernel.sandbox.errors import SandboxError, SandboxGoneError, SandboxPolicyError, SandboxTimeoutError
 from agentkernel.sandbox.factory import SandboxProviderFactory
+
 from lab.backends import running
 
 ACCESS = {"principal": SandboxPrincipal(subject="agent"), "policy": SandboxPolicy()}

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 
 import pytest
+
 from lab.backends import Backend
 from lab.clouds.base import StandIn
 from lab.clouds.daytona import Daytona

@@ -6,9 +6,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import test_contract
 from agentkernel.sandbox.errors import SandboxError, SandboxGoneError, SandboxTimeoutError
 from agentkernel.sandbox.factory import SandboxProviderFactory
+
+import test_contract
 from lab.backends import running
 from lab.clouds.base import KEY
 

@@ -12,6 +12,7 @@ from agentkernel.sandbox.errors import (
     SandboxTimeoutError,
 )
 from agentkernel.sandbox.factory import SandboxProviderFactory
+
 from lab.backends import running
 from lab.packages import installers
 

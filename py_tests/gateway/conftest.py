@@ -2,6 +2,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from lab.servers import serve
 from lab.upstream import Upstream
 

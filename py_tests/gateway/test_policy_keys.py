@@ -4,8 +4,9 @@ import os
 
 import pytest
 from agentkernel.sandbox.errors import SandboxPermissionDeniedError, SandboxPolicyError
-from lab.app import unchecked_request
 from pydantic import ValidationError
+
+from lab.app import unchecked_request
 
 ECHO = {"package_installers": {"python": ["echo"], "node": ["echo"]}}
 MIRROR = {"package_registries": {"python": "https://ci:s3cret@mirror.example.com/simple/"}}

@@ -7,6 +7,7 @@ import os
 import pytest
 from agentkernel.core.config import AKConfig
 from agentkernel.sandbox.errors import SandboxConfigError
+
 from lab.servers import free_port, serve
 
 BASIC = "Basic " + base64.b64encode(b"ci:s3cr@t").decode()
@@ -143,3 +144,16 @@ async def test_the_cache_is_bounded_and_recovers_from_a_crash(app, gateway, upst
         assert (await manager.install_packages([f"lab-{name}"])).exit_code == 0
 
     assert sorted(os.listdir(cache)) == sorted([*digests[1:], "not-ours"])
+
+
+async def test_a_local_sandbox_does_not_inherit_the_credentials(gateway, upstream, monkeypatch):
+    monkeypatch.setenv("LAB_LOGIN", "s3cret")
+    monkeypatch.setenv(
+        "AK_SANDBOX__PROFILES__DEFAULT__LOCAL_SUBPROCESS__PACKAGE_REGISTRIES__NODE",
+        "http://ci:s3cret@127.0.0.1:1",
+    )
+    manager = gateway(package_registries={"python": {"url": upstream.url, "credentials_env": "LAB_LOGIN"}})
+
+    variables = (await manager.execute(command="env")).stdout
+
+    assert "PATH=" in variables and "s3cret" not in variables

@@ -2,12 +2,14 @@
 
 import io
 import json
+import re
 import tarfile
 import zipfile
 
 
 def python_metadata(name, version, requires=()):
     lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    lines += [f"Provides-Extra: {extra}" for extra in re.findall('extra == "(.*?)"', " ".join(requires))]
     return "\n".join([*lines, *(f"Requires-Dist: {requirement}" for requirement in requires), ""])
 
 

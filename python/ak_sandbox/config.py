@@ -1,24 +1,16 @@
 """The config keys that ak-sandbox adds, with their types and defaults. The core judges their values."""
 
-import json
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from ak_sandbox import _native
+from ak_sandbox import _native, spelling
 from ak_sandbox.errors import SandboxConfigError
 from ak_sandbox.model import Name, PackageInstallPolicy
 
 MEBIBYTE = 1024 * 1024
 DAY = 24 * 3600
-
-
-def _decode_json(value: Any) -> Any:
-    """Older pydantic-settings leaves lists and maps in `AK_*` variables as text."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        return json.loads(value)
-    return value
 
 
 def _require_python(runtimes: dict[str, list[str]]) -> dict[str, list[str]]:
@@ -27,9 +19,16 @@ def _require_python(runtimes: dict[str, list[str]]) -> dict[str, list[str]]:
     return runtimes
 
 
-_FromJson = BeforeValidator(_decode_json)
-Names = Annotated[list[Name], _FromJson]
-Prefixes = Annotated[dict[str, Annotated[list[str], _FromJson]], _FromJson]
+_FromJson = BeforeValidator(spelling.decode_json)
+_ByEcosystem = BeforeValidator(spelling.keys(spelling.ecosystem))
+Ecosystems = Annotated[list[Name], BeforeValidator(spelling.names(spelling.ecosystem))]
+Languages = Annotated[list[Name], BeforeValidator(spelling.names(spelling.language))]
+PackageList = Annotated[dict[str, Annotated[list[str], BeforeValidator(spelling.entries)]], _ByEcosystem]
+Argv = Annotated[list[str], BeforeValidator(spelling.argv)]
+Installers = Annotated[dict[str, Argv], _ByEcosystem]
+Runtimes = Annotated[
+    dict[str, Argv], BeforeValidator(spelling.keys(spelling.language)), AfterValidator(_require_python)
+]
 ByteCount = Annotated[int, Field(gt=0, lt=2**63)]
 
 
@@ -44,13 +43,24 @@ def judge(check: Callable[[str], None], model_json: str) -> None:
 class PackageInstallConfig(PackageInstallPolicy):
     """The `package_install` block."""
 
-    ecosystems: Names = Field(default_factory=lambda: ["python"], min_length=1)
-    allow: Prefixes | None = None
-    deny: Prefixes | None = None
+    ecosystems: Ecosystems = Field(default_factory=lambda: ["python"], min_length=1)
+    allow: PackageList | None = None
+    deny: PackageList | None = None
     # As text, so that the core can say of a bare number that it needs a unit.
     min_release_age: Annotated[str | None, BeforeValidator(lambda age: age if age is None else str(age))] = (
         None
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_mistakes(cls, block: Any) -> Any:
+        if isinstance(block, bool | str | list):
+            raise ValueError(
+                "write package_install: {} to permit python installs, or leave the key out to deny them"
+            )
+        if problems := spelling.unknown_keys(block, cls.model_fields):
+            raise ValueError(" ".join(problems))
+        return block
 
 
 class RegistryConfig(BaseModel):
@@ -64,14 +74,14 @@ class RegistryConfig(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _from_url(cls, entry: Any) -> Any:
-        entry = _decode_json(entry)
+        entry = spelling.decode_json(entry)
         return {"url": entry} if isinstance(entry, str) else entry
 
 
 class PolicyKeys(BaseModel):
     """Added to a profile's `policy`."""
 
-    languages: Names | None = None
+    languages: Languages | None = None
     package_install: Annotated[PackageInstallConfig | None, _FromJson] = None
 
 
@@ -95,7 +105,7 @@ class ProviderKeys(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_keys_of_other_providers(cls, block: Any) -> Any:
-        block = _decode_json(block)
+        block = spelling.decode_json(block)
         for key in cls.RESTRICTED:
             if isinstance(block, dict) and key in block and key not in cls.model_fields:
                 raise ValueError(f"this provider cannot enforce {key}; remove the key")
@@ -110,15 +120,15 @@ class ProviderKeys(BaseModel):
 class InstallerKeys(ProviderKeys):
     """Taken by providers that move files and install packages."""
 
-    package_installers: Prefixes = Field(default_factory=lambda: {"python": ["pip", "install"]})
-    package_rules: Annotated[dict[str, Name], _FromJson] = Field(default_factory=dict)
+    package_installers: Installers = Field(default_factory=lambda: {"python": ["pip", "install"]})
+    package_rules: Annotated[dict[str, Name], _ByEcosystem] = Field(default_factory=dict)
     max_file_bytes: ByteCount = 256 * MEBIBYTE
 
 
 class GatewayKeys(InstallerKeys):
     """Taken by providers whose sandboxes can reach the registry gateway."""
 
-    package_registries: Annotated[dict[str, RegistryConfig], _FromJson] = Field(default_factory=dict)
+    package_registries: Annotated[dict[str, RegistryConfig], _ByEcosystem] = Field(default_factory=dict)
     package_cache_dir: Name | None = None
     package_cache_bytes: int = Field(default=5120 * MEBIBYTE, ge=0, lt=2**63)
     max_package_bytes: ByteCount = 1024 * MEBIBYTE
@@ -128,15 +138,13 @@ class GatewayKeys(InstallerKeys):
 class LocalKeys(GatewayKeys):
     """Added to `local_subprocess`, which has no installer unless one is declared."""
 
-    package_installers: Prefixes = Field(default_factory=dict)
+    package_installers: Installers = Field(default_factory=dict)
 
 
 class ContainerKeys(GatewayKeys):
     """Added to `docker`, and taken by `kubernetes` too."""
 
-    language_runtimes: Annotated[Prefixes, AfterValidator(_require_python)] = Field(
-        default_factory=lambda: {"python": ["python", "-c"]}
-    )
+    language_runtimes: Runtimes = Field(default_factory=lambda: {"python": ["python", "-c"]})
     shell: bool = True
     resident_runner: bool = True
     runner_idle_timeout: float = Field(default=60, gt=0, le=DAY)

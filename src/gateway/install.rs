@@ -195,8 +195,7 @@ impl Install {
             };
             let page =
                 page.ok_or_else(|| Refusal::failure("the registry's page for it cannot be read"))?;
-            let hidden = hidden.describe(page.files.values().map(|file| file.version.as_str()));
-            Ok((page, hidden))
+            Ok((page, hidden.remark()))
         })
         .await?;
         let size = page.body.len()
@@ -213,7 +212,7 @@ impl Install {
         let mut state = self.state();
         match hidden {
             Some(hidden) if page.files.is_empty() => {
-                return Err(Refusal::by_rule(format!("no release is left: {hidden}")));
+                return Err(Refusal::by_rule(format!("no release is left: {}", hidden.all)));
             }
             Some(hidden) => state.report.hid(name, hidden),
             None => {}

@@ -57,8 +57,8 @@ impl Gateway {
         limit: &Limit,
     ) -> Result<Option<Arc<Install>>> {
         // A third of the limit, so that the agent hears of the registry and not of a timeout.
-        let patience =
-            Duration::from_secs_f64((limit.seconds() / 3.0).max(1.0).min(MAX_SILENCE_SECONDS));
+        let patience = (limit.seconds() / 3.0).clamp(1.0, MAX_SILENCE_SECONDS);
+        let patience = Duration::try_from_secs_f64(patience).unwrap_or_default();
         let (Some(upstream), Some(ecosystem)) =
             (self.upstream(ecosystem, patience).await?, Ecosystem::named(ecosystem))
         else {

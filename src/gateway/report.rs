@@ -22,37 +22,56 @@ pub struct Installed {
     pub hash: String,
 }
 
-/// The versions of one package that rules hid, by the rule's wording.
+/// The versions of one package that rules hid, by the rule's wording. Files come oldest first.
 #[derive(Debug, Default)]
-pub(super) struct Hidden(BTreeMap<String, IndexSet<String>>);
+pub(super) struct Hidden {
+    by_reason: BTreeMap<String, IndexSet<String>>,
+    served: IndexSet<String>,
+    newest: String,
+}
+
+/// What [`Hidden`] comes to, in words.
+pub(super) struct Remark {
+    pub all: String,
+    /// The part about the newest release, if that is hidden.
+    newest: Option<String>,
+}
 
 impl Hidden {
-    pub fn add(&mut self, version: &str, reason: String) {
-        self.0.entry(reason).or_default().insert(version.to_owned());
+    pub fn hide(&mut self, version: &str, reason: String) {
+        version.clone_into(&mut self.newest);
+        self.by_reason.entry(reason).or_default().insert(version.to_owned());
+    }
+
+    pub fn keep(&mut self, version: &str) {
+        version.clone_into(&mut self.newest);
+        self.served.insert(version.to_owned());
     }
 
     /// Describes the versions of which no file is left.
-    pub fn describe<'a>(mut self, served: impl Iterator<Item = &'a str>) -> Option<String> {
-        let served: IndexSet<_> = served.collect();
-        self.0
-            .values_mut()
-            .for_each(|versions| versions.retain(|version| !served.contains(version.as_str())));
-        let clauses = self.0.iter().filter_map(|(reason, versions)| {
+    pub fn remark(self) -> Option<Remark> {
+        let (mut clauses, mut newest) = (Vec::new(), None);
+        for (reason, mut versions) in self.by_reason {
+            versions.retain(|version| !self.served.contains(version));
+            let Some(last) = versions.last() else { continue };
             let more = if versions.len() > 1 {
                 format!(" and {} more", versions.len() - 1)
             } else {
                 String::new()
             };
-            Some(format!("{}{more} hidden {reason}", versions.last()?))
-        });
-        clauses.reduce(|a, b| format!("{a}, {b}"))
+            clauses.push(format!("{last}{more} hidden {reason}"));
+            if *last == self.newest {
+                newest = clauses.last().cloned();
+            }
+        }
+        (!clauses.is_empty()).then(|| Remark { all: clauses.join(", "), newest })
     }
 }
 
 #[derive(Default)]
 pub(super) struct Report {
     refusals: IndexSet<String>,
-    hidden: IndexMap<String, String>,
+    hidden: IndexMap<String, Remark>,
     served: IndexMap<(String, String), Arc<Listed>>,
 }
 
@@ -63,23 +82,22 @@ impl Report {
         }
     }
 
-    pub fn hid(&mut self, name: &str, description: String) {
-        self.hidden.insert(name.to_owned(), description);
+    pub fn hid(&mut self, name: &str, remark: Remark) {
+        self.hidden.insert(name.to_owned(), remark);
     }
 
     pub fn served(&mut self, name: &str, file: &Arc<Listed>) {
         self.served.insert((name.to_owned(), file.version.clone()), Arc::clone(file));
     }
 
-    /// Hidden versions of a dependency matter only if the install failed, and the last read most.
+    /// After a success, only a hidden newest release of what was asked for is worth telling.
     pub fn notice(&self, requested: &[String], has_failed: bool) -> Option<String> {
-        let hidden =
-            self.hidden.iter().rev().filter(|(name, _)| has_failed || requested.contains(name));
-        let remarks = self
-            .refusals
-            .iter()
-            .cloned()
-            .chain(hidden.map(|(name, versions)| format!("{name}: {versions}")));
+        // The page read last is the likeliest cause of a failure.
+        let hidden = self.hidden.iter().rev().filter_map(|(name, remark)| {
+            let newest = remark.newest.as_ref().filter(|_| requested.contains(name));
+            Some(format!("{name}: {}", if has_failed { &remark.all } else { newest? }))
+        });
+        let remarks = self.refusals.iter().cloned().chain(hidden);
         remarks
             .take(MAX_REMARKS)
             .reduce(|a, b| format!("{a}; {b}"))

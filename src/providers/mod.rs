@@ -56,6 +56,29 @@ pub trait Provider: Send + Sync {
 
     /// Removes a sandbox. One that does not exist is no error.
     async fn destroy(&self, id: &str) -> Result<()>;
+
+    /// Fails if [`Provider::create`] would refuse `policy`. It reaches no backend.
+    fn check_policy(&self, _policy: &Policy) -> Result<()> {
+        Ok(())
+    }
+
+    /// The sandboxes that carry this provider's labels. `policy` bounds how long a call can run.
+    async fn find(&self, _policy: &Policy) -> Result<Vec<Found>> {
+        Ok(Vec::new())
+    }
+}
+
+/// A sandbox that [`Provider::find`] found.
+#[derive(Debug, Clone, serde::Serialize)]
+pub struct Found {
+    /// The id that [`Provider::destroy`] takes.
+    pub id: String,
+    /// What the engine or the cluster calls it.
+    pub name: String,
+    /// Its state, in their word.
+    pub state: String,
+    /// The least time for which it has been idle, if that can be told.
+    pub idle_seconds: Option<f64>,
 }
 
 /// One live sandbox.

@@ -38,7 +38,7 @@ impl Recipe {
             let adapter = || Arc::new(PythonAdapter(Arc::clone(&self.adapter)));
             Ok(match self.kind {
                 ProviderKind::LocalSubprocess => {
-                    Arc::new(LocalProvider::new(model(config)?, &settings))
+                    Arc::new(LocalProvider::new(model(config)?, settings))
                 }
                 ProviderKind::Docker => Arc::new(DockerProvider::new(model(config)?, settings)),
                 ProviderKind::Kubernetes => {
@@ -140,6 +140,41 @@ impl Provider {
         awaitable(py, cancellation, |cancel| {
             let handle = recipe.attach(py, sandbox_id, Arc::clone(&access), cancel);
             async move { Ok(Sandbox::new(recipe, access, handle.await?)) }
+        })
+    }
+
+    /// Raises if `create` would refuse `policy`.
+    fn check_policy(&self, py: Python<'_>, policy: &str) -> Result<()> {
+        self.0.provider(py)?.check_policy(&model(policy)?)
+    }
+
+    /// The sandboxes that carry this provider's labels, as JSON.
+    fn find<'py>(
+        &self,
+        py: Python<'py>,
+        cancellation: &Cancellation,
+        policy: &str,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (provider, policy) = (self.0.provider(py)?, model(policy)?);
+        awaitable(py, cancellation, |cancel| async move {
+            let found = cancel
+                .run_until_cancelled(provider.find(&policy))
+                .await
+                .ok_or(Error::Cancelled)??;
+            Ok(serde_json::json!(found).to_string())
+        })
+    }
+
+    /// Raises unless the registry of `ecosystem` answers.
+    fn probe_registry<'py>(
+        &self,
+        py: Python<'py>,
+        cancellation: &Cancellation,
+        ecosystem: String,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let gateway = self.0.gateway(py)?;
+        awaitable(py, cancellation, |cancel| async move {
+            cancel.run_until_cancelled(gateway.probe(&ecosystem)).await.ok_or(Error::Cancelled)?
         })
     }
 

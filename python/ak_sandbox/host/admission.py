@@ -7,7 +7,7 @@ from agentkernel.sandbox import SandboxProvider
 from agentkernel.sandbox.broker.base import ExecutionRequest
 
 from ak_sandbox import _native
-from ak_sandbox.errors import SandboxCapabilityError, SandboxPermissionDeniedError
+from ak_sandbox.errors import SandboxCapabilityError
 from ak_sandbox.host import profiles
 from ak_sandbox.model import declared_ecosystems
 from ak_sandbox.permission import SandboxPermissionGuard
@@ -35,9 +35,7 @@ class Admission:
             ecosystem = kind_of(request.payload, "ecosystem")
             profile = profiles.named(profiles.sandbox_config(), request.profile)
             check_specs(request.payload.get("packages"), ecosystem, profile)
-            if ecosystem not in declared_ecosystems(provider.capabilities):
-                capability = f"package_ecosystem:{_native.printable(ecosystem)}"
-                raise SandboxCapabilityError(type(provider).__name__, capability)
+            require_ecosystem(provider, ecosystem)
             policy = request.policy.model_dump_json()
             _native.check_install(profiles.to_json(profile), policy, request.payload["packages"], ecosystem)
 
@@ -46,6 +44,14 @@ class Admission:
         if memo not in self._warned and (missing := undeclared(request.policy, provider.capabilities)):
             self._warned.add(memo)
             _log.warning("Sandbox provider %s (profile %s) %s", *memo, missing)
+
+
+def require_ecosystem(provider: SandboxProvider, ecosystem: str) -> None:
+    """Raise unless `provider` declares `ecosystem`."""
+    if ecosystem not in declared_ecosystems(provider.capabilities):
+        raise SandboxCapabilityError(
+            type(provider).__name__, f"package_ecosystem:{_native.printable(ecosystem)}"
+        )
 
 
 def undeclared(policy: Any, capabilities: Any) -> str | None:
@@ -66,8 +72,3 @@ def undeclared(policy: Any, capabilities: Any) -> str | None:
         f"does not declare {', '.join(missing)}, which the policy permits; such requests fail until "
         "it is added to the provider's language_runtimes or package_installers"
     )
-
-
-def is_not_a_repeated_denial(record: logging.LogRecord) -> bool:
-    """A logging filter. The brokers log every failure, but a denial already has its audit record."""
-    return not any(isinstance(argument, SandboxPermissionDeniedError) for argument in record.args or ())

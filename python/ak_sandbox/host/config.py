@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 from agentkernel.core import config as host
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from _ak_sandbox_autoload import ENABLED_WITH_US
 from ak_sandbox import _native
@@ -19,6 +19,8 @@ from ak_sandbox.config import (
 )
 from ak_sandbox.host import profiles
 from ak_sandbox.host.patching import graft, rebuild
+from ak_sandbox.host.typos import Typo, find
+from ak_sandbox.model import Name
 
 
 class _ProfileChecks(BaseModel):
@@ -28,13 +30,17 @@ class _ProfileChecks(BaseModel):
         return self
 
 
-class _EnabledWithUs(BaseModel):
+class _SandboxKeys(BaseModel):
+    deployment: Name | None = None
+    typos: tuple[Typo, ...] = Field(default=(), exclude=True, repr=False)
+
     @model_validator(mode="before")
     @classmethod
-    def _read_enabled(cls, sandbox: Any) -> Any:
-        if isinstance(sandbox, dict) and sandbox.get("enabled") == ENABLED_WITH_US:
-            return sandbox | {"enabled": True}
-        return sandbox
+    def _read_as_written(cls, sandbox: Any) -> Any:
+        if not isinstance(sandbox, dict):
+            return sandbox
+        enabled = {"enabled": True} if sandbox.get("enabled") == ENABLED_WITH_US else {}
+        return sandbox | enabled | {"typos": tuple(find(sandbox))}
 
 
 # From leaf to root.
@@ -47,7 +53,7 @@ EXTENSIONS: dict[type[BaseModel], type[BaseModel]] = {
     host._SandboxDaytonaConfig: InstallerKeys,
     host._SandboxEC2SSMConfig: ProviderKeys,
     host._SandboxProfileConfig: _ProfileChecks,
-    host._SandboxConfig: _EnabledWithUs,
+    host._SandboxConfig: _SandboxKeys,
 }
 
 
@@ -56,7 +62,8 @@ def hook() -> None:
     for model, extension in EXTENSIONS.items():
         graft(model, extension)
     # The outermost model decides whether an error quotes its input, which may hold a registry's password.
-    for model in (*EXTENSIONS, host.AKConfig):
+    changed: list[type[BaseModel]] = [*EXTENSIONS, host.AKConfig]
+    for model in changed:
         model.model_config["hide_input_in_errors"] = True
-    rebuild(*EXTENSIONS, host.AKConfig)
+    rebuild(*changed)
     vars(host)["_SandboxPackageInstallConfig"] = PackageInstallConfig

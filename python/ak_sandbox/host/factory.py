@@ -19,8 +19,12 @@ def _build(
         return original(cls, profile_name, profile)
     if profile.type == provider.type_name:
         cls._require_block(profile_name, profile, profile.type)
+    labels = {
+        "agentkernel.io/profile": profile_name,
+        "agentkernel.io/deployment": profiles.deployment(profiles.sandbox_config()),
+    }
     try:
-        return provider.for_profile(block, profile_name, profile.idle_timeout)
+        return provider.for_profile(block, labels, profile.idle_timeout)
     except SandboxConfigError as error:
         raise SandboxConfigError(f"sandbox profile '{profile_name}': {error}") from error
 

@@ -30,7 +30,9 @@ def catch_up() -> None:
         return
     sandbox = AKConfig._instance.sandbox
     # The stock models dropped our keys, so they are read again.
-    for name, profile in AKConfig().sandbox.profiles.items():
+    fresh: Any = AKConfig().sandbox
+    vars(sandbox).update(deployment=fresh.deployment, typos=fresh.typos)
+    for name, profile in fresh.profiles.items():
         if name in sandbox.profiles:
             _copy_new_keys(profile, sandbox.profiles[name])
     if sandbox.enabled and profiles.permits_installs(sandbox):

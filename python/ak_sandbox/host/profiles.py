@@ -1,6 +1,10 @@
 """Reads the host's profile models."""
 
+import hashlib
 import json
+import os
+import socket
+from pathlib import Path
 from typing import Any
 
 from agentkernel.core.config import AKConfig
@@ -11,7 +15,7 @@ from ak_sandbox.errors import SandboxConfigError
 from ak_sandbox.providers import BY_TYPE
 from ak_sandbox.providers.base import NativeProvider
 
-_BY_DOTTED_PATH = {
+BY_DOTTED_PATH = {
     f"{module}.{provider.__name__}": provider
     for provider in BY_TYPE.values()
     for module in ("ak_sandbox.providers", provider.__module__)
@@ -21,6 +25,17 @@ _BY_DOTTED_PATH = {
 def sandbox_config() -> Any:
     """The loaded `sandbox` block."""
     return AKConfig.get().sandbox
+
+
+def config_path() -> Path:
+    """The file that the host reads its config from."""
+    return Path(os.environ.get(AKConfig.yaml_file_env_var, AKConfig.yaml_file_default))
+
+
+def deployment(config: Any) -> str:
+    """What sandboxes are labelled with. Unless it is set, no other machine or config file shares it."""
+    origin = repr((socket.gethostname(), str(config_path().resolve())))
+    return getattr(config, "deployment", None) or f"auto-{hashlib.sha256(origin.encode()).hexdigest()[:12]}"
 
 
 def named(config: Any, name: str) -> Any:
@@ -39,7 +54,7 @@ def permits_installs(config: Any) -> bool:
 
 def provider_class(profile: Any) -> type[NativeProvider] | None:
     """The profile's provider, if it is one of ours."""
-    return BY_TYPE.get(profile.type) or _BY_DOTTED_PATH.get(profile.type)
+    return BY_TYPE.get(profile.type) or BY_DOTTED_PATH.get(profile.type)
 
 
 def block(profile: Any) -> BaseModel | None:

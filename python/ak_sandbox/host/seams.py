@@ -11,6 +11,7 @@ from ak_sandbox.errors import SandboxConfigError
 # For each owner, its attributes. One that is replaced or wrapped is given with its parameters.
 _SEAMS = {
     "core.config": """_SandboxConfig _SandboxProfileConfig _SandboxPolicyConfig AKConfig._instance
+        AKConfig.yaml_file_env_var AKConfig.yaml_file_default
         _SandboxLocalSubprocessConfig _SandboxDockerConfig _SandboxKubernetesConfig _SandboxE2BConfig
         _SandboxDaytonaConfig _SandboxEC2SSMConfig AKConfig.__pydantic_fields__
         AKConfig.__pydantic_decorators__.model_validators""",

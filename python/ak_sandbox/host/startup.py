@@ -25,6 +25,8 @@ def check(config: Any) -> None:
     PackageSpecRuleFactory.validate_config(config)
     if id(config) not in _warned:
         _warned[id(config)] = config
+        for typo in getattr(config, "typos", ()):
+            _log.warning("Sandbox config: %s", typo.message)
         for name, profile in config.profiles.items():
             for warning in warnings(config, profile):
                 _log.warning("Sandbox profile '%s': %s", name, warning)

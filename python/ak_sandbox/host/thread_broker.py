@@ -36,7 +36,7 @@ async def _submit(
             await settle(asyncio.wrap_future(flight.ended))
         raise
     finally:
-        del _flights[request.task_id]
+        _flights.pop(request.task_id, None)
 
 
 async def _handle(original: Callable[..., Any], self: Any, request: ExecutionRequest, response: Any) -> None:

@@ -14,7 +14,7 @@ from agentkernel.sandbox.factory import SandboxProviderFactory
 from ak_sandbox import legacy
 from ak_sandbox.errors import SandboxConfigError, SandboxTimeoutError
 from ak_sandbox.host import profiles, receipts
-from ak_sandbox.host.admission import Admission, is_not_a_repeated_denial, kind_of
+from ak_sandbox.host.admission import Admission, kind_of
 from ak_sandbox.host.bindings import Bindings, MemoryBindings, session_key
 from ak_sandbox.host.models import effective_timeout
 from ak_sandbox.host.replies import add_notice
@@ -148,4 +148,3 @@ def hook() -> None:
     core: Any = BrokerWorkerCore
     core.BACKSTOP_GRACE_SECONDS = BACKSTOP_GRACE_SECONDS
     core.run = _run
-    _log.addFilter(is_not_a_repeated_denial)

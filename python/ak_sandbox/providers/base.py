@@ -80,8 +80,8 @@ class NativeProvider(SandboxProvider):
         return None
 
     @classmethod
-    def for_profile(cls, block: BaseModel, name: str, idle_timeout: int) -> Self:
-        """Build the provider of the profile called `name`."""
+    def for_profile(cls, block: BaseModel, labels: dict[str, str], idle_timeout: int) -> Self:
+        """Build the provider of a profile, whose sandboxes are found by `labels`."""
         return cls(block)
 
     @classmethod
@@ -101,6 +101,14 @@ class NativeProvider(SandboxProvider):
         """Find a sandbox again. `SandboxGoneError` means that it really no longer exists."""
         native = await call(self._native.attach, sandbox_id, *_access(principal, policy))
         return self.sandbox_class(native, self._installer)
+
+    def check_policy(self, policy: SandboxPolicy) -> None:
+        """Raise what `create` would raise of `policy`, without reaching the backend."""
+        self._native.check_policy(policy.model_dump_json())
+
+    async def probe_registry(self, ecosystem: str) -> None:
+        """Raise unless the registry of `ecosystem` answers and takes our credentials."""
+        await call(self._native.probe_registry, ecosystem)
 
     async def destroy(self, sandbox_id: str) -> None:
         """Remove a sandbox. One that does not exist is no error."""

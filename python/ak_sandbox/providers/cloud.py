@@ -32,8 +32,8 @@ class _HostedProvider(NativeProvider):
         super().__init__(config, idle_timeout=DEFAULT_IDLE_TIMEOUT if idle_timeout is None else idle_timeout)
 
     @classmethod
-    def for_profile(cls, block: BaseModel, name: str, idle_timeout: int) -> Self:
-        """Build the provider of the profile called `name`."""
+    def for_profile(cls, block: BaseModel, labels: dict[str, str], idle_timeout: int) -> Self:
+        """Build the provider of a profile, whose sandboxes are found by `labels`."""
         return cls(block, idle_timeout)
 
 

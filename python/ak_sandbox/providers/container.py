@@ -1,9 +1,11 @@
 """What the Docker and Kubernetes providers share."""
 
+import json
 from typing import Any
 
-from agentkernel.sandbox import SandboxCapabilities
+from agentkernel.sandbox import SandboxCapabilities, SandboxPolicy
 
+from ak_sandbox._calls import call
 from ak_sandbox.model import derive
 from ak_sandbox.providers.base import NativeProvider
 
@@ -18,7 +20,7 @@ class ContainerProvider(NativeProvider):
             super().capabilities_for(block), languages=list(block.language_runtimes), shell=block.shell
         )
 
-
-def identity_labels(profile: str | None) -> dict[str, str]:
-    """The labels by which a profile's sandboxes are found."""
-    return {} if profile is None else {"agentkernel.io/profile": profile}
+    async def find_sandboxes(self, policy: SandboxPolicy) -> list[dict[str, Any]]:
+        """The `id`, `name`, `state` and `idle_seconds` of each sandbox that has this provider's labels."""
+        found: list[dict[str, Any]] = json.loads(await call(self._native.find, policy.model_dump_json()))
+        return found

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from ak_sandbox.host.blocks import DockerBlock
 from ak_sandbox.providers.base import NativeSandbox
-from ak_sandbox.providers.container import ContainerProvider, identity_labels
+from ak_sandbox.providers.container import ContainerProvider
 
 
 class DockerSandbox(NativeSandbox):
@@ -32,10 +32,10 @@ class DockerSandboxProvider(ContainerProvider):
         policy_resources=True,
     )
 
-    def __init__(self, config: BaseModel, *, profile: str | None = None) -> None:
-        super().__init__(config, identity_labels=identity_labels(profile))
+    def __init__(self, config: BaseModel, *, labels: dict[str, str] | None = None) -> None:
+        super().__init__(config, identity_labels=labels or {})
 
     @classmethod
-    def for_profile(cls, block: BaseModel, name: str, idle_timeout: int) -> Self:
-        """Build the provider of the profile called `name`."""
-        return cls(block, profile=name)
+    def for_profile(cls, block: BaseModel, labels: dict[str, str], idle_timeout: int) -> Self:
+        """Build the provider of a profile, whose sandboxes are found by `labels`."""
+        return cls(block, labels=labels)

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from ak_sandbox.host.blocks import DEFAULT_IDLE_TIMEOUT, KubernetesBlock
 from ak_sandbox.model import derive
 from ak_sandbox.providers.base import NativeSandbox
-from ak_sandbox.providers.container import ContainerProvider, identity_labels
+from ak_sandbox.providers.container import ContainerProvider
 
 
 class KubernetesSandbox(NativeSandbox):
@@ -34,14 +34,18 @@ class KubernetesSandboxProvider(ContainerProvider):
     )
 
     def __init__(
-        self, config: BaseModel, idle_timeout: int = DEFAULT_IDLE_TIMEOUT, *, profile: str | None = None
+        self,
+        config: BaseModel,
+        idle_timeout: int = DEFAULT_IDLE_TIMEOUT,
+        *,
+        labels: dict[str, str] | None = None,
     ) -> None:
-        super().__init__(config, idle_timeout=int(idle_timeout), identity_labels=identity_labels(profile))
+        super().__init__(config, idle_timeout=int(idle_timeout), identity_labels=labels or {})
 
     @classmethod
-    def for_profile(cls, block: BaseModel, name: str, idle_timeout: int) -> Self:
-        """Build the provider of the profile called `name`."""
-        return cls(block, idle_timeout, profile=name)
+    def for_profile(cls, block: BaseModel, labels: dict[str, str], idle_timeout: int) -> Self:
+        """Build the provider of a profile, whose sandboxes are found by `labels`."""
+        return cls(block, idle_timeout, labels=labels)
 
     @classmethod
     def capabilities_for(cls, block: Any) -> SandboxCapabilities:

@@ -72,7 +72,7 @@ pub(super) fn filter(
     for release in &releases {
         let file = &release.file;
         if let Some(reason) = rules.objection(name, file).or_else(|| objection(release, rules)) {
-            hidden.add(&file.version, reason);
+            hidden.hide(&file.version, reason);
             continue;
         }
         let dist = serde_json::json!({
@@ -94,6 +94,7 @@ pub(super) fn filter(
             .insert(&file.version, to_raw_value(&fields.collect::<BTreeMap<_, _>>()).ok()?);
         needed.extend(release.dependencies.iter().map(|dependency| dependency.name.as_str()));
         page.files.insert(file.filename.clone(), Arc::new(file.clone()));
+        hidden.keep(&file.version);
         kept.push(release);
     }
     // A tag on a hidden version moves down to the nearest one of its kind.

@@ -76,11 +76,12 @@ pub(super) fn filter(
                 .then(|| "by install_scripts: false, since there is no wheel".to_owned())
         };
         if let Some(reason) = rules.objection(name, &file).or_else(needs_a_build) {
-            hidden.add(&file.version, reason);
+            hidden.hide(&file.version, reason);
             continue;
         } else if page.files.contains_key(&file.filename) {
             continue;
         }
+        hidden.keep(&file.version);
         let attributes = [
             ("href", Some(format!("{}#{}", file.filename, file.digest.as_ref()?.joined_by('=')))),
             ("data-core-metadata", metadata.as_ref().map(|digest| digest.joined_by('='))),

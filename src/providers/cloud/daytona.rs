@@ -189,6 +189,10 @@ impl Provider for DaytonaProvider {
         RemoteSandbox::from_reply(reply, sdk, Arc::new(Daytona))
     }
 
+    fn check_policy(&self, policy: &Policy) -> Result<()> {
+        self.parameters("", policy).map(drop)
+    }
+
     async fn destroy(&self, id: &str) -> Result<()> {
         remove(&self.sdk()?, id)
             .await

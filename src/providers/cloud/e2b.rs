@@ -92,6 +92,10 @@ impl Provider for E2bProvider {
         }
     }
 
+    fn check_policy(&self, policy: &Policy) -> Result<()> {
+        egress(policy).map(drop)
+    }
+
     async fn destroy(&self, id: &str) -> Result<()> {
         if !is_id(id) {
             return Ok(());

@@ -1,5 +1,6 @@
 //! What Docker and Kubernetes share: everything above "start this argv and give me its streams".
 
+mod census;
 mod kill;
 mod plain;
 mod runner;
@@ -32,7 +33,8 @@ pub(super) const SCRATCH: &str = "/tmp";
 /// The label that every sandbox has, with the value `true`.
 pub const SANDBOX_LABEL: &str = "agentkernel.io/sandbox";
 
-/// Touched at the start of every call. It is in memory, so it works on a read-only root.
+/// Written at the start of every call, and emptied at its end by the runner. It is in memory, so it
+/// works on a read-only root.
 const USED_STAMP: &str = "/dev/shm/.ak-sandbox-used";
 
 pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(100);

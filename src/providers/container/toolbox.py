@@ -18,6 +18,11 @@ def no_op():
     pass
 
 
+def stamp(path):
+    if os.path.exists(path):
+        print(time.time() - os.stat(path).st_mtime, os.stat(path).st_size)
+
+
 def hand_over(workspace, scratch):
     first = os.stat("/proc/1")
     os.chown(workspace, first.st_uid, first.st_gid)

@@ -45,6 +45,12 @@ impl Toolbox {
         self.tool("no_op", ":", &[])
     }
 
+    /// Prints the age and the size of the stamp that calls leave, if there is one.
+    pub fn stamp(&self) -> Vec<String> {
+        let script = r#"[ ! -e "$1" ] || echo $(($(date +%s) - $(stat -c %Y "$1") - 1)) "$(stat -c %s "$1")""#;
+        self.tool("stamp", script, &[USED_STAMP])
+    }
+
     /// Run as root, gives the workspace to the image's user, and opens `scratch` to all.
     pub fn hand_over(&self, scratch: bool) -> Vec<String> {
         let script = r#"chown "$(stat -c %u:%g /proc/1)" "$1" && chmod u+rwx "$1" && { [ -z "$2" ] || chmod 1777 "$2"; }"#;
@@ -61,7 +67,7 @@ impl Toolbox {
     pub fn launch(argv: &[String], marker: &Marker) -> Vec<String> {
         let prelude = format!(
             "{{ [ -d {WORKSPACE} ] || mkdir -p {WORKSPACE}; }} && cd {WORKSPACE} || exit; unset OLDPWD; \
-             [ -w \"$HOME\" ] || export HOME={SCRATCH}; [ -p {USED_STAMP} ] || true 2>/dev/null >{USED_STAMP}; "
+             [ -w \"$HOME\" ] || export HOME={SCRATCH}; [ -p {USED_STAMP} ] || echo 2>/dev/null >{USED_STAMP}; "
         );
         killer::launch(&prelude, argv, marker)
     }

@@ -13,7 +13,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bollard::models::ContainerCreateBody;
-use bollard::query_parameters::{CreateContainerOptions, RemoveContainerOptions};
+use bollard::query_parameters::{
+    CreateContainerOptions, ListContainersOptions, RemoveContainerOptions,
+};
 use serde::Deserialize;
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
@@ -21,8 +23,9 @@ use tokio_util::sync::CancellationToken;
 use self::container::DockerContainer;
 use self::engine::{Engine, Fault};
 use super::container::{POLL_INTERVAL, Sandboxes, Toolbox, fresh_name, patience, run_helper};
-use super::{Access, Provider, Sandbox};
+use super::{Access, Found, Provider, Sandbox};
 use crate::error::{Error, Result};
+use crate::policy::Policy;
 use crate::profile::Settings;
 use crate::text;
 
@@ -169,6 +172,39 @@ impl Provider for DockerProvider {
         }
         let container = self.open(&self.engine(patience(&access.policy)).await?, id).await?;
         Ok(self.sandboxes.open(Arc::new(container), "", &access.policy))
+    }
+
+    fn check_policy(&self, policy: &Policy) -> Result<()> {
+        spec::container(&self.config, &self.sandboxes.settings, policy).map(drop)
+    }
+
+    async fn find(&self, policy: &Policy) -> Result<Vec<Found>> {
+        let engine = self.engine(DESTROY_PATIENCE).await?;
+        let labels =
+            spec::labels(&self.config).into_iter().map(|(key, value)| format!("{key}={value}"));
+        let filters = Some([("label".to_owned(), labels.collect())].into());
+        let options = ListContainersOptions { all: true, filters, ..Default::default() };
+        let mut found = Vec::new();
+        for id in engine
+            .call(engine.api().list_containers(Some(options)))
+            .await?
+            .into_iter()
+            .filter_map(|listed| listed.id)
+        {
+            let container = match engine.inspect(&id).await {
+                Err(Fault::Gone(_)) => continue,
+                inspected => inspected?,
+            };
+            let state = container.state.unwrap_or_default();
+            let changes = [container.created, state.started_at, state.finished_at];
+            let since = changes.iter().flatten().filter_map(|time| time.parse().ok()).max();
+            let running = (state.running == Some(true))
+                .then(|| Arc::new(DockerContainer::new(engine.clone(), id.clone())) as _);
+            let name = container.name.unwrap_or_default().trim_start_matches('/').to_owned();
+            let status = state.status.map(|status| status.to_string()).unwrap_or_default();
+            found.push(self.sandboxes.describe((id, name, status), since, running, policy).await);
+        }
+        Ok(found)
     }
 
     async fn destroy(&self, id: &str) -> Result<()> {

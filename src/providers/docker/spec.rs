@@ -1,5 +1,7 @@
 //! Maps a policy onto a container's settings.
 
+use std::collections::HashMap;
+
 use bollard::models::{ContainerCreateBody, HostConfig};
 
 use super::Config;
@@ -10,6 +12,15 @@ use crate::providers::container::{SANDBOX_LABEL, SCRATCH, Toolbox, WORKSPACE};
 
 /// Docker mounts a tmpfs `noexec` unless told otherwise, which breaks scripts and compiled wheels.
 const TMPFS_OPTIONS: &str = "rw,exec,nosuid,nodev,mode=1777";
+
+pub(super) fn labels(config: &Config) -> HashMap<String, String> {
+    config
+        .identity_labels
+        .clone()
+        .into_iter()
+        .chain([(SANDBOX_LABEL.into(), "true".into())])
+        .collect()
+}
 
 pub(super) fn container(
     config: &Config,
@@ -23,14 +34,12 @@ pub(super) fn container(
         )?;
     }
     let is_read_only = policy.restricts_filesystem();
-    let mut labels = config.identity_labels.clone();
-    labels.insert(SANDBOX_LABEL.into(), "true".into());
     Ok(ContainerCreateBody {
         image: Some(config.image.clone()),
         cmd: Some(Toolbox::for_settings(settings).keeper()),
         working_dir: Some(WORKSPACE.into()),
         env: is_read_only.then(|| vec![format!("HOME={SCRATCH}")]),
-        labels: Some(labels.into_iter().collect()),
+        labels: Some(labels(config)),
         host_config: Some(HostConfig {
             runtime: Some(config.runtime.clone())
                 .filter(|name| !matches!(name.as_str(), "" | "docker")),

@@ -83,8 +83,15 @@ pub(super) fn pod(
     typed(manifest)
 }
 
+/// Selects the pods that this provider makes.
+pub(super) fn selector(config: &Config) -> String {
+    let ours =
+        config.identity_labels.iter().map(|(key, value)| format!(",{key}={}", label_value(value)));
+    format!("{SANDBOX_LABEL}=true{}", ours.collect::<String>())
+}
+
 /// `value`, or a digest of it if Kubernetes would not take it as a label's value.
-pub(super) fn label_value(value: &str) -> String {
+fn label_value(value: &str) -> String {
     if value.len() <= 63 && crate::packages::python::is_name(value) {
         value.to_owned()
     } else {

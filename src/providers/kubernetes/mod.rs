@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::{DeleteParams, PostParams};
+use kube::api::{DeleteParams, ListParams, PostParams};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokio::time::Instant;
@@ -23,8 +23,9 @@ use self::api::{Cluster, Fault, PodId};
 use self::clients::Clients;
 use self::exec::PodContainer;
 use super::container::{POLL_INTERVAL, Sandboxes, fresh_name, patience};
-use super::{Access, Principal, Provider, Sandbox};
+use super::{Access, Found, Principal, Provider, Sandbox};
 use crate::error::{Error, Result};
+use crate::policy::Policy;
 use crate::profile::Settings;
 
 const DESTROY_PATIENCE: Duration = Duration::from_secs(30);
@@ -83,6 +84,11 @@ impl KubernetesProvider {
         )
     }
 
+    fn id_of(&self, name: &str) -> Result<PodId> {
+        PodId::parse(name, &self.config.namespace)
+            .ok_or_else(|| Error::Config("kubernetes.namespace is not a valid name".into()))
+    }
+
     fn seen_empty(&self) -> std::sync::MutexGuard<'_, Option<Instant>> {
         self.seen_empty.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -138,8 +144,7 @@ impl Provider for KubernetesProvider {
                 .await
                 .ok_or(Error::Cancelled)?;
         }
-        let id = PodId::parse(&fresh_name(), &self.config.namespace)
-            .ok_or_else(|| Error::Config("kubernetes.namespace is not a valid name".into()))?;
+        let id = self.id_of(&fresh_name())?;
         let seeds = self.seen_empty().is_none_or(|seen| seen.elapsed() > EMPTY_WORKSPACE_MEMORY);
         let network_policy = manifest::network_policy(&self.config, &id, &access.policy)?;
         let pod =
@@ -194,6 +199,51 @@ impl Provider for KubernetesProvider {
             self.clean_up(&id, access, false).await;
         }
         found.map(|pod| self.sandbox(cluster, id, &pod, access))
+    }
+
+    fn check_policy(&self, policy: &Policy) -> Result<()> {
+        let id = self.id_of(&fresh_name())?;
+        manifest::network_policy(&self.config, &id, policy)?;
+        manifest::pod(&self.config, &self.sandboxes.settings, &id, policy, true).map(drop)
+    }
+
+    async fn find(&self, policy: &Policy) -> Result<Vec<Found>> {
+        let cluster = self.cluster(&Principal::default(), DESTROY_PATIENCE).await?;
+        let (pods, ours) = (
+            cluster.pods(&self.id_of("any")?),
+            ListParams::default().labels(&manifest::selector(&self.config)),
+        );
+        let listed = cluster
+            .call(|| pods.list(&ours))
+            .await
+            .map_err(|fault| Error::Backend(format!("could not list pods: {fault}")))?;
+        let mut found = Vec::new();
+        for pod in listed.into_iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
+            let id = self.id_of(pod.metadata.name.as_deref().unwrap_or_default())?;
+            let phase =
+                pod.status.as_ref().and_then(|status| status.phase.clone()).unwrap_or_default();
+            let created = pod
+                .metadata
+                .creation_timestamp
+                .as_ref()
+                .and_then(|time| time.0.to_string().parse().ok());
+            // A worker may still be waiting for a pod that has not started.
+            let waited = jiff::SignedDuration::try_from_secs_f64(if phase == "Pending" {
+                self.config.create_timeout
+            } else {
+                0.0
+            });
+            let since =
+                created.and_then(|created: jiff::Timestamp| created.checked_add(waited.ok()?).ok());
+            let running = (phase == "Running")
+                .then(|| Arc::new(PodContainer::new(cluster.clone(), id.clone(), &pod)) as _);
+            found.push(
+                self.sandboxes
+                    .describe((id.to_string(), id.name, phase), since, running, policy)
+                    .await,
+            );
+        }
+        Ok(found)
     }
 
     async fn destroy(&self, id: &str) -> Result<()> {

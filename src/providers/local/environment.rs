@@ -1,10 +1,12 @@
 //! Keeps a local sandbox's installs inside its directory, away from the application's interpreter.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use tokio::process::Command;
 
 use crate::exec::Program;
+use crate::profile::Settings;
 
 /// Names the sandbox that a process belongs to, so that destroying it can end the process.
 pub(super) const SANDBOX_ENV: &str = "AK_SANDBOX_DIRECTORY";
@@ -38,14 +40,17 @@ pub(super) struct Environment {
     interpreter: String,
     /// Set once the operator declares an installer.
     venv: Option<PathBuf>,
+    settings: Arc<Settings>,
 }
 
 impl Environment {
-    pub(super) fn new(directory: &Path, interpreter: &str, installs: bool) -> Self {
+    pub(super) fn new(directory: &Path, interpreter: &str, settings: Arc<Settings>) -> Self {
+        let installs = settings.package_installers.ecosystems().next().is_some();
         Self {
             directory: directory.to_owned(),
             interpreter: interpreter.to_owned(),
             venv: installs.then(|| directory.join(".venv")),
+            settings,
         }
     }
 
@@ -90,6 +95,18 @@ impl Environment {
         let Some(venv) = &self.venv else { return };
         for variable in REDIRECTING_VARIABLES {
             command.env_remove(variable);
+        }
+        // A registry's login is in a variable that the config names, or in the config's own.
+        let registries = &self.settings.package_registries;
+        for variable in registries.values().filter_map(|registry| registry.credentials_env.as_ref())
+        {
+            command.env_remove(variable);
+        }
+        for (variable, _) in std::env::vars_os().filter(|_| !registries.is_empty()) {
+            let name = variable.to_string_lossy().to_uppercase();
+            if name == "AK_SANDBOX" || name.starts_with("AK_SANDBOX__") {
+                command.env_remove(variable);
+            }
         }
         let mut path = venv.join("bin").into_os_string();
         path.push(":");

@@ -38,19 +38,23 @@ pub struct Config {
 /// The local provider.
 pub struct LocalProvider {
     config: Config,
-    installs: bool,
+    settings: Arc<Settings>,
 }
 
 impl LocalProvider {
     /// A provider whose sandboxes get their own environments if `settings` declares an installer.
-    pub fn new(config: Config, settings: &Settings) -> Self {
-        Self { config, installs: settings.package_installers.ecosystems().next().is_some() }
+    pub fn new(config: Config, settings: Arc<Settings>) -> Self {
+        Self { config, settings }
     }
 
     fn sandbox(&self, directory: &Path) -> Arc<dyn Sandbox> {
         Arc::new(LocalSandbox {
             id: directory.to_string_lossy().into_owned(),
-            environment: Environment::new(directory, &self.config.interpreter, self.installs),
+            environment: Environment::new(
+                directory,
+                &self.config.interpreter,
+                Arc::clone(&self.settings),
+            ),
         })
     }
 }

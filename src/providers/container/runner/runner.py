@@ -140,6 +140,7 @@ class Server:
         argv = fields[int(count) :]
         signal.alarm(int(seconds))
         prepare(environment, int(lock_limit))
+        stamp(b"running")
         self.input_left = int(input_size)
         stdin, self.input = os.pipe() if self.input_left else (os.open(os.devnull, os.O_RDONLY), None)
         (stdout, child_stdout), (stderr, child_stderr) = os.pipe(), os.pipe()
@@ -239,6 +240,7 @@ class Server:
             os.close(pipe)
         self.close_input()
         self.relay.close()
+        stamp(b"")
         self.command, self.outputs = None, {}
         signal.alarm(IDLE_SECONDS)
 
@@ -251,12 +253,23 @@ def prepare(environment, lock_limit):
         lambda: os.mkdir(WORKSPACE),
         lambda: os.chdir(WORKSPACE),
         lambda: resource.setrlimit(RLIMIT_LOCKS, (lock_limit, resource.getrlimit(RLIMIT_LOCKS)[1])),
-        lambda: os.close(os.open(USED_STAMP, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK, 0o666)),
     ):
         try:  # noqa: SIM105 (contextlib is slow to import)
             step()
         except (OSError, ValueError):
             pass
+
+
+def stamp(content):
+    """Record the start or the end of a call, for `ak-sandbox gc`."""
+    try:
+        descriptor = os.open(USED_STAMP, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK, 0o666)
+        try:
+            os.write(descriptor, content)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        pass
 
 
 def keep_pipes(pipes, server=None):

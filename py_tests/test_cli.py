@@ -1,0 +1,206 @@
+"""The `ak-sandbox` command, as an operator runs it."""
+
+import asyncio
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from lab.app import sandbox_block, write_config
+from lab.backends import LAB
+from lab.servers import free_port
+
+COMMAND = Path(sys.executable).with_name("ak-sandbox")
+MIRROR = {"package_registries": {"python": "https://ci:s3cret@mirror.example.com/simple/"}}
+SEALED = {
+    "network_egress": "deny",
+    "package_install": {"min_release_age": "7d", "deny": {"python": ["lab-bad"]}},
+}
+
+
+@pytest.fixture
+def cli(app):
+    """Runs the command beside the application's config, and gives its exit code and its JSON."""
+    app.directory.mkdir(exist_ok=True)
+
+    def run(command, *arguments, as_json=True, stdout=subprocess.PIPE, **environment):
+        argv = [COMMAND, command, *(["--json"] if as_json else []), *arguments]
+        environment = (
+            os.environ | {"PYTHONPATH": f"{LAB.parent}:{os.environ.get('PYTHONPATH', '')}"} | environment
+        )
+        done = subprocess.run(
+            argv, cwd=app.directory, env=environment, stdout=stdout, stderr=subprocess.PIPE, text=True
+        )
+        assert "Traceback" not in done.stderr and "s3cret" not in f"{done.stdout}{done.stderr}", done.stderr
+        return done.returncode, json.loads(done.stdout) if as_json else f"{done.stdout}{done.stderr}"
+
+    return run
+
+
+def test_check_tells_what_is_enforced_from_what_is_advice_and_touches_nothing(app, cli, local, workdir):
+    local_block = MIRROR | {"package_installers": {"python": ["pip", "install"]}}
+    profiles = {
+        "sealed": {"type": "docker", "policy": SEALED, "docker": MIRROR},
+        "open": local.profile({"package_install": {}}, scope="per_call", **local_block),
+    }
+    app.load(profiles=profiles)
+
+    code, report = cli("check", DOCKER_HOST="unix:///nowhere")
+
+    sealed, unsealed = report["profiles"].values()
+    assert (code, report["ok"], sealed["advice"], os.listdir(workdir)) == (0, True, [], [])
+    assert sealed["permitted"] == ["languages: python; package ecosystems: python"]
+    assert any("gateway (deny: [lab-bad]; min_release_age: 7d" in line for line in sealed["enforced"])
+    assert any("gateway" in line for line in unsealed["advice"]) and "per_call" in unsealed["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("profile", "code", "message"),
+    [
+        ({"policy": {"langauges": []}}, 1, "did you mean 'languages'?"),
+        ({"policy": {"network_egress": "allowlist"}}, 1, "cannot enforce a network egress allowlist"),
+        ({"identity": {"mode": "user"}}, 1, "principal_user"),
+        ({"docker": {"package_rules": {"python": "nowhere.Rule"}}}, 1, "nowhere.Rule"),
+        ({"docker": None}, 1, "config block is missing"),
+        ({"docker": MIRROR | {"shell": "maybe"}}, 3, "docker.shell"),
+    ],
+)
+def test_check_fails_on_an_error(app, cli, profile, code, message):
+    write_config(app.directory, sandbox_block({"type": "docker", "docker": {}} | profile))
+
+    exit_code, text = cli("check", as_json=False)
+
+    assert exit_code == code and message in text and "\x1b" not in text
+
+
+def test_a_config_that_is_missing_or_is_not_yaml_is_named(app, cli):
+    assert cli("check")[0] == 3
+
+    (app.directory / "config.yaml").write_text("sandbox:\n  a: [https://ci:s3cret@mirror.example.com\n")
+
+    code, report = cli("check")
+    assert code == 3 and "config.yaml, line 3" in report["errors"][0]
+
+
+def test_colour_is_for_a_terminal(app, cli, local):
+    app.load(local.profile())
+    reader, terminal = pty.openpty()
+
+    cli("check", as_json=False, stdout=terminal)
+
+    assert b"\x1b[" in os.read(reader, 4096)
+
+
+def test_check_live_names_what_the_image_and_the_registries_lack(app, cli, docker):
+    block = {
+        "language_runtimes": {"python": "python -c", "ruby": "ruby -e"},
+        "package_installers": {"python": "uv pip install", "node": "npm install"},
+        "package_registries": {"node": f"http://127.0.0.1:{free_port()}"},
+    }
+    app.load(profiles={"good": docker.profile(), "bad": docker.profile(**block)})
+
+    code, report = cli("check", "--live")
+
+    good, bad = report["profiles"].values()
+    assert (code, good["errors"]) == (1, [])
+    assert good["live"] == ["a sandbox starts", "python runs", "the python installer is there"]
+    assert [error.split(": ")[1] for error in bad["errors"]] == [
+        "the node registry answers",
+        "ruby runs",
+        "the python installer is there",
+    ]
+
+
+def test_explain_names_the_rule_that_decides(app, cli):
+    policy = {"package_install": {"deny": {"python": ["lab-bad", "lab-old<2"]}}}
+    app.load(
+        {"type": "docker", "policy": policy, "docker": {"package_rules": {"python": "lab.plugins.OnlyLab"}}}
+    )
+    rules = {
+        "lab-good": None,
+        "lab-bad": "the guard",
+        "--pre": "the baseline",
+        "lab.zip": "the python rule",
+        "other": "lab.plugins.OnlyLab",
+        "lab-old": "package_install.deny",
+    }
+
+    code, report = cli("explain", *rules)
+
+    assert code == 1 and {verdict["spec"]: verdict["rule"] for verdict in report["specs"]} == rules
+    assert cli("explain", "lab-good")[0] == 0
+
+
+def test_run_with_no_config_installs_locally_and_leaves_nothing(cli, index, workdir):
+    environment = {"PIP_INDEX_URL": f"{index}/simple/", "TMPDIR": str(workdir)}
+
+    code, report = cli(
+        "run", "-i", "lab-words", "-c", "import lab_words; print(lab_words.VERSION); exit(7)", **environment
+    )
+
+    assert (code, report["result"]["stdout"], os.listdir(workdir)) == (7, "1.0\n", [])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "text"),
+    [
+        (["echo", "a  b", "-n"], 0, "a  b -n\n"),
+        (["echo started; sleep 99"], 124, "started"),
+        (["-c", "1"], 125, "not permitted"),
+        (["-i", "a", "true"], 125, "installing a"),
+        ([], 2, "give --code or a command"),
+    ],
+)
+def test_run_goes_through_the_guard_and_has_its_own_exit_codes(
+    app, cli, local, workdir, arguments, code, text
+):
+    policy = {"languages": [], "timeout": 1, "package_install": {"timeout": 60}}
+    app.load(
+        local.profile(policy, **({"package_installers": {"python": ["false"]}} if "-i" in arguments else {}))
+    )
+
+    exit_code, output = cli("run", *arguments, as_json=False)
+
+    assert (exit_code, os.listdir(workdir)) == (code, []) and text in output
+
+
+@pytest.mark.parametrize("resident_runner", [True, False])
+async def test_gc_removes_only_this_deployments_idle_sandboxes(app, cli, resident, resident_runner):
+    if resident.type == "kubernetes":
+        resident.cluster.grant("system:serviceaccounts", "list", "pods")
+    brief = resident.profile({"timeout": 1}, resident_runner=resident_runner) | {"idle_timeout": 1}
+    profiles = {"default": brief, "busy": brief | {"policy": {}}, "patient": brief | {"idle_timeout": 999}}
+    # A pod's own deadline is twice its idle limit, so they are made under a longer one.
+    lasting = {name: profile | {"idle_timeout": 999} for name, profile in profiles.items()}
+
+    async def make(manager, profile="default"):
+        app.new_user()
+        await manager.execute(command="true", profile=profile)
+        return manager.list_sessions()[0].sandbox_id
+
+    foreign = await make(app.start(profiles=lasting, deployment="theirs"))
+    manager = app.start(profiles=lasting, deployment="ours")
+    idle, target, patient, busy = [
+        await make(manager, name) for name in ("default", "default", "patient", "busy")
+    ]
+    call = asyncio.create_task(manager.execute(command="sleep 99", profile="busy"))
+    profiles["attached"] = resident.profile(attach_to=target) | {"environment": "attached"}
+    write_config(app.directory, sandbox_block(profiles=profiles, deployment="ours"))
+    await asyncio.sleep(4)
+
+    listed, planned = [
+        (await asyncio.to_thread(cli, *arguments))[1]["sandboxes"]
+        for arguments in (["ps"], ["gc", "--dry-run"])
+    ]
+    before = resident.sandboxes()
+    code, _ = await asyncio.to_thread(cli, "gc")
+
+    call.cancel()
+    await asyncio.gather(call, return_exceptions=True)
+    assert {sandbox["id"] for sandbox in listed} == {idle, target, patient, busy}
+    assert [sandbox["id"] for sandbox in planned] == [idle]
+    assert (code, before - resident.sandboxes(), foreign in before) == (0, {idle}, True)

@@ -1,0 +1,85 @@
+"""The examples in the README and the manual."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from agentkernel.sandbox import tools
+
+from ak_sandbox import config
+from lab.servers import serve
+from lab.upstream import Upstream
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+
+
+@pytest.mark.parametrize(
+    "example",
+    [
+        pytest.param(block, id=page.name)
+        for page in PAGES
+        for block in blocks(page, "yaml")
+        if block.startswith("sandbox:")
+    ],
+)
+def test_a_config_example_loads_with_no_warning(app, logs, example):
+    app.load(**yaml.safe_load(example)["sandbox"])
+
+    assert tools.get_sandbox_tools() and logs("ak.sandbox") == []
+
+
+async def test_the_examples_of_a_rule_and_a_provider_work():
+    names = {}
+    for example in blocks(ROOT / "docs/extending.md", "python"):
+        exec(example, names)
+
+    class Echo:
+        async def execute_command(self, command, timeout):
+            return command
+
+    with pytest.raises(ValueError, match="package 1: pin"):
+        names["Pinned"]().validate(["a==1", "b"])
+    assert await names["AcmeSandbox"].install_packages(Echo(), ["a>=1"]) == "pip install 'a>=1'"
+
+
+def test_the_reference_has_every_key():
+    reference = (ROOT / "docs/configuration.md").read_text()
+    keys = {*config.PolicyKeys.model_fields, *config.KubernetesKeys.model_fields, "deployment"}
+    keys |= {f"package_install.{key}" for key in config.PackageInstallConfig.model_fields}
+
+    assert [key for key in keys if f"`{key}`" not in reference] == []
+
+
+def test_links_between_pages_resolve():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_readmes_first_screen_works_when_pasted(docker, tmp_path):
+    install, _, recipe = blocks(ROOT / "README.md", "sh")[0].partition("\n")
+    upstream = Upstream()
+    upstream.add_wheel("humanize", "4.0", files={"humanize.py": "def intword(number): return '1.2 million'"})
+    with serve(upstream.handler()) as upstream.url:
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("AK_")} | {
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "PIP_INDEX_URL": upstream.registries["python"],
+            "XDG_CACHE_HOME": str(tmp_path),
+        }
+        script = recipe.replace("python:3.12-slim", "ak-lab/full")
+
+        run = subprocess.run(
+            ["sh", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+
+    assert install.startswith("pip install")
+    assert run.stdout.endswith("1.2 million\n") and "installed humanize 4.0 sha256:" in run.stderr, run.stderr

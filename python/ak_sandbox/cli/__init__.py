@@ -1,0 +1,20 @@
+"""The `ak-sandbox` command."""
+
+import click
+
+from ak_sandbox.cli.census import gc, ps
+from ak_sandbox.cli.check import check
+from ak_sandbox.cli.explain import explain
+from ak_sandbox.cli.run import run
+
+
+@click.group(commands=[check, explain, run, ps, gc], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="ak-sandbox")
+def main() -> None:
+    """Check, try and tidy the sandboxes of an Agent Kernel deployment.
+
+    Run it where the application runs, so that it reads the same config.yaml and AK_ variables.
+
+    Exit codes: 0 success, 1 a problem was found, 2 bad usage, 3 the config does not load.
+    `run` has its own.
+    """

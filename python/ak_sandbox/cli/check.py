@@ -1,0 +1,100 @@
+"""`ak-sandbox check`."""
+
+import asyncio
+import sys
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ak_sandbox.cli import common
+from ak_sandbox.cli.assessment import assess
+from ak_sandbox.cli.live import try_profile
+from ak_sandbox.host import operator, startup
+from ak_sandbox.host.admission import undeclared
+from ak_sandbox.host.tools import permissions
+from ak_sandbox.providers.base import NativeProvider
+from ak_sandbox.rules import PackageSpecRuleFactory
+
+_ROWS = {
+    "permitted": ("permitted", None),
+    "enforced": ("enforced", "green"),
+    "advice": ("advice", "cyan"),
+    "live": ("live", "green"),
+    "warnings": ("warning", "yellow"),
+    "errors": ("error", "red"),
+}
+
+
+@dataclass
+class _Report:
+    provider: str
+    permitted: list[str] = field(default_factory=list)
+    enforced: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+    live: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+
+@click.command()
+@click.option("--live", is_flag=True, help="Also try each profile's engine, image and registries.")
+@common.options
+def check(live: bool, path: Path | None, profile: str | None, as_json: bool) -> None:
+    """Say what each profile permits and enforces.
+
+    It loads the config as the application would. Without --live it touches no sandbox.
+    """
+    config = common.load(path, profile, as_json)
+    reports = {
+        name: asdict(asyncio.run(_examine(config, name, live)))
+        for name in ([profile] if profile else config.profiles)
+    }
+    overall = {
+        "warnings": [typo.message for typo in config.typos if not typo.is_unknown_key],
+        "errors": [typo.message for typo in config.typos if typo.is_unknown_key],
+    }
+    if not config.profiles:
+        overall["errors"].append("the sandbox is enabled but has no profiles; add one under sandbox.profiles")
+    is_ok = not any(report["errors"] for report in (overall, *reports.values()))
+    if as_json:
+        common.print_json({"ok": is_ok, **overall, "profiles": reports})
+    else:
+        for name, report in reports.items():
+            _print(f"Profile '{name}' ({report['provider']})", report)
+        if any(overall.values()):
+            _print("Config", overall)
+    sys.exit(0 if is_ok else common.PROBLEM_FOUND)
+
+
+async def _examine(config: Any, name: str, live: bool) -> _Report:
+    profile = config.profiles[name]
+    report = _Report(
+        profile.type, permitted=[permissions(profile)], warnings=startup.warnings(config, profile)
+    )
+    try:
+        PackageSpecRuleFactory.validate_config(config.model_copy(update={"profiles": {name: profile}}))
+        provider = operator.provider(name)
+        if missing := undeclared(profile.policy, provider.capabilities):
+            report.warnings.append(f"the provider {missing}")
+        operator.check_enforceable(name, profile)
+        if isinstance(provider, NativeProvider):
+            provider.check_policy(operator.policy(profile))
+        for is_enforced, text in assess(profile, provider.capabilities):
+            (report.enforced if is_enforced else report.advice).append(text)
+        if live:
+            async for what, problem in try_profile(name, profile):
+                (report.errors if problem else report.live).append(
+                    f"failed: {what}: {problem}" if problem else what
+                )
+    except Exception as error:
+        report.errors.append(str(error))
+    return report
+
+
+def _print(heading: str, report: dict[str, Any]) -> None:
+    click.secho(heading, bold=True)
+    for key, (label, colour) in _ROWS.items():
+        for text in report.get(key, ()):
+            common.print_row(label, text, colour)

@@ -1,0 +1,81 @@
+"""What the subcommands share: their options, loading the config, and how they print."""
+
+import json
+import logging
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+from pydantic import ValidationError
+
+from ak_sandbox.host import operator, profiles
+
+PROBLEM_FOUND = 1
+BAD_CONFIG = 3
+
+
+def options[Command: Callable[..., Any]](command: Command) -> Command:
+    """Add `--config`, `--profile` and `--json`."""
+    file = click.Path(exists=True, dir_okay=False, path_type=Path)
+    for option in (
+        click.option("--json", "as_json", is_flag=True, help="Print one JSON document."),
+        click.option("--profile", "-p", metavar="NAME", help="Use this sandbox profile."),
+        click.option("--config", "path", type=file, help="Read this file in place of config.yaml."),
+    ):
+        command = option(command)
+    return command
+
+
+def load(path: Path | None, profile: str | None, as_json: bool, *, falls_back_to_local: bool = False) -> Any:
+    """The `sandbox` block, which has `profile` if one is named. Otherwise say why not, and exit."""
+    try:
+        config = operator.load(path, falls_back_to_local=falls_back_to_local)
+        if profile is not None:
+            profiles.named(config, profile)
+    except ValidationError as error:
+        problems = [
+            f"{'.'.join(map(str, found['loc']))}: {found['msg'].removeprefix('Value error, ')}"
+            for found in error.errors()
+        ]
+        fail(problems, as_json, BAD_CONFIG)
+    except Exception as error:
+        fail([_without_source(error)], as_json, BAD_CONFIG)
+    # Each command reports for itself what the application would log.
+    logging.getLogger("ak.sandbox").setLevel(logging.CRITICAL)
+    return config
+
+
+def _without_source(error: Exception) -> str:
+    """A YAML error quotes its line, which may hold a password."""
+    mark = getattr(error, "problem_mark", None)
+    return (
+        f"{profiles.config_path()}, line {mark.line + 1}: {getattr(error, 'problem', '')}"
+        if mark
+        else str(error)
+    )
+
+
+def fail(problems: list[str], as_json: bool, exit_code: int) -> NoReturn:
+    """Report `problems` and exit."""
+    if as_json:
+        print_json({"ok": False, "errors": problems})
+    for problem in () if as_json else problems:
+        click.echo(f"{click.style('error', fg='red', bold=True)}: {problem}", err=True)
+    sys.exit(exit_code)
+
+
+def print_json(document: object) -> None:
+    """Print the command's one document."""
+    click.echo(json.dumps(document, indent=2))
+
+
+def print_row(label: str, text: str, colour: str | None = None) -> None:
+    """Print one labelled line. Click leaves the colour out unless it prints to a terminal."""
+    click.echo(f"  {click.style(label.ljust(10), fg=colour)} {text}")
+
+
+def progress(message: str) -> None:
+    """Say on stderr what is about to take a while."""
+    click.secho(f"{message}...", dim=True, err=True)

@@ -1,0 +1,101 @@
+"""`ak-sandbox run`."""
+
+import asyncio
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ak_sandbox import spelling
+from ak_sandbox.cli import common
+from ak_sandbox.errors import SandboxTimeoutError
+from ak_sandbox.host import operator
+
+TIMED_OUT = 124
+NOT_RUN = 125
+
+_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1)
+@click.option(
+    "--install", "-i", "specs", metavar="SPEC", multiple=True, help="Install this first. May be repeated."
+)
+@click.option("--ecosystem", default="python", show_default=True, help="Where the packages come from.")
+@click.option("--code", "-c", metavar="SOURCE", help="Run this code in place of a command.")
+@click.option("--language", default="python", show_default=True, help="The language of the code.")
+@common.options
+def run(
+    command: tuple[str, ...],
+    specs: tuple[str, ...],
+    ecosystem: str,
+    code: str | None,
+    language: str,
+    path: Path | None,
+    profile: str | None,
+    as_json: bool,
+) -> None:
+    """Install packages and run code or COMMAND in a throw-away sandbox.
+
+    It goes through the same guard as an agent. With no config it uses the local provider, which
+    isolates nothing. A COMMAND of one argument is a shell line.
+
+    It exits with the program's code, or 124 after a timeout, or 125 if the request was refused or
+    the install failed.
+    """
+    if (code is not None and command) or not (specs or command or code is not None):
+        raise click.UsageError("give --code or a command, not both, or only --install")
+    config = common.load(path, profile, as_json, falls_back_to_local=True)
+    name = profile or config.default_profile
+    work = {"code": code, "language": language} if code is not None else {}
+    if command:
+        work = {"command": command[0] if len(command) == 1 else shlex.join(command)}
+    try:
+        document = asyncio.run(_run(config, name, list(specs), spelling.ecosystem(ecosystem), work, as_json))
+    except Exception as error:
+        common.fail([str(error)], as_json, TIMED_OUT if isinstance(error, SandboxTimeoutError) else NOT_RUN)
+    if as_json:
+        common.print_json(document)
+    sys.exit(document["exit_code"])
+
+
+async def _run(
+    config: Any, name: str, specs: list[str], ecosystem: str, work: dict[str, str], as_json: bool
+) -> dict[str, Any]:
+    document: dict[str, Any] = {"ok": True, "exit_code": 0}
+    async with operator.throwaway_manager(config, name) as manager:
+        capabilities = operator.provider(name).capabilities
+        common.progress(f"using profile '{name}', with isolation: {capabilities.isolation.value}")
+        if specs:
+            common.progress(f"installing {' '.join(specs)}")
+            installed = await manager.install_packages(specs, ecosystem=ecosystem, profile=name)
+            document["install"] = _report(installed, as_json, shows_output=installed.exit_code != 0)
+            if installed.exit_code != 0:
+                return document | {"ok": False, "exit_code": NOT_RUN}
+        if work:
+            result = await manager.execute(profile=name, **work)
+            document["result"] = _report(result, as_json, shows_output=True)
+            # The local provider gives a signal as a negative number.
+            code = result.exit_code if result.exit_code >= 0 else 128 - result.exit_code
+            document |= {"ok": code == 0, "exit_code": min(code, 255)}
+    return document
+
+
+def _report(result: Any, as_json: bool, *, shows_output: bool) -> object:
+    if not as_json:
+        for text, stream in (
+            ((result.stdout, sys.stdout), (result.stderr, sys.stderr)) if shows_output else ()
+        ):
+            # What a sandbox prints must not drive the operator's terminal.
+            print(
+                _TERMINAL_CONTROLS.sub("", text) if stream.isatty() else text, end="", file=stream, flush=True
+            )
+        for line in result.installed or ():
+            click.secho(f"installed {line.name} {line.version} {line.hash}", fg="green", err=True)
+        if result.notice:
+            click.secho(f"notice: {result.notice}", fg="yellow", err=True)
+    return result.model_dump(include={"stdout", "stderr", "exit_code", "notice", "installed"})

@@ -1,0 +1,82 @@
+"""The host as the command line uses it: with no application, no agent and no queue."""
+
+import contextlib
+import os
+import sys
+import uuid
+from collections.abc import AsyncIterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from agentkernel.core.base import Session
+from agentkernel.core.config import AKConfig, _SandboxConfig
+from agentkernel.sandbox import ExecutionManager, SandboxPolicy, SandboxProvider
+from agentkernel.sandbox.broker.worker import BrokerWorkerCore
+from agentkernel.sandbox.factory import SandboxProviderFactory
+
+from ak_sandbox.errors import SandboxConfigError
+from ak_sandbox.host import profiles
+from ak_sandbox.host.activation import activate
+
+_WITHOUT_CONFIG = {
+    "type": "local_subprocess",
+    "policy": {"package_install": {"ecosystems": ["python", "node"], "timeout": 600}},
+    "local_subprocess": {"package_installers": {"python": ["pip", "install"], "node": ["npm", "install"]}},
+}
+
+
+def load(path: Path | None, *, falls_back_to_local: bool = False) -> Any:
+    """The `sandbox` block, loaded as the application in this directory would load it."""
+    if path is not None:
+        os.environ[AKConfig.yaml_file_env_var] = str(path)
+    sys.path.append(os.getcwd())  # For the operator's rules and providers.
+    activate()
+    AKConfig.warn_if_missing = False
+    config = AKConfig.get()
+    if not config.sandbox.enabled:
+        if not falls_back_to_local or profiles.config_path().exists():
+            raise SandboxConfigError(
+                f"no sandbox is enabled by {profiles.config_path()} or the AK_ variables; "
+                "set sandbox.enabled: requires-ak-sandbox, or name the file with --config"
+            )
+        config.sandbox = _SandboxConfig.model_validate(
+            {"enabled": True, "profiles": {"default": _WITHOUT_CONFIG}}
+        )
+    return config.sandbox
+
+
+def provider(name: str) -> SandboxProvider:
+    """The provider of profile `name`. Building it touches no sandbox."""
+    built = SandboxProviderFactory.get(name)
+    if built is None:
+        raise SandboxConfigError("sandbox capability is disabled")
+    return built
+
+
+def policy(profile: Any) -> SandboxPolicy:
+    """The policy that the profile's requests carry."""
+    return ExecutionManager._policy_from(profile)
+
+
+def check_enforceable(name: str, profile: Any) -> None:
+    """Raise what the worker would raise of every request under this profile."""
+    request: Any = SimpleNamespace(
+        profile=name, policy=policy(profile), principal=SimpleNamespace(mode=profile.identity.mode)
+    )
+    core = BrokerWorkerCore()
+    core._check_principal(provider(name), request)
+    core._enforce_policy(provider(name), request)
+
+
+@contextlib.asynccontextmanager
+async def throwaway_manager(config: Any, name: str) -> AsyncIterator[Any]:
+    """A manager that runs profile `name` in this process, in one sandbox that is then destroyed."""
+    config.broker.flavor = "embedded"
+    profiles.named(config, name).scope = "per_session"
+    manager: Any = ExecutionManager.get()
+    async with Session(f"ak-sandbox-run-{uuid.uuid4().hex}"):
+        try:
+            yield manager
+        finally:
+            await manager.destroy_session(f"default:{name}")
