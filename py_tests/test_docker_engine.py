@@ -191,6 +191,7 @@ async def test_a_failing_engine_is_a_typed_error_and_the_sandbox_is_kept(app, do
     manager = app.start(docker.profile({"timeout": 2}))
     await manager.upload("file", b"kept")
     healthy = dict(vars(relay))
+    await asyncio.sleep(1.1)  # A channel that has been quiet this long is pinged.
 
     vars(relay).update(fault)
     if not relay.is_frozen:

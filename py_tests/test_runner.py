@@ -101,7 +101,7 @@ async def test_a_runner_that_is_hit_between_calls_is_replaced(app, resident, sig
     runner, plain = await both_paths(app, resident)
 
     await plain.execute_command(f"kill -{signal} $(grep -l ak-runner /proc/[0-9]*/comm | cut -d/ -f3)")
-    await asyncio.sleep(0.1)
+    await asyncio.sleep(1.1)  # A channel that has been quiet this long is pinged.
 
     assert (await runner.execute_command(RUNNERS)).stdout == "2\n"
 

@@ -18,21 +18,22 @@ class KeyedLocks:
     def _reset(self) -> None:
         self._process = os.getpid()
         self._guard = threading.Lock()
-        self._queues: dict[Hashable, deque[Future[None]]] = {}
+        self._queues: dict[Hashable, deque[Future[None] | None]] = {}
 
     @contextlib.asynccontextmanager
     async def hold(self, key: Hashable) -> AsyncIterator[None]:
         """Wait for the turn of `key`, and keep it until the block ends."""
         if self._process != os.getpid():
             self._reset()  # Whoever held a lock at the fork is not in this process.
-        turn: Future[None] = Future()
-        turn.set_running_or_notify_cancel()  # So a waiter's cancellation leaves it settable.
+        turn: Future[None] | None = None  # Only one who must wait needs it.
         with self._guard:
             queue = self._queues.setdefault(key, deque())
+            if queue:
+                turn = Future()
+                turn.set_running_or_notify_cancel()  # So a waiter's cancellation leaves it settable.
             queue.append(turn)
-            must_wait = len(queue) > 1
         try:
-            if must_wait:
+            if turn is not None:
                 await asyncio.wrap_future(turn)
             yield
         finally:
@@ -41,5 +42,5 @@ class KeyedLocks:
                 queue.remove(turn)
                 if not queue:
                     self._queues.pop(key, None)
-                elif was_first:
+                elif was_first and queue[0] is not None:
                     queue[0].set_result(None)

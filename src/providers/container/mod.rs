@@ -65,6 +65,8 @@ pub(super) struct Exec {
 #[derive(Debug)]
 pub(super) enum Event {
     Output(Stream, Bytes),
+    /// The output has ended, and the exit code takes another request.
+    Closed,
     Exit(i32),
 }
 
@@ -83,6 +85,7 @@ impl Streams {
         loop {
             match events.next().await.transpose()? {
                 Some(Event::Output(stream, bytes)) => output.write(stream, &bytes)?,
+                Some(Event::Closed) => {}
                 Some(Event::Exit(code)) => return Ok(code),
                 None => {
                     return Err(Error::Backend(

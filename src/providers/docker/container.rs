@@ -67,7 +67,10 @@ impl Container for DockerContainer {
             Err(error) => Err(classifier.classify(error).into()),
         });
         let exit = stream::once(async move { exit_code(&engine, &id).await.map(Event::Exit) });
-        Ok(Streams { events: output.chain(exit).fuse().boxed(), stdin: input })
+        Ok(Streams {
+            events: output.chain(stream::iter([Ok(Event::Closed)])).chain(exit).fuse().boxed(),
+            stdin: input,
+        })
     }
 
     async fn check(&self) -> Result<()> {

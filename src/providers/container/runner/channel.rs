@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, StreamExt};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
@@ -21,13 +21,13 @@ use crate::text;
 const SOURCE: &str = concat!(include_str!("relay.py"), include_str!("runner.py"));
 const START_PATIENCE: Duration = Duration::from_secs(20);
 const PING_PATIENCE: Duration = Duration::from_secs(3);
-/// A ping this recent is not repeated: the host attaches just before every call.
-const PING_LIFETIME: Duration = Duration::from_millis(50);
+/// A channel that has been quiet for longer is pinged before it is used, as connection pools do.
+const TRUSTED_QUIET: Duration = Duration::from_secs(1);
 /// How much longer than we do the runner waits, so that it acts only if we are gone.
 pub(super) const RUNNER_MARGIN_SECONDS: u64 = 10;
 const QUEUED_FRAMES: usize = 4;
 
-/// What a ping showed.
+/// The state of a channel between calls.
 pub(super) enum Health {
     Alive,
     /// The stream has ended, and the runner with it.
@@ -45,7 +45,7 @@ pub(super) struct Channel {
     events: BoxStream<'static, Result<Event>>,
     decoder: Decoder,
     has_ended: bool,
-    last_pong: Option<Instant>,
+    last_heard: Instant,
     _writer: AbortOnDropHandle<()>,
 }
 
@@ -87,7 +87,7 @@ impl Channel {
             events,
             decoder: Decoder::default(),
             has_ended: false,
-            last_pong: None,
+            last_heard: Instant::now(),
             _writer: AbortOnDropHandle::new(writer),
         };
         let why_not = match tokio::time::timeout(START_PATIENCE, channel.next()).await {
@@ -113,6 +113,7 @@ impl Channel {
         let mut complaint = String::new();
         loop {
             if let Some(report) = self.decoder.next_report()? {
+                self.last_heard = Instant::now();
                 return Ok(report);
             }
             match self.events.next().await {
@@ -132,25 +133,21 @@ impl Channel {
     }
 
     pub async fn health(&mut self) -> Health {
-        if self.last_pong.is_some_and(|pong| pong.elapsed() < PING_LIFETIME) {
-            return Health::Alive;
+        // Between calls the runner has nothing to say, so whatever is there to read is bad news.
+        let is_alive = self.next().now_or_never().is_none()
+            && (self.last_heard.elapsed() < TRUSTED_QUIET || self.answers_ping().await);
+        match (is_alive, self.has_ended) {
+            (true, _) => Health::Alive,
+            (false, true) => Health::Closed,
+            (false, false) => Health::Stuck,
         }
+    }
+
+    async fn answers_ping(&mut self) -> bool {
         let ping = async {
             Self::send(&self.orders, Order::Ping).await;
             self.next().await
         };
-        match tokio::time::timeout(PING_PATIENCE, ping).await {
-            Ok(Ok(Report::Pong)) => {
-                self.last_pong = Some(Instant::now());
-                Health::Alive
-            }
-            _ if self.has_ended => Health::Closed,
-            _ => Health::Stuck,
-        }
-    }
-
-    /// Notes that a command is about to run, after which an earlier ping proves nothing.
-    pub fn forget_health(&mut self) {
-        self.last_pong = None;
+        matches!(tokio::time::timeout(PING_PATIENCE, ping).await, Ok(Ok(Report::Pong)))
     }
 }

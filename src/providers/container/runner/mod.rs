@@ -68,7 +68,6 @@ impl RunnerExec {
     /// Sends the command, once, and copies its output until it exits.
     async fn converse(&mut self, channel: Box<Channel>, output: &mut Output) -> Result<i32> {
         let channel = self.channel.insert(channel);
-        channel.forget_health();
         let mut tunnel = None;
         if let Some(service) = self.program.loopback.take() {
             Channel::send(&channel.orders, Order::Listen).await;

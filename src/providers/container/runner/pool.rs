@@ -46,7 +46,7 @@ impl Pool {
         }
     }
 
-    /// Takes what is known of `key`. A channel has just answered a ping, and is the caller's alone.
+    /// Takes what is known of `key`. A channel has just been checked, and is the caller's alone.
     pub(super) async fn take(&self, key: &Key) -> Option<Slot> {
         let (slot, _) = {
             let mut slots = lock(&self.slots);
@@ -88,7 +88,7 @@ impl Pool {
         }
     }
 
-    /// The container of `key` if its runner answers, which shows more than an API call would.
+    /// The container of `key` if its runner is alive, which shows more than an API call would.
     pub async fn live_container(&self, key: &Key) -> Option<Arc<dyn Container>> {
         let slot = self.take(key).await?;
         let container =

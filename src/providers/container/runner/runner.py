@@ -140,7 +140,6 @@ class Server:
         argv = fields[int(count) :]
         signal.alarm(int(seconds))
         prepare(environment, int(lock_limit))
-        stamp(b"running")
         self.input_left = int(input_size)
         stdin, self.input = os.pipe() if self.input_left else (os.open(os.devnull, os.O_RDONLY), None)
         (stdout, child_stdout), (stderr, child_stderr) = os.pipe(), os.pipe()
@@ -161,6 +160,8 @@ class Server:
             send(b"E", b"could not start %.200s: %s\n" % (argv[0], error.strerror.encode()))
             self.end_call()
             send(b"X", (127 if isinstance(error, FileNotFoundError) else 126).to_bytes(4, "big"))
+        else:
+            stamp(b"running")
         for descriptor in streams:
             os.close(descriptor)
 
@@ -222,9 +223,9 @@ class Server:
         if leaves_something:
             pipes = b"".join(pipe.to_bytes(4, sys.byteorder) for pipe in self.outputs)
             self.parent.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, pipes)] if pipes else [])
-        self.end_call()
         code = os.WEXITSTATUS(status) if os.WIFEXITED(status) else 128 + os.WTERMSIG(status)
         send(b"X", code.to_bytes(4, "big"))
+        self.end_call()
         if leaves_something:
             os._exit(0)
         return True
