@@ -28,9 +28,11 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
+# As root on Debian the services are started. Elsewhere, see docs/performance.md.
+bench: SERVICES := $(shell test "$$(id -u)" = 0 && command -v apt-get >/dev/null && echo py_tests/lab/with-services)
 bench: PROFILE := release
 bench: install $(VENV)/.dev
-	$(BIN)/python benches/run.py $(ARGS)
+	$(SERVICES) $(BIN)/python benches/run.py $(ARGS)
 
 # A real wheel, since an editable install leaves out the .pth file that activates the package.
 install: $(VENV)/.base

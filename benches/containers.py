@@ -83,7 +83,13 @@ def compare(backend, stack, *, megabytes, plain_concurrency):
             round(max(copies["runner"], copies["plain exec"]), 1) <= 2,
         )
 
-    interleaved(apps, 1, "grow", 32)
+    yield from concurrency(name, apps, plain_concurrency)
+
+
+def concurrency(name, apps, plain_concurrency):
+    for path, ask in apps.items():
+        # The stock Kubernetes client breaks when two sandboxes use it at once, so each gets its own.
+        ask("grow", 32, path == "stock" and name == "Kubernetes")
     apps["runner"]("soak", 32)  # Opens again the channels that idled while the others grew.
     sleeps = interleaved(apps, 3, "sleeps")
     yield from against_stock(
@@ -94,7 +100,7 @@ def compare(backend, stack, *, megabytes, plain_concurrency):
         f"{name}: errors in those",
         "; ".join(f"{path} {count}" for path, count in errors.items()),
         0,
-        errors["runner"] == errors["plain exec"] == 0,
+        not any(errors.values()),
     )
 
 
@@ -119,7 +125,7 @@ def measure():
     docker = Docker("docker", {"image": "ak-lab/full"})
     with contextlib.ExitStack() as stack:
         yield from compare(docker, stack, megabytes=100, plain_concurrency=2.5)
+    yield from soak(docker)
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(Cluster(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
         yield from compare(cluster.backend(), stack, megabytes=20, plain_concurrency=2)
-    yield from soak(docker)

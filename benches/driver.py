@@ -29,10 +29,13 @@ class Measures:
         assert result.exit_code == 0, result
         return result.stdout
 
-    async def grow(self, count):
+    async def grow(self, count, apart=False):
+        """With `apart`, each has its own profile, and so its own provider and client."""
         while len(self.users) < count:
             # Not default sessions, which the stock host would make wait for each other.
-            self.users.append(self.manager.new_session().sandbox_session_id)
+            self.users.append(
+                self.manager.new_session(str(len(self.users)) if apart else None).sandbox_session_id
+            )
             await self.command(-1)
 
     async def no_op(self):
@@ -85,7 +88,11 @@ def application(profile, *, stock=False):
     """Starts a driver, and yields a function that asks it for a measure."""
     with tempfile.TemporaryDirectory() as directory:
         config = {
-            "sandbox": {"enabled": True, "broker": {"flavor": "embedded"}, "profiles": {"default": profile}}
+            "sandbox": {
+                "enabled": True,
+                "broker": {"flavor": "embedded"},
+                "profiles": dict.fromkeys(["default", *map(str, range(32))], profile),
+            }
         }
         Path(directory, "config.yaml").write_text(json.dumps(config))
         environment = os.environ | {"AK_SANDBOX_AUTO_ACTIVATE": "0" if stock else "1"}

@@ -113,8 +113,11 @@ async def test_a_network_policy_comes_before_its_pod_and_goes_with_it(
     manager = app.start(kubernetes.profile(policy, network_policy=True))
     name = (await pod_of(manager, cluster))["metadata"]["name"]
 
-    spec = cluster.get("networkpolicy", name)["spec"]
+    made = cluster.get("networkpolicy", name)
 
+    spec, since = made["spec"], f"resourceVersion={made['metadata']['resourceVersion']}"
+    watch = f"/api/v1/namespaces/{cluster.namespace}/pods?watch=1&timeoutSeconds=1&fieldSelector=metadata.name={name}&{since}"
+    assert json.loads(cluster.kubectl("get", "--raw", watch).splitlines()[0])["type"] == "ADDED"
     assert (spec["policyTypes"], spec.get("egress")) == (["Egress"], egress)
     assert spec["podSelector"] == {"matchLabels": {"agentkernel.io/sandbox-name": name}}
     await manager.destroy_session("default:default")

@@ -1,10 +1,11 @@
 //! The decoder of the runner's frames, whose input is the sandbox's to choose.
 #![cfg(test)]
 
+mod common;
+
 use ak_sandbox::exec::Stream;
 use ak_sandbox::exec::frame::{Decoder, MAX_CHUNK_BYTES, Report};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 fn frame(kind: u8, body: &[u8]) -> Vec<u8> {
     [&[kind][..], &(body.len() as u32).to_be_bytes(), body].concat()
@@ -36,12 +37,7 @@ fn valid_frame() -> impl Strategy<Value = (Vec<u8>, Report)> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 2048,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(common::seeded(2048))]
 
     #[test]
     fn frames_survive_any_split(frames in prop::collection::vec(valid_frame(), 0..8), chunk in 1usize..40) {

@@ -1,6 +1,8 @@
 //! The gateway's parsers, whose input is a registry's to choose, and the denylist.
 #![cfg(test)]
 
+mod common;
+
 use std::collections::BTreeMap;
 
 use ak_sandbox::gateway::{Digest, node, python};
@@ -8,7 +10,6 @@ use ak_sandbox::packages::Ecosystem;
 use ak_sandbox::policy::age::Age;
 use ak_sandbox::policy::lists::PackageList;
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use serde_json::json;
 use url::Url;
 
@@ -65,12 +66,7 @@ fn a_requirement_gives_its_name_its_extras_and_the_extras_that_need_it() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 2048,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(common::seeded(2048))]
 
     #[test]
     fn html_and_json_list_the_same_plain_files_of_the_project(names in prop::collection::vec(filename(), 0..6)) {

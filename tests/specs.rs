@@ -1,9 +1,10 @@
 //! The spec rules against the labelled table, and properties that hold for any input.
 #![cfg(test)]
 
+mod common;
+
 use ak_sandbox::packages::{shell_command, validate};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 fn rejection(spec: &str, ecosystem: &str) -> Option<String> {
     validate(&[spec], ecosystem).err().map(|error| error.to_string())
@@ -54,12 +55,7 @@ fn the_baseline_bounds_a_request_in_any_ecosystem() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 4096,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(common::seeded(4096))]
 
     #[test]
     fn no_input_panics_or_is_repeated(

@@ -1,6 +1,8 @@
 //! Deadlines, cancellation, kills and output caps, on a paused clock.
 #![cfg(test)]
 
+mod common;
+
 use std::time::Duration;
 
 use ak_sandbox::error::{Error, Result};
@@ -8,7 +10,6 @@ use ak_sandbox::exec::{Exit, KILL_TIMEOUT, Kill, Limit, Output, Process, Stream,
 use ak_sandbox::text::clip;
 use async_trait::async_trait;
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -112,11 +113,7 @@ async fn a_broken_stream_kills_unless_the_sandbox_is_gone() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(common::seeded(256))]
 
     #[test]
     fn the_cap_keeps_whole_characters_of_head_and_tail(

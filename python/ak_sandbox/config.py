@@ -1,7 +1,7 @@
 """The config keys that ak-sandbox adds, with their types and defaults. The core judges their values."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -91,22 +91,14 @@ class ProviderKeys(BaseModel):
     # An error would otherwise quote the block, with any password in it.
     model_config = ConfigDict(hide_input_in_errors=True)
 
-    # A block that cannot enforce one of these refuses it, where the host would ignore it.
-    RESTRICTED: ClassVar[tuple[str, ...]] = (
-        "package_installers",
-        "package_rules",
-        "package_registries",
-        "language_runtimes",
-        "shell",
-    )
-
     max_output_bytes: ByteCount = 8 * MEBIBYTE
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_keys_of_other_providers(cls, block: Any) -> Any:
         block = spelling.decode_json(block)
-        for key in cls.RESTRICTED:
+        # The widest block has every key. The host would ignore one that is out of place.
+        for key in KubernetesKeys.model_fields:
             if isinstance(block, dict) and key in block and key not in cls.model_fields:
                 raise ValueError(f"this provider cannot enforce {key}; remove the key")
         return block

@@ -11,6 +11,7 @@ mod install;
 pub mod node;
 pub mod python;
 mod report;
+mod rules;
 mod server;
 mod upstream;
 

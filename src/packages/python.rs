@@ -42,8 +42,6 @@ const VERSION: Rejection = "the version is not a PEP 440 specifier; write name==
 pub struct Requirement<'a> {
     /// The project's name, as written.
     pub name: &'a str,
-    /// The extras asked for.
-    pub extras: Vec<&'a str>,
     /// The versions that will do. Empty means any.
     pub specifiers: Vec<VersionSpecifier>,
 }
@@ -73,17 +71,12 @@ pub fn parse(spec: &str) -> Result<Requirement<'_>, Rejection> {
     if !is_name(name) || !(rest.is_empty() || rest.starts_with(|c| "[=<>!~^(".contains(c))) {
         return Err(NAME);
     }
-    let (extras, versions) = match rest.strip_prefix('[') {
-        Some(bracketed) => {
-            let (extras, versions) = bracketed.split_once(']').ok_or(EXTRAS)?;
-            (extras.split(',').collect(), versions)
-        }
-        None => (Vec::new(), rest),
+    let versions = match rest.strip_prefix('[').map(|bracketed| bracketed.split_once(']')) {
+        None => rest,
+        Some(Some((extras, versions))) if extras.split(',').all(is_name) => versions,
+        Some(_) => return Err(EXTRAS),
     };
-    if !extras.iter().all(|extra| is_name(extra)) {
-        return Err(EXTRAS);
-    }
-    Ok(Requirement { name, extras, specifiers: parse_specifiers(versions)? })
+    Ok(Requirement { name, specifiers: parse_specifiers(versions)? })
 }
 
 /// Splits `text` after the characters that a name may have.

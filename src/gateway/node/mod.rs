@@ -10,8 +10,8 @@ use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 
 pub use self::packument::{Packument, Release, dependency, parse};
-use super::install::Rules;
 use super::report::Hidden;
+use super::rules::Rules;
 use super::upstream::RawPage;
 use super::{Dependency, Page};
 use crate::packages::node;
