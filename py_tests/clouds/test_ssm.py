@@ -2,7 +2,7 @@
 
 import pytest
 from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal
-from agentkernel.sandbox.errors import SandboxError, SandboxGoneError, SandboxPolicyError
+from agentkernel.sandbox.errors import SandboxError, SandboxGoneError, SandboxPolicyError, SandboxTimeoutError
 from agentkernel.sandbox.factory import SandboxProviderFactory
 from pydantic import ValidationError
 
@@ -56,6 +56,21 @@ async def test_only_an_instance_that_is_not_listed_is_gone(app, ec2_ssm):
 
     with pytest.raises(SandboxGoneError):
         await manager.execute(command="true")
+
+
+@pytest.mark.parametrize("fault", [408, "drop"])
+async def test_a_command_whose_id_never_came_may_be_running_and_is_not_sent_again(app, ec2_ssm, fault):
+    ec2_ssm.service.faults["SendCommand"] = fault
+
+    with pytest.raises(SandboxError, match="may still be running") as failure:
+        await app.start(ec2_ssm.profile()).execute(command="true")
+
+    assert (
+        isinstance(failure.value, SandboxTimeoutError)
+        == (failure.value.__cause__ is not None)
+        == (fault == 408)
+    )
+    assert len(ec2_ssm.service.sent("SendCommand")) == 1
 
 
 def test_installers_cannot_be_declared(app, ec2_ssm):

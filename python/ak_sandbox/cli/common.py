@@ -50,10 +50,11 @@ def load(path: Path | None, profile: str | None, as_json: bool, *, falls_back_to
 def _without_source(error: Exception) -> str:
     """A YAML error quotes its line, which may hold a password."""
     mark = getattr(error, "problem_mark", None)
+    if mark is None:
+        return str(error)
     return (
-        f"{profiles.config_path()}, line {mark.line + 1}: {getattr(error, 'problem', '')}"
-        if mark
-        else str(error)
+        f"{profiles.config_path()}, line {mark.line + 1}: {getattr(error, 'problem', '')}; check the "
+        "indentation, and look for tabs, non-breaking spaces and pasted Markdown fences"
     )
 
 

@@ -173,7 +173,13 @@ impl Sandbox for Instance {
             "TimeoutSeconds": DELIVERY_SECONDS,
             "Parameters": {"commands": [script], "executionTimeout": [whole_seconds(limit.seconds()).to_string()]},
         });
-        Ok(Box::new(Invocation { instance: self, parameters, sending: None, command_id: None }))
+        Ok(Box::new(Invocation {
+            instance: self,
+            parameters,
+            sending: None,
+            command_id: None,
+            is_lost: false,
+        }))
     }
 }
 
@@ -184,6 +190,8 @@ struct Invocation {
     sending: Option<Pending>,
     /// Set while the command may be running.
     command_id: Option<String>,
+    /// Whether the command may have been sent without our learning its id.
+    is_lost: bool,
 }
 
 impl Invocation {
@@ -191,6 +199,10 @@ impl Invocation {
         if let Some(sending) = &mut self.sending {
             let sent = sending.finish(CONTROL_PATIENCE).await;
             self.sending = None;
+            // Only a refusal shows that the command did not go out.
+            self.is_lost = sent
+                .as_ref()
+                .is_err_and(|failure| matches!(failure.status, None | Some(408 | 500..)));
             self.command_id = Some(sent?.text("/Command/CommandId").to_owned());
         }
         Ok(())
@@ -235,9 +247,9 @@ impl Process for Invocation {
         if let Err(failure) = self.finish_sending().await {
             return Err(match self.instance.check().await {
                 Err(gone @ Error::Gone(_)) => gone,
-                _ if failure.is("ReadTimeoutError") => Error::Backend(format!(
-                    "SSM did not answer, and may run the command: {failure}"
-                )),
+                _ if failure.is("ReadTimeoutError") || failure.status == Some(408) => {
+                    Error::timeout(failure.cause)
+                }
                 _ => failure.during("send the command"),
             });
         }
@@ -266,6 +278,9 @@ impl Process for Invocation {
     }
 
     async fn kill(&mut self) -> Kill {
+        if self.is_lost {
+            return Kill::Unconfirmed("SSM gave no id for the command".into());
+        }
         let cancelled = async {
             self.finish_sending().await?;
             if let Some(command_id) = &self.command_id {
