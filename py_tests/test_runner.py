@@ -13,7 +13,7 @@ from lab.backends import running
 
 ACCESS = {"principal": SandboxPrincipal(subject="agent"), "policy": SandboxPolicy()}
 RUNNERS = "cat /proc/[0-9]*/comm 2>/dev/null | grep -c ak-runner"
-SURROUNDINGS = "env | grep -v AK_EXEC_ID | sort; id; pwd; umask; ls /proc/self/fd; grep -E '^(Sig(Blk|Ign)|Cap)' /proc/self/status"
+SURROUNDINGS = "env | grep -v AK_EXEC_ID | sort; id; pwd; umask; ls /proc/self/fd; grep -E '^(SigBlk|Cap)' /proc/self/status"
 
 
 async def both_paths(app, backend, **block):
@@ -37,6 +37,10 @@ async def test_commands_see_what_they_see_under_plain_exec(app, resident, image)
     through_runner, plain = [(await handle.execute_command(SURROUNDINGS)).stdout for handle in handles]
 
     assert through_runner == plain and "/workspace" in plain
+    # Plain exec inherits whatever the engine ignores, and glibc keeps the signals from 32 to itself.
+    masks = [(await handle.execute_command("grep SigIgn /proc/self/status")).stdout for handle in handles]
+    ours, inherited = (int(mask.split()[1], 16) % 2**31 for mask in masks)
+    assert ours & ~inherited == 0
     assert (await handles[0].execute_command("cat /proc/$PPID/comm")).stdout == "ak-runner\n"
 
 
