@@ -93,6 +93,11 @@ impl Policy {
             .unwrap_or(f64::INFINITY)
     }
 
+    /// The seconds that the slowest operation may take.
+    pub fn longest_call(&self) -> f64 {
+        self.effective_timeout(INSTALL).max(self.effective_timeout("execute_code"))
+    }
+
     /// Refuses a limit that a provider cannot enforce, or only warns of it if `strict` is off.
     pub fn cannot_enforce(&self, problem: &str, remedy: &str) -> Result<()> {
         if self.strict {

@@ -6,6 +6,7 @@ from typing import Any
 from agentkernel.sandbox.broker.base import ExecutionRequest
 
 from ak_sandbox import _native
+from ak_sandbox.host.admission import kind_of
 
 _log = logging.getLogger("ak.sandbox.installs")
 
@@ -23,7 +24,7 @@ def log(request: ExecutionRequest, result: Any) -> None:
         "subject": request.principal.subject,
         "ak_session_id": request.ak_session_id,
         "sandbox_session_id": request.sandbox_session.sandbox_session_id,
-        "ecosystem": request.payload.get("ecosystem") or "python",
+        "ecosystem": kind_of(request.payload, "ecosystem"),
     }
     _log.info(
         "Sandbox packages installed: %s installed=%s",

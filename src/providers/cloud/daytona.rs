@@ -13,7 +13,7 @@ use super::remote::{CodeMode, RemoteSandbox, Service, allowed_domains};
 use super::sdk::{Adapter, Failure, Reply, Request, Sdk};
 use super::whole_seconds;
 use crate::error::{Error, Result};
-use crate::policy::{Egress, INSTALL, Policy};
+use crate::policy::{Egress, Policy};
 use crate::providers::container::fresh_name;
 use crate::providers::{Access, Provider, Sandbox};
 use crate::text;
@@ -67,9 +67,7 @@ impl DaytonaProvider {
             ));
         }
         // A call in progress is no activity to Daytona, so the interval must outlast one.
-        let longest_call =
-            policy.effective_timeout(INSTALL).max(policy.effective_timeout("execute_code"));
-        let minutes = whole_seconds(config.idle_timeout.max(longest_call)).div_ceil(60);
+        let minutes = whole_seconds(config.idle_timeout.max(policy.longest_call())).div_ceil(60);
         let (networks, domains) = allowlists(policy)?;
         let joined = |entries: &[String]| Some(entries.join(",")).filter(|list| !list.is_empty());
         Ok(json!({

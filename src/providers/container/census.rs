@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::{Container, Exec, Sandboxes, Streams, Toolbox};
 use crate::exec::{Limit, Output, Stream};
-use crate::policy::{INSTALL, Policy};
+use crate::policy::Policy;
 use crate::providers::Found;
 
 const PROBE_SECONDS: f64 = 20.0;
@@ -21,8 +21,6 @@ impl Sandboxes {
         policy: &Policy,
     ) -> Found {
         let unchanged_for = since.map(|since| Timestamp::now().duration_since(since).as_secs_f64());
-        let longest_call =
-            policy.effective_timeout(INSTALL).max(policy.effective_timeout("execute_code"));
         let idle_seconds = match running {
             None => unchanged_for,
             // Only the launcher and the runner leave a stamp.
@@ -31,7 +29,7 @@ impl Sandboxes {
                 Some([]) => unchanged_for,
                 Some([age, size]) if *size == 0.0 => Some(*age),
                 // A call began and did not record its end, so it may have run to its limit.
-                Some([age, _]) => Some(age - longest_call),
+                Some([age, _]) => Some(age - policy.longest_call()),
                 _ => None,
             },
         };
