@@ -16,7 +16,7 @@ from agentkernel.sandbox.errors import (
     SandboxTimeoutError,
 )
 
-from ak_sandbox.host.bindings import session_key
+from ak_sandbox.host.broker.bindings import session_key
 from lab.app import finished, run_python, unchecked_request
 from lab.backends import INSIDE, docker_cli, serve_index_inside
 from lab.fleet import Fleet, queue_services

@@ -96,7 +96,8 @@ def _refuse_sandboxes(host: "ModuleType", failure: Exception) -> None:
         try:
             config = load()
         except ValueError as error:
-            if ENABLED_WITH_US in str(error):
+            details: list[dict[str, object]] = getattr(error, "errors", list)()
+            if any(detail.get("input") == ENABLED_WITH_US for detail in details):
                 raise refusal(problem) from failure
             raise
         if getattr(getattr(config, "sandbox", None), "enabled", False):

@@ -2,6 +2,18 @@
 
 use std::borrow::Cow;
 
+/// A regular expression that is compiled on its first use.
+macro_rules! pattern {
+    ($pattern:expr) => {{
+        // Clippy checks literal patterns, and the tests use every one.
+        #[allow(clippy::unwrap_used)]
+        static REGEX: std::sync::LazyLock<regex::Regex> =
+            std::sync::LazyLock::new(|| regex::Regex::new($pattern).unwrap());
+        &*REGEX
+    }};
+}
+pub(crate) use pattern;
+
 const MAX_NAME_CHARS: usize = 128;
 const MAX_DETAIL_CHARS: usize = 600;
 
@@ -31,8 +43,7 @@ pub fn quote(text: &str, limit: usize) -> String {
 
 /// A name from a request: bare if it is one plain word, otherwise quoted.
 pub fn name(text: &str) -> String {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.:@/".contains(c);
-    if !text.is_empty() && text.len() <= MAX_NAME_CHARS && text.chars().all(is_plain) {
+    if text.len() <= MAX_NAME_CHARS && pattern!(r"^[A-Za-z0-9_.:@/-]+$").is_match(text) {
         text.to_owned()
     } else {
         quote(text, MAX_NAME_CHARS)

@@ -4,7 +4,7 @@
 mod common;
 
 use ak_sandbox::exec::Stream;
-use ak_sandbox::exec::frame::{Decoder, MAX_CHUNK_BYTES, Report};
+use ak_sandbox::runner::frame::{Decoder, MAX_CHUNK_BYTES, Response};
 use proptest::prelude::*;
 
 fn frame(kind: u8, body: &[u8]) -> Vec<u8> {
@@ -12,12 +12,12 @@ fn frame(kind: u8, body: &[u8]) -> Vec<u8> {
 }
 
 /// The reports in `bytes` when they arrive `chunk` at a time, and whether they end in an error.
-fn decode(bytes: &[u8], chunk: usize) -> (Vec<Report>, bool) {
+fn decode(bytes: &[u8], chunk: usize) -> (Vec<Response>, bool) {
     let (mut decoder, mut reports) = (Decoder::default(), Vec::new());
     for bytes in bytes.chunks(chunk) {
         decoder.feed(bytes);
         loop {
-            match decoder.next_report() {
+            match decoder.next_response() {
                 Ok(Some(report)) => reports.push(report),
                 Ok(None) => break,
                 Err(_) => return (reports, true),
@@ -27,12 +27,12 @@ fn decode(bytes: &[u8], chunk: usize) -> (Vec<Report>, bool) {
     (reports, false)
 }
 
-fn valid_frame() -> impl Strategy<Value = (Vec<u8>, Report)> {
+fn valid_frame() -> impl Strategy<Value = (Vec<u8>, Response)> {
     prop_oneof![
-        Just((frame(b'P', b""), Report::Pong)),
-        any::<i32>().prop_map(|code| (frame(b'X', &code.to_be_bytes()), Report::Exit(code))),
+        Just((frame(b'P', b""), Response::Pong)),
+        any::<i32>().prop_map(|code| (frame(b'X', &code.to_be_bytes()), Response::Exit(code))),
         any::<Vec<u8>>()
-            .prop_map(|body| (frame(b'E', &body), Report::Output(Stream::Stderr, body.into()))),
+            .prop_map(|body| (frame(b'E', &body), Response::Output(Stream::Stderr, body.into()))),
     ]
 }
 

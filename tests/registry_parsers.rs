@@ -5,12 +5,12 @@ mod common;
 
 use std::collections::BTreeMap;
 
-use ak_sandbox::gateway::{Digest, node, python};
-use ak_sandbox::packages::Ecosystem;
-use ak_sandbox::policy::age::Age;
-use ak_sandbox::policy::lists::PackageList;
+use ak_sandbox::config::{Age, PackageList};
+use ak_sandbox::ecosystems::Ecosystem;
+use ak_sandbox::ecosystems::{self, Digest, node, python};
 use proptest::prelude::*;
 use serde_json::json;
+use sha2::Digest as _;
 use url::Url;
 
 fn base() -> Url {
@@ -46,7 +46,7 @@ fn a_denied_range_covers_its_pre_releases_and_what_cannot_be_read() {
         ("node", "a@1.2.3 || 1.2.5", "1.2.4", false),
     ] {
         let denial = list(ecosystem, entry).unwrap();
-        let found = denial.denies(Ecosystem::named(ecosystem).unwrap(), "A", Some(version));
+        let found = denial.denies(ecosystems::named(ecosystem).unwrap(), "A", Some(version));
         assert_eq!(found.is_some(), is_denied, "{entry} {version}");
     }
 }
@@ -107,18 +107,42 @@ proptest! {
     #[test]
     fn a_dependency_is_a_registry_name_or_direct(name in ".{0,8}|[a@/.]{1,6}", wanted in ".{0,8}|(npm:)?[a@/.:^1]{0,8}") {
         let found = node::dependency(&name, &wanted);
-        prop_assert!(found.is_direct || ak_sandbox::packages::node::is_name(&found.name));
+        prop_assert!(found.is_direct || node::spec::is_name(&found.name));
         if let Some(found) = python::requirement(&format!("{name}{wanted}")) {
-            prop_assert!(ak_sandbox::packages::python::is_name(&found.name));
+            prop_assert!(python::spec::is_name(&found.name));
         }
     }
 
     #[test]
-    fn what_is_read_from_any_text_gives_that_text_back(text in ".{0,12}|[a*?@<>=~^|.x0-9 dP-]{0,24}") {
-        for denial in ["python", "node"].into_iter().filter_map(|ecosystem| list(ecosystem, &text)) {
-            prop_assert_eq!(&denial.all().next().unwrap().written, &text);
+    fn a_deny_entry_covers_its_own_name_and_no_longer_one(name in "[a-z][a-z0-9]{0,8}", junk in ".{0,12}") {
+        for ecosystem in ecosystems::ALL {
+            let denial = list(ecosystem.name(), &name).unwrap();
+            let longer = format!("{name}x");
+            prop_assert!(denial.denies(*ecosystem, &name.to_uppercase(), None).is_some());
+            prop_assert!(denial.denies(*ecosystem, &longer, None).is_none());
+            let with_a_space = format!("{name} x{junk}");
+            prop_assert!(list(ecosystem.name(), &with_a_space).is_none());
         }
-        prop_assert!(Age::try_from(text.clone()).ok().is_none_or(|age| age.written == text));
-        prop_assert_eq!(Digest::from_integrity(&text), None);
+    }
+
+    #[test]
+    fn an_age_is_its_count_times_its_unit(count in 0u64..1000, (unit, seconds) in prop::sample::select(vec![("d", 86400), (" days", 86400), ("h", 3600), (" Weeks", 604_800)])) {
+        let age = Age::try_from(format!("{count}{unit}")).unwrap();
+        prop_assert_eq!(age.length.as_secs(), count * seconds);
+        prop_assert!(Age::try_from(count.to_string()).is_err());
+    }
+
+    #[test]
+    fn a_digest_matches_only_the_bytes_that_it_is_of(bytes in prop::collection::vec(any::<u8>(), 0..64)) {
+        let digest = Digest::from_hex("sha512", &hex::encode(sha2::Sha512::digest(&bytes))).unwrap();
+        let weaker = Digest::from_hex("sha1", &"00".repeat(20)).unwrap();
+        let both = format!("{} {} md5-AAAA", weaker.integrity(), digest.integrity());
+        prop_assert_eq!(Digest::from_integrity(&both), Some(digest.clone()));
+        for (extra, is_match) in [(&b""[..], true), (b"x", false)] {
+            let mut verifier = digest.verifier();
+            verifier.update(&bytes);
+            verifier.update(extra);
+            prop_assert_eq!(verifier.matches(), is_match);
+        }
     }
 }

@@ -3,7 +3,7 @@
 
 mod common;
 
-use ak_sandbox::packages::{shell_command, validate};
+use ak_sandbox::ecosystems::{shell_command, validate};
 use proptest::prelude::*;
 
 fn rejection(spec: &str, ecosystem: &str) -> Option<String> {

@@ -19,8 +19,7 @@ from ak_sandbox.rules import (
 
 # isort: split
 from agentkernel.sandbox import ExecutionManager, Sandbox, SandboxCapabilities, SandboxPolicy
-
-from ak_sandbox.host.worker import BrokerWorkerCore
+from agentkernel.sandbox.broker.worker import BrokerWorkerCore
 
 __all__ = [
     "BrokerWorkerCore",

@@ -1,11 +1,11 @@
-"""Turns native calls into coroutines whose cancellation waits for the clean-up."""
+"""Adapts native calls to Python: to coroutines that clean up when cancelled, and to validators."""
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
 
 from ak_sandbox import _native
+from ak_sandbox.errors import SandboxConfigError
 
 
 async def call[T](
@@ -29,9 +29,18 @@ async def call[T](
         raise
 
 
-async def settle(future: asyncio.Future[Any]) -> bool:
+async def settle[T](future: asyncio.Future[T]) -> bool:
     """Wait for a bounded clean-up, through any further cancellation. Say whether it succeeded."""
     while not future.done():
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.wait([future])
     return not future.cancelled() and future.exception() is None
+
+
+@contextlib.contextmanager
+def as_value_error() -> Iterator[None]:
+    """Around one of the core's checks in a pydantic validator, where a refusal must be a `ValueError`."""
+    try:
+        yield
+    except SandboxConfigError as error:
+        raise ValueError(str(error)) from None

@@ -1,49 +1,139 @@
-"""The Rust core. Models cross as JSON; whatever comes from a request is checked there."""
+"""The Rust core. Models are read through their JSON; whatever comes from a request is checked there."""
 
+import builtins
 from asyncio import Future
-from typing import Any, ClassVar, Self, final
+from collections.abc import Mapping
+from typing import Any, ClassVar, Protocol, Self, TypedDict, final, type_check_only
+
+from agentkernel.sandbox import SandboxCapabilities
+from pydantic import BaseModel
 
 __all__ = [
     "E2B_TEMPLATE_WITHOUT_KERNEL",
+    "ECOSYSTEMS",
     "Answers",
     "Cancellation",
+    "Decision",
+    "Enforcement",
     "Installer",
     "ProcessKiller",
+    "Profile",
     "Provider",
     "Sandbox",
-    "check_install",
-    "check_permission",
-    "check_profile",
+    "authorize",
+    "canonical_ecosystem",
+    "canonical_language",
+    "check_install_policy",
     "check_settings",
     "clip",
-    "effective_timeout",
-    "needs_our_worker",
+    "defaults",
     "printable",
-    "profile_warnings",
     "shut_down",
+    "time_limit",
     "validate_specs",
 ]
 
 E2B_TEMPLATE_WITHOUT_KERNEL: str
+ECOSYSTEMS: list[str]
 
-def check_install(profile: str, policy: str, packages: object, ecosystem: str) -> None: ...
-def check_permission(
+@type_check_only
+class Requester(Protocol):
+    """Who asked, for the log."""
+
+    @property
+    def profile(self) -> str: ...
+    @property
+    def agent(self) -> str: ...
+    @property
+    def ak_session_id(self) -> str: ...
+    @property
+    def sandbox_session_id(self) -> str | None: ...
+
+@type_check_only
+class Caller(Protocol):
+    """Who makes a call, the class of its handle, and what the provider declares now."""
+
+    @property
+    def requester(self) -> Requester: ...
+    @property
+    def class_name(self) -> str: ...
+    @property
+    def capabilities(self) -> SandboxCapabilities: ...
+
+@type_check_only
+class Claim(TypedDict):
+    """One setting in words, and whether an agent cannot get round it."""
+
+    is_enforced: bool
+    text: str
+
+def authorize(
     operation: object,
-    language: object,
-    ecosystem: object,
-    packages: object,
-    policy: str,
-    requester: tuple[object, object, object, object],
-) -> None: ...
-def check_profile(profile: str) -> None: ...
-def check_settings(settings: str) -> None: ...
+    payload: Mapping[str, object],
+    policy: BaseModel,
+    profile: Profile | None = None,
+    provider: tuple[str, SandboxCapabilities] | None = None,
+) -> Decision:
+    """Decide as the guard; with `profile`, as the agent's side; with `provider` too, as the worker.
+
+    `provider` is the name of the provider's class, and what it declares.
+    """
+
+def canonical_ecosystem(name: object) -> str | None: ...
+def canonical_language(name: object) -> str | None: ...
+def check_install_policy(_block: BaseModel) -> None: ...
+def check_settings(settings: BaseModel) -> None: ...
 def clip(text: str, limit: int) -> str: ...
-def effective_timeout(policy: str, operation: str) -> float: ...
-def needs_our_worker(profile: str, operation: str, ecosystem: str) -> str | None: ...
+def defaults(provider: str | None = None) -> dict[str, dict[str, Any]]:
+    """The keys and defaults of the blocks `policy`, `package_install`, `settings` and `registry`."""
+
 def printable(name: object) -> str: ...
-def profile_warnings(profile: str) -> list[str]: ...
 def shut_down() -> None: ...
+def time_limit(operation: str, policy: BaseModel) -> tuple[float, str]:
+    """The seconds that `operation` may take, and the config key that says so."""
+
 def validate_specs(packages: object, ecosystem: object) -> None: ...
+
+@final
+class Decision:
+    @property
+    def refusal(self) -> tuple[str, str] | None:
+        """The rule that refuses the call, and its reason."""
+    @property
+    def is_denial(self) -> bool:
+        """Whether the guard refuses it, which is audited."""
+    @property
+    def rule(self) -> str | None:
+        """The dotted path of the operator's rule, if that must still accept the specs."""
+    @property
+    def timeout(self) -> float: ...
+    def enforce(self, requester: Requester) -> None:
+        """Raise if the call is refused. A denial also writes its audit record."""
+
+@final
+class Profile:
+    def __new__(
+        cls, provider: str | None, scope: str, environment: str, policy: BaseModel, settings: BaseModel
+    ) -> Self:
+        """`provider` is the `type` of our provider, or `None` for another party's."""
+    def check(self) -> None: ...
+    def enforcement(
+        self, capabilities: SandboxCapabilities | None, policy: BaseModel | None = None
+    ) -> Enforcement: ...
+    def needs_our_worker(self, operation: str, payload: Mapping[str, object]) -> str | None: ...
+
+@final
+class Enforcement:
+    @property
+    def languages(self) -> list[str] | None: ...
+    @property
+    def ecosystems(self) -> list[str]: ...
+    @property
+    def undeclared(self) -> str | None: ...
+    @property
+    def claims(self) -> list[Claim]: ...
+    def require(self) -> None: ...
+    def warnings(self, redelivery: tuple[str, float] | None, backstop_seconds: float) -> list[str]: ...
 
 @final
 class Answers:
@@ -81,13 +171,15 @@ class ProcessKiller:
 
 @final
 class Provider:
-    def __new__(cls, kind: str, config: str, adapter: object) -> Self: ...
-    def create(self, cancellation: Cancellation, principal: str, policy: str) -> Future[Sandbox]: ...
+    def __new__(cls, type_name: str, block: str, adapter: object) -> Self: ...
+    def create(self, cancellation: Cancellation, principal: str, policy: BaseModel) -> Future[Sandbox]: ...
     def attach(
-        self, cancellation: Cancellation, sandbox_id: str, principal: str, policy: str
+        self, cancellation: Cancellation, sandbox_id: str, principal: str, policy: BaseModel
     ) -> Future[Sandbox]: ...
-    def check_policy(self, policy: str) -> None: ...
-    def find(self, cancellation: Cancellation, policy: str) -> Future[str]: ...
+    def check_policy(self, policy: BaseModel) -> None: ...
+    def list(
+        self, cancellation: Cancellation, policy: BaseModel
+    ) -> Future[builtins.list[dict[str, Any]]]: ...
     def probe_registry(self, cancellation: Cancellation, ecosystem: str) -> Future[object]: ...
     def destroy(self, cancellation: Cancellation, sandbox_id: str) -> Future[object]: ...
 
@@ -95,14 +187,23 @@ class Provider:
 class Sandbox:
     @property
     def id(self) -> str: ...
+    def authorize(self, caller: Caller, operation: str, payload: Mapping[str, object]) -> Decision: ...
     def execute_code(
-        self, cancellation: Cancellation, code: str, language: object, timeout: float | None
-    ) -> Future[dict[str, Any]]: ...
+        self, cancellation: Cancellation, caller: Caller, code: str, language: object, timeout: float | None
+    ) -> Future[dict[str, object]]: ...
     def execute_command(
-        self, cancellation: Cancellation, command: str, timeout: float | None
-    ) -> Future[dict[str, Any]]: ...
+        self, cancellation: Cancellation, caller: Caller, command: str, timeout: float | None
+    ) -> Future[dict[str, object]]: ...
     def install_packages(
-        self, cancellation: Cancellation, packages: object, ecosystem: str, timeout: float | None
-    ) -> Future[dict[str, Any]]: ...
-    def upload_file(self, cancellation: Cancellation, path: str, content: bytes) -> Future[object]: ...
-    def download_file(self, cancellation: Cancellation, path: str) -> Future[bytes]: ...
+        self,
+        cancellation: Cancellation,
+        caller: Caller,
+        packages: object,
+        ecosystem: str,
+        timeout: float | None,
+        has_passed_rule: bool,
+    ) -> Future[dict[str, object]]: ...
+    def upload_file(
+        self, cancellation: Cancellation, caller: Caller, path: str, content: bytes
+    ) -> Future[None]: ...
+    def download_file(self, cancellation: Cancellation, caller: Caller, path: str) -> Future[bytes]: ...

@@ -1,23 +1,15 @@
-"""The config keys that ak-sandbox adds, with their types and defaults. The core judges their values."""
+"""The config keys that ak-sandbox adds, as pydantic models. Their defaults and checks are the core's."""
 
-from collections.abc import Callable
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from ak_sandbox import _native, spelling
-from ak_sandbox.errors import SandboxConfigError
+from ak_sandbox._calls import as_value_error
 from ak_sandbox.model import Name, PackageInstallPolicy
 
-MEBIBYTE = 1024 * 1024
-DAY = 24 * 3600
-
-
-def _require_python(runtimes: dict[str, list[str]]) -> dict[str, list[str]]:
-    if "python" not in runtimes:
-        raise ValueError("the host requires python of every provider; add python: [python, -c]")
-    return runtimes
-
+_DEFAULTS = _native.defaults()
+_INSTALL, _SETTINGS = _DEFAULTS["package_install"], _DEFAULTS["settings"]
 
 _FromJson = BeforeValidator(spelling.decode_json)
 _ByEcosystem = BeforeValidator(spelling.keys(spelling.ecosystem))
@@ -26,34 +18,22 @@ Languages = Annotated[list[Name], BeforeValidator(spelling.names(spelling.langua
 PackageList = Annotated[dict[str, Annotated[list[str], BeforeValidator(spelling.entries)]], _ByEcosystem]
 Argv = Annotated[list[str], BeforeValidator(spelling.argv)]
 Installers = Annotated[dict[str, Argv], _ByEcosystem]
-Runtimes = Annotated[
-    dict[str, Argv], BeforeValidator(spelling.keys(spelling.language)), AfterValidator(_require_python)
-]
-ByteCount = Annotated[int, Field(gt=0, lt=2**63)]
-
-
-def judge(check: Callable[[str], None], model_json: str) -> None:
-    """Run one of the core's checks inside a validator, where a refusal must be a `ValueError`."""
-    try:
-        check(model_json)
-    except SandboxConfigError as error:
-        raise ValueError(str(error)) from None
+Runtimes = Annotated[dict[str, Argv], BeforeValidator(spelling.keys(spelling.language))]
+_AsText = BeforeValidator(lambda value: value if value is None else str(value))
 
 
 class PackageInstallConfig(PackageInstallPolicy):
     """The `package_install` block."""
 
-    ecosystems: Ecosystems = Field(default_factory=lambda: ["python"], min_length=1)
-    allow: PackageList | None = None
-    deny: PackageList | None = None
+    ecosystems: Ecosystems = _INSTALL["ecosystems"]
+    allow: PackageList | None = _INSTALL["allow"]
+    deny: PackageList | None = _INSTALL["deny"]
     # As text, so that the core can say of a bare number that it needs a unit.
-    min_release_age: Annotated[str | None, BeforeValidator(lambda age: age if age is None else str(age))] = (
-        None
-    )
+    min_release_age: Annotated[str | None, _AsText] = _INSTALL["min_release_age"]
 
     @model_validator(mode="before")
     @classmethod
-    def _name_mistakes(cls, block: Any) -> Any:
+    def _name_mistakes(cls, block: object) -> object:
         if isinstance(block, bool | str | list):
             raise ValueError(
                 "write package_install: {} to permit python installs, or leave the key out to deny them"
@@ -69,11 +49,11 @@ class RegistryConfig(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     url: str = Field(repr=False)  # It may hold a password.
-    credentials_env: Name | None = None
+    credentials_env: Name | None = _DEFAULTS["registry"]["credentials_env"]
 
     @model_validator(mode="before")
     @classmethod
-    def _from_url(cls, entry: Any) -> Any:
+    def _from_url(cls, entry: object) -> object:
         entry = spelling.decode_json(entry)
         return {"url": entry} if isinstance(entry, str) else entry
 
@@ -81,8 +61,10 @@ class RegistryConfig(BaseModel):
 class PolicyKeys(BaseModel):
     """Added to a profile's `policy`."""
 
-    languages: Languages | None = None
-    package_install: Annotated[PackageInstallConfig | None, _FromJson] = None
+    languages: Languages | None = _DEFAULTS["policy"]["languages"]
+    package_install: Annotated[PackageInstallConfig | None, _FromJson] = _DEFAULTS["policy"][
+        "package_install"
+    ]
 
 
 class ProviderKeys(BaseModel):
@@ -91,59 +73,75 @@ class ProviderKeys(BaseModel):
     # An error would otherwise quote the block, with any password in it.
     model_config = ConfigDict(hide_input_in_errors=True)
 
-    max_output_bytes: ByteCount = 8 * MEBIBYTE
+    max_output_bytes: int = _SETTINGS["max_output_bytes"]
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_keys_of_other_providers(cls, block: Any) -> Any:
+    def _refuse_keys_of_other_providers(cls, block: object) -> object:
         block = spelling.decode_json(block)
-        # The widest block has every key. The host would ignore one that is out of place.
-        for key in KubernetesKeys.model_fields:
+        # The host would ignore a key that is out of place.
+        for key in _SETTINGS:
             if isinstance(block, dict) and key in block and key not in cls.model_fields:
                 raise ValueError(f"this provider cannot enforce {key}; remove the key")
         return block
 
     @model_validator(mode="after")
     def _check_settings(self) -> Self:
-        judge(_native.check_settings, self.model_dump_json())
+        with as_value_error():
+            _native.check_settings(self)
         return self
 
 
-class InstallerKeys(ProviderKeys):
+class ProviderPackageConfig(BaseModel):
+    """A provider's installers and rules. Derive your own provider's block from it to take them too."""
+
+    # So that it can become a base of the host's own blocks.
+    __slots__ = ()
+
+    package_installers: Installers = _SETTINGS["package_installers"]
+    package_rules: Annotated[dict[str, Name], _ByEcosystem] = _SETTINGS["package_rules"]
+
+    @model_validator(mode="after")
+    def _check_installers(self) -> Self:
+        keys = {key: getattr(self, key) for key in ProviderPackageConfig.model_fields}
+        with as_value_error():
+            _native.check_settings(ProviderPackageConfig.model_construct(**keys))
+        return self
+
+
+class InstallerKeys(ProviderKeys, ProviderPackageConfig):
     """Taken by providers that move files and install packages."""
 
-    package_installers: Installers = Field(default_factory=lambda: {"python": ["pip", "install"]})
-    package_rules: Annotated[dict[str, Name], _ByEcosystem] = Field(default_factory=dict)
-    max_file_bytes: ByteCount = 256 * MEBIBYTE
+    max_file_bytes: int = _SETTINGS["max_file_bytes"]
 
 
 class GatewayKeys(InstallerKeys):
     """Taken by providers whose sandboxes can reach the registry gateway."""
 
-    package_registries: Annotated[dict[str, RegistryConfig], _ByEcosystem] = Field(default_factory=dict)
-    package_cache_dir: Name | None = None
-    package_cache_bytes: int = Field(default=5120 * MEBIBYTE, ge=0, lt=2**63)
-    max_package_bytes: ByteCount = 1024 * MEBIBYTE
-    max_install_bytes: ByteCount = 4096 * MEBIBYTE
+    package_registries: Annotated[dict[str, RegistryConfig], _ByEcosystem] = _SETTINGS["package_registries"]
+    package_cache_dir: Name | None = _SETTINGS["package_cache_dir"]
+    package_cache_bytes: int = _SETTINGS["package_cache_bytes"]
+    max_package_bytes: int = _SETTINGS["max_package_bytes"]
+    max_install_bytes: int = _SETTINGS["max_install_bytes"]
 
 
 class LocalKeys(GatewayKeys):
     """Added to `local_subprocess`, which has no installer unless one is declared."""
 
-    package_installers: Installers = Field(default_factory=dict)
+    package_installers: Installers = _native.defaults("local_subprocess")["settings"]["package_installers"]
 
 
 class ContainerKeys(GatewayKeys):
     """Added to `docker`, and taken by `kubernetes` too."""
 
-    language_runtimes: Runtimes = Field(default_factory=lambda: {"python": ["python", "-c"]})
-    shell: bool = True
-    resident_runner: bool = True
-    runner_idle_timeout: float = Field(default=60, gt=0, le=DAY)
-    runner_max_age: float = Field(default=300, gt=0, le=DAY)
+    language_runtimes: Runtimes = _SETTINGS["language_runtimes"]
+    shell: bool = _SETTINGS["shell"]
+    resident_runner: bool = _SETTINGS["resident_runner"]
+    runner_idle_timeout: float = _SETTINGS["runner_idle_timeout"]
+    runner_max_age: float = _SETTINGS["runner_max_age"]
 
 
 class KubernetesKeys(ContainerKeys):
     """Added to `kubernetes`."""
 
-    automount_service_account_token: bool | None = None
+    automount_service_account_token: bool | None = _SETTINGS["automount_service_account_token"]

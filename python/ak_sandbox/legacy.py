@@ -26,6 +26,11 @@ async def install(sandbox: Sandbox, packages: list[str], ecosystem: str, timeout
     return await sandbox.install_packages(list(packages), **{name: arguments[name] for name in accepted})
 
 
+def takes_timeout(sandbox: Sandbox) -> bool:
+    """Whether `install` tells `sandbox` its limit."""
+    return "timeout" in _accepted_arguments(type(sandbox))
+
+
 # The cache is also what limits the warning to one a class.
 @cache
 def _accepted_arguments(sandbox_class: type[Sandbox]) -> tuple[str, ...]:
@@ -38,7 +43,8 @@ def _accepted_arguments(sandbox_class: type[Sandbox]) -> tuple[str, ...]:
     if missing := [name for name in _NEW_ARGUMENTS if name not in by_keyword]:
         _log.warning(
             "%s.install_packages has a deprecated signature, without %s; "
-            "change it to install_packages(packages, ecosystem='python', timeout=None)",
+            "change it to install_packages(packages, ecosystem='python', timeout=None), "
+            "since Agent Kernel plans to drop the older form in its next minor release",
             sandbox_class.__qualname__,
             " or ".join(missing),
         )

@@ -22,24 +22,24 @@ class KeyedLocks:
 
     @contextlib.asynccontextmanager
     async def hold(self, key: Hashable) -> AsyncIterator[None]:
-        """Wait for the turn of `key`, and keep it until the block ends."""
+        """Wait for the lock of `key`, and keep it until the block ends."""
         if self._process != os.getpid():
             self._reset()  # Whoever held a lock at the fork is not in this process.
-        turn: Future[None] | None = None  # Only one who must wait needs it.
+        waiter: Future[None] | None = None  # Only one who must wait needs it.
         with self._guard:
             queue = self._queues.setdefault(key, deque())
             if queue:
-                turn = Future()
-                turn.set_running_or_notify_cancel()  # So a waiter's cancellation leaves it settable.
-            queue.append(turn)
+                waiter = Future()
+                waiter.set_running_or_notify_cancel()  # So a waiter's cancellation leaves it settable.
+            queue.append(waiter)
         try:
-            if turn is not None:
-                await asyncio.wrap_future(turn)
+            if waiter is not None:
+                await asyncio.wrap_future(waiter)
             yield
         finally:
             with self._guard:
-                was_first = queue[0] is turn
-                queue.remove(turn)
+                was_first = queue[0] is waiter
+                queue.remove(waiter)
                 if not queue:
                     self._queues.pop(key, None)
                 elif was_first and queue[0] is not None:

@@ -1,11 +1,17 @@
 """The fields that ak-sandbox adds to the host's policy, result and capability models."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self, cast
 
 from agentkernel.sandbox import SandboxCapabilities
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
+from ak_sandbox import _native
+from ak_sandbox._calls import as_value_error
+
 Name = Annotated[str, StringConstraints(min_length=1)]
+
+_DEFAULTS = _native.defaults()
+_INSTALL = _DEFAULTS["package_install"]
 
 
 class PackageInstallPolicy(BaseModel):
@@ -14,13 +20,21 @@ class PackageInstallPolicy(BaseModel):
     # A key that is not known cannot be enforced, so it is refused.
     model_config = ConfigDict(extra="forbid")
 
-    ecosystems: list[Name] = Field(default_factory=lambda: ["python"], min_length=1)
-    timeout: float | None = Field(default=None, gt=0, allow_inf_nan=False)
-    # Each is None until it is set, because a worker of an earlier release refuses one that is.
-    allow: dict[str, list[str]] | None = None
-    deny: dict[str, list[str]] | None = None
-    min_release_age: str | None = None
-    install_scripts: bool | None = None
+    ecosystems: list[Name] = _INSTALL["ecosystems"]
+    timeout: float | None = Field(default=_INSTALL["timeout"], allow_inf_nan=False)
+    allow: dict[str, list[str]] | None = _INSTALL["allow"]
+    deny: dict[str, list[str]] | None = _INSTALL["deny"]
+    min_release_age: str | None = _INSTALL["min_release_age"]
+    install_scripts: bool | None = _INSTALL["install_scripts"]
+
+    @model_validator(mode="after")
+    def _check_limits(self) -> Self:
+        # The rules are checked when they are used, so that a queue worker can decode any request.
+        with as_value_error():
+            _native.check_install_policy(
+                PackageInstallPolicy.model_construct(ecosystems=self.ecosystems, timeout=self.timeout)
+            )
+        return self
 
 
 class InstalledPackage(BaseModel):
@@ -37,11 +51,17 @@ class ResultFields(BaseModel):
     installed: list[InstalledPackage] | None = None
 
 
+class CompletionFields(BaseModel):
+    """Added to `ExecutionCompletion`. `error_args` rebuilds an error that has more than a message."""
+
+    error_args: list[str] | None = None
+
+
 class PolicyFields(BaseModel):
     """Added to `SandboxPolicy`."""
 
-    languages: list[str] | None = None
-    package_install: PackageInstallPolicy | None = None
+    languages: list[str] | None = _DEFAULTS["policy"]["languages"]
+    package_install: PackageInstallPolicy | None = _DEFAULTS["policy"]["package_install"]
 
 
 class CapabilityFields(BaseModel):
@@ -50,14 +70,11 @@ class CapabilityFields(BaseModel):
     package_ecosystems: list[str] = Field(default_factory=list)
 
     @model_validator(mode="after")
-    def _package_install_follows_ecosystems(self: Any) -> Any:
-        if (
-            self.package_ecosystems
-            and not self.package_install
-            and "package_install" in self.model_fields_set
-        ):
+    def _package_install_follows_ecosystems(self) -> Self:
+        installs = cast(SandboxCapabilities, self).package_install
+        if self.package_ecosystems and not installs and "package_install" in self.model_fields_set:
             raise ValueError("package_install=False contradicts package_ecosystems; leave one of them out")
-        if self.package_install and not self.package_ecosystems:
+        if installs and not self.package_ecosystems:
             self.package_ecosystems = ["python"]
         vars(self)["package_install"] = bool(self.package_ecosystems)
         return self

@@ -5,19 +5,19 @@ from collections.abc import Mapping, Sequence
 from typing import Self
 
 from ak_sandbox import _native
-from ak_sandbox.rules import PackageSpecRule, PackageSpecRuleFactory
+from ak_sandbox.rules import PackageSpecRuleFactory, Rules
 
 
 class PackageInstaller:
     """Validates specs and puts them after the installer of their ecosystem.
 
-    `installers` maps an ecosystem to an argv prefix, and `rules` to the dotted path of its rule.
+    `installers` maps an ecosystem to an argv prefix, and `rules` to a rule, its dotted path or a list of those.
     """
 
     def __init__(
         self,
         installers: Mapping[str, Sequence[str]],
-        rules: Mapping[str, str | PackageSpecRule] | None = None,
+        rules: Mapping[str, Rules] | None = None,
     ) -> None:
         self._native = _native.Installer(json.dumps(dict(installers)))
         self._rules = {name: PackageSpecRuleFactory.resolve(name, rules) for name in self._native.ecosystems}
@@ -26,6 +26,11 @@ class PackageInstaller:
     def from_config(cls, block: object) -> Self:
         """Build one from a provider block's `package_installers` and `package_rules`."""
         return cls(getattr(block, "package_installers", None) or {}, getattr(block, "package_rules", None))
+
+    @staticmethod
+    def check_baseline(packages: list[str]) -> None:
+        """Raise `ValueError` unless `packages` passes the checks that hold in every ecosystem."""
+        _native.validate_specs(packages, None)
 
     @property
     def ecosystems(self) -> list[str]:

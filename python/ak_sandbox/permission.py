@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from agentkernel.sandbox import SandboxPolicy
+from agentkernel.sandbox.broker.base import ExecutionRequest
 
 from ak_sandbox import _native
 
@@ -18,6 +18,13 @@ class PermissionAuditContext:
     ak_session_id: str
     sandbox_session_id: str | None
 
+    @classmethod
+    def of(cls, request: ExecutionRequest) -> "PermissionAuditContext":
+        """Who made `request`."""
+        return cls(
+            request.profile, request.agent, request.ak_session_id, request.sandbox_session.sandbox_session_id
+        )
+
 
 class SandboxPermissionGuard:
     """Decides from a request alone whether its policy permits it.
@@ -25,26 +32,18 @@ class SandboxPermissionGuard:
     A denial writes one WARNING on `ak.sandbox.broker` and raises `SandboxPermissionDeniedError`.
     """
 
-    def check(self, request: Any) -> None:
-        """Judge an `ExecutionRequest`."""
-        context = PermissionAuditContext(
-            request.profile, request.agent, request.ak_session_id, request.sandbox_session.sandbox_session_id
+    def check(self, request: ExecutionRequest) -> None:
+        """Check a request."""
+        self.check_operation(
+            request.operation, request.payload, request.policy, PermissionAuditContext.of(request)
         )
-        self.check_operation(request.operation, request.payload, request.policy, context)
 
     def check_operation(
         self,
         operation: str,
-        payload: Mapping[str, Any],
+        payload: Mapping[str, object],
         policy: SandboxPolicy,
         context: PermissionAuditContext,
     ) -> None:
-        """Judge an operation for which no request has been built yet."""
-        _native.check_permission(
-            operation,
-            payload.get("language"),
-            payload.get("ecosystem"),
-            payload.get("packages"),
-            policy.model_dump_json(),
-            (context.profile, context.agent, context.ak_session_id, context.sandbox_session_id or ""),
-        )
+        """Check an operation for which no request has been built yet."""
+        _native.authorize(operation, payload, policy).enforce(context)

@@ -4,40 +4,32 @@ import difflib
 import json
 import shlex
 from collections.abc import Callable, Iterable
-from typing import Any
 
-_ECOSYSTEMS = {
-    "python": "python",
-    "pip": "python",
-    "pypi": "python",
-    "node": "node",
-    "npm": "node",
-    "nodejs": "node",
-}
-_LANGUAGES = {name: name for name in ("python", "node", "bash")}
+from ak_sandbox import _native
 
 
-def decode_json(value: Any) -> Any:
+def decode_json(value: object) -> object:
     """Older pydantic-settings leaves lists and maps in `AK_*` variables as text."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         return json.loads(value)
     return value
 
 
-def ecosystem(name: Any) -> Any:
+def ecosystem[Name](name: Name) -> Name | str:
     """`Python` and `npm` are taken for `python` and `node`."""
-    return _ECOSYSTEMS.get(name.lower(), name) if isinstance(name, str) else name
+    return _native.canonical_ecosystem(name) or name
 
 
-def language(name: Any) -> Any:
-    """`Python` is taken for `python`."""
-    return _LANGUAGES.get(name.lower(), name) if isinstance(name, str) else name
+def language[Name](name: Name) -> Name | str:
+    """`Python` is taken for `python`. Other names are kept, since a config may define `javascript`."""
+    is_built_in = isinstance(name, str) and name.lower() in (*_native.ECOSYSTEMS, "bash")
+    return str(name).lower() if is_built_in else name
 
 
-def names(spell: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def names(spell: Callable[[object], object]) -> Callable[[object], object]:
     """Reads a list of names, or a string of them."""
 
-    def read(value: Any) -> Any:
+    def read(value: object) -> object:
         value = decode_json(value)
         value = value.replace(",", " ").split() if isinstance(value, str) else value
         return [spell(name) for name in value] if isinstance(value, list) else value
@@ -45,10 +37,10 @@ def names(spell: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return read
 
 
-def keys(spell: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def keys(spell: Callable[[object], object]) -> Callable[[object], object]:
     """Reads a map whose keys are names."""
 
-    def read(value: Any) -> Any:
+    def read(value: object) -> object:
         value = decode_json(value)
         if not isinstance(value, dict):
             return value
@@ -60,13 +52,13 @@ def keys(spell: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return read
 
 
-def entries(value: Any) -> Any:
+def entries(value: object) -> object:
     """A single string is a list of one. It is not split, since a version range has commas."""
     value = decode_json(value)
     return [value] if isinstance(value, str) else value
 
 
-def argv(value: Any) -> Any:
+def argv(value: object) -> object:
     """A string is split as a shell would split it."""
     value = decode_json(value)
     if isinstance(value, str):
@@ -82,13 +74,17 @@ def argv(value: Any) -> Any:
     return value
 
 
-def unknown_keys(block: Any, known: Iterable[str]) -> list[str]:
+def suggest(written: object, known: list[str], kind: str) -> str:
+    """Name the nearest of `known`, or all of them if none is near."""
+    nearest = difflib.get_close_matches(str(written).lower(), known, n=1)
+    return f"did you mean '{nearest[0]}'?" if nearest else f"the {kind} are {', '.join(known)}"
+
+
+def unknown_keys(block: object, known: Iterable[str]) -> list[str]:
     """A sentence for each key of `block` that is not `known`, with the nearest that is."""
     known = list(known)
     problems = []
     for key in block if isinstance(block, dict) else ():
         if key not in known:
-            nearest = difflib.get_close_matches(str(key).lower(), known, n=1)
-            hint = f"did you mean '{nearest[0]}'?" if nearest else f"the keys are {', '.join(known)}"
-            problems.append(f"unknown key {key!r}; {hint}")
+            problems.append(f"unknown key {key!r}; {suggest(key, known, 'keys')}")
     return problems

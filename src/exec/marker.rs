@@ -1,6 +1,7 @@
 //! The mark by which one call's processes are found again.
 
 use crate::error::{Error, Result};
+use crate::text::pattern;
 
 /// The environment variable that carries the marker.
 pub const MARKER_ENV: &str = "AK_EXEC_ID";
@@ -17,7 +18,7 @@ impl Marker {
 
     /// A marker that a caller chose.
     pub fn parse(text: &str) -> Result<Self> {
-        if text.is_empty() || !text.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)) {
+        if !pattern!(r"^[A-Za-z0-9_-]+$").is_match(text) {
             return Err(Error::Invalid(
                 "a marker has only letters, digits, dashes and underscores".into(),
             ));

@@ -1,12 +1,12 @@
 //! Supervision that every provider shares: deadlines, cancellation, kills and output caps.
 
-pub mod frame;
 pub mod killer;
 mod limit;
 mod loopback;
 mod marker;
 mod output;
 mod program;
+mod streams;
 mod supervise;
 
 pub use limit::{Interruption, Limit};
@@ -14,4 +14,5 @@ pub use loopback::{Connection, Loopback, MAX_CONNECTIONS};
 pub use marker::{MARKER_ENV, Marker};
 pub use output::{Output, Stream};
 pub use program::{MAX_ARGUMENT_BYTES, Program};
+pub use streams::{Event, Streams};
 pub use supervise::{Exit, KILL_TIMEOUT, Kill, Process, supervise};

@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime};
 
 use tempfile::NamedTempFile;
 
-use super::Digest;
+use crate::ecosystems::Digest;
 
 const PARTIAL_PREFIX: &str = "partial-";
 /// A download that has not grown for this long belongs to a worker that died.
@@ -101,5 +101,35 @@ impl Cache {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use sha2::Digest as _;
+
+    use super::*;
+
+    fn store(cache: &Cache, content: &[u8]) -> Digest {
+        let digest =
+            Digest::from_hex("sha256", &hex::encode(sha2::Sha256::digest(content))).unwrap();
+        let mut download = cache.begin().unwrap();
+        download.write_all(content).unwrap();
+        cache.keep(download, &digest).unwrap();
+        digest
+    }
+
+    #[test]
+    fn a_file_that_was_changed_on_disk_is_not_found() {
+        let directory = tempfile::tempdir().unwrap();
+        let cache = Cache::new(Some(directory.path().into()), 100);
+        let digest = store(&cache, b"wheel");
+        assert!(cache.find(&digest).is_some());
+
+        fs::write(directory.path().join(digest.joined_by('-')), "other").unwrap();
+
+        assert!(cache.find(&digest).is_none());
     }
 }

@@ -2,21 +2,22 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::io::Seek;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{OnceCell, Semaphore};
 
-use super::admission::Admission;
 use super::cache::Cache;
+use super::filter::{PageFilter, Rules};
+use super::needed::NeededPackages;
 use super::report::{Hidden, Report};
-use super::rules::Rules;
 use super::upstream::Upstream;
-use super::{Dependency, Digest, Installed, Listed, Page, Refusal, node, python};
-use crate::packages::Ecosystem;
-use crate::policy::InstallPolicy;
-use crate::profile::Settings;
+use super::{Installed, Refusal};
+use crate::config::{InstallPolicy, Settings};
+use crate::ecosystems::registry::{Page, Protocol, RegistryFile};
+use crate::ecosystems::{Digest, Ecosystem};
 
 /// Each holds a whole page while it is read.
 const CONCURRENT_PAGES: usize = 8;
@@ -31,9 +32,9 @@ type Loaded = Result<Arc<Page>, Refusal>;
 
 #[derive(Default)]
 struct State {
-    admission: Admission,
+    needed: NeededPackages,
     pages: HashMap<String, Arc<OnceCell<Loaded>>>,
-    /// A turn for each file, so that it is fetched and counted once. The flag says it has been.
+    /// A lock for each file, so that it is fetched and counted once. The flag says it has been.
     files: HashMap<Digest, Arc<tokio::sync::Mutex<bool>>>,
     report: Report,
 }
@@ -48,7 +49,7 @@ pub struct Install {
     cache: Arc<Cache>,
     settings: Arc<Settings>,
     state: Mutex<State>,
-    page_turns: Semaphore,
+    page_slots: Semaphore,
     listing_bytes: AtomicU64,
     file_bytes: AtomicU64,
     lookups: AtomicU64,
@@ -56,24 +57,18 @@ pub struct Install {
 
 impl Install {
     pub(super) fn new(
-        ecosystem: Ecosystem,
+        ecosystem: &'static dyn Ecosystem,
         specs: &[String],
         policy: InstallPolicy,
         upstream: Upstream,
         cache: Arc<Cache>,
         settings: Arc<Settings>,
     ) -> Self {
-        let wanted = |spec: &String| match ecosystem {
-            Ecosystem::Python => python::requirement(spec),
-            Ecosystem::Node => Some(Dependency {
-                name: ecosystem.request(spec).ok()?.0.into(),
-                ..Dependency::default()
-            }),
-        };
-        let wanted: Vec<_> = specs.iter().filter_map(wanted).collect();
+        let wanted: Vec<_> =
+            specs.iter().filter_map(|spec| ecosystem.protocol().requested(spec)).collect();
         let requested = wanted.iter().map(|dependency| dependency.name.clone()).collect();
         let mut state = State::default();
-        state.admission.want(wanted);
+        state.needed.want(wanted);
         Self {
             rules: Arc::new(Rules { ecosystem, policy }),
             address: std::sync::OnceLock::new(),
@@ -82,11 +77,15 @@ impl Install {
             cache,
             settings,
             state: Mutex::new(state),
-            page_turns: Semaphore::new(CONCURRENT_PAGES),
+            page_slots: Semaphore::new(CONCURRENT_PAGES),
             listing_bytes: AtomicU64::new(0),
             file_bytes: AtomicU64::new(0),
             lookups: AtomicU64::new(0),
         }
+    }
+
+    pub(super) fn protocol(&self) -> &'static dyn Protocol {
+        self.rules.ecosystem.protocol()
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -100,14 +99,14 @@ impl Install {
 
     /// What an installer that succeeded, and printed `output`, has installed.
     pub fn receipt(&self, output: &str) -> Vec<Installed> {
-        self.state().report.receipt(self.rules.ecosystem, output)
+        self.state().report.receipt(self.protocol().was_installed(output))
     }
 
     pub(super) fn note(&self, refusal: &Refusal) {
         self.state().report.refused(&refusal.message);
     }
 
-    pub(super) fn note_served(&self, name: &str, file: &Arc<Listed>) {
+    pub(super) fn note_served(&self, name: &str, file: &Arc<RegistryFile>) {
         self.state().report.served(name, file);
     }
 
@@ -117,20 +116,20 @@ impl Install {
             return Err(Refusal::by_rule(format!("blocked {denial}")));
         }
         // An installer skips a package that the sandbox already has, but may need its dependencies.
-        while !self.state().admission.admits(name) {
-            let undescribed = self.state().admission.undescribed();
+        while !self.state().needed.admits(name) {
+            let undescribed = self.state().needed.undescribed();
             let Some(parent) =
                 undescribed.filter(|_| self.lookups.fetch_add(1, Ordering::Relaxed) < MAX_LOOKUPS)
             else {
                 return Err(Refusal::by_rule(
-                    "not served, since it was not asked for and nothing that was depends on it; ask for it too".into(),
+                    "not served, since it was not asked for and no requested package depends on it; ask for it too".into(),
                 ));
             };
             if let Some(newest) = self.load(&parent).await.ok().and_then(|page| page.newest.clone())
             {
                 let _ = self.file(&parent, &newest).await;
             }
-            self.state().admission.describe(&parent, Vec::new());
+            self.state().needed.describe(&parent, Vec::new());
         }
         self.load(name).await
     }
@@ -141,12 +140,9 @@ impl Install {
     }
 
     async fn fetch_page(&self, name: &str) -> Loaded {
-        let _turn = self.page_turns.acquire().await;
-        let ecosystem = self.rules.ecosystem;
-        let raw = match ecosystem {
-            Ecosystem::Python => self.upstream.page(&format!("{name}/"), python::ACCEPT).await?,
-            Ecosystem::Node => self.upstream.page(&name.replace('/', "%2f"), node::ACCEPT).await?,
-        };
+        let _slot = self.page_slots.acquire().await;
+        let protocol = self.protocol();
+        let raw = self.upstream.page(&protocol.page_path(name), protocol.accept()).await?;
         let raw =
             raw.ok_or_else(|| Refusal::unknown("no such package exists in the registry".into()))?;
         let (rules, package, address) = (
@@ -155,14 +151,12 @@ impl Install {
             self.address.get().cloned().unwrap_or_default(),
         );
         let (mut page, hidden) = blocking(move || {
-            let mut hidden = Hidden::default();
-            let page = match ecosystem {
-                Ecosystem::Python => python::filter(&package, &raw, &rules, &mut hidden),
-                Ecosystem::Node => node::filter(&package, &raw, &rules, &address, &mut hidden),
-            };
+            let mut filter =
+                PageFilter { rules: &rules, name: &package, hidden: Hidden::default() };
+            let page = protocol.filter(&package, &raw, &mut filter, &address);
             let page =
                 page.ok_or_else(|| Refusal::failure("the registry's page for it cannot be read"))?;
-            Ok((page, hidden.remark()))
+            Ok((page, filter.hidden.summary()))
         })
         .await?;
         let size = page.body.len()
@@ -184,18 +178,18 @@ impl Install {
             Some(hidden) => state.report.hid(name, hidden),
             None => {}
         }
-        if ecosystem == Ecosystem::Node {
-            state.admission.describe(name, std::mem::take(&mut page.dependencies));
+        if let Some(dependencies) = page.dependencies.take() {
+            state.needed.describe(name, dependencies);
         }
         Ok(Arc::new(page))
     }
 
     /// A file that a page of `name` listed, verified. Its dependencies are admitted by then.
-    pub(super) async fn file(&self, name: &str, listed: &Listed) -> Result<File, Refusal> {
+    pub(super) async fn file(&self, name: &str, listed: &RegistryFile) -> Result<File, Refusal> {
         let digest =
             listed.digest.clone().ok_or_else(|| Refusal::failure("its file has no hash"))?;
-        let turn = Arc::clone(self.state().files.entry(digest.clone()).or_default());
-        let mut is_counted = turn.lock().await;
+        let lock = Arc::clone(self.state().files.entry(digest.clone()).or_default());
+        let mut is_counted = lock.lock().await;
         let (cache, wanted) = (Arc::clone(&self.cache), digest.clone());
         let file = match blocking(move || Ok(cache.find(&wanted))).await? {
             Some(file) if *is_counted => file,
@@ -206,12 +200,16 @@ impl Install {
             None => self.download(listed, digest).await?,
         };
         *is_counted = true;
-        if self.rules.ecosystem == Ecosystem::Node {
-            return Ok(file);
-        }
-        let filename = listed.filename.clone();
-        let (file, dependencies) = blocking(move || python::dependencies(&filename, file)).await?;
-        match self.state().admission.describe(name, dependencies) {
+        let (filename, protocol) = (listed.filename.clone(), self.protocol());
+        let (file, dependencies) = blocking(move || {
+            let dependencies = protocol.dependencies(&filename, &file).map_err(|_| {
+                Refusal::failure(format!("{filename} is not an archive that can be read"))
+            })?;
+            (&file).rewind()?;
+            Ok((file, dependencies))
+        })
+        .await?;
+        match self.state().needed.describe(name, dependencies) {
             Some(direct) => Err(Refusal::by_rule(format!(
                 "{} is blocked, since it takes {direct} from a URL",
                 listed.version
@@ -236,7 +234,7 @@ impl Install {
         }
     }
 
-    async fn download(&self, listed: &Listed, digest: Digest) -> Result<File, Refusal> {
+    async fn download(&self, listed: &RegistryFile, digest: Digest) -> Result<File, Refusal> {
         let mut response = self.upstream.file(&listed.url).await?;
         self.count(0, response.content_length().unwrap_or(0))?;
         let cache = Arc::clone(&self.cache);

@@ -5,14 +5,13 @@ use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::Listed;
-use crate::packages::Ecosystem;
+use crate::ecosystems::registry::RegistryFile;
 
 const MAX_REMARKS: usize = 8;
 const MAX_REMEMBERED: usize = 4096;
 
 /// One line of a receipt.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 pub struct Installed {
     /// The package's normalised name.
     pub name: String,
@@ -30,8 +29,8 @@ pub(super) struct Hidden {
     newest: String,
 }
 
-/// What [`Hidden`] comes to, in words.
-pub(super) struct Remark {
+/// The versions that were hidden, in words.
+pub(super) struct HiddenSummary {
     pub all: String,
     /// The part about the newest release, if that is hidden.
     newest: Option<String>,
@@ -49,7 +48,7 @@ impl Hidden {
     }
 
     /// Describes the versions of which no file is left.
-    pub fn remark(self) -> Option<Remark> {
+    pub fn summary(self) -> Option<HiddenSummary> {
         let (mut clauses, mut newest) = (Vec::new(), None);
         for (reason, mut versions) in self.by_reason {
             versions.retain(|version| !self.served.contains(version));
@@ -64,15 +63,15 @@ impl Hidden {
                 newest = clauses.last().cloned();
             }
         }
-        (!clauses.is_empty()).then(|| Remark { all: clauses.join(", "), newest })
+        (!clauses.is_empty()).then(|| HiddenSummary { all: clauses.join(", "), newest })
     }
 }
 
 #[derive(Default)]
 pub(super) struct Report {
     refusals: IndexSet<String>,
-    hidden: IndexMap<String, Remark>,
-    served: IndexMap<(String, String), Arc<Listed>>,
+    hidden: IndexMap<String, HiddenSummary>,
+    served: IndexMap<(String, String), Arc<RegistryFile>>,
 }
 
 impl Report {
@@ -82,11 +81,11 @@ impl Report {
         }
     }
 
-    pub fn hid(&mut self, name: &str, remark: Remark) {
+    pub fn hid(&mut self, name: &str, remark: HiddenSummary) {
         self.hidden.insert(name.to_owned(), remark);
     }
 
-    pub fn served(&mut self, name: &str, file: &Arc<Listed>) {
+    pub fn served(&mut self, name: &str, file: &Arc<RegistryFile>) {
         self.served.insert((name.to_owned(), file.version.clone()), Arc::clone(file));
     }
 
@@ -104,19 +103,8 @@ impl Report {
             .map(|remarks| format!("registry gateway: {remarks}"))
     }
 
-    /// What was served, less what pip or uv says that it only looked at or built with.
-    pub fn receipt(&self, ecosystem: Ecosystem, installer_output: &str) -> Vec<Installed> {
-        let normalise = |text: &str| Ecosystem::Python.normalise(&text.replace("==", "-"));
-        let summaries = installer_output.lines().filter_map(|line| {
-            line.strip_prefix("Successfully installed ").or(line.strip_prefix(" + "))
-        });
-        let reported: IndexSet<_> =
-            summaries.flat_map(str::split_whitespace).map(normalise).collect();
-        let is_installed = |name: &str, version: &str| {
-            ecosystem == Ecosystem::Node
-                || reported.is_empty()
-                || reported.contains(&normalise(&format!("{name}-{version}")))
-        };
+    /// The releases that were served and for which `is_installed` holds.
+    pub fn receipt(&self, is_installed: impl Fn(&str, &str) -> bool) -> Vec<Installed> {
         let mut receipt: Vec<_> = (self.served.iter())
             .filter(|((name, version), _)| is_installed(name, version))
             .filter_map(|((name, version), file)| {

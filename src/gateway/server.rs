@@ -15,9 +15,8 @@ use hyper_util::rt::TokioIo;
 use percent_encoding::percent_decode_str;
 use tokio_util::io::ReaderStream;
 
-use super::{Install, Refusal, node, python};
+use super::{Install, Refusal};
 use crate::exec::{Connection, Loopback};
-use crate::packages::Ecosystem;
 
 const BUFFER_BYTES: usize = 64 * 1024;
 
@@ -31,10 +30,7 @@ impl Loopback for Install {
     /// Variables outrank any config file that the agent may have planted.
     fn environment(&self, port: u16) -> Vec<(String, String)> {
         let address = self.address.get_or_init(|| format!("http://127.0.0.1:{port}"));
-        let mut variables = match self.rules.ecosystem {
-            Ecosystem::Python => python::environment(address),
-            Ecosystem::Node => node::environment(address, self.rules.permits_scripts()),
-        };
+        let mut variables = self.protocol().environment(address, self.rules.permits_scripts());
         variables.extend(["no_proxy", "NO_PROXY"].map(|name| (name.into(), "127.0.0.1".into())));
         variables
     }
@@ -55,10 +51,7 @@ impl Loopback for Install {
 impl Install {
     async fn respond(&self, request: &Request<Incoming>) -> Response<Body> {
         let path = percent_decode_str(request.uri().path()).decode_utf8_lossy();
-        let route = match self.rules.ecosystem {
-            Ecosystem::Python => python::route(&path),
-            Ecosystem::Node => node::route(&path),
-        };
+        let route = self.protocol().route(&path);
         let answer = match route.filter(|_| matches!(*request.method(), Method::GET | Method::HEAD))
         {
             Some((name, filename)) => {
@@ -91,19 +84,14 @@ impl Install {
     ) -> Result<(&'static str, u64, Body), Refusal> {
         let page = self.page(name).await?;
         let Some(filename) = filename else {
-            let kind = if self.rules.ecosystem == Ecosystem::Node {
-                "application/json"
-            } else {
-                "text/html"
-            };
-            return Ok((kind, page.body.len() as u64, full(page.body.clone())));
+            return Ok((page.content_type, page.body.len() as u64, full(page.body.clone())));
         };
         let listed = page
             .files
             .get(filename)
             .ok_or_else(|| Refusal::by_rule("a file was asked for that is not listed".into()))?;
         let file = self.file(name, listed).await?;
-        if is_download && !filename.ends_with(python::METADATA_SUFFIX) {
+        if is_download && !listed.is_metadata {
             self.note_served(name, listed);
         }
         let length = file.metadata()?.len();

@@ -13,8 +13,9 @@ use reqwest::{Client, Response, StatusCode};
 use url::Url;
 
 use super::Refusal;
+use crate::config::Registry;
+use crate::ecosystems::registry::RawPage;
 use crate::error::{Error, Result};
-use crate::profile::Registry;
 use crate::text;
 
 /// After decompression. The largest real npm documents are tens of megabytes.
@@ -51,19 +52,11 @@ pub(super) async fn client() -> Result<Client> {
     })
 }
 
-/// A page as the registry sent it.
-pub(super) struct RawPage {
-    /// Where it came from in the end, which its links are relative to.
-    pub url: Url,
-    pub is_json: bool,
-    pub body: Vec<u8>,
-}
-
 pub(super) struct Upstream {
     client: Client,
     base: Url,
     authorization: Option<HeaderValue>,
-    patience: Duration,
+    timeout: Duration,
 }
 
 fn without_credentials(mut url: Url) -> Url {
@@ -99,13 +92,13 @@ fn authorization(registry: &Registry, url: &Url) -> Result<Option<HeaderValue>> 
 }
 
 impl Upstream {
-    pub fn new(client: Client, registry: &Registry, patience: Duration) -> Result<Self> {
+    pub fn new(client: Client, registry: &Registry, timeout: Duration) -> Result<Self> {
         let url = registry.url()?;
         Ok(Self {
             client,
             authorization: authorization(registry, &url)?,
             base: without_credentials(url),
-            patience,
+            timeout,
         })
     }
 
@@ -148,7 +141,7 @@ impl Upstream {
     }
 
     pub async fn chunk(&self, response: &mut Response) -> Result<Option<Bytes>, Refusal> {
-        self.patiently(response.chunk(), "the registry's answer was cut short").await
+        self.with_timeout(response.chunk(), "the registry's answer was cut short").await
     }
 
     async fn get(
@@ -176,7 +169,8 @@ impl Upstream {
             {
                 request = request.header(AUTHORIZATION, authorization);
             }
-            let response = self.patiently(request.send(), "the registry cannot be reached").await?;
+            let response =
+                self.with_timeout(request.send(), "the registry cannot be reached").await?;
             let location = response
                 .headers()
                 .get(LOCATION)
@@ -208,19 +202,19 @@ impl Upstream {
         Err(Refusal::failure("the registry redirected too many times"))
     }
 
-    async fn patiently<T>(
+    async fn with_timeout<T>(
         &self,
         step: impl Future<Output = reqwest::Result<T>>,
         failure: &str,
     ) -> Result<T, Refusal> {
-        match tokio::time::timeout(self.patience, step).await {
+        match tokio::time::timeout(self.timeout, step).await {
             // A URL may be signed, or have a token in its path.
             Ok(outcome) => outcome.map_err(|error| {
                 Refusal::failure(format!("{failure} ({})", text::causes(&error.without_url())))
             }),
             Err(_) => Err(Refusal::failure(format!(
                 "the registry was silent for {:.0} s",
-                self.patience.as_secs_f64()
+                self.timeout.as_secs_f64()
             ))),
         }
     }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::{Egress, Policy};
+use crate::config::{Egress, Policy};
 
 /// What a sandbox may connect to.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

@@ -1,13 +1,10 @@
-//! The backends. Each supplies sandboxes and their processes; [`Handle`] does the rest for all.
+//! The backends. Each supplies sandboxes and their processes; [`crate::session`] does the rest.
 
 pub mod cloud;
 pub mod container;
 pub mod docker;
-mod handle;
 pub mod kubernetes;
 pub mod local;
-
-pub use handle::{Handle, Outcome};
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,10 +14,61 @@ use bytes::Bytes;
 use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
 
-use crate::error::Result;
+use self::cloud::sdk::Adapter;
+use crate::config::{Policy, Settings};
+use crate::error::{Error, Result};
 use crate::exec::{Limit, Process, Program};
-use crate::policy::Policy;
 use crate::policy::paths::WorkspacePath;
+use crate::policy::{Capability, Gap};
+use crate::text;
+
+/// Every backend.
+static BACKENDS: &[&Backend] = &[
+    &local::BACKEND,
+    &docker::BACKEND,
+    &kubernetes::BACKEND,
+    &cloud::e2b::BACKEND,
+    &cloud::daytona::BACKEND,
+    &cloud::ssm::BACKEND,
+];
+
+/// A kind of provider.
+pub struct Backend {
+    /// A profile's `type` for it.
+    pub name: &'static str,
+    /// The defaults of its block.
+    pub default_settings: fn() -> Settings,
+    /// What it cannot hold of a policy, beyond what its capabilities say.
+    pub gaps: fn(&Policy) -> Vec<Gap>,
+    /// Builds a provider. It reaches no backend.
+    pub build: fn(&Parts) -> Result<Arc<dyn Provider>>,
+}
+
+impl Backend {
+    /// The backend whose `type` is `name`.
+    pub fn named(name: &str) -> Result<&'static Self> {
+        let found = BACKENDS.iter().copied().find(|backend| backend.name == name);
+        found.ok_or_else(|| {
+            Error::Config(format!("ak-sandbox has no provider '{}'", text::name(name)))
+        })
+    }
+}
+
+/// What a provider is built from.
+pub struct Parts {
+    /// Its whole config block, as JSON.
+    pub block: String,
+    /// The keys of the block that all providers share.
+    pub settings: Arc<Settings>,
+    /// The adapter over its vendor's SDK. Only the cloud providers use it.
+    pub adapter: Arc<dyn Adapter>,
+}
+
+impl Parts {
+    fn config<T: serde::de::DeserializeOwned>(&self) -> Result<T> {
+        crate::config::from_json(&self.block)
+    }
+}
 
 /// The host's `SandboxPrincipal`.
 #[derive(Clone, Default, Deserialize)]
@@ -57,7 +105,7 @@ pub trait Provider: Send + Sync {
     /// Removes a sandbox. One that does not exist is no error.
     async fn destroy(&self, id: &str) -> Result<()>;
 
-    /// Fails if [`Provider::create`] would refuse `policy`. It reaches no backend.
+    /// Fails if [`Provider::create`] could not map `policy` onto a sandbox. It reaches no backend.
     fn check_policy(&self, _policy: &Policy) -> Result<()> {
         Ok(())
     }
@@ -132,7 +180,6 @@ pub enum Task {
 }
 
 /// The error for a language that `sandbox` does not have.
-fn unknown_language(sandbox: &dyn Sandbox, language: &str) -> crate::error::Error {
-    let capability = format!("language:{}", crate::text::name(language));
-    crate::error::Error::capability(sandbox.class_name(), capability)
+fn unknown_language(sandbox: &dyn Sandbox, language: &str) -> Error {
+    Error::capability(sandbox.class_name(), Capability::Language(language.to_owned()).to_string())
 }

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use pythonize::pythonize;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::convert::model;
-use super::runtime::towards_python;
+use super::runtime::on_python_thread;
+use crate::config::from_json;
 use crate::error::{Opaque, Result};
 use crate::exec::Stream;
 use crate::providers::cloud::sdk::{Adapter, Answer, Failure, Reply, Request};
@@ -22,24 +23,21 @@ pub(super) struct PythonAdapter(pub Arc<Py<PyAny>>);
 impl Adapter for PythonAdapter {
     fn send(&self, request: Request, answers: UnboundedSender<Answer>) {
         let (adapter, runtime) = (Arc::clone(&self.0), tokio::runtime::Handle::current());
-        towards_python(move || {
+        on_python_thread(move || {
             let submitted = Python::attach(|py| {
                 let sandbox = request.sandbox.as_ref().and_then(|sandbox| object(py, sandbox));
                 let content = request.content.map(|content| PyBytes::new(py, &content));
-                let arguments = (
-                    request.method,
-                    request.arguments.to_string(),
-                    sandbox,
-                    content,
-                    Answers(answers.clone()),
-                );
+                let fields =
+                    pythonize(py, &request.arguments).map_err(|error| error.to_string())?;
+                let arguments =
+                    (request.method, fields, sandbox, content, Answers(answers.clone()));
                 adapter.call_method1(py, "submit", arguments).map_err(|error| error.to_string())
             });
             match submitted {
                 Ok(future) => drop(runtime.spawn(async move {
                     answers.closed().await;
                     // This does nothing to a request that has ended.
-                    towards_python(move || {
+                    on_python_thread(move || {
                         Python::attach(|py| drop(future.call_method0(py, "cancel")))
                     });
                 })),
@@ -67,15 +65,17 @@ impl Answers {
 
     /// Ends the request with a JSON value, and the SDK's object for a sandbox.
     fn succeed(&self, value: &str, sandbox: Option<Py<PyAny>>) -> Result<()> {
-        let reply =
-            Reply { value: model(value)?, sandbox: sandbox.map(|sandbox| Arc::new(sandbox) as _) };
+        let reply = Reply {
+            value: from_json(value)?,
+            sandbox: sandbox.map(|sandbox| Arc::new(sandbox) as _),
+        };
         drop(self.0.send(Answer::Done(Ok(reply))));
         Ok(())
     }
 
     /// Ends the request with an exception, and its description in JSON.
     fn fail(&self, description: &str, exception: Py<PyAny>) {
-        let described = model(description).unwrap_or_else(|_| Failure::new("the SDK failed"));
+        let described = from_json(description).unwrap_or_else(|_| Failure::new("the SDK failed"));
         drop(
             self.0
                 .send(Answer::Done(Err(Failure { cause: Some(Arc::new(exception)), ..described }))),

@@ -1,100 +1,90 @@
-//! The pure decisions. They run on the calling thread, so their log records do too.
+//! `authorize` for Python. It runs on the calling thread, so its log records do too.
 
 use pyo3::prelude::*;
-use pyo3::types::PyString;
 
-use super::convert;
+use super::convert::{self, Model};
+use super::profile::Profile;
+use crate::config::Policy;
 use crate::error::Result;
-use crate::policy::{Policy, guard};
-use crate::profile::{Profile, Settings};
-use crate::text;
+use crate::policy::{self, Capabilities, Checkpoint, Operation, Requester, Target};
 
-type Value<'py> = Bound<'py, PyAny>;
-
-/// Raises, and writes the audit record, if `policy` does not permit the request.
-#[pyfunction]
-pub(super) fn check_permission(
-    operation: Value<'_>,
-    language: Option<Value<'_>>,
-    ecosystem: Option<Value<'_>>,
-    packages: Value<'_>,
-    policy: &str,
-    requester: [Value<'_>; 4],
-) -> Result<()> {
-    let [profile, agent, ak_session_id, sandbox_session_id] =
-        requester.each_ref().map(convert::name);
-    let (language, ecosystem) =
-        (language.as_ref().map(convert::name), ecosystem.as_ref().map(convert::name));
-    guard::check(
-        &guard::Request {
-            operation: &convert::name(&operation),
-            language: language.as_deref(),
-            ecosystem: ecosystem.as_deref(),
-            packages: &convert::specs(&packages).unwrap_or_default(),
-        },
-        &convert::model(policy)?,
-        &guard::Requester { profile, agent, ak_session_id, sandbox_session_id },
-    )
+/// Whether a call may run. Nothing is raised or logged until `enforce` is called.
+#[pyclass(frozen, module = "ak_sandbox._native")]
+pub(super) struct Decision {
+    operation: Operation,
+    decision: policy::Decision,
+    /// The seconds that the call may take.
+    #[pyo3(get)]
+    timeout: f64,
 }
 
-/// Raises if the provider of `profile` cannot hold an install to `policy`.
-#[pyfunction]
-pub(super) fn check_install(
-    profile: &str,
-    policy: &str,
-    packages: Value<'_>,
-    ecosystem: &str,
-) -> Result<()> {
-    let install = convert::model::<Policy>(policy)?.package_install.unwrap_or_default();
-    convert::model::<Profile>(profile)?.settings.check_install(
-        &install,
-        &convert::specs(&packages)?,
-        ecosystem,
-    )
+impl Decision {
+    pub(super) fn new(operation: Operation, policy: &Policy, checkpoint: Checkpoint<'_>) -> Self {
+        let decision = policy::authorize(&operation, policy, checkpoint);
+        Self { timeout: operation.time_limit(policy).seconds, operation, decision }
+    }
 }
 
-/// The seconds that `operation` may take under `policy`.
-#[pyfunction]
-pub(super) fn effective_timeout(policy: &str, operation: &str) -> Result<f64> {
-    Ok(convert::model::<Policy>(policy)?.effective_timeout(operation))
+#[pymethods]
+impl Decision {
+    /// The rule that refuses the call and its reason, if one does.
+    #[getter]
+    fn refusal(&self) -> Option<(String, String)> {
+        match &self.decision {
+            policy::Decision::Refuse(reason) => Some((reason.rule(), reason.to_string())),
+            _ => None,
+        }
+    }
+
+    /// Whether the guard refuses it, which is audited.
+    #[getter]
+    fn is_denial(&self) -> bool {
+        matches!(&self.decision, policy::Decision::Refuse(reason) if reason.is_denial())
+    }
+
+    /// The dotted path of the operator's rule, if that must still accept the specs.
+    #[getter]
+    fn rule(&self) -> Option<&str> {
+        match &self.decision {
+            policy::Decision::AskRule(path) => Some(path),
+            _ => None,
+        }
+    }
+
+    /// Raises if the call is refused. A denial also writes its audit record.
+    fn enforce(&self, requester: Requester) -> Result<()> {
+        match &self.decision {
+            policy::Decision::Refuse(reason) => {
+                Err(reason.clone().into_error(&self.operation, &requester))
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
-/// Raises if a provider block's keys are malformed or contradict each other.
+/// Decides as the guard; with `profile`, as the agent's side; with `provider` too, as the worker.
 #[pyfunction]
-pub(super) fn check_settings(settings: &str) -> Result<()> {
-    convert::model::<Settings>(settings)?.check()
+#[pyo3(signature = (operation, payload, policy, profile=None, provider=None))]
+pub(super) fn authorize(
+    operation: &Bound<'_, PyAny>,
+    payload: &Bound<'_, PyAny>,
+    policy: Model<Policy>,
+    profile: Option<&Profile>,
+    provider: Option<(String, Model<Capabilities>)>,
+) -> PyResult<Decision> {
+    let checkpoint = match (profile.map(Profile::settings), &provider) {
+        (None, _) => Checkpoint::Guard,
+        (Some(settings), None) => Checkpoint::Agent(settings),
+        (Some(settings), Some((name, Model(capabilities)))) => {
+            Checkpoint::Worker(Target { name, capabilities, settings })
+        }
+    };
+    Ok(Decision::new(convert::operation(operation, payload)?, &policy.0, checkpoint))
 }
 
-/// Raises if a profile asks for something that cannot be honoured.
+/// The seconds that `operation` may take under `policy`, and the config key that says so.
 #[pyfunction]
-pub(super) fn check_profile(profile: &str) -> Result<()> {
-    convert::model::<Profile>(profile)?.check()
-}
-
-/// What to warn the operator of at start-up.
-#[pyfunction]
-pub(super) fn profile_warnings(profile: &str) -> Result<Vec<String>> {
-    Ok(convert::model::<Profile>(profile)?.warnings())
-}
-
-/// What a stock worker would get wrong about a request, if anything.
-#[pyfunction]
-pub(super) fn needs_our_worker(
-    profile: &str,
-    operation: &str,
-    ecosystem: &str,
-) -> Result<Option<&'static str>> {
-    Ok(convert::model::<Profile>(profile)?.needs_our_worker(operation, ecosystem))
-}
-
-/// Shortens `text` to `limit` characters, keeping its head and its tail.
-#[pyfunction]
-pub(super) fn clip(text: &Bound<'_, PyString>, limit: isize) -> String {
-    text::clip(&text.to_string_lossy(), limit.try_into().unwrap_or(0)).into_owned()
-}
-
-/// A name from a request, made safe for a message or a log line.
-#[pyfunction]
-pub(super) fn printable(name: Value<'_>) -> String {
-    text::name(&convert::name(&name))
+pub(super) fn time_limit(operation: &str, policy: Model<Policy>) -> (f64, &'static str) {
+    let limit = Operation::new(operation, None, None, || Ok(Vec::new())).time_limit(&policy.0);
+    (limit.seconds, limit.key)
 }

@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 
 use super::convert;
 use crate::error::Result;
-use crate::packages;
+use crate::{config, ecosystems};
 
 const SUBJECT: &str = "PackageInstaller";
 
@@ -14,18 +14,20 @@ pub(super) fn validate_specs(
     packages: &Bound<'_, PyAny>,
     ecosystem: &Bound<'_, PyAny>,
 ) -> Result<()> {
-    packages::validate(&convert::specs(packages)?, &convert::name(ecosystem))
+    Ok(ecosystems::validate(&convert::specs(packages)?, &convert::name(ecosystem))?)
 }
 
 /// The operator's installers.
 #[pyclass(frozen, module = "ak_sandbox._native")]
-pub(super) struct Installer(packages::Installer);
+pub(super) struct Installer(ecosystems::Installer);
 
 #[pymethods]
 impl Installer {
     #[new]
     fn new(installers: &str) -> Result<Self> {
-        convert::model(installers).map(Self)
+        let installer: ecosystems::Installer = config::from_json(installers)?;
+        installer.check()?;
+        Ok(Self(installer))
     }
 
     /// The declared ecosystems.
@@ -46,6 +48,6 @@ impl Installer {
 
     /// `argv`, quoted for a POSIX shell.
     fn command(&self, packages: &Bound<'_, PyAny>, ecosystem: &str) -> Result<String> {
-        packages::shell_command(&self.argv(packages, ecosystem)?)
+        ecosystems::shell_command(&self.argv(packages, ecosystem)?)
     }
 }

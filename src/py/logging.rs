@@ -7,7 +7,7 @@ use tracing::field::{Field, Visit};
 use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-use super::runtime::towards_python;
+use super::runtime::on_python_thread;
 
 /// Client libraries trace requests with their credentials, so only our own events pass.
 const TARGET_PREFIX: &str = "ak.sandbox";
@@ -34,7 +34,7 @@ impl<S: Subscriber> Layer<S> for ToPython {
         };
         let mut message = Message::default();
         event.record(&mut message);
-        towards_python(move || {
+        on_python_thread(move || {
             Python::attach(|py| {
                 let log = || {
                     let logger = py.import("logging")?.call_method1("getLogger", (logger,))?;

@@ -7,9 +7,11 @@ mod errors;
 mod installer;
 mod killer;
 mod logging;
+mod profile;
 mod provider;
 mod runtime;
 mod sandbox;
+mod text;
 
 use pyo3::prelude::*;
 
@@ -18,20 +20,21 @@ mod native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use super::decisions::{
-        check_install, check_permission, check_profile, check_settings, clip, effective_timeout,
-        needs_our_worker, printable, profile_warnings,
-    };
+    use super::decisions::{Decision, authorize, time_limit};
     #[pymodule_export]
     use super::installer::{Installer, validate_specs};
     #[pymodule_export]
     use super::killer::ProcessKiller;
+    #[pymodule_export]
+    use super::profile::{Enforcement, Profile, check_install_policy, check_settings, defaults};
     #[pymodule_export]
     use super::provider::Provider;
     #[pymodule_export]
     use super::runtime::{Cancellation, shut_down};
     #[pymodule_export]
     use super::sandbox::Sandbox;
+    #[pymodule_export]
+    use super::text::{canonical_ecosystem, canonical_language, clip, printable};
 
     #[pymodule_export]
     use super::adapter::Answers;
@@ -42,6 +45,10 @@ mod native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         super::logging::install();
+        module.add(
+            "ECOSYSTEMS",
+            Vec::from_iter(crate::ecosystems::ALL.iter().map(|known| known.name())),
+        )?;
         let atexit = module.py().import("atexit")?;
         atexit.call_method1("register", (module.getattr("shut_down")?,)).map(drop)
     }

@@ -1,6 +1,6 @@
 //! Runs Rust futures for Python's event loops, safely across `fork` and interpreter exit.
 //!
-//! Tokio's threads never take the GIL. What must reach Python goes through one courier thread,
+//! Tokio's threads never take the GIL. What must reach Python goes through one dedicated thread,
 //! which an `atexit` hook stops: a thread that enters a finalising interpreter crashes it.
 
 use std::any::Any;
@@ -20,8 +20,8 @@ use crate::error::{Error, Result};
 use crate::exec::KILL_TIMEOUT;
 
 const MAX_WORKER_THREADS: usize = 4;
-/// How long exit waits for the courier, which a logging handler could hold up.
-const COURIER_PATIENCE: Duration = Duration::from_secs(2);
+/// How long exit waits for the Python thread, which a logging handler could hold up.
+const PYTHON_THREAD_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A value that belongs to the process that made it.
 ///
@@ -64,7 +64,7 @@ impl<T> Drop for ForkLocal<T> {
     }
 }
 
-enum Errand {
+enum Job {
     Run(Box<dyn FnOnce() + Send>),
     Stop(mpsc::Sender<()>),
 }
@@ -72,7 +72,7 @@ enum Errand {
 /// One process's threads.
 struct Threads {
     tokio: tokio::runtime::Runtime,
-    courier: mpsc::Sender<Errand>,
+    python_thread: mpsc::Sender<Job>,
     calls: TaskTracker,
     exiting: CancellationToken,
 }
@@ -80,38 +80,38 @@ struct Threads {
 static THREADS: ForkLocal<&'static Threads> = ForkLocal::empty();
 
 thread_local! {
-    static COURIER: Cell<Option<&'static mpsc::Sender<Errand>>> = const { Cell::new(None) };
+    static PYTHON_THREAD: Cell<Option<&'static mpsc::Sender<Job>>> = const { Cell::new(None) };
 }
 
 impl Threads {
     fn start() -> std::io::Result<&'static Self> {
-        let (courier, errands) = mpsc::channel();
+        let (python_thread, jobs) = mpsc::channel();
         std::thread::Builder::new().name("ak-sandbox-py".into()).spawn(move || {
-            for errand in errands {
-                match errand {
-                    Errand::Run(action) => drop(std::panic::catch_unwind(AssertUnwindSafe(action))),
-                    Errand::Stop(stopped) => return drop(stopped),
+            for job in jobs {
+                match job {
+                    Job::Run(action) => drop(std::panic::catch_unwind(AssertUnwindSafe(action))),
+                    Job::Stop(stopped) => return drop(stopped),
                 }
             }
         })?;
-        let shared: &'static _ = Box::leak(Box::new(courier.clone()));
+        let shared: &'static _ = Box::leak(Box::new(python_thread.clone()));
         let cores = std::thread::available_parallelism().map_or(2, usize::from);
         let tokio = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(cores.clamp(2, MAX_WORKER_THREADS))
             .thread_name("ak-sandbox")
-            .on_thread_start(move || COURIER.set(Some(shared)))
+            .on_thread_start(move || PYTHON_THREAD.set(Some(shared)))
             .enable_all()
             .build()?;
         let (calls, exiting) = (TaskTracker::new(), CancellationToken::new());
-        Ok(Box::leak(Box::new(Self { tokio, courier, calls, exiting })))
+        Ok(Box::leak(Box::new(Self { tokio, python_thread, calls, exiting })))
     }
 }
 
-/// Runs `action` where it may take the GIL: on the courier if this is one of tokio's threads.
-pub(super) fn towards_python(action: impl FnOnce() + Send + 'static) {
-    match COURIER.get() {
+/// Runs `action` where it may take the GIL: on the Python thread if this is one of tokio's threads.
+pub(super) fn on_python_thread(action: impl FnOnce() + Send + 'static) {
+    match PYTHON_THREAD.get() {
         // An error means that the interpreter is exiting, and nobody is left to tell.
-        Some(courier) => drop(courier.send(Errand::Run(Box::new(action)))),
+        Some(python_thread) => drop(python_thread.send(Job::Run(Box::new(action)))),
         None => action(),
     }
 }
@@ -134,12 +134,28 @@ impl Cancellation {
     }
 }
 
+/// A future of the running event loop.
+pub(super) type Awaitable<'py> = PyResult<Bound<'py, PyAny>>;
+
+/// A result that goes to Python as plain dicts and lists.
+pub(super) struct Pythonized<T>(pub T);
+
+impl<'py, T: serde::Serialize> IntoPyObject<'py> for Pythonized<T> {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        Ok(pythonize::pythonize(py, &self.0)?)
+    }
+}
+
 /// Starts `call` on tokio, and gives a future of the running event loop for its result.
 pub(super) fn awaitable<'py, T, F>(
     py: Python<'py>,
     cancellation: &Cancellation,
     call: impl FnOnce(CancellationToken) -> F,
-) -> PyResult<Bound<'py, PyAny>>
+) -> Awaitable<'py>
 where
     F: Future<Output = Result<T>> + Send + 'static,
     T: for<'a> IntoPyObject<'a> + Send + 'static,
@@ -175,7 +191,7 @@ where
     })
 }
 
-/// A call's outcome, which becomes a Python value or exception only once it is on the courier.
+/// A call's outcome, which becomes a Python value or exception only once it is on the Python thread.
 struct Delivery<T>(Result<T>);
 
 impl<'py, T: IntoPyObject<'py>> IntoPyObject<'py> for Delivery<T> {
@@ -197,13 +213,13 @@ pub(super) fn shut_down(py: Python<'_>) {
     py.detach(|| {
         threads.exiting.cancel();
         threads.calls.close();
-        let patience = KILL_TIMEOUT + Duration::from_secs(1);
+        let timeout = KILL_TIMEOUT + Duration::from_secs(1);
         threads.tokio.block_on(async {
-            let _ = tokio::time::timeout(patience, threads.calls.wait()).await;
+            let _ = tokio::time::timeout(timeout, threads.calls.wait()).await;
         });
         let (stopped, wait) = mpsc::channel();
-        drop(threads.courier.send(Errand::Stop(stopped)));
-        let _ = wait.recv_timeout(COURIER_PATIENCE);
+        drop(threads.python_thread.send(Job::Stop(stopped)));
+        let _ = wait.recv_timeout(PYTHON_THREAD_TIMEOUT);
     });
 }
 
@@ -232,7 +248,7 @@ impl generic::Runtime for Bridge {
 
     /// The library uses this only to hand a result to Python, and does not wait for it.
     fn spawn_blocking<F: FnOnce() + Send + 'static>(deliver: F) -> Self::JoinHandle {
-        towards_python(deliver);
+        on_python_thread(deliver);
         std::future::ready(Ok(())).boxed()
     }
 }

@@ -1,24 +1,19 @@
 //! A sandbox, as the Python handles hold it.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::future::Either;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::PyDict;
+use pyo3::types::PyBytes;
 
-use super::convert;
-use super::provider::Recipe;
-use super::runtime::{Cancellation, ForkLocal, awaitable};
-use crate::error::Result;
-use crate::exec::Limit;
-use crate::gateway::Installed;
-use crate::policy::INSTALL;
-use crate::providers::{Access, Handle, Outcome};
-
-type Awaitable<'py> = PyResult<Bound<'py, PyAny>>;
+use super::convert::{self, Model};
+use super::decisions::Decision;
+use super::provider::ProviderFactory;
+use super::runtime::{Awaitable, Cancellation, ForkLocal, Pythonized, awaitable};
+use crate::policy::{Capabilities, Checkpoint, Requester, Target};
+use crate::providers::Access;
+use crate::session::{Call, Caller, Reply, Session};
 
 /// One live sandbox.
 #[pyclass(frozen, module = "ak_sandbox._native")]
@@ -26,60 +21,67 @@ pub(super) struct Sandbox {
     /// The id that `attach` takes.
     #[pyo3(get)]
     id: String,
-    recipe: Arc<Recipe>,
+    factory: Arc<ProviderFactory>,
     access: Arc<Access>,
-    handle: ForkLocal<Handle>,
+    session: ForkLocal<Session>,
 }
 
 impl Sandbox {
-    pub(super) fn new(recipe: Arc<Recipe>, access: Arc<Access>, handle: Handle) -> Self {
-        Self { id: handle.id().to_owned(), recipe, access, handle: ForkLocal::new(handle) }
+    pub(super) fn new(
+        factory: Arc<ProviderFactory>,
+        access: Arc<Access>,
+        session: Session,
+    ) -> Self {
+        Self { id: session.id().to_owned(), factory, access, session: ForkLocal::new(session) }
     }
 
-    fn call<'py, T, F>(
+    fn call<'py>(
         &self,
         py: Python<'py>,
         cancellation: &Cancellation,
-        (operation, timeout): (&'static str, Option<f64>),
-        work: impl FnOnce(Handle, Limit) -> F + Send + 'static,
-    ) -> Awaitable<'py>
-    where
-        F: Future<Output = Result<T>> + Send,
-        T: for<'a> IntoPyObject<'a> + Send + 'static,
-    {
-        awaitable(py, cancellation, |cancel| {
-            let handle = match self.handle.get(py) {
-                Some(handle) => Either::Left(std::future::ready(Ok(handle))),
+        caller: Caller,
+        call: Call,
+        timeout: Option<f64>,
+    ) -> Awaitable<'py> {
+        let (session, sessions) = (self.session.get(py), self.factory.sessions(py)?);
+        let (id, access) = (self.id.clone(), Arc::clone(&self.access));
+        awaitable(py, cancellation, |cancel| async move {
+            let session = match session {
+                Some(session) => session,
                 // A forked child reaches the sandbox over connections of its own.
-                None => {
-                    let (id, access) = (self.id.clone(), Arc::clone(&self.access));
-                    Either::Right(self.recipe.attach(py, id, access, cancel.clone()))
-                }
+                None => sessions.attach(&id, access, &cancel).await?,
             };
-            async move {
-                let handle = handle.await?;
-                let limit = handle.limit(operation, timeout, cancel);
-                work(handle, limit).await
-            }
+            session.call(call, &caller, timeout, cancel).await
         })
     }
 }
 
 #[pymethods]
 impl Sandbox {
+    /// Decides a call without making it.
+    fn authorize(
+        &self,
+        caller: Caller,
+        operation: &Bound<'_, PyAny>,
+        payload: &Bound<'_, PyAny>,
+    ) -> PyResult<Decision> {
+        let (name, settings) = (&caller.class_name, &self.factory.parts.settings);
+        let checkpoint =
+            Checkpoint::Handle(Target { name, capabilities: &caller.capabilities, settings });
+        Ok(Decision::new(convert::operation(operation, payload)?, &self.access.policy, checkpoint))
+    }
+
     /// Runs code.
     fn execute_code<'py>(
         &self,
-        py: Python<'py>,
         cancellation: &Cancellation,
+        caller: Caller,
         code: String,
-        language: &Bound<'_, PyAny>,
+        language: &Bound<'py, PyAny>,
         timeout: Option<f64>,
     ) -> Awaitable<'py> {
-        let language = convert::name(language);
-        self.call(py, cancellation, ("execute_code", timeout), |handle, limit| async move {
-            handle.execute_code(code, language, &limit).await
-        })
+        let call = Call::ExecuteCode { language: convert::name(language), source: code };
+        self.call(language.py(), cancellation, caller, call, timeout)
     }
 
     /// Runs a shell command.
@@ -87,27 +89,26 @@ impl Sandbox {
         &self,
         py: Python<'py>,
         cancellation: &Cancellation,
+        caller: Caller,
         command: String,
         timeout: Option<f64>,
     ) -> Awaitable<'py> {
-        self.call(py, cancellation, ("execute_command", timeout), |handle, limit| async move {
-            handle.execute_command(command, &limit).await
-        })
+        self.call(py, cancellation, caller, Call::ExecuteCommand(command), timeout)
     }
 
     /// Runs the installer of an ecosystem.
     fn install_packages<'py>(
         &self,
-        py: Python<'py>,
         cancellation: &Cancellation,
-        packages: &Bound<'_, PyAny>,
+        caller: Caller,
+        packages: &Bound<'py, PyAny>,
         ecosystem: String,
         timeout: Option<f64>,
+        has_passed_rule: bool,
     ) -> Awaitable<'py> {
-        let specs = convert::specs(packages)?;
-        self.call(py, cancellation, (INSTALL, timeout), |handle, limit| async move {
-            handle.install(specs, ecosystem, &limit).await
-        })
+        let call =
+            Call::InstallPackages { ecosystem, specs: convert::specs(packages), has_passed_rule };
+        self.call(packages.py(), cancellation, caller, call, timeout)
     }
 
     /// Writes a file.
@@ -115,13 +116,17 @@ impl Sandbox {
         &self,
         py: Python<'py>,
         cancellation: &Cancellation,
+        caller: Caller,
         path: String,
         content: PyBackedBytes,
     ) -> Awaitable<'py> {
-        let content = Bytes::from_owner(content);
-        self.call(py, cancellation, ("upload_file", None), |handle, limit| async move {
-            handle.upload(&path, content, &limit).await
-        })
+        self.call(
+            py,
+            cancellation,
+            caller,
+            Call::UploadFile { path, content: Bytes::from_owner(content) },
+            None,
+        )
     }
 
     /// Reads a file.
@@ -129,33 +134,35 @@ impl Sandbox {
         &self,
         py: Python<'py>,
         cancellation: &Cancellation,
+        caller: Caller,
         path: String,
     ) -> Awaitable<'py> {
-        self.call(py, cancellation, ("download_file", None), |handle, limit| async move {
-            handle.download(&path, &limit).await
+        self.call(py, cancellation, caller, Call::DownloadFile(path), None)
+    }
+}
+
+impl FromPyObject<'_, '_> for Caller {
+    type Error = PyErr;
+
+    fn extract(caller: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        Ok(Self {
+            requester: caller.getattr("requester")?.extract::<Requester>()?,
+            class_name: caller.getattr("class_name")?.extract()?,
+            capabilities: caller.getattr("capabilities")?.extract::<Model<Capabilities>>()?.0,
         })
     }
 }
 
-/// The fields of the host's `SandboxResult`.
-impl<'py> IntoPyObject<'py> for Outcome {
-    type Target = PyDict;
-    type Output = Bound<'py, PyDict>;
+impl<'py> IntoPyObject<'py> for Reply {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
     type Error = PyErr;
 
     fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
-        let fields = PyDict::new(py);
-        fields.set_item("stdout", self.stdout)?;
-        fields.set_item("stderr", self.stderr)?;
-        fields.set_item("exit_code", self.exit_code)?;
-        fields.set_item("notice", self.notice)?;
-        let line = |line: Installed| {
-            HashMap::from([("name", line.name), ("version", line.version), ("hash", line.hash)])
-        };
-        fields.set_item(
-            "installed",
-            self.installed.map(|receipt| receipt.into_iter().map(line).collect::<Vec<_>>()),
-        )?;
-        Ok(fields)
+        match self {
+            Self::Ran(outcome) => Pythonized(outcome).into_pyobject(py),
+            Self::Written => Ok(py.None().into_bound(py)),
+            Self::File(content) => Ok(PyBytes::new(py, &content).into_any()),
+        }
     }
 }

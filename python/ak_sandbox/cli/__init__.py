@@ -2,10 +2,10 @@
 
 import click
 
-from ak_sandbox.cli.census import gc, ps
 from ak_sandbox.cli.check import check
 from ak_sandbox.cli.explain import explain
 from ak_sandbox.cli.run import run
+from ak_sandbox.cli.sandboxes import gc, ps
 
 
 @click.group(commands=[check, explain, run, ps, gc], context_settings={"help_option_names": ["-h", "--help"]})

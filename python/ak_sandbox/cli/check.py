@@ -9,11 +9,11 @@ from typing import Any
 import click
 
 from ak_sandbox.cli import common
-from ak_sandbox.cli.assessment import assess
 from ak_sandbox.cli.live import try_profile
-from ak_sandbox.host import operator, startup
-from ak_sandbox.host.admission import undeclared
+from ak_sandbox.host import compat_check, operator
+from ak_sandbox.host.config import profiles, startup, typos
 from ak_sandbox.host.tools import permissions
+from ak_sandbox.host.types import SandboxConfig
 from ak_sandbox.providers.base import NativeProvider
 from ak_sandbox.rules import PackageSpecRuleFactory
 
@@ -28,7 +28,7 @@ _ROWS = {
 
 
 @dataclass
-class _Report:
+class _ProfileReport:
     provider: str
     permitted: list[str] = field(default_factory=list)
     enforced: list[str] = field(default_factory=list)
@@ -51,9 +51,11 @@ def check(live: bool, path: Path | None, profile: str | None, as_json: bool) -> 
         name: asdict(asyncio.run(_examine(config, name, live)))
         for name in ([profile] if profile else config.profiles)
     }
+    found = list(typos.find(config))
     overall = {
-        "warnings": [typo.message for typo in config.typos if not typo.is_unknown_key],
-        "errors": [typo.message for typo in config.typos if typo.is_unknown_key],
+        "warnings": [typo.message for typo in found if not typo.is_unknown_key]
+        + list(filter(None, [compat_check.warning()])),
+        "errors": [typo.message for typo in found if typo.is_unknown_key],
     }
     if not config.profiles:
         overall["errors"].append("the sandbox is enabled but has no profiles; add one under sandbox.profiles")
@@ -68,21 +70,23 @@ def check(live: bool, path: Path | None, profile: str | None, as_json: bool) -> 
     sys.exit(0 if is_ok else common.PROBLEM_FOUND)
 
 
-async def _examine(config: Any, name: str, live: bool) -> _Report:
+async def _examine(config: SandboxConfig, name: str, live: bool) -> _ProfileReport:
     profile = config.profiles[name]
-    report = _Report(
-        profile.type, permitted=[permissions(profile)], warnings=startup.warnings(config, profile)
-    )
+    report = _ProfileReport(profile.type)
     try:
+        expected = profiles.enforcement(profile)
+        report.permitted, report.warnings = [permissions(expected)], startup.warnings(config, expected)
         PackageSpecRuleFactory.validate_config(config.model_copy(update={"profiles": {name: profile}}))
         provider = operator.provider(name)
-        if missing := undeclared(profile.policy, provider.capabilities):
+        enforcement = profiles.native(profile, provider).enforcement(provider.capabilities)
+        if missing := enforcement.undeclared:
             report.warnings.append(f"the provider {missing}")
         operator.check_enforceable(name, profile)
+        enforcement.require()
         if isinstance(provider, NativeProvider):
             provider.check_policy(operator.policy(profile))
-        for is_enforced, text in assess(profile, provider.capabilities):
-            (report.enforced if is_enforced else report.advice).append(text)
+        for claim in enforcement.claims:
+            (report.enforced if claim["is_enforced"] else report.advice).append(claim["text"])
         if live:
             async for what, problem in try_profile(name, profile):
                 (report.errors if problem else report.live).append(

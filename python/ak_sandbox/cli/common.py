@@ -5,18 +5,20 @@ import logging
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import click
 from pydantic import ValidationError
 
-from ak_sandbox.host import operator, profiles
+from ak_sandbox.host import operator
+from ak_sandbox.host.config import profiles
+from ak_sandbox.host.types import SandboxConfig
 
 PROBLEM_FOUND = 1
 BAD_CONFIG = 3
 
 
-def options[Command: Callable[..., Any]](command: Command) -> Command:
+def options[Command: Callable[..., object]](command: Command) -> Command:
     """Add `--config`, `--profile` and `--json`."""
     file = click.Path(exists=True, dir_okay=False, path_type=Path)
     for option in (
@@ -28,7 +30,9 @@ def options[Command: Callable[..., Any]](command: Command) -> Command:
     return command
 
 
-def load(path: Path | None, profile: str | None, as_json: bool, *, falls_back_to_local: bool = False) -> Any:
+def load(
+    path: Path | None, profile: str | None, as_json: bool, *, falls_back_to_local: bool = False
+) -> SandboxConfig:
     """The `sandbox` block, which has `profile` if one is named. Otherwise say why not, and exit."""
     try:
         config = operator.load(path, falls_back_to_local=falls_back_to_local)

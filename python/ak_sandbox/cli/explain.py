@@ -1,20 +1,18 @@
 """`ak-sandbox explain`."""
 
-import re
+import asyncio
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import click
 
 from ak_sandbox import _native, spelling
+from ak_sandbox._checks import RuleInput, run_rule
 from ak_sandbox.cli import common
 from ak_sandbox.errors import SandboxError
-from ak_sandbox.host import operator, profiles
-from ak_sandbox.host.admission import require_ecosystem
-from ak_sandbox.permission import PermissionAuditContext, SandboxPermissionGuard
-from ak_sandbox.rules import check_specs, provider_key
+from ak_sandbox.host import operator
+from ak_sandbox.host.config import profiles
+from ak_sandbox.host.types import ProfileConfig
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -26,7 +24,7 @@ def explain(
 ) -> None:
     """Say whether a profile accepts each spec, and which rule decides.
 
-    No registry is asked, so dependencies and release dates are not judged. It exits with 1 if any
+    No registry is asked, so dependencies and release dates are not checked. It exits with 1 if any
     spec is refused.
     """
     config = common.load(path, profile, as_json, falls_back_to_local=True)
@@ -35,7 +33,7 @@ def explain(
         operator.provider(name)
     except Exception as error:
         common.fail([str(error)], as_json, common.BAD_CONFIG)
-    verdicts = [_judge(spec, spelling.ecosystem(ecosystem), name, config.profiles[name]) for spec in specs]
+    verdicts = [_explain(spec, spelling.ecosystem(ecosystem), name, config.profiles[name]) for spec in specs]
     is_ok = all(verdict["accepted"] for verdict in verdicts)
     if as_json:
         common.print_json({"ok": is_ok, "profile": name, "specs": verdicts})
@@ -46,34 +44,19 @@ def explain(
     sys.exit(0 if is_ok else common.PROBLEM_FOUND)
 
 
-def _judge(spec: str, ecosystem: str, name: str, profile: Any) -> dict[str, Any]:
-    """Run the worker's checks one at a time, in its order."""
-    policy, payload = operator.policy(profile), {"packages": [spec], "ecosystem": ecosystem}
-    context = PermissionAuditContext(name, "ak-sandbox", "", None)
-    operator_rule = (provider_key(profile, "package_rules") or {}).get(ecosystem)
-    checks: list[tuple[str, Callable[[], None]]] = [
-        (
-            "the guard",
-            lambda: SandboxPermissionGuard().check_operation("install_packages", payload, policy, context),
-        ),
-        ("the baseline", lambda: _native.validate_specs([spec], "")),
-        (f"the {ecosystem} rule", lambda: _native.validate_specs([spec], ecosystem)),
-        (str(operator_rule), lambda: check_specs([spec], ecosystem, profile)),
-        ("package_installers", lambda: require_ecosystem(operator.provider(name), ecosystem)),
-        (
-            "package_install.deny",
-            lambda: _native.check_install(
-                profiles.to_json(profile), policy.model_dump_json(), [spec], ecosystem
-            ),
-        ),
-    ]
-    for rule, passes in checks:
-        try:
-            passes()
-        except (SandboxError, ValueError) as refusal:
-            reason = re.sub(
-                r"^(sandbox profile .* denied the request: )?(package 0(:| is) )?", "", str(refusal)
-            )
-            return {"spec": spec, "accepted": False, "rule": rule, "reason": reason}
-    reason = "it passes the guard and the spec rules" + (f", with {operator_rule}" if operator_rule else "")
+def _explain(spec: str, ecosystem: str, name: str, profile: ProfileConfig) -> dict[str, object]:
+    """Decide as the worker would."""
+    provider, payload = operator.provider(name), {"packages": [spec], "ecosystem": ecosystem}
+    target = (type(provider).__name__, provider.capabilities)
+    decision = _native.authorize(
+        "install_packages", payload, operator.policy(profile), profiles.native(profile, provider), target
+    )
+    refusal = decision.refusal
+    try:
+        asyncio.run(run_rule(RuleInput.of(decision, payload), decision.timeout))
+    except (SandboxError, ValueError) as rejection:
+        refusal = (str(decision.rule), str(rejection))
+    if refusal is not None:
+        return {"spec": spec, "accepted": False, "rule": refusal[0], "reason": refusal[1]}
+    reason = "it passes the guard and the spec rules" + (f", with {decision.rule}" if decision.rule else "")
     return {"spec": spec, "accepted": True, "rule": None, "reason": reason}

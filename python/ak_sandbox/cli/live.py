@@ -3,21 +3,22 @@
 import shlex
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
-from typing import Any
 
 from agentkernel.sandbox import Sandbox, SandboxPrincipal, SandboxResult
 
 from ak_sandbox import _native
 from ak_sandbox.cli.common import progress
-from ak_sandbox.host import operator, profiles
+from ak_sandbox.host import operator
+from ak_sandbox.host.types import ProfileConfig
 from ak_sandbox.providers.base import NativeProvider
 
 _RUN_WITHOUT_SHELL = "import os; os.execvp({0!r}[0], {0!r})"
 
 
-async def try_profile(name: str, profile: Any) -> AsyncIterator[tuple[str, str | None]]:
+async def try_profile(name: str, profile: ProfileConfig) -> AsyncIterator[tuple[str, str | None]]:
     """Each thing tried, and what was wrong with it, if anything."""
-    provider, block = operator.provider(name), profiles.block(profile)
+    provider = operator.provider(name)
+    block = provider._block if isinstance(provider, NativeProvider) else None
     if isinstance(provider, NativeProvider):
         for ecosystem in getattr(block, "package_registries", ()):
             yield await _attempt(

@@ -5,7 +5,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import click
 
@@ -13,6 +13,7 @@ from ak_sandbox import spelling
 from ak_sandbox.cli import common
 from ak_sandbox.errors import SandboxTimeoutError
 from ak_sandbox.host import operator
+from ak_sandbox.host.types import Result, SandboxConfig
 
 TIMED_OUT = 124
 NOT_RUN = 125
@@ -64,7 +65,7 @@ def run(
 
 
 async def _run(
-    config: Any, name: str, specs: list[str], ecosystem: str, work: dict[str, str], as_json: bool
+    config: SandboxConfig, name: str, specs: list[str], ecosystem: str, work: dict[str, str], as_json: bool
 ) -> dict[str, Any]:
     document: dict[str, Any] = {"ok": True, "exit_code": 0}
     async with operator.throwaway_manager(config, name) as manager:
@@ -72,12 +73,20 @@ async def _run(
         common.progress(f"using profile '{name}', with isolation: {capabilities.isolation.value}")
         if specs:
             common.progress(f"installing {' '.join(specs)}")
-            installed = await manager.install_packages(specs, ecosystem=ecosystem, profile=name)
+            installed = cast(Result, await manager.install_packages(specs, ecosystem=ecosystem, profile=name))
             document["install"] = _report(installed, as_json, shows_output=installed.exit_code != 0)
             if installed.exit_code != 0:
                 return document | {"ok": False, "exit_code": NOT_RUN}
         if work:
-            result = await manager.execute(profile=name, **work)
+            result = cast(
+                Result,
+                await manager.execute(
+                    code=work.get("code"),
+                    command=work.get("command"),
+                    language=work.get("language", "python"),
+                    profile=name,
+                ),
+            )
             document["result"] = _report(result, as_json, shows_output=True)
             # The local provider gives a signal as a negative number.
             code = result.exit_code if result.exit_code >= 0 else 128 - result.exit_code
@@ -85,7 +94,7 @@ async def _run(
     return document
 
 
-def _report(result: Any, as_json: bool, *, shows_output: bool) -> object:
+def _report(result: Result, as_json: bool, *, shows_output: bool) -> object:
     if not as_json:
         for text, stream in (
             ((result.stdout, sys.stdout), (result.stderr, sys.stderr)) if shows_output else ()

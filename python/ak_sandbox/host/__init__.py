@@ -1,4 +1,4 @@
-"""Everything that touches the internals of `agentkernel`, one seam a file.
+"""The only code that touches the private names of `agentkernel`.
 
-`seams` lists what is touched, and `activation` checks that list before it changes anything.
+`compat_check` lists what is touched, and `activation` checks that list before it changes anything.
 """

@@ -7,17 +7,19 @@ import uuid
 from collections.abc import AsyncIterator
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import cast
 
 from agentkernel.core.base import Session
-from agentkernel.core.config import AKConfig, _SandboxConfig
+from agentkernel.core.config import AKConfig
 from agentkernel.sandbox import ExecutionManager, SandboxPolicy, SandboxProvider
+from agentkernel.sandbox.broker.base import ExecutionRequest
 from agentkernel.sandbox.broker.worker import BrokerWorkerCore
 from agentkernel.sandbox.factory import SandboxProviderFactory
 
 from ak_sandbox.errors import SandboxConfigError
-from ak_sandbox.host import profiles
 from ak_sandbox.host.activation import activate
+from ak_sandbox.host.config import profiles
+from ak_sandbox.host.types import Manager, ProfileConfig, SandboxConfig
 
 _WITHOUT_CONFIG = {
     "type": "local_subprocess",
@@ -26,7 +28,7 @@ _WITHOUT_CONFIG = {
 }
 
 
-def load(path: Path | None, *, falls_back_to_local: bool = False) -> Any:
+def load(path: Path | None, *, falls_back_to_local: bool = False) -> SandboxConfig:
     """The `sandbox` block, loaded as the application in this directory would load it."""
     if path is not None:
         os.environ[AKConfig.yaml_file_env_var] = str(path)
@@ -40,10 +42,10 @@ def load(path: Path | None, *, falls_back_to_local: bool = False) -> Any:
                 f"no sandbox is enabled by {profiles.config_path()} or the AK_ variables; "
                 "set sandbox.enabled: requires-ak-sandbox, or name the file with --config"
             )
-        config.sandbox = _SandboxConfig.model_validate(
+        config.sandbox = SandboxConfig.model_validate(
             {"enabled": True, "profiles": {"default": _WITHOUT_CONFIG}}
         )
-    return config.sandbox
+    return profiles.sandbox_config()
 
 
 def provider(name: str) -> SandboxProvider:
@@ -54,15 +56,16 @@ def provider(name: str) -> SandboxProvider:
     return built
 
 
-def policy(profile: Any) -> SandboxPolicy:
+def policy(profile: ProfileConfig) -> SandboxPolicy:
     """The policy that the profile's requests carry."""
     return ExecutionManager._policy_from(profile)
 
 
-def check_enforceable(name: str, profile: Any) -> None:
-    """Raise what the worker would raise of every request under this profile."""
-    request: Any = SimpleNamespace(
-        profile=name, policy=policy(profile), principal=SimpleNamespace(mode=profile.identity.mode)
+def check_enforceable(name: str, profile: ProfileConfig) -> None:
+    """Raise what the host's own checks would raise of every request under this profile."""
+    principal = SimpleNamespace(mode=profile.identity.mode)
+    request = cast(
+        ExecutionRequest, SimpleNamespace(profile=name, policy=policy(profile), principal=principal)
     )
     core = BrokerWorkerCore()
     core._check_principal(provider(name), request)
@@ -70,11 +73,11 @@ def check_enforceable(name: str, profile: Any) -> None:
 
 
 @contextlib.asynccontextmanager
-async def throwaway_manager(config: Any, name: str) -> AsyncIterator[Any]:
+async def throwaway_manager(config: SandboxConfig, name: str) -> AsyncIterator[Manager]:
     """A manager that runs profile `name` in this process, in one sandbox that is then destroyed."""
     config.broker.flavor = "embedded"
     profiles.named(config, name).scope = "per_session"
-    manager: Any = ExecutionManager.get()
+    manager = cast(Manager, ExecutionManager.get())
     async with Session(f"ak-sandbox-run-{uuid.uuid4().hex}"):
         try:
             yield manager

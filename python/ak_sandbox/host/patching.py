@@ -1,30 +1,37 @@
-"""The two ways in which the host is changed: wrapping functions, and adding fields to models."""
+"""The ways in which the host is changed: wrapping or setting functions, and adding fields to models."""
 
 import functools
 import inspect
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from pydantic import BaseModel
 
 
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+def wrap(owner: type | ModuleType, name: str, wrapper: Callable[..., Any]) -> None:
     """Replace `owner.name` with `wrapper`, which gets the original as its first argument."""
     found = inspect.getattr_static(owner, name)
     binding = type(found) if isinstance(found, staticmethod | classmethod) else None
     original = found.__func__ if binding else found
 
-    def call(*arguments: Any, **keywords: Any) -> Any:
+    def call(*arguments: object, **keywords: object) -> object:
         return wrapper(original, *arguments, **keywords)
 
-    async def call_async(*arguments: Any, **keywords: Any) -> Any:
+    async def call_async(*arguments: object, **keywords: object) -> object:
         return await wrapper(original, *arguments, **keywords)
 
     wrapped = functools.wraps(original)(call_async if inspect.iscoroutinefunction(wrapper) else call)
     setattr(owner, name, binding(wrapped) if binding else wrapped)
 
 
-def graft(model: type[BaseModel], extension: type[BaseModel]) -> None:
+def assign(owner: type | ModuleType, **attributes: object) -> None:
+    """Add attributes to `owner`, or replace them."""
+    for name, value in attributes.items():
+        setattr(owner, name, value)
+
+
+def add_fields(model: type[BaseModel], extension: type[BaseModel]) -> None:
     """Give `model` the fields and model validators of `extension`. It must then be rebuilt.
 
     A subclass would not do: the host's config never builds it, and its queue codec drops the fields.

@@ -2,14 +2,16 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 from agentkernel.core.model import SystemTool
 from agentkernel.sandbox import ExecutionManager, tools
 
-from ak_sandbox.host import profiles, startup
-from ak_sandbox.host.patching import wrap
-from ak_sandbox.model import declared_ecosystems
+from ak_sandbox import _native
+from ak_sandbox.errors import SandboxConfigError
+from ak_sandbox.host.config import profiles, startup
+from ak_sandbox.host.patching import assign, wrap
+from ak_sandbox.host.types import Manager
 
 _log = logging.getLogger("ak.sandbox.tools")
 
@@ -44,7 +46,7 @@ async def install_packages(
         which package a rule blocked, and "installed" may list what was installed.
     """
     try:
-        manager: Any = ExecutionManager.get()
+        manager = cast(Manager | None, ExecutionManager.get())
         if manager is None:
             return tools._DISABLED
         outcome = await manager.install_packages(
@@ -61,13 +63,9 @@ async def install_packages(
         return tools._error_json(error, sandbox_session_id)
 
 
-def permissions(profile: Any) -> str:
+def permissions(enforcement: _native.Enforcement) -> str:
     """The languages and ecosystems that a profile both permits and has."""
-    languages, install = profile.policy.languages, profile.policy.package_install
-    ecosystems = install.ecosystems if install else []
-    if (declared := profiles.capabilities(profile)) is not None:
-        languages = [name for name in declared.languages if languages is None or name in languages]
-        ecosystems = [name for name in ecosystems if name in declared_ecosystems(declared)]
+    languages, ecosystems = enforcement.languages, enforcement.ecosystems
     runs = "those of its provider" if languages is None else ", ".join(languages) or "none (commands only)"
     return f"languages: {runs}; package ecosystems: {', '.join(ecosystems) or 'none (no installs)'}"
 
@@ -76,12 +74,22 @@ def _get_sandbox_tools(original: Callable[[], list[SystemTool]]) -> list[SystemT
     config = profiles.sandbox_config()
     startup.check(config)
     built = original()
+    by_name = {tool.name: tool for tool in built}
+    if "install_packages" in by_name:
+        raise SandboxConfigError(
+            "this agentkernel has its own install_packages tool; upgrade ak-sandbox, or pin agentkernel to a release without it"
+        )
     guidance = [built[0].description]
     if profiles.permits_installs(config):
-        built.append(SystemTool(name="install_packages", description="", func=install_packages))
+        # A copy, so that it has whatever else the host gives a tool that runs commands, such as a tier.
+        ours = {"name": "install_packages", "description": "", "func": install_packages}
+        built.append(by_name["run_command"].model_copy(update=ours))
         guidance += ["One more tool:", _INSTALLING]
     guidance.append("What each profile permits:")
-    guidance += [f"- '{name}': {permissions(profile)}" for name, profile in config.profiles.items()]
+    guidance += [
+        f"- '{name}': {permissions(profiles.enforcement(profile))}"
+        for name, profile in config.profiles.items()
+    ]
     # The host puts the first tool's description into the system prompt.
     built[0].description = "\n".join([*guidance, _REFUSALS])
     return built
@@ -89,5 +97,5 @@ def _get_sandbox_tools(original: Callable[[], list[SystemTool]]) -> list[SystemT
 
 def hook() -> None:
     """Add the tool."""
-    vars(tools)["install_packages"] = install_packages
+    assign(tools, install_packages=install_packages)
     wrap(tools, "get_sandbox_tools", _get_sandbox_tools)

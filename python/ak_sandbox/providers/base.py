@@ -1,7 +1,8 @@
 """The host's `SandboxProvider` and `Sandbox`, over the native ones."""
 
+import inspect
 import json
-from typing import Any, ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 from agentkernel.sandbox import (
     Sandbox,
@@ -15,45 +16,75 @@ from pydantic import BaseModel
 
 from ak_sandbox import _native
 from ak_sandbox._calls import call
-from ak_sandbox.model import derive
+from ak_sandbox._checks import RuleInput, kind_of, run_rule, worker_call
+from ak_sandbox.model import declared_ecosystems, derive
 from ak_sandbox.packages import PackageInstaller
+from ak_sandbox.permission import PermissionAuditContext
+
+PROFILE_LABEL = "agentkernel.io/profile"
+DEPLOYMENT_LABEL = "agentkernel.io/deployment"
+
+
+class _Caller(NamedTuple):
+    requester: PermissionAuditContext
+    class_name: str
+    capabilities: SandboxCapabilities
 
 
 class NativeSandbox(Sandbox):
     """A live sandbox. Its methods may be called from any thread and any event loop.
 
-    A `timeout` of `None` means the policy's. Work that outruns it, or is cancelled, is killed.
+    Every call is checked against the policy that the handle was acquired under, and against what its
+    provider declares at the time. A `timeout` of `None` means the policy's. Work that outruns it, or
+    is cancelled, is killed.
     """
 
-    def __init__(self, native: _native.Sandbox, installer: PackageInstaller) -> None:
+    def __init__(self, native: _native.Sandbox, provider: "NativeProvider") -> None:
         self.id = native.id
         self._native = native
-        self._installer = installer
+        self._provider = provider
+
+    def _caller(self) -> _Caller:
+        worker = worker_call.get()
+        direct = PermissionAuditContext(self._provider._profile_name, "", "", None)
+        return _Caller(
+            worker.requester if worker else direct, type(self).__name__, self._provider.capabilities
+        )
 
     async def execute_code(
         self, code: str, language: str = "python", timeout: float | None = None
     ) -> SandboxResult:
         """Run `code` in one of the provider's languages."""
-        return SandboxResult(**await call(self._native.execute_code, code, language, timeout))
+        fields = await call(self._native.execute_code, self._caller(), code, language, timeout)
+        return SandboxResult.model_validate(fields)
 
     async def execute_command(self, command: str, timeout: float | None = None) -> SandboxResult:
         """Run a shell command."""
-        return SandboxResult(**await call(self._native.execute_command, command, timeout))
+        fields = await call(self._native.execute_command, self._caller(), command, timeout)
+        return SandboxResult.model_validate(fields)
 
     async def install_packages(
         self, packages: list[str], ecosystem: str = "python", timeout: float | None = None
     ) -> SandboxResult:
         """Validate `packages` and run the installer. One that fails gives a non-zero exit code."""
-        self._installer.validate(packages, ecosystem, subject=type(self).__name__)
-        return SandboxResult(**await call(self._native.install_packages, packages, ecosystem, timeout))
+        caller, payload = self._caller(), {"packages": packages, "ecosystem": ecosystem}
+        decision = self._native.authorize(caller, "install_packages", payload)
+        decision.enforce(caller.requester)
+        asked, worker = RuleInput.of(decision, payload), worker_call.get()
+        if asked is not None:
+            packages = asked.packages  # The copy that the rule sees.
+            if worker is None or worker.accepted != asked:
+                timeout = await run_rule(asked, decision.timeout if timeout is None else timeout)
+        arguments = (packages, kind_of(payload, "ecosystem"), timeout, asked is not None)
+        return SandboxResult.model_validate(await call(self._native.install_packages, caller, *arguments))
 
     async def upload_file(self, path: str, content: bytes) -> None:
         """Write a file in the workspace."""
-        await call(self._native.upload_file, path, content)
+        await call(self._native.upload_file, self._caller(), path, content)
 
     async def download_file(self, path: str) -> bytes:
         """Read a file from the workspace."""
-        return await call(self._native.download_file, path)
+        return await call(self._native.download_file, self._caller(), path)
 
     async def close(self) -> None:
         """Leave the sandbox running, so that it can be attached to again."""
@@ -66,45 +97,71 @@ class NativeProvider(SandboxProvider):
     config_model: ClassVar[type[BaseModel]]
     sandbox_class: ClassVar[type[NativeSandbox]]
 
+    _profile_name = ""
+
     def __init__(self, config: BaseModel, **facts: object) -> None:
         """`facts` are what the native provider needs beside its config block."""
         super().__init__(config)
-        block = self.config_model.model_validate(config, from_attributes=True)
-        self._installer = PackageInstaller.from_config(block)
+        block = self._block = self.config_model.model_validate(config, from_attributes=True)
+        PackageInstaller.from_config(block)  # So that a rule which does not resolve fails now.
         settings = json.dumps(block.model_dump(mode="json") | facts)
         self._native = _native.Provider(self.type_name, settings, self._adapter(block))
         vars(self)["capabilities"] = self.capabilities_for(block)
 
-    def _adapter(self, block: Any) -> object:
+    def _adapter(self, block: BaseModel) -> object:
         """The adapter over a vendor's SDK, for a provider that has one."""
         return None
 
     @classmethod
     def for_profile(cls, block: BaseModel, labels: dict[str, str], idle_timeout: int) -> Self:
         """Build the provider of a profile, whose sandboxes are found by `labels`."""
-        return cls(block)
+        # A subclass may take only its config, as the host passes no more to a dotted path.
+        built_in = inspect.signature(cls._built_in().__init__).parameters
+        own = inspect.signature(cls.__init__).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values())
+        facts: dict[str, object] = {"labels": labels, "idle_timeout": idle_timeout}
+        provider = cls(
+            block, **{name: facts[name] for name in facts if name in built_in and (takes_any or name in own)}
+        )
+        provider._profile_name = labels.get(PROFILE_LABEL, "")
+        return provider
 
     @classmethod
-    def capabilities_for(cls, block: Any) -> SandboxCapabilities:
-        """What an instance with this config block declares."""
-        ecosystems = list(getattr(block, "package_installers", ()))
-        return derive(cls.capabilities, package_ecosystems=ecosystems)
+    def _built_in(cls) -> type["NativeProvider"]:
+        """The class of ours that `cls` is, or inherits from."""
+        ours = (base for base in cls.__mro__ if base.__module__.startswith("ak_sandbox.providers."))
+        return next(base for base in ours if issubclass(base, NativeProvider))
+
+    @classmethod
+    def capabilities_for(cls, block: BaseModel) -> SandboxCapabilities:
+        """What an instance with this config block declares. A subclass's own declaration narrows it."""
+        own, inherited = _fields(cls.capabilities), _fields(cls._built_in().capabilities)
+        configured = cls._configured_capabilities(block)
+        for name, value in configured.items():
+            if (declared := own[name]) != inherited[name]:
+                configured[name] = _in_both(value, declared)
+        return derive(cls.capabilities, **configured)
+
+    @classmethod
+    def _configured_capabilities(cls, block: BaseModel) -> dict[str, object]:
+        """The capabilities that follow from the config block."""
+        return {"package_ecosystems": list(getattr(block, "package_installers", ()))}
 
     async def create(self, *, principal: SandboxPrincipal, policy: SandboxPolicy) -> Sandbox:
         """Make a sandbox. A call that fails or is cancelled leaves nothing behind."""
         native = await call(
-            self._native.create, *_access(principal, policy), undo=lambda made: self.destroy(made.id)
+            self._native.create, _to_json(principal), policy, undo=lambda made: self.destroy(made.id)
         )
-        return self.sandbox_class(native, self._installer)
+        return self.sandbox_class(native, self)
 
     async def attach(self, sandbox_id: str, *, principal: SandboxPrincipal, policy: SandboxPolicy) -> Sandbox:
         """Find a sandbox again. `SandboxGoneError` means that it really no longer exists."""
-        native = await call(self._native.attach, sandbox_id, *_access(principal, policy))
-        return self.sandbox_class(native, self._installer)
+        native = await call(self._native.attach, sandbox_id, _to_json(principal), policy)
+        return self.sandbox_class(native, self)
 
     def check_policy(self, policy: SandboxPolicy) -> None:
         """Raise what `create` would raise of `policy`, without reaching the backend."""
-        self._native.check_policy(policy.model_dump_json())
+        self._native.check_policy(policy)
 
     async def probe_registry(self, ecosystem: str) -> None:
         """Raise unless the registry of `ecosystem` answers and takes our credentials."""
@@ -115,6 +172,16 @@ class NativeProvider(SandboxProvider):
         await call(self._native.destroy, sandbox_id)
 
 
-def _access(principal: SandboxPrincipal, policy: SandboxPolicy) -> tuple[str, str]:
+def _fields(capabilities: SandboxCapabilities) -> dict[str, object]:
+    return vars(capabilities) | {"package_ecosystems": declared_ecosystems(capabilities)}
+
+
+def _in_both(configured: object, declared: object) -> object:
+    if isinstance(configured, list) and isinstance(declared, list):
+        return [entry for entry in configured if entry in declared]
+    return configured and declared
+
+
+def _to_json(principal: SandboxPrincipal) -> str:
     # Credentials may hold objects for other providers, which ours do not read.
-    return principal.model_dump_json(fallback=lambda _: None), policy.model_dump_json()
+    return principal.model_dump_json(fallback=lambda _: None)

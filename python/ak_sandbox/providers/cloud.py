@@ -1,6 +1,6 @@
 """The `e2b`, `daytona` and `ec2_ssm` providers. Each needs its vendor's SDK only once it is built."""
 
-from typing import Any, Self
+from typing import Any, cast
 
 from agentkernel.sandbox import (
     AttachedEnvironment,
@@ -11,8 +11,7 @@ from agentkernel.sandbox import (
 from pydantic import BaseModel
 
 from ak_sandbox import _native
-from ak_sandbox.host.blocks import DEFAULT_IDLE_TIMEOUT, DaytonaBlock, E2BBlock, SsmBlock
-from ak_sandbox.model import derive
+from ak_sandbox.host.provider_config import DEFAULT_IDLE_TIMEOUT, DaytonaBlock, E2BBlock, SsmBlock
 from ak_sandbox.providers.adapters.base import extra
 from ak_sandbox.providers.base import NativeProvider, NativeSandbox
 
@@ -31,11 +30,6 @@ class _HostedProvider(NativeProvider):
     def __init__(self, config: BaseModel, idle_timeout: float | None = None) -> None:
         super().__init__(config, idle_timeout=DEFAULT_IDLE_TIMEOUT if idle_timeout is None else idle_timeout)
 
-    @classmethod
-    def for_profile(cls, block: BaseModel, labels: dict[str, str], idle_timeout: int) -> Self:
-        """Build the provider of a profile, whose sandboxes are found by `labels`."""
-        return cls(block, idle_timeout)
-
 
 class E2BSandbox(NativeSandbox):
     """A micro-VM at E2B."""
@@ -50,13 +44,12 @@ class E2BSandboxProvider(_HostedProvider):
     capabilities = SandboxCapabilities(isolation=IsolationTier.MICRO_VM, stateful=True, **_HOSTED)
 
     @classmethod
-    def capabilities_for(cls, block: Any) -> SandboxCapabilities:
+    def _configured_capabilities(cls, block: BaseModel) -> dict[str, object]:
         """Variables last between calls only in a template that has a kernel."""
-        return derive(
-            super().capabilities_for(block), stateful=block.template != _native.E2B_TEMPLATE_WITHOUT_KERNEL
-        )
+        has_kernel = cast(E2BBlock, block).template != _native.E2B_TEMPLATE_WITHOUT_KERNEL
+        return super()._configured_capabilities(block) | {"stateful": has_kernel}
 
-    def _adapter(self, block: Any) -> object:
+    def _adapter(self, block: BaseModel) -> object:
         with extra("e2b"):
             from ak_sandbox.providers.adapters.e2b import E2BAdapter
         return E2BAdapter()
@@ -74,10 +67,10 @@ class DaytonaSandboxProvider(_HostedProvider):
     sandbox_class = DaytonaSandbox
     capabilities = SandboxCapabilities(isolation=IsolationTier.CONTAINER, policy_resources=True, **_HOSTED)
 
-    def _adapter(self, block: Any) -> object:
+    def _adapter(self, block: BaseModel) -> object:
         with extra("daytona"):
             from ak_sandbox.providers.adapters.daytona import DaytonaAdapter
-        return DaytonaAdapter(block.target)
+        return DaytonaAdapter(cast(DaytonaBlock, block).target)
 
 
 class EC2SSMEnvironment(NativeSandbox, AttachedEnvironment):
@@ -99,7 +92,7 @@ class EC2SSMSandboxProvider(NativeProvider, AttachedEnvironmentProvider):
         principal_user=True,
     )
 
-    def _adapter(self, block: Any) -> object:
+    def _adapter(self, block: BaseModel) -> object:
         with extra("aws"):
             from ak_sandbox.providers.adapters.ssm import SsmAdapter
-        return SsmAdapter(block.region)
+        return SsmAdapter(cast(SsmBlock, block).region)

@@ -1,11 +1,9 @@
 """The `docker` provider."""
 
-from typing import Self
-
 from agentkernel.sandbox import IsolationTier, SandboxCapabilities
 from pydantic import BaseModel
 
-from ak_sandbox.host.blocks import DockerBlock
+from ak_sandbox.host.provider_config import DockerBlock
 from ak_sandbox.providers.base import NativeSandbox
 from ak_sandbox.providers.container import ContainerProvider
 
@@ -34,8 +32,3 @@ class DockerSandboxProvider(ContainerProvider):
 
     def __init__(self, config: BaseModel, *, labels: dict[str, str] | None = None) -> None:
         super().__init__(config, identity_labels=labels or {})
-
-    @classmethod
-    def for_profile(cls, block: BaseModel, labels: dict[str, str], idle_timeout: int) -> Self:
-        """Build the provider of a profile, whose sandboxes are found by `labels`."""
-        return cls(block, labels=labels)

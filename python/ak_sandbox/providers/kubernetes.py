@@ -1,12 +1,11 @@
 """The `kubernetes` provider."""
 
-from typing import Any, Self
+from typing import cast
 
 from agentkernel.sandbox import IsolationTier, SandboxCapabilities
 from pydantic import BaseModel
 
-from ak_sandbox.host.blocks import DEFAULT_IDLE_TIMEOUT, KubernetesBlock
-from ak_sandbox.model import derive
+from ak_sandbox.host.provider_config import DEFAULT_IDLE_TIMEOUT, KubernetesBlock
 from ak_sandbox.providers.base import NativeSandbox
 from ak_sandbox.providers.container import ContainerProvider
 
@@ -43,11 +42,8 @@ class KubernetesSandboxProvider(ContainerProvider):
         super().__init__(config, idle_timeout=int(idle_timeout), identity_labels=labels or {})
 
     @classmethod
-    def for_profile(cls, block: BaseModel, labels: dict[str, str], idle_timeout: int) -> Self:
-        """Build the provider of a profile, whose sandboxes are found by `labels`."""
-        return cls(block, idle_timeout, labels=labels)
-
-    @classmethod
-    def capabilities_for(cls, block: Any) -> SandboxCapabilities:
+    def _configured_capabilities(cls, block: BaseModel) -> dict[str, object]:
         """Only the operator can know whether the cluster enforces NetworkPolicies."""
-        return derive(super().capabilities_for(block), policy_network=block.network_policy)
+        return super()._configured_capabilities(block) | {
+            "policy_network": cast(KubernetesBlock, block).network_policy
+        }

@@ -6,7 +6,7 @@ import sys
 from agentkernel.sandbox import IsolationTier, SandboxCapabilities
 from pydantic import BaseModel
 
-from ak_sandbox.host.blocks import LocalBlock
+from ak_sandbox.host.provider_config import LocalBlock
 from ak_sandbox.providers.base import NativeProvider, NativeSandbox
 
 _log = logging.getLogger("ak.sandbox.provider")

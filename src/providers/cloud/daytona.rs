@@ -12,20 +12,29 @@ use tokio_util::sync::CancellationToken;
 use super::remote::{CodeMode, RemoteSandbox, Service, allowed_domains};
 use super::sdk::{Adapter, Failure, Reply, Request, Sdk};
 use super::whole_seconds;
+use crate::config::{Egress, Policy, Settings};
 use crate::error::{Error, Result};
-use crate::policy::{Egress, Policy};
+use crate::policy::Gap;
 use crate::providers::container::fresh_name;
-use crate::providers::{Access, Provider, Sandbox};
+use crate::providers::{Access, Backend, Provider, Sandbox};
 use crate::text;
 
 /// Resources can only be set on a sandbox that is built from an image.
 const DEFAULT_IMAGE: &str = "python:3.12-slim";
 const MAX_NETWORKS: usize = 10;
 /// This includes building an image, or restoring an archived sandbox.
-const START_PATIENCE: Duration = Duration::from_secs(600);
+const START_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long a cancelled create may take to reach the service, so that it can be removed.
-const LANDING_PATIENCE: Duration = Duration::from_secs(5);
+const LANDING_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The `daytona` backend.
+pub static BACKEND: Backend = Backend {
+    name: "daytona",
+    default_settings: Settings::default,
+    gaps,
+    build: |parts| Ok(Arc::new(DaytonaProvider::new(parts.config()?, Arc::clone(&parts.adapter)))),
+};
 
 /// The `daytona` block, less the shared keys.
 #[derive(Debug, Clone, Deserialize)]
@@ -67,8 +76,9 @@ impl DaytonaProvider {
             ));
         }
         // A call in progress is no activity to Daytona, so the interval must outlast one.
-        let minutes = whole_seconds(config.idle_timeout.max(policy.longest_call())).div_ceil(60);
-        let (networks, domains) = allowlists(policy)?;
+        let minutes =
+            whole_seconds(config.idle_timeout.max(policy.longest_call().seconds)).div_ceil(60);
+        let (networks, domains) = (possible_networks(policy), allowed_domains(policy)?);
         let joined = |entries: &[String]| Some(entries.join(",")).filter(|list| !list.is_empty());
         Ok(json!({
             "name": name,
@@ -88,21 +98,23 @@ impl DaytonaProvider {
     }
 }
 
-fn allowlists(policy: &Policy) -> Result<(Vec<String>, Vec<String>)> {
-    let networks = policy.allowlist().networks;
-    let possible: Vec<_> = networks
-        .iter()
+/// The allowlist's networks that Daytona can take.
+fn possible_networks(policy: &Policy) -> Vec<String> {
+    let networks = policy.allowlist().networks.into_iter();
+    networks
         .filter(|network| network.addr().is_ipv4())
         .take(MAX_NETWORKS)
-        .map(ToString::to_string)
-        .collect();
-    if possible.len() < networks.len() {
-        policy.cannot_enforce(
-            "daytona allows at most 10 networks, all IPv4",
-            "shorten network_allow",
-        )?;
-    }
-    Ok((possible, allowed_domains(policy)?))
+        .map(|network| network.to_string())
+        .collect()
+}
+
+fn gaps(policy: &Policy) -> Vec<Gap> {
+    Vec::from_iter((possible_networks(policy).len() < policy.allowlist().networks.len()).then(
+        || Gap {
+            problem: "daytona allows at most 10 networks, all IPv4".into(),
+            remedy: "shorten network_allow",
+        },
+    ))
 }
 
 /// The sandbox, or `None` if Daytona says that it no longer exists.
@@ -135,8 +147,8 @@ async fn find_started(sdk: &Sdk, id: &str) -> Result<Reply> {
             ("started", _) => return Ok(found),
             ("stopped" | "archived" | "paused", Some(sandbox)) => {
                 let start =
-                    Request::new("start", json!({"timeout": START_PATIENCE.as_secs()})).on(sandbox);
-                let started = sdk.start(start).finish(START_PATIENCE).await;
+                    Request::new("start", json!({"timeout": START_TIMEOUT.as_secs()})).on(sandbox);
+                let started = sdk.start(start).finish(START_TIMEOUT).await;
                 return started
                     .map(|_| found)
                     .map_err(|failure| failure.provisioning("start the Daytona sandbox"));
@@ -161,13 +173,13 @@ impl Provider for DaytonaProvider {
     ) -> Result<Arc<dyn Sandbox>> {
         // Named here, so that it can be removed even if the answer never comes.
         let (sdk, name) = (self.sdk()?, fresh_name());
-        let arguments = json!({"parameters": self.parameters(&name, &access.policy)?, "timeout": START_PATIENCE.as_secs()});
+        let arguments = json!({"parameters": self.parameters(&name, &access.policy)?, "timeout": START_TIMEOUT.as_secs()});
         let mut pending = sdk.start(Request::new("create", arguments));
-        let error = match cancel.run_until_cancelled(pending.finish(START_PATIENCE)).await {
+        let error = match cancel.run_until_cancelled(pending.finish(START_TIMEOUT)).await {
             Some(Ok(reply)) => return RemoteSandbox::from_reply(reply, sdk, Arc::new(Daytona)),
             Some(Err(failure)) => failure.provisioning("create a Daytona sandbox"),
             None => {
-                pending.ends_within(LANDING_PATIENCE).await;
+                pending.ends_within(LANDING_TIMEOUT).await;
                 Error::Cancelled
             }
         };
@@ -180,7 +192,7 @@ impl Provider for DaytonaProvider {
 
     async fn attach(&self, id: &str, _: &Access) -> Result<Arc<dyn Sandbox>> {
         let sdk = self.sdk()?;
-        let started = tokio::time::timeout(START_PATIENCE, find_started(&sdk, id)).await;
+        let started = tokio::time::timeout(START_TIMEOUT, find_started(&sdk, id)).await;
         let reply = started.map_err(|_| {
             Error::Provision("the Daytona sandbox did not start within 10 minutes".into())
         })??;

@@ -11,16 +11,25 @@ use tokio_util::sync::CancellationToken;
 use super::remote::{CodeMode, RemoteSandbox, Service, allowed_domains};
 use super::sdk::{Adapter, Failure, Request, Sdk};
 use super::whole_seconds;
+use crate::config::{Egress, Policy, Settings};
 use crate::error::Result;
-use crate::policy::{Egress, Policy};
-use crate::providers::{Access, Provider, Sandbox};
+use crate::providers::{Access, Backend, Provider, Sandbox};
+use crate::text::pattern;
 
 /// The host's default template, which has no code server.
 pub const TEMPLATE_WITHOUT_KERNEL: &str = "base";
 /// Just over the SDK's own timeout for a request.
-const CREATE_PATIENCE: Duration = Duration::from_secs(65);
+const CREATE_TIMEOUT: Duration = Duration::from_secs(65);
 /// Time for the kill, after a call's limit.
 const LINGER_SECONDS: u32 = 15;
+
+/// The `e2b` backend.
+pub static BACKEND: Backend = Backend {
+    name: "e2b",
+    default_settings: Settings::default,
+    gaps: |_| Vec::new(),
+    build: |parts| Ok(Arc::new(E2bProvider::new(parts.config()?, Arc::clone(&parts.adapter)))),
+};
 
 /// The `e2b` block, less the shared keys.
 #[derive(Debug, Clone, Deserialize)]
@@ -64,7 +73,7 @@ fn is_absent(failure: &Failure) -> bool {
 
 /// The SDK puts ids into URLs.
 fn is_id(id: &str) -> bool {
-    !id.is_empty() && id.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
+    pattern!(r"^[A-Za-z0-9_-]+$").is_match(id)
 }
 
 #[async_trait]
@@ -73,7 +82,7 @@ impl Provider for E2bProvider {
     async fn create(&self, access: &Access, _: &CancellationToken) -> Result<Arc<dyn Sandbox>> {
         let (sdk, config) = (self.sdk()?, &self.config);
         let arguments = json!({"template": config.template, "timeout": whole_seconds(config.idle_timeout), "egress": egress(&access.policy)?});
-        let created = sdk.start(Request::new("create", arguments)).finish(CREATE_PATIENCE).await;
+        let created = sdk.start(Request::new("create", arguments)).finish(CREATE_TIMEOUT).await;
         let reply = created.map_err(|failure| failure.provisioning("create an E2B sandbox"))?;
         RemoteSandbox::from_reply(reply, sdk, self.config.clone())
     }

@@ -8,21 +8,21 @@ use serde_json::json;
 
 use super::sdk::{Answer, Failure, Pending, Reply, Request, Sdk};
 use super::whole_seconds;
+use crate::config::Policy;
+use crate::ecosystems::shell_command;
 use crate::error::{Error, Opaque, Result};
 use crate::exec::killer::{self, Scope};
 use crate::exec::{
     Exit, KILL_TIMEOUT, Kill, Limit, MARKER_ENV, MAX_ARGUMENT_BYTES, Marker, Output, Process,
     Program, Stream,
 };
-use crate::packages::shell_command;
 use crate::policy::paths::{FileFault, WorkspacePath};
-use crate::policy::{DEFAULT_KIND, Policy};
 use crate::providers::{Sandbox, Task, unknown_language};
-use crate::text;
+use crate::text::{self, pattern};
 
 /// The service keeps the limit, and ours follows in case it does not.
 const SERVICE_GRACE: Duration = Duration::from_secs(3);
-const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 /// E2B's SDK keeps all that a kernel prints, so the code is stopped at this much.
 const MAX_KERNEL_OUTPUT_BYTES: usize = 64 * 1024 * 1024;
 
@@ -62,8 +62,7 @@ pub(super) trait Service: Send + Sync {
 /// The allowlist's domains, refused if one could be read as more than one name.
 pub(super) fn allowed_domains(policy: &Policy) -> Result<Vec<String>> {
     let domains = policy.allowlist().domains;
-    let is_domain =
-        |entry: &&String| entry.chars().all(|c| c.is_ascii_alphanumeric() || ".-*".contains(c));
+    let is_domain = |entry: &&String| pattern!(r"^[A-Za-z0-9.*-]+$").is_match(entry);
     match domains.iter().find(|entry| !is_domain(entry)) {
         Some(entry) => Err(Error::Policy(format!(
             "network_allow entry '{}' is neither a domain nor a CIDR; give one of those in each entry",
@@ -127,7 +126,7 @@ impl Sandbox for RemoteSandbox {
             ))),
         };
         let (request, work) = match (task, self.service.code_mode()) {
-            (Task::Code { language, .. }, _) if language != DEFAULT_KIND => {
+            (Task::Code { language, .. }, _) if language != "python" => {
                 return Err(unknown_language(self.as_ref(), &language));
             }
             (Task::Code { source, .. }, CodeMode::Command) => (
@@ -266,7 +265,7 @@ impl Process for RemoteProcess {
             Err(failure) => return Err(self.classify(failure).await),
         };
         // The idle clock starts now. If this fails, the sandbox only lives to the earlier deadline.
-        let _ = tokio::time::timeout(EXIT_PATIENCE, self.keep_alive(0)).await;
+        let _ = tokio::time::timeout(EXIT_TIMEOUT, self.keep_alive(0)).await;
         let code = reply.exit_code("/exit_code").unwrap_or(-1);
         // Daytona merges the streams. As in the host, they count as stderr if the program failed.
         output.write(
@@ -287,12 +286,12 @@ impl Process for RemoteProcess {
             // A request still in flight may not have started its process yet.
             match &mut self.pending {
                 Some(pending) => {
-                    self.has_started = pending.ends_within(EXIT_PATIENCE).await.is_none()
+                    self.has_started = pending.ends_within(EXIT_TIMEOUT).await.is_none()
                 }
                 None => break,
             }
         }
-        let _ = tokio::time::timeout(EXIT_PATIENCE, self.keep_alive(0)).await;
+        let _ = tokio::time::timeout(EXIT_TIMEOUT, self.keep_alive(0)).await;
         Kill::Confirmed
     }
 }

@@ -13,7 +13,7 @@ use crate::exec::Stream;
 use crate::text;
 
 /// How long a request that runs nothing may take.
-pub(super) const CONTROL_PATIENCE: Duration = Duration::from_secs(30);
+pub(super) const CONTROL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Carries requests to an SDK.
 pub trait Adapter: Send + Sync {
@@ -153,7 +153,7 @@ impl Sdk {
 
     /// Makes a request whose output does not matter.
     pub async fn call(&self, request: Request) -> Result<Reply, Failure> {
-        self.start(request).finish(CONTROL_PATIENCE).await
+        self.start(request).finish(CONTROL_TIMEOUT).await
     }
 }
 
@@ -178,7 +178,7 @@ impl Pending {
     }
 
     /// Waits for the end, and discards output. `None` means that the request is still in flight.
-    pub async fn ends_within(&mut self, patience: Duration) -> Option<Result<Reply, Failure>> {
+    pub async fn ends_within(&mut self, timeout: Duration) -> Option<Result<Reply, Failure>> {
         let end = async {
             loop {
                 if let Answer::Done(outcome) = self.next().await {
@@ -186,13 +186,13 @@ impl Pending {
                 }
             }
         };
-        tokio::time::timeout(patience, end).await.ok()
+        tokio::time::timeout(timeout, end).await.ok()
     }
 
-    pub async fn finish(&mut self, patience: Duration) -> Result<Reply, Failure> {
+    pub async fn finish(&mut self, timeout: Duration) -> Result<Reply, Failure> {
         let silence = || {
-            Err(Failure::new(format!("the service did not answer within {} s", patience.as_secs())))
+            Err(Failure::new(format!("the service did not answer within {} s", timeout.as_secs())))
         };
-        self.ends_within(patience).await.unwrap_or_else(silence)
+        self.ends_within(timeout).await.unwrap_or_else(silence)
     }
 }

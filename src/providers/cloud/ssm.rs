@@ -7,15 +7,14 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use super::sdk::{Adapter, CONTROL_PATIENCE, Failure, Pending, Reply, Request, Sdk};
+use super::sdk::{Adapter, CONTROL_TIMEOUT, Failure, Pending, Reply, Request, Sdk};
 use super::whole_seconds;
+use crate::config::Settings;
+use crate::ecosystems::shell_command;
 use crate::error::{Error, Result};
 use crate::exec::{Exit, Kill, Limit, Output, Process, Program, Stream};
-use crate::packages::shell_command;
-use crate::policy::DEFAULT_KIND;
 use crate::policy::paths::WorkspacePath;
-use crate::profile::Settings;
-use crate::providers::{Access, Principal, Provider, Sandbox, Task, unknown_language};
+use crate::providers::{Access, Backend, Principal, Provider, Sandbox, Task, unknown_language};
 use crate::text;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -28,30 +27,32 @@ const STREAMS: [(Stream, &str, usize); 2] = [
     (Stream::Stderr, "/StandardErrorContent", 8_000),
 ];
 
+/// The `ec2_ssm` backend.
+pub static BACKEND: Backend = Backend {
+    name: "ec2_ssm",
+    default_settings: Settings::default,
+    gaps: |_| Vec::new(),
+    build: |parts| Ok(Arc::new(SsmProvider::new(Arc::clone(&parts.adapter)))),
+};
+
 /// The SSM provider.
 pub struct SsmProvider {
-    settings: Arc<Settings>,
     sdk: Sdk,
 }
 
 impl SsmProvider {
     /// A provider over `adapter`.
-    pub fn new(settings: Arc<Settings>, adapter: Arc<dyn Adapter>) -> Self {
-        Self { settings, sdk: Sdk::new(adapter) }
+    pub fn new(adapter: Arc<dyn Adapter>) -> Self {
+        Self { sdk: Sdk::new(adapter) }
     }
 }
 
 #[async_trait]
 impl Provider for SsmProvider {
-    async fn create(
-        &self,
-        access: &Access,
-        cancel: &CancellationToken,
-    ) -> Result<Arc<dyn Sandbox>> {
-        let target = self.settings.attach_to().ok_or_else(|| {
-            Error::Config("ec2_ssm only attaches; set ec2_ssm.attach_to to an instance's id".into())
-        })?;
-        cancel.run_until_cancelled(self.attach(target, access)).await.ok_or(Error::Cancelled)?
+    async fn create(&self, _: &Access, _: &CancellationToken) -> Result<Arc<dyn Sandbox>> {
+        Err(Error::Config(
+            "ec2_ssm only attaches; set ec2_ssm.attach_to to an instance's id".into(),
+        ))
     }
 
     async fn attach(&self, id: &str, access: &Access) -> Result<Arc<dyn Sandbox>> {
@@ -159,7 +160,7 @@ impl Sandbox for Instance {
 
     fn process(self: Arc<Self>, task: Task, limit: &Limit) -> Result<Box<dyn Process>> {
         let script = self.script(match task {
-            Task::Code { language, source } if language == DEFAULT_KIND => {
+            Task::Code { language, source } if language == "python" => {
                 shell_command(&Program::new(["python3", "-c", &source]).argv)?
             }
             Task::Code { language, .. } => return Err(unknown_language(self.as_ref(), &language)),
@@ -197,7 +198,7 @@ struct Invocation {
 impl Invocation {
     async fn finish_sending(&mut self) -> Result<(), Failure> {
         if let Some(sending) = &mut self.sending {
-            let sent = sending.finish(CONTROL_PATIENCE).await;
+            let sent = sending.finish(CONTROL_TIMEOUT).await;
             self.sending = None;
             // Only a refusal shows that the command did not go out.
             self.is_lost = sent

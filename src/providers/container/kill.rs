@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::exec::{KILL_TIMEOUT, Kill, Marker};
 
 /// How long after a kill the call's own stream may take to end.
-const EXIT_PATIENCE: Duration = Duration::from_millis(700);
+const EXIT_TIMEOUT: Duration = Duration::from_millis(700);
 /// A new attempt starts only with this much of the bound left, so that the reason can be told.
 const ATTEMPT_ALLOWANCE: Duration = Duration::from_millis(1500);
 
@@ -38,11 +38,12 @@ pub(super) async fn until_confirmed(
         let reason = match (once(sandbox, markers, as_root).await, stream_end) {
             (Err(Error::Gone(_)), _) | (Ok(()), None) => return Kill::Confirmed,
             (Err(error), _) => format!("the killer failed: {error}"),
-            (Ok(()), Some(end)) => match tokio::time::timeout(EXIT_PATIENCE, end.cancelled()).await
-            {
-                Ok(()) => return Kill::Confirmed,
-                Err(_) => "a process still holds the call's output".into(),
-            },
+            (Ok(()), Some(end)) => {
+                match tokio::time::timeout(EXIT_TIMEOUT, end.cancelled()).await {
+                    Ok(()) => return Kill::Confirmed,
+                    Err(_) => "a process still holds the call's output".into(),
+                }
+            }
         };
         if began.elapsed() + ATTEMPT_ALLOWANCE > KILL_TIMEOUT {
             return Kill::Unconfirmed(reason);

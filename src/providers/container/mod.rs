@@ -1,28 +1,24 @@
 //! What Docker and Kubernetes share: everything above "start this argv and give me its streams".
 
-mod census;
 mod kill;
+mod list;
 mod plain;
-mod runner;
+mod resident;
 mod sandbox;
 mod toolbox;
 mod transfer;
 
-use std::pin::Pin;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use bytes::Bytes;
-use futures_util::StreamExt;
-use futures_util::stream::BoxStream;
-use tokio::io::AsyncWrite;
 
 use self::sandbox::ContainerSandbox;
 pub(super) use self::sandbox::Sandboxes;
 pub(super) use self::toolbox::{SEED_MOUNT, SEED_WAS_EMPTY, Toolbox};
+use crate::config::Policy;
 use crate::error::{Error, Result};
+pub(super) use crate::exec::{Event, Streams};
 use crate::exec::{Marker, Output, Stream};
-use crate::policy::Policy;
 use crate::text;
 
 /// Where every container keeps the agent's files.
@@ -46,7 +42,7 @@ pub(super) fn fresh_name() -> String {
 }
 
 /// How long an engine or an API server may be silent: the call's own limit, within reason.
-pub(super) fn patience(policy: &Policy) -> Duration {
+pub(super) fn api_timeout(policy: &Policy) -> Duration {
     Duration::from_secs_f64(policy.timeout.unwrap_or(f64::INFINITY).clamp(3.0, 30.0))
 }
 
@@ -55,46 +51,10 @@ pub(super) fn patience(policy: &Policy) -> Duration {
 pub(super) struct Exec {
     pub argv: Vec<String>,
     pub stdin: bool,
-    /// The rest are wishes, which Kubernetes has no way to grant.
+    /// This field and the next two are ignored on Kubernetes, whose exec cannot set them.
     pub marker: Option<Marker>,
     pub in_workspace: bool,
     pub as_root: bool,
-}
-
-/// Something that a process did.
-#[derive(Debug)]
-pub(super) enum Event {
-    Output(Stream, Bytes),
-    /// The output has ended, and the exit code takes another request.
-    Closed,
-    Exit(i32),
-}
-
-/// The streams of a process. Dropping them closes the connection, and kills nothing.
-pub(super) struct Streams {
-    pub events: BoxStream<'static, Result<Event>>,
-    pub stdin: Pin<Box<dyn AsyncWrite + Send>>,
-}
-
-impl Streams {
-    /// Copies output until the process exits, and gives its exit code.
-    pub async fn copy(
-        events: &mut BoxStream<'static, Result<Event>>,
-        output: &mut Output,
-    ) -> Result<i32> {
-        loop {
-            match events.next().await.transpose()? {
-                Some(Event::Output(stream, bytes)) => output.write(stream, &bytes)?,
-                Some(Event::Closed) => {}
-                Some(Event::Exit(code)) => return Ok(code),
-                None => {
-                    return Err(Error::Backend(
-                        "the sandbox's stream ended with no exit code".into(),
-                    ));
-                }
-            }
-        }
-    }
 }
 
 /// A running container, as one identity reaches it. Callers bound the time of each method.

@@ -61,7 +61,7 @@ impl PlainExec {
 impl Process for PlainExec {
     async fn run(&mut self, output: &mut Output) -> Result<Exit> {
         let ended = self.run_to_exit(output).await;
-        self.sandbox.conclude(ended).await
+        self.sandbox.explain_exit(ended).await
     }
 
     async fn kill(&mut self) -> Kill {

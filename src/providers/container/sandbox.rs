@@ -4,32 +4,33 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::plain::PlainExec;
-use super::runner::{Key, Pool, RunnerExec};
+use super::resident::RunnerExec;
 use super::transfer::Transfer;
 use super::{Container, Exec, POLL_INTERVAL, Toolbox, WORKSPACE, run_helper};
+use crate::config::Policy;
+use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::exec::killer::SHELL;
 use crate::exec::{Exit, Limit, Marker, Process, Program};
-use crate::policy::Policy;
 use crate::policy::paths::WorkspacePath;
-use crate::profile::Settings;
 use crate::providers::{Sandbox, Task, unknown_language};
+use crate::runner::{ChannelPool, Key};
 
 /// How long a container that is going down may take to say so.
-const DEATH_PATIENCE: Duration = Duration::from_secs(3);
-const DEATH_CHECKS: usize = 10;
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(3);
+const REMOVAL_CHECKS: usize = 10;
 const KILLED: i32 = 137;
 
 /// What one provider's sandboxes have in common.
 #[derive(Clone)]
 pub struct Sandboxes {
     pub settings: Arc<Settings>,
-    pool: Arc<Pool>,
+    pool: Arc<ChannelPool<Arc<dyn Container>>>,
 }
 
 impl Sandboxes {
     pub fn new(settings: Arc<Settings>) -> Self {
-        Self { pool: Arc::new(Pool::new(&settings)), settings }
+        Self { pool: Arc::new(ChannelPool::new(&settings)), settings }
     }
 
     /// The sandbox in `container`, which `identity` is reaching.
@@ -55,7 +56,7 @@ impl Sandboxes {
         identity: &str,
         policy: &Policy,
     ) -> Option<Arc<dyn Sandbox>> {
-        let container = self.pool.live_container(&(id.to_owned(), identity.to_owned())).await?;
+        let container = self.pool.live_sandbox(&(id.to_owned(), identity.to_owned())).await?;
         Some(self.open(container, identity, policy))
     }
 
@@ -77,7 +78,7 @@ impl ContainerSandbox {
         &self.shared.settings
     }
 
-    pub fn pool(&self) -> &Pool {
+    pub fn pool(&self) -> &ChannelPool<Arc<dyn Container>> {
         &self.shared.pool
     }
 
@@ -101,11 +102,11 @@ impl ContainerSandbox {
 
     /// Explains how a call ended. A SIGKILL or a broken stream is all that it shows of its
     /// container's removal.
-    pub async fn conclude(&self, ended: Result<i32>) -> Result<Exit> {
+    pub async fn explain_exit(&self, ended: Result<i32>) -> Result<Exit> {
         match ended {
             Ok(KILLED) => {
                 if run_helper(self.container.as_ref(), self.toolbox.no_op(), false).await.is_err() {
-                    self.await_verdict().await?;
+                    self.wait_for_removal().await?;
                 }
                 let notice = self.memory_mb.map(|limit| {
                     format!(
@@ -115,7 +116,7 @@ impl ContainerSandbox {
                 });
                 Ok(Exit { code: KILLED, notice })
             }
-            Err(error @ Error::Backend(_)) => match self.await_verdict().await {
+            Err(error @ Error::Backend(_)) => match self.wait_for_removal().await {
                 Err(gone @ Error::Gone(_)) => Err(gone),
                 _ => Err(error),
             },
@@ -124,19 +125,19 @@ impl ContainerSandbox {
     }
 
     /// Waits a little for a container that seems to be going down to be reported so.
-    async fn await_verdict(&self) -> Result<()> {
-        let mut verdict = Ok(());
+    async fn wait_for_removal(&self) -> Result<()> {
+        let mut state = Ok(());
         let watch = async {
-            for _ in 0..DEATH_CHECKS {
-                verdict = self.container.check().await;
-                if matches!(verdict, Err(Error::Gone(_))) {
+            for _ in 0..REMOVAL_CHECKS {
+                state = self.container.check().await;
+                if matches!(state, Err(Error::Gone(_))) {
                     break;
                 }
                 tokio::time::sleep(POLL_INTERVAL).await;
             }
         };
-        let _ = tokio::time::timeout(DEATH_PATIENCE, watch).await;
-        verdict
+        let _ = tokio::time::timeout(REMOVAL_TIMEOUT, watch).await;
+        state
     }
 
     fn start(self: Arc<Self>, program: Program, limit: &Limit) -> Box<dyn Process> {

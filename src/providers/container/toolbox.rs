@@ -3,10 +3,10 @@
 use bytes::Bytes;
 
 use super::{SCRATCH, USED_STAMP, WORKSPACE};
+use crate::config::Settings;
 use crate::exec::killer::{self, Scope, shell_script};
 use crate::exec::{Marker, Program};
 use crate::policy::paths::WorkspacePath;
-use crate::profile::Settings;
 
 /// Where a pod's workspace volume is mounted while the image's own workspace is copied into it.
 pub const SEED_MOUNT: &str = "/ak-workspace";

@@ -52,19 +52,18 @@ impl From<Fault> for Error {
 
 /// Whether `id` can name a container. bollard puts ids into URLs unescaped.
 pub(super) fn is_id(id: &str) -> bool {
-    id.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && id.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
+    text::pattern!(r"^[A-Za-z0-9][A-Za-z0-9_.-]*$").is_match(id)
 }
 
 #[derive(Clone)]
 pub(super) struct Engine {
     client: Client,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl Engine {
-    pub fn new(client: Client, patience: Duration) -> Self {
-        Self { client, patience }
+    pub fn new(client: Client, timeout: Duration) -> Self {
+        Self { client, timeout }
     }
 
     pub fn api(&self) -> &Docker {
@@ -84,9 +83,9 @@ impl Engine {
         let silence = async {
             loop {
                 tokio::time::sleep(PING_INTERVAL).await;
-                let allowed = self.patience.saturating_sub(PING_INTERVAL);
+                let allowed = self.timeout.saturating_sub(PING_INTERVAL);
                 if tokio::time::timeout(allowed, self.api().ping()).await.is_err() {
-                    return self.patience;
+                    return self.timeout;
                 }
             }
         };

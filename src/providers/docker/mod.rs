@@ -22,14 +22,22 @@ use tokio_util::sync::CancellationToken;
 
 use self::container::DockerContainer;
 use self::engine::{Engine, Fault};
-use super::container::{POLL_INTERVAL, Sandboxes, Toolbox, fresh_name, patience, run_helper};
-use super::{Access, Found, Provider, Sandbox};
+use super::container::{POLL_INTERVAL, Sandboxes, Toolbox, api_timeout, fresh_name, run_helper};
+use super::{Access, Backend, Found, Provider, Sandbox};
+use crate::config::Policy;
+use crate::config::Settings;
 use crate::error::{Error, Result};
-use crate::policy::Policy;
-use crate::profile::Settings;
 use crate::text;
 
-const DESTROY_PATIENCE: Duration = Duration::from_secs(30);
+const DESTROY_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The `docker` backend.
+pub static BACKEND: Backend = Backend {
+    name: "docker",
+    default_settings: Settings::default,
+    gaps: spec::gaps,
+    build: |parts| Ok(Arc::new(DockerProvider::new(parts.config()?, Arc::clone(&parts.settings)))),
+};
 
 /// The `docker` block, less the keys in [`Settings`].
 #[derive(Debug, Clone, Deserialize)]
@@ -56,9 +64,9 @@ impl DockerProvider {
         Self { config, sandboxes: Sandboxes::new(settings), client: OnceCell::new() }
     }
 
-    async fn engine(&self, patience: Duration) -> Result<Engine> {
+    async fn engine(&self, timeout: Duration) -> Result<Engine> {
         let client = self.client.get_or_try_init(|| async { endpoint::connect() }).await?;
-        Ok(Engine::new(client.clone(), patience))
+        Ok(Engine::new(client.clone(), timeout))
     }
 
     /// Makes the container, pulling its image if need be. Only the pull can be cancelled: a
@@ -138,14 +146,8 @@ impl Provider for DockerProvider {
         access: &Access,
         cancel: &CancellationToken,
     ) -> Result<Arc<dyn Sandbox>> {
-        if let Some(target) = self.sandboxes.settings.attach_to() {
-            return cancel
-                .run_until_cancelled(self.attach(target, access))
-                .await
-                .ok_or(Error::Cancelled)?;
-        }
-        let body = spec::container(&self.config, &self.sandboxes.settings, &access.policy)?;
-        let engine = self.engine(patience(&access.policy)).await?;
+        let body = spec::container(&self.config, &self.sandboxes.settings, &access.policy);
+        let engine = self.engine(api_timeout(&access.policy)).await?;
         // Named here, so that it can be removed even if the engine's answer never comes.
         let name = fresh_name();
         let started = async {
@@ -170,16 +172,12 @@ impl Provider for DockerProvider {
         if let Some(sandbox) = self.sandboxes.resume(id, "", &access.policy).await {
             return Ok(sandbox);
         }
-        let container = self.open(&self.engine(patience(&access.policy)).await?, id).await?;
+        let container = self.open(&self.engine(api_timeout(&access.policy)).await?, id).await?;
         Ok(self.sandboxes.open(Arc::new(container), "", &access.policy))
     }
 
-    fn check_policy(&self, policy: &Policy) -> Result<()> {
-        spec::container(&self.config, &self.sandboxes.settings, policy).map(drop)
-    }
-
     async fn find(&self, policy: &Policy) -> Result<Vec<Found>> {
-        let engine = self.engine(DESTROY_PATIENCE).await?;
+        let engine = self.engine(DESTROY_TIMEOUT).await?;
         let labels =
             spec::labels(&self.config).into_iter().map(|(key, value)| format!("{key}={value}"));
         let filters = Some([("label".to_owned(), labels.collect())].into());
@@ -212,7 +210,7 @@ impl Provider for DockerProvider {
         if self.sandboxes.settings.attach_to().is_some() {
             return Ok(());
         }
-        let removed = remove(&self.engine(DESTROY_PATIENCE).await?, id).await;
+        let removed = remove(&self.engine(DESTROY_TIMEOUT).await?, id).await;
         removed.map_err(|fault| Error::Backend(format!("could not remove the container: {fault}")))
     }
 }

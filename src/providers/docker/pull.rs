@@ -13,7 +13,7 @@ use crate::text;
 
 /// What `docker login` files the default registry's login under.
 const DEFAULT_REGISTRY: &str = "https://index.docker.io/v1/";
-const HELPER_PATIENCE: Duration = Duration::from_secs(20);
+const HELPER_TIMEOUT: Duration = Duration::from_secs(20);
 const PULL_BOUND: Duration = Duration::from_secs(30 * 60);
 
 pub(super) async fn pull(engine: &Engine, image: &str) -> Result<()> {
@@ -50,7 +50,7 @@ async fn login(registry: &str) -> Option<DockerCredentials> {
     let lookup = tokio::task::spawn_blocking(move || docker_credential::get_credential(&server));
     let mut credentials =
         DockerCredentials { serveraddress: Some(registry.into()), ..Default::default() };
-    match tokio::time::timeout(HELPER_PATIENCE, lookup).await {
+    match tokio::time::timeout(HELPER_TIMEOUT, lookup).await {
         Ok(Ok(Ok(DockerCredential::IdentityToken(token)))) => {
             credentials.identitytoken = Some(token)
         }

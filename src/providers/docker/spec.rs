@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use bollard::models::{ContainerCreateBody, HostConfig};
 
 use super::Config;
-use crate::error::Result;
-use crate::policy::{Egress, Policy};
-use crate::profile::Settings;
+use crate::config::Settings;
+use crate::config::{Egress, Policy};
+use crate::policy::Gap;
 use crate::providers::container::{SANDBOX_LABEL, SCRATCH, Toolbox, WORKSPACE};
 
 /// Docker mounts a tmpfs `noexec` unless told otherwise, which breaks scripts and compiled wheels.
@@ -22,19 +22,20 @@ pub(super) fn labels(config: &Config) -> HashMap<String, String> {
         .collect()
 }
 
+pub(super) fn gaps(policy: &Policy) -> Vec<Gap> {
+    Vec::from_iter((policy.network_egress == Egress::Allowlist).then(|| Gap {
+        problem: "docker cannot enforce a network egress allowlist".into(),
+        remedy: "use 'deny' or 'allow'",
+    }))
+}
+
 pub(super) fn container(
     config: &Config,
     settings: &Settings,
     policy: &Policy,
-) -> Result<ContainerCreateBody> {
-    if policy.network_egress == Egress::Allowlist {
-        policy.cannot_enforce(
-            "docker cannot enforce a network egress allowlist",
-            "use 'deny' or 'allow'",
-        )?;
-    }
+) -> ContainerCreateBody {
     let is_read_only = policy.restricts_filesystem();
-    Ok(ContainerCreateBody {
+    ContainerCreateBody {
         image: Some(config.image.clone()),
         cmd: Some(Toolbox::for_settings(settings).keeper()),
         working_dir: Some(WORKSPACE.into()),
@@ -53,5 +54,5 @@ pub(super) fn container(
             ..HostConfig::default()
         }),
         ..ContainerCreateBody::default()
-    })
+    }
 }

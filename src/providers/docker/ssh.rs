@@ -61,8 +61,10 @@ impl SshTransport {
                 .map(String::from)
                 .to_vec();
         if uri.path().len() > 1 {
-            arguments
-                .push(crate::packages::shell_command(&[format!("--host=unix://{}", uri.path())])?);
+            arguments.push(crate::ecosystems::shell_command(&[format!(
+                "--host=unix://{}",
+                uri.path()
+            )])?);
         }
         arguments.push("system dial-stdio".into());
         let transport = Arc::new(Self { arguments, idle: Mutex::default() });

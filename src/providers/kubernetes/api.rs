@@ -23,10 +23,7 @@ impl PodId {
     /// Reads the host's `<namespace>/<pod>`, or a bare name.
     pub fn parse(id: &str, default_namespace: &str) -> Option<Self> {
         let (namespace, name) = id.split_once('/').unwrap_or((default_namespace, id));
-        let is_name = |name: &str| {
-            name.starts_with(|c: char| c.is_ascii_alphanumeric())
-                && name.chars().all(|c| c.is_ascii_alphanumeric() || ".-".contains(c))
-        };
+        let is_name = |name| text::pattern!(r"^[A-Za-z0-9][A-Za-z0-9.-]*$").is_match(name);
         (is_name(namespace) && is_name(name))
             .then(|| Self { namespace: namespace.into(), name: name.into() })
     }
@@ -87,12 +84,12 @@ impl From<kube::Error> for Fault {
 pub(super) struct Cluster {
     client: Client,
     pub identity: String,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl Cluster {
-    pub fn new(client: Client, identity: String, patience: Duration) -> Self {
-        Self { client, identity, patience }
+    pub fn new(client: Client, identity: String, timeout: Duration) -> Self {
+        Self { client, identity, timeout }
     }
 
     pub fn pods(&self, id: &PodId) -> Api<Pod> {
@@ -118,10 +115,10 @@ impl Cluster {
             }
             Ok(request().await?)
         };
-        tokio::time::timeout(self.patience, attempts).await.unwrap_or_else(|_| {
+        tokio::time::timeout(self.timeout, attempts).await.unwrap_or_else(|_| {
             Err(Fault::Other(format!(
                 "the Kubernetes API did not answer within {} s",
-                self.patience.as_secs_f64()
+                self.timeout.as_secs_f64()
             )))
         })
     }

@@ -30,7 +30,7 @@ pub(super) struct PodContainer {
 
 impl PodContainer {
     pub fn new(cluster: Cluster, id: PodId, pod: &Pod) -> Self {
-        // Admission may have added sidecars, and an attach_to target can have any containers.
+        // NeededPackages may have added sidecars, and an attach_to target can have any containers.
         let names: Vec<_> = pod
             .spec
             .iter()

@@ -10,11 +10,12 @@ use sha2::{Digest, Sha256};
 
 use super::Config;
 use super::api::PodId;
+use crate::config::Settings;
+use crate::config::{Egress, Policy};
 use crate::error::{Error, Result};
-use crate::policy::{Egress, Policy};
-use crate::profile::Settings;
+use crate::policy::Gap;
 use crate::providers::container::{SANDBOX_LABEL, SCRATCH, SEED_MOUNT, Toolbox, WORKSPACE};
-use crate::text;
+use crate::text::{self, pattern};
 
 /// What a pod's NetworkPolicy selects it by.
 const NAME_LABEL: &str = "agentkernel.io/sandbox-name";
@@ -92,7 +93,7 @@ pub(super) fn selector(config: &Config) -> String {
 
 /// `value`, or a digest of it if Kubernetes would not take it as a label's value.
 fn label_value(value: &str) -> String {
-    if value.len() <= 63 && crate::packages::python::is_name(value) {
+    if pattern!(r"^[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?$").is_match(value) {
         value.to_owned()
     } else {
         hex::encode(Sha256::digest(value)).chars().take(32).collect()
@@ -127,6 +128,16 @@ fn resources(policy: &Policy) -> Value {
     json!({"requests": amounts, "limits": amounts})
 }
 
+pub(super) fn gaps(policy: &Policy) -> Vec<Gap> {
+    Vec::from_iter(policy.allowlist().domains.first().map(|domain| Gap {
+        problem: format!(
+            "a NetworkPolicy cannot allow a domain name, such as '{}'",
+            text::name(domain)
+        ),
+        remedy: "use CIDRs",
+    }))
+}
+
 /// The pod's egress rules, if it has any.
 pub(super) fn network_policy(
     config: &Config,
@@ -137,20 +148,13 @@ pub(super) fn network_policy(
         return Ok(None);
     } else if !config.network_policy {
         // The host's worker says the same first, and has warned if strict is off.
-        let remedy = "set kubernetes.network_policy if the cluster enforces NetworkPolicies";
-        return match policy.strict {
-            true => policy
-                .cannot_enforce("kubernetes cannot enforce network_egress", remedy)
-                .map(|()| None),
-            false => Ok(None),
+        let gap = Gap {
+            problem: "kubernetes cannot enforce network_egress".into(),
+            remedy: "set kubernetes.network_policy if the cluster enforces NetworkPolicies",
         };
+        return if policy.strict { Err(gap.error()) } else { Ok(None) };
     }
     let allowed = policy.allowlist();
-    if let Some(domain) = allowed.domains.first() {
-        let problem =
-            format!("a NetworkPolicy cannot allow a domain name, such as '{}'", text::name(domain));
-        policy.cannot_enforce(&problem, "use CIDRs")?;
-    }
     let peers =
         each(&allowed.networks, |network| json!({"ipBlock": {"cidr": network.to_string()}}));
     typed(json!({

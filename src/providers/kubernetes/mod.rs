@@ -22,15 +22,25 @@ use tokio_util::sync::CancellationToken;
 use self::api::{Cluster, Fault, PodId};
 use self::clients::Clients;
 use self::exec::PodContainer;
-use super::container::{POLL_INTERVAL, Sandboxes, fresh_name, patience};
-use super::{Access, Found, Principal, Provider, Sandbox};
+use super::container::{POLL_INTERVAL, Sandboxes, api_timeout, fresh_name};
+use super::{Access, Backend, Found, Principal, Provider, Sandbox};
+use crate::config::Policy;
+use crate::config::Settings;
 use crate::error::{Error, Result};
-use crate::policy::Policy;
-use crate::profile::Settings;
 
-const DESTROY_PATIENCE: Duration = Duration::from_secs(30);
+const DESTROY_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long an image is trusted to have an empty workspace. Its tag may move.
 const EMPTY_WORKSPACE_MEMORY: Duration = Duration::from_secs(3600);
+
+/// The `kubernetes` backend.
+pub static BACKEND: Backend = Backend {
+    name: "kubernetes",
+    default_settings: Settings::default,
+    gaps: manifest::gaps,
+    build: |parts| {
+        Ok(Arc::new(KubernetesProvider::new(parts.config()?, Arc::clone(&parts.settings))))
+    },
+};
 
 /// The `kubernetes` block, less the keys in [`Settings`]. The host's docs give each key's meaning.
 #[derive(Debug, Clone, Deserialize)]
@@ -67,12 +77,12 @@ impl KubernetesProvider {
         Self { config, sandboxes: Sandboxes::new(settings), clients, seen_empty: Mutex::default() }
     }
 
-    async fn cluster(&self, principal: &Principal, patience: Duration) -> Result<Cluster> {
+    async fn cluster(&self, principal: &Principal, timeout: Duration) -> Result<Cluster> {
         let client =
-            tokio::time::timeout(patience, self.clients.get(principal)).await.map_err(|_| {
+            tokio::time::timeout(timeout, self.clients.get(principal)).await.map_err(|_| {
                 Error::Provision("the kubeconfig's credential plugin did not finish in time".into())
             })??;
-        Ok(Cluster::new(client, clients::identity(principal)?, patience))
+        Ok(Cluster::new(client, clients::identity(principal)?, timeout))
     }
 
     fn sandbox(&self, cluster: Cluster, id: PodId, pod: &Pod, access: &Access) -> Arc<dyn Sandbox> {
@@ -100,12 +110,12 @@ impl KubernetesProvider {
     /// Removes a pod, and its NetworkPolicy once the pod can no longer run without it.
     ///
     /// This is the platform's job, so it is done as the worker and never as a user.
-    async fn remove(&self, id: &PodId, patience: Duration, must_be_gone: bool) -> Result<()> {
-        let cluster = self.cluster(&Principal::default(), patience).await?;
+    async fn remove(&self, id: &PodId, timeout: Duration, must_be_gone: bool) -> Result<()> {
+        let cluster = self.cluster(&Principal::default(), timeout).await?;
         let (pods, options) = (cluster.pods(id), DeleteParams::default());
         let removal = async {
             Fault::unless_absent(cluster.call(|| pods.delete(&id.name, &options)).await)?;
-            let deadline = Instant::now() + DESTROY_PATIENCE;
+            let deadline = Instant::now() + DESTROY_TIMEOUT;
             while (must_be_gone || self.config.network_policy) && cluster.find(id).await?.is_some()
             {
                 if Instant::now() > deadline {
@@ -125,7 +135,7 @@ impl KubernetesProvider {
     }
 
     async fn clean_up(&self, id: &PodId, access: &Access, must_be_gone: bool) {
-        if let Err(error) = self.remove(id, patience(&access.policy), must_be_gone).await {
+        if let Err(error) = self.remove(id, api_timeout(&access.policy), must_be_gone).await {
             tracing::warn!(target: "ak.sandbox.provider", "A sandbox may be left: {error}");
         }
     }
@@ -138,18 +148,12 @@ impl Provider for KubernetesProvider {
         access: &Access,
         cancel: &CancellationToken,
     ) -> Result<Arc<dyn Sandbox>> {
-        if let Some(target) = self.sandboxes.settings.attach_to() {
-            return cancel
-                .run_until_cancelled(self.attach(target, access))
-                .await
-                .ok_or(Error::Cancelled)?;
-        }
         let id = self.id_of(&fresh_name())?;
         let seeds = self.seen_empty().is_none_or(|seen| seen.elapsed() > EMPTY_WORKSPACE_MEMORY);
         let network_policy = manifest::network_policy(&self.config, &id, &access.policy)?;
         let pod =
             manifest::pod(&self.config, &self.sandboxes.settings, &id, &access.policy, seeds)?;
-        let cluster = self.cluster(&access.principal, patience(&access.policy)).await?;
+        let cluster = self.cluster(&access.principal, api_timeout(&access.policy)).await?;
         // Only the wait can be cancelled: a request that was abandoned could land after the clean-up.
         let started = async {
             let (pods, policies, options) =
@@ -188,7 +192,7 @@ impl Provider for KubernetesProvider {
         let id = PodId::parse(id, &self.config.namespace).ok_or_else(|| {
             Error::Gone(format!("no pod can be called '{}'", crate::text::name(id)))
         })?;
-        let cluster = self.cluster(&access.principal, patience(&access.policy)).await?;
+        let cluster = self.cluster(&access.principal, api_timeout(&access.policy)).await?;
         let found =
             match cluster.find(&id).await.map_err(|fault| fault.provisioning("read", &id))? {
                 Some(pod) => self.wait_until_running(&cluster, &id, pod).await,
@@ -208,7 +212,7 @@ impl Provider for KubernetesProvider {
     }
 
     async fn find(&self, policy: &Policy) -> Result<Vec<Found>> {
-        let cluster = self.cluster(&Principal::default(), DESTROY_PATIENCE).await?;
+        let cluster = self.cluster(&Principal::default(), DESTROY_TIMEOUT).await?;
         let (pods, ours) = (
             cluster.pods(&self.id_of("any")?),
             ListParams::default().labels(&manifest::selector(&self.config)),
@@ -250,7 +254,7 @@ impl Provider for KubernetesProvider {
         self.sandboxes.forget(id);
         match PodId::parse(id, &self.config.namespace) {
             Some(id) if self.sandboxes.settings.attach_to().is_none() => {
-                self.remove(&id, DESTROY_PATIENCE, false).await
+                self.remove(&id, DESTROY_TIMEOUT, false).await
             }
             _ => Ok(()),
         }

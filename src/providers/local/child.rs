@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::environment::Environment;
-use super::sweep::{self, Selection};
+use super::kill::{self, Selection};
 use crate::error::{Error, Result};
 use crate::exec::{
     Exit, Kill, MARKER_ENV, MAX_CONNECTIONS, Marker, Output, Process, Program, Stream,
@@ -50,7 +50,7 @@ impl LocalProcess {
             .stdin(if program.stdin.is_empty() { Stdio::null() } else { Stdio::piped() })
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
-        sweep::mark(&mut command, &self.marker);
+        kill::mark(&mut command, &self.marker);
         command.spawn()
     }
 
@@ -111,7 +111,7 @@ impl Process for LocalProcess {
 
     async fn kill(&mut self) -> Kill {
         let Some(child) = &mut self.child else { return Kill::Confirmed };
-        let kill = sweep::kill(Selection::call(&self.marker, child.id())).await;
+        let kill = kill::kill(Selection::call(&self.marker, child.id())).await;
         match child.wait().await {
             Ok(_) => kill,
             Err(error) => Kill::Unconfirmed(error.to_string()),

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use tokio::process::Command;
 
+use crate::config::Settings;
 use crate::exec::Program;
-use crate::profile::Settings;
 
 /// Names the sandbox that a process belongs to, so that destroying it can end the process.
 pub(super) const SANDBOX_ENV: &str = "AK_SANDBOX_DIRECTORY";

@@ -3,7 +3,7 @@
 mod child;
 mod environment;
 mod files;
-mod sweep;
+mod kill;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,16 +15,28 @@ use tokio_util::sync::CancellationToken;
 use self::child::LocalProcess;
 use self::environment::Environment;
 use self::files::Transfer;
-use self::sweep::Selection;
-use super::{Access, Provider, Sandbox, Task, unknown_language};
+use self::kill::Selection;
+use super::{Access, Backend, Provider, Sandbox, Task, unknown_language};
+use crate::config::Settings;
+use crate::ecosystems::Installer;
 use crate::error::{Error, Result};
 use crate::exec::{Limit, MAX_ARGUMENT_BYTES, Process, Program};
 use crate::policy::paths::WorkspacePath;
-use crate::profile::Settings;
 use crate::text;
 
 /// Only directories named like this are ever deleted.
 const DIRECTORY_PREFIX: &str = "ak-sandbox-";
+
+/// The `local_subprocess` backend.
+pub static BACKEND: Backend = Backend {
+    name: "local_subprocess",
+    default_settings: || Settings {
+        package_installers: Installer::default(),
+        ..Settings::default()
+    },
+    gaps: |_| Vec::new(),
+    build: |parts| Ok(Arc::new(LocalProvider::new(parts.config()?, Arc::clone(&parts.settings)))),
+};
 
 /// The `local_subprocess` block, and what the application tells the provider about itself.
 #[derive(Debug, Clone, Deserialize)]
@@ -99,7 +111,7 @@ impl Provider for LocalProvider {
         if !name.is_some_and(|name| name.starts_with(DIRECTORY_PREFIX)) {
             return Ok(());
         }
-        sweep::kill(Selection::sandbox(id)).await;
+        kill::kill(Selection::sandbox(id)).await;
         blocking(move || files::remove_tree(&directory)).await?.map_err(|error| {
             Error::Backend(format!("could not remove '{}': {error}", text::name(id)))
         })

@@ -15,7 +15,7 @@ from typing import Any
 from ak_sandbox import _native
 
 _BLOCKING_REQUESTS = 64
-_CLOSE_PATIENCE_SECONDS = 2
+_CLOSE_TIMEOUT_SECONDS = 2
 
 
 @dataclass
@@ -31,13 +31,18 @@ class Adapter:
     """Each public coroutine method of a subclass is a request that the core can make."""
 
     def submit(
-        self, method: str, arguments: str, sandbox: object, content: bytes | None, answers: _native.Answers
+        self,
+        method: str,
+        arguments: dict[str, object],
+        sandbox: object,
+        content: bytes | None,
+        answers: _native.Answers,
     ) -> Future[None]:
         """Start a request. Cancelling the future abandons it."""
-        request = self._run(method, json.loads(arguments), Call(sandbox, content, answers))
+        request = self._run(method, arguments, Call(sandbox, content, answers))
         return asyncio.run_coroutine_threadsafe(request, _loop(os.getpid()))
 
-    async def _run(self, method: str, arguments: dict[str, Any], call: Call) -> None:
+    async def _run(self, method: str, arguments: dict[str, object], call: Call) -> None:
         try:
             value = await getattr(self, method)(call, **arguments)
             call.answers.succeed(json.dumps(value or {"exit_code": 0}, default=str), call.sandbox)
@@ -81,7 +86,7 @@ def close_at_exit(close: Callable[[], Awaitable[None]]) -> None:
         if process == os.getpid():
             _native.shut_down()
             with contextlib.suppress(Exception):
-                asyncio.run_coroutine_threadsafe(closing(), _loop(process)).result(_CLOSE_PATIENCE_SECONDS)
+                asyncio.run_coroutine_threadsafe(closing(), _loop(process)).result(_CLOSE_TIMEOUT_SECONDS)
 
     atexit.register(at_exit)
 

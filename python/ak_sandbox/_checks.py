@@ -1,0 +1,83 @@
+"""Carries out a decision of the core, whose one part in Python is the operator's rule."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextvars import ContextVar, copy_context
+from typing import NamedTuple, cast
+
+from ak_sandbox import _native
+from ak_sandbox.errors import SandboxError, SandboxTimeoutError
+from ak_sandbox.permission import PermissionAuditContext
+from ak_sandbox.rules import PackageSpecRuleFactory
+
+# A rule that never returns keeps its thread, so their number is bounded.
+_MAX_RULE_THREADS = 256
+_rule_threads = threading.BoundedSemaphore(_MAX_RULE_THREADS)
+
+
+class RuleInput(NamedTuple):
+    """An operator's rule, by its dotted path, and what it is asked."""
+
+    rule: str
+    ecosystem: str
+    packages: list[str]
+
+    @classmethod
+    def of(cls, decision: _native.Decision, payload: Mapping[str, object]) -> "RuleInput | None":
+        """What `decision` leaves to the operator's rule, if anything."""
+        if decision.rule is None:
+            return None
+        return cls(decision.rule, kind_of(payload, "ecosystem"), list(cast(list[str], payload["packages"])))
+
+
+class WorkerCall(NamedTuple):
+    """What the worker tells our handles, which the host's method signatures cannot carry."""
+
+    requester: PermissionAuditContext
+    accepted: RuleInput | None
+
+
+worker_call: ContextVar[WorkerCall | None] = ContextVar("worker_call", default=None)
+
+
+def kind_of(payload: Mapping[str, object], key: str) -> str:
+    """The payload's `language` or `ecosystem`. As for the guard, a missing one means python."""
+    return "python" if payload.get(key) is None else cast(str, payload[key])
+
+
+async def run_rule(asked: RuleInput | None, timeout: float) -> float:
+    """Run the operator's rule, if there is one, off the event loop. Return what is left of `timeout`."""
+    if asked is None:
+        return timeout
+    rule = PackageSpecRuleFactory.resolve(asked.ecosystem, {asked.ecosystem: asked.rule})
+    name = asked.rule.rpartition(".")[2]
+    if not _rule_threads.acquire(blocking=False):
+        raise SandboxError(f"package rule {name} is busy with {_MAX_RULE_THREADS} requests; try again later")
+    answer: Future[None] = Future()
+    answer.set_running_or_notify_cancel()
+
+    def validate() -> None:
+        try:
+            rule.validate(asked.packages)
+            answer.set_result(None)
+        except BaseException as rejection:
+            answer.set_exception(rejection)
+        finally:
+            _rule_threads.release()
+
+    began = time.monotonic()
+    # A daemon, since an executor's thread would hold up the application's exit.
+    threading.Thread(target=copy_context().run, args=(validate,), name="ak-sandbox-rule", daemon=True).start()
+    try:
+        async with asyncio.timeout(timeout):
+            await asyncio.wrap_future(answer)
+    except TimeoutError:
+        raise SandboxTimeoutError(
+            f"package rule {name} did not answer within the install's timeout of {timeout:g}s, "
+            "so nothing was installed; tell the operator"
+        ) from None
+    # In tenths, so that after a quick rule messages still quote the configured limit.
+    return round(timeout - round(time.monotonic() - began, 1), 3)

@@ -1,0 +1,100 @@
+"""`ak-sandbox ps` and `ak-sandbox gc`."""
+
+import asyncio
+import sys
+from pathlib import Path
+from typing import Any, cast
+
+import click
+
+from ak_sandbox.cli import common
+from ak_sandbox.host import operator
+from ak_sandbox.host.config import profiles
+from ak_sandbox.host.types import SandboxConfig
+from ak_sandbox.providers.container import ContainerProvider
+from ak_sandbox.rules import provider_key
+
+
+@click.command()
+@common.options
+def ps(path: Path | None, profile: str | None, as_json: bool) -> None:
+    """List this deployment's containers and pods."""
+    config = common.load(path, profile, as_json)
+    _finish(config, *asyncio.run(_find(config, profile)), as_json)
+
+
+@click.command()
+@click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
+@common.options
+def gc(dry_run: bool, path: Path | None, profile: str | None, as_json: bool) -> None:
+    """Remove sandboxes that are idle past their profile's limit.
+
+    It leaves alone a sandbox that is in use or whose idle time is not known, an attach_to target,
+    and every other deployment's.
+    """
+    config = common.load(path, profile, as_json)
+    _finish(config, *asyncio.run(_collect(config, profile, dry_run)), as_json)
+
+
+async def _find(config: SandboxConfig, only: str | None) -> tuple[list[dict[str, Any]], list[str]]:
+    targets = [
+        str(target) for profile in config.profiles.values() if (target := provider_key(profile, "attach_to"))
+    ]
+    sandboxes, errors = [], []
+    for name, profile in config.profiles.items():
+        kind = profiles.provider_class(profile)
+        if (
+            only not in (None, name)
+            or profile.environment == "attached"
+            or not (kind and issubclass(kind, ContainerProvider))
+        ):
+            continue
+        common.progress(f"{name}: looking for sandboxes")
+        try:
+            provider = cast(ContainerProvider, operator.provider(name))
+            found = await provider.find_sandboxes(operator.policy(profile))
+        except Exception as error:
+            errors.append(f"profile '{name}': {error}")
+            continue
+        for sandbox in found:
+            is_target = any(
+                sandbox["id"].startswith(target) or sandbox["name"] == target for target in targets
+            )
+            is_expired = not is_target and (sandbox["idle_seconds"] or 0) > max(profile.idle_timeout, 0)
+            sandboxes.append(sandbox | {"profile": name, "expired": is_expired})
+    return sandboxes, errors
+
+
+async def _collect(
+    config: SandboxConfig, only: str | None, dry_run: bool
+) -> tuple[list[dict[str, Any]], list[str]]:
+    sandboxes, errors = await _find(config, only)
+    expired = [sandbox | {"state": "would be removed"} for sandbox in sandboxes if sandbox["expired"]]
+    for sandbox in () if dry_run else expired:
+        common.progress(f"removing {sandbox['name']}")
+        try:
+            await operator.provider(sandbox["profile"]).destroy(sandbox["id"])
+            sandbox["state"] = "removed"
+        except Exception as error:
+            sandbox["state"] = "not removed"
+            errors.append(f"{sandbox['name']}: {error}")
+    return expired, errors
+
+
+def _finish(config: SandboxConfig, sandboxes: list[dict[str, Any]], errors: list[str], as_json: bool) -> None:
+    deployment = profiles.deployment(config)
+    if as_json:
+        common.print_json(
+            {"ok": not errors, "deployment": deployment, "sandboxes": sandboxes, "errors": errors}
+        )
+        sys.exit(common.PROBLEM_FOUND if errors else 0)
+    line = "{:<24} {:<16} {:<17} {}".format
+    click.secho(
+        line("NAME", "PROFILE", "STATE", "IDLE") if sandboxes else f"None in deployment '{deployment}'.",
+        bold=bool(sandboxes),
+    )
+    for sandbox in sandboxes:
+        idle = "unknown" if sandbox["idle_seconds"] is None else f"{sandbox['idle_seconds']:.0f} s"
+        click.echo(line(sandbox["name"], sandbox["profile"], sandbox["state"], idle))
+    if errors:
+        common.fail(errors, as_json, common.PROBLEM_FOUND)

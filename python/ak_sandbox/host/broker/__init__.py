@@ -1,0 +1,1 @@
+"""A request's course from the manager to a provider, on every broker flavor."""

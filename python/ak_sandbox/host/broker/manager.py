@@ -1,0 +1,172 @@
+"""A request's course through `ExecutionManager`, on the agent's side."""
+
+import logging
+import uuid
+from collections.abc import Callable
+
+from agentkernel.sandbox import (
+    ExecutionManager,
+    SandboxPolicy,
+    SandboxPrincipal,
+    SandboxResult,
+    SandboxSession,
+    SandboxTask,
+)
+from agentkernel.sandbox.broker.base import BrokerOperation, ExecutionRequest
+
+from ak_sandbox import _native
+from ak_sandbox._checks import RuleInput, run_rule
+from ak_sandbox.host.broker.results import add_notice
+from ak_sandbox.host.config import profiles, startup
+from ak_sandbox.host.patching import assign, wrap
+from ak_sandbox.host.types import Manager, ProfileConfig, SandboxConfig
+from ak_sandbox.locks import KeyedLocks
+from ak_sandbox.model import PolicyFields
+from ak_sandbox.permission import PermissionAuditContext
+
+_log = logging.getLogger("ak.sandbox")
+
+_resolving = KeyedLocks()
+
+
+async def _install_packages(
+    self: Manager,
+    packages: list[str],
+    *,
+    ecosystem: str = "python",
+    profile: str | None = None,
+    sandbox_session_id: str | None = None,
+    wait: float | None = None,
+) -> SandboxResult | SandboxTask:
+    """Install `packages` into a sandbox session. As with `execute`, a slow call becomes a task."""
+    # Copied, so that what was checked is what is installed.
+    payload = {"packages": packages[:] if isinstance(packages, list) else packages, "ecosystem": ecosystem}
+    return await self._submit_op(
+        "install_packages", payload, profile=profile, sandbox_session_id=sandbox_session_id, wait=wait
+    )
+
+
+async def _submit_op(
+    self: Manager,
+    operation: BrokerOperation,
+    payload: dict[str, object],
+    *,
+    profile: str | None = None,
+    sandbox_session_id: str | None = None,
+    wait: float | None = None,
+) -> SandboxResult | SandboxTask:
+    """Check an operation, submit it, and keep its sandbox session however it ends."""
+    name = self._resolve_profile_name(profile, sandbox_session_id)
+    config = profiles.named(self._config, name)
+    policy = self._policy_from(config)
+    agent, ak_session_id = self._current_agent_name(), self._current_session_id()
+    target = sandbox_session_id or f"default:{name}"
+    payload = payload | _canonical_names(payload, config)
+
+    # Before the session is resolved, which can store it or tear down an idle sandbox.
+    decision = _native.authorize(operation, payload, policy, profiles.native(config))
+    decision.enforce(PermissionAuditContext(name, agent, ak_session_id, target))
+    await run_rule(RuleInput.of(decision, payload), decision.timeout)
+
+    # Stored at once, so that parallel calls resolve to the same session.
+    async with _resolving.hold((target, "" if config.scope == "per_runtime" else ak_session_id)):
+        session, is_ephemeral, notice = await self._resolve_session(name, sandbox_session_id, config)
+        if not is_ephemeral:
+            self._write_session(session)
+    request = ExecutionRequest(
+        task_id=uuid.uuid4().hex,
+        operation=operation,
+        payload=payload,
+        profile=name,
+        principal=await self._resolve_principal(),
+        policy=policy,
+        sandbox_session=session,
+        ak_session_id=ak_session_id,
+        agent=agent,
+        wait_deadline=self._deadline(wait),
+    )
+    is_pending = False
+    try:
+        outcome: SandboxResult | SandboxTask = await self._broker.submit(request, wait)
+        is_pending = isinstance(outcome, SandboxTask)
+    finally:
+        if is_ephemeral:
+            # Our workers dispose of it themselves; a stock one leaves that to the agent.
+            if session.sandbox_id and not is_pending:
+                await self._destroy_backend(session)
+        elif self._find_session(session.sandbox_session_id) is not None:
+            self._write_session(session)
+    add_notice(outcome, notice)
+    if isinstance(outcome, SandboxTask):
+        self._record_task(outcome)
+    return outcome
+
+
+def _canonical_names(payload: dict[str, object], profile: ProfileConfig) -> dict[str, object]:
+    """Read `npm` and `javascript` as `node`, unless the profile has a language of that name."""
+    names: dict[str, object] = {}
+    if ecosystem := _native.canonical_ecosystem(payload.get("ecosystem")):
+        names["ecosystem"] = ecosystem
+    written = payload.get("language")
+    if (language := _native.canonical_language(written)) and language != written:
+        declared = profiles.capabilities(profile) or getattr(
+            profiles.import_class(profile.type), "capabilities", None
+        )
+        known = [*(profile.policy.languages or ()), *getattr(declared, "languages", ())]
+        # Another party's provider may run a language that its class does not declare.
+        if written not in known and (language in known or profiles.provider_class(profile)):
+            names["language"] = language
+    return names
+
+
+def _write_session(original: Callable[..., None], self: Manager, session: SandboxSession) -> None:
+    """Store `session`, without undoing what a later call has stored."""
+    stored = self._find_session(session.sandbox_session_id)
+    if stored is not None and stored.created_at > session.created_at:
+        return
+    if stored is not None and stored.created_at == session.created_at:
+        session.sandbox_id = session.sandbox_id or stored.sandbox_id
+        session.last_used_at = max(session.last_used_at, stored.last_used_at)
+    original(self, session)
+
+
+async def _destroy_backend(self: Manager, session: SandboxSession) -> None:
+    """Ask the worker even if no sandbox is known here: a task not yet polled may have made one."""
+    request = ExecutionRequest(
+        task_id=uuid.uuid4().hex,
+        operation="destroy",
+        profile=session.profile,
+        principal=SandboxPrincipal(subject="agent"),
+        policy=SandboxPolicy(),
+        sandbox_session=session,
+        ak_session_id=self._current_session_id(),
+        agent="agent",
+    )
+    try:
+        await self._broker.submit(request, None)
+    except Exception as error:
+        _log.warning("Could not destroy the sandbox of session %s: %s", session.sandbox_session_id, error)
+    session.status, session.sandbox_id = "closed", None
+
+
+def _policy_from(original: Callable[..., SandboxPolicy], profile: ProfileConfig) -> SandboxPolicy:
+    ours = profile.policy.model_dump(include=set(PolicyFields.model_fields))
+    return SandboxPolicy(**(vars(original(profile)) | ours))
+
+
+def _init(original: Callable[..., None], self: Manager, config: SandboxConfig) -> None:
+    startup.check(config)
+    original(self, config)
+
+
+def hook() -> None:
+    """Extend the manager."""
+    assign(
+        ExecutionManager,
+        install_packages=_install_packages,
+        _submit_op=_submit_op,
+        _destroy_backend=_destroy_backend,
+    )
+    wrap(ExecutionManager, "__init__", _init)
+    wrap(ExecutionManager, "_policy_from", _policy_from)
+    wrap(ExecutionManager, "_write_session", _write_session)

@@ -1,0 +1,127 @@
+"""Keeps the end of long output, where the error is, wherever the host would keep only the start."""
+
+import bisect
+import json
+import logging
+from collections.abc import Callable
+
+from agentkernel.sandbox import ExecutionManager, QueueBrokerWorker, SandboxTask, tools
+from agentkernel.sandbox.hooks import SandboxPreHook
+
+from ak_sandbox import _native
+from ak_sandbox.host.broker import results
+from ak_sandbox.host.config import profiles
+from ak_sandbox.host.patching import wrap
+from ak_sandbox.host.types import Completion, Result
+
+_log = logging.getLogger("ak.sandbox.tools")
+
+
+def _reply_limit() -> int:
+    return int(profiles.sandbox_config().tool_output_max_chars)
+
+
+def _clip_result(result: Result, limit: int, why: str) -> Result:
+    result = results.shorten(result, limit)
+    if max(len(result.stdout), len(result.stderr)) <= limit:
+        return result
+    streams = {"stdout": _native.clip(result.stdout, limit), "stderr": _native.clip(result.stderr, limit)}
+    clipped = result.model_copy(update=streams)
+    results.add_notice(
+        clipped, f"output truncated to its start and end ({why}); redirect it to a file to keep all of it"
+    )
+    return clipped
+
+
+def _clip_completion(completion: Completion, limit: int, why: str) -> Completion:
+    return completion.model_copy(
+        update={
+            "result": completion.result and _clip_result(completion.result, limit, why),
+            "error": completion.error and _native.clip(completion.error, limit),
+        }
+    )
+
+
+def _for_agent(completion: Completion) -> Completion:
+    return _clip_completion(completion, _reply_limit(), "tool_output_max_chars")
+
+
+def _outcome_json(original: Callable[..., str], outcome: Result | SandboxTask) -> str:
+    if isinstance(outcome, SandboxTask):
+        return original(outcome)
+    outcome = _clip_result(outcome, _reply_limit(), "tool_output_max_chars")
+    return json.dumps(json.loads(original(outcome)) | results.as_fields(outcome))
+
+
+def _summarize_completion(
+    original: Callable[..., dict[str, object]], self: ExecutionManager, completion: Completion
+) -> dict[str, object]:
+    completion = _for_agent(completion)
+    return original(self, completion) | results.as_fields(completion.result)
+
+
+def _error_json(original: Callable[..., str], exc: Exception, sandbox_session_id: str | None) -> str:
+    return original(Exception(_native.clip(str(exc), _reply_limit())), sandbox_session_id)
+
+
+async def _read_sandbox_file(
+    _: object, path: str, sandbox_session_id: str | None = None, profile: str | None = None
+) -> str:
+    try:
+        manager = ExecutionManager.get()
+        if manager is None:
+            return tools._DISABLED
+        content = await manager.download(path, profile=profile, sandbox_session_id=sandbox_session_id)
+    except Exception as error:
+        _log.warning("read_sandbox_file failed: %s", error)
+        return tools._error_json(error, sandbox_session_id)
+    return json.dumps(
+        {
+            "path": path,
+            "content": _native.clip(content.decode(errors="replace"), _reply_limit()),
+            "sandbox_session_id": tools._default_session_echo(sandbox_session_id, profile),
+        }
+    )
+
+
+def _truncate(
+    original: Callable[..., None], self: QueueBrokerWorker, completion: Completion, *, ak_session_id: str
+) -> None:
+    """Fit the streams into a queue record. The host then drops whatever else does not fit."""
+    record_limit = self._broker.inline_payload_max_bytes
+    if self._encoded_size(completion, ak_session_id) <= record_limit:
+        return
+    result = completion.result
+    if result is not None and result.output_files and not (result.stdout or result.stderr):
+        # The host would drop the file, and its manager would return that as an empty one.
+        completion.status, completion.result, completion.error_type = "failed", None, "ExecutionBrokerError"
+        completion.error = (
+            f"the file does not fit a queue record of {record_limit} bytes; "
+            "read it in parts, or raise sandbox.broker.inline_payload_max_bytes"
+        )
+    elif completion.result is not None:
+        completion.result.provider_data = {}
+    why = f"the {record_limit}-byte record limit"
+
+    def overflows(chars: int) -> bool:
+        return bool(
+            self._encoded_size(_clip_completion(completion, chars, why), ak_session_id) > record_limit
+        )
+
+    fitted = _clip_completion(
+        completion, bisect.bisect_left(range(record_limit), True, key=overflows) - 1, why
+    )
+    completion.result, completion.error = fitted.result, fitted.error
+    original(self, completion, ak_session_id=ak_session_id)
+
+
+def hook() -> None:
+    """Wrap each place where the host shortens output."""
+    wrap(tools, "_outcome_json", _outcome_json)
+    wrap(tools, "_error_json", _error_json)
+    wrap(tools, "read_sandbox_file", _read_sandbox_file)
+    wrap(QueueBrokerWorker, "_truncate", _truncate)
+    wrap(
+        SandboxPreHook, "_summary", lambda original, completion, task: original(_for_agent(completion), task)
+    )
+    wrap(ExecutionManager, "_summarize_completion", _summarize_completion)

@@ -1,0 +1,191 @@
+"""A request's course through `BrokerWorkerCore`, which every broker flavor drives."""
+
+import asyncio
+import logging
+import time
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from agentkernel.sandbox import Sandbox, SandboxFile, SandboxProvider, SandboxResult, SandboxSession
+from agentkernel.sandbox.broker.base import ExecutionRequest
+from agentkernel.sandbox.broker.worker import BrokerWorkerCore
+from agentkernel.sandbox.factory import SandboxProviderFactory
+
+from ak_sandbox import _native, legacy
+from ak_sandbox._checks import RuleInput, WorkerCall, kind_of, run_rule, worker_call
+from ak_sandbox.errors import SandboxCapabilityError, SandboxConfigError, SandboxTimeoutError
+from ak_sandbox.host.broker.bindings import Bindings, MemoryBindings, session_key
+from ak_sandbox.host.broker.results import add_notice
+from ak_sandbox.host.config import profiles
+from ak_sandbox.host.patching import assign
+from ak_sandbox.host.types import WorkerCore
+from ak_sandbox.locks import KeyedLocks
+from ak_sandbox.permission import PermissionAuditContext
+from ak_sandbox.providers.base import NativeSandbox
+
+_log = logging.getLogger("ak.sandbox.broker")
+
+BACKSTOP_GRACE_SECONDS = 10.0
+
+# The host's `process` keeps only an error's text, so this carries the rest out to its caller.
+error_args: ContextVar[list[str] | None] = ContextVar("error_args", default=None)
+
+
+@dataclass
+class WorkerState:
+    """What one `BrokerWorkerCore` keeps between requests."""
+
+    locks: KeyedLocks = field(default_factory=KeyedLocks)
+    bindings: Bindings = field(default_factory=MemoryBindings)
+    warned: set[tuple[str, str]] = field(default_factory=set)
+
+
+def state_of(core: BrokerWorkerCore) -> WorkerState:
+    """The state of `core`, which may have been built before activation."""
+    state: WorkerState = vars(core).get("_ak_sandbox") or vars(core).setdefault("_ak_sandbox", WorkerState())
+    return state
+
+
+async def _run(self: WorkerCore, request: ExecutionRequest) -> tuple[SandboxResult, SandboxSession]:
+    """Check one request and execute it. Return the result and the updated sandbox session."""
+    provider = SandboxProviderFactory.get(request.profile)
+    if provider is None:
+        raise SandboxConfigError("sandbox capability is disabled")
+    call = _Call(self, provider, request)
+    try:
+        result = await (call.destroy() if request.operation == "destroy" else call.execute())
+    except SandboxCapabilityError as error:
+        error_args.set([name for name in (error.subject, error.capability) if name])
+        raise
+    result.sandbox_session_id = request.sandbox_session.sandbox_session_id
+    return result, request.sandbox_session
+
+
+class _Call:
+    def __init__(self, core: WorkerCore, provider: SandboxProvider, request: ExecutionRequest) -> None:
+        self._core, self._provider, self._request = core, provider, request
+        self._state = state_of(core)
+        self._session = request.sandbox_session
+        self._key = session_key(self._session, request.ak_session_id)
+        self._is_attached = core._environment_mode(request.profile) == "attached"
+
+    async def execute(self) -> SandboxResult:
+        core, request, session = self._core, self._request, self._session
+        checked, timeout = await self._check()
+        backstop = max(timeout, 0) + core.BACKSTOP_GRACE_SECONDS
+        async with self._state.locks.hold(self._key):
+            previous = await self._find()
+            sandbox, recreated = await core._acquire(self._provider, request, self._is_attached)
+            session.status, session.sandbox_id, session.last_used_at = "active", sandbox.id, time.time()
+            try:
+                await self._state.bindings.record(
+                    self._key, session, previous if recreated else None, backstop
+                )
+                result = await self._run(sandbox, checked, timeout)
+            finally:
+                await self._release()
+        if recreated:
+            add_notice(
+                result,
+                f"the sandbox behind session '{session.sandbox_session_id}' no longer existed, "
+                "so it was recreated empty; its files and packages are gone",
+            )
+        return result
+
+    async def _check(self) -> tuple[WorkerCall, float]:
+        """Raise unless the request may run. Return what the handle is told, and the seconds that are left."""
+        request, provider, name = self._request, self._provider, type(self._provider).__name__
+        self._core._check_principal(provider, request)
+        self._core._enforce_policy(provider, request)
+        profile = profiles.native(profiles.named(profiles.sandbox_config(), request.profile), provider)
+        enforcement = profile.enforcement(provider.capabilities, request.policy)
+        decision = _native.authorize(
+            request.operation, request.payload, request.policy, profile, (name, provider.capabilities)
+        )
+        requester = PermissionAuditContext.of(request)
+        # A denial writes one record and no other.
+        missing = None if decision.is_denial else enforcement.undeclared
+        if missing and (name, request.profile) not in self._state.warned:
+            self._state.warned.add((name, request.profile))
+            _log.warning("Sandbox provider %s (profile %s) %s", name, request.profile, missing)
+        decision.enforce(requester)
+        enforcement.require()
+        asked = RuleInput.of(decision, request.payload)
+        return WorkerCall(requester, asked), await run_rule(asked, decision.timeout)
+
+    async def _run(self, sandbox: Sandbox, checked: WorkerCall, timeout: float) -> SandboxResult:
+        operation = self._request.operation
+        grace = self._core.BACKSTOP_GRACE_SECONDS if _knows_its_limit(sandbox, operation) else 0
+        token = worker_call.set(checked)
+        try:
+            async with asyncio.timeout(max(timeout, 0) + grace):
+                return await _dispatch(sandbox, self._request, timeout)
+        except TimeoutError as error:
+            raise SandboxTimeoutError(
+                f"sandbox operation '{operation}' exceeded timeout {timeout}s, and the provider "
+                "did not stop it; it may still be running"
+            ) from error
+        finally:
+            worker_call.reset(token)
+
+    async def destroy(self) -> SandboxResult:
+        if await self._find() is None:
+            # A call in flight may be about to make one.
+            async with self._state.locks.hold(self._key):
+                await self._find()
+        await self._dispose()
+        return SandboxResult()
+
+    async def _find(self) -> str | None:
+        self._session.sandbox_id = await self._state.bindings.find(self._key, self._session.sandbox_id)
+        return self._session.sandbox_id
+
+    async def _dispose(self) -> None:
+        session = self._session
+        if session.sandbox_id and not self._is_attached:
+            await self._provider.destroy(session.sandbox_id)
+        session.status, session.sandbox_id, session.last_used_at = "closed", None, time.time()
+        await self._state.bindings.record(self._key, session, None, 0)
+
+    async def _release(self) -> None:
+        """Start the idle clock. A `per_call` sandbox goes here, since its caller may have left."""
+        self._session.last_used_at = time.time()
+        try:
+            if profiles.named(profiles.sandbox_config(), self._request.profile).scope == "per_call":
+                await self._dispose()
+            elif await self._state.bindings.find(self._key, None) is not None:  # Else destroyed meanwhile.
+                await self._state.bindings.record(self._key, self._session, None, 0)
+        except Exception as error:
+            _log.warning("Could not release sandbox %s: %s", self._session.sandbox_id, error)
+
+
+def _knows_its_limit(sandbox: Sandbox, operation: str) -> bool:
+    """Only a handle that was told the limit can stop its own work, so only that is given time to."""
+    if operation == "install_packages":
+        return legacy.takes_timeout(sandbox)
+    if operation in ("upload_file", "download_file"):
+        return getattr(type(sandbox), operation, None) is getattr(NativeSandbox, operation)
+    return True
+
+
+async def _dispatch(sandbox: Sandbox, request: ExecutionRequest, timeout: float) -> SandboxResult:
+    payload = request.payload
+    match request.operation:
+        case "execute_code":
+            return await sandbox.execute_code(payload["code"], kind_of(payload, "language"), timeout=timeout)
+        case "execute_command":
+            return await sandbox.execute_command(payload["command"], timeout=timeout)
+        case "install_packages":
+            return await legacy.install(sandbox, payload["packages"], kind_of(payload, "ecosystem"), timeout)
+        case "upload_file":
+            await sandbox.upload_file(payload["path"], payload["content"])
+            return SandboxResult()
+        case "download_file":
+            content = await sandbox.download_file(payload["path"])
+            return SandboxResult(output_files=[SandboxFile(path=payload["path"], content=content)])
+    raise SandboxConfigError(f"unknown sandbox operation: {request.operation}")
+
+
+def hook() -> None:
+    """Replace the core's `run`."""
+    assign(BrokerWorkerCore, BACKSTOP_GRACE_SECONDS=BACKSTOP_GRACE_SECONDS, run=_run)

@@ -1,0 +1,41 @@
+"""Makes the built-in provider types ours."""
+
+from collections.abc import Callable
+
+from agentkernel.sandbox import SandboxProvider
+from agentkernel.sandbox.factory import SandboxProviderFactory
+
+from ak_sandbox.errors import SandboxConfigError
+from ak_sandbox.host.config import checks, profiles
+from ak_sandbox.host.patching import wrap
+from ak_sandbox.host.types import ProfileConfig
+from ak_sandbox.providers.base import DEPLOYMENT_LABEL, PROFILE_LABEL
+
+
+def _build(
+    original: Callable[..., SandboxProvider],
+    cls: type[SandboxProviderFactory],
+    profile_name: str,
+    profile: ProfileConfig,
+) -> SandboxProvider:
+    profiles.retry_imports()
+    provider = profiles.provider_class(profile)
+    if provider is not None and profile.type == provider.type_name:
+        cls._require_block(profile_name, profile, profile.type)
+    labels = {PROFILE_LABEL: profile_name, DEPLOYMENT_LABEL: profiles.deployment(profiles.sandbox_config())}
+    try:
+        checks.require_known_type(profile)
+        if provider is not None:
+            checks.check(profile)
+            return provider.for_profile(profiles.block(profile, provider), labels, profile.idle_timeout)
+    except SandboxConfigError as error:
+        raise SandboxConfigError(f"sandbox profile '{profile_name}': {error}") from error
+    # First, so that the host says why a class cannot be imported.
+    built = original(cls, profile_name, profile)
+    checks.check(profile)
+    return built
+
+
+def hook() -> None:
+    """Wrap the provider factory."""
+    wrap(SandboxProviderFactory, "_build", _build)

@@ -1,0 +1,68 @@
+"""Adds our keys to the host's config models."""
+
+from typing import Self, cast
+
+from agentkernel.core import config as host
+from pydantic import BaseModel, Field, model_validator
+
+from _ak_sandbox_autoload import ENABLED_WITH_US
+from ak_sandbox._calls import as_value_error
+from ak_sandbox.config import PackageInstallConfig, PolicyKeys, ProviderPackageConfig
+from ak_sandbox.host.config import checks, typos
+from ak_sandbox.host.patching import add_fields, assign, rebuild
+from ak_sandbox.host.types import ProfileConfig, Typo
+from ak_sandbox.model import Name
+from ak_sandbox.providers import BY_TYPE
+
+
+class _ProfileChecks(BaseModel):
+    @model_validator(mode="after")
+    def _check_profile(self) -> Self:
+        with as_value_error():
+            checks.at_load(cast(ProfileConfig, self))
+        return self
+
+
+class _SandboxKeys(BaseModel):
+    deployment: Name | None = None
+    typos: tuple[Typo, ...] = Field(default=(), exclude=True, repr=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_as_written(cls, sandbox: object) -> object:
+        if not isinstance(sandbox, dict):
+            return sandbox
+        enabled = {"enabled": True} if sandbox.get("enabled") == ENABLED_WITH_US else {}
+        return sandbox | enabled | {"typos": tuple(typos.as_written(sandbox))}
+
+
+# Each provider's block has two bases: our keys, and the host's model.
+_BLOCKS = {
+    provider.config_model.__bases__[1]: provider.config_model.__bases__[0] for provider in BY_TYPE.values()
+}
+
+# From leaf to root.
+EXTENSIONS: dict[type[BaseModel], type[BaseModel]] = {
+    host._SandboxPolicyConfig: PolicyKeys,
+    **_BLOCKS,
+    host._SandboxProfileConfig: _ProfileChecks,
+    host._SandboxConfig: _SandboxKeys,
+}
+
+
+def hook() -> None:
+    """Extend the config models."""
+    for model, extension in EXTENSIONS.items():
+        add_fields(model, extension)
+        if issubclass(extension, ProviderPackageConfig):
+            model.__bases__ = (ProviderPackageConfig,)
+    # The outermost model decides whether an error quotes its input, which may hold a registry's password.
+    changed: list[type[BaseModel]] = [*EXTENSIONS, host.AKConfig]
+    for model in changed:
+        model.model_config["hide_input_in_errors"] = True
+    rebuild(*changed)
+    assign(
+        host,
+        _SandboxPackageInstallConfig=PackageInstallConfig,
+        _SandboxProviderPackageConfig=ProviderPackageConfig,
+    )

@@ -1,0 +1,115 @@
+"""Reads the host's profile models."""
+
+import hashlib
+import os
+import pkgutil
+import socket
+import sys
+from pathlib import Path
+from typing import cast
+
+from agentkernel.core.config import AKConfig
+from agentkernel.sandbox import SandboxCapabilities, SandboxProvider
+from pydantic import BaseModel
+
+from ak_sandbox import _native
+from ak_sandbox.errors import SandboxConfigError
+from ak_sandbox.host.types import ProfileConfig, SandboxConfig
+from ak_sandbox.providers import BY_TYPE
+from ak_sandbox.providers.base import NativeProvider
+
+# An agent that only queues requests may lack a provider's module, and must not look for it on each.
+_not_importable: set[str] = set()
+
+
+class _ForeignSettings(BaseModel):
+    """The one key that the worker honours for another party's provider."""
+
+    package_rules: dict[str, str]
+
+
+def sandbox_config() -> SandboxConfig:
+    """The loaded `sandbox` block."""
+    return cast(SandboxConfig, AKConfig.get().sandbox)
+
+
+def config_path() -> Path:
+    """The file that the host reads its config from."""
+    return Path(os.environ.get(AKConfig.yaml_file_env_var, AKConfig.yaml_file_default))
+
+
+def deployment(config: SandboxConfig) -> str:
+    """What sandboxes are labelled with. Unless it is set, no other machine or config file shares it."""
+    origin = repr((socket.gethostname(), str(config_path().resolve())))
+    return config.deployment or f"auto-{hashlib.sha256(origin.encode()).hexdigest()[:12]}"
+
+
+def named(config: SandboxConfig, name: str) -> ProfileConfig:
+    """The profile called `name`."""
+    if name not in config.profiles:
+        raise SandboxConfigError(
+            f"unknown sandbox profile {name!r}; configured profiles: {sorted(config.profiles)}"
+        )
+    return config.profiles[name]
+
+
+def permits_installs(config: SandboxConfig) -> bool:
+    """Whether any profile does."""
+    return any(profile.policy.package_install is not None for profile in config.profiles.values())
+
+
+def import_class(path: str) -> type | None:
+    """The class at a dotted path, if it can be imported. Building its provider says why not."""
+    module, _, name = path.rpartition(".")
+    if module and module not in sys.modules and path not in _not_importable:
+        try:
+            pkgutil.resolve_name(module)
+        except Exception:
+            _not_importable.add(path)
+    found = getattr(sys.modules.get(module), name, None)
+    return found if isinstance(found, type) else None
+
+
+def retry_imports() -> None:
+    """Forget which classes could not be imported, since the application may have changed its path."""
+    _not_importable.clear()
+
+
+def provider_class(profile: ProfileConfig) -> type[NativeProvider] | None:
+    """The profile's provider, if it is one of ours or a subclass of one."""
+    found = import_class(profile.type) if "." in profile.type else BY_TYPE.get(profile.type)
+    return found if found is not None and issubclass(found, NativeProvider) else None
+
+
+def block(profile: ProfileConfig, provider: type[NativeProvider]) -> BaseModel:
+    """The config block of a profile that `provider` serves."""
+    if profile.type in BY_TYPE:
+        return cast(BaseModel | None, getattr(profile, profile.type)) or provider.config_model()
+    return provider.config_model.model_validate(profile.params)
+
+
+def capabilities(profile: ProfileConfig) -> SandboxCapabilities | None:
+    """What the profile's provider will declare, if that is known without building it."""
+    provider = provider_class(profile)
+    return provider.capabilities_for(block(profile, provider)) if provider else None
+
+
+def native(profile: ProfileConfig, built: SandboxProvider | None = None) -> _native.Profile:
+    """The profile as the core reads it. If its provider is `built`, that has the last word on its block."""
+    if isinstance(built, NativeProvider):
+        return for_core(profile, built.type_name, built._block)
+    provider = provider_class(profile)
+    if provider is None:
+        return for_core(profile, None, None)
+    return for_core(profile, provider.type_name, block(profile, provider))
+
+
+def for_core(profile: ProfileConfig, type_name: str | None, settings: BaseModel | None) -> _native.Profile:
+    """`native`, given the type and the block of our provider, or neither for another party's."""
+    settings = settings or _ForeignSettings(package_rules=profile.params.get("package_rules") or {})
+    return _native.Profile(type_name, profile.scope, profile.environment, profile.policy, settings)
+
+
+def enforcement(profile: ProfileConfig) -> _native.Enforcement:
+    """What the profile's provider holds of its policy, as far as is known without building it."""
+    return native(profile).enforcement(capabilities(profile))

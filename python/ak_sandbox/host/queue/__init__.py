@@ -1,0 +1,1 @@
+"""What differs on the `queue` flavor, where agents and workers are separate processes."""

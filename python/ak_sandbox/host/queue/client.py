@@ -1,0 +1,97 @@
+"""The `queue` flavor on the agent's side."""
+
+import time
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from typing import cast
+
+from agentkernel.core.config import _ExecutionBrokerConfig
+from agentkernel.sandbox import ExecutionManager, SandboxResult, SandboxSession, SandboxTask
+from agentkernel.sandbox.broker.base import ExecutionRequest
+from agentkernel.sandbox.broker.queue import QueueExecutionBroker
+from agentkernel.sandbox.errors import ExecutionBrokerError
+
+from ak_sandbox.errors import SandboxCapabilityError
+from ak_sandbox.host.patching import wrap
+from ak_sandbox.host.queue import queue_compat
+from ak_sandbox.host.types import Completion, ProfileConfig
+
+# The host brings back only its own exception classes.
+_BUILT_IN_ERRORS = {error.__name__: error for error in (ValueError, FileNotFoundError, IsADirectoryError)}
+
+_submitted: ContextVar[SandboxSession] = ContextVar("submitted")
+
+
+async def _submit(
+    original: Callable[..., Awaitable[SandboxResult | SandboxTask]],
+    self: QueueExecutionBroker,
+    request: ExecutionRequest,
+    wait: float | None = None,
+) -> SandboxResult | SandboxTask:
+    token = _submitted.set(request.sandbox_session)
+    try:
+        outcome = await original(
+            self,
+            queue_compat.outgoing(request, cast(_ExecutionBrokerConfig, self._config).worker_timeout_ceiling),
+            wait,
+        )
+    finally:
+        _submitted.reset(token)
+    if isinstance(outcome, SandboxTask):
+        if request.operation == "download_file":
+            # The manager would return an empty file.
+            raise ExecutionBrokerError(
+                "no worker read the file within sandbox.broker.wait_timeout; try again"
+            )
+        outcome.profile = request.profile
+    outcome.sandbox_session_id = request.sandbox_session.sandbox_session_id
+    return outcome
+
+
+def _unwrap(
+    original: Callable[..., SandboxResult], self: QueueExecutionBroker, completion: Completion
+) -> SandboxResult:
+    """Note which sandbox the worker used, however the call ended, and raise its error typed."""
+    used, session = queue_compat.restore(completion).sandbox_session, _submitted.get(None)
+    if session is not None:
+        session.sandbox_id, session.last_used_at = used.sandbox_id, time.time()
+    if completion.error_type == SandboxCapabilityError.__name__:
+        raise queue_compat.capability_error(completion)
+    if completion.error_type in _BUILT_IN_ERRORS:
+        raise _BUILT_IN_ERRORS[completion.error_type](completion.error or "")
+    return original(self, completion)
+
+
+async def _result(
+    original: Callable[..., Awaitable[Completion | None]], self: QueueExecutionBroker, task_id: str
+) -> Completion | None:
+    completion = await original(self, task_id)
+    return queue_compat.restore(completion) if completion is not None else None
+
+
+async def _resolve_session(
+    original: Callable[..., Awaitable[object]],
+    self: ExecutionManager,
+    name: str,
+    sandbox_session_id: str | None,
+    profile: ProfileConfig,
+) -> object:
+    """The whole fleet shares a `per_runtime` sandbox, so only the sweep can know that it is idle."""
+    if profile.scope == "per_runtime" and isinstance(self._broker, QueueExecutionBroker):
+        shared = self._find_session(sandbox_session_id or f"default:{name}")
+        if shared is not None:
+            shared.last_used_at = time.time()
+    return await original(self, name, sandbox_session_id, profile)
+
+
+def hook() -> None:
+    """Wrap the client."""
+    wrap(QueueExecutionBroker, "submit", _submit)
+    wrap(QueueExecutionBroker, "_unwrap", _unwrap)
+    wrap(QueueExecutionBroker, "result", _result)
+    wrap(ExecutionManager, "_resolve_session", _resolve_session)
+    wrap(
+        ExecutionManager,
+        "ingest_completion",
+        lambda original, self, completion: original(self, queue_compat.restore(completion)),
+    )

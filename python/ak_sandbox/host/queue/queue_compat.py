@@ -1,0 +1,97 @@
+"""What differs on the queue from what agents see, so that stock and new processes can be mixed.
+
+A session's key and the mark of a request that needs our worker are suffixes of the host's own fields.
+A stock worker takes a marked profile for an unknown one, and so fails at once, with the mark as its
+message and with no sandbox made.
+"""
+
+import re
+from typing import Any
+
+from agentkernel.sandbox import SandboxPolicy, SandboxSession
+from agentkernel.sandbox.broker.base import ExecutionRequest
+
+from ak_sandbox import _native
+from ak_sandbox.errors import SandboxCapabilityError, SandboxPolicyError
+from ak_sandbox.host.broker.bindings import session_key, session_name
+from ak_sandbox.host.config import profiles
+from ak_sandbox.host.types import Completion
+from ak_sandbox.model import PackageInstallPolicy
+
+_REFUSAL = re.compile(r" \[ak-sandbox: [^\]]*\]$")
+
+
+def outgoing(request: ExecutionRequest, ceiling: float | None) -> ExecutionRequest:
+    """The copy of `request` that is sent."""
+    session = request.sandbox_session
+    # A stock worker knows only `timeout`.
+    timeout, key = _native.time_limit(request.operation, request.policy)
+    if ceiling is not None and timeout > ceiling:
+        if request.operation != "destroy":
+            raise SandboxPolicyError(
+                f"{key} of {timeout}s exceeds the provisioned worker's timeout ceiling "
+                f"(sandbox.broker.worker_timeout_ceiling={ceiling}s); lower the one or raise the other"
+            )
+        timeout = ceiling
+    profile = request.profile + _refusal(request)
+    # The id is also the queue's group and the sweep's record, so it must be this user's alone.
+    # The profile's suffix keeps a stock worker from taking a refusal for the sandbox's end.
+    sent = {"sandbox_session_id": session_key(session, request.ak_session_id), "profile": profile}
+    return request.model_copy(
+        update={
+            "profile": profile,
+            "policy": request.policy.model_copy(update={"timeout": timeout}),
+            "sandbox_session": session.model_copy(update=sent),
+        }
+    )
+
+
+def _refusal(request: ExecutionRequest) -> str:
+    profile = profiles.sandbox_config().profiles.get(request.profile)
+    need = profile and profiles.native(profile).needs_our_worker(request.operation, request.payload)
+    if request.operation == "destroy" and not request.sandbox_session.sandbox_id:
+        need = "destroying a sandbox whose id is not known yet"
+    return f" [ak-sandbox: {need} needs a worker that has ak-sandbox; upgrade this worker]" if need else ""
+
+
+def arrive(request: ExecutionRequest) -> None:
+    """Take off what was meant for a stock worker."""
+    request.profile = _REFUSAL.sub("", request.profile)
+    request.sandbox_session.profile = _REFUSAL.sub("", request.sandbox_session.profile)
+
+
+def restore(completion: Completion) -> Completion:
+    """Give `completion` the names that the agent knows."""
+    session: SandboxSession = completion.sandbox_session
+    key, session.profile = session.sandbox_session_id, _REFUSAL.sub("", session.profile)
+    name = session.sandbox_session_id = session_name(key)
+    if result := completion.result:
+        result.sandbox_session_id = name
+        result.notice = result.notice and result.notice.replace(key, name)
+    return completion
+
+
+def capability_error(completion: Completion) -> SandboxCapabilityError:
+    """The error of a completion whose `error_type` is this class."""
+    if completion.error_args:
+        return SandboxCapabilityError(*completion.error_args)
+    # Stock workers, and those of release 0.1.0, send the error's two arguments in no other form.
+    message = completion.error or ""
+    subject, separator, capability = message.partition(" does not support capability: ")
+    if separator:
+        return SandboxCapabilityError(subject, capability)
+    return SandboxCapabilityError(message.removeprefix("unsupported capability: "))
+
+
+def take_unknown_permissions(message: dict[str, Any]) -> list[str]:
+    """Remove the policy fields of a later release from a request's JSON, and name those that are set."""
+    policy, unknown = message["policy"], []
+    parts = [
+        ("policy", policy, SandboxPolicy.model_fields),
+        ("policy.package_install", policy.get("package_install") or {}, PackageInstallPolicy.model_fields),
+    ]
+    for path, given, known in parts:
+        for name in given.keys() - known.keys():
+            if given.pop(name) is not None:
+                unknown.append(f"{path}.{_native.printable(name)}")
+    return sorted(unknown)

@@ -1,0 +1,80 @@
+"""The host's types as they are after activation.
+
+At run time each name is the host's own class. A type checker also sees what activation adds to it.
+"""
+
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+from agentkernel import sandbox
+from agentkernel.core import config
+from agentkernel.sandbox.broker import base, worker
+
+from ak_sandbox.config import PolicyKeys
+from ak_sandbox.model import CompletionFields, PolicyFields, ResultFields
+
+
+class Typo(NamedTuple):
+    """Something in the config that has no effect."""
+
+    message: str
+    is_unknown_key: bool
+
+
+if TYPE_CHECKING:
+
+    class PolicyConfig(PolicyKeys, config._SandboxPolicyConfig):
+        """A profile's `policy` block."""
+
+    class ProfileConfig(config._SandboxProfileConfig):
+        """One entry of `sandbox.profiles`."""
+
+        policy: PolicyConfig
+
+    class SandboxConfig(config._SandboxConfig):
+        """The `sandbox` block."""
+
+        deployment: str | None = None
+        typos: tuple[Typo, ...] = ()
+        profiles: dict[str, ProfileConfig]  # type: ignore[assignment]
+
+    class Policy(PolicyFields, sandbox.SandboxPolicy):
+        """The policy that a request carries."""
+
+    class Result(ResultFields, sandbox.SandboxResult):
+        """What a call returns."""
+
+    class Completion(CompletionFields, base.ExecutionCompletion):
+        """What a worker sends back."""
+
+        result: Result | None = None
+
+    class Manager(sandbox.ExecutionManager):
+        """The agent's side of every call."""
+
+        _config: SandboxConfig
+
+        async def install_packages(
+            self,
+            packages: list[str],
+            *,
+            ecosystem: str = "python",
+            profile: str | None = None,
+            sandbox_session_id: str | None = None,
+            wait: float | None = None,
+        ) -> Result | sandbox.SandboxTask:
+            """Install packages into a sandbox session."""
+
+    class WorkerCore(worker.BrokerWorkerCore):
+        """The worker's side of every call."""
+
+        BACKSTOP_GRACE_SECONDS: ClassVar[float]
+
+else:
+    PolicyConfig = config._SandboxPolicyConfig
+    ProfileConfig = config._SandboxProfileConfig
+    SandboxConfig = config._SandboxConfig
+    Policy = sandbox.SandboxPolicy
+    Result = sandbox.SandboxResult
+    Completion = base.ExecutionCompletion
+    Manager = sandbox.ExecutionManager
+    WorkerCore = worker.BrokerWorkerCore

@@ -1,0 +1,123 @@
+//! `allow` and `deny`: which packages, and which versions of them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use wildmatch::WildMatch;
+
+use crate::ecosystems::{self, Ecosystem, Pattern, VersionRange};
+use crate::error::{Error, Result};
+use crate::text;
+
+/// An `allow` or a `deny` block: entries for each ecosystem.
+#[derive(Debug, Clone, Default, serde::Deserialize, serde::Serialize)]
+#[serde(try_from = "BTreeMap<String, Vec<String>>")]
+pub struct PackageList(BTreeMap<&'static str, Vec<Entry>>);
+
+/// A name or a glob, with the versions that it is limited to.
+#[derive(Debug, Clone)]
+pub struct Entry {
+    /// As the operator wrote it.
+    pub written: String,
+    name: WildMatch,
+    folded_name: WildMatch,
+    versions: Option<Arc<dyn VersionRange>>,
+}
+
+impl serde::Serialize for Entry {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.written)
+    }
+}
+
+impl TryFrom<BTreeMap<String, Vec<String>>> for PackageList {
+    type Error = Error;
+
+    fn try_from(block: BTreeMap<String, Vec<String>>) -> Result<Self> {
+        let mut lists = BTreeMap::new();
+        for (name, entries) in block {
+            let ecosystem = ecosystems::named(&name).ok_or_else(|| {
+                Error::Config(format!(
+                    "allow and deny take {}, not '{}'; for another ecosystem, write a package rule",
+                    ecosystems::names(),
+                    text::name(&name)
+                ))
+            })?;
+            let parse = |written: &String| {
+                ecosystem.parse_pattern(written).map(|pattern| Entry::new(written, pattern)).ok_or_else(|| {
+                    Error::Config(format!(
+                        "'{}' is not a {name} package; write a name, which may have * and ?, as in name, \
+                         name==1.2.3 (python) or name@<2 (node)",
+                        text::name(written)
+                    ))
+                })
+            };
+            lists.insert(ecosystem.name(), entries.iter().map(parse).collect::<Result<_>>()?);
+        }
+        Ok(Self(lists))
+    }
+}
+
+impl PackageList {
+    /// The entries for `ecosystem`, or `None` if the block does not name it.
+    pub fn entries(&self, ecosystem: &str) -> Option<&[Entry]> {
+        self.0.get(ecosystem).map(Vec::as_slice)
+    }
+
+    /// Every entry, of any ecosystem.
+    pub fn all(&self) -> impl Iterator<Item = &Entry> {
+        self.0.values().flatten()
+    }
+
+    /// As an allowlist: whether `name` may be asked for.
+    pub fn allows(&self, ecosystem: &dyn Ecosystem, name: &str) -> bool {
+        let name = ecosystem.normalise(name);
+        self.entries(ecosystem.name())
+            .is_none_or(|entries| entries.iter().any(|entry| entry.name.matches(&name)))
+    }
+
+    /// As a denylist: the entries about `name`. Case is ignored, even where names differ by it.
+    pub fn about(
+        &self,
+        ecosystem: &dyn Ecosystem,
+        name: &str,
+    ) -> impl Iterator<Item = &Entry> + use<'_> {
+        let name = ecosystem.normalise(name).to_lowercase();
+        self.entries(ecosystem.name())
+            .into_iter()
+            .flatten()
+            .filter(move |entry| entry.folded_name.matches(&name))
+    }
+
+    /// As a denylist: the entry that denies `version` of `name`, or with none, all its versions.
+    pub fn denies(
+        &self,
+        ecosystem: &dyn Ecosystem,
+        name: &str,
+        version: Option<&str>,
+    ) -> Option<&Entry> {
+        self.about(ecosystem, name).find(|entry| entry.covers(version))
+    }
+}
+
+impl Entry {
+    fn new(written: &str, Pattern { name, versions }: Pattern) -> Self {
+        Self {
+            written: written.to_owned(),
+            name: WildMatch::new(&name),
+            folded_name: WildMatch::new(&name.to_lowercase()),
+            versions,
+        }
+    }
+
+    /// Whether the entry is about only some versions.
+    pub fn has_versions(&self) -> bool {
+        self.versions.is_some()
+    }
+
+    fn covers(&self, version: Option<&str>) -> bool {
+        self.versions
+            .as_ref()
+            .is_none_or(|range| version.is_some_and(|version| range.covers(version)))
+    }
+}

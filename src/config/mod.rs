@@ -1,0 +1,75 @@
+//! The operator's config: every key's type, default and check. No I/O.
+//!
+//! The pydantic models are only the host's face of these structs, and take their defaults from here.
+
+mod age;
+mod lists;
+mod policy;
+mod range;
+mod registries;
+mod settings;
+
+pub use age::Age;
+pub use lists::{Entry, PackageList};
+pub use policy::{Egress, InstallPolicy, Policy, TimeLimit};
+pub use registries::Registry;
+pub use settings::Settings;
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::{Error, Result};
+
+/// Reads a config struct from a model's JSON. An error names the key.
+pub fn from_json<T: DeserializeOwned>(json: &str) -> Result<T> {
+    // Only a failure pays for tracking the path. A value has no line numbers to confuse the operator.
+    serde_json::from_str(json).or_else(|error| {
+        let value: serde_json::Value =
+            serde_json::from_str(json).map_err(|_| Error::Config(error.to_string()))?;
+        serde_path_to_error::deserialize(value).map_err(|error| Error::Config(error.to_string()))
+    })
+}
+
+/// How long a profile's sandboxes live, and who shares them.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Scope {
+    /// One for each call.
+    PerCall,
+    /// One for each conversation.
+    #[default]
+    PerSession,
+    /// One for everybody.
+    PerRuntime,
+}
+
+/// One entry of `sandbox.profiles`.
+#[derive(Debug, Clone, Default)]
+pub struct Profile {
+    /// Who shares a sandbox.
+    pub scope: Scope,
+    /// Whether it uses an environment that exists apart from us.
+    pub is_attached: bool,
+    /// What it permits.
+    pub policy: Policy,
+    /// Its provider's block.
+    pub settings: Arc<Settings>,
+}
+
+impl Profile {
+    /// Refuses combinations that cannot be honoured.
+    pub fn check(&self) -> Result<()> {
+        let Some(install) = &self.policy.package_install else { return Ok(()) };
+        if self.is_attached {
+            return Err(Error::Config(
+                "policy.package_install cannot be set with environment: attached, because an \
+                 install would change a system that the sandbox does not own; remove one of them"
+                    .into(),
+            ));
+        }
+        install.check()?;
+        self.settings.check_gateway_keys(install)
+    }
+}

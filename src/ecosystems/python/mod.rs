@@ -1,0 +1,79 @@
+//! Python packages, for pip and uv.
+
+mod index;
+mod listing;
+mod metadata;
+pub mod spec;
+
+use std::str::FromStr;
+use std::sync::Arc;
+
+use pep440_rs::{Operator, Version, VersionSpecifier};
+
+pub use self::listing::{Link, parse_html, parse_json};
+pub use self::metadata::requirement;
+use super::registry::Protocol;
+use super::{Ecosystem, Pattern, Rejection, Spec, VersionRange};
+use crate::text::pattern;
+
+pub(super) const NAME: &str = "python";
+
+/// The `python` ecosystem.
+pub struct Python;
+
+impl Ecosystem for Python {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn aliases(&self) -> &'static [&'static str] {
+        &["pip", "pypi"]
+    }
+
+    fn language_aliases(&self) -> &'static [&'static str] {
+        &["py", "python3"]
+    }
+
+    fn parse_spec<'a>(&self, spec: &'a str) -> Result<Spec<'a>, Rejection> {
+        spec::parse(spec).map(|request| Spec { name: request.name, pin: request.pin() })
+    }
+
+    fn normalise(&self, name: &str) -> String {
+        normalise(name)
+    }
+
+    fn parse_pattern(&self, entry: &str) -> Option<Pattern> {
+        let (name, versions) =
+            entry.split_at(entry.find(['=', '<', '>', '!', '~']).unwrap_or(entry.len()));
+        let specifiers = spec::parse_specifiers(&versions.replace(' ', "")).ok()?;
+        let name = normalise(name.trim());
+        pattern!(r"^[a-z0-9*?-]+$").is_match(&name).then(|| Pattern {
+            name,
+            versions: (!specifiers.is_empty()).then(|| Arc::new(Specifiers(specifiers)) as _),
+        })
+    }
+
+    fn protocol(&self) -> &'static dyn Protocol {
+        &index::SimpleIndex
+    }
+}
+
+/// `name` as PEP 503 compares it: in lower case, with a dash for each run of punctuation.
+fn normalise(name: &str) -> String {
+    let words = name.split(['-', '_', '.']).filter(|word| !word.is_empty());
+    words.collect::<Vec<_>>().join("-").to_ascii_lowercase()
+}
+
+#[derive(Debug)]
+struct Specifiers(Vec<VersionSpecifier>);
+
+impl VersionRange for Specifiers {
+    fn covers(&self, version: &str) -> bool {
+        let Ok(version) = Version::from_str(version) else { return true };
+        // PEP 440 leaves 2.0rc1 out of <2.0, which would let it past a denial of what is older.
+        self.0.iter().all(|specifier| {
+            specifier.contains(&version)
+                || (*specifier.operator() == Operator::LessThan && version < *specifier.version())
+        })
+    }
+}

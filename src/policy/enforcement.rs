@@ -1,0 +1,219 @@
+//! What a provider really holds of a policy. Start-up, `check` and the worker all read this report.
+
+use serde::Serialize;
+
+use super::{Capabilities, Capability, Redelivery, warnings};
+use crate::config::{Egress, InstallPolicy, Policy, Profile};
+use crate::error::{Error, Result};
+use crate::text;
+
+/// A part of an egress policy that a backend cannot hold, though it declares `policy_network`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Gap {
+    /// What it cannot do.
+    pub problem: String,
+    /// What the operator can change.
+    pub remedy: &'static str,
+}
+
+impl Gap {
+    /// The error under `strict`.
+    pub fn error(&self) -> Error {
+        Error::Policy(format!("{}; {}, or set strict=false", self.problem, self.remedy))
+    }
+
+    /// Fails under `strict`, and otherwise warns.
+    pub fn accept(&self, policy: &Policy) -> Result<()> {
+        if policy.strict {
+            return Err(self.error());
+        }
+        tracing::warn!(target: "ak.sandbox.provider", "{}; going on because strict=false", self.problem);
+        Ok(())
+    }
+}
+
+/// One setting, in words.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Claim {
+    /// Whether an agent cannot get round it.
+    pub is_enforced: bool,
+    /// The setting, and the way round it if there is one.
+    pub text: String,
+}
+
+/// A profile, and what is known of its provider.
+#[derive(Debug, Clone)]
+pub struct Enforcement {
+    /// The profile, with the policy that is asked about.
+    pub profile: Profile,
+    /// What the provider declares. Another party's declares nothing until it is built.
+    pub capabilities: Option<Capabilities>,
+    /// What the backend cannot hold of the policy, or `None` if the provider is not ours.
+    pub gaps: Option<Vec<Gap>>,
+}
+
+impl Enforcement {
+    /// Fails if no call may run, because the policy is strict and the backend cannot hold it.
+    pub fn require(&self) -> Result<()> {
+        let gap = self.gaps.iter().flatten().next().filter(|_| self.profile.policy.strict);
+        gap.map_or(Ok(()), |gap| Err(gap.error()))
+    }
+
+    /// The languages that are both permitted and declared, or `None` if nothing limits them.
+    pub fn languages(&self) -> Option<Vec<&String>> {
+        let permitted = self.profile.policy.languages.as_ref();
+        match &self.capabilities {
+            Some(declared) => Some(
+                (declared.languages.iter())
+                    .filter(|language| {
+                        permitted.is_none_or(|permitted| permitted.contains(language))
+                    })
+                    .collect(),
+            ),
+            None => permitted.map(|permitted| permitted.iter().collect()),
+        }
+    }
+
+    /// The ecosystems that are both permitted and declared.
+    pub fn ecosystems(&self) -> Vec<&String> {
+        self.permitted_ecosystems()
+            .filter(|name| !self.lacks(&Capability::Ecosystem((*name).clone())))
+            .collect()
+    }
+
+    /// Says what the policy permits and the provider does not declare, if there is any.
+    pub fn undeclared(&self) -> Option<String> {
+        let languages = (self.profile.policy.languages.iter().flatten())
+            .filter(|name| self.lacks(&Capability::Language((*name).clone())))
+            .map(|name| format!("language '{}'", text::name(name)));
+        let ecosystems = (self.permitted_ecosystems())
+            .filter(|name| self.lacks(&Capability::Ecosystem((*name).clone())))
+            .map(|name| format!("ecosystem '{}'", text::name(name)));
+        let missing: Vec<_> = languages.chain(ecosystems).collect();
+        (!missing.is_empty()).then(|| {
+            format!(
+                "does not declare {}, which the policy permits; such requests fail until it is added to \
+                 the provider's language_runtimes or package_installers",
+                missing.join(", ")
+            )
+        })
+    }
+
+    /// Settings that load, but may not do what the operator expects. Each names its remedy.
+    pub fn warnings(&self, queue: Option<&Redelivery>) -> Vec<String> {
+        let mut found = warnings::about_installs(self);
+        found.extend(queue.and_then(|queue| queue.warning(&self.profile)));
+        found
+    }
+
+    /// Each setting, and whether it is enforced or only advice. Empty until capabilities are known.
+    pub fn claims(&self) -> Vec<Claim> {
+        let Some(declared) = &self.capabilities else { return Vec::new() };
+        let policy = &self.profile.policy;
+        let holds_egress = declared.policy_network
+            && match &self.gaps {
+                Some(gaps) => gaps.is_empty(),
+                // With strict off, a provider may widen an allowlist that it cannot enforce.
+                None => policy.strict || policy.network_egress == Egress::Deny,
+            };
+        let is_sealed = holds_egress && policy.network_egress == Egress::Deny;
+        let gap = self.gaps.iter().flatten().next().map(|gap| format!(", but {}", gap.problem));
+        let mut claims = vec![
+            claim(
+                declared.isolation != "none",
+                format!("isolation: {}", declared.isolation),
+                ", so code can reach all that its user can",
+            ),
+            claim(
+                self.gaps.is_some(),
+                format!("calls end after {} s", policy.call_limit().seconds),
+                ", if the provider stops them",
+            ),
+        ];
+        claims.extend(
+            [
+                (policy.network_egress != Egress::Allow).then(|| {
+                    let mode =
+                        if policy.network_egress == Egress::Deny { "deny" } else { "allowlist" };
+                    claim(holds_egress, format!("network_egress: {mode}"), &gap.unwrap_or_default())
+                }),
+                policy.restricts_filesystem().then(|| {
+                    claim(
+                        declared.policy_filesystem,
+                        "a read-only root; reads are not limited".into(),
+                        "",
+                    )
+                }),
+                policy
+                    .cpu
+                    .map(|cores| claim(declared.policy_resources, format!("cpu: {cores:?}"), "")),
+                policy
+                    .memory_mb
+                    .map(|size| claim(declared.policy_resources, format!("memory_mb: {size}"), "")),
+                policy.languages.as_ref().map(|_| {
+                    claim(
+                        false,
+                        "languages holds for run_code".into(),
+                        ", but a command can start any interpreter in the sandbox",
+                    )
+                }),
+            ]
+            .into_iter()
+            .flatten(),
+        );
+        match &policy.package_install {
+            Some(install) => claims.extend(
+                install
+                    .ecosystems
+                    .iter()
+                    .map(|ecosystem| self.install_claim(install, ecosystem, is_sealed)),
+            ),
+            None => claims.push(claim(is_sealed, "installs are denied".into(), INSTALL_BY_COMMAND)),
+        }
+        claims
+    }
+
+    fn install_claim(&self, install: &InstallPolicy, ecosystem: &str, is_sealed: bool) -> Claim {
+        let mut rules: Vec<_> = [("allow", &install.allow), ("deny", &install.deny)]
+            .into_iter()
+            .filter_map(|(key, list)| {
+                let entries =
+                    list.as_ref()?.entries(ecosystem)?.iter().map(|entry| entry.written.as_str());
+                Some(format!("{key}: [{}]", entries.collect::<Vec<_>>().join(", ")))
+            })
+            .collect();
+        if !self.profile.settings.has_gateway(ecosystem) {
+            let rules =
+                if rules.is_empty() { "by the spec rules".into() } else { rules.join("; ") };
+            return claim(
+                false,
+                format!("{ecosystem} specs are checked ({rules})"),
+                ", but not their dependencies",
+            );
+        }
+        rules.extend(
+            install.min_release_age.iter().map(|age| format!("min_release_age: {}", age.written)),
+        );
+        rules.push(format!("install_scripts: {}", install.install_scripts == Some(true)));
+        claim(
+            is_sealed,
+            format!("{ecosystem} installs go through the gateway ({})", rules.join("; ")),
+            INSTALL_BY_COMMAND,
+        )
+    }
+
+    pub(super) fn permitted_ecosystems(&self) -> impl Iterator<Item = &String> {
+        self.profile.policy.package_install.iter().flat_map(|install| &install.ecosystems)
+    }
+
+    fn lacks(&self, capability: &Capability) -> bool {
+        self.capabilities.as_ref().is_some_and(|declared| !declared.has(capability))
+    }
+}
+
+const INSTALL_BY_COMMAND: &str = ", but a command can run an installer over the network";
+
+/// `caveat` is added if the setting is not enforced.
+fn claim(is_enforced: bool, setting: String, caveat: &str) -> Claim {
+    Claim { is_enforced, text: if is_enforced { setting } else { setting + caveat } }
+}

@@ -1,0 +1,170 @@
+//! Why a call is refused, and how the agent and the operator are told.
+
+use super::{Capability, Operation};
+use crate::ecosystems::BadSpec;
+use crate::error::Error;
+use crate::text;
+
+const MAX_LISTED: usize = 16;
+
+/// Who asked, for the log.
+#[derive(Debug, Clone, Default)]
+pub struct Requester {
+    /// The sandbox profile.
+    pub profile: String,
+    /// The agent's name.
+    pub agent: String,
+    /// The conversation.
+    pub ak_session_id: String,
+    /// The sandbox session, if the request named one.
+    pub sandbox_session_id: String,
+}
+
+/// Why a call may not run. Its text is one bounded line that holds no code and no spec.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Reason {
+    /// This release does not know the operation.
+    UnknownOperation,
+    /// The language is outside `policy.languages`.
+    Language {
+        /// The request's.
+        asked: String,
+        /// The policy's.
+        permitted: Vec<String>,
+    },
+    /// The policy has no `package_install`.
+    InstallsOff,
+    /// The ecosystem is outside `package_install.ecosystems`.
+    Ecosystem {
+        /// The request's.
+        asked: String,
+        /// The policy's.
+        permitted: Vec<String>,
+    },
+    /// `allow` or `deny` forbids a package.
+    Package {
+        /// Its place in the request.
+        index: usize,
+        /// Its name, which the agent is told and the log is not.
+        name: String,
+        /// `allow` or `deny`.
+        key: &'static str,
+    },
+    /// A spec breaks the baseline or a built-in rule.
+    BadSpec(BadSpec),
+    /// With no gateway, a package that `deny` covers in part is not pinned.
+    MustPin {
+        /// Its place in the request.
+        index: usize,
+    },
+    /// The policy sets a key that only the gateway enforces, and the worker has none.
+    NeedsGateway {
+        /// The key.
+        key: &'static str,
+        /// The ecosystem that has no registry.
+        ecosystem: String,
+    },
+    /// The provider does not declare what the call needs.
+    Undeclared {
+        /// The provider's class, or its handle's.
+        provider: String,
+        /// What it lacks.
+        capability: Capability,
+    },
+}
+
+impl Reason {
+    /// Whether the policy forbids the call. Any other refusal is of bad input or a provider's lack.
+    pub fn is_denial(&self) -> bool {
+        !matches!(
+            self,
+            Self::BadSpec(_)
+                | Self::MustPin { .. }
+                | Self::NeedsGateway { .. }
+                | Self::Undeclared { .. }
+        )
+    }
+
+    /// The rule that decided, as the manual names it.
+    pub fn rule(&self) -> String {
+        match self {
+            Self::UnknownOperation
+            | Self::Language { .. }
+            | Self::InstallsOff
+            | Self::Ecosystem { .. }
+            | Self::Package { .. } => "the guard".into(),
+            Self::BadSpec(BadSpec { rule: None, .. }) => "the baseline".into(),
+            Self::BadSpec(BadSpec { rule: Some(ecosystem), .. }) => format!("the {ecosystem} rule"),
+            Self::MustPin { .. } => "package_install.deny".into(),
+            Self::NeedsGateway { key, .. } => format!("package_install.{key}"),
+            Self::Undeclared { capability: Capability::Ecosystem(_), .. } => {
+                "package_installers".into()
+            }
+            Self::Undeclared { .. } => "the provider".into(),
+        }
+    }
+
+    /// The error for the caller. A denial also writes its audit record.
+    pub fn into_error(self, operation: &Operation, requester: &Requester) -> Error {
+        let (reason, named) = match &self {
+            Self::BadSpec(BadSpec { index, .. }) | Self::MustPin { index } => {
+                return Error::Invalid(format!("package {index}: {self}"));
+            }
+            Self::NeedsGateway { .. } => return Error::Policy(self.to_string()),
+            Self::Undeclared { provider, capability } => {
+                return Error::capability(provider, capability.to_string());
+            }
+            Self::Package { index, name, .. } => {
+                (format!("package {index} is {self}"), format!(" ({})", text::name(name)))
+            }
+            Self::UnknownOperation
+            | Self::Language { .. }
+            | Self::InstallsOff
+            | Self::Ecosystem { .. } => (self.to_string(), String::new()),
+        };
+        let profile = text::name(&requester.profile);
+        tracing::warn!(
+            target: "ak.sandbox.broker",
+            "Sandbox permission denied: operation={} profile={profile} agent={} ak_session_id={} sandbox_session_id={} reason={reason}",
+            text::name(operation.name()),
+            text::name(&requester.agent),
+            text::name(&requester.ak_session_id),
+            text::name(&requester.sandbox_session_id),
+        );
+        Error::Denied(format!("sandbox profile '{profile}' denied the request: {reason}{named}"))
+    }
+}
+
+impl std::fmt::Display for Reason {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(&match self {
+            Self::UnknownOperation => {
+                "the operation is not permitted, since this release of ak-sandbox does not know it".into()
+            }
+            Self::Language { asked, permitted } => not_listed("language", asked, permitted),
+            Self::InstallsOff => {
+                "package installs are not permitted (policy.package_install is not set)".into()
+            }
+            Self::Ecosystem { asked, permitted } => not_listed("ecosystem", asked, permitted),
+            Self::Package { key, .. } => format!("not permitted by package_install.{key}"),
+            Self::BadSpec(spec) => spec.why.into(),
+            Self::MustPin { .. } => "package_install.deny covers some versions of it, so pin one, as in name==1.2.3 (python) or name@1.2.3 (node)".into(),
+            Self::NeedsGateway { key, ecosystem } => format!(
+                "{key} cannot be enforced, since this worker has no package_registries.{}; add it to the worker's config",
+                text::name(ecosystem)
+            ),
+            Self::Undeclared { provider, capability } => {
+                Error::capability(provider, capability.to_string()).to_string()
+            }
+        })
+    }
+}
+
+fn not_listed(kind: &str, asked: &str, permitted: &[String]) -> String {
+    let listed: Vec<_> = permitted.iter().take(MAX_LISTED).map(|entry| text::name(entry)).collect();
+    format!(
+        "{kind} '{}' is not permitted (permitted: {})",
+        text::name(asked),
+        if listed.is_empty() { "none".into() } else { listed.join(", ") },
+    )
+}

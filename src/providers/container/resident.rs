@@ -1,0 +1,121 @@
+//! One call through the resident runner, or through plain exec where no runner can start.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::time::Instant;
+
+use super::plain::PlainExec;
+use super::{ContainerSandbox, SCRATCH, USED_STAMP, WORKSPACE, kill};
+use crate::error::{Error, Result};
+use crate::exec::{Exit, Kill, Limit, Marker, Output, Process, Program};
+use crate::runner::{Channel, Paths, Slot};
+
+const PATHS: Paths<'static> = Paths { workspace: WORKSPACE, scratch: SCRATCH, stamp: USED_STAMP };
+
+/// Just over the time that the runner gives its own kill.
+const RUNNER_KILL_TIMEOUT: Duration = Duration::from_millis(1500);
+
+pub(super) struct RunnerExec {
+    sandbox: Arc<ContainerSandbox>,
+    program: Program,
+    marker: Marker,
+    limit: Limit,
+    /// Set from when the command may have been sent until it is known to have ended.
+    channel: Option<Box<Channel>>,
+    is_broken: bool,
+    fallback: Option<PlainExec>,
+}
+
+impl RunnerExec {
+    pub fn new(sandbox: Arc<ContainerSandbox>, program: Program, limit: &Limit) -> Self {
+        let (marker, limit) = (Marker::fresh(), limit.clone());
+        Self { sandbox, program, marker, limit, channel: None, is_broken: false, fallback: None }
+    }
+
+    /// A working channel, found or opened before anything of the command is sent.
+    async fn acquire(&mut self) -> Result<Option<Box<Channel>>> {
+        let sandbox = &self.sandbox;
+        match sandbox.pool().take(&sandbox.key).await {
+            Some(Slot::Idle(channel, _)) => return Ok(Some(channel)),
+            Some(Slot::Unavailable) => return Ok(None),
+            Some(Slot::Stuck(runner)) => drop(kill::once(sandbox, &[runner], true).await),
+            None => {}
+        }
+        let (marker, argv) = (Marker::fresh(), Channel::argv(sandbox.settings(), &PATHS));
+        let streams = sandbox.container.exec(sandbox.launch(&argv, &marker, true)).await?;
+        match Channel::open(streams, marker).await {
+            Ok(channel) => Ok(Some(Box::new(channel))),
+            Err(cause) => {
+                tracing::info!(
+                    target: "ak.sandbox.provider",
+                    "Sandbox {} is served by plain exec, since its runner did not start: {cause}",
+                    sandbox.container.id()
+                );
+                sandbox.pool().put(sandbox.key.clone(), Slot::Unavailable);
+                Ok(None)
+            }
+        }
+    }
+
+    fn release(&mut self) {
+        if let Some(channel) = self.channel.take() {
+            let sandbox = &self.sandbox;
+            sandbox
+                .pool()
+                .put(sandbox.key.clone(), Slot::Idle(channel, Arc::clone(&sandbox.container)));
+        }
+    }
+}
+
+#[async_trait]
+impl Process for RunnerExec {
+    async fn run(&mut self, output: &mut Output) -> Result<Exit> {
+        let ended = match self.acquire().await {
+            Ok(Some(channel)) => {
+                let program = std::mem::take(&mut self.program);
+                self.channel.insert(channel).run_command(program, &self.marker, &self.limit, output).await
+            }
+            Ok(None) if self.program.loopback.is_some() => Err(Error::Provision(
+                "the registry gateway needs the runner, which did not start; the image needs Python 3.8 or later".into(),
+            )),
+            Ok(None) => {
+                let plain =
+                    PlainExec::new(Arc::clone(&self.sandbox), std::mem::take(&mut self.program));
+                return self.fallback.insert(plain).run(output).await;
+            }
+            Err(error) => Err(error),
+        };
+        match &ended {
+            Ok(_) => self.release(),
+            Err(error) => self.is_broken = matches!(error, Error::Backend(_)),
+        }
+        self.sandbox.explain_exit(ended).await
+    }
+
+    async fn kill(&mut self) -> Kill {
+        let began = Instant::now();
+        if let Some(plain) = &mut self.fallback {
+            return plain.kill().await;
+        }
+        let Some(channel) = &mut self.channel else { return Kill::Confirmed };
+        let answer = match self.is_broken {
+            true => None,
+            false => tokio::time::timeout(RUNNER_KILL_TIMEOUT, channel.kill_command())
+                .await
+                .ok()
+                .and_then(Result::ok),
+        };
+        let markers = match answer {
+            Some(true) => {
+                self.release();
+                return Kill::Confirmed;
+            }
+            // A runner that still answers is spared, since it holds earlier calls' pipes.
+            Some(false) => vec![self.marker.clone()],
+            None => vec![self.marker.clone(), channel.marker.clone()],
+        };
+        kill::until_confirmed(&self.sandbox, &markers, began, None).await
+    }
+}

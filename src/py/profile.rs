@@ -1,0 +1,154 @@
+//! The operator's config for Python: its defaults, its checks, and what a provider holds of it.
+
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use pythonize::pythonize;
+
+use super::convert::{self, Model};
+use crate::config::{self, InstallPolicy, Policy, Registry, Settings};
+use crate::error::Result;
+use crate::policy::{self, Capabilities, Redelivery};
+use crate::providers::Backend;
+
+/// The keys and defaults of each config block. `provider` is a provider's `type`.
+#[pyfunction]
+#[pyo3(signature = (provider=None))]
+pub(super) fn defaults<'py>(
+    py: Python<'py>,
+    provider: Option<&str>,
+) -> PyResult<Bound<'py, PyAny>> {
+    #[derive(Default, serde::Serialize)]
+    struct Defaults {
+        policy: Policy,
+        package_install: InstallPolicy,
+        settings: Settings,
+        registry: Registry,
+    }
+    let settings = default_settings(provider.map(Backend::named).transpose()?);
+    Ok(pythonize(py, &Defaults { settings, ..Defaults::default() })?)
+}
+
+fn default_settings(backend: Option<&Backend>) -> Settings {
+    backend.map_or_else(Settings::default, |backend| (backend.default_settings)())
+}
+
+/// Raises if a provider block's keys are malformed or contradict each other.
+#[pyfunction]
+pub(super) fn check_settings(settings: Model<Settings>) -> Result<()> {
+    settings.0.check()
+}
+
+/// Raises if a key of a `package_install` block is malformed.
+#[pyfunction]
+pub(super) fn check_install_policy(_block: Model<InstallPolicy>) {}
+
+/// One entry of `sandbox.profiles`.
+#[pyclass(frozen, module = "ak_sandbox._native")]
+pub(super) struct Profile {
+    backend: Option<&'static Backend>,
+    profile: config::Profile,
+}
+
+impl Profile {
+    pub(super) fn settings(&self) -> &Settings {
+        &self.profile.settings
+    }
+}
+
+#[pymethods]
+impl Profile {
+    /// `provider` is the `type` of our provider, or `None` for another party's.
+    #[new]
+    fn new(
+        provider: Option<&str>,
+        scope: &str,
+        environment: &str,
+        policy: Model<Policy>,
+        settings: Model<Settings>,
+    ) -> Result<Self> {
+        let profile = config::Profile {
+            scope: config::from_json(&serde_json::json!(scope).to_string())?,
+            is_attached: environment == "attached",
+            policy: policy.0,
+            settings: Arc::new(settings.0),
+        };
+        Ok(Self { backend: provider.map(Backend::named).transpose()?, profile })
+    }
+
+    /// Raises if the profile asks for something that cannot be honoured.
+    fn check(&self) -> Result<()> {
+        self.profile.check()
+    }
+
+    /// What a provider with `capabilities` holds of `policy`, which defaults to the profile's own.
+    #[pyo3(signature = (capabilities, policy=None))]
+    fn enforcement(
+        &self,
+        capabilities: Option<Model<Capabilities>>,
+        policy: Option<Model<Policy>>,
+    ) -> Enforcement {
+        let mut profile = self.profile.clone();
+        if let Some(Model(policy)) = policy {
+            profile.policy = policy;
+        }
+        Enforcement(policy::Enforcement {
+            gaps: self.backend.map(|backend| (backend.gaps)(&profile.policy)),
+            capabilities: capabilities.map(|Model(capabilities)| capabilities),
+            profile,
+        })
+    }
+
+    /// What a stock worker would get wrong about a request, if anything.
+    fn needs_our_worker(
+        &self,
+        operation: &Bound<'_, PyAny>,
+        payload: &Bound<'_, PyAny>,
+    ) -> PyResult<Option<String>> {
+        let operation = convert::operation(operation, payload)?;
+        Ok(policy::needs_our_worker(&operation, &self.profile, &default_settings(self.backend)))
+    }
+}
+
+/// What a provider really holds of a policy.
+#[pyclass(frozen, module = "ak_sandbox._native")]
+pub(super) struct Enforcement(policy::Enforcement);
+
+#[pymethods]
+impl Enforcement {
+    /// Raises if the policy is strict and the backend cannot hold it.
+    fn require(&self) -> Result<()> {
+        self.0.require()
+    }
+
+    /// The languages that are permitted and declared, or `None` if nothing is known to limit them.
+    #[getter]
+    fn languages(&self) -> Option<Vec<&String>> {
+        self.0.languages()
+    }
+
+    /// The ecosystems that are permitted and declared.
+    #[getter]
+    fn ecosystems(&self) -> Vec<&String> {
+        self.0.ecosystems()
+    }
+
+    /// Says what the policy permits and the provider does not declare, if there is any.
+    #[getter]
+    fn undeclared(&self) -> Option<String> {
+        self.0.undeclared()
+    }
+
+    /// Each setting in words, and whether it is enforced.
+    #[getter]
+    fn claims<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        Ok(pythonize(py, &self.0.claims())?)
+    }
+
+    /// What to warn the operator of. `redelivery` is the queue's key and its seconds.
+    fn warnings(&self, redelivery: Option<(String, f64)>, backstop_seconds: f64) -> Vec<String> {
+        self.0.warnings(
+            redelivery.map(|(key, seconds)| Redelivery { key, seconds, backstop_seconds }).as_ref(),
+        )
+    }
+}

@@ -1,0 +1,31 @@
+//! Names and text from requests, for Python.
+
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+
+use super::convert;
+use crate::{ecosystems, text};
+
+/// Shortens `text` to `limit` characters, keeping its head and its tail.
+#[pyfunction]
+pub(super) fn clip(text: &Bound<'_, PyString>, limit: isize) -> String {
+    text::clip(&text.to_string_lossy(), limit.try_into().unwrap_or(0)).into_owned()
+}
+
+/// A name from a request, made safe for a message or a log line.
+#[pyfunction]
+pub(super) fn printable(name: &Bound<'_, PyAny>) -> String {
+    text::name(&convert::name(name))
+}
+
+/// The built-in ecosystem that `name` means, if any.
+#[pyfunction]
+pub(super) fn canonical_ecosystem(name: &Bound<'_, PyAny>) -> Option<&'static str> {
+    ecosystems::canonical_ecosystem(&convert::name(name))
+}
+
+/// The language of a built-in ecosystem that `name` means, if any.
+#[pyfunction]
+pub(super) fn canonical_language(name: &Bound<'_, PyAny>) -> Option<&'static str> {
+    ecosystems::canonical_language(&convert::name(name))
+}

@@ -1,0 +1,159 @@
+//! One long-lived exec stream, with a runner at its other end.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, StreamExt};
+use tokio::io::AsyncWriteExt;
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::frame::{Decoder, Request, Response};
+use crate::config::Settings;
+use crate::error::{Error, Result};
+use crate::exec::{Event, Marker, Stream, Streams};
+use crate::text;
+
+const SOURCE: &str = concat!(include_str!("relay.py"), include_str!("runner.py"));
+const START_TIMEOUT: Duration = Duration::from_secs(20);
+const PING_TIMEOUT: Duration = Duration::from_secs(3);
+/// A channel that has been quiet for longer is pinged before it is used, as connection pools do.
+const TRUSTED_QUIET: Duration = Duration::from_secs(1);
+/// How much longer than we do the runner waits, so that it acts only if we are gone.
+pub(super) const RUNNER_MARGIN_SECONDS: u64 = 10;
+const QUEUED_FRAMES: usize = 4;
+
+/// The state of a channel between calls.
+pub(super) enum Health {
+    Alive,
+    /// The stream has ended, and the runner with it.
+    Closed,
+    /// The runner is stopped or confused, and will not end by itself.
+    Stuck,
+}
+
+/// Where the runner finds things in its sandbox.
+pub struct Paths<'a> {
+    /// The directory that commands run in.
+    pub workspace: &'a str,
+    /// The home directory, where the user's own is not writable.
+    pub scratch: &'a str,
+    /// The file that records the start and the end of each call.
+    pub stamp: &'a str,
+}
+
+/// Our end of a runner's stream.
+pub struct Channel {
+    /// The mark of the runner's own processes.
+    pub marker: Marker,
+    pub(super) opened: Instant,
+    /// Whole frames go through a task of their own, so that no deadline can cut one in two.
+    pub(super) requests: mpsc::Sender<Bytes>,
+    events: BoxStream<'static, Result<Event>>,
+    decoder: Decoder,
+    has_ended: bool,
+    last_heard: Instant,
+    _writer: AbortOnDropHandle<()>,
+}
+
+impl Channel {
+    /// The command line that starts a runner.
+    pub fn argv(settings: &Settings, paths: &Paths<'_>) -> Vec<String> {
+        // The source comes on stdin, so that `pkill -f` finds nothing to match.
+        let loader = format!(
+            "import os\nb=b''\nwhile len(b)<{0}:b+=os.read(0,{0}-len(b))or os._exit(1)\nexec(b)",
+            SOURCE.len()
+        );
+        let idle_seconds =
+            (settings.runner_idle_timeout.ceil() as u64).saturating_add(RUNNER_MARGIN_SECONDS);
+        let mut argv = settings.isolated_python();
+        argv.extend([
+            loader,
+            idle_seconds.to_string(),
+            paths.workspace.into(),
+            paths.scratch.into(),
+            paths.stamp.into(),
+        ]);
+        argv
+    }
+
+    /// Waits for the runner that [`Channel::argv`] started on `streams`, or says why it did not start.
+    pub async fn open(streams: Streams, marker: Marker) -> Result<Self, String> {
+        let Streams { events, mut stdin } = streams;
+        let (requests, mut queued) = mpsc::channel::<Bytes>(QUEUED_FRAMES);
+        let writer = tokio::spawn(async move {
+            let mut next = Some(Bytes::from_static(SOURCE.as_bytes()));
+            while let Some(bytes) = next {
+                if stdin.write_all(&bytes).await.is_err() || stdin.flush().await.is_err() {
+                    return;
+                }
+                next = queued.recv().await;
+            }
+        });
+        let mut channel = Self {
+            marker,
+            opened: Instant::now(),
+            requests,
+            events,
+            decoder: Decoder::default(),
+            has_ended: false,
+            last_heard: Instant::now(),
+            _writer: AbortOnDropHandle::new(writer),
+        };
+        match tokio::time::timeout(START_TIMEOUT, channel.next()).await {
+            Ok(Ok(Response::Hello)) => Ok(channel),
+            Ok(Err(error)) => Err(error.to_string()),
+            _ => Err("it did not greet".into()),
+        }
+    }
+
+    /// Queues `request`. If the stream has broken, the next read says so.
+    pub(super) async fn send(requests: &mpsc::Sender<Bytes>, request: Request<'_>) {
+        let _ = requests.send(request.encode()).await;
+    }
+
+    /// The runner's next response. It may be dropped at any await without losing one.
+    pub(super) async fn next(&mut self) -> Result<Response> {
+        let mut complaint = String::new();
+        loop {
+            if let Some(report) = self.decoder.next_response()? {
+                self.last_heard = Instant::now();
+                return Ok(report);
+            }
+            match self.events.next().await {
+                Some(Ok(Event::Output(Stream::Stdout, bytes))) => self.decoder.feed(&bytes),
+                Some(Ok(Event::Output(Stream::Stderr, bytes))) => {
+                    complaint = text::detail(&String::from_utf8_lossy(&bytes))
+                }
+                ending => {
+                    self.has_ended = true;
+                    ending.transpose()?;
+                    return Err(Error::Backend(
+                        format!("the sandbox's runner ended {complaint}").trim_end().into(),
+                    ));
+                }
+            }
+        }
+    }
+
+    pub(super) async fn health(&mut self) -> Health {
+        // Between calls the runner has nothing to say, so anything there to read means that it has failed.
+        let is_alive = self.next().now_or_never().is_none()
+            && (self.last_heard.elapsed() < TRUSTED_QUIET || self.answers_ping().await);
+        match (is_alive, self.has_ended) {
+            (true, _) => Health::Alive,
+            (false, true) => Health::Closed,
+            (false, false) => Health::Stuck,
+        }
+    }
+
+    async fn answers_ping(&mut self) -> bool {
+        let ping = async {
+            Self::send(&self.requests, Request::Ping).await;
+            self.next().await
+        };
+        matches!(tokio::time::timeout(PING_TIMEOUT, ping).await, Ok(Ok(Response::Pong)))
+    }
+}

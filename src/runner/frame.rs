@@ -1,0 +1,146 @@
+//! The resident runner's wire format: a kind byte, a big-endian length, and that many bytes.
+//!
+//! The runner is part of the sandbox, so what it sends is bounded and checked here.
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+
+use crate::error::{Error, Result};
+use crate::exec::Stream;
+
+/// The most data in one frame, in either direction.
+pub const MAX_CHUNK_BYTES: usize = 64 * 1024;
+
+const HEADER_BYTES: usize = 5;
+const GREETING: &[u8] = b"ak-sandbox runner 1";
+
+/// A frame from the runner.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Response {
+    /// It has started.
+    Hello,
+    /// It answers a ping.
+    Pong,
+    /// The command wrote this.
+    Output(Stream, Bytes),
+    /// The command exited with this code.
+    Exit(i32),
+    /// Whether a kill left none of the command's descendants.
+    Killed(bool),
+    /// It listens on this port of the loopback, or at 0, could not.
+    Listening(u16),
+    /// Something happened on the connection with this number.
+    Connection(u32, Traffic),
+}
+
+/// What happened on a connection to the runner's listener.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Traffic {
+    /// It was accepted.
+    Opened,
+    /// The client sent this.
+    Data(Bytes),
+    /// This many of our bytes reached the client.
+    Delivered(u32),
+    /// It has ended.
+    Closed,
+}
+
+/// A frame to the runner.
+#[derive(Debug, Clone, Copy)]
+pub enum Request<'a> {
+    /// Answer, to show that you are alive.
+    Ping,
+    /// Start a command, described by these fields.
+    Run(&'a [String]),
+    /// More of the command's input.
+    Input(&'a [u8]),
+    /// Kill the command and its descendants.
+    Kill,
+    /// Listen on the loopback until the next command ends.
+    Listen,
+    /// Send this on a connection.
+    Data(u32, &'a [u8]),
+    /// Close a connection once all is sent.
+    Close(u32),
+}
+
+impl Request<'_> {
+    /// The frame's bytes.
+    pub fn encode(self) -> Bytes {
+        let frame = |kind: u8, parts: &[&[u8]]| {
+            let length: usize = parts.iter().map(|part| part.len()).sum();
+            let mut frame = BytesMut::with_capacity(HEADER_BYTES + length);
+            frame.put_u8(kind);
+            frame.put_u32(u32::try_from(length).unwrap_or(u32::MAX));
+            parts.iter().for_each(|part| frame.put_slice(part));
+            frame.freeze()
+        };
+        match self {
+            Self::Ping => frame(b'P', &[]),
+            Self::Run(fields) => frame(b'R', &[fields.join("\0").as_bytes()]),
+            Self::Input(chunk) => frame(b'I', &[chunk]),
+            Self::Kill => frame(b'K', &[]),
+            Self::Listen => frame(b'L', &[]),
+            Self::Data(id, chunk) => frame(b'D', &[&id.to_be_bytes(), chunk]),
+            Self::Close(id) => frame(b'C', &[&id.to_be_bytes()]),
+        }
+    }
+}
+
+/// Splits the runner's output into responses. It holds at most one frame beyond its last input.
+#[derive(Debug, Default)]
+pub struct Decoder {
+    buffer: BytesMut,
+}
+
+impl Decoder {
+    /// Adds bytes. Take every response before adding more.
+    pub fn feed(&mut self, bytes: &[u8]) {
+        self.buffer.extend_from_slice(bytes);
+    }
+
+    /// The next whole response. After an error the stream is of no further use.
+    pub fn next_response(&mut self) -> Result<Option<Response>> {
+        let Some(mut header) = self.buffer.get(..HEADER_BYTES) else { return Ok(None) };
+        let (kind, length) = (header.get_u8(), header.get_u32() as usize);
+        // Judged by the header alone, so that garbage cannot make us wait for more of it.
+        let is_valid = match kind {
+            b'H' => length == GREETING.len(),
+            b'P' => length == 0,
+            b'O' | b'E' => length <= MAX_CHUNK_BYTES,
+            b'X' | b'A' | b'C' => length == 4,
+            b'D' => (4..=MAX_CHUNK_BYTES).contains(&length),
+            b'W' => length == 8,
+            b'L' => length == 2,
+            b'K' => length == 1,
+            b'B' => return Err(Error::Backend("the sandbox's runner was killed".into())),
+            _ => false,
+        };
+        if !is_valid {
+            return Err(garbled());
+        } else if self.buffer.len() < HEADER_BYTES + length {
+            return Ok(None);
+        }
+        self.buffer.advance(HEADER_BYTES);
+        let mut body = self.buffer.split_to(length).freeze();
+        Ok(Some(match kind {
+            b'H' if body == GREETING => Response::Hello,
+            b'P' => Response::Pong,
+            b'O' => Response::Output(Stream::Stdout, body),
+            b'E' => Response::Output(Stream::Stderr, body),
+            b'X' => Response::Exit(body.get_i32()),
+            b'K' => Response::Killed(body.get_u8() == 1),
+            b'L' => Response::Listening(body.get_u16()),
+            b'A' => Response::Connection(body.get_u32(), Traffic::Opened),
+            b'D' => Response::Connection(body.get_u32(), Traffic::Data(body)),
+            b'W' => Response::Connection(body.get_u32(), Traffic::Delivered(body.get_u32())),
+            b'C' => Response::Connection(body.get_u32(), Traffic::Closed),
+            _ => return Err(garbled()),
+        }))
+    }
+}
+
+/// The error for a runner that says what it should not.
+pub fn garbled() -> Error {
+    Error::Backend("the sandbox's runner sent something that is not its protocol".into())
+}

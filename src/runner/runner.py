@@ -1,0 +1,326 @@
+"""The resident runner: serves commands on its standard streams, in the frames of frame.rs.
+
+It uses only the standard library of Python 3.8, and little of that, to start fast and stay small.
+
+It is two processes. The server runs commands, as their subreaper, so that every descendant of a call
+stays its own. When a call leaves processes behind, the server hands their pipes to its parent and
+exits, and the parent forks a new one: so no later kill can reach them, and they can go on writing.
+"""
+
+import _signal as signal
+import _socket as socket
+import os
+import resource
+import select
+import sys
+import time
+
+CHUNK = 65536
+PIPE_CAPACITY = 1 << 20
+RLIMIT_LOCKS = 10
+PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 15, 36
+# So that `pkill python` in a command does not end the runner.
+IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+IDLE_SECONDS, WORKSPACE, SCRATCH, USED_STAMP = int(sys.argv[1]), *sys.argv[2:5]
+
+try:
+    import ctypes
+
+    prctl = ctypes.CDLL(None).prctl
+except (ImportError, OSError, AttributeError):
+
+    def prctl(*arguments):
+        return -1
+
+
+def send(kind, body=b""):
+    frame = memoryview(kind + len(body).to_bytes(4, "big") + body)
+    while frame:
+        frame = frame[os.write(1, frame) :]
+
+
+def receive(size):
+    """Never reads ahead, since the next frame may be for the next server."""
+    data = b""
+    while len(data) < size:
+        chunk = os.read(0, size - len(data))
+        if not chunk:
+            raise EOFError
+        data += chunk
+    return data
+
+
+def reap(command=None):
+    """Return whether any child is left, and the wait status of `command` if it has ended."""
+    ended = None
+    while True:
+        try:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return False, ended
+        if pid == 0:
+            return True, ended
+        if pid == command:
+            ended = status
+
+
+def kill_descendants(seconds):
+    """Orphans come to the subreaper, so once it has no children, nothing of the call is left."""
+    deadline, me = time.monotonic() + seconds, str(os.getpid()).encode()
+    while reap()[0]:
+        if time.monotonic() > deadline:
+            return False
+        for name in filter(str.isdigit, reversed(os.listdir("/proc"))):
+            try:
+                with open(f"/proc/{name}/stat", "rb") as file:
+                    _, parent, group = file.read().rpartition(b")")[2].split()[:3]
+                if parent == me:
+                    os.killpg(int(group), signal.SIGKILL)
+            except (OSError, ValueError):
+                pass
+        time.sleep(0.001)
+    return True
+
+
+class Server:
+    def __init__(self, parent, environment):
+        self.parent, self.environment = parent, environment
+        self.is_subreaper = prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+        self.handlers = {b"P": lambda _: send(b"P"), b"R": self.run, b"I": self.take_input, b"K": self.kill}
+        self.relay = Relay(send)  # noqa: F821 (relay.py is sent ahead of this file)
+        self.handlers.update(self.relay.handlers)
+        self.command, self.outputs, self.input, self.backlog, self.input_left = None, {}, None, bytearray(), 0
+        self.wakeup, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGALRM, self.give_up)
+
+    def give_up(self, *_):
+        """The worker has gone, or has been silent for longer than it ever would be."""
+        kill_descendants(30)
+        os._exit(1)
+
+    def watched(self):
+        """Each descriptor to wait for, with its events and what to do then."""
+        # With no events it still wakes on a hang-up.
+        yield 0, select.POLLIN if len(self.backlog) < 4 * CHUNK else 0, self.take_request
+        yield self.wakeup, select.POLLIN, self.check_exit
+        for pipe in self.outputs:
+            yield pipe, select.POLLIN, self.forward
+        if self.backlog:
+            yield self.input, select.POLLOUT, self.feed
+        yield from self.relay.watched()
+
+    def serve(self):
+        signal.alarm(IDLE_SECONDS)
+        try:
+            while True:
+                poll, actions = select.poll(), {}
+                for descriptor, events, action in self.watched():
+                    poll.register(descriptor, events)
+                    actions[descriptor] = action
+                for descriptor, _ in poll.poll():
+                    # An action that opens or closes descriptors makes the rest of the list stale.
+                    if actions[descriptor](descriptor):
+                        break
+        finally:
+            self.give_up()
+
+    def take_request(self, _):
+        header = receive(5)
+        self.handlers[header[:1]](receive(int.from_bytes(header[1:], "big")))
+        if self.command is None:
+            signal.alarm(IDLE_SECONDS)
+        return True
+
+    def run(self, body):
+        lock_limit, seconds, input_size, count, *fields = body.split(b"\0")
+        environment = dict(self.environment)
+        environment.update(entry.split(b"=", 1) for entry in fields[: int(count)])
+        argv = fields[int(count) :]
+        signal.alarm(int(seconds))
+        prepare(environment, int(lock_limit))
+        self.input_left = int(input_size)
+        stdin, self.input = os.pipe() if self.input_left else (os.open(os.devnull, os.O_RDONLY), None)
+        (stdout, child_stdout), (stderr, child_stderr) = os.pipe(), os.pipe()
+        self.outputs = {stdout: b"O", stderr: b"E"}
+        for descriptor in filter(None, (stdout, stderr, self.input)):
+            os.set_blocking(descriptor, False)
+        streams = (stdin, child_stdout, child_stderr)
+        try:
+            self.command = os.posix_spawnp(
+                argv[0],
+                argv,
+                environment,
+                file_actions=[(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)],
+                setsid=True,
+                setsigdef=(*IGNORED, signal.SIGPIPE, signal.SIGXFSZ),
+            )
+        except OSError as error:
+            send(b"E", b"could not start %.200s: %s\n" % (argv[0], error.strerror.encode()))
+            self.end_call()
+            send(b"X", (127 if isinstance(error, FileNotFoundError) else 126).to_bytes(4, "big"))
+        else:
+            stamp(b"running")
+        for descriptor in streams:
+            os.close(descriptor)
+
+    def take_input(self, chunk):
+        if self.input is not None:
+            self.backlog += chunk
+
+    def feed(self, _):
+        try:
+            written = os.write(self.input, self.backlog)
+        except BlockingIOError:
+            return False
+        except OSError:
+            written = self.input_left
+        del self.backlog[:written]
+        self.input_left -= written
+        if self.input_left <= 0:
+            self.close_input()
+        return True
+
+    def close_input(self):
+        if self.input is not None:
+            os.close(self.input)
+        self.input, self.backlog = None, bytearray()
+
+    def forward(self, pipe):
+        """Send what `pipe` has. Return whether it has ended, or None if it had nothing yet."""
+        try:
+            chunk = os.read(pipe, CHUNK)
+        except BlockingIOError:
+            return None
+        if chunk:
+            send(self.outputs[pipe], chunk)
+        else:
+            del self.outputs[pipe]
+            os.close(pipe)
+        return not chunk
+
+    def drain(self, grace):
+        """Send what the command left. Output may trail its exit by `grace`, as from `> >(tee log)`."""
+        deadline = time.monotonic() + grace
+        for pipe in list(self.outputs):
+            for _ in range(PIPE_CAPACITY // CHUNK + 2):
+                ended = self.forward(pipe)
+                if ended is None:
+                    poll = select.poll()
+                    poll.register(pipe, select.POLLIN)
+                    ended = not poll.poll(max(deadline - time.monotonic(), 0) * 1000)
+                if ended:
+                    break
+
+    def check_exit(self, _):
+        os.read(self.wakeup, CHUNK)
+        _, status = reap(self.command)
+        if status is None:
+            return False
+        self.drain(0.05)
+        leaves_something = bool(self.outputs) or reap()[0]
+        if leaves_something:
+            pipes = b"".join(pipe.to_bytes(4, sys.byteorder) for pipe in self.outputs)
+            self.parent.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, pipes)] if pipes else [])
+        code = os.WEXITSTATUS(status) if os.WIFEXITED(status) else 128 + os.WTERMSIG(status)
+        send(b"X", code.to_bytes(4, "big"))
+        self.end_call()
+        if leaves_something:
+            os._exit(0)
+        return True
+
+    def kill(self, _):
+        is_confirmed = self.command is None or (kill_descendants(1) and self.is_subreaper)
+        if is_confirmed:
+            self.end_call()
+        send(b"K", bytes([is_confirmed]))
+
+    def end_call(self):
+        for pipe in self.outputs:
+            os.close(pipe)
+        self.close_input()
+        self.relay.close()
+        stamp(b"")
+        self.command, self.outputs = None, {}
+        signal.alarm(IDLE_SECONDS)
+
+
+def prepare(environment, lock_limit):
+    """What the launcher of a plain exec does, in toolbox.rs."""
+    if not os.access(environment.get(b"HOME", b""), os.W_OK):
+        environment[b"HOME"] = SCRATCH.encode()
+    for step in (
+        lambda: os.mkdir(WORKSPACE),
+        lambda: os.chdir(WORKSPACE),
+        lambda: resource.setrlimit(RLIMIT_LOCKS, (lock_limit, resource.getrlimit(RLIMIT_LOCKS)[1])),
+    ):
+        try:  # noqa: SIM105 (contextlib is slow to import)
+            step()
+        except (OSError, ValueError):
+            pass
+
+
+def stamp(content):
+    """Record the start or the end of a call, for `ak-sandbox gc`."""
+    try:
+        descriptor = os.open(USED_STAMP, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK, 0o666)
+        try:
+            os.write(descriptor, content)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        pass
+
+
+def keep_pipes(pipes, server=None):
+    """Discard what background processes write, until `server` exits or, with none, until they all have."""
+    while server or pipes:
+        poll = select.poll()
+        for descriptor in [*pipes, server.fileno()] if server else pipes:
+            poll.register(descriptor, select.POLLIN)
+        for descriptor, _ in poll.poll():
+            if descriptor not in pipes:
+                message, rights, _, _ = server.recvmsg(1, socket.CMSG_SPACE(8))
+                if not message:
+                    return
+                pipes.update(pipe for _, _, data in rights for pipe in memoryview(data).cast("i"))
+                continue
+            try:
+                if not os.read(descriptor, CHUNK):
+                    pipes.remove(descriptor)
+                    os.close(descriptor)
+            except BlockingIOError:
+                pass
+
+
+def main():
+    if not hasattr(os, "posix_spawnp"):
+        sys.exit("the runner needs Python 3.8")
+    # Python has changed its own copy, to set a locale.
+    with open("/proc/self/environ", "rb") as file:
+        environment = dict(entry.split(b"=", 1) for entry in file.read().split(b"\0") if entry.find(b"=") > 0)
+    prctl(PR_SET_NAME, b"ak-runner", 0, 0, 0)
+    for number in IGNORED:
+        signal.signal(number, signal.SIG_IGN)
+    send(b"H", b"ak-sandbox runner 1")
+    pipes, status = set(), 0
+    while status == 0:
+        ours, theirs = socket.socketpair()
+        server = os.fork()
+        if server == 0:
+            ours.close()
+            for pipe in pipes:
+                os.close(pipe)
+            Server(theirs, environment).serve()
+        theirs.close()
+        keep_pipes(pipes, ours)
+        ours.close()
+        status = os.waitpid(server, 0)[1]
+    try:
+        send(b"B")
+    finally:
+        keep_pipes(pipes)
+
+
+main()

@@ -1,0 +1,104 @@
+//! A call on a sandbox, and its answer.
+
+use bytes::Bytes;
+use serde::Serialize;
+
+use crate::ecosystems::BadSpec;
+use crate::gateway::Installed;
+use crate::policy::{Capabilities, Operation, Requester};
+
+/// An [`Operation`] with all its arguments.
+#[derive(Debug, Clone)]
+pub enum Call {
+    /// Run source code.
+    ExecuteCode {
+        /// Its language.
+        language: String,
+        /// The code.
+        source: String,
+    },
+    /// Run a shell command.
+    ExecuteCommand(String),
+    /// Install packages from a registry.
+    InstallPackages {
+        /// Where they come from.
+        ecosystem: String,
+        /// Their specs, or why the request does not hold a list of strings.
+        specs: Result<Vec<String>, BadSpec>,
+        /// Whether the operator's rule has accepted them. It is Python, so the caller runs it.
+        has_passed_rule: bool,
+    },
+    /// Write a file in the workspace.
+    UploadFile {
+        /// Where.
+        path: String,
+        /// With what.
+        content: Bytes,
+    },
+    /// Read the file at this path in the workspace.
+    DownloadFile(String),
+}
+
+impl Call {
+    /// The part of the call that is authorized.
+    pub fn operation(&self) -> Operation {
+        match self {
+            Self::ExecuteCode { language, .. } => {
+                Operation::ExecuteCode { language: language.clone() }
+            }
+            Self::ExecuteCommand(_) => Operation::ExecuteCommand,
+            Self::InstallPackages { ecosystem, specs, .. } => {
+                Operation::InstallPackages { ecosystem: ecosystem.clone(), specs: specs.clone() }
+            }
+            Self::UploadFile { .. } => Operation::UploadFile,
+            Self::DownloadFile(_) => Operation::DownloadFile,
+        }
+    }
+}
+
+/// Who makes a call, and through which handle.
+#[derive(Debug, Clone, Default)]
+pub struct Caller {
+    /// Who asked.
+    pub requester: Requester,
+    /// The handle's class, which a capability error blames.
+    pub class_name: String,
+    /// What its provider declares now.
+    pub capabilities: Capabilities,
+}
+
+/// The answer to a [`Call`].
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Reply {
+    /// A program ran.
+    Ran(Outcome),
+    /// A file was written.
+    Written,
+    /// A file was read.
+    File(Vec<u8>),
+}
+
+/// What a finished program left: the fields of the host's `SandboxResult`.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+pub struct Outcome {
+    /// Its standard output.
+    pub stdout: String,
+    /// Its standard error.
+    pub stderr: String,
+    /// Its exit code.
+    pub exit_code: i32,
+    /// Something that the agent should know, such as that output was cut.
+    pub notice: Option<String>,
+    /// The receipt of an install through the gateway.
+    pub installed: Option<Vec<Installed>>,
+}
+
+impl Outcome {
+    /// Puts `notice` before whatever the outcome already says.
+    pub(super) fn add_notice(&mut self, notice: Option<String>) {
+        self.notice = notice
+            .into_iter()
+            .chain(self.notice.take())
+            .reduce(|first, second| format!("{first}; {second}"));
+    }
+}

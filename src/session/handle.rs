@@ -1,0 +1,132 @@
+//! Calls in one sandbox, written once for every provider.
+
+use std::sync::Arc;
+
+use tokio_util::sync::CancellationToken;
+
+use super::{Call, Caller, Outcome, Reply, Sessions};
+use crate::config::Policy;
+use crate::error::{Error, Result};
+use crate::exec::{Exit, Limit, Output, Stream, supervise};
+use crate::policy::paths::FileFault;
+use crate::policy::{Checkpoint, Decision, Target, authorize};
+use crate::providers::{Access, Sandbox, Task};
+
+/// The most bytes of code, or of a command, in one call.
+const MAX_SOURCE_BYTES: usize = 16 * 1024 * 1024;
+
+/// A live sandbox, with the identity and the policy that it was acquired under.
+#[derive(Clone)]
+pub struct Session {
+    pub(super) shared: Arc<Sessions>,
+    pub(super) access: Arc<Access>,
+    sandbox: Arc<dyn Sandbox>,
+}
+
+impl Session {
+    pub(super) fn new(
+        shared: Arc<Sessions>,
+        sandbox: Arc<dyn Sandbox>,
+        access: Arc<Access>,
+    ) -> Self {
+        Self { shared, access, sandbox }
+    }
+
+    /// The sandbox's id.
+    pub fn id(&self) -> &str {
+        self.sandbox.id()
+    }
+
+    pub(super) fn policy(&self) -> &Policy {
+        &self.access.policy
+    }
+
+    /// Checks `call` and runs it, for `timeout` seconds or else for as long as the policy allows.
+    pub async fn call(
+        &self,
+        call: Call,
+        caller: &Caller,
+        timeout: Option<f64>,
+        cancel: CancellationToken,
+    ) -> Result<Reply> {
+        let (operation, settings) = (call.operation(), &self.shared.settings);
+        let target =
+            Target { name: &caller.class_name, capabilities: &caller.capabilities, settings };
+        match (authorize(&operation, self.policy(), Checkpoint::Handle(target)), &call) {
+            (Decision::Permit, _)
+            | (Decision::AskRule(_), Call::InstallPackages { has_passed_rule: true, .. }) => {}
+            (Decision::AskRule(rule), _) => {
+                return Err(Error::Config(format!(
+                    "package rule '{rule}' has not accepted the request"
+                )));
+            }
+            (Decision::Refuse(reason), _) => {
+                return Err(reason.into_error(&operation, &caller.requester));
+            }
+        }
+        let limit = Limit::new(
+            timeout.unwrap_or_else(|| operation.time_limit(self.policy()).seconds),
+            cancel,
+        );
+        let max_bytes = settings.max_file_bytes;
+        match call {
+            Call::ExecuteCode { language, source } => {
+                check_source("code", &source)?;
+                self.execute(Task::Code { language, source }, &limit).await.map(Reply::Ran)
+            }
+            Call::ExecuteCommand(command) => {
+                check_source("a command", &command)?;
+                self.execute(Task::Command(command), &limit).await.map(Reply::Ran)
+            }
+            Call::InstallPackages { ecosystem, specs, .. } => {
+                self.install(&ecosystem, &specs?, caller, &limit).await.map(Reply::Ran)
+            }
+            Call::UploadFile { path, content } => {
+                let path = self.sandbox.locate(&path)?;
+                if content.len() > max_bytes {
+                    return Err(FileFault::TooLarge(max_bytes).at(path.as_str()));
+                }
+                self.execute(Task::Write { path, content }, &limit).await.map(|_| Reply::Written)
+            }
+            Call::DownloadFile(path) => {
+                let mut output = Output::whole(max_bytes, FileFault::TooLarge(max_bytes).at(&path));
+                let path = self.sandbox.locate(&path)?;
+                self.run(Task::Read { path, max_bytes }, &mut output, &limit).await?;
+                Ok(Reply::File(output.into_file()))
+            }
+        }
+    }
+
+    pub(super) async fn execute(&self, task: Task, limit: &Limit) -> Result<Outcome> {
+        let mut output = Output::capped(self.shared.settings.max_output_bytes);
+        let exit = self.run(task, &mut output, limit).await?;
+        let mut outcome = Outcome {
+            stdout: output.text(Stream::Stdout),
+            stderr: output.text(Stream::Stderr),
+            exit_code: exit.code,
+            notice: output.notice(),
+            installed: None,
+        };
+        outcome.add_notice(exit.notice);
+        Ok(outcome)
+    }
+
+    async fn run(&self, task: Task, output: &mut Output, limit: &Limit) -> Result<Exit> {
+        let mut process = Arc::clone(&self.sandbox).process(task, limit)?;
+        supervise(process.as_mut(), output, &limit.with_grace(self.sandbox.grace())).await
+    }
+}
+
+fn check_source(what: &str, source: &str) -> Result<()> {
+    if source.len() > MAX_SOURCE_BYTES {
+        Err(Error::Invalid(format!(
+            "{what} is limited to {MAX_SOURCE_BYTES} bytes; upload large data as a file"
+        )))
+    } else if source.contains('\0') {
+        Err(Error::Invalid(format!(
+            "{what} cannot hold a NUL character; write it as an escape, such as \\0"
+        )))
+    } else {
+        Ok(())
+    }
+}
