@@ -1,0 +1,429 @@
+"""Our classes in the place of the host's: direct callers, subclasses, and what operators are told."""
+
+import contextlib
+import importlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from agentkernel.core import config as host_config
+from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal, tools
+from agentkernel.sandbox.errors import (
+    SandboxCapabilityError,
+    SandboxConfigError,
+    SandboxPermissionDeniedError,
+    SandboxPolicyError,
+    SandboxTimeoutError,
+)
+from agentkernel.sandbox.factory import SandboxProviderFactory
+from pydantic import ValidationError
+
+from ak_sandbox import BrokerWorkerCore, PermissionAuditContext, SandboxPermissionGuard, providers
+from lab.app import unchecked_request
+from lab.backends import docker_cli
+from lab.clouds.daytona import Daytona
+from lab.clouds.e2b import E2B
+from lab.clouds.ssm import INSTANCE, Ssm
+from lab.servers import serve
+
+SOMEONE = SandboxPrincipal(subject="someone")
+ECHO = {"package_installers": {"python": ["echo", "python"], "node": ["echo", "node"]}}
+MIRROR = {"package_registries": {"python": "https://mirror.example.com/simple/"}}
+BOTH = {"package_install": {"ecosystems": ["python", "node"]}}
+AGED = {"package_install": {"min_release_age": "7d"}}
+CLASSES = {
+    "local_subprocess": ("LocalSubprocessSandboxProvider", "LocalSubprocessSandbox"),
+    "docker": ("DockerSandboxProvider", "DockerSandbox"),
+    "kubernetes": ("KubernetesSandboxProvider", "KubernetesSandbox"),
+    "e2b": ("E2BSandboxProvider", "E2BSandbox"),
+    "daytona": ("DaytonaSandboxProvider", "DaytonaSandbox"),
+    "ec2_ssm": ("EC2SSMSandboxProvider", "EC2SSMEnvironment"),
+}
+CALLS = {
+    "command": lambda handle: handle.execute_command("true"),
+    "python": lambda handle: handle.execute_code("1"),
+    "bash": lambda handle: handle.execute_code("true", "bash"),
+    "upload": lambda handle: handle.upload_file("a", b""),
+    "download": lambda handle: handle.download_file("a"),
+    "pip": lambda handle: handle.install_packages(["a==1"]),
+    "npm": lambda handle: handle.install_packages(["a"], "node"),
+}
+
+
+def subclass(name, policy=None, **params):
+    return {"type": f"lab.subclasses.{name}", "policy": policy or {}, "params": params}
+
+
+def queue(ack_wait=300, **keys):
+    transport = {"type": "in_memory", "in_memory": {"ack_wait": ack_wait}}
+    return {"flavor": "queue", "queue": transport, "response_store": {"type": "in_memory"}, **keys}
+
+
+@contextlib.asynccontextmanager
+async def made(provider, **policy):
+    handle = await provider.create(principal=SOMEONE, policy=SandboxPolicy(**policy))
+    try:
+        yield handle
+    finally:
+        await provider.destroy(handle.id)
+
+
+@pytest.fixture
+def provider(app, local):
+    app.load(local.profile(**ECHO))
+    return SandboxProviderFactory.get()
+
+
+@pytest.fixture
+def stand_in(monkeypatch, tmp_path):
+    """Points the SDK of a provider type at its stand-in, if it has one."""
+    with contextlib.ExitStack() as stack:
+
+        def start(kind):
+            if service_class := {"e2b": E2B, "daytona": Daytona, "ec2_ssm": Ssm}.get(kind):
+                service = service_class(tmp_path / kind)
+                service.url = stack.enter_context(serve(service.handler()))
+                stack.callback(service.close)
+                for variable, value in service.environment().items():
+                    monkeypatch.setenv(variable, value)
+
+        yield start
+
+
+@pytest.mark.parametrize("is_attached", [False, True])
+@pytest.mark.parametrize(
+    ("policy", "call"),
+    [
+        ({"package_install": {"allow": {"python": ["b"]}}}, "pip"),
+        ({"package_install": {"deny": {"python": ["a"]}}}, "pip"),
+        ({"package_install": {"deny": {"python": ["a==1"]}}}, "pip"),
+        ({"package_install": {"ecosystems": ["node"], "deny": {"node": ["a"]}}}, "npm"),
+        ({"package_install": {}}, "npm"),
+        ({"languages": []}, "python"),
+        ({"languages": ["python"]}, "bash"),
+    ],
+)
+async def test_a_handle_holds_a_direct_caller_to_its_policy(provider, policy, call, is_attached):
+    async with made(provider, **({} if is_attached else policy)) as handle:
+        if is_attached:
+            handle = await provider.attach(handle.id, principal=SOMEONE, policy=SandboxPolicy(**policy))
+
+        with pytest.raises(SandboxPermissionDeniedError, match="not permitted"):
+            await CALLS[call](handle)
+        assert (await CALLS["command"](handle)).exit_code == 0
+
+
+@pytest.mark.parametrize("policy", [{}, {"package_install": {"allow": {"python": ["a"]}}}])
+async def test_a_direct_caller_installs_what_its_policy_does_not_forbid(provider, policy):
+    async with made(provider, **policy) as handle:
+        assert (await CALLS["pip"](handle)).stdout == "python a==1\n"
+
+
+@pytest.mark.parametrize(
+    ("change", "call", "capability"),
+    [
+        ({"shell": False}, "command", "shell"),
+        ({"files": False}, "upload", "files"),
+        ({"files": False}, "download", "files"),
+        ({"languages": []}, "python", "language:python"),
+        ({"languages": ["python"]}, "bash", "language:bash"),
+        ({"package_ecosystems": []}, "pip", "package_ecosystem:python"),
+        ({"package_ecosystems": ["python"]}, "npm", "package_ecosystem:node"),
+    ],
+)
+async def test_a_handle_checks_the_instances_capabilities(provider, change, call, capability):
+    provider.capabilities = provider.capabilities.derive(**change)
+
+    async with made(provider) as handle:
+        with pytest.raises(SandboxCapabilityError) as error:
+            await CALLS[call](handle)
+
+    assert error.value.capability == capability
+
+
+@pytest.mark.parametrize(
+    ("name", "tool", "arguments", "capability"),
+    [
+        ("NoShell", "run_command", ["true"], "shell"),
+        ("NoFiles", "write_sandbox_file", ["a", ""], "files"),
+        ("NoFiles", "read_sandbox_file", ["a"], "files"),
+        ("NoBash", "run_code", ["true", "bash"], "language:bash"),
+    ],
+)
+async def test_a_subclass_lacks_what_it_does_not_declare(app, local, name, tool, arguments, capability):
+    app.start(subclass(name, **local.block))
+
+    reply = json.loads(await getattr(tools, tool)(*arguments))
+
+    assert reply.get("error", "").endswith(f"does not support capability: {capability}"), reply
+    assert json.loads(await tools.run_code("print(1)"))["stdout"] == "1\n"
+
+
+def test_a_blocks_default_does_not_give_a_subclass_its_shell_back(app):
+    app.load(subclass("NoShellDocker"))
+
+    assert not SandboxProviderFactory.get().capabilities.shell
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("EmptyLocal", "local_subprocess"), ("EmptyDocker", "docker"), ("EmptyKubernetes", "kubernetes")],
+)
+@pytest.mark.parametrize("policy", [AGED, BOTH | {"network_egress": "deny"}], ids=["aged", "sealed"])
+def test_an_empty_subclass_is_described_and_warned_of_as_its_parent(app, logs, caplog, name, kind, policy):
+    def observe(path):
+        caplog.clear()
+        app.load({"type": path, "policy": policy, "params": ECHO | MIRROR | {"max_output_byte": 1}})
+        guidance = tools.get_sandbox_tools()[0].description.replace(path, "TYPE")
+        return guidance, logs("ak.sandbox"), SandboxProviderFactory.get().capabilities
+
+    parent = observe(f"ak_sandbox.providers.{CLASSES[kind][0]}")
+
+    assert observe(f"lab.subclasses.{name}") == parent
+    assert type(SandboxProviderFactory.get()).__name__ == name
+    assert any("max_output_byte" in warning for warning in parent[1])
+
+
+async def test_an_empty_subclass_labels_its_containers(app, docker):
+    manager = app.start(subclass("EmptyDocker", **docker.block), deployment="drop-in")
+    await manager.execute(command="true")
+
+    (session,) = manager.list_sessions()
+    labels = json.loads(docker_cli("inspect", "--format={{json .Config.Labels}}", session.sandbox_id))
+
+    assert (
+        labels.items()
+        >= {"agentkernel.io/profile": "default", "agentkernel.io/deployment": "drop-in"}.items()
+    )
+
+
+@pytest.mark.parametrize("kind", ["Local", "Docker", "Kubernetes", "E2B"])
+def test_a_subclass_whose_constructor_takes_only_the_config_is_built(app, stand_in, kind):
+    stand_in(kind.lower())
+    app.load(subclass(f"ConfigOnly{kind}", **ECHO))
+
+    built = SandboxProviderFactory.get()
+
+    assert type(built).__name__ == f"ConfigOnly{kind}"
+    assert sorted(built.capabilities.package_ecosystems) == ["node", "python"]
+
+
+@pytest.mark.parametrize("kind", CLASSES)
+def test_a_provider_is_an_instance_of_the_hosts_class(app, stand_in, kind):
+    stand_in(kind)
+    attached = {"environment": "attached", kind: {"attach_to": INSTANCE}} if kind == "ec2_ssm" else {}
+    app.load({"type": kind, kind: {}} | attached)
+    built, name = SandboxProviderFactory.get(), CLASSES[kind][0]
+
+    assert isinstance(built, getattr(providers, name))
+    assert isinstance(built, getattr(importlib.import_module(f"agentkernel.sandbox.providers.{kind}"), name))
+
+
+@pytest.mark.parametrize("kind", CLASSES)
+def test_a_handle_class_is_a_subclass_of_the_hosts_and_of_no_other(kind):
+    ours = getattr(providers, CLASSES[kind][1])
+
+    assert [
+        other
+        for other, (_, name) in CLASSES.items()
+        if issubclass(ours, getattr(importlib.import_module(f"agentkernel.sandbox.providers.{other}"), name))
+    ] == [kind]
+
+
+async def test_a_live_handle_is_an_instance_of_the_hosts_class(provider):
+    from agentkernel.sandbox.providers.local_subprocess import LocalSubprocessSandbox
+
+    async with made(provider) as handle:
+        assert isinstance(handle, LocalSubprocessSandbox)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "params"),
+    [
+        ("HostDocker", "docker", ECHO),
+        ("HostDocker", "docker", MIRROR),
+        ("HostDocker", "docker", {"language_runtimes": {"python": ["python3", "-c"]}}),
+        ("HostDocker", "docker", {"max_output_bytes": 100}),
+        ("HostDockerWithHostBlock", "docker", ECHO),
+        ("HostDockerWithOwnKey", "docker", ECHO | MIRROR),
+        ("HostLocal", "local_subprocess", ECHO),
+        ("HostKubernetes", "kubernetes", MIRROR),
+        ("HostE2B", "e2b", ECHO),
+        ("HostDaytona", "daytona", ECHO),
+    ],
+)
+def test_a_subclass_of_the_hosts_provider_is_refused_our_keys(app, name, kind, params):
+    with pytest.raises(ValidationError, match=rf"ak_sandbox\.providers\.{CLASSES[kind][0]}"):
+        app.load(subclass(name, **params))
+
+
+def test_such_a_subclass_may_declare_the_key_itself(app):
+    assert app.load(subclass("HostDockerWithOwnKey", **ECHO)).profiles["default"].params == ECHO
+
+
+async def test_such_a_subclass_works_without_our_keys(app, local):
+    manager = app.start(subclass("HostLocal", **local.block))
+
+    assert (await manager.execute(command="echo stock")).stdout == "stock\n"
+
+
+@pytest.mark.parametrize("kind", ["docker", "kubernetes", "e2b", "daytona"])
+def test_the_blocks_that_install_share_the_hosts_planned_base(app, kind):
+    block = getattr(app.load({"type": kind, kind: ECHO}).profiles["default"], kind)
+
+    assert isinstance(block, host_config._SandboxProviderPackageConfig)
+    assert host_config._SandboxProviderPackageConfig(**ECHO).package_installers == block.package_installers
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "arguments"),
+    [
+        ("SlowProvider", "upload", ["a", b""]),
+        ("SlowProvider", "download", ["a"]),
+        ("SlowProvider", "install_packages", [["a"]]),
+        ("SlowEcosystemProvider", "install_packages", [["a"]]),
+    ],
+)
+async def test_a_handle_that_is_not_told_the_limit_gets_no_grace(app, name, method, arguments):
+    manager = app.start(subclass(name, {"timeout": 0.1, "package_install": {}}))
+
+    with pytest.raises(SandboxTimeoutError):
+        await getattr(manager, method)(*arguments)
+
+
+async def test_a_handle_that_is_told_the_limit_keeps_its_grace(app):
+    manager = app.start(subclass("LateProvider", {"timeout": 0.1, "package_install": {}}))
+
+    assert (await manager.install_packages(["a"])).stdout == "late"
+
+
+async def test_the_deprecation_warning_says_when_the_form_ends(app, logs):
+    await app.start(subclass("DeprecatedProvider", {"package_install": {}})).install_packages(["a"])
+
+    (warning,) = logs("ak.sandbox.broker")
+    assert "next minor release" in warning
+
+
+@pytest.mark.parametrize(
+    ("policy", "is_named"),
+    [
+        ({"timeout": 5, "package_install": {"timeout": 30}}, True),
+        ({"timeout": 30, "package_install": {}}, False),
+    ],
+)
+async def test_the_ceiling_names_the_limit_that_is_over_it(app, local, policy, is_named):
+    manager = app.start(local.profile(policy, **ECHO), broker=queue(worker_timeout_ceiling=10))
+
+    with pytest.raises(SandboxPolicyError, match=r"30\.0s exceeds") as error:
+        await manager.install_packages(["a"])
+
+    assert ("package_install.timeout" in str(error.value)) == is_named
+
+
+@pytest.mark.parametrize(
+    ("kind", "policy", "block", "longest"),
+    [
+        ("kubernetes", {}, {}, 250),
+        ("kubernetes", {"timeout": 5, "package_install": {"timeout": 60}}, {"create_timeout": 30}, 100),
+        ("kubernetes", {"timeout": 60, "package_install": {"timeout": 5}}, {"create_timeout": 30}, 100),
+        ("local_subprocess", {"timeout": 90}, {}, 100),
+    ],
+)
+def test_start_up_warns_of_any_call_that_could_be_redelivered(app, logs, kind, policy, block, longest):
+    counts = []
+    for ack_wait in (longest, longest - 1):
+        app.load({"type": kind, "policy": policy, kind: block}, broker=queue(ack_wait))
+        tools.get_sandbox_tools()
+        counts.append(sum("could run twice" in warning for warning in logs("ak.sandbox")))
+
+    assert counts == [0, 1]
+
+
+def test_check_gives_the_redelivery_warning(app):
+    app.load({"type": "kubernetes", "kubernetes": {}}, broker=queue(200))
+
+    done = subprocess.run(
+        [Path(sys.executable).with_name("ak-sandbox"), "check", "--json"], capture_output=True
+    )
+
+    assert "could run twice" in str(json.loads(done.stdout)["profiles"]["default"]["warnings"])
+
+
+@pytest.mark.parametrize(("written", "meant"), [("npm", "node"), ("pip", "python")])
+async def test_an_ecosystem_may_go_by_its_installers_name(app, local, logs, written, meant):
+    manager = app.start(local.profile(BOTH, **ECHO))
+
+    assert (await manager.install_packages(["a"], ecosystem=written)).stdout == f"{meant} a\n"
+    assert json.loads(await tools.install_packages(["a"], written))["stdout"] == f"{meant} a\n"
+    assert logs("ak.sandbox.broker") == []
+
+
+@pytest.mark.parametrize("policy", [{}, {"languages": ["python", "node"]}])
+@pytest.mark.parametrize(("written", "meant"), [("javascript", "node"), ("js", "node"), ("Python", "python")])
+async def test_a_language_may_go_by_a_common_name(app, logs, policy, written, meant):
+    manager = app.start(subclass("EchoProvider", policy))
+
+    assert (await manager.execute(code="1", language=written)).stdout == meant
+    assert json.loads(await tools.run_code("1", written))["stdout"] == meant
+    assert logs("ak.sandbox.broker") == []
+
+
+async def test_another_name_does_not_get_round_the_policy(app, local):
+    policy = {"languages": ["python"], "package_install": BOTH["package_install"] | {"deny": {"node": ["a"]}}}
+    manager = app.start(local.profile(policy, **ECHO))
+
+    with pytest.raises(SandboxPermissionDeniedError, match=r"package_install\.deny"):
+        await manager.install_packages(["a"], ecosystem="npm")
+    with pytest.raises(SandboxPermissionDeniedError, match="language 'node'"):
+        await manager.execute(code="1", language="js")
+
+
+async def test_a_language_that_the_policy_names_is_taken_as_written(app):
+    manager = app.start(subclass("EchoProvider", {"languages": ["javascript", "node"]}))
+
+    assert (await manager.execute(code="1", language="javascript")).stdout == "javascript"
+
+
+async def test_a_language_that_has_its_own_runtime_is_taken_as_written(app, docker):
+    runtimes = {name: ["sh", "-c", f"echo {name}"] for name in ("python", "node", "javascript")}
+    manager = app.start(docker.profile(language_runtimes=runtimes))
+
+    assert (await manager.execute(code="1", language="javascript")).stdout == "javascript\n"
+
+
+@pytest.mark.parametrize(("written", "meant"), [("Docker", "docker"), ("kubernets", "kubernetes")])
+def test_a_misspelt_type_is_blamed_before_the_keys_that_it_cannot_enforce(app, written, meant):
+    with pytest.raises(ValidationError, match=f"'{written}'.*did you mean '{meant}'"):
+        app.load({"type": written, "policy": AGED, meant: MIRROR})
+
+
+def test_a_misspelt_type_otherwise_loads_and_fails_when_it_is_built(app):
+    app.load({"type": "Docker", "docker": {}})
+
+    with pytest.raises(SandboxConfigError, match=r"'Docker'.*did you mean 'docker'"):
+        SandboxProviderFactory.get()
+
+
+@pytest.mark.parametrize("operation", ["open_port", "Execute_Code", ""])
+def test_the_guard_denies_an_operation_that_it_does_not_know(logs, operation):
+    guard, context = SandboxPermissionGuard(), PermissionAuditContext("default", "agent", "conversation", "s")
+    for known in ("execute_code", "execute_command", "upload_file", "download_file", "destroy"):
+        guard.check_operation(known, {}, SandboxPolicy(), context)
+
+    with pytest.raises(SandboxPermissionDeniedError):
+        guard.check_operation(operation, {}, SandboxPolicy(), context)
+
+    (record,) = logs("ak.sandbox.broker")
+    assert record.startswith("Sandbox permission denied:")
+
+
+async def test_the_worker_makes_no_sandbox_for_such_an_operation(app, local, workdir):
+    app.load(local.profile())
+    request = unchecked_request("execute_command", {"command": "true"})
+
+    with pytest.raises(SandboxPermissionDeniedError):
+        await BrokerWorkerCore().run(request.model_copy(update={"operation": "open_port"}))
+
+    assert list(workdir.iterdir()) == []
