@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+import time
 
 import pytest
 from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal
@@ -26,7 +27,9 @@ async def both_paths(app, backend, **block):
 
 
 async def until_prints(sandbox, command, expected):
-    while (await sandbox.execute_command(command)).stdout != expected:
+    deadline = time.monotonic() + 60
+    while (result := await sandbox.execute_command(command)).stdout != expected:
+        assert time.monotonic() < deadline, result
         await asyncio.sleep(0.2)
 
 
@@ -136,23 +139,26 @@ async def test_two_workers_take_turns_in_one_sandbox(app, resident):
 
 async def test_a_command_does_not_outlive_its_worker(app, resident, sleeper):
     _, plain = await both_paths(app, resident)
+    await plain.execute_command(f"setsid {sleeper}0 >/dev/null 2>&1 &")
     script = f"""
 import asyncio
 from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal
 from agentkernel.sandbox.factory import SandboxProviderFactory
 async def main():
     access = dict(principal=SandboxPrincipal(subject="a"), policy=SandboxPolicy(timeout=9999))
-    await (await SandboxProviderFactory.get().attach({plain.id!r}, **access)).execute_command("setsid {sleeper}")
+    await (await SandboxProviderFactory.get().attach({plain.id!r}, **access)).execute_command("setsid {sleeper} & {sleeper}")
 asyncio.run(main())
 """
-    sleeping = "cat /proc/[0-9]*/cmdline | tr '\\0' ' ' | grep -c 'sleep [0-9]\\{7\\} '"
+    # The earlier process shows that the listing works, and that the sandbox itself was not stopped.
+    sleeping = f"for p in /proc/[0-9]*; do xargs -0 < $p/cmdline; done | grep -x '{sleeper}0*' | sort"
     with subprocess.Popen([sys.executable, "-c", script]) as worker:
         try:
-            await until_prints(plain, sleeping, "1\n")
+            await until_prints(plain, sleeping, f"{sleeper}\n{sleeper}\n{sleeper}0\n")
+            assert worker.poll() is None
         finally:
             worker.kill()
 
-    await until_prints(plain, sleeping, "0\n")
+    await until_prints(plain, sleeping, f"{sleeper}0\n")
 
 
 async def test_revoked_access_ends_when_the_channel_has_aged(app, kubernetes, cluster):

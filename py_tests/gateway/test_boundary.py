@@ -17,6 +17,18 @@ def status(method, target):
     return connection.getresponse().status
 print(json.dumps([status(*request) for request in json.load(open("requests"))]))
 """
+# Asks the gateway for a page. The first time, it then prints the sandbox's sockets and hangs, still connected.
+HOLD_ONCE = """
+import http.client, os, time
+connection = http.client.HTTPConnection(os.environ["PIP_INDEX_URL"].split("/")[2])
+connection.request("GET", "/simple/lab-app/")
+print(connection.getresponse().status)
+if not os.path.exists("held"):
+    open("held", "w")
+    print(open("/proc/net/tcp").read(), flush=True)
+    time.sleep(99)
+"""
+LISTENING = " 0A "  # A socket's state in /proc/net/tcp.
 
 
 @pytest.fixture
@@ -81,32 +93,32 @@ async def test_only_listed_files_of_admitted_packages_are_served_and_only_during
     assert dict(zip(expected, json.loads(result.stdout), strict=True)) == expected
     assert not any("stranger" in path or "optional" in path or "2.0" in path for path, _ in upstream.requests)
     afterwards = await manager.execute(
-        command="pip install --retries 0 --index-url http://$(cat address)/simple/ lab-app -v"
+        code="import socket; socket.create_connection(open('address').read().split(':'))"
     )
-    assert afterwards.exit_code != 0
+    assert "ConnectionRefusedError" in afterwards.stderr, afterwards
 
 
-async def test_a_container_with_no_network_has_only_its_loopback(gateway, docker):
-    manager = gateway(backend=docker, policy={"network_egress": "deny"})
+@pytest.mark.parametrize(("egress", "has_a_route"), [("deny", False), ("allow", True)])
+async def test_only_a_container_with_a_network_has_a_route(gateway, docker, egress, has_a_route):
+    manager = gateway(backend=docker, policy={"network_egress": egress})
 
-    assert (await manager.execute(command="tail -n +2 /proc/net/route")).stdout == ""
+    heading, *routes = (await manager.execute(command="cat /proc/net/route")).stdout.splitlines()
+
+    assert heading.startswith("Iface") and bool(routes) == has_a_route, routes
 
 
-async def test_an_install_that_times_out_leaves_a_working_channel(gateway, docker):
-    hold = "import os, socket, time; s = socket.create_connection(('127.0.0.1', int(os.environ['PIP_INDEX_URL'].split(':')[2].split('/')[0]))); time.sleep(99)"
-    manager = gateway(
-        {"timeout": 2},
-        backend=docker,
-        package_installers={"python": ["python", "-c", hold], "node": ["true"]},
-    )
+async def test_an_install_that_times_out_leaves_a_working_channel(gateway, upstream, docker):
+    upstream.add_wheel("lab-app", "1.0")
+    installers = {"python": ["python", "-c", HOLD_ONCE], "node": ["true"]}
+    manager = gateway({"timeout": 5}, backend=docker, package_installers=installers)
 
-    with pytest.raises(SandboxTimeoutError, match="it was killed"):
+    with pytest.raises(SandboxTimeoutError, match="it was killed") as timeout:
         await manager.install_packages(["lab-app"])
 
-    assert (
-        "0A"
-        not in (await manager.execute(command="tail -n +2 /proc/net/tcp | tr -s ' ' | cut -d' ' -f5")).stdout
-    )
+    afterwards = await manager.execute(command="cat /proc/net/tcp")
+    assert timeout.value.stdout.startswith("200\n") and LISTENING in timeout.value.stdout
+    assert afterwards.exit_code == 0 and LISTENING not in afterwards.stdout, afterwards
+    assert (await manager.install_packages(["lab-app"])).stdout == "200\n"
 
 
 async def test_without_the_runner_it_fails_closed(gateway, docker):
