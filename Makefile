@@ -5,21 +5,31 @@ export PATH := $(BIN):$(PATH)
 export VIRTUAL_ENV := $(VENV)
 export PYO3_PYTHON := $(BIN)/python
 PROFILE := dev
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+# For two cores. Tests mostly wait, but more workers would starve those that have short limits.
+WORKERS := 4
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: demo test lint format bench install
+.PHONY: demo check test lint quick-lint format bench install
 
 demo: install
 	cd examples/demo && $(BIN)/python app.py
 
+check: quick-lint install
+	cargo test --locked
+	$(PYTEST) -m quick $(ARGS)
+
 test: install $(VENV)/.dev
 	cargo test --locked
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
-lint: install $(VENV)/.dev
+quick-lint: $(VENV)/.dev
 	cargo fmt --check
-	cargo clippy --locked --all-targets --all-features -- -D warnings
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+
+lint: quick-lint install
+	cargo clippy --locked --all-targets --all-features -- -D warnings
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml ak_sandbox._native
 
@@ -35,9 +45,11 @@ bench: install $(VENV)/.dev
 	$(SERVICES) $(BIN)/python benches/run.py $(ARGS)
 
 # A real wheel, since an editable install leaves out the .pth file that activates the package.
+# Checkouts may share the build folder, and maturin packs the library from there after cargo has unlocked it.
 install: $(VENV)/.base
 	rm -rf dist
-	$(BIN)/maturin build --quiet --locked --profile $(PROFILE) --compression-level 1 --out dist
+	mkdir -p $(TARGET)
+	flock --close $(TARGET)/wheel.lock $(BIN)/maturin build --quiet --locked --profile $(PROFILE) --compression-level 1 --out dist
 	$(BIN)/uv pip install --quiet --reinstall-package ak-sandbox dist/*.whl
 
 $(VENV)/.base: pyproject.toml

@@ -6,11 +6,16 @@ import subprocess
 
 import pytest
 
-from lab import packages
+from lab import packages, sharing, tiers
 from lab.app import App
-from lab.backends import LAB, Backend, Docker
+from lab.backends import LAB, Backend, Docker, docker_cli
 from lab.cluster import Cluster
 from lab.servers import Handler, serve, unavailable
+
+
+def pytest_configure(config):
+    for plugin in (tiers, sharing):
+        config.pluginmanager.register(plugin)
 
 
 @pytest.fixture
@@ -66,12 +71,21 @@ def local(workdir):
 
 @pytest.fixture(scope="session")
 def engine():
-    """The engine that the docker command uses, with the test images in it."""
+    """The engine that the docker command uses, with the test images in it.
+
+    Gives this worker's own name for ak-lab/full. That name shows whose a container is when it lacks the
+    worker's deployment label, as when the stock host or a provider that was built directly made it.
+    """
     if not shutil.which("docker") or subprocess.run(["docker", "info"], capture_output=True).returncode:
         unavailable("no Docker engine answers; py_tests/lab/engine.sh starts one")
-    built = subprocess.run([LAB / "images.sh"], capture_output=True, text=True)
+    with sharing.locked("images"):
+        built = subprocess.run([LAB / "images.sh"], capture_output=True, text=True)
     if built.returncode:
         unavailable(f"the test images could not be built: {built.stderr[-500:]}")
+    image = f"ak-lab/{sharing.DEPLOYMENT}"
+    docker_cli("tag", "ak-lab/full", image)
+    yield image
+    docker_cli("rmi", image)
 
 
 @pytest.fixture(scope="session")
@@ -93,7 +107,7 @@ async def leaving_nothing(backend, app):
 
 @pytest.fixture
 async def docker(engine, app):
-    async with leaving_nothing(Docker("docker", {"image": "ak-lab/full"}), app) as backend:
+    async with leaving_nothing(Docker("docker", {"image": engine}), app) as backend:
         yield backend
 
 

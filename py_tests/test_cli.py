@@ -13,6 +13,7 @@ import pytest
 from lab.app import sandbox_block, write_config
 from lab.backends import LAB
 from lab.servers import free_port
+from lab.sharing import DEPLOYMENT
 
 COMMAND = Path(sys.executable).with_name("ak-sandbox")
 MIRROR = {"package_registries": {"python": "https://ci:s3cret@mirror.example.com/simple/"}}
@@ -182,14 +183,14 @@ async def test_gc_removes_only_this_deployments_idle_sandboxes(app, cli, residen
         await manager.execute(command="true", profile=profile)
         return manager.list_sessions()[0].sandbox_id
 
-    foreign = await make(app.start(profiles=lasting, deployment="theirs"))
-    manager = app.start(profiles=lasting, deployment="ours")
+    foreign = await make(app.start(profiles=lasting, deployment=f"{DEPLOYMENT}-other"))
+    manager = app.start(profiles=lasting)
     idle, target, patient, busy = [
         await make(manager, name) for name in ("default", "default", "patient", "busy")
     ]
     call = asyncio.create_task(manager.execute(command="sleep 99", profile="busy"))
     profiles["attached"] = resident.profile(attach_to=target) | {"environment": "attached"}
-    write_config(app.directory, sandbox_block(profiles=profiles, deployment="ours"))
+    write_config(app.directory, sandbox_block(profiles=profiles))
     await asyncio.sleep(4)
 
     listed, planned = [

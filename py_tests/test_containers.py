@@ -13,7 +13,7 @@ from agentkernel.sandbox.errors import (
 )
 from agentkernel.sandbox.factory import SandboxProviderFactory
 
-from lab.backends import INSIDE, running, serve_index_inside
+from lab.backends import INSIDE, call_in_flight, running, serve_index_inside
 from lab.packages import installers
 
 ACCESS = {"principal": SandboxPrincipal(subject="agent"), "policy": SandboxPolicy()}
@@ -168,9 +168,7 @@ async def test_the_memory_limit_is_named_when_it_is_hit(app, containers):
 
 async def test_a_sandbox_removed_in_a_call_is_gone_and_the_next_call_heals(app, containers):
     manager = app.start(containers.profile())
-    await manager.execute(command="true")
-    call = asyncio.create_task(manager.execute(command="sleep 99"))
-    await asyncio.sleep(1)
+    call = await call_in_flight(manager, containers, "sleep 99")
 
     await asyncio.to_thread(containers.remove, manager.list_sessions()[0].sandbox_id)
 

@@ -20,7 +20,7 @@ from agentkernel.sandbox.errors import (
     SandboxTimeoutError,
 )
 
-from lab.backends import LAB, docker_cli
+from lab.backends import LAB, call_in_flight, docker_cli
 from lab.relay import Relay
 from lab.servers import free_port, unavailable, wait_until
 
@@ -228,13 +228,13 @@ async def test_a_connection_cut_in_a_call_is_an_error_and_the_command_is_killed(
     assert sleeper not in docker_cli("top", manager.list_sessions()[0].sandbox_id)
 
 
+@pytest.mark.whole_engine
 async def test_the_sandbox_survives_a_restart_of_the_engine(app, docker, address):
     if "/ak-lab/engine/" not in address:
         pytest.skip("only the lab's own engine is restarted")
     manager = app.start(docker.profile())
     await manager.upload("file", b"kept")
-    call = asyncio.create_task(manager.execute(command="sleep 99"))
-    await asyncio.sleep(1)
+    call = await call_in_flight(manager, docker, "sleep 99")
 
     await asyncio.to_thread(subprocess.run, [LAB / "engine.sh", "down"], check=True)
     (outcome,) = await asyncio.gather(call, return_exceptions=True)

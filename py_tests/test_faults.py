@@ -8,7 +8,7 @@ import pytest
 from agentkernel.sandbox import tools
 from agentkernel.sandbox.errors import SandboxPolicyError, SandboxTimeoutError
 
-from lab.backends import running
+from lab.backends import call_in_flight, running
 from lab.servers import free_port
 
 SHORT = {"timeout": 2}
@@ -52,9 +52,7 @@ async def test_a_kill_leaves_other_processes_stopped_or_running_as_they_were(app
 @pytest.mark.parametrize("flavor", ["embedded", "thread"])
 async def test_cancellation_kills_before_it_returns(app, backend, sleeper, flavor):
     manager = app.start(backend.profile(), flavor=flavor)
-    await manager.execute(command="true")
-    call = asyncio.create_task(manager.execute(command=f"touch began; {sleeper}; touch ended"))
-    await asyncio.sleep(1.5)
+    call = await call_in_flight(manager, backend, f"{sleeper}; touch ended")
 
     call.cancel()
     with pytest.raises(asyncio.CancelledError):

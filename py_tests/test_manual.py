@@ -75,7 +75,7 @@ def test_the_readmes_first_screen_works_when_pasted(docker, tmp_path):
             "PIP_INDEX_URL": upstream.registries["python"],
             "XDG_CACHE_HOME": str(tmp_path),
         }
-        script = recipe.replace("python:3.12-slim", "ak-lab/full")
+        script = recipe.replace("python:3.12-slim", docker.block["image"])
 
         run = subprocess.run(
             ["sh", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True

@@ -1,14 +1,20 @@
 """The one wheel, in clean environments: with the oldest host, the newest Python, and other frameworks."""
 
+import importlib.metadata
+import json
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import pytest
 
 from lab.app import run_python, sandbox_block, write_config
 from lab.packages import installers
 from lab.servers import unavailable
+
+# Each builds an environment, with a share of the cores.
+pytestmark = pytest.mark.timeout(900)
 
 ROOT = Path(__file__).parents[1]
 UV = Path(sys.executable).with_name("uv")
@@ -50,7 +56,10 @@ asyncio.run(main())
 
 @pytest.fixture
 def wheel():
-    return next(ROOT.glob("dist/*-abi3-*.whl"), None) or unavailable("no wheel in dist/; run make test")
+    """The wheel that this environment was installed from, so never another checkout's or an older one."""
+    origin = importlib.metadata.distribution("ak-sandbox").read_text("direct_url.json") or '{"url": ""}'
+    path = Path(unquote(urlsplit(json.loads(origin)["url"]).path))
+    return path if path.is_file() else unavailable("the installed wheel's file is not there; run make test")
 
 
 def environment(path, version, *requirements):
@@ -64,12 +73,12 @@ def environment(path, version, *requirements):
 
 @pytest.mark.parametrize(("version", "host"), [("3.12", OLDEST), ("3.13", ["agentkernel[pydanticai]"])])
 def test_the_main_job_runs_on(tmp_path, wheel, version, host):
-    python = environment(
-        tmp_path / "venv", version, wheel, *host, "pytest", "pytest-asyncio", "pytest-timeout"
-    )
+    plugins = ["pytest-asyncio", "pytest-timeout", "syrupy"]
+    python = environment(tmp_path / "venv", version, wheel, *host, "pytest", *plugins)
+    options = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/temp"]
     smoke = [f"py_tests/test_{name}.py" for name in ("agent", "config", "guard", "sessions")]
 
-    run = subprocess.run([python, "-m", "pytest", "-q", *smoke], cwd=ROOT, capture_output=True, text=True)
+    run = subprocess.run([python, "-m", "pytest", *options, *smoke], cwd=ROOT, capture_output=True, text=True)
 
     assert run.returncode == 0, run.stdout
 

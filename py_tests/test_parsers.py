@@ -8,6 +8,7 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
+import pytest
 from pip._internal.req.constructors import parse_req_from_line
 
 from ak_sandbox import PackageInstaller
@@ -123,12 +124,14 @@ def accepted_specs(ecosystem):
     return sorted(accepted)
 
 
+@pytest.mark.installer
 def test_pip_reads_every_accepted_spec_as_a_registry_requirement():
     for spec in accepted_specs("python"):
         parsed = parse_req_from_line(spec, None)
         assert (parsed.link, parsed.requirement.url, parsed.markers) == (None, None, None), spec
 
 
+@pytest.mark.installer
 def test_npm_reads_every_accepted_spec_as_a_registry_package():
     npm = shutil.which("npm") or unavailable("npm is not installed")
     script = """

@@ -15,10 +15,13 @@ from agentkernel.sandbox.broker.base import ExecutionRequest
 from agentkernel.sandbox.broker.wire import BrokerWireCodec
 from agentkernel.sandbox.factory import SandboxProviderFactory
 
+from lab.sharing import DEPLOYMENT
+
 
 def sandbox_block(profile=None, *, flavor="embedded", **keys):
     profiles = {"default": profile} if profile else {}
-    return {"enabled": "requires-ak-sandbox", "broker": {"flavor": flavor}, "profiles": profiles, **keys}
+    defaults = {"enabled": "requires-ak-sandbox", "deployment": DEPLOYMENT, "broker": {"flavor": flavor}}
+    return {**defaults, "profiles": profiles, **keys}
 
 
 def write_config(directory, sandbox):

@@ -1,5 +1,6 @@
 """The providers that the shared suites run on."""
 
+import asyncio
 import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 from agentkernel.core import config
 
 from lab.packages import static_index
+from lab.servers import wait_until
+from lab.sharing import DEPLOYMENT
 
 LAB = Path(__file__).parent
 INSIDE = "http://127.0.0.1:8099"
@@ -25,6 +28,10 @@ class Backend:
         """Whether a background process may keep a call's output open."""
         return self.block.get("resident_runner", True)
 
+    def has_file(self, sandbox_id, name):
+        """Looks in the workspace without the provider, which runs one call at a time."""
+        return Path(sandbox_id, name).exists()
+
 
 def docker_cli(*arguments, check=True, **options):
     return subprocess.run(
@@ -34,7 +41,13 @@ def docker_cli(*arguments, check=True, **options):
 
 class Docker(Backend):
     def sandboxes(self):
-        return set(docker_cli("ps", "-aq", "--no-trunc", "--filter", "label=agentkernel.io/sandbox").split())
+        """The ids of this worker's containers, which have its deployment in their label or their image's name."""
+        columns = '{{.ID}} {{.Image}} {{.Label "agentkernel.io/deployment"}}'
+        lines = docker_cli("ps", "--all", "--no-trunc", "--format", columns).splitlines()
+        return {line.split()[0] for line in lines if DEPLOYMENT in line}
+
+    def has_file(self, sandbox_id, name):
+        return name in docker_cli("exec", sandbox_id, "ls", "/workspace").split()
 
     def remove(self, sandbox_id):
         docker_cli("rm", "--force", sandbox_id, check=False)
@@ -43,6 +56,15 @@ class Docker(Backend):
         from agentkernel.sandbox.providers.docker import DockerSandboxProvider
 
         return DockerSandboxProvider(config._SandboxDockerConfig(**self.block))
+
+
+async def call_in_flight(manager, backend, command):
+    """Starts `command`, and gives its task once it has begun. It leaves the file `began`."""
+    await manager.execute(command="true")
+    sandbox_id = manager.list_sessions()[0].sandbox_id
+    call = asyncio.create_task(manager.execute(command=f"touch began; {command}"))
+    await asyncio.to_thread(wait_until, lambda: call.done() or backend.has_file(sandbox_id, "began"))
+    return call
 
 
 async def serve_index_inside(manager):

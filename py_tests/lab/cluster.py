@@ -80,6 +80,10 @@ class Kubernetes(Backend):
             if "deletionTimestamp" not in item["metadata"]
         }
 
+    def has_file(self, sandbox_id, name):
+        pod = sandbox_id.rpartition("/")[2]
+        return name in self.cluster.kubectl("exec", "--quiet", pod, "--", "ls", "/workspace").split()
+
     def remove(self, sandbox_id):
         kind = "networkpolicy" if sandbox_id.startswith("NetworkPolicy/") else "pod"
         self.cluster.kubectl("delete", kind, sandbox_id.rpartition("/")[2], "--ignore-not-found", "--now")

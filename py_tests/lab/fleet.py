@@ -1,6 +1,7 @@
 """Real NATS JetStream and Redis on loopback, and queue workers as processes of their own."""
 
 import contextlib
+import logging
 import os
 import shutil
 import socket
@@ -42,6 +43,8 @@ def queue_services(directory):
             stack.callback(server.kill)
             wait_until(lambda port=port: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
         yield f"nats://127.0.0.1:{nats}", f"redis://127.0.0.1:{redis}"
+        # The host never closes its connections, which would log each retry until the other workers end.
+        logging.getLogger("nats").setLevel(logging.CRITICAL)
 
 
 class Fleet:

@@ -1,13 +1,17 @@
 """Helpers for the servers and processes that tests start."""
 
 import contextlib
+import errno
 import http.server
 import os
+import random
 import socket
 import threading
 import time
 
 import pytest
+
+_claims = []
 
 
 def unavailable(reason):
@@ -16,8 +20,19 @@ def unavailable(reason):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """A port that stays free: the kernel hands out none this low, and other workers see the claim on it."""
+    while True:
+        port, claim = random.randrange(20000, 30000), socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0ak-lab-port-{port}")
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError as error:
+            claim.close()
+            if error.errno != errno.EADDRINUSE:
+                raise
+        else:
+            _claims.append(claim)
+            return port
 
 
 def wait_until(condition, patience=60):

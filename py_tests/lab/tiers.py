@@ -1,0 +1,53 @@
+"""Marks each test with what it needs, as its fixtures tell, so that `-m quick` needs no upkeep."""
+
+import inspect
+
+import pytest
+
+# `docker` and `kubernetes` are here too, since a parameter names them without their own fixtures.
+NEEDS = {
+    "engine": "engine",
+    "docker": "engine",
+    "cluster": "cluster",
+    "kubernetes": "cluster",
+    "services": "queue",
+    "index": "installer",
+    "upstream": "installer",
+    "gateway": "installer",
+    "wheel": "packaging",
+}
+
+
+def needs_of(fixtures):
+    return {NEEDS[name] for name in fixtures if name in NEEDS}
+
+
+def marks_of(item):
+    return {mark.name for mark in item.iter_markers()}
+
+
+def named_by_parameters(item):
+    """The fixtures that `getfixturevalue` may be asked for: `docker` for the parameter `docker-plain`."""
+    parameters = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+    if "request" not in inspect.signature(item.function).parameters:
+        # The test's own parameters are then only data.
+        for mark in item.iter_markers("parametrize"):
+            names = mark.args[0] if mark.args else mark.kwargs["argnames"]
+            for name in names.split(",") if isinstance(names, str) else names:
+                if not mark.kwargs.get("indirect"):
+                    parameters.pop(name.strip(), None)
+    return [value.partition("-")[0] for value in parameters.values() if isinstance(value, str)]
+
+
+def pytest_itemcollected(item):
+    for need in needs_of([*item.fixturenames, *named_by_parameters(item)]):
+        item.add_marker(need)
+    if marks_of(item).isdisjoint(NEEDS.values()):
+        item.add_marker("quick")
+
+
+@pytest.fixture(autouse=True)
+def _is_marked_with_all_it_used(request):
+    yield
+    unmarked = needs_of(request.fixturenames) - marks_of(request.node)
+    assert not unmarked, f"this test got a fixture by name; give it the marks {sorted(unmarked)}"
