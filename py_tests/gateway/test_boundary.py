@@ -111,6 +111,7 @@ async def test_an_install_that_times_out_leaves_a_working_channel(gateway, upstr
     upstream.add_wheel("lab-app", "1.0")
     installers = {"python": ["python", "-c", HOLD_ONCE], "node": ["true"]}
     manager = gateway({"timeout": 5}, backend=docker, package_installers=installers)
+    runner = int((await manager.execute(command="echo $PPID")).stdout)
 
     with pytest.raises(SandboxTimeoutError, match="it was killed") as timeout:
         await manager.install_packages(["lab-app"])
@@ -119,6 +120,7 @@ async def test_an_install_that_times_out_leaves_a_working_channel(gateway, upstr
     assert timeout.value.stdout.startswith("200\n") and LISTENING in timeout.value.stdout
     assert afterwards.exit_code == 0 and LISTENING not in afterwards.stdout, afterwards
     assert (await manager.install_packages(["lab-app"])).stdout == "200\n"
+    assert int((await manager.execute(command="echo $PPID")).stdout) == runner
 
 
 async def test_without_the_runner_it_fails_closed(gateway, docker):
