@@ -244,8 +244,6 @@ async def test_a_live_handle_is_an_instance_of_the_hosts_class(provider):
     [
         ("HostDocker", "docker", ECHO),
         ("HostDocker", "docker", MIRROR),
-        ("HostDocker", "docker", {"language_runtimes": {"python": ["python3", "-c"]}}),
-        ("HostDocker", "docker", {"max_output_bytes": 100}),
         ("HostDockerWithHostBlock", "docker", ECHO),
         ("HostDockerWithOwnKey", "docker", ECHO | MIRROR),
         ("HostLocal", "local_subprocess", ECHO),

@@ -6,7 +6,6 @@ mod common;
 use std::collections::BTreeMap;
 
 use ak_sandbox::config::{Age, PackageList};
-use ak_sandbox::ecosystems::Ecosystem;
 use ak_sandbox::ecosystems::{self, Digest, node, python};
 use proptest::prelude::*;
 use serde_json::json;

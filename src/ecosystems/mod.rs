@@ -111,7 +111,8 @@ pub fn names() -> String {
 }
 
 /// A spec that is not accepted.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("package {index}: {why}")]
 pub struct BadSpec {
     /// Its place in the request, from 0.
     pub index: usize,
@@ -123,7 +124,7 @@ pub struct BadSpec {
 
 impl From<BadSpec> for Error {
     fn from(spec: BadSpec) -> Self {
-        Self::Invalid(format!("package {}: {}", spec.index, spec.why))
+        Self::Invalid(spec.to_string())
     }
 }
 

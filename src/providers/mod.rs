@@ -1,4 +1,4 @@
-//! The backends. Each supplies sandboxes and their processes; [`crate::session`] does the rest.
+//! The backends. Each supplies sandboxes and their processes; `session` does the rest.
 
 pub mod cloud;
 pub mod container;
