@@ -20,7 +20,13 @@ from agentkernel.sandbox.errors import (
 from agentkernel.sandbox.factory import SandboxProviderFactory
 from pydantic import ValidationError
 
-from ak_sandbox import BrokerWorkerCore, PermissionAuditContext, SandboxPermissionGuard, providers
+from ak_sandbox import (
+    BrokerWorkerCore,
+    PackageInstaller,
+    PermissionAuditContext,
+    SandboxPermissionGuard,
+    providers,
+)
 from lab.app import unchecked_request
 from lab.backends import docker_cli
 from lab.clouds.daytona import Daytona
@@ -425,3 +431,35 @@ async def test_the_worker_makes_no_sandbox_for_such_an_operation(app, local, wor
         await BrokerWorkerCore().run(request.model_copy(update={"operation": "open_port"}))
 
     assert list(workdir.iterdir()) == []
+
+
+async def test_a_subclass_that_builds_its_own_block_is_still_under_the_profiles_rule(app):
+    rules = {"package_installers": {"node": ["true"]}, "package_rules": {"node": "lab.plugins.OnlyLab"}}
+    policy = {"package_install": {"ecosystems": ["node"]}}
+    manager = app.start(subclass("LocalWithOwnBlock", **rules) | {"policy": policy})
+    request = unchecked_request("install_packages", {"packages": ["other"], "ecosystem": "node"}, **policy)
+
+    with pytest.raises(ValueError, match="only lab packages"):
+        await manager._broker.submit(request, None)
+    assert (await manager.install_packages(["lab-a"], ecosystem="node")).stdout == "lab-a\n"
+
+
+async def test_an_unused_profile_that_cannot_be_built_does_not_stop_the_others(
+    app, local, tmp_path, monkeypatch
+):
+    (tmp_path / "exits_on_import.py").write_text("raise SystemExit('not configured')")
+    monkeypatch.syspath_prepend(tmp_path)
+    broken = {"exits": {"type": "exits_on_import.Provider"}, "lacks": subclass("DockerNeedingAKey")}
+
+    manager = app.start(profiles={"default": local.profile(), **broken})
+
+    assert (await manager.execute(command="echo ok")).stdout == "ok\n"
+
+
+def test_a_rule_needs_only_a_validate_method():
+    class Duck:
+        def validate(self, packages):
+            raise ValueError("quack")
+
+    with pytest.raises(ValueError, match="quack"):
+        PackageInstaller({"python": ["pip"]}, {"python": Duck()}).argv(["a"])

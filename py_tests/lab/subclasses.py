@@ -168,3 +168,15 @@ class Waiting(PackageSpecRule):
         if not self.released.wait(5):
             self.gave_up.set()
             self.released.set()
+
+
+class LocalWithOwnBlock(providers.LocalSubprocessSandboxProvider):
+    """Ignores its params, and installs from node."""
+
+    def __init__(self, config):
+        super().__init__(self.config_model(package_installers={"node": ["echo"]}))
+
+
+class DockerNeedingAKey(providers.DockerSandboxProvider):
+    class config_model(providers.DockerSandboxProvider.config_model):
+        team: str

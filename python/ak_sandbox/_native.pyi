@@ -113,9 +113,18 @@ class Decision:
 @final
 class Profile:
     def __new__(
-        cls, provider: str | None, scope: str, environment: str, policy: BaseModel, settings: BaseModel
+        cls,
+        provider: str | None,
+        scope: str,
+        environment: str,
+        policy: BaseModel,
+        settings: BaseModel | None,
+        rules: dict[str, str],
     ) -> Self:
-        """`provider` is the `type` of our provider, or `None` for another party's."""
+        """`provider` is the `type` of our provider, or `None` for another party's.
+
+        `rules` are the profile's `package_rules`, which hold whatever its provider's block says.
+        """
     def check(self) -> None: ...
     def enforcement(
         self, capabilities: SandboxCapabilities | None, policy: BaseModel | None = None

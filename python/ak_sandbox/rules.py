@@ -123,8 +123,8 @@ class PackageSpecRuleFactory:
     def resolve(cls, ecosystem: str, package_rules: Mapping[str, Rules] | None = None) -> RuleChain:
         """Return the whole rule for `ecosystem`, which is also a list: the built-in rule, then the operator's."""
         configured = (package_rules or {}).get(ecosystem)
-        if isinstance(configured, str | PackageSpecRule):
-            configured = [configured]
+        if isinstance(configured, str) or hasattr(configured, "validate"):
+            configured = [cast(PackageSpecRule, configured)]
         if rules := [_load(rule) if isinstance(rule, str) else rule for rule in configured or ()]:
             return RuleChain(ecosystem, rules)
         if ecosystem in _native.ECOSYSTEMS:

@@ -1,5 +1,6 @@
 //! The operator's config for Python: its defaults, its checks, and what a provider holds of it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
@@ -65,13 +66,16 @@ impl Profile {
         scope: &str,
         environment: &str,
         policy: Model<Policy>,
-        settings: Model<Settings>,
+        settings: Option<Model<Settings>>,
+        rules: HashMap<String, String>,
     ) -> Result<Self> {
+        let mut settings = settings.map_or_else(Settings::default, |Model(settings)| settings);
+        settings.package_rules.extend(rules);
         let profile = config::Profile {
             scope: config::from_json(&serde_json::json!(scope).to_string())?,
             is_attached: environment == "attached",
             policy: policy.0,
-            settings: Arc::new(settings.0),
+            settings: Arc::new(settings),
         };
         Ok(Self { backend: provider.map(Backend::named).transpose()?, profile })
     }

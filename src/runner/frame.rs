@@ -103,7 +103,7 @@ impl Decoder {
     pub fn next_response(&mut self) -> Result<Option<Response>> {
         let Some(mut header) = self.buffer.get(..HEADER_BYTES) else { return Ok(None) };
         let (kind, length) = (header.get_u8(), header.get_u32() as usize);
-        // Judged by the header alone, so that garbage cannot make us wait for more of it.
+        // Checked by the header alone, so that garbage cannot make us wait for more of it.
         let is_valid = match kind {
             b'H' => length == GREETING.len(),
             b'P' => length == 0,

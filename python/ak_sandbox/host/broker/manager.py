@@ -109,12 +109,11 @@ def _canonical_names(payload: dict[str, object], profile: ProfileConfig) -> dict
         names["ecosystem"] = ecosystem
     written = payload.get("language")
     if (language := _native.canonical_language(written)) and language != written:
-        declared = profiles.capabilities(profile) or getattr(
-            profiles.import_class(profile.type), "capabilities", None
-        )
+        configured = profiles.capabilities(profile)
+        declared = configured or getattr(profiles.import_class(profile.type), "capabilities", None)
         known = [*(profile.policy.languages or ()), *getattr(declared, "languages", ())]
-        # Another party's provider may run a language that its class does not declare.
-        if written not in known and (language in known or profiles.provider_class(profile)):
+        # Any other provider may run a language that its class does not declare.
+        if written not in known and (language in known or configured):
             names["language"] = language
     return names
 

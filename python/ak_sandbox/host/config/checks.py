@@ -2,6 +2,8 @@
 
 import contextlib
 
+from agentkernel.sandbox import SandboxProvider
+
 from ak_sandbox import _native, spelling
 from ak_sandbox.errors import SandboxConfigError
 from ak_sandbox.host.config import profiles
@@ -20,14 +22,20 @@ def at_load(profile: ProfileConfig) -> None:
                 return profiles.for_core(profile, None, None).check()
         elif profiles.import_class(profile.type) is None:
             return None  # It may be importable by start-up, which checks again.
+    provider = profiles.provider_class(profile)
+    if provider is not None and not profiles.is_decided_when_built(provider):
+        profiles.block(profile, provider)
     return check(profile)
 
 
-def check(profile: ProfileConfig) -> None:
-    """Raise `SandboxConfigError` unless the provider of `profile` can honour it."""
+def check(profile: ProfileConfig, built: SandboxProvider | None = None) -> None:
+    """Raise `SandboxConfigError` unless the provider of `profile`, which may be `built`, can honour it."""
     _refuse_ignored_keys(profile)
+    provider = profiles.provider_class(profile)
+    if built is None and provider is not None and profiles.is_decided_when_built(provider):
+        return
     try:
-        profiles.native(profile).check()
+        profiles.native(profile, built).check()
     except SandboxConfigError:
         # An unknown type alone is no error until the profile is used, as in the host.
         require_known_type(profile)

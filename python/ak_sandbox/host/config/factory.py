@@ -25,14 +25,15 @@ def _build(
     labels = {PROFILE_LABEL: profile_name, DEPLOYMENT_LABEL: profiles.deployment(profiles.sandbox_config())}
     try:
         checks.require_known_type(profile)
-        if provider is not None:
-            checks.check(profile)
-            return provider.for_profile(profiles.block(profile, provider), labels, profile.idle_timeout)
+        ours = (
+            provider.for_profile(profiles.block(profile, provider), labels, profile.idle_timeout)
+            if provider
+            else None
+        )
     except SandboxConfigError as error:
         raise SandboxConfigError(f"sandbox profile '{profile_name}': {error}") from error
-    # First, so that the host says why a class cannot be imported.
-    built = original(cls, profile_name, profile)
-    checks.check(profile)
+    built = ours or original(cls, profile_name, profile)
+    checks.check(profile, built)
     return built
 
 

@@ -15,7 +15,7 @@ from ak_sandbox.model import Name
 from ak_sandbox.providers import BY_TYPE
 
 
-class _ProfileChecks(BaseModel):
+class _ProfileKeys(BaseModel):
     @model_validator(mode="after")
     def _check_profile(self) -> Self:
         with as_value_error():
@@ -36,16 +36,18 @@ class _SandboxKeys(BaseModel):
         return sandbox | enabled | {"typos": tuple(typos.as_written(sandbox))}
 
 
-# Each provider's block has two bases: our keys, and the host's model.
+# The block of a type that the host has too has two bases: our keys, and the host's model.
 _BLOCKS = {
-    provider.config_model.__bases__[1]: provider.config_model.__bases__[0] for provider in BY_TYPE.values()
+    provider.config_model.__bases__[1]: provider.config_model.__bases__[0]
+    for provider in BY_TYPE.values()
+    if provider.type_name in host._SandboxProfileConfig.model_fields
 }
 
 # From leaf to root.
 EXTENSIONS: dict[type[BaseModel], type[BaseModel]] = {
     host._SandboxPolicyConfig: PolicyKeys,
     **_BLOCKS,
-    host._SandboxProfileConfig: _ProfileChecks,
+    host._SandboxProfileConfig: _ProfileKeys,
     host._SandboxConfig: _SandboxKeys,
 }
 

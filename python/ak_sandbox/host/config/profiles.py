@@ -10,22 +10,17 @@ from typing import cast
 
 from agentkernel.core.config import AKConfig
 from agentkernel.sandbox import SandboxCapabilities, SandboxProvider
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from ak_sandbox import _native
 from ak_sandbox.errors import SandboxConfigError
 from ak_sandbox.host.types import ProfileConfig, SandboxConfig
 from ak_sandbox.providers import BY_TYPE
 from ak_sandbox.providers.base import NativeProvider
+from ak_sandbox.rules import provider_key
 
 # An agent that only queues requests may lack a provider's module, and must not look for it on each.
 _not_importable: set[str] = set()
-
-
-class _ForeignSettings(BaseModel):
-    """The one key that the worker honours for another party's provider."""
-
-    package_rules: dict[str, str]
 
 
 def sandbox_config() -> SandboxConfig:
@@ -64,7 +59,7 @@ def import_class(path: str) -> type | None:
     if module and module not in sys.modules and path not in _not_importable:
         try:
             pkgutil.resolve_name(module)
-        except Exception:
+        except (Exception, SystemExit):
             _not_importable.add(path)
     found = getattr(sys.modules.get(module), name, None)
     return found if isinstance(found, type) else None
@@ -88,10 +83,26 @@ def block(profile: ProfileConfig, provider: type[NativeProvider]) -> BaseModel:
     return provider.config_model.model_validate(profile.params)
 
 
+def is_decided_when_built(provider: type[NativeProvider]) -> bool:
+    """Whether `provider` has an `__init__` of its own, which may change its block and its capabilities."""
+    return provider.__init__ is not provider._built_in().__init__
+
+
+def _expected_block(profile: ProfileConfig, provider: type[NativeProvider] | None) -> BaseModel | None:
+    """The block, unless it is not valid. Building the provider says why, and an unused profile may be wrong."""
+    try:
+        return block(profile, provider) if provider else None
+    except ValidationError:
+        return None
+
+
 def capabilities(profile: ProfileConfig) -> SandboxCapabilities | None:
     """What the profile's provider will declare, if that is known without building it."""
     provider = provider_class(profile)
-    return provider.capabilities_for(block(profile, provider)) if provider else None
+    if provider is None or is_decided_when_built(provider):
+        return None
+    settings = _expected_block(profile, provider)
+    return None if settings is None else provider.capabilities_for(settings)
 
 
 def native(profile: ProfileConfig, built: SandboxProvider | None = None) -> _native.Profile:
@@ -99,15 +110,13 @@ def native(profile: ProfileConfig, built: SandboxProvider | None = None) -> _nat
     if isinstance(built, NativeProvider):
         return for_core(profile, built.type_name, built._block)
     provider = provider_class(profile)
-    if provider is None:
-        return for_core(profile, None, None)
-    return for_core(profile, provider.type_name, block(profile, provider))
+    return for_core(profile, provider.type_name if provider else None, _expected_block(profile, provider))
 
 
 def for_core(profile: ProfileConfig, type_name: str | None, settings: BaseModel | None) -> _native.Profile:
     """`native`, given the type and the block of our provider, or neither for another party's."""
-    settings = settings or _ForeignSettings(package_rules=profile.params.get("package_rules") or {})
-    return _native.Profile(type_name, profile.scope, profile.environment, profile.policy, settings)
+    rules = cast(dict[str, str], provider_key(profile, "package_rules") or {})
+    return _native.Profile(type_name, profile.scope, profile.environment, profile.policy, settings, rules)
 
 
 def enforcement(profile: ProfileConfig) -> _native.Enforcement:
