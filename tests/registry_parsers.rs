@@ -3,17 +3,72 @@
 
 mod common;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ak_sandbox::config::{Age, PackageList};
+use ak_sandbox::ecosystems::registry::{
+    Dependency, Filter, Hide, Page, Platform, Protocol, RawPage, RegistryFile,
+};
 use ak_sandbox::ecosystems::{self, Digest, node, python};
 use proptest::prelude::*;
-use serde_json::json;
+use serde_json::{Value, json};
 use sha2::Digest as _;
-use url::Url;
 
-fn base() -> Url {
-    "https://mirror.example.com/simple/lab-app/".parse().unwrap()
+fn protocol(ecosystem: &str) -> &'static dyn Protocol {
+    ecosystems::named(ecosystem).unwrap().protocol()
+}
+
+fn platform() -> Platform {
+    let facts = [
+        ("python_version", "3.11"),
+        ("python_full_version", "3.11.2"),
+        ("implementation_name", "cpython"),
+        ("platform_machine", "x86_64"),
+        ("interpreter_tag", "cp311"),
+        ("abi_tag", "cp311"),
+        ("glibc", "2.36"),
+        // Not believed.
+        ("sys_platform", "win32"),
+    ];
+    facts.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
+}
+
+/// Denies the package `bad`, and any version that starts with 9.
+struct Lab(Platform);
+
+impl Filter for Lab {
+    fn platform(&self) -> &Platform {
+        &self.0
+    }
+
+    fn address(&self) -> &str {
+        "http://gateway"
+    }
+
+    fn permits_scripts(&self) -> bool {
+        true
+    }
+
+    fn denial(&self, name: &str, _: Option<&str>) -> Option<String> {
+        (name == "bad").then(|| name.into())
+    }
+
+    fn apply(&self, file: &mut RegistryFile, own: Option<Hide>) {
+        file.hidden = file.version.starts_with('9').then(|| Hide::Denied("9".into())).or(own);
+    }
+}
+
+fn page(ecosystem: &str, name: &str, body: impl Into<Vec<u8>>, is_json: bool) -> Option<Page> {
+    let raw = RawPage {
+        url: "https://mirror.example.com/simple/lab-app/".parse().unwrap(),
+        is_json,
+        body: body.into(),
+    };
+    protocol(ecosystem).read_page(name, &raw, &Lab(platform()))
+}
+
+fn requirement(line: &str) -> Option<Dependency> {
+    protocol("python").dependency(line, &platform())
 }
 
 fn list(ecosystem: &str, entry: &str) -> Option<PackageList> {
@@ -51,17 +106,119 @@ fn a_denied_range_covers_its_pre_releases_and_what_cannot_be_read() {
 }
 
 #[test]
-fn a_requirement_gives_its_name_its_extras_and_the_extras_that_need_it() {
-    let found = python::requirement(
-        "Lab_Words [A_b, c] (>=1) ; os_name == 'x' and extra == \"More_Words\"",
+fn a_requirement_gives_its_name_its_range_and_its_extras() {
+    let found = requirement(
+        "Lab_Words [A_b, c] (>=1, <2) ; os_name == 'posix' and extra == \"More_Words\"",
     )
     .unwrap();
-    assert_eq!(found.name, "lab-words");
+    assert_eq!(
+        (found.name.as_str(), found.range.as_str(), found.direct),
+        ("lab-words", ">=1,<2", None)
+    );
     assert_eq!(
         (found.extras, found.only_with),
         (vec!["a-b".into(), "c".into()], vec!["more-words".into()])
     );
-    assert!(!found.is_direct && python::requirement("a[b] @ file:///x").unwrap().is_direct);
+}
+
+#[test]
+fn a_marker_is_false_only_where_that_is_certain() {
+    for (line, only_with) in [
+        ("a; python_version >= '3' or extra == 'x'", Some("")),
+        ("a; python_version < '3.8' or extra == 'x'", Some("x")),
+        ("a; (extra == 'x' or 'y' == extra) and python_version > '3.9'", Some("x y")),
+        ("a; python_version < '3.8' and extra == 'x'", None),
+        ("a; '3.12' <= python_version", None),
+        ("a; sys_platform == 'win32'", None),
+        ("a; 'linux' not in sys.platform", None),
+        ("a; platform_release >= '99'", Some("")),
+        ("a; sys_platform == 'win32' and", Some("")),
+        ("a; sys_platform == 'linu\\x78'", Some("")),
+        ("a @ https://mirror.example.com/a; sys_platform == 'win32'", None),
+        // Without a space, the marker is part of the URL.
+        ("a @ file:///a;sys_platform=='win32'", Some("")),
+    ] {
+        assert_eq!(
+            requirement(line).map(|found| found.only_with.join(" ")).as_deref(),
+            only_with,
+            "{line}"
+        );
+    }
+}
+
+#[test]
+fn a_url_is_found_wherever_python_would_find_its_header() {
+    let padding = format!("License: x\n{}", " y\n".repeat(1_000_000));
+    for headers in [
+        format!("{padding}Requires-Dist: z @ file:///z\n"),
+        "Name: a\rrequires-dist: z @ file:///z".into(),
+        "Name: a\r\nRequires-Dist: z\r\n @ file:///z\r\n\r\nText".into(),
+    ] {
+        let contents =
+            protocol("python").read_metadata(&mut headers.as_bytes(), &platform()).unwrap();
+        assert_eq!(contents.dependencies[0].direct, Some("a URL"));
+    }
+    assert!(
+        protocol("python").read_metadata(&mut padding.repeat(3).as_bytes(), &platform()).is_err()
+    );
+}
+
+#[test]
+fn a_wheel_is_usable_only_with_the_sandboxs_tags() {
+    for (tags, is_usable) in [
+        ("py2.py3-none-any", true),
+        ("cp38-abi3-manylinux_2_17_x86_64.manylinux2014_x86_64", true),
+        ("cp311-cp311-manylinux_2_28_x86_64", true),
+        ("cp311-cp311-manylinux_2_39_x86_64", false),
+        ("cp311-cp311-musllinux_1_2_x86_64", false),
+        ("cp311-cp311-manylinux2014_aarch64", false),
+        ("cp312-abi3-linux_x86_64", false),
+        ("cp39-cp39-linux_x86_64", false),
+        ("py3-none-win_amd64", false),
+    ] {
+        let listed = page("python", "a", format!("<a href='a-1-{tags}.whl'>"), false).unwrap();
+        assert_eq!(listed.files[0].is_usable, is_usable, "{tags}");
+    }
+}
+
+#[test]
+fn a_tag_moves_off_a_hidden_release_and_past_a_deprecated_one() {
+    let dist = json!({"tarball": "/a.tgz"});
+    let document = json!({
+        "dist-tags": {"latest": "9.0.0"},
+        "time": {"1.0.0": "2020-01-01T00:00:00Z", "9.0.0": "2021-01-01T00:00:00Z"},
+        "versions": {
+            "1.0.0": {"dist": dist},
+            "2.0.0": {"dist": dist, "deprecated": "old"},
+            "3.0.0": {"dist": dist, "bundleDependencies": {"bad": "1"}},
+            "4.0.0": {"dist": dist, "bundledDependencies": ["nick"], "dependencies": {"nick": "npm:bad@1"}},
+            "5.0.0": {"dist": dist, "bundleDependencies": "bad"},
+            "6.0.0-rc.1": {"dist": dist},
+            "9.0.0": {"dist": dist},
+        },
+    });
+
+    let served: Value =
+        serde_json::from_slice(&page("node", "a", document.to_string(), true).unwrap().bodies[0].1)
+            .unwrap();
+
+    assert_eq!(served["dist-tags"], json!({"latest": "1.0.0"}));
+    assert_eq!(
+        Vec::from_iter(served["versions"].as_object().unwrap().keys()),
+        ["1.0.0", "2.0.0", "6.0.0-rc.1"]
+    );
+    assert_eq!(
+        served["time"],
+        json!({"1.0.0": "2020-01-01T00:00:00Z", "modified": "2020-01-01T00:00:00Z"})
+    );
+}
+
+#[test]
+fn a_page_with_too_many_entries_is_refused() {
+    assert!(
+        page("python", "a", format!("{{\"files\": [{}0]}}", "0,".repeat(100_000)), true).is_none()
+    );
+    assert!(page("python", "a", "<a>".repeat(100_002), false).is_none());
 }
 
 proptest! {
@@ -74,12 +231,12 @@ proptest! {
         let html: String = names.iter().map(|name| format!("<a href=\"{}#sha256={hash}\">x</a>", url(name))).collect();
         let files: Vec<_> = names.iter().map(|name| json!({"filename": name, "url": url(name), "hashes": {"sha256": hash}})).collect();
 
-        let links = python::parse_html("lab-app", html.as_bytes(), &base());
+        let links = page("python", "lab-app", html, false).unwrap().files;
 
-        prop_assert_eq!(&links, &python::parse_json("lab-app", json!({"files": files}).to_string().as_bytes(), &base()).unwrap());
+        prop_assert_eq!(&links, &page("python", "lab-app", json!({"files": files}).to_string(), true).unwrap().files);
         let is_valid = |name: &&String| name.to_lowercase().starts_with("lab") && !["-x", "\"", ".exe"].iter().any(|bad| name.contains(bad))
             && !(name.starts_with("lab-app") && name.ends_with(".whl"));
-        prop_assert_eq!(links.iter().map(|link| &link.file.filename).collect::<Vec<_>>(), names.iter().filter(is_valid).collect::<Vec<_>>());
+        prop_assert_eq!(links.iter().map(|file| &file.filename).collect::<BTreeSet<_>>(), names.iter().filter(is_valid).collect::<BTreeSet<_>>());
     }
 
     #[test]
@@ -87,28 +244,29 @@ proptest! {
         html in damaged("<base href=/x/><a href='lab_app-1.0.tar.gz#sha256=00' data-yanked data-core-metadata=sha256=1>".into()),
         json in damaged(json!({"files": [{"filename": "lab_app-1.0.zip", "url": "a", "hashes": {}, "yanked": "x"}]}).to_string()),
     ) {
-        let links = python::parse_json("lab-app", &json, &base()).into_iter().flatten();
-        for link in links.chain(python::parse_html("lab-app", &html, &base())) {
-            prop_assert!(link.file.filename.chars().all(|c| c.is_ascii_alphanumeric() || "._-+!".contains(c)));
+        for file in [page("python", "lab-app", json, true), page("python", "lab-app", html, false)].into_iter().flatten().flat_map(|page| page.files) {
+            prop_assert!(file.filename.chars().all(|c| c.is_ascii_alphanumeric() || "._-+!".contains(c)));
         }
     }
 
     #[test]
-    fn a_damaged_npm_document_lists_only_plain_names(page in damaged(json!({
+    fn a_damaged_npm_document_lists_only_plain_names(document in damaged(json!({
         "versions": {"1.0.0-rc.1": {"dependencies": {"a": "npm:b@1"}, "dist": {"tarball": "/a", "integrity": "sha1-AA=="}}},
         "time": {"1.0.0-rc.1": "2020-01-01T00:00:00Z"},
     }).to_string())) {
-        for release in node::parse("@lab/app", &page, &base()).iter().flat_map(|document| &document.releases) {
-            prop_assert!(release.file.filename.starts_with("app-") && !release.file.filename.contains('/'));
+        if let Some(page) = page("node", "@lab/app", document, true) {
+            prop_assert!(page.files.iter().all(|file| file.filename.starts_with("app-") && !file.filename.contains('/')));
+            prop_assert!(serde_json::from_slice::<Value>(&page.bodies[0].1).is_ok());
         }
     }
 
     #[test]
     fn a_dependency_is_a_registry_name_or_direct(name in ".{0,8}|[a@/.]{1,6}", wanted in ".{0,8}|(npm:)?[a@/.:^1]{0,8}") {
-        let found = node::dependency(&name, &wanted);
-        prop_assert!(found.is_direct || node::spec::is_name(&found.name));
-        if let Some(found) = python::requirement(&format!("{name}{wanted}")) {
-            prop_assert!(python::spec::is_name(&found.name));
+        if let Some(found) = protocol("node").dependency(&format!("{name}@{wanted}"), &platform()) {
+            prop_assert!(node::spec::is_name(&found.name));
+        }
+        if let Some(found) = requirement(&format!("{name}{wanted}")) {
+            prop_assert!(found.direct.is_some() || python::spec::is_name(&found.name));
         }
     }
 
@@ -137,11 +295,7 @@ proptest! {
         let weaker = Digest::from_hex("sha1", &"00".repeat(20)).unwrap();
         let both = format!("{} {} md5-AAAA", weaker.integrity(), digest.integrity());
         prop_assert_eq!(Digest::from_integrity(&both), Some(digest.clone()));
-        for (extra, is_match) in [(&b""[..], true), (b"x", false)] {
-            let mut verifier = digest.verifier();
-            verifier.update(&bytes);
-            verifier.update(extra);
-            prop_assert_eq!(verifier.matches(), is_match);
-        }
+        prop_assert!(digest.matches(bytes.as_slice()).unwrap());
+        prop_assert!(!digest.matches([&bytes[..], b"x"].concat().as_slice()).unwrap());
     }
 }

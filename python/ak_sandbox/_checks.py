@@ -3,9 +3,9 @@
 import asyncio
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
 from typing import NamedTuple, cast
 
 from ak_sandbox import _native
@@ -24,6 +24,11 @@ class RuleInput(NamedTuple):
     rule: str
     ecosystem: str
     packages: list[str]
+
+    @property
+    def name(self) -> str:
+        """The rule's class."""
+        return self.rule.rpartition(".")[2]
 
     @classmethod
     def of(cls, decision: _native.Decision, payload: Mapping[str, object]) -> "RuleInput | None":
@@ -48,14 +53,13 @@ def kind_of(payload: Mapping[str, object], key: str) -> str:
     return "python" if payload.get(key) is None else cast(str, payload[key])
 
 
-async def run_rule(asked: RuleInput | None, timeout: float) -> float:
-    """Run the operator's rule, if there is one, off the event loop. Return what is left of `timeout`."""
-    if asked is None:
-        return timeout
+def _start(asked: RuleInput, context: Context) -> Future[None]:
+    """Run the rule on a thread of its own, in `context`."""
     rule = PackageSpecRuleFactory.resolve(asked.ecosystem, {asked.ecosystem: asked.rule})
-    name = asked.rule.rpartition(".")[2]
     if not _rule_threads.acquire(blocking=False):
-        raise SandboxError(f"package rule {name} is busy with {_MAX_RULE_THREADS} requests; try again later")
+        raise SandboxError(
+            f"package rule {asked.name} is busy with {_MAX_RULE_THREADS} requests; try again later"
+        )
     answer: Future[None] = Future()
     answer.set_running_or_notify_cancel()
 
@@ -68,15 +72,33 @@ async def run_rule(asked: RuleInput | None, timeout: float) -> float:
         finally:
             _rule_threads.release()
 
-    began = time.monotonic()
     # A daemon, since an executor's thread would hold up the application's exit.
-    threading.Thread(target=copy_context().run, args=(validate,), name="ak-sandbox-rule", daemon=True).start()
+    threading.Thread(target=context.run, args=(validate,), name="ak-sandbox-rule", daemon=True).start()
+    return answer
+
+
+def for_gateway(accepted: RuleInput) -> Callable[[str, _native.RuleAnswer], None]:
+    """How the gateway asks the same rule whether the agent could have asked for another spec."""
+    context = copy_context()
+
+    def ask(spec: str, answer: _native.RuleAnswer) -> None:
+        running = _start(accepted._replace(packages=[spec]), context.copy())
+        running.add_done_callback(lambda done: answer.send(done.exception() is None))
+
+    return ask
+
+
+async def run_rule(asked: RuleInput | None, timeout: float) -> float:
+    """Run the operator's rule, if there is one, off the event loop. Return what is left of `timeout`."""
+    if asked is None:
+        return timeout
+    began, answer = time.monotonic(), _start(asked, copy_context())
     try:
         async with asyncio.timeout(timeout):
             await asyncio.wrap_future(answer)
     except TimeoutError:
         raise SandboxTimeoutError(
-            f"package rule {name} did not answer within the install's timeout of {timeout:g}s, "
+            f"package rule {asked.name} did not answer within the install's timeout of {timeout:g}s, "
             "so nothing was installed; tell the operator"
         ) from None
     # In tenths, so that after a quick rule messages still quote the configured limit.

@@ -2,7 +2,7 @@
 
 import builtins
 from asyncio import Future
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Protocol, Self, TypedDict, final, type_check_only
 
 from agentkernel.sandbox import SandboxCapabilities
@@ -19,6 +19,7 @@ __all__ = [
     "ProcessKiller",
     "Profile",
     "Provider",
+    "RuleAnswer",
     "Sandbox",
     "authorize",
     "canonical_ecosystem",
@@ -27,7 +28,9 @@ __all__ = [
     "check_settings",
     "clip",
     "defaults",
+    "package_names",
     "printable",
+    "sample_registry",
     "shut_down",
     "time_limit",
     "validate_specs",
@@ -86,6 +89,10 @@ def check_settings(settings: BaseModel) -> None: ...
 def clip(text: str, limit: int) -> str: ...
 def defaults(provider: str | None = None) -> dict[str, dict[str, Any]]:
     """The keys and defaults of the blocks `policy`, `package_install`, `settings` and `registry`."""
+
+def package_names(packages: list[str], ecosystem: str) -> list[str]: ...
+def sample_registry(ecosystem: str, url: str) -> tuple[str, str, dict[str, bytes]]:
+    """A tiny package's name, code that loads it, and the files of a registry at `url` that has it."""
 
 def printable(name: object) -> str: ...
 def shut_down() -> None: ...
@@ -152,6 +159,10 @@ class Answers:
     def fail(self, description: str, exception: Exception) -> None: ...
 
 @final
+class RuleAnswer:
+    def send(self, is_accepted: bool) -> None: ...
+
+@final
 class Cancellation:
     def __new__(cls) -> Self: ...
     def cancel(self) -> None: ...
@@ -189,7 +200,9 @@ class Provider:
     def list(
         self, cancellation: Cancellation, policy: BaseModel
     ) -> Future[builtins.list[dict[str, Any]]]: ...
-    def probe_registry(self, cancellation: Cancellation, ecosystem: str) -> Future[object]: ...
+    def probe_registry(
+        self, cancellation: Cancellation, ecosystem: str, policy: BaseModel
+    ) -> Future[builtins.list[str]]: ...
     def destroy(self, cancellation: Cancellation, sandbox_id: str) -> Future[object]: ...
 
 @final
@@ -210,7 +223,7 @@ class Sandbox:
         packages: object,
         ecosystem: str,
         timeout: float | None,
-        has_passed_rule: bool,
+        rule: Callable[[str, RuleAnswer], None] | None,
     ) -> Future[dict[str, object]]: ...
     def upload_file(
         self, cancellation: Cancellation, caller: Caller, path: str, content: bytes

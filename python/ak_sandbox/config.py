@@ -2,20 +2,21 @@
 
 from typing import Annotated, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from ak_sandbox import _native, spelling
 from ak_sandbox._calls import as_value_error
 from ak_sandbox.model import Name, PackageInstallPolicy
 
 _DEFAULTS = _native.defaults()
-_INSTALL, _SETTINGS = _DEFAULTS["package_install"], _DEFAULTS["settings"]
+_INSTALL, _SETTINGS, _REGISTRY = _DEFAULTS["package_install"], _DEFAULTS["settings"], _DEFAULTS["registry"]
 
 _FromJson = BeforeValidator(spelling.decode_json)
 _ByEcosystem = BeforeValidator(spelling.keys(spelling.ecosystem))
 Ecosystems = Annotated[list[Name], BeforeValidator(spelling.names(spelling.ecosystem))]
 Languages = Annotated[list[Name], BeforeValidator(spelling.names(spelling.language))]
-PackageList = Annotated[dict[str, Annotated[list[str], BeforeValidator(spelling.entries)]], _ByEcosystem]
+Entries = Annotated[list[str], BeforeValidator(spelling.entries)]
+PackageList = Annotated[dict[str, Entries], _ByEcosystem]
 Argv = Annotated[list[str], BeforeValidator(spelling.argv)]
 Installers = Annotated[dict[str, Argv], _ByEcosystem]
 Runtimes = Annotated[dict[str, Argv], BeforeValidator(spelling.keys(spelling.language))]
@@ -48,14 +49,28 @@ class RegistryConfig(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    url: str = Field(repr=False)  # It may hold a password.
-    credentials_env: Name | None = _DEFAULTS["registry"]["credentials_env"]
+    # None of these is shown, since each may hold a password.
+    url: str = Field(repr=False)
+    credentials_env: Name | None = Field(default=_REGISTRY["credentials_env"], repr=False)
+    credentials_command: Argv | None = Field(default=_REGISTRY["credentials_command"], repr=False)
+    dates_from: str | None = Field(default=_REGISTRY["dates_from"], repr=False)
+    packages: Entries | None = _REGISTRY["packages"]
+    require_hashes: bool = _REGISTRY["require_hashes"]
 
     @model_validator(mode="before")
     @classmethod
     def _from_url(cls, entry: object) -> object:
         entry = spelling.decode_json(entry)
+        if problems := spelling.unknown_keys(entry, cls.model_fields):
+            raise ValueError(" ".join(problems))
         return {"url": entry} if isinstance(entry, str) else entry
+
+
+Registries = Annotated[
+    Annotated[RegistryConfig, Tag("entry")] | Annotated[list[RegistryConfig], Tag("list")],
+    Discriminator(lambda value: "list" if isinstance(value, list) else "entry"),
+    _FromJson,
+]
 
 
 class PolicyKeys(BaseModel):
@@ -118,7 +133,7 @@ class InstallerKeys(ProviderKeys, ProviderPackageConfig):
 class GatewayKeys(InstallerKeys):
     """Taken by providers whose sandboxes can reach the registry gateway."""
 
-    package_registries: Annotated[dict[str, RegistryConfig], _ByEcosystem] = _SETTINGS["package_registries"]
+    package_registries: Annotated[dict[str, Registries], _ByEcosystem] = _SETTINGS["package_registries"]
     package_cache_dir: Name | None = _SETTINGS["package_cache_dir"]
     package_cache_bytes: int = _SETTINGS["package_cache_bytes"]
     max_package_bytes: int = _SETTINGS["max_package_bytes"]

@@ -49,6 +49,8 @@ class ResultFields(BaseModel):
     """Added to `SandboxResult`."""
 
     installed: list[InstalledPackage] | None = None
+    # The names that an install asked for, which its reply lists first.
+    requested: list[str] | None = None
 
 
 class CompletionFields(BaseModel):

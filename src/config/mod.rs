@@ -12,7 +12,7 @@ mod settings;
 pub use age::Age;
 pub use lists::{Entry, PackageList};
 pub use policy::{Egress, InstallPolicy, Policy, TimeLimit};
-pub use registries::Registry;
+pub use registries::{Registries, Registry};
 pub use settings::Settings;
 
 use std::sync::Arc;

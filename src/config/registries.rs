@@ -2,20 +2,41 @@
 
 use serde::{Deserialize, Serialize};
 use url::Url;
+use wildmatch::WildMatch;
 
 use super::{InstallPolicy, Settings};
-use crate::ecosystems;
+use crate::ecosystems::{self, Ecosystem, Pattern};
 use crate::error::{Error, Result};
-use crate::text;
+use crate::text::{self, pattern};
 
-/// An upstream registry. Its URL may hold a password, so it is never printed.
-#[derive(Clone, Default, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
+/// One index of an ecosystem. Its URLs and its command may hold a password, so it is never printed.
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Registry {
     #[serde(skip_serializing)]
     url: String,
     /// The variable that holds `user:password`, or a token.
     pub credentials_env: Option<String>,
+    /// The command that prints one of those.
+    pub credentials_command: Option<Vec<String>>,
+    /// The names, which may have `*` and `?`, that come from here and from nowhere else.
+    pub packages: Option<Vec<String>>,
+    /// Whether a file that is listed with no strong hash is hidden.
+    pub require_hashes: bool,
+    dates_from: Option<String>,
+}
+
+impl Default for Registry {
+    fn default() -> Self {
+        Self {
+            url: String::new(),
+            credentials_env: None,
+            credentials_command: None,
+            packages: None,
+            require_hashes: true,
+            dates_from: None,
+        }
+    }
 }
 
 impl std::fmt::Debug for Registry {
@@ -27,26 +48,100 @@ impl std::fmt::Debug for Registry {
 impl Registry {
     /// The URL that packages' names are joined to.
     pub fn url(&self) -> Result<Url> {
-        Url::parse(&format!("{}/", self.url.trim().trim_end_matches('/')))
-            .ok()
-            .filter(|url| {
-                matches!(url.scheme(), "http" | "https")
-                    && url.query().is_none()
-                    && url.fragment().is_none()
-            })
-            .ok_or_else(|| {
-                Error::Config(
-                    "a package registry is an http or https URL with no query, as in \
-                     https://mirror.example.com/simple/; percent-encode a password in it"
-                        .into(),
-                )
-            })
+        index_url(&self.url)
     }
+
+    /// The index whose dates are borrowed for files that have none here.
+    pub fn dates_from(&self) -> Option<Self> {
+        self.dates_from.clone().map(|url| Self { url, ..Self::default() })
+    }
+
+    /// The entries of `packages`, which is `None` for an index that may have any name.
+    pub fn patterns(&self, ecosystem: &dyn Ecosystem) -> Result<Option<Vec<WildMatch>>> {
+        let parse = |entry: &String| match ecosystem.parse_pattern(entry) {
+            Some(Pattern { name, versions: None }) => Ok(WildMatch::new(&name.to_lowercase())),
+            _ => Err(Error::Config(format!(
+                "packages takes names, which may have * and ?, and '{}' is not one",
+                text::name(entry)
+            ))),
+        };
+        self.packages.as_ref().map(|entries| entries.iter().map(parse).collect()).transpose()
+    }
+
+    fn check(&self, ecosystem: &dyn Ecosystem) -> Result<()> {
+        let refuse = |why: &str| Err(Error::Config(why.into()));
+        self.url()?;
+        self.dates_from().map(|dates| dates.url()).transpose()?;
+        match (&self.credentials_command, self.patterns(ecosystem)?) {
+            (Some(_), _) if self.credentials_env.is_some() => {
+                refuse("a registry takes credentials_env or credentials_command, not both")
+            }
+            (Some(argv), _) if argv.first().is_none_or(|program| program.trim().is_empty()) => {
+                refuse(
+                    "credentials_command needs a program and its arguments, as in [print-token, --short]",
+                )
+            }
+            (_, Some(patterns)) if patterns.is_empty() => {
+                refuse("packages is empty, so nothing would come from that index; remove the key")
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn index_url(written: &str) -> Result<Url> {
+    Url::parse(&format!("{}/", written.trim().trim_end_matches('/')))
+        .ok()
+        .filter(|url| {
+            matches!(url.scheme(), "http" | "https")
+                && url.query().is_none()
+                && url.fragment().is_none()
+        })
+        .ok_or_else(|| {
+            Error::Config(
+                "a package registry is an http or https URL with no query, as in \
+                 https://mirror.example.com/simple/; percent-encode a password in it"
+                    .into(),
+            )
+        })
+}
+
+/// An ecosystem's indexes: one, or a list in the order that they are asked.
+#[derive(Debug, Clone, Deserialize, Serialize)]
+#[serde(untagged)]
+pub enum Registries {
+    /// A list. It comes first, since serde would also read an empty list as an entry.
+    Several(Vec<Registry>),
+    /// A single entry.
+    One(Registry),
+}
+
+impl Registries {
+    /// The entries.
+    pub fn as_slice(&self) -> &[Registry] {
+        match self {
+            Self::Several(entries) => entries,
+            Self::One(entry) => std::slice::from_ref(entry),
+        }
+    }
+}
+
+/// The program of `prefix` that would run the installer without the gateway's variables, if any.
+fn drops_variables(prefix: &[String]) -> Option<&str> {
+    let has = |option: &dyn Fn(&str) -> bool| prefix.iter().any(|token| option(token));
+    prefix.iter().filter_map(|token| token.rsplit('/').next()).find(|program| match *program {
+        "sudo" => {
+            !has(&|token| token == "--preserve-env" || pattern!(r"^-[a-zA-Z]*E").is_match(token))
+        }
+        "env" => has(&|token| matches!(token, "-" | "-i" | "--ignore-environment")),
+        "doas" | "pkexec" => true,
+        _ => false,
+    })
 }
 
 impl Settings {
     pub(super) fn check_registries(&self) -> Result<()> {
-        for (ecosystem, registry) in &self.package_registries {
+        for (ecosystem, registries) in &self.package_registries {
             let refuse = |why: &str| {
                 Err(Error::Config(format!("package_registries.{} {why}", text::name(ecosystem))))
             };
@@ -59,18 +154,24 @@ impl Settings {
                     ecosystems::names()
                 ));
             };
-            let options = ecosystem.protocol().index_options();
-            if prefix
-                .iter()
-                .any(|token| options.contains(&token.split('=').next().unwrap_or_default()))
-            {
-                return refuse(
-                    "would be bypassed by the index that its installer names; remove that option",
-                );
+            if let Some(program) = drops_variables(prefix) {
+                return refuse(&format!(
+                    "would be bypassed, since {program} drops the variables that point its installer at the gateway; remove it, or use sudo -E"
+                ));
+            } else if let Some(option) = ecosystem.tooling().bypass(prefix) {
+                // Only the option's name, since its value may hold a password.
+                let name =
+                    pattern!(r"^(--[^=]*|-.|[^=]*)").find(option).map_or("", |name| name.as_str());
+                return refuse(&format!(
+                    "would be bypassed by its installer's {}; remove that option",
+                    text::name(name)
+                ));
+            } else if registries.as_slice().is_empty() {
+                return refuse("is an empty list; give it a URL");
             } else if !self.resident_runner {
                 return refuse("is reached through the runner; remove resident_runner: false");
             }
-            registry.url()?;
+            registries.as_slice().iter().try_for_each(|registry| registry.check(ecosystem))?;
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Registry, range};
+use super::{Registries, range};
 use crate::ecosystems::{Installer, check_prefixes};
 use crate::error::{Error, Result};
 use crate::text;
@@ -20,8 +20,8 @@ pub struct Settings {
     pub package_installers: Installer,
     /// The dotted path of the operator's rule for each ecosystem.
     pub package_rules: IndexMap<String, String>,
-    /// The upstream of each ecosystem that goes through the gateway.
-    pub package_registries: IndexMap<String, Registry>,
+    /// The indexes of each ecosystem that goes through the gateway.
+    pub package_registries: IndexMap<String, Registries>,
     /// Where the gateway keeps files. `None` is the user's cache directory.
     pub package_cache_dir: Option<PathBuf>,
     /// The most bytes that it keeps.

@@ -1,18 +1,21 @@
 //! Package ecosystems: their specs, names, versions and registry pages. Each has a folder.
 
 pub mod baseline;
+mod bounded;
 mod digest;
 mod installer;
 pub mod node;
 pub mod python;
 pub mod registry;
+pub mod tooling;
 
-pub use digest::{Digest, Verifier};
+pub use digest::Digest;
 pub use installer::{Installer, check_prefixes, shell_command};
 
 use std::sync::Arc;
 
 use self::registry::Protocol;
+use self::tooling::Tooling;
 use crate::error::{Error, Result};
 
 /// Every ecosystem that has a built-in rule.
@@ -44,8 +47,14 @@ pub trait Ecosystem: Send + Sync {
     /// Reads an entry of `allow` or `deny`, or gives `None` if it is not one.
     fn parse_pattern(&self, entry: &str) -> Option<Pattern>;
 
-    /// How the gateway talks to its registries and its installers.
+    /// The spec of exactly one release.
+    fn pin(&self, name: &str, version: &str) -> String;
+
+    /// How its registries speak.
     fn protocol(&self) -> &'static dyn Protocol;
+
+    /// How its installers are pointed at the gateway, and what they leave in a sandbox.
+    fn tooling(&self) -> &'static dyn Tooling;
 }
 
 impl std::fmt::Debug for dyn Ecosystem {

@@ -1,15 +1,20 @@
-//! What the gateway needs from an ecosystem: how its registries and its installers speak.
+//! What the gateway needs to know of an ecosystem's registries: their pages, files and versions.
 
-use std::collections::HashMap;
-use std::fs::File;
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::io::{self, Read, Seek};
 
+use serde::{Deserialize, Serialize};
 use url::Url;
 
 use super::Digest;
 
-/// Says yes or no to a package's name and version.
-pub type ReleaseTest = Box<dyn Fn(&str, &str) -> bool>;
+/// The most files or releases on one page.
+pub const MAX_FILES: usize = 100_000;
+/// The most dependencies of one release.
+pub const MAX_DEPENDENCIES: usize = 20_000;
+
+/// Facts about a sandbox, such as its processor. Each ecosystem's survey chooses the keys.
+pub type Platform = BTreeMap<String, String>;
 
 /// One ecosystem's registry protocol. Methods that read pages or files block.
 pub trait Protocol: Send + Sync {
@@ -19,47 +24,115 @@ pub trait Protocol: Send + Sync {
     /// The path of the page of package `name`, below the registry's URL.
     fn page_path(&self, name: &str) -> String;
 
-    /// A package that a registry is likely to have.
-    fn well_known_package(&self) -> &'static str;
+    /// Packages that a mirror of the public registry has.
+    fn well_known_packages(&self) -> &'static [&'static str];
 
-    /// The options with which an installer would use another index.
-    fn index_options(&self) -> &'static [&'static str];
+    /// A path that a registry answers whatever packages it has.
+    fn root_path(&self) -> &'static str;
 
-    /// The variables that point an installer at the gateway's `address`.
-    fn environment(&self, address: &str, permits_scripts: bool) -> Vec<(String, String)>;
+    /// Packages that the answer at [`Self::root_path`] names, or `None` if it is not meant to name any.
+    fn packages_at_root(&self, raw: &RawPage) -> Option<Vec<String>>;
 
-    /// The package that an installer's request is about, and the file of it if it names one.
-    fn route<'a>(&self, path: &'a str) -> Option<(String, Option<&'a str>)>;
+    /// What an installer's request is for.
+    fn route(&self, path: &str) -> Option<Route>;
 
-    /// The package, with its extras, that an accepted spec asks for.
-    fn requested(&self, spec: &str) -> Option<Dependency>;
+    /// The page of `name`, with what `filter` hides left out of its bodies. `None` if it cannot be read.
+    fn read_page(&self, name: &str, raw: &RawPage, filter: &dyn Filter) -> Option<Page>;
 
-    /// The page of `name` without what `filter` hides, or `None` if it cannot be read.
-    fn filter(
+    /// Where a mirror has `file`, if its page may still give the address at the registry that it copies.
+    fn mirror_path(&self, name: &str, file: &RegistryFile) -> Option<String>;
+
+    /// Whether its pages give each release's dependencies, so that an installer resolves before it fetches.
+    fn lists_dependencies(&self) -> bool;
+
+    /// What its page says that `file` depends on.
+    fn listed_dependencies(&self, file: &RegistryFile) -> Vec<Dependency>;
+
+    /// The most memory that [`Self::read_file`] takes for `size` bytes, or `None` if `file` need not be read.
+    fn read_cost(&self, file: &RegistryFile, size: u64) -> Option<u64>;
+
+    /// Reads `file`, without running any of it.
+    fn read_file(
         &self,
-        name: &str,
-        raw: &RawPage,
-        filter: &mut dyn Filter,
-        address: &str,
-    ) -> Option<Page>;
+        file: &RegistryFile,
+        content: &mut dyn Content,
+        platform: &Platform,
+    ) -> io::Result<Contents>;
 
-    /// What the listed file called `filename` depends on, beyond what its page said.
-    fn dependencies(&self, filename: &str, file: &File) -> std::io::Result<Vec<Dependency>>;
+    /// Reads the metadata file that a registry has beside a file.
+    fn read_metadata(&self, content: &mut dyn Read, platform: &Platform) -> io::Result<Contents>;
 
-    /// Whether an installer that printed `output` kept the release that it was served.
-    fn was_installed(&self, output: &str) -> ReleaseTest;
+    /// Reads a spec, or a dependency of an installed package. `None` if `platform` does not need it.
+    fn dependency(&self, text: &str, platform: &Platform) -> Option<Dependency>;
+
+    /// Whether `version` could satisfy `range`. A range that cannot be read takes any.
+    fn satisfies(&self, range: &str, version: &str) -> bool;
+
+    /// `version` in a form that is equal for equal versions.
+    fn version_key(&self, version: &str) -> String;
+
+    /// The release that an installer would try first for all of `ranges`. `releases` come oldest first.
+    fn pick<'a>(&self, releases: &[&'a Release], ranges: &[&str]) -> Option<&'a Release>;
 }
 
-/// Decides which of a package's files an installer sees, and remembers the rest.
+/// A file that can be read in any order.
+pub trait Content: Read + Seek {}
+
+impl<T: Read + Seek> Content for T {}
+
+/// One install's rules, as a page is filtered by them.
 pub trait Filter {
+    /// The sandbox that the page is for.
+    fn platform(&self) -> &Platform;
+
+    /// Where that sandbox reaches the gateway.
+    fn address(&self) -> &str;
+
     /// Whether packages may run code as they install.
     fn permits_scripts(&self) -> bool;
 
-    /// The reason why every version of package `name` is denied, if it is.
-    fn denial(&self, name: &str) -> Option<String>;
+    /// The entry of `deny` that covers `version` of package `name`, or with none, all its versions.
+    fn denial(&self, name: &str, version: Option<&str>) -> Option<String>;
 
-    /// Whether to list `file`. `hide_reason` is the ecosystem's own reason not to.
-    fn keep(&mut self, file: &RegistryFile, hide_reason: Option<String>) -> bool;
+    /// Sets why `file` is hidden, if it is. `own` is the ecosystem's reason, which the rules come before.
+    fn apply(&self, file: &mut RegistryFile, own: Option<Hide>);
+}
+
+/// Why a file is hidden from installers.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Hide {
+    /// This entry of `deny` covers it.
+    Denied(String),
+    /// It carries a package that this entry of `deny` covers.
+    BundlesDenied(String),
+    /// It is younger than this `min_release_age`.
+    TooYoung(String),
+    /// There is an age rule, and it has no date.
+    NoDate,
+    /// It has no hash that can be trusted.
+    NoHash,
+    /// It must be built, and scripts are off.
+    NeedsBuild,
+    /// It takes a dependency from this place, which is not the registry.
+    Direct {
+        /// The dependency's name.
+        name: String,
+        /// Where from, in words.
+        from: String,
+    },
+    /// What it depends on cannot be read.
+    Unreadable,
+}
+
+/// What an installer asks the gateway for.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Route {
+    /// The package's normalised name.
+    pub name: String,
+    /// A file of it, or `None` for its page.
+    pub filename: Option<String>,
+    /// Whether it wants only the file's metadata.
+    pub is_metadata: bool,
 }
 
 /// A page as the registry sent it.
@@ -73,46 +146,95 @@ pub struct RawPage {
 }
 
 /// A package's page, as the gateway serves it.
-#[derive(Default)]
 pub struct Page {
-    /// Its content type.
-    pub content_type: &'static str,
-    /// Its bytes.
-    pub body: bytes::Bytes,
-    /// The files that it lists, by their names on the gateway.
-    pub files: HashMap<String, Arc<RegistryFile>>,
-    /// The file that says best what the package depends on.
-    pub newest: Option<Arc<RegistryFile>>,
-    /// The package's dependencies, if the page gives them.
-    pub dependencies: Option<Vec<Dependency>>,
+    /// What the addresses of its files are relative to.
+    pub base: Url,
+    /// Its bytes in each content type. The first is for a client that asks for none of them.
+    pub bodies: Vec<(&'static str, Vec<u8>)>,
+    /// All its files, hidden or not, oldest version first.
+    pub files: Vec<RegistryFile>,
+    /// The packages whose pages an installer may need before it fetches any file of this one.
+    pub mentions: Vec<String>,
 }
 
 /// A file as the registry lists it.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RegistryFile {
     /// Its name on the gateway.
     pub filename: String,
     /// The version that it is a file of.
     pub version: String,
-    /// Where the registry has it.
-    pub url: Url,
-    /// What it must hash to.
-    pub digest: Option<Digest>,
+    /// Where the registry has it, which may be relative to its page.
+    pub url: String,
+    /// The hashes that identify it, the preferred first.
+    pub hashes: Vec<Digest>,
+    /// A hash that shows only that a download is whole.
+    pub weak_hash: Option<Digest>,
     /// When it was published.
     pub published: Option<jiff::Timestamp>,
-    /// Whether it only describes a release, so that fetching it installs nothing.
-    pub is_metadata: bool,
+    /// The registry's metadata file for it, if there is one: its address, and its hash if that is given.
+    pub metadata: Option<(String, Option<Digest>)>,
+    /// Whether it can be installed on the sandbox's platform.
+    pub is_usable: bool,
+    /// Whether it is yanked or deprecated.
+    pub is_discouraged: bool,
+    /// Whether it has install scripts that an installer can skip.
+    pub has_scripts: bool,
+    /// The tags that point to it.
+    pub tags: Vec<String>,
+    /// Whatever else its ecosystem keeps of the page.
+    pub details: String,
+    /// Why it is hidden, if it is.
+    pub hidden: Option<Hide>,
+}
+
+/// One version of a package, as its best file for the sandbox stands for it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Release {
+    /// Its version.
+    pub version: String,
+    /// That file's name on the gateway.
+    pub filename: String,
+    /// Whether it can be installed on the sandbox's platform.
+    pub is_usable: bool,
+    /// Whether it is yanked or deprecated.
+    pub is_discouraged: bool,
+    /// The tags that point to it.
+    pub tags: Vec<String>,
+    /// Why it is hidden, if it is.
+    pub hidden: Option<Hide>,
+}
+
+/// What a file says of itself.
+#[derive(Debug, Default)]
+pub struct Contents {
+    /// What it needs, to run and to build.
+    pub dependencies: Vec<Dependency>,
+    /// The name and the version of each package that it carries inside itself.
+    pub bundled: Vec<(String, String)>,
+    /// Its metadata file, for a registry that has none.
+    pub metadata: Option<Vec<u8>>,
 }
 
 /// A package that another one needs.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct Dependency {
     /// Its normalised name.
     pub name: String,
+    /// The versions that will do. Empty is any.
+    pub range: String,
     /// The extras of it that are needed.
     pub extras: Vec<String>,
     /// If any, it is needed only with one of these extras of the package that names it.
     pub only_with: Vec<String>,
-    /// Whether it is to come from a URL and not from the registry.
-    pub is_direct: bool,
+    /// Where it is to come from, in words, if that is not the registry.
+    pub direct: Option<&'static str>,
+}
+
+impl Dependency {
+    /// Why a release that needs this dependency is hidden, if it is.
+    pub fn hide_reason(&self) -> Option<Hide> {
+        self.direct
+            .map(|from| Hide::Direct { name: crate::text::name(&self.name), from: from.into() })
+    }
 }

@@ -17,11 +17,15 @@ pub struct Program {
     /// The program and its arguments.
     pub argv: Vec<String>,
     /// Variables to set beside the sandbox's own.
+    ///
+    /// One that is empty is unset.
     pub env: Vec<(String, String)>,
     /// Standard input. Readers go by its length, since not every transport can signal its end.
     pub stdin: Bytes,
     /// What it may reach on the loopback.
     pub loopback: Option<Arc<dyn Loopback>>,
+    /// Whether it is part of an install through the gateway, which in a container needs the runner.
+    pub needs_runner: bool,
 }
 
 impl Program {

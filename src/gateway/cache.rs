@@ -2,15 +2,22 @@
 //!
 //! A file gets its name by a rename once it is verified, and is verified again when it is read.
 //! So no lock is needed, and neither a crash nor another writer can make a bad file be served.
+//!
+//! Only an eviction lists the directory. It runs in the background, at most once for each twentieth of
+//! the bound that is added, so a file costs the same however many there are.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Seek};
+use std::io;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use tempfile::NamedTempFile;
+use tokio_util::sync::CancellationToken;
 
+use super::store::Section;
 use crate::ecosystems::Digest;
 
 const PARTIAL_PREFIX: &str = "partial-";
@@ -21,6 +28,9 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(600);
 pub(super) struct Cache {
     directory: PathBuf,
     max_bytes: u64,
+    /// The bytes that may still be added before the directory is listed again.
+    until_listing: AtomicI64,
+    is_evicting: AtomicBool,
 }
 
 impl Cache {
@@ -39,38 +49,76 @@ impl Cache {
                     .join(format!("ak-packages-{}", rustix::process::getuid().as_raw())),
             }
         };
-        Self { directory: directory.unwrap_or_else(default), max_bytes }
+        Self {
+            directory: directory.unwrap_or_else(default),
+            max_bytes,
+            until_listing: AtomicI64::new(0),
+            is_evicting: AtomicBool::new(false),
+        }
     }
 
     /// The file with this hash, open so that an eviction cannot take it away.
-    pub fn find(&self, digest: &Digest) -> Option<File> {
-        let mut file = File::open(self.directory.join(digest.joined_by('-'))).ok()?;
-        let (mut verifier, mut chunk) = (digest.verifier(), vec![0; 256 * 1024]);
-        while let count @ 1.. = file.read(&mut chunk).ok()? {
-            verifier.update(chunk.get(..count)?);
-        }
-        file.rewind().ok()?;
+    pub fn find(&self, digest: &Digest, ended: &CancellationToken) -> Option<Section> {
+        let file = File::open(self.directory.join(digest.joined_by('-'))).ok()?;
         // The time orders evictions. Another user's file cannot be touched, which is no matter.
         let _ = file.set_modified(SystemTime::now());
-        verifier.matches().then_some(file)
+        Section::whole(file).ok().filter(|file| digest.matches(file.reader(ended)).unwrap_or(false))
     }
 
-    /// A file to download into, which is removed if it is dropped.
-    pub fn begin(&self) -> io::Result<NamedTempFile> {
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.directory)?;
-        tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempfile_in(&self.directory)
+    /// A file to write to, which is removed if it is dropped, or `None` when there is no place left to try.
+    ///
+    /// A file that `may_be_kept` is first tried in the cache, and any other in the temporary directory.
+    /// Before the last attempt, half of the cache is evicted.
+    pub fn scratch(&self, may_be_kept: bool, attempt: usize) -> Option<io::Result<NamedTempFile>> {
+        let make = |directory: &Path| {
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+            tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempfile_in(directory)
+        };
+        Some(match (attempt, may_be_kept) {
+            (0, true) | (1, false) => make(&self.directory),
+            (0, false) | (1, true) => make(&std::env::temp_dir()),
+            (2, _) => self.evict(|total| total / 2).and_then(|()| make(&self.directory)),
+            _ => return None,
+        })
     }
 
-    /// Keeps a download that has been verified.
-    pub fn keep(&self, download: NamedTempFile, digest: &Digest) -> io::Result<File> {
-        let mut file = download.persist(self.directory.join(digest.joined_by('-')))?;
-        file.rewind()?;
-        self.evict()?;
-        Ok(file)
+    /// Keeps a download that has been verified, if it is in the cache's directory and fits. Says whether it did.
+    pub fn keep(self: &Arc<Self>, download: NamedTempFile, digest: &Digest, size: u64) -> bool {
+        let is_here =
+            download.path().parent() == std::path::absolute(&self.directory).ok().as_deref();
+        if !is_here {
+            // The volume is full, so room is made for the next one.
+            self.evict_in_background(|total| total / 2);
+        }
+        let is_kept = is_here
+            && size <= self.max_bytes
+            && download.persist(self.directory.join(digest.joined_by('-'))).is_ok();
+        if is_kept && self.until_listing.fetch_sub(size as i64, Ordering::Relaxed) <= size as i64 {
+            self.evict_in_background(|total| total);
+        }
+        is_kept
     }
 
-    /// Removes the least recently used files past the bound. Only names that we make are touched.
-    fn evict(&self) -> io::Result<()> {
+    fn evict_in_background(self: &Arc<Self>, target: fn(u64) -> u64) {
+        if self.is_evicting.swap(true, Ordering::AcqRel) {
+            return;
+        }
+        let cache = Arc::clone(self);
+        tokio::task::spawn_blocking(move || {
+            // Other workers add files too, so the next listing is due long before the bound is reached.
+            let step = (cache.max_bytes / 20).max(1) as i64;
+            loop {
+                cache.until_listing.store(step, Ordering::Relaxed);
+                if cache.evict(target).is_err() || cache.until_listing.load(Ordering::Relaxed) > 0 {
+                    return cache.is_evicting.store(false, Ordering::Release);
+                }
+            }
+        });
+    }
+
+    /// Removes the least recently used files, down to `target` of their size and to just under the bound.
+    /// Only names that we make are touched.
+    fn evict(&self, target: fn(u64) -> u64) -> io::Result<()> {
         let mut kept = Vec::new();
         for entry in fs::read_dir(&self.directory)?.flatten() {
             let (name, Ok(metadata)) =
@@ -91,9 +139,11 @@ impl Cache {
             }
         }
         kept.sort_unstable();
+        let bound = target(kept.iter().map(|(_, size, _)| size).sum())
+            .min(self.max_bytes - self.max_bytes / 20);
         let mut total = 0;
         for (_, size, path) in kept.into_iter().rev() {
-            if total + size <= self.max_bytes {
+            if total + size <= bound {
                 total += size;
             } else {
                 // Another worker may have been first.
@@ -108,28 +158,40 @@ impl Cache {
 mod tests {
     use std::io::Write;
 
-    use sha2::Digest as _;
-
     use super::*;
 
-    fn store(cache: &Cache, content: &[u8]) -> Digest {
-        let digest =
-            Digest::from_hex("sha256", &hex::encode(sha2::Sha256::digest(content))).unwrap();
-        let mut download = cache.begin().unwrap();
+    fn store(cache: &Arc<Cache>, content: &[u8]) -> Digest {
+        let digest = Digest::sha256_of(content).unwrap();
+        let mut download = cache.scratch(true, 0).unwrap().unwrap();
         download.write_all(content).unwrap();
-        cache.keep(download, &digest).unwrap();
+        cache.keep(download, &digest, content.len() as u64);
         digest
     }
 
-    #[test]
-    fn a_file_that_was_changed_on_disk_is_not_found() {
+    #[tokio::test]
+    async fn a_file_is_found_only_if_it_fitted_and_is_unchanged() {
         let directory = tempfile::tempdir().unwrap();
-        let cache = Cache::new(Some(directory.path().into()), 100);
-        let digest = store(&cache, b"wheel");
-        assert!(cache.find(&digest).is_some());
+        let cache = Arc::new(Cache::new(Some(directory.path().into()), 100));
+        let has = |digest| cache.find(digest, &CancellationToken::new()).is_some();
+        let (small, large) = (store(&cache, b"small"), store(&cache, &[0; 101]));
+        assert!(has(&small) && !has(&large));
 
-        fs::write(directory.path().join(digest.joined_by('-')), "other").unwrap();
+        fs::write(directory.path().join(small.joined_by('-')), "other").unwrap();
 
-        assert!(cache.find(&digest).is_none());
+        assert!(!has(&small));
+    }
+
+    #[tokio::test]
+    async fn the_directory_is_not_listed_for_every_file() {
+        let directory = tempfile::tempdir().unwrap();
+        let cache = Arc::new(Cache::new(Some(directory.path().into()), 1000));
+        store(&cache, b"first");
+        while cache.is_evicting.load(Ordering::Acquire) {
+            tokio::task::yield_now().await;
+        }
+
+        store(&cache, b"second");
+
+        assert_eq!(cache.until_listing.load(Ordering::Relaxed), 50 - 6);
     }
 }

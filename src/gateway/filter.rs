@@ -1,11 +1,15 @@
 //! Which files of a package an install's policy hides.
 
-use super::report::Hidden;
-use crate::config::InstallPolicy;
-use crate::ecosystems::Ecosystem;
-use crate::ecosystems::registry::{Filter, RegistryFile};
+use std::cell::Cell;
+use std::collections::HashMap;
 
-/// The rules of one install, which pages are filtered by.
+use jiff::Timestamp;
+
+use crate::config::InstallPolicy;
+use crate::ecosystems::registry::{Filter, Hide, Platform, RegistryFile};
+use crate::ecosystems::{Digest, Ecosystem};
+
+/// The rules of one install.
 pub(super) struct Rules {
     pub ecosystem: &'static dyn Ecosystem,
     pub policy: InstallPolicy,
@@ -16,26 +20,17 @@ impl Rules {
         self.policy.install_scripts == Some(true)
     }
 
-    /// The wording of the entry that denies `version` of `name`, or with none, all its versions.
+    /// The entry of `deny` that covers `version` of `name`, or with none, all its versions.
     pub fn denial(&self, name: &str, version: Option<&str>) -> Option<String> {
-        let entry = self.policy.deny.as_ref()?.denies(self.ecosystem, name, version)?;
-        Some(format!("by package_install.deny ({})", entry.written))
+        Some(self.policy.deny.as_ref()?.denies(self.ecosystem, name, version)?.written.clone())
     }
 
-    /// Why `file` of `name` is hidden, if it is.
-    pub fn hide_reason(&self, name: &str, file: &RegistryFile) -> Option<String> {
-        let too_young = || {
-            let age = self.policy.min_release_age.as_ref()?;
-            let Some(published) = file.published else {
-                return Some("by min_release_age, since the registry gives no date".into());
-            };
-            let has_aged =
-                published.checked_add(age.length).is_ok_and(|ripe| ripe <= jiff::Timestamp::now());
-            (!has_aged).then(|| format!("by min_release_age ({})", age.written))
-        };
-        let unverifiable =
-            || file.digest.is_none().then(|| "since the registry gives no usable hash".into());
-        self.denial(name, Some(&file.version)).or_else(too_young).or_else(unverifiable)
+    fn by_age(&self, published: Option<Timestamp>) -> Option<Hide> {
+        let age = self.policy.min_release_age.as_ref()?;
+        let Some(published) = published else { return Some(Hide::NoDate) };
+        let is_old_enough =
+            published.checked_add(age.length).is_ok_and(|from| from <= Timestamp::now());
+        (!is_old_enough).then(|| Hide::TooYoung(age.written.clone()))
     }
 }
 
@@ -43,25 +38,64 @@ impl Rules {
 pub(super) struct PageFilter<'a> {
     pub rules: &'a Rules,
     pub name: &'a str,
-    pub hidden: Hidden,
+    pub platform: &'a Platform,
+    pub address: &'a str,
+    pub require_hashes: bool,
+    /// Versions that an earlier run of the installer showed must be hidden.
+    pub found_hidden: HashMap<String, Hide>,
+    /// The dates that another index gives, by hash.
+    pub dates: HashMap<Digest, Timestamp>,
+    /// Set if a file has a hash and no date.
+    pub lacks_dates: Cell<bool>,
+}
+
+impl<'a> PageFilter<'a> {
+    pub fn new(
+        rules: &'a Rules,
+        name: &'a str,
+        platform: &'a Platform,
+        require_hashes: bool,
+    ) -> Self {
+        Self {
+            rules,
+            name,
+            platform,
+            address: "",
+            require_hashes,
+            found_hidden: HashMap::new(),
+            dates: HashMap::new(),
+            lacks_dates: Cell::new(false),
+        }
+    }
 }
 
 impl Filter for PageFilter<'_> {
+    fn platform(&self) -> &Platform {
+        self.platform
+    }
+
+    fn address(&self) -> &str {
+        self.address
+    }
+
     fn permits_scripts(&self) -> bool {
         self.rules.permits_scripts()
     }
 
-    fn denial(&self, name: &str) -> Option<String> {
-        self.rules.denial(name, None)
+    fn denial(&self, name: &str, version: Option<&str>) -> Option<String> {
+        self.rules.denial(name, version)
     }
 
-    fn keep(&mut self, file: &RegistryFile, hide_reason: Option<String>) -> bool {
-        let reason = self.rules.hide_reason(self.name, file).or(hide_reason);
-        let is_kept = reason.is_none();
-        match reason {
-            Some(reason) => self.hidden.hide(&file.version, reason),
-            None => self.hidden.keep(&file.version),
-        }
-        is_kept
+    fn apply(&self, file: &mut RegistryFile, own: Option<Hide>) {
+        file.published = file
+            .published
+            .or_else(|| file.hashes.iter().find_map(|hash| self.dates.get(hash)).copied());
+        self.lacks_dates
+            .update(|lacks| lacks || (file.published.is_none() && !file.hashes.is_empty()));
+        file.hidden = (self.denial(self.name, Some(&file.version)).map(Hide::Denied))
+            .or_else(|| (self.require_hashes && file.hashes.is_empty()).then_some(Hide::NoHash))
+            .or_else(|| self.rules.by_age(file.published))
+            .or(own)
+            .or_else(|| self.found_hidden.get(&file.version).cloned());
     }
 }

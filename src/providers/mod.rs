@@ -163,6 +163,13 @@ pub enum Task {
     Command(String),
     /// Run an installer.
     Install(Program),
+    /// Run a Python program of ours, isolated, in the interpreter that the sandbox's code runs in.
+    Helper {
+        /// Its source.
+        source: &'static str,
+        /// Its input.
+        input: Bytes,
+    },
     /// Replace or create a file.
     Write {
         /// Where.

@@ -3,8 +3,10 @@
 use pyo3::prelude::*;
 
 use super::convert;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::{config, ecosystems};
+
+type Files = std::collections::BTreeMap<String, Vec<u8>>;
 
 const SUBJECT: &str = "PackageInstaller";
 
@@ -15,6 +17,28 @@ pub(super) fn validate_specs(
     ecosystem: &Bound<'_, PyAny>,
 ) -> Result<()> {
     Ok(ecosystems::validate(&convert::specs(packages)?, &convert::name(ecosystem))?)
+}
+
+/// The normalised names that accepted specs ask for. Another ecosystem's specs are left as they are.
+#[pyfunction]
+pub(super) fn package_names(packages: Vec<String>, ecosystem: &str) -> Vec<String> {
+    let Some(ecosystem) = ecosystems::named(ecosystem) else { return packages };
+    packages
+        .iter()
+        .filter_map(|spec| Some(ecosystem.normalise(ecosystem.parse_spec(spec).ok()?.name)))
+        .collect()
+}
+
+/// A tiny package's name, code that loads it, and the files of a registry at `url` that has it.
+#[pyfunction]
+pub(super) fn sample_registry(
+    ecosystem: &str,
+    url: &str,
+) -> PyResult<(&'static str, &'static str, Files)> {
+    let ecosystem =
+        ecosystems::named(ecosystem).ok_or_else(|| Error::capability(SUBJECT, ecosystem))?;
+    let sample = ecosystem.tooling().sample(url)?;
+    Ok((sample.name, sample.code, sample.files))
 }
 
 /// The operator's installers.

@@ -9,6 +9,7 @@ mod killer;
 mod logging;
 mod profile;
 mod provider;
+mod rule;
 mod runtime;
 mod sandbox;
 mod text;
@@ -22,13 +23,15 @@ mod native {
     #[pymodule_export]
     use super::decisions::{Decision, authorize, time_limit};
     #[pymodule_export]
-    use super::installer::{Installer, validate_specs};
+    use super::installer::{Installer, package_names, sample_registry, validate_specs};
     #[pymodule_export]
     use super::killer::ProcessKiller;
     #[pymodule_export]
     use super::profile::{Enforcement, Profile, check_install_policy, check_settings, defaults};
     #[pymodule_export]
     use super::provider::Provider;
+    #[pymodule_export]
+    use super::rule::RuleAnswer;
     #[pymodule_export]
     use super::runtime::{Cancellation, shut_down};
     #[pymodule_export]

@@ -10,8 +10,12 @@ use super::runtime::{Awaitable, Cancellation, ForkLocal, Pythonized, awaitable};
 use super::sandbox::Sandbox;
 use crate::config::{Policy, Settings, from_json};
 use crate::error::Result;
+use crate::gateway::Budget;
 use crate::providers::{Access, Backend, Parts};
 use crate::session::Sessions;
+
+/// The memory that all of this process's installs share.
+static BUDGET: ForkLocal<Arc<Budget>> = ForkLocal::empty();
 
 /// Builds the provider once in each process, since a forked child cannot use its parent's.
 pub(super) struct ProviderFactory {
@@ -22,7 +26,9 @@ pub(super) struct ProviderFactory {
 
 impl ProviderFactory {
     pub(super) fn sessions(&self, py: Python<'_>) -> Result<Arc<Sessions>> {
-        self.built.get_or_make(py, || Sessions::new(self.backend, &self.parts).map(Arc::new))
+        let budget = BUDGET.get_or_make(py, || Ok(Arc::default()))?;
+        self.built
+            .get_or_make(py, || Sessions::new(self.backend, &self.parts, budget).map(Arc::new))
     }
 }
 
@@ -98,16 +104,19 @@ impl Provider {
         })
     }
 
-    /// Raises unless the registry of `ecosystem` answers.
+    /// Raises unless the indexes of `ecosystem` can serve installs. Returns what could not be checked.
     fn probe_registry<'py>(
         &self,
         py: Python<'py>,
         cancellation: &Cancellation,
         ecosystem: String,
+        policy: Model<Policy>,
     ) -> Awaitable<'py> {
         let sessions = self.0.sessions(py)?;
         awaitable(py, cancellation, |cancel| async move {
-            sessions.probe_registry(&ecosystem, &cancel).await
+            sessions
+                .probe_registry(&ecosystem, policy.0.package_install.unwrap_or_default(), &cancel)
+                .await
         })
     }
 

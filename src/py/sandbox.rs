@@ -10,6 +10,7 @@ use pyo3::types::PyBytes;
 use super::convert::{self, Model};
 use super::decisions::Decision;
 use super::provider::ProviderFactory;
+use super::rule::PythonRule;
 use super::runtime::{Awaitable, Cancellation, ForkLocal, Pythonized, awaitable};
 use crate::policy::{Capabilities, Checkpoint, Requester, Target};
 use crate::providers::Access;
@@ -104,10 +105,10 @@ impl Sandbox {
         packages: &Bound<'py, PyAny>,
         ecosystem: String,
         timeout: Option<f64>,
-        has_passed_rule: bool,
+        rule: Option<Py<PyAny>>,
     ) -> Awaitable<'py> {
-        let call =
-            Call::InstallPackages { ecosystem, specs: convert::specs(packages), has_passed_rule };
+        let rule = rule.map(|ask| Arc::new(PythonRule(Arc::new(ask))) as _);
+        let call = Call::InstallPackages { ecosystem, specs: convert::specs(packages), rule };
         self.call(packages.py(), cancellation, caller, call, timeout)
     }
 

@@ -44,6 +44,15 @@ pub struct Paths<'a> {
     pub stamp: &'a str,
 }
 
+/// Why a runner did not start.
+#[derive(Debug, Clone)]
+pub struct NotStarted {
+    /// What happened.
+    pub cause: String,
+    /// Whether its stream ended in silence, as when a connection is lost, so that another try may work.
+    pub may_pass: bool,
+}
+
 /// Our end of a runner's stream.
 pub struct Channel {
     /// The mark of the runner's own processes.
@@ -54,6 +63,8 @@ pub struct Channel {
     events: BoxStream<'static, Result<Event>>,
     decoder: Decoder,
     has_ended: bool,
+    /// Whether anything came on its standard error, as it does when the image cannot run it.
+    has_complained: bool,
     last_heard: Instant,
     _writer: AbortOnDropHandle<()>,
 }
@@ -80,7 +91,7 @@ impl Channel {
     }
 
     /// Waits for the runner that [`Channel::argv`] started on `streams`, or says why it did not start.
-    pub async fn open(streams: Streams, marker: Marker) -> Result<Self, String> {
+    pub async fn open(streams: Streams, marker: Marker) -> Result<Self, NotStarted> {
         let Streams { events, mut stdin } = streams;
         let (requests, mut queued) = mpsc::channel::<Bytes>(QUEUED_FRAMES);
         let writer = tokio::spawn(async move {
@@ -99,13 +110,17 @@ impl Channel {
             events,
             decoder: Decoder::default(),
             has_ended: false,
+            has_complained: false,
             last_heard: Instant::now(),
             _writer: AbortOnDropHandle::new(writer),
         };
         match tokio::time::timeout(START_TIMEOUT, channel.next()).await {
             Ok(Ok(Response::Hello)) => Ok(channel),
-            Ok(Err(error)) => Err(error.to_string()),
-            _ => Err("it did not greet".into()),
+            Ok(Err(error)) => Err(NotStarted {
+                cause: error.to_string(),
+                may_pass: channel.has_ended && !channel.has_complained,
+            }),
+            _ => Err(NotStarted { cause: "it did not greet".into(), may_pass: false }),
         }
     }
 
@@ -125,6 +140,7 @@ impl Channel {
             match self.events.next().await {
                 Some(Ok(Event::Output(Stream::Stdout, bytes))) => self.decoder.feed(&bytes),
                 Some(Ok(Event::Output(Stream::Stderr, bytes))) => {
+                    self.has_complained = true;
                     complaint = text::detail(&String::from_utf8_lossy(&bytes))
                 }
                 ending => {

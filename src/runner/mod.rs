@@ -7,5 +7,5 @@ pub mod frame;
 mod pool;
 mod tunnel;
 
-pub use channel::{Channel, Paths};
+pub use channel::{Channel, NotStarted, Paths};
 pub use pool::{ChannelPool, Key, Slot};

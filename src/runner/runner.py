@@ -136,10 +136,13 @@ class Server:
     def run(self, body):
         lock_limit, seconds, input_size, count, *fields = body.split(b"\0")
         environment = dict(self.environment)
-        environment.update(entry.split(b"=", 1) for entry in fields[: int(count)])
+        prepare(environment, int(lock_limit))
+        for name, value in (entry.split(b"=", 1) for entry in fields[: int(count)]):
+            environment[name] = value
+            if not value:
+                del environment[name]
         argv = fields[int(count) :]
         signal.alarm(int(seconds))
-        prepare(environment, int(lock_limit))
         self.input_left = int(input_size)
         stdin, self.input = os.pipe() if self.input_left else (os.open(os.devnull, os.O_RDONLY), None)
         (stdout, child_stdout), (stderr, child_stderr) = os.pipe(), os.pipe()
@@ -259,6 +262,18 @@ def prepare(environment, lock_limit):
             step()
         except (OSError, ValueError):
             pass
+    home, path = environment[b"HOME"], environment.get(b"PATH", os.defpath.encode()).split(b":")
+    overlay = home + b"/.ak-sandbox/venv"
+    if os.path.isdir(overlay + b"/site") and overlay + b"/bin" not in path:
+        path.insert(0, overlay + b"/bin")
+        environment[b"PYTHONPATH"] = b":".join(
+            filter(None, (overlay + b"/site", environment.get(b"PYTHONPATH")))
+        )
+    scripts = (home + b"/.local/bin", WORKSPACE.encode() + b"/node_modules/.bin")
+    path += [folder for folder in scripts if os.path.isdir(folder) and folder not in path]
+    # `posix_spawnp` searches this process's own PATH.
+    os.putenv(b"PATH", b":".join(path))
+    environment[b"PATH"] = b":".join(path)
 
 
 def stamp(content):

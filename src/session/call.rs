@@ -1,14 +1,16 @@
 //! A call on a sandbox, and its answer.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use serde::Serialize;
 
 use crate::ecosystems::BadSpec;
-use crate::gateway::Installed;
+use crate::gateway::{Installed, SpecRule};
 use crate::policy::{Capabilities, Operation, Requester};
 
 /// An [`Operation`] with all its arguments.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub enum Call {
     /// Run source code.
     ExecuteCode {
@@ -25,8 +27,8 @@ pub enum Call {
         ecosystem: String,
         /// Their specs, or why the request does not hold a list of strings.
         specs: Result<Vec<String>, BadSpec>,
-        /// Whether the operator's rule has accepted them. It is Python, so the caller runs it.
-        has_passed_rule: bool,
+        /// The operator's rule, once the caller has seen it accept them. The gateway asks it of other names.
+        rule: Option<Arc<dyn SpecRule>>,
     },
     /// Write a file in the workspace.
     UploadFile {

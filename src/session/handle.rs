@@ -54,7 +54,7 @@ impl Session {
             Target { name: &caller.class_name, capabilities: &caller.capabilities, settings };
         match (authorize(&operation, self.policy(), Checkpoint::Handle(target)), &call) {
             (Decision::Permit, _)
-            | (Decision::AskRule(_), Call::InstallPackages { has_passed_rule: true, .. }) => {}
+            | (Decision::AskRule(_), Call::InstallPackages { rule: Some(_), .. }) => {}
             (Decision::AskRule(rule), _) => {
                 return Err(Error::Config(format!(
                     "package rule '{rule}' has not accepted the request"
@@ -78,8 +78,8 @@ impl Session {
                 check_source("a command", &command)?;
                 self.execute(Task::Command(command), &limit).await.map(Reply::Ran)
             }
-            Call::InstallPackages { ecosystem, specs, .. } => {
-                self.install(&ecosystem, &specs?, caller, &limit).await.map(Reply::Ran)
+            Call::InstallPackages { ecosystem, specs, rule } => {
+                self.install(&ecosystem, &specs?, rule, caller, &limit).await.map(Reply::Ran)
             }
             Call::UploadFile { path, content } => {
                 let path = self.sandbox.locate(&path)?;
@@ -111,7 +111,7 @@ impl Session {
         Ok(outcome)
     }
 
-    async fn run(&self, task: Task, output: &mut Output, limit: &Limit) -> Result<Exit> {
+    pub(super) async fn run(&self, task: Task, output: &mut Output, limit: &Limit) -> Result<Exit> {
         let mut process = Arc::clone(&self.sandbox).process(task, limit)?;
         supervise(process.as_mut(), output, &limit.with_grace(self.sandbox.grace())).await
     }

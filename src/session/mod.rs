@@ -5,6 +5,7 @@
 mod call;
 mod handle;
 mod install;
+mod record;
 
 pub use call::{Call, Caller, Outcome, Reply};
 pub use handle::Session;
@@ -13,9 +14,9 @@ use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
-use crate::config::{Policy, Settings};
+use crate::config::{InstallPolicy, Policy, Settings};
 use crate::error::{Error, Result};
-use crate::gateway::Gateway;
+use crate::gateway::{Budget, Gateway};
 use crate::providers::{Access, Backend, Found, Parts, Provider};
 
 /// One provider's sandboxes, and what they share.
@@ -28,9 +29,9 @@ pub struct Sessions {
 
 impl Sessions {
     /// Builds a provider of `backend`. It reaches nothing until a sandbox is needed.
-    pub fn new(backend: &'static Backend, parts: &Parts) -> Result<Self> {
+    pub fn new(backend: &'static Backend, parts: &Parts, budget: Arc<Budget>) -> Result<Self> {
         let settings = Arc::clone(&parts.settings);
-        let gateway = Gateway::new(Arc::clone(&settings));
+        let gateway = Gateway::new(Arc::clone(&settings), budget)?;
         Ok(Self { backend, provider: (backend.build)(parts)?, settings, gateway })
     }
 
@@ -82,9 +83,14 @@ impl Sessions {
         cancellable(cancel, self.provider.find(policy)).await
     }
 
-    /// Fails unless the registry of `ecosystem` answers.
-    pub async fn probe_registry(&self, ecosystem: &str, cancel: &CancellationToken) -> Result<()> {
-        cancellable(cancel, self.gateway.probe(ecosystem)).await
+    /// Fails unless the indexes of `ecosystem` can serve installs under `policy`. Returns what could not be checked.
+    pub async fn probe_registry(
+        &self,
+        ecosystem: &str,
+        policy: InstallPolicy,
+        cancel: &CancellationToken,
+    ) -> Result<Vec<String>> {
+        cancellable(cancel, self.gateway.probe(ecosystem, policy)).await
     }
 }
 

@@ -88,10 +88,11 @@ async def _examine(config: SandboxConfig, name: str, live: bool) -> _ProfileRepo
         for claim in enforcement.claims:
             (report.enforced if claim["is_enforced"] else report.advice).append(claim["text"])
         if live:
-            async for what, problem in try_profile(name, profile):
+            async for what, problem, doubts in try_profile(name, profile):
                 (report.errors if problem else report.live).append(
                     f"failed: {what}: {problem}" if problem else what
                 )
+                report.warnings += [f"{what}: {doubt}" for doubt in doubts]
     except Exception as error:
         report.errors.append(str(error))
     return report

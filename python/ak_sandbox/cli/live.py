@@ -1,13 +1,15 @@
 """`check --live`: tries a profile in a sandbox that is then destroyed."""
 
 import shlex
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
+from typing import NamedTuple, cast
 
-from agentkernel.sandbox import Sandbox, SandboxPrincipal, SandboxResult
+from agentkernel.sandbox import Sandbox, SandboxResult
 
 from ak_sandbox import _native
 from ak_sandbox.cli.common import progress
+from ak_sandbox.cli.sample import PRINCIPAL, install_sample
 from ak_sandbox.host import operator
 from ak_sandbox.host.types import ProfileConfig
 from ak_sandbox.providers.base import NativeProvider
@@ -15,31 +17,42 @@ from ak_sandbox.providers.base import NativeProvider
 _RUN_WITHOUT_SHELL = "import os; os.execvp({0!r}[0], {0!r})"
 
 
-async def try_profile(name: str, profile: ProfileConfig) -> AsyncIterator[tuple[str, str | None]]:
-    """Each thing tried, and what was wrong with it, if anything."""
-    provider = operator.provider(name)
+class Trial(NamedTuple):
+    """One thing that was tried, what was wrong with it, and what could not be checked."""
+
+    what: str
+    problem: str | None = None
+    doubts: Sequence[str] = ()
+
+
+async def try_profile(name: str, profile: ProfileConfig) -> AsyncIterator[Trial]:
+    """Try the profile's registries, its sandbox, its runtimes and its installers."""
+    provider, policy = operator.provider(name), operator.policy(profile)
+    policy = policy.model_copy(update={"languages": None})  # So that every runtime is tried.
     block = provider._block if isinstance(provider, NativeProvider) else None
-    if isinstance(provider, NativeProvider):
-        for ecosystem in getattr(block, "package_registries", ()):
-            yield await _attempt(
-                f"the {ecosystem} registry answers", partial(provider.probe_registry, ecosystem)
-            )
+    registries = getattr(block, "package_registries", ())
+    for ecosystem in registries:
+        probe = partial(cast(NativeProvider, provider).probe_registry, ecosystem, policy)
+        yield await _attempt(f"the {ecosystem} registry answers", probe)
 
     progress(f"{name}: starting a sandbox, which may pull its image")
     try:
-        sandbox = await provider.create(
-            principal=SandboxPrincipal(subject="ak-sandbox-check"), policy=operator.policy(profile)
-        )
+        sandbox = await provider.create(principal=PRINCIPAL, policy=policy)
     except Exception as error:
-        yield "a sandbox starts", str(error)
+        yield Trial("a sandbox starts", str(error))
         return
     try:
-        yield "a sandbox starts", None
+        yield Trial("a sandbox starts")
         for language in provider.capabilities.languages:
             yield await _attempt(f"{language} runs", partial(sandbox.execute_code, "", language))
         for ecosystem, prefix in getattr(block, "package_installers", {}).items():
             ask = partial(_ask_for_help, sandbox, prefix, has_shell=provider.capabilities.shell)
-            yield await _attempt(f"the {ecosystem} installer is there", ask)
+            yield (trial := await _attempt(f"the {ecosystem} installer is there", ask))
+            if ecosystem in registries and trial.problem is None and profile.environment != "attached":
+                install = partial(
+                    install_sample, cast(NativeProvider, provider), sandbox.id, ecosystem, policy
+                )
+                yield await _attempt(f"a {ecosystem} package installs through the gateway", install)
     finally:
         if profile.environment != "attached":
             await provider.destroy(sandbox.id)
@@ -52,17 +65,15 @@ async def _ask_for_help(sandbox: Sandbox, prefix: list[str], *, has_shell: bool)
     return await sandbox.execute_code(_RUN_WITHOUT_SHELL.format(argv))
 
 
-async def _attempt(
-    what: str, action: Callable[[], Awaitable[SandboxResult | None]]
-) -> tuple[str, str | None]:
+async def _attempt(what: str, action: Callable[[], Awaitable[SandboxResult | list[str]]]) -> Trial:
     progress(f"checking that {what}")
     try:
         result = await action()
     except Exception as error:
-        return what, str(error)
-    if result is None or result.exit_code == 0:
-        return what, None
-    return (
-        what,
-        f"exit code {result.exit_code}: {_native.clip(result.stderr.strip() or result.stdout.strip(), 300)!r}",
-    )
+        return Trial(what, str(error))
+    if isinstance(result, list):
+        return Trial(what, doubts=result)
+    if result.exit_code == 0:
+        return Trial(what)
+    said = _native.clip(result.stderr.strip() or result.stdout.strip(), 300)
+    return Trial(what, "; ".join(filter(None, (f"exit code {result.exit_code}: {said!r}", result.notice))))

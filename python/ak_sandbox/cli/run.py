@@ -72,7 +72,7 @@ async def _run(
         capabilities = operator.provider(name).capabilities
         common.progress(f"using profile '{name}', with isolation: {capabilities.isolation.value}")
         if specs:
-            common.progress(f"installing {' '.join(specs)}")
+            common.progress(f"installing {' '.join(map(_printable, specs))}")
             installed = cast(Result, await manager.install_packages(specs, ecosystem=ecosystem, profile=name))
             document["install"] = _report(installed, as_json, shows_output=installed.exit_code != 0)
             if installed.exit_code != 0:
@@ -92,6 +92,10 @@ async def _run(
             code = result.exit_code if result.exit_code >= 0 else 128 - result.exit_code
             document |= {"ok": code == 0, "exit_code": min(code, 255)}
     return document
+
+
+def _printable(spec: str) -> str:
+    return spec if spec.isprintable() else repr(spec)
 
 
 def _report(result: Result, as_json: bool, *, shows_output: bool) -> object:

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 
 from ak_sandbox import _native
 from ak_sandbox._calls import call
-from ak_sandbox._checks import RuleInput, kind_of, run_rule, worker_call
+from ak_sandbox._checks import RuleInput, for_gateway, kind_of, run_rule, worker_call
 from ak_sandbox.model import declared_ecosystems, derive
 from ak_sandbox.packages import PackageInstaller
 from ak_sandbox.permission import PermissionAuditContext
@@ -75,7 +75,7 @@ class NativeSandbox(Sandbox):
             packages = asked.packages  # The copy that the rule sees.
             if worker is None or worker.accepted != asked:
                 timeout = await run_rule(asked, decision.timeout if timeout is None else timeout)
-        arguments = (packages, kind_of(payload, "ecosystem"), timeout, asked is not None)
+        arguments = (packages, kind_of(payload, "ecosystem"), timeout, asked and for_gateway(asked))
         return SandboxResult.model_validate(await call(self._native.install_packages, caller, *arguments))
 
     async def upload_file(self, path: str, content: bytes) -> None:
@@ -163,9 +163,9 @@ class NativeProvider(SandboxProvider):
         """Raise what `create` would raise of `policy`, without reaching the backend."""
         self._native.check_policy(policy)
 
-    async def probe_registry(self, ecosystem: str) -> None:
-        """Raise unless the registry of `ecosystem` answers and takes our credentials."""
-        await call(self._native.probe_registry, ecosystem)
+    async def probe_registry(self, ecosystem: str, policy: SandboxPolicy | None = None) -> list[str]:
+        """Raise unless the indexes of `ecosystem` can serve installs under `policy`. Return what could not be checked."""
+        return await call(self._native.probe_registry, ecosystem, policy or SandboxPolicy())
 
     async def destroy(self, sandbox_id: str) -> None:
         """Remove a sandbox. One that does not exist is no error."""

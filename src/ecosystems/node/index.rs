@@ -1,15 +1,22 @@
-//! The npm registry.
+//! The npm registry, as the gateway reads and serves it.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::sync::Arc;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io::{self, Read, Write};
 
 use nodejs_semver::Version;
-use serde::Serialize;
-use serde_json::value::{RawValue, to_raw_value};
+use serde_json::json;
+use serde_json::value::to_raw_value;
 
-use super::{Packument, Release, parse, spec};
-use crate::ecosystems::registry::{Dependency, Filter, Page, Protocol, RawPage};
+use super::packument::{self, Manifest, Packument};
+use super::{spec, tarball, versions};
+use crate::ecosystems::registry::{
+    Content, Contents, Dependency, Filter, Hide, MAX_DEPENDENCIES, Page, Platform, Protocol,
+    RawPage, RegistryFile, Release, Route,
+};
+use crate::text::pattern;
+
+/// The most that is kept of a document's manifests. The largest real ones come to tens of megabytes.
+const MAX_KEPT_BYTES: usize = 64 * 1024 * 1024;
 
 pub(super) struct NpmRegistry;
 
@@ -23,144 +30,206 @@ impl Protocol for NpmRegistry {
         name.replace('/', "%2f")
     }
 
-    fn well_known_package(&self) -> &'static str {
-        "is-number"
+    fn well_known_packages(&self) -> &'static [&'static str] {
+        &["is-number"]
     }
 
-    fn index_options(&self) -> &'static [&'static str] {
-        &["--registry"]
+    fn root_path(&self) -> &'static str {
+        "-/ping"
     }
 
-    fn environment(&self, address: &str, permits_scripts: bool) -> Vec<(String, String)> {
-        environment(address, permits_scripts)
+    fn packages_at_root(&self, _: &RawPage) -> Option<Vec<String>> {
+        None
     }
 
-    fn route<'a>(&self, path: &'a str) -> Option<(String, Option<&'a str>)> {
-        let path = path.strip_prefix('/')?;
-        let (name, filename) =
-            path.split_once("/-/").map_or((path, None), |(name, file)| (name, Some(file)));
-        spec::is_name(name).then(|| (name.to_owned(), filename))
+    /// A lock file's addresses keep the path that they had at their own registry, so any may come first.
+    fn route(&self, path: &str) -> Option<Route> {
+        let conventional = pattern!(r"/((?:@[^/]+/)?[^/]+)/-/(?:@[^/]+/)?([^/]+)$").captures(path);
+        let by_version = pattern!(r"/download/(@[^/]+/[^/]+)/([^/]+)/[0-9a-f]+$").captures(path);
+        let (name, filename) = match (
+            conventional.map(|found| found.extract()),
+            by_version.map(|found| found.extract()),
+        ) {
+            (Some((_, [name, file])), _) => (name, Some(file.to_owned())),
+            (_, Some((_, [name, version]))) => (name, Some(filename(name, version))),
+            _ => (path.strip_prefix('/')?, None),
+        };
+        spec::is_name(name).then(|| Route { name: name.to_owned(), filename, is_metadata: false })
     }
 
-    fn requested(&self, spec: &str) -> Option<Dependency> {
-        Some(Dependency { name: spec::parse(spec).ok()?.name.into(), ..Dependency::default() })
-    }
-
-    fn filter(
-        &self,
-        name: &str,
-        raw: &RawPage,
-        filter: &mut dyn Filter,
-        address: &str,
-    ) -> Option<Page> {
-        page(name, raw, filter, address)
-    }
-
-    fn dependencies(&self, _: &str, _: &File) -> std::io::Result<Vec<Dependency>> {
-        Ok(Vec::new())
-    }
-
-    fn was_installed(&self, _: &str) -> Box<dyn Fn(&str, &str) -> bool> {
-        Box::new(|_, _| true)
-    }
-}
-
-fn environment(address: &str, permits_scripts: bool) -> Vec<(String, String)> {
-    let settings = [
-        ("registry", format!("{address}/")),
-        ("ignore_scripts", (!permits_scripts).to_string()),
-        // The port differs each time, so no lock file may hold it or be followed to another host.
-        ("omit_lockfile_registry_resolved", "true".into()),
-        ("replace_registry_host", "always".into()),
-        // Otherwise a file in npm's own cache would miss the receipt.
-        ("prefer_online", "true".into()),
-        ("noproxy", "127.0.0.1".into()),
-        ("audit", "false".into()),
-        ("fund", "false".into()),
-        ("update_notifier", "false".into()),
-        ("fetch_retries", "0".into()),
-        ("fetch_timeout", "86400000".into()),
-    ];
-    // npm reads both spellings, and an image may have set either.
-    let names =
-        |key: &str| [format!("npm_config_{key}"), format!("NPM_CONFIG_{}", key.to_uppercase())];
-    settings.iter().flat_map(|(key, value)| names(key).map(|name| (name, value.clone()))).collect()
-}
-
-#[derive(Serialize)]
-struct Document<'a> {
-    name: &'a str,
-    #[serde(rename = "dist-tags")]
-    tags: BTreeMap<&'a str, &'a str>,
-    versions: BTreeMap<&'a str, Box<RawValue>>,
-}
-
-/// The document of `name` without what `filter` hides, and with its files at `address`.
-fn page(name: &str, raw: &RawPage, filter: &mut dyn Filter, address: &str) -> Option<Page> {
-    let Packument { releases, tags } = parse(name, &raw.body, &raw.url)?;
-    let (mut page, mut needed) = (Page::default(), BTreeSet::new());
-    let mut document = Document { name, tags: BTreeMap::new(), versions: BTreeMap::new() };
-    let mut kept = Vec::new();
-    for release in &releases {
-        let file = &release.file;
-        if !filter.keep(file, hide_reason(release, filter)) {
-            continue;
+    fn read_page(&self, name: &str, raw: &RawPage, filter: &dyn Filter) -> Option<Page> {
+        let packument: Packument<'_> = serde_json::from_slice(&raw.body).ok()?;
+        let releases = packument.releases();
+        let (mut files, mut mentions, mut kept_bytes) = (Vec::new(), HashSet::new(), 0);
+        for (_, version, manifest) in &releases {
+            let mut file = RegistryFile {
+                filename: filename(name, version),
+                version: (*version).to_owned(),
+                published: packument.published(version),
+                is_usable: true,
+                ..RegistryFile::default()
+            };
+            match read_release(&mut file, manifest.get(), filter) {
+                Some(names) if file.hidden.is_none() => mentions.extend(
+                    names.into_iter().take(MAX_DEPENDENCIES.saturating_sub(mentions.len())),
+                ),
+                Some(_) => {}
+                None => file.hidden = Some(Hide::Unreadable),
+            }
+            kept_bytes += file.details.len();
+            (kept_bytes <= MAX_KEPT_BYTES).then(|| files.push(file))?;
         }
-        let dist = serde_json::json!({
-            "tarball": format!("{address}/{name}/-/{}", file.filename),
-            "integrity": file.digest.as_ref()?.integrity(),
-        });
-        let own = [
-            ("name", to_raw_value(name).ok()?),
-            ("version", to_raw_value(&file.version).ok()?),
-            ("dist", to_raw_value(&dist).ok()?),
-        ];
-        let fields = release
-            .manifest
-            .iter()
-            .map(|(key, value)| (*key, *value))
-            .chain(own.iter().map(|(key, value)| (*key, &**value)));
-        document
-            .versions
-            .insert(&file.version, to_raw_value(&fields.collect::<BTreeMap<_, _>>()).ok()?);
-        needed.extend(release.dependencies.iter().map(|dependency| dependency.name.as_str()));
-        page.files.insert(file.filename.clone(), Arc::new(file.clone()));
-        kept.push(release);
-    }
-    // A tag on a hidden version moves down to the nearest one of its kind.
-    for (tag, tagged) in &tags {
-        let Ok(tagged) = Version::parse(tagged) else { continue };
-        let at_most = kept.split_at(kept.partition_point(|release| release.version <= tagged)).0;
-        if let Some(release) = at_most
-            .iter()
-            .rfind(|release| tagged.is_prerelease() || !release.version.is_prerelease())
-        {
-            document.tags.insert(tag, &release.file.version);
+        let versions: Vec<_> = releases.into_iter().map(|(version, ..)| version).collect();
+        for (tag, version) in packument.tags() {
+            move_tag(tag, &version, &versions, &mut files);
         }
+        let body = document(name, &files, filter.address()).ok()?;
+        Some(Page {
+            base: raw.url.clone(),
+            bodies: vec![("application/json", body)],
+            files,
+            mentions: mentions.into_iter().collect(),
+        })
     }
-    page.dependencies = Some(
-        needed
+
+    fn mirror_path(&self, name: &str, file: &RegistryFile) -> Option<String> {
+        Some(format!("{name}/-/{}", file.filename))
+            .filter(|path| file.url.ends_with(&format!("/{path}")))
+    }
+
+    fn lists_dependencies(&self) -> bool {
+        true
+    }
+
+    fn listed_dependencies(&self, file: &RegistryFile) -> Vec<Dependency> {
+        let entries = Manifest::parse(&file.details).and_then(|manifest| manifest.dependencies());
+        entries
             .into_iter()
-            .map(|name| Dependency { name: name.to_owned(), ..Dependency::default() })
-            .collect(),
-    );
-    Some(Page {
-        content_type: "application/json",
-        body: serde_json::to_vec(&document).ok()?.into(),
-        ..page
-    })
+            .flatten()
+            .filter(|entry| entry.is_installed)
+            .map(|entry| entry.dependency)
+            .collect()
+    }
+
+    fn read_cost(&self, file: &RegistryFile, _: u64) -> Option<u64> {
+        Manifest::parse(&file.details)?.has_more_inside().then_some(tarball::READ_COST)
+    }
+
+    fn read_file(
+        &self,
+        _: &RegistryFile,
+        content: &mut dyn Content,
+        _: &Platform,
+    ) -> io::Result<Contents> {
+        tarball::read(content)
+    }
+
+    fn read_metadata(&self, _: &mut dyn Read, _: &Platform) -> io::Result<Contents> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    fn dependency(&self, text: &str, _: &Platform) -> Option<Dependency> {
+        let (name, selector) = spec::split_selector(text);
+        Some(packument::dependency(name, selector.unwrap_or_default()))
+            .filter(|found| found.direct.is_none())
+    }
+
+    fn satisfies(&self, range: &str, version: &str) -> bool {
+        versions::satisfies(range, version)
+    }
+
+    fn version_key(&self, version: &str) -> String {
+        versions::key(version)
+    }
+
+    fn pick<'a>(&self, releases: &[&'a Release], ranges: &[&str]) -> Option<&'a Release> {
+        versions::pick(releases, ranges)
+    }
 }
 
-/// Hides a release that would bring in a package without asking the gateway for it.
-fn hide_reason(release: &Release<'_>, filter: &dyn Filter) -> Option<String> {
-    let direct = release.dependencies.iter().find(|dependency| dependency.is_direct);
-    direct
-        .map(|direct| {
-            format!("since it takes {} from outside the registry", crate::text::name(&direct.name))
-        })
-        .or_else(|| {
-            let bundled =
-                |name: &String| Some(format!("{}, which it bundles", filter.denial(name)?));
-            release.bundled.iter().find_map(bundled)
-        })
+fn filename(name: &str, version: &str) -> String {
+    format!("{}-{version}.tgz", name.rsplit('/').next().unwrap_or(name))
+}
+
+/// Fills in `file` and applies the rules. Returns the names of its dependencies, or `None` if it cannot be read.
+fn read_release(
+    file: &mut RegistryFile,
+    manifest: &str,
+    filter: &dyn Filter,
+) -> Option<Vec<String>> {
+    let manifest = Manifest::parse(manifest)?;
+    manifest.describe(file, filter.platform())?;
+    let entries = manifest.dependencies()?;
+    let real_names: HashMap<_, _> =
+        entries.iter().map(|entry| (&entry.alias, &entry.dependency.name)).collect();
+    // These would come in without being asked of the gateway.
+    let bundles_denied = manifest.bundled(&entries)?.iter().find_map(|folder| {
+        filter
+            .denial(real_names.get(folder).copied().unwrap_or(folder), None)
+            .map(Hide::BundlesDenied)
+    });
+    filter.apply(
+        file,
+        entries.iter().find_map(|entry| entry.dependency.hide_reason()).or(bundles_denied),
+    );
+    if file.hidden.is_none() {
+        file.details = to_raw_value(&manifest.kept()).ok()?.get().to_owned();
+    }
+    Some(entries.into_iter().map(|entry| entry.dependency.name).collect())
+}
+
+/// Puts `tag` on its release. If that is hidden, it also goes on the nearest one below of its kind.
+fn move_tag(tag: &str, tagged: &Version, versions: &[Version], files: &mut [RegistryFile]) {
+    let at_most = versions.partition_point(|version| version <= tagged);
+    let mut below = files.iter_mut().zip(versions).take(at_most).rev().peekable();
+    if let Some((own, _)) = below.next_if(|(_, version)| *version == tagged) {
+        own.tags.push(tag.to_owned());
+        if own.hidden.is_none() {
+            return;
+        }
+    }
+    let mut deprecated = None;
+    for (file, _) in below.filter(|(file, version)| {
+        file.hidden.is_none() && (tagged.is_prerelease() || !version.is_prerelease())
+    }) {
+        if !file.is_discouraged {
+            return file.tags.push(tag.to_owned());
+        }
+        deprecated.get_or_insert(file);
+    }
+    deprecated.into_iter().for_each(|file| file.tags.push(tag.to_owned()));
+}
+
+/// The document of the releases that are kept, with their tarballs at `address`.
+fn document(name: &str, files: &[RegistryFile], address: &str) -> io::Result<Vec<u8>> {
+    let kept = || files.iter().filter(|file| file.hidden.is_none());
+    let tags: BTreeMap<_, _> =
+        kept().flat_map(|file| file.tags.iter().map(|tag| (tag, &file.version))).collect();
+    let mut times: BTreeMap<_, _> =
+        kept().filter_map(|file| Some((file.version.as_str(), file.published?))).collect();
+    times.extend(times.values().max().map(|newest| ("modified", *newest)));
+    let mut body = Vec::new();
+    write!(body, r#"{{"name":{},"dist-tags":{},"time":"#, json!(name), json!(tags))?;
+    serde_json::to_writer(&mut body, &times)?;
+    body.extend(br#","versions":{"#);
+    for (index, file) in kept().enumerate() {
+        let mut dist = json!({"tarball": format!("{address}/{name}/-/{}", file.filename)});
+        if let (Some(dist), Some(digest)) = (dist.as_object_mut(), file.hashes.first()) {
+            dist.insert("integrity".into(), digest.integrity().into());
+        }
+        // `details` is a JSON object, whose fields follow our own.
+        let rest = file
+            .details
+            .strip_prefix('{')
+            .filter(|rest| *rest != "}")
+            .map_or("}".into(), |rest| format!(",{rest}"));
+        let (separator, version) = (if index == 0 { "" } else { "," }, json!(file.version));
+        write!(
+            body,
+            r#"{separator}{version}:{{"name":{},"version":{version},"dist":{dist}{rest}"#,
+            json!(name)
+        )?;
+    }
+    body.extend(b"}}");
+    Ok(body)
 }

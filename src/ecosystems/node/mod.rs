@@ -3,13 +3,16 @@
 mod index;
 mod packument;
 pub mod spec;
+mod tarball;
+mod tooling;
+mod versions;
 
 use std::sync::Arc;
 
 use nodejs_semver::{Range, Version};
 
-pub use self::packument::{Packument, Release, dependency, parse};
 use super::registry::Protocol;
+use super::tooling::Tooling;
 use super::{Ecosystem, Pattern, Rejection, Spec, VersionRange};
 use crate::text::pattern;
 
@@ -50,8 +53,16 @@ impl Ecosystem for Node {
         pattern!(r"^[A-Za-z0-9*?._@/-]+$").is_match(&name).then_some(Pattern { name, versions })
     }
 
+    fn pin(&self, name: &str, version: &str) -> String {
+        format!("{name}@{version}")
+    }
+
     fn protocol(&self) -> &'static dyn Protocol {
         &index::NpmRegistry
+    }
+
+    fn tooling(&self) -> &'static dyn Tooling {
+        &tooling::Npm
     }
 }
 

@@ -1,12 +1,17 @@
-//! The Python simple index, for pip and uv.
+//! The Python simple index, as the gateway reads and serves it.
 
-use std::collections::HashSet;
-use std::fmt::Write;
-use std::fs::File;
-use std::sync::Arc;
+use std::collections::{BTreeMap, HashSet};
+use std::io::{self, Read, Write};
 
-use super::{Link, metadata, normalise, parse_html, parse_json, spec};
-use crate::ecosystems::registry::{Dependency, Filter, Page, Protocol, RawPage, RegistryFile};
+use serde::Serialize;
+
+use super::listing::{self, Link};
+use super::{metadata, normalise, spec, versions, wheel_tags};
+use crate::ecosystems::Digest;
+use crate::ecosystems::registry::{
+    Content, Contents, Dependency, Filter, Hide, Page, Platform, Protocol, RawPage, RegistryFile,
+    Release, Route,
+};
 
 pub(super) const METADATA_SUFFIX: &str = ".metadata";
 
@@ -22,136 +27,184 @@ impl Protocol for SimpleIndex {
         format!("{name}/")
     }
 
-    fn well_known_package(&self) -> &'static str {
-        "pip"
+    fn well_known_packages(&self) -> &'static [&'static str] {
+        &["pip"]
     }
 
-    fn index_options(&self) -> &'static [&'static str] {
-        &[
-            "-i",
-            "--index",
-            "--index-url",
-            "--default-index",
-            "--extra-index-url",
-            "-f",
-            "--find-links",
-        ]
+    fn root_path(&self) -> &'static str {
+        ""
     }
 
-    fn environment(&self, address: &str, _: bool) -> Vec<(String, String)> {
-        environment(address)
+    fn packages_at_root(&self, raw: &RawPage) -> Option<Vec<String>> {
+        Some(listing::projects(raw, 5))
     }
 
-    fn route<'a>(&self, path: &'a str) -> Option<(String, Option<&'a str>)> {
+    fn route(&self, path: &str) -> Option<Route> {
         let rest = path.strip_prefix("/simple/")?;
-        let (name, filename) = rest.split_once('/').unwrap_or((rest, ""));
-        (spec::is_name(name) && name.len() <= 256)
-            .then(|| (normalise(name), Some(filename).filter(|name| !name.is_empty())))
-    }
-
-    fn requested(&self, spec: &str) -> Option<Dependency> {
-        metadata::requirement(spec)
-    }
-
-    fn filter(&self, name: &str, raw: &RawPage, filter: &mut dyn Filter, _: &str) -> Option<Page> {
-        page(name, raw, filter)
-    }
-
-    fn dependencies(&self, filename: &str, file: &File) -> std::io::Result<Vec<Dependency>> {
-        metadata::dependencies(filename, file)
-    }
-
-    fn was_installed(&self, output: &str) -> Box<dyn Fn(&str, &str) -> bool> {
-        let summaries = output.lines().filter_map(|line| {
-            line.strip_prefix("Successfully installed ").or(line.strip_prefix(" + "))
-        });
-        let reported: HashSet<_> = summaries
-            .flat_map(str::split_whitespace)
-            .map(|release| normalise(&release.replace("==", "-")))
-            .collect();
-        Box::new(move |name, version| {
-            reported.is_empty() || reported.contains(&normalise(&format!("{name}-{version}")))
+        let (name, file) = rest.split_once('/').unwrap_or((rest, ""));
+        let wheel = file.strip_suffix(METADATA_SUFFIX);
+        (name.len() <= 256 && spec::is_name(name)).then(|| Route {
+            name: normalise(name),
+            filename: (!file.is_empty()).then(|| wheel.unwrap_or(file).to_owned()),
+            is_metadata: wheel.is_some(),
         })
     }
-}
 
-fn environment(address: &str) -> Vec<(String, String)> {
-    let index = format!("{address}/simple/");
-    // A file is verified whole before its first byte is sent, so installers must wait for it.
-    let one_day = "86400";
-    [
-        ("PIP_INDEX_URL", index.as_str()),
-        ("PIP_CONFIG_FILE", "/dev/null"),
-        ("PIP_EXTRA_INDEX_URL", ""),
-        ("PIP_FIND_LINKS", ""),
-        ("PIP_NO_CACHE_DIR", "1"),
-        ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
-        ("PIP_RETRIES", "0"),
-        ("PIP_TIMEOUT", one_day),
-        ("PIP_DEFAULT_TIMEOUT", one_day),
-        ("PYTHONSAFEPATH", "1"),
-        ("UV_DEFAULT_INDEX", &index),
-        ("UV_INDEX_URL", &index),
-        ("UV_INDEX", ""),
-        ("UV_EXTRA_INDEX_URL", ""),
-        ("UV_NO_CONFIG", "1"),
-        ("UV_NO_CACHE", "1"),
-        ("UV_HTTP_RETRIES", "0"),
-        ("UV_HTTP_TIMEOUT", one_day),
-    ]
-    .map(|(name, value)| (name.to_owned(), value.to_owned()))
-    .into()
-}
-
-/// The page of `name` without what `filter` hides. It is HTML, which every pip and uv reads.
-fn page(name: &str, raw: &RawPage, filter: &mut dyn Filter) -> Option<Page> {
-    let mut links = if raw.is_json {
-        parse_json(name, &raw.body, &raw.url)?
-    } else {
-        parse_html(name, &raw.body, &raw.url)
-    };
-    links.sort_by_cached_key(|link| link.file.version.parse::<pep440_rs::Version>().ok());
-    let (mut page, mut html) = (Page::default(), String::from("<!DOCTYPE html>\n<html><body>\n"));
-    for Link { file, metadata, requires_python, yanked } in links {
-        let needs_a_build = (!file.filename.ends_with(".whl") && !filter.permits_scripts())
-            .then(|| "by install_scripts: false, since there is no wheel".to_owned());
-        if !filter.keep(&file, needs_a_build) || page.files.contains_key(&file.filename) {
-            continue;
+    fn read_page(&self, name: &str, raw: &RawPage, filter: &dyn Filter) -> Option<Page> {
+        let (mut links, base) = listing::parse(name, raw)?;
+        let mut seen = HashSet::new();
+        links.retain(|link| seen.insert(link.file.filename.clone()));
+        // Within a version, wheels come last and so stand for it.
+        links.sort_by_cached_key(|link| {
+            (link.file.version.parse::<pep440_rs::Version>().ok(), is_wheel(&link.file))
+        });
+        let (platform, python) = (filter.platform(), filter.platform().get("python_full_version"));
+        for Link { file, requires_python, yanked } in &mut links {
+            file.is_discouraged = yanked.is_some();
+            file.is_usable = (!is_wheel(file)
+                || wheel_tags::is_compatible(&file.filename, platform))
+                && requires_python
+                    .as_ref()
+                    .zip(python)
+                    .is_none_or(|(range, python)| versions::satisfies(range, python));
+            filter.apply(
+                file,
+                (!is_wheel(file) && !filter.permits_scripts()).then_some(Hide::NeedsBuild),
+            );
         }
-        let attributes = [
-            ("href", Some(format!("{}#{}", file.filename, file.digest.as_ref()?.joined_by('=')))),
-            ("data-core-metadata", metadata.as_ref().map(|digest| digest.joined_by('='))),
+        let kept: Vec<_> = links.iter().filter(|link| link.file.hidden.is_none()).collect();
+        let bodies = vec![
+            ("text/html", html(&kept).ok()?),
+            ("application/vnd.pypi.simple.v1+json", json(name, &kept)?),
+        ];
+        Some(Page {
+            base,
+            bodies,
+            files: links.into_iter().map(|link| link.file).collect(),
+            mentions: Vec::new(),
+        })
+    }
+
+    fn mirror_path(&self, _: &str, _: &RegistryFile) -> Option<String> {
+        None
+    }
+
+    fn lists_dependencies(&self) -> bool {
+        false
+    }
+
+    fn listed_dependencies(&self, _: &RegistryFile) -> Vec<Dependency> {
+        Vec::new()
+    }
+
+    fn read_cost(&self, file: &RegistryFile, size: u64) -> Option<u64> {
+        Some(metadata::read_cost(&file.filename, size))
+    }
+
+    fn read_file(
+        &self,
+        file: &RegistryFile,
+        content: &mut dyn Content,
+        platform: &Platform,
+    ) -> io::Result<Contents> {
+        metadata::read_archive(&file.filename, content, platform)
+    }
+
+    fn read_metadata(&self, content: &mut dyn Read, platform: &Platform) -> io::Result<Contents> {
+        metadata::read_metadata(content, platform)
+    }
+
+    fn dependency(&self, text: &str, platform: &Platform) -> Option<Dependency> {
+        metadata::requirement(text, platform)
+    }
+
+    fn satisfies(&self, range: &str, version: &str) -> bool {
+        versions::satisfies(range, version)
+    }
+
+    fn version_key(&self, version: &str) -> String {
+        versions::key(version)
+    }
+
+    fn pick<'a>(&self, releases: &[&'a Release], ranges: &[&str]) -> Option<&'a Release> {
+        versions::pick(releases, ranges)
+    }
+}
+
+fn is_wheel(file: &RegistryFile) -> bool {
+    file.filename.ends_with(".whl")
+}
+
+/// For a pip before 22.2, which reads no JSON.
+fn html(links: &[&Link]) -> io::Result<Vec<u8>> {
+    let mut html = b"<!DOCTYPE html>\n<html><body>\n".to_vec();
+    for Link { file, requires_python, yanked } in links {
+        let fragment = file.hashes.first().map(|digest| format!("#{}", digest.joined_by('=')));
+        write!(html, "<a href=\"{}{}\"", file.filename, fragment.unwrap_or_default())?;
+        for (attribute, value) in [
+            ("data-core-metadata", &is_wheel(file).then(|| "true".to_owned())),
+            ("data-upload-time", &file.published.map(|time| time.to_string())),
             ("data-requires-python", requires_python),
             ("data-yanked", yanked),
-        ];
-        html.push_str("<a");
-        for (attribute, value) in
-            attributes.iter().filter_map(|(attribute, value)| Some((attribute, value.as_ref()?)))
-        {
+        ] {
+            let Some(value) = value else { continue };
             let escaped = value
                 .replace('&', "&amp;")
                 .replace('"', "&quot;")
                 .replace('<', "&lt;")
                 .replace('>', "&gt;");
-            write!(html, " {attribute}=\"{escaped}\"").ok()?;
+            write!(html, " {attribute}=\"{escaped}\"")?;
         }
-        writeln!(html, ">{}</a><br>", file.filename).ok()?;
-        let metadata = metadata.map(|digest| {
-            let mut url = file.url.clone();
-            url.set_path(&format!("{}{METADATA_SUFFIX}", file.url.path()));
-            RegistryFile {
-                filename: format!("{}{METADATA_SUFFIX}", file.filename),
-                url,
-                digest: Some(digest),
-                is_metadata: true,
-                ..file.clone()
-            }
-        });
-        for listed in [Some(file), metadata].into_iter().flatten().map(Arc::new) {
-            page.files.insert(listed.filename.clone(), Arc::clone(&listed));
-            page.newest = Some(listed);
-        }
+        writeln!(html, ">{}</a><br>", file.filename)?;
     }
-    html.push_str("</body></html>\n");
-    Some(Page { content_type: "text/html", body: html.into(), ..page })
+    html.extend(b"</body></html>\n");
+    Ok(html)
+}
+
+fn json(name: &str, links: &[&Link]) -> Option<Vec<u8>> {
+    #[derive(Serialize)]
+    struct Document<'a> {
+        meta: BTreeMap<&'a str, &'a str>,
+        name: &'a str,
+        files: Vec<File<'a>>,
+    }
+    #[derive(Serialize)]
+    #[serde(rename_all = "kebab-case")]
+    struct File<'a> {
+        filename: &'a str,
+        url: &'a str,
+        #[serde(serialize_with = "as_map")]
+        hashes: Option<&'a Digest>,
+        /// The gateway makes the file if the registry has none. pip 23.0 crashes on this key's older name.
+        core_metadata: bool,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        upload_time: Option<String>,
+        requires_python: Option<&'a str>,
+        yanked: serde_json::Value,
+    }
+    let files = links.iter().map(|Link { file, requires_python, yanked }| File {
+        filename: &file.filename,
+        url: &file.filename,
+        hashes: file.hashes.first(),
+        core_metadata: is_wheel(file),
+        upload_time: file.published.map(|time| format!("{time:.6}")),
+        requires_python: requires_python.as_deref(),
+        yanked: match yanked.as_deref() {
+            None | Some("") => yanked.is_some().into(),
+            Some(reason) => reason.into(),
+        },
+    });
+    serde_json::to_vec(&Document {
+        meta: [("api-version", "1.0")].into(),
+        name,
+        files: files.collect(),
+    })
+    .ok()
+}
+
+fn as_map<S: serde::Serializer>(
+    digest: &Option<&Digest>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(digest.map(|digest| (digest.algorithm(), digest.hex())))
 }

@@ -1,28 +1,37 @@
 //! Reads a project's page, in JSON (PEP 691) or HTML (PEP 503).
 
-use html5gum::{Token, Tokenizer};
+use std::collections::BTreeMap;
+
+use html5gum::emitters::callback::{CallbackEmitter, CallbackEvent};
+use html5gum::{Span, Tokenizer};
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
+use serde_json::value::RawValue;
 use url::Url;
 
+use super::index::METADATA_SUFFIX;
 use crate::ecosystems::Digest;
-use crate::ecosystems::registry::RegistryFile;
+use crate::ecosystems::bounded::{self, List};
+use crate::ecosystems::registry::{MAX_FILES, RawPage, RegistryFile};
 use crate::text::{self, pattern};
 
-const MAX_LINKS: usize = 200_000;
-/// A link is joined to the page's own URL, so a long base would be copied for every file.
 const MAX_URL_BYTES: usize = 4096;
+const MAX_ENTRY_BYTES: usize = 64 * 1024;
 const MAX_ATTRIBUTE_CHARS: usize = 200;
-const SOURCE_SUFFIXES: [&str; 2] = [".tar.gz", ".zip"];
+const SOURCE_SUFFIXES: [&str; 6] = [".tar.gz", ".zip", ".tgz", ".tar.bz2", ".tar.xz", ".tar"];
+const ATTRIBUTES: [&str; 6] = [
+    "href",
+    "data-upload-time",
+    "data-core-metadata",
+    "data-dist-info-metadata",
+    "data-requires-python",
+    "data-yanked",
+];
 
 /// One wheel or source archive of a project.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Link {
-    /// The file.
+pub(super) struct Link {
     pub file: RegistryFile,
-    /// The hash of its metadata file (PEP 658), if it has one.
-    pub metadata: Option<Digest>,
-    /// The Pythons that it is for.
     pub requires_python: Option<String>,
     /// Why it was yanked, if it was.
     pub yanked: Option<String>,
@@ -30,11 +39,11 @@ pub struct Link {
 
 impl Link {
     /// `None` unless `url` is a plainly named wheel or source archive of `project`.
-    fn new(project: &str, filename: Option<String>, mut url: Url) -> Option<Self> {
-        url.set_fragment(None);
+    fn new(project: &str, filename: Option<String>, url: &str) -> Option<Self> {
+        let url = url.split('#').next()?.trim();
         let last_segment = || {
             Some(
-                percent_decode_str(url.path_segments()?.next_back()?)
+                percent_decode_str(url.split('?').next()?.rsplit('/').next()?)
                     .decode_utf8()
                     .ok()?
                     .into_owned(),
@@ -43,18 +52,26 @@ impl Link {
         let filename = filename.or_else(last_segment)?;
         let is_plain =
             filename.len() <= 255 && pattern!(r"^[A-Za-z0-9._+!-]+$").is_match(&filename);
-        let version = version_in(&filename, project)
-            .filter(|_| is_plain && url.as_str().len() <= MAX_URL_BYTES)?
+        let version = (is_plain && url.len() <= MAX_URL_BYTES)
+            .then(|| version_in(&filename, project))??
             .to_owned();
-        let file = RegistryFile {
-            filename,
-            version,
-            url,
-            digest: None,
-            published: None,
-            is_metadata: false,
-        };
-        Some(Self { file, metadata: None, requires_python: None, yanked: None })
+        let file = RegistryFile { filename, version, url: url.into(), ..RegistryFile::default() };
+        Some(Self { file, requires_python: None, yanked: None })
+    }
+
+    fn add_hash(&mut self, algorithm: &str, value: &str) {
+        let Some(digest) = Digest::from_hex(algorithm, value) else { return };
+        match algorithm {
+            "md5" | "sha1" => self.file.weak_hash = Some(digest),
+            _ => self.file.hashes.push(digest),
+        }
+    }
+
+    fn add_metadata(&mut self, digest: Option<Digest>) {
+        let (path, query) =
+            self.file.url.split_at(self.file.url.find('?').unwrap_or(self.file.url.len()));
+        let digest = digest.filter(|digest| !matches!(digest.algorithm(), "md5" | "sha1"));
+        self.file.metadata = Some((format!("{path}{METADATA_SUFFIX}{query}"), digest));
     }
 }
 
@@ -81,7 +98,7 @@ fn short(value: &str) -> String {
 #[derive(Deserialize)]
 struct JsonPage<'a> {
     #[serde(borrow)]
-    files: Vec<&'a serde_json::value::RawValue>,
+    files: List<'a, MAX_FILES>,
 }
 
 #[derive(Deserialize)]
@@ -89,89 +106,124 @@ struct JsonPage<'a> {
 struct JsonFile<'a> {
     filename: String,
     url: String,
-    hashes: Hashes,
+    hashes: Option<BTreeMap<String, Option<String>>>,
     requires_python: Option<String>,
     upload_time: Option<String>,
     /// Each of these is a boolean or something more.
     #[serde(borrow)]
-    yanked: Option<&'a serde_json::value::RawValue>,
-    core_metadata: Option<&'a serde_json::value::RawValue>,
+    yanked: Option<&'a RawValue>,
+    core_metadata: Option<&'a RawValue>,
+    dist_info_metadata: Option<&'a RawValue>,
 }
 
-#[derive(Deserialize)]
-struct Hashes {
-    sha256: Option<String>,
-    sha512: Option<String>,
-}
-
-impl Hashes {
-    fn digest(&self) -> Option<Digest> {
-        let read = |algorithm, value: &Option<String>| Digest::from_hex(algorithm, value.as_ref()?);
-        read("sha256", &self.sha256).or_else(|| read("sha512", &self.sha512))
+/// The files of `project`, and what their addresses are relative to. Odd entries are left out.
+pub(super) fn parse(project: &str, raw: &RawPage) -> Option<(Vec<Link>, Url)> {
+    if raw.is_json {
+        let page: JsonPage<'_> = serde_json::from_slice(&raw.body).ok()?;
+        let links = page.files.0.into_iter().filter_map(|entry| json_link(project, entry));
+        return Some((links.collect(), raw.url.clone()));
     }
+    let (mut base, mut links) = (None, Vec::new());
+    for (count, (is_base, attributes)) in tags(&raw.body).enumerate() {
+        match attributes.get("href") {
+            _ if count > MAX_FILES => return None,
+            Some(href) if is_base => base = base.or_else(|| raw.url.join(href).ok()),
+            Some(href) => links.extend(html_link(project, href, &attributes)),
+            None => {}
+        }
+    }
+    Some((links, base.unwrap_or_else(|| raw.url.clone())))
 }
 
-/// The files of `project` in a JSON page, or `None` if it is not one. Odd entries are left out.
-pub fn parse_json(project: &str, page: &[u8], base: &Url) -> Option<Vec<Link>> {
-    let link = |entry: &serde_json::value::RawValue| {
-        let entry: JsonFile<'_> = serde_json::from_str(entry.get()).ok()?;
-        let mut link = Link::new(project, Some(entry.filename), base.join(&entry.url).ok()?)?;
-        link.file.digest = entry.hashes.digest();
-        link.file.published = entry.upload_time.and_then(|time| time.parse().ok());
-        link.metadata = entry
-            .core_metadata
-            .and_then(|hashes| serde_json::from_str::<Hashes>(hashes.get()).ok()?.digest());
-        link.requires_python = entry.requires_python.as_deref().map(short);
-        link.yanked = entry
-            .yanked
-            .filter(|yanked| yanked.get() != "false")
-            .map(|reason| short(&serde_json::from_str::<String>(reason.get()).unwrap_or_default()));
-        Some(link)
+fn json_link(project: &str, entry: &RawValue) -> Option<Link> {
+    let entry: JsonFile<'_> =
+        (entry.get().len() <= MAX_ENTRY_BYTES).then(|| bounded::read(entry))??;
+    let mut link = Link::new(project, Some(entry.filename), &entry.url)?;
+    for (algorithm, value) in entry.hashes.iter().flatten() {
+        link.add_hash(algorithm, value.as_deref().unwrap_or_default());
+    }
+    link.file.published = entry.upload_time.and_then(|time| time.parse().ok());
+    if let Some(metadata) =
+        entry.core_metadata.or(entry.dist_info_metadata).filter(|value| value.get() != "false")
+    {
+        let hashes: BTreeMap<String, String> = bounded::read(metadata).unwrap_or_default();
+        link.add_metadata(hashes.get("sha256").and_then(|value| Digest::from_hex("sha256", value)));
+    }
+    link.requires_python = entry.requires_python.as_deref().map(short);
+    // To pip, an empty reason is not yanked.
+    link.yanked = (entry.yanked.filter(|yanked| !matches!(yanked.get(), "false" | "\"\"")))
+        .map(|reason| short(&bounded::read::<String>(reason).unwrap_or_default()));
+    Some(link)
+}
+
+fn html_link(project: &str, href: &str, attributes: &Attributes) -> Option<Link> {
+    let mut link = Link::new(project, None, href)?;
+    for pair in href.split_once('#').map_or("", |(_, fragment)| fragment).split('&').take(4) {
+        let (algorithm, value) = pair.split_once('=').unwrap_or_default();
+        link.add_hash(algorithm, value);
+    }
+    link.file.published = attributes.get("data-upload-time").and_then(|time| time.parse().ok());
+    let metadata =
+        attributes.get("data-core-metadata").or(attributes.get("data-dist-info-metadata"));
+    if let Some(metadata) = metadata.filter(|value| *value != "false") {
+        link.add_metadata(
+            metadata
+                .split_once('=')
+                .and_then(|(algorithm, value)| Digest::from_hex(algorithm, value)),
+        );
+    }
+    link.requires_python = attributes.get("data-requires-python").map(|range| short(range));
+    link.yanked = attributes.get("data-yanked").map(|reason| short(reason));
+    Some(link)
+}
+
+/// The first `count` projects on an index's root page.
+pub(super) fn projects(raw: &RawPage, count: usize) -> Vec<String> {
+    let names: Vec<String> = if raw.is_json {
+        let start = String::from_utf8_lossy(raw.body.get(..MAX_ENTRY_BYTES).unwrap_or(&raw.body));
+        let found = pattern!(r#""name"\s*:\s*"([^"]+)""#).captures_iter(&start);
+        found.filter_map(|name| Some(name.get(1)?.as_str().to_owned())).take(count).collect()
+    } else {
+        let last_segment =
+            |href: &String| Some(href.trim_end_matches('/').rsplit('/').next()?.to_owned());
+        tags(&raw.body)
+            .filter_map(|(_, attributes)| last_segment(attributes.get("href")?))
+            .take(count)
+            .collect()
     };
-    Some(
-        serde_json::from_slice::<JsonPage<'_>>(page)
-            .ok()?
-            .files
-            .into_iter()
-            .filter_map(link)
-            .take(MAX_LINKS)
-            .collect(),
-    )
+    names
+        .iter()
+        .filter(|name| super::spec::is_name(name))
+        .map(|name| super::normalise(name))
+        .collect()
 }
 
-/// The files of `project` in an HTML page. Odd links are left out.
-pub fn parse_html(project: &str, page: &[u8], base: &Url) -> Vec<Link> {
-    let (mut base, mut links) = (base.clone(), Vec::new());
-    for token in Tokenizer::new(page).flatten() {
-        let Token::StartTag(tag) = token else { continue };
-        let attribute = |name: &str| {
-            tag.attributes
-                .get(name.as_bytes())
-                .map(|value| String::from_utf8_lossy(value).into_owned())
-        };
-        let Some(url) = attribute("href").and_then(|href| base.join(&href).ok()) else { continue };
-        let digest = |pair: &str| {
-            pair.split_once('=')
-                .filter(|(name, _)| *name != "sha1")
-                .and_then(|(name, value)| Digest::from_hex(name, value))
-        };
-        if tag.name.as_slice() == b"base" && url.as_str().len() <= MAX_URL_BYTES {
-            base = url;
-        } else if let (b"a", Some(mut link)) =
-            (tag.name.as_slice(), Link::new(project, None, url.clone()))
-        {
-            link.file.digest = url.fragment().and_then(digest);
-            link.file.published = attribute("data-upload-time").and_then(|time| time.parse().ok());
-            let metadata =
-                attribute("data-core-metadata").or_else(|| attribute("data-dist-info-metadata"));
-            link.metadata = metadata.as_deref().and_then(digest);
-            link.requires_python = attribute("data-requires-python").as_deref().map(short);
-            link.yanked = attribute("data-yanked").as_deref().map(short);
-            links.push(link);
+type Attributes = BTreeMap<&'static str, String>;
+
+/// Each `a` and `base` tag, with whether it is a `base`. Only the attributes that are used are kept,
+/// since a tag can have millions.
+fn tags(html: &[u8]) -> impl Iterator<Item = (bool, Attributes)> {
+    let (mut tag, mut attribute) = (None, None);
+    let emitter = CallbackEmitter::new(move |event: CallbackEvent<'_>, _: Span<()>| {
+        match (event, &mut tag) {
+            (CallbackEvent::OpenStartTag { name }, _) => {
+                tag = matches!(name, b"a" | b"base").then(|| (name == b"base", Attributes::new()));
+            }
+            (CallbackEvent::AttributeName { name }, Some((_, attributes))) => {
+                attribute = ATTRIBUTES.into_iter().find(|known| known.as_bytes() == name);
+                attributes.extend(attribute.map(|name| (name, String::new())));
+            }
+            (CallbackEvent::AttributeValue { value }, Some((_, attributes)))
+                if value.len() <= MAX_ENTRY_BYTES =>
+            {
+                attributes.extend(
+                    attribute.map(|name| (name, String::from_utf8_lossy(value).into_owned())),
+                );
+            }
+            (CallbackEvent::CloseStartTag { .. }, _) => return tag.take(),
+            _ => {}
         }
-        if links.len() == MAX_LINKS {
-            break;
-        }
-    }
-    links
+        None
+    });
+    Tokenizer::new_with_emitter(html, emitter).flatten()
 }

@@ -1,94 +1,200 @@
 //! Reads what a wheel, a source archive or a metadata file depends on, without running any of it.
 
-use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
 
-use mailparse::MailHeaderMap;
+use indexmap::IndexSet;
 
-use super::index::METADATA_SUFFIX;
+use super::marker::{self, When};
 use super::{normalise, spec};
-use crate::ecosystems::registry::Dependency;
+use crate::ecosystems::registry::{Content, Contents, Dependency, MAX_DEPENDENCIES, Platform};
+use crate::text::pattern;
 
-const MAX_MEMBER_BYTES: u64 = 2 * 1024 * 1024;
+const MEBIBYTE: u64 = 1024 * 1024;
+/// Of the headers of a metadata file. Its description, which follows them, may be any size.
+const MAX_HEADER_BYTES: u64 = 8 * MEBIBYTE;
+/// Of `pyproject.toml` and `requires.txt`.
+const MAX_MEMBER_BYTES: u64 = MEBIBYTE / 4;
 const MAX_MEMBERS: usize = 8;
+const MAX_EXTRAS: usize = 1000;
+const MAX_NAME_BYTES: usize = 256;
 /// The most that is read of a zip file, its directory included, which is held in memory.
-const MAX_ZIP_BYTES: u64 = 32 * 1024 * 1024;
-const MAX_UNPACKED_BYTES: u64 = 2 * 1024 * 1024 * 1024;
+const MAX_ZIP_BYTES: u64 = 32 * MEBIBYTE;
+const MAX_UNPACKED_BYTES: u64 = 2048 * MEBIBYTE;
 /// What pip and uv build with when a source archive names nothing.
 const DEFAULT_BUILD_TOOLS: [&str; 2] = ["setuptools", "wheel"];
 
-/// Reads one PEP 508 requirement, as far as admission needs.
-///
-/// Of its marker, only the extras count: the sandbox's platform is not known here.
-pub fn requirement(line: &str) -> Option<Dependency> {
+/// Reads one PEP 508 requirement. `None` if `platform` never needs it, or it names nothing.
+pub(super) fn requirement(line: &str, platform: &Platform) -> Option<Dependency> {
     let (name, rest) = spec::split_name(line.trim());
     let rest = rest.trim_start();
     let (extras, rest) =
         rest.strip_prefix('[').and_then(|rest| rest.split_once(']')).unwrap_or(("", rest));
-    let marker: String =
-        rest.split_once(';').map_or("", |(_, marker)| marker).split_whitespace().collect();
-    let quoted = |after: &str| after.split(['"', '\'']).nth(1).map(str::to_owned);
-    let names = |names: Vec<String>| {
-        names
-            .iter()
-            .map(|name| name.trim())
-            .filter(|name| spec::is_name(name))
-            .map(normalise)
-            .collect()
+    let url = rest.trim_start().strip_prefix('@');
+    let (range, marker) = match url {
+        // A URL may hold a semicolon, so one starts a marker only beside a space.
+        Some(url) => (
+            "",
+            pattern!(r"^\s*\S+(?:\s+;|;\s)((?s).*)")
+                .captures(url)
+                .and_then(|found| found.get(1))
+                .map(|marker| marker.as_str()),
+        ),
+        None => rest.split_once(';').map_or((rest, None), |(range, marker)| (range, Some(marker))),
     };
-    (spec::is_name(name) && name.len() <= 256).then(|| Dependency {
-        name: normalise(name),
-        extras: names(extras.split(',').map(str::to_owned).collect()),
-        only_with: names(marker.split("extra==").skip(1).filter_map(quoted).collect()),
-        is_direct: rest.trim_start().starts_with('@'),
+    let only_with = match marker.map_or(When::Always, |marker| marker::evaluate(marker, platform)) {
+        When::Always => Vec::new(),
+        When::With(extras) if extras.is_empty() => return None,
+        When::With(extras) => extras.into_iter().collect(),
+    };
+    let is_name = |name: &&str| name.len() <= MAX_NAME_BYTES && spec::is_name(name);
+    (is_name(&name) || url.is_some()).then(|| Dependency {
+        name: normalise(name.get(..MAX_NAME_BYTES).unwrap_or(name)),
+        range: if range.len() > MAX_NAME_BYTES {
+            String::new()
+        } else {
+            range.replace(['(', ')', ' ', '\t'], "")
+        },
+        extras: extras
+            .split(',')
+            .map(str::trim)
+            .filter(is_name)
+            .map(normalise)
+            .take(MAX_EXTRAS)
+            .collect(),
+        only_with,
+        direct: url.map(|_| "a URL"),
     })
 }
 
-/// What `file` depends on, to run and to build.
-pub(super) fn dependencies(filename: &str, file: &File) -> io::Result<Vec<Dependency>> {
-    let is_wheel = filename.ends_with(".whl");
-    let members = if filename.ends_with(METADATA_SUFFIX) {
-        vec![read_member("METADATA", file)?]
-    } else if filename.ends_with(".tar.gz") {
-        tar_members(file)?
-    } else {
-        zip_members(file, is_wheel)?
-    };
-    let mut lines: Vec<_> =
-        members.iter().flat_map(|(name, text)| requirements_in(name, text)).collect();
-    if !is_wheel && !filename.ends_with(METADATA_SUFFIX) {
-        lines.extend(DEFAULT_BUILD_TOOLS.map(String::from));
-    }
-    Ok(lines.iter().filter_map(|line| requirement(line)).collect())
+/// The requirements that have been read. Repeats count once.
+struct Requirements<'a> {
+    platform: &'a Platform,
+    found: IndexSet<Dependency>,
+    /// Each requirement and each extra in one counts.
+    size: usize,
 }
 
-fn requirements_in(name: &str, text: &str) -> Vec<String> {
-    if name.ends_with("pyproject.toml") {
+impl<'a> Requirements<'a> {
+    fn new(platform: &'a Platform) -> Self {
+        Self { platform, found: IndexSet::new(), size: 0 }
+    }
+
+    fn add(&mut self, line: &str) -> io::Result<()> {
+        if let Some(dependency) = requirement(line, self.platform) {
+            let size = 1 + dependency.extras.len() + dependency.only_with.len();
+            self.size += if self.found.insert(dependency) { size } else { 0 };
+        }
+        if self.size > 2 * MAX_DEPENDENCIES {
+            Err(io::ErrorKind::FileTooLarge.into())
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Reads a core metadata file, and returns its headers. It finds at least what Python's parser does.
+    fn add_metadata(&mut self, reader: impl Read) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        reader.take(MAX_HEADER_BYTES + 1).read_to_end(&mut bytes)?;
+        let text = String::from_utf8_lossy(&bytes);
+        let headers = match pattern!(r"\n\r?\n").find(&text) {
+            Some(blank) => text.split_at(blank.start()).0,
+            None if bytes.len() as u64 > MAX_HEADER_BYTES => {
+                return Err(io::ErrorKind::FileTooLarge.into());
+            }
+            None => &text,
+        };
+        let header = pattern!(
+            r"(?i)(?:^|[\r\n])requires-dist[ \t]*:([^\r\n]*(?:(?:\r\n|\r|\n)[ \t][^\r\n]*)*)"
+        );
+        for value in header.captures_iter(headers).filter_map(|found| found.get(1)) {
+            self.add(&value.as_str().replace(['\r', '\n'], ""))?;
+        }
+        Ok(format!("{}\n", headers.trim_end()).into_bytes())
+    }
+
+    /// Reads a member of an archive. Returns its headers if it is a core metadata file.
+    fn add_member(&mut self, path: &str, reader: impl Read) -> io::Result<Option<Vec<u8>>> {
+        if !path.ends_with(".toml") && !path.ends_with(".txt") {
+            return self.add_metadata(reader).map(Some);
+        }
+        let mut bytes = Vec::new();
+        if reader.take(MAX_MEMBER_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_MEMBER_BYTES {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        let text = String::from_utf8_lossy(&bytes);
+        if path.ends_with(".toml") {
+            self.add_pyproject(&text)
+        } else {
+            self.add_requires_txt(&text)
+        }
+        .map(|()| None)
+    }
+
+    fn add_pyproject(&mut self, text: &str) -> io::Result<()> {
         let project: toml::Table = text.parse().unwrap_or_default();
         let list = |(table, key)| project.get(table)?.get(key)?.as_array();
         let lists = [("build-system", "requires"), ("project", "dependencies")]
             .into_iter()
             .filter_map(list);
-        lists.flatten().filter_map(|entry| Some(entry.as_str()?.to_owned())).collect()
-    } else if name.ends_with("requires.txt") {
-        // Sections are headed [extra] or [extra:marker].
-        let mut extra = "";
-        let lines = text.lines().filter_map(|line| match line.strip_prefix('[') {
-            Some(heading) => {
-                extra = heading
-                    .split([':', ']'])
-                    .next()
-                    .filter(|name| name.len() <= 256)
-                    .unwrap_or_default();
-                None
-            }
-            None => Some(format!("{line} ; extra == '{extra}'")),
-        });
-        lines.take(10_000).collect()
-    } else {
-        mailparse::parse_headers(text.as_bytes())
-            .map_or(Vec::new(), |(headers, _)| headers.get_all_values("Requires-Dist"))
+        lists.flatten().filter_map(toml::Value::as_str).try_for_each(|line| self.add(line))
     }
+
+    /// Sections are headed `[extra]`, `[:marker]` or `[extra:marker]`.
+    fn add_requires_txt(&mut self, text: &str) -> io::Result<()> {
+        let mut condition = String::new();
+        for line in text.split(char::is_control).map(str::trim) {
+            match line.strip_prefix('[').and_then(|heading| heading.strip_suffix(']')) {
+                Some(heading) if heading.len() > MAX_NAME_BYTES => condition.clear(),
+                Some(heading) => {
+                    let (extra, marker) =
+                        heading.split_once(':').unwrap_or((heading, "os_name == 'posix'"));
+                    condition = format!(" ; extra == '{extra}' and ({marker})");
+                }
+                None => self.add(&format!("{line}{condition}"))?,
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(self, metadata: Option<Vec<u8>>) -> Contents {
+        Contents { dependencies: self.found.into_iter().collect(), metadata, ..Contents::default() }
+    }
+}
+
+pub(super) fn read_metadata(reader: impl Read, platform: &Platform) -> io::Result<Contents> {
+    let mut requirements = Requirements::new(platform);
+    let headers = requirements.add_metadata(reader)?;
+    Ok(requirements.finish(Some(headers)))
+}
+
+/// A zip file's directory takes several times its size once it is read.
+pub(super) fn read_cost(filename: &str, size: u64) -> u64 {
+    let is_zip = filename.ends_with(".whl") || filename.ends_with(".zip");
+    3 * MAX_HEADER_BYTES + if is_zip { 6 * size.min(MAX_ZIP_BYTES) } else { 0 }
+}
+
+/// What a wheel or a source archive depends on, to run and to build.
+pub(super) fn read_archive(
+    filename: &str,
+    content: &mut dyn Content,
+    platform: &Platform,
+) -> io::Result<Contents> {
+    let mut requirements = Requirements::new(platform);
+    if filename.ends_with(".whl") {
+        let headers = read_zip(content, describes_wheel, &mut requirements)?;
+        return Ok(requirements.finish(Some(headers.ok_or(io::ErrorKind::InvalidData)?)));
+    } else if filename.ends_with(".zip") {
+        read_zip(content, describes_source, &mut requirements)?;
+    } else if filename.ends_with("gz") {
+        read_tar(content, &mut requirements)?;
+    }
+    DEFAULT_BUILD_TOOLS.iter().try_for_each(|tool| requirements.add(tool))?;
+    Ok(requirements.finish(None))
+}
+
+/// pip also reads a wheel's `requires.txt`.
+fn describes_wheel(path: &str) -> bool {
+    pattern!(r"^[^/]+\.dist-info/(METADATA|requires\.txt)$").is_match(path)
 }
 
 fn describes_source(path: &str) -> bool {
@@ -97,42 +203,40 @@ fn describes_source(path: &str) -> bool {
         || (below_root.ends_with(".egg-info/requires.txt") && below_root.matches('/').count() <= 2)
 }
 
-fn read_member(name: &str, reader: impl Read) -> io::Result<(String, String)> {
-    let mut bytes = Vec::new();
-    reader.take(MAX_MEMBER_BYTES).read_to_end(&mut bytes)?;
-    Ok((name.to_owned(), String::from_utf8_lossy(&bytes).into_owned()))
+/// Returns the headers of the core metadata file among the `wanted` members, if there is one.
+fn read_zip(
+    content: &mut dyn Content,
+    wanted: fn(&str) -> bool,
+    requirements: &mut Requirements<'_>,
+) -> io::Result<Option<Vec<u8>>> {
+    let mut archive =
+        zip::ZipArchive::new(Metered { inner: BufReader::new(content), left: MAX_ZIP_BYTES })?;
+    let names = archive.file_names().flatten().filter(|name| wanted(name.as_ref()));
+    let names: Vec<_> = names.take(MAX_MEMBERS + 1).map(String::from).collect();
+    if names.len() > MAX_MEMBERS {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    let mut headers = None;
+    for name in names {
+        headers = requirements.add_member(&name, archive.by_name(&name)?)?.or(headers);
+    }
+    Ok(headers)
 }
 
-fn zip_members(file: &File, is_wheel: bool) -> io::Result<Vec<(String, String)>> {
+fn read_tar(content: &mut dyn Content, requirements: &mut Requirements<'_>) -> io::Result<()> {
     let mut archive =
-        zip::ZipArchive::new(Metered { inner: BufReader::new(file), left: MAX_ZIP_BYTES })?;
-    let describes_wheel =
-        |path: &str| path.ends_with(".dist-info/METADATA") && path.matches('/').count() == 1;
-    let wanted =
-        |path: &&str| if is_wheel { describes_wheel(path) } else { describes_source(path) };
-    let names: Vec<_> = archive
-        .file_names()
-        .flatten()
-        .filter(|name| wanted(&name.as_ref()))
-        .take(MAX_MEMBERS)
-        .map(String::from)
-        .collect();
-    names.iter().map(|name| read_member(name, archive.by_name(name)?)).collect()
-}
-
-fn tar_members(file: &File) -> io::Result<Vec<(String, String)>> {
-    let mut archive =
-        tar::Archive::new(flate2::read::GzDecoder::new(file).take(MAX_UNPACKED_BYTES));
-    let mut members = Vec::new();
+        tar::Archive::new(flate2::read::GzDecoder::new(content).take(MAX_UNPACKED_BYTES));
+    let mut count = 0;
     // Raw, since a long-name entry would be read into memory whatever its size.
     for entry in archive.entries()?.raw(true) {
         let entry = entry?;
         let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
-        if describes_source(&path) && members.len() < MAX_MEMBERS {
-            members.push(read_member(&path, entry)?);
+        if describes_source(&path) && count < MAX_MEMBERS {
+            count += 1;
+            requirements.add_member(&path, entry)?;
         }
     }
-    Ok(members)
+    Ok(())
 }
 
 /// A reader that fails after `left` bytes, wherever they are read from.

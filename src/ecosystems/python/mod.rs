@@ -2,19 +2,24 @@
 
 mod index;
 mod listing;
+mod marker;
 mod metadata;
 pub mod spec;
+mod tooling;
+mod versions;
+mod wheel_tags;
 
 use std::str::FromStr;
 use std::sync::Arc;
 
 use pep440_rs::{Operator, Version, VersionSpecifier};
 
-pub use self::listing::{Link, parse_html, parse_json};
-pub use self::metadata::requirement;
 use super::registry::Protocol;
+use super::tooling::Tooling;
 use super::{Ecosystem, Pattern, Rejection, Spec, VersionRange};
 use crate::text::pattern;
+
+pub use self::tooling::without_working_directory;
 
 pub(super) const NAME: &str = "python";
 
@@ -53,8 +58,16 @@ impl Ecosystem for Python {
         })
     }
 
+    fn pin(&self, name: &str, version: &str) -> String {
+        format!("{name}=={version}")
+    }
+
     fn protocol(&self) -> &'static dyn Protocol {
         &index::SimpleIndex
+    }
+
+    fn tooling(&self) -> &'static dyn Tooling {
+        &tooling::PipAndUv
     }
 }
 

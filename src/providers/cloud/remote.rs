@@ -126,6 +126,9 @@ impl Sandbox for RemoteSandbox {
             ))),
         };
         let (request, work) = match (task, self.service.code_mode()) {
+            (Task::Helper { .. }, _) => {
+                return Err(Error::capability(self.class_name(), "package_registries"));
+            }
             (Task::Code { language, .. }, _) if language != "python" => {
                 return Err(unknown_language(self.as_ref(), &language));
             }

@@ -10,7 +10,7 @@ use super::plain::PlainExec;
 use super::{ContainerSandbox, SCRATCH, USED_STAMP, WORKSPACE, kill};
 use crate::error::{Error, Result};
 use crate::exec::{Exit, Kill, Limit, Marker, Output, Process, Program};
-use crate::runner::{Channel, Paths, Slot};
+use crate::runner::{Channel, NotStarted, Paths, Slot};
 
 const PATHS: Paths<'static> = Paths { workspace: WORKSPACE, scratch: SCRATCH, stamp: USED_STAMP };
 
@@ -34,29 +34,37 @@ impl RunnerExec {
         Self { sandbox, program, marker, limit, channel: None, is_broken: false, fallback: None }
     }
 
-    /// A working channel, found or opened before anything of the command is sent.
-    async fn acquire(&mut self) -> Result<Option<Box<Channel>>> {
+    /// A working channel, found or opened before anything of the command is sent, or why there is none.
+    async fn acquire(&mut self) -> Result<Result<Box<Channel>, NotStarted>> {
         let sandbox = &self.sandbox;
         match sandbox.pool().take(&sandbox.key).await {
-            Some(Slot::Idle(channel, _)) => return Ok(Some(channel)),
-            Some(Slot::Unavailable) => return Ok(None),
+            Some(Slot::Idle(channel, _)) => return Ok(Ok(channel)),
+            Some(Slot::Unavailable) if !self.program.needs_runner => {
+                return Ok(Err(NotStarted { cause: String::new(), may_pass: false }));
+            }
             Some(Slot::Stuck(runner)) => drop(kill::once(sandbox, &[runner], true).await),
-            None => {}
+            _ => {}
         }
+        let mut opened = Self::open(sandbox).await?;
+        if opened.as_ref().is_err_and(|failure| failure.may_pass) {
+            opened = Self::open(sandbox).await?;
+        }
+        if let Err(failure) = &opened {
+            tracing::info!(
+                target: "ak.sandbox.provider",
+                "Sandbox {} is served by plain exec, since its runner did not start: {}",
+                sandbox.container.id(),
+                failure.cause,
+            );
+            sandbox.pool().put(sandbox.key.clone(), Slot::Unavailable);
+        }
+        Ok(opened)
+    }
+
+    async fn open(sandbox: &ContainerSandbox) -> Result<Result<Box<Channel>, NotStarted>> {
         let (marker, argv) = (Marker::fresh(), Channel::argv(sandbox.settings(), &PATHS));
         let streams = sandbox.container.exec(sandbox.launch(&argv, &marker, true)).await?;
-        match Channel::open(streams, marker).await {
-            Ok(channel) => Ok(Some(Box::new(channel))),
-            Err(cause) => {
-                tracing::info!(
-                    target: "ak.sandbox.provider",
-                    "Sandbox {} is served by plain exec, since its runner did not start: {cause}",
-                    sandbox.container.id()
-                );
-                sandbox.pool().put(sandbox.key.clone(), Slot::Unavailable);
-                Ok(None)
-            }
-        }
+        Ok(Channel::open(streams, marker).await.map(Box::new))
     }
 
     fn release(&mut self) {
@@ -73,14 +81,24 @@ impl RunnerExec {
 impl Process for RunnerExec {
     async fn run(&mut self, output: &mut Output) -> Result<Exit> {
         let ended = match self.acquire().await {
-            Ok(Some(channel)) => {
+            Ok(Ok(channel)) => {
                 let program = std::mem::take(&mut self.program);
-                self.channel.insert(channel).run_command(program, &self.marker, &self.limit, output).await
+                self.channel
+                    .insert(channel)
+                    .run_command(program, &self.marker, &self.limit, output)
+                    .await
             }
-            Ok(None) if self.program.loopback.is_some() => Err(Error::Provision(
-                "the registry gateway needs the runner, which did not start; the image needs Python 3.8 or later".into(),
-            )),
-            Ok(None) => {
+            Ok(Err(NotStarted { cause, may_pass })) if self.program.needs_runner => {
+                let remedy = if may_pass {
+                    "its connection may have been lost, so try again"
+                } else {
+                    "the image needs Python 3.8 or later"
+                };
+                Err(Error::Provision(format!(
+                    "the registry gateway needs the runner, which did not start ({cause}); {remedy}"
+                )))
+            }
+            Ok(Err(_)) => {
                 let plain =
                     PlainExec::new(Arc::clone(&self.sandbox), std::mem::take(&mut self.program));
                 return self.fallback.insert(plain).run(output).await;

@@ -176,10 +176,14 @@ impl Sandbox for ContainerSandbox {
             Task::Command(command) => {
                 Program::for_source(&[SHELL.into(), "-c".into()], "sh", &command, max_argument)?
             }
-            Task::Install(program) if program.loopback.is_some() && !self.is_owned() => {
+            Task::Helper { .. } if !self.is_owned() => {
                 return Err(Error::Policy(
                     "the registry gateway cannot serve an attach_to target".into(),
                 ));
+            }
+            Task::Helper { source, input } => {
+                let argv = self.settings().isolated_python().into_iter().chain([source.to_owned()]);
+                Program { stdin: input, needs_runner: true, ..Program::new(argv) }
             }
             Task::Install(program) => program,
             Task::Write { path, content } => {

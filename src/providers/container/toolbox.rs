@@ -13,6 +13,10 @@ pub const SEED_MOUNT: &str = "/ak-workspace";
 /// The termination message of a copy that found nothing.
 pub const SEED_WAS_EMPTY: &str = "empty";
 
+/// Puts what installs have added on the paths. The image's own programs come first, unless an overlay
+/// environment has taken the place of its Python.
+const INSTALLED_PATHS: &str = r#"[ ! -d "$HOME/.ak-sandbox/venv/site" ] || export PATH="$HOME/.ak-sandbox/venv/bin:$PATH" PYTHONPATH="$HOME/.ak-sandbox/venv/site${PYTHONPATH:+:$PYTHONPATH}"; for _ak in "$HOME/.local/bin" "$PWD/node_modules/.bin"; do [ ! -d "$_ak" ] || PATH="$PATH:$_ak"; done; "#;
+
 #[derive(Debug, Clone)]
 pub enum Toolbox {
     Shell,
@@ -67,7 +71,8 @@ impl Toolbox {
     pub fn launch(argv: &[String], marker: &Marker) -> Vec<String> {
         let prelude = format!(
             "{{ [ -d {WORKSPACE} ] || mkdir -p {WORKSPACE}; }} && cd {WORKSPACE} || exit; unset OLDPWD; \
-             [ -w \"$HOME\" ] || export HOME={SCRATCH}; [ -p {USED_STAMP} ] || echo 2>/dev/null >{USED_STAMP}; "
+             [ -w \"$HOME\" ] || export HOME={SCRATCH}; [ -p {USED_STAMP} ] || echo 2>/dev/null >{USED_STAMP}; \
+             {INSTALLED_PATHS}"
         );
         killer::launch(&prelude, argv, marker)
     }

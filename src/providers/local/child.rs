@@ -43,9 +43,15 @@ impl LocalProcess {
         let (name, arguments) = program.argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let mut command = Command::new(name);
         self.environment.apply(&mut command);
+        for (name, value) in &program.env {
+            if value.is_empty() {
+                command.env_remove(name)
+            } else {
+                command.env(name, value)
+            };
+        }
         command
             .args(arguments)
-            .envs(program.env.iter().cloned())
             .env(MARKER_ENV, self.marker.as_str())
             .stdin(if program.stdin.is_empty() { Stdio::null() } else { Stdio::piped() })
             .stdout(Stdio::piped())

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use tokio::process::Command;
 
-use crate::config::Settings;
+use crate::config::{Registries, Settings};
+use crate::ecosystems::python;
 use crate::exec::Program;
 
 /// Names the sandbox that a process belongs to, so that destroying it can end the process.
@@ -84,8 +85,8 @@ impl Environment {
             ("PIP_PYTHON".into(), self.python()),
             ("UV_PYTHON".into(), self.python()),
             ("PIP_USER".into(), "0".into()),
-            ("PYTHONSAFEPATH".into(), "1".into()),
         ];
+        python::without_working_directory(&mut program.argv);
         program
     }
 
@@ -98,7 +99,10 @@ impl Environment {
         }
         // A registry's login is in a variable that the config names, or in the config's own.
         let registries = &self.settings.package_registries;
-        for variable in registries.values().filter_map(|registry| registry.credentials_env.as_ref())
+        for variable in registries
+            .values()
+            .flat_map(Registries::as_slice)
+            .filter_map(|registry| registry.credentials_env.as_ref())
         {
             command.env_remove(variable);
         }
@@ -111,6 +115,8 @@ impl Environment {
         let mut path = venv.join("bin").into_os_string();
         path.push(":");
         path.push(std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into()));
+        path.push(":");
+        path.push(self.directory.join("node_modules/.bin"));
         command.env("VIRTUAL_ENV", venv).env("PATH", path);
     }
 }

@@ -9,7 +9,7 @@ from agentkernel.sandbox import ExecutionManager, QueueBrokerWorker, SandboxTask
 from agentkernel.sandbox.hooks import SandboxPreHook
 
 from ak_sandbox import _native
-from ak_sandbox.host.broker import results
+from ak_sandbox.host.broker import install_replies, results
 from ak_sandbox.host.config import profiles
 from ak_sandbox.host.patching import wrap
 from ak_sandbox.host.types import Completion, Result
@@ -49,6 +49,10 @@ def _for_agent(completion: Completion) -> Completion:
 def _outcome_json(original: Callable[..., str], outcome: Result | SandboxTask) -> str:
     if isinstance(outcome, SandboxTask):
         return original(outcome)
+    if install_replies.is_success(outcome):
+        return json.dumps(
+            install_replies.fit(outcome, lambda short: json.loads(original(short)), _reply_limit())
+        )
     outcome = _clip_result(outcome, _reply_limit(), "tool_output_max_chars")
     return json.dumps(json.loads(original(outcome)) | results.as_fields(outcome))
 
@@ -56,6 +60,20 @@ def _outcome_json(original: Callable[..., str], outcome: Result | SandboxTask) -
 def _summarize_completion(
     original: Callable[..., dict[str, object]], self: ExecutionManager, completion: Completion
 ) -> dict[str, object]:
+    if completion.result and install_replies.is_success(completion.result):
+        # The tool adds the task's own fields.
+        frame = {
+            "task_id": completion.task_id,
+            "status": completion.status,
+            "sandbox_session_id": completion.sandbox_session.sandbox_session_id,
+            "result": "",
+        }
+        fields = install_replies.fit(
+            completion.result,
+            lambda short: original(self, completion.model_copy(update={"result": short})) | {"task": frame},
+            _reply_limit(),
+        )
+        return {name: value for name, value in fields.items() if name != "task"}
     completion = _for_agent(completion)
     return original(self, completion) | results.as_fields(completion.result)
 

@@ -176,7 +176,9 @@ async def _dispatch(sandbox: Sandbox, request: ExecutionRequest, timeout: float)
         case "execute_command":
             return await sandbox.execute_command(payload["command"], timeout=timeout)
         case "install_packages":
-            return await legacy.install(sandbox, payload["packages"], kind_of(payload, "ecosystem"), timeout)
+            packages, ecosystem = payload["packages"], kind_of(payload, "ecosystem")
+            result = await legacy.install(sandbox, packages, ecosystem, timeout)
+            return result.model_copy(update={"requested": _native.package_names(packages, ecosystem)})
         case "upload_file":
             await sandbox.upload_file(payload["path"], payload["content"])
             return SandboxResult()

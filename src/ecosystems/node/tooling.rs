@@ -1,0 +1,117 @@
+//! npm, as the gateway runs it. pnpm, Yarn and Bun are pointed at the gateway too.
+
+use std::io;
+
+use serde_json::json;
+
+use crate::ecosystems::Digest;
+use crate::ecosystems::tooling::{Sample, Survey, Tooling};
+use crate::text::pattern;
+
+pub(super) struct Npm;
+
+impl Tooling for Npm {
+    fn bypass<'a>(&self, prefix: &'a [String]) -> Option<&'a str> {
+        // npm takes any prefix of a long option that no other has.
+        let names_a_registry = pattern!(
+            r"(?i)^(--?(reg[a-z]*|offline|config\.registry|@[^:]+:registry)(=|$)|p?npm_config_\S*registry=)"
+        );
+        prefix.iter().map(String::as_str).find(|token| names_a_registry.is_match(token))
+    }
+
+    fn survey_source(&self) -> &'static str {
+        include_str!("survey.py")
+    }
+
+    fn environment(
+        &self,
+        address: &str,
+        permits_scripts: bool,
+        survey: &Survey,
+    ) -> Vec<(String, String)> {
+        let (registry, ignores_scripts) = (format!("{address}/"), (!permits_scripts).to_string());
+        // npm takes a file from its own cache without asking, which would pass by the rules.
+        let cache = survey
+            .platform
+            .get("cache")
+            .map(|folder| format!("{folder}/{}", address.rsplit(':').next().unwrap_or_default()));
+        let shared = [
+            ("registry", registry.as_str()),
+            ("ignore_scripts", &ignores_scripts),
+            // npm 12 runs no script that is not approved, unless this is set.
+            ("dangerously_allow_all_scripts", if permits_scripts { "true" } else { "" }),
+            ("cache", cache.as_deref().unwrap_or_default()),
+            // The port differs each time, so no lock file may hold it or be followed to another host.
+            ("omit_lockfile_registry_resolved", "true"),
+            ("replace_registry_host", "always"),
+            ("offline", "false"),
+            ("prefer_online", "true"),
+            ("noproxy", "127.0.0.1"),
+            ("audit", "false"),
+            ("fund", "false"),
+            ("progress", "false"),
+            ("update_notifier", "false"),
+            ("fetch_retries", "0"),
+            ("fetch_timeout", "86400000"),
+        ];
+        // Each reads both spellings, and an image may have set either.
+        let spellings = |prefix: &str, key: &str| {
+            [format!("{prefix}_{key}"), format!("{prefix}_{key}").to_uppercase()]
+        };
+        let npm = shared
+            .iter()
+            .flat_map(|(key, value)| spellings("npm_config", key).map(|name| (name, *value)));
+        let pnpm = [
+            ("registry", registry.as_str()),
+            ("ignore_scripts", &ignores_scripts),
+            ("fetch_retries", "0"),
+            ("update_notifier", "false"),
+        ];
+        let pnpm = pnpm
+            .into_iter()
+            .flat_map(|(key, value)| spellings("pnpm_config", key).map(|name| (name, value)));
+        let others = ["YARN_REGISTRY", "BUN_CONFIG_REGISTRY"].map(String::from).into_iter();
+        let registries = others
+            .chain(survey.registry_variables.iter().cloned())
+            .map(|name| (name, registry.as_str()));
+        npm.chain(pnpm).chain(registries).map(|(name, value)| (name, value.to_owned())).collect()
+    }
+
+    fn hint(&self, name: &str, _: &Survey) -> Option<String> {
+        let is_built_in = pattern!(
+            r"^(child_process|crypto|fs|https?|net|os|path|readline|stream|tls|worker_threads|zlib)$"
+        );
+        is_built_in
+            .is_match(name)
+            .then(|| "it is built into Node, so require it without installing".into())
+    }
+
+    fn sample(&self, url: &str) -> io::Result<Sample> {
+        let name = "ak-sandbox-check";
+        let manifest = json!({"name": name, "version": "1.0.0"}).to_string();
+        let mut tarball = tar::Builder::new(flate2::write::GzEncoder::new(
+            Vec::new(),
+            flate2::Compression::fast(),
+        ));
+        for (path, content) in
+            [("package/package.json", manifest.as_str()), ("package/index.js", "")]
+        {
+            let mut header = tar::Header::new_ustar();
+            header.set_size(content.len() as u64);
+            header.set_mode(0o644);
+            tarball.append_data(&mut header, path, content.as_bytes())?;
+        }
+        let tarball = tarball.into_inner()?.finish()?;
+        let dist = json!({"tarball": format!("{url}/sample.tgz"), "integrity": Digest::sha256_of(tarball.as_slice())?.integrity()});
+        let page = json!({"dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": {"dist": dist}}});
+        Ok(Sample {
+            name,
+            code: "require('ak-sandbox-check')",
+            files: [
+                (format!("/{name}"), page.to_string().into_bytes()),
+                ("/sample.tgz".into(), tarball),
+            ]
+            .into(),
+        })
+    }
+}

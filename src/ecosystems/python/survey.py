@@ -1,0 +1,187 @@
+"""Lists a sandbox's Python packages and platform, and gives the installer somewhere to write.
+
+It runs with -I -S on Python 3.8 or later, and runs no code of any package: not even a .pth file.
+"""
+
+import glob
+import json
+import os
+import shutil
+import site
+import sys
+
+OVERLAY = os.path.expanduser("~/.ak-sandbox/venv")
+DESTINATION_OPTIONS = ("--target", "-t", "--prefix", "--root", "--python", "--user")
+MAX_METADATA_CHARS = 8 << 20
+
+
+def site_folders():
+    """Where `site` would look, in its order."""
+    folders = []
+
+    def add(folder, known=None, **_):
+        folders.append(folder)
+        for path in sorted(glob.glob(os.path.join(glob.escape(folder), "*.pth"))):
+            lines = (line.strip() for line in read_lines(path))
+            folders.extend(
+                os.path.join(folder, line) for line in lines if line and not line.startswith(("#", "import"))
+            )
+        return known
+
+    site.addsitedir = add
+    site.execsitecustomize = site.execusercustomize = lambda: None
+    site.check_enableusersite = lambda: not os.environ.get("PYTHONNOUSERSITE")
+    site.main()
+    return folders
+
+
+def installer_folders(installer):
+    """Where an installer that is told a place, or that belongs to another environment, may write."""
+    named = [token.rpartition("=")[2] for token in installer[1:]]
+    named += [os.environ.get(name, "") for name in ("PIP_TARGET", "PIP_PREFIX", "UV_PYTHON", "VIRTUAL_ENV")]
+    folders = []
+    for place in filter(os.path.exists, [*named, shutil.which(installer[0]) or ""]):
+        if os.path.isdir(place):
+            folders.append(place)
+        else:
+            place = os.path.dirname(os.path.dirname(place))
+        if os.path.isdir(place) and (place in named or os.path.exists(os.path.join(place, "pyvenv.cfg"))):
+            for depth in ("", "local"):
+                folders += glob.glob(os.path.join(glob.escape(place), depth, "lib/python*/*-packages"))
+    return folders
+
+
+def read_lines(path):
+    if not os.path.isfile(path):
+        return
+    try:
+        with open(path, encoding="utf-8", errors="replace") as file:
+            left = MAX_METADATA_CHARS
+            while line := file.readline(left):
+                left -= len(line)
+                yield line
+    except OSError:
+        return
+
+
+def read_headers(path):
+    headers = []
+    for line in read_lines(path):
+        if line == "\n":
+            break
+        if line[0] in " \t" and headers:
+            headers[-1][1].append(line)
+        else:
+            name, _, value = line.partition(":")
+            headers.append((name.lower(), [value]))
+    return [(name, "".join(lines).replace("\n", "").strip()) for name, lines in headers]
+
+
+def packages(folders, with_requirements):
+    for folder in dict.fromkeys(map(os.path.realpath, folders)):
+        for info in sorted(glob.glob(os.path.join(glob.escape(folder), "*.*-info"))):
+            candidates = [os.path.join(info, "METADATA"), os.path.join(info, "PKG-INFO"), info]
+            path = next(filter(os.path.isfile, candidates), None)
+            headers = read_headers(path) if path else []
+            fields = dict(reversed(headers))
+            if "name" in fields and "version" in fields:
+                status = os.stat(path)
+                package = {
+                    "name": fields["name"],
+                    "version": fields["version"],
+                    "stamp": f"{status.st_ino}:{status.st_ctime_ns}",
+                }
+                if with_requirements:
+                    package["requires"] = [value for name, value in headers if name == "requires-dist"]
+                yield package
+
+
+def platform():
+    system, version = os.uname(), sys.version_info
+    tag = {"cpython": "cp", "pypy": "pp"}.get(sys.implementation.name, "") + f"{version.major}{version.minor}"
+    try:
+        glibc = os.confstr("CS_GNU_LIBC_VERSION").split()[1]
+    except (AttributeError, OSError, ValueError):
+        glibc = ""
+    return {
+        "python_version": f"{version.major}.{version.minor}",
+        "python_full_version": sys.version.split()[0].rstrip("+"),
+        "implementation_name": sys.implementation.name,
+        "implementation_version": ".".join(map(str, sys.implementation.version[:3])),
+        "platform_python_implementation": {"cpython": "CPython", "pypy": "PyPy"}.get(
+            sys.implementation.name, ""
+        ),
+        "platform_machine": system.machine,
+        "platform_release": system.release,
+        "interpreter_tag": tag,
+        "abi_tag": tag + sys.abiflags,
+        "glibc": glibc,
+    }
+
+
+def is_writable(folder):
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    return os.access(folder, os.W_OK)
+
+
+def make_overlay(folders):
+    """An environment in the home directory that also sees the image's packages. The runner puts it on PATH."""
+    import venv
+
+    venv.create(OVERLAY, symlinks=True, clear=True)
+    (own,) = glob.glob(os.path.join(glob.escape(OVERLAY), "lib/*/site-packages"))
+    with open(os.path.join(own, "image.pth"), "w") as file:
+        file.writelines(f"{folder}\nimport site; site.addsitedir({folder!r})\n" for folder in folders)
+    for name in ("pip", "pip3"):
+        with open(os.path.join(OVERLAY, "bin", name), "w") as file:
+            file.write(
+                f"#!{OVERLAY}/bin/python\nimport runpy\nrunpy.run_module('pip', run_name='__main__', alter_sys=True)\n"
+            )
+            os.fchmod(file.fileno(), 0o755)
+    # Last, since it marks the environment as whole.
+    os.symlink(own, os.path.join(OVERLAY, "site"))
+
+
+def prepare(installer, folders):
+    """The variables that give the installer a place that it can write and that Python reads."""
+    import sysconfig
+
+    if any(token.split("=")[0] in DESTINATION_OPTIONS for token in installer) or any(
+        map(os.environ.get, ("PIP_TARGET", "PIP_PREFIX", "PIP_PYTHON"))
+    ):
+        return {}
+    is_uv = "uv" in map(os.path.basename, installer)
+    if not os.path.exists(os.path.join(OVERLAY, "site")):
+        # pip falls back to the user's own folder by itself, if Python reads that.
+        if is_writable(sysconfig.get_path("purelib")) or (site.ENABLE_USER_SITE and not is_uv):
+            is_aimed = "--system" in installer or any(
+                map(os.environ.get, ("UV_PYTHON", "UV_SYSTEM_PYTHON", "VIRTUAL_ENV"))
+            )
+            return {"UV_PYTHON": sys.executable} if is_uv and not is_aimed else {}
+        make_overlay(folders)
+    python = os.path.join(OVERLAY, "bin/python")
+    return {"PIP_PYTHON": python, "PIP_USER": "", "UV_PYTHON": python, "UV_SYSTEM_PYTHON": ""}
+
+
+def is_built_in(name):
+    from importlib.machinery import PathFinder
+
+    module = name.replace("-", "_")
+    return module in sys.builtin_module_names or PathFinder.find_spec(module) is not None
+
+
+def main():
+    request = json.load(sys.stdin)
+    is_before, installer, folders = request["is_before"], request["installer"], site_folders()
+    survey = {}
+    if is_before:
+        survey["platform"] = platform()
+        survey["variables"] = prepare(installer, folders)
+        survey["built_in"] = list(filter(is_built_in, request["names"]))
+    on_path = filter(None, os.environ.get("PYTHONPATH", "").split(":"))
+    survey["installed"] = list(packages([*installer_folders(installer), *on_path, *folders], is_before))
+    sys.stdout.write(json.dumps(survey))
+
+
+main()

@@ -1,0 +1,180 @@
+//! pip and uv, as the gateway runs them.
+
+use std::io::{self, Cursor, Write};
+
+use crate::ecosystems::Digest;
+use crate::ecosystems::tooling::{Sample, Survey, Tooling};
+use crate::text::pattern;
+
+/// Modules that models ask for by the name that they import, and the distributions that have them.
+const DISTRIBUTIONS: [(&str, &str); 24] = [
+    ("attr", "attrs"),
+    ("bs4", "beautifulsoup4"),
+    ("cairo", "pycairo"),
+    ("crypto", "pycryptodome"),
+    ("cv2", "opencv-python-headless"),
+    ("dateutil", "python-dateutil"),
+    ("docx", "python-docx"),
+    ("dotenv", "python-dotenv"),
+    ("fitz", "pymupdf"),
+    ("git", "gitpython"),
+    ("jwt", "pyjwt"),
+    ("magic", "python-magic"),
+    ("mpl-toolkits", "matplotlib"),
+    ("mysqldb", "mysqlclient"),
+    ("odf", "odfpy"),
+    ("openssl", "pyopenssl"),
+    ("pil", "pillow"),
+    ("pkg-resources", "setuptools"),
+    ("pptx", "python-pptx"),
+    ("psycopg2", "psycopg2-binary"),
+    ("serial", "pyserial"),
+    ("skimage", "scikit-image"),
+    ("sklearn", "scikit-learn"),
+    ("yaml", "pyyaml"),
+];
+
+pub(super) struct PipAndUv;
+
+impl Tooling for PipAndUv {
+    fn bypass<'a>(&self, prefix: &'a [String]) -> Option<&'a str> {
+        // pip takes any prefix of a long option that no other has.
+        let names_an_index = pattern!(
+            r"(?x)^( -[UIqv]*[if]
+            | --(ind(ex?)? | index-(ur?l?)? | extra-[a-z-]* | fi[a-z-]* | no-ind[a-z]* | default-index | pypi-url | offline)(=|$)
+            | (PIP|UV)_(\w*INDEX\w*|FIND_LINKS)= )"
+        );
+        // To uv, `--isolated` only skips config files. To pip, it also skips our variables.
+        let is_uv = prefix.iter().any(|token| token.rsplit('/').next() == Some("uv"));
+        let is_bypass = |token: &&String| {
+            names_an_index.is_match(token) || (!is_uv && token.starts_with("--is"))
+        };
+        prefix.iter().find(is_bypass).map(String::as_str)
+    }
+
+    fn survey_source(&self) -> &'static str {
+        include_str!("survey.py")
+    }
+
+    fn adapt(&self, argv: &mut Vec<String>, survey: &Survey) {
+        if survey
+            .platform
+            .get("python_version")
+            .is_some_and(|python| super::versions::satisfies(">=3.11", python))
+        {
+            without_working_directory(argv);
+        }
+    }
+
+    fn environment(
+        &self,
+        address: &str,
+        permits_scripts: bool,
+        survey: &Survey,
+    ) -> Vec<(String, String)> {
+        let index = format!("{address}/simple/");
+        // A file is verified whole before its first byte is sent, so installers must wait for it.
+        let one_day = "86400";
+        let fixed = [
+            ("PIP_INDEX_URL", index.as_str()),
+            ("PIP_CONFIG_FILE", "/dev/null"),
+            ("PIP_NO_CACHE_DIR", "1"),
+            ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
+            ("PIP_PROGRESS_BAR", "off"),
+            ("PIP_RETRIES", "0"),
+            ("PIP_TIMEOUT", one_day),
+            ("PIP_DEFAULT_TIMEOUT", one_day),
+            // A sandbox is thrown away, so there is no system to protect (PEP 668).
+            ("PIP_BREAK_SYSTEM_PACKAGES", "1"),
+            ("PIP_ROOT_USER_ACTION", "ignore"),
+            ("UV_BREAK_SYSTEM_PACKAGES", "1"),
+            ("UV_DEFAULT_INDEX", &index),
+            ("UV_INDEX_URL", &index),
+            ("UV_NO_CONFIG", "1"),
+            ("UV_NO_CACHE", "1"),
+            ("UV_NO_PROGRESS", "1"),
+            ("UV_HTTP_RETRIES", "0"),
+            ("UV_HTTP_TIMEOUT", one_day),
+            // It keeps a planted `pip.py` out, but would also reach a build and break its imports.
+            ("PYTHONSAFEPATH", if permits_scripts { "" } else { "1" }),
+        ];
+        let unset = [
+            "PIP_EXTRA_INDEX_URL",
+            "PIP_FIND_LINKS",
+            "PIP_NO_INDEX",
+            "PIP_PYPI_URL",
+            "PIP_PROXY",
+            "PIP_ISOLATED",
+            "PIP_REQUIRE_VIRTUALENV",
+            "PIP_REQUIRE_VENV",
+            "UV_INDEX",
+            "UV_EXTRA_INDEX_URL",
+            "UV_FIND_LINKS",
+            "UV_NO_INDEX",
+            "UV_OFFLINE",
+            "UV_CONFIG_FILE",
+        ];
+        let ours = fixed.into_iter().chain(unset.map(|name| (name, "")));
+        survey
+            .variables
+            .clone()
+            .into_iter()
+            .chain(ours.map(|(name, value)| (name.into(), value.into())))
+            .collect()
+    }
+
+    fn hint(&self, name: &str, survey: &Survey) -> Option<String> {
+        if survey.built_in.iter().any(|module| module == name) {
+            return Some(
+                "it is in Python's standard library, so import it without installing".into(),
+            );
+        }
+        let (_, distribution) = DISTRIBUTIONS.iter().find(|(module, _)| *module == name)?;
+        Some(format!("to import that module, install {distribution}"))
+    }
+
+    fn sample(&self, _: &str) -> io::Result<Sample> {
+        let mut wheel = zip::ZipWriter::new(Cursor::new(Vec::new()));
+        let options = zip::write::SimpleFileOptions::default()
+            .compression_method(zip::CompressionMethod::Stored);
+        for (path, content) in [
+            ("ak_sandbox_check.py", ""),
+            (
+                "ak_sandbox_check-1.0.dist-info/METADATA",
+                "Metadata-Version: 2.1\nName: ak-sandbox-check\nVersion: 1.0\n",
+            ),
+            (
+                "ak_sandbox_check-1.0.dist-info/WHEEL",
+                "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+            ),
+            ("ak_sandbox_check-1.0.dist-info/RECORD", "ak_sandbox_check.py,,\n"),
+        ] {
+            wheel.start_file(path, options)?;
+            wheel.write_all(content.as_bytes())?;
+        }
+        let (filename, wheel) =
+            ("ak_sandbox_check-1.0-py3-none-any.whl", wheel.finish()?.into_inner());
+        let hash = Digest::sha256_of(wheel.as_slice())?.joined_by('=');
+        let page = format!("<a href=\"/{filename}#{hash}\">{filename}</a>");
+        Ok(Sample {
+            name: "ak-sandbox-check",
+            code: "import ak_sandbox_check",
+            files: [
+                ("/ak-sandbox-check/".into(), page.into_bytes()),
+                (format!("/{filename}"), wheel),
+            ]
+            .into(),
+        })
+    }
+}
+
+/// Keeps `python -m pip` from running a `pip.py` in the working directory. It needs Python 3.11.
+pub fn without_working_directory(argv: &mut Vec<String>) {
+    if let [program, option, ..] = argv.as_slice()
+        && option == "-m"
+        && pattern!(r"(^|/)python3?(\.\d\d)?$").is_match(program)
+        && !program.ends_with(".10")
+    {
+        argv.insert(1, "-P".into());
+    }
+}

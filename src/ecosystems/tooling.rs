@@ -1,0 +1,91 @@
+//! What the gateway needs to know of an ecosystem's installers, and of a sandbox that they run in.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::registry::Platform;
+
+/// One ecosystem's installers.
+pub trait Tooling: Send + Sync {
+    /// The argument of an installer's `prefix` with which it would not use the gateway, if any.
+    fn bypass<'a>(&self, prefix: &'a [String]) -> Option<&'a str>;
+
+    /// A Python program that reads a [`SurveyRequest`] on its input and prints a [`Survey`].
+    fn survey_source(&self) -> &'static str;
+
+    /// Adapts an installer's command line to the sandbox.
+    fn adapt(&self, _argv: &mut Vec<String>, _survey: &Survey) {}
+
+    /// The variables that point an installer at the gateway's `address`. An empty one is unset.
+    fn environment(
+        &self,
+        address: &str,
+        permits_scripts: bool,
+        survey: &Survey,
+    ) -> Vec<(String, String)>;
+
+    /// What the agent may have meant by a `name` that did not install.
+    fn hint(&self, name: &str, survey: &Survey) -> Option<String>;
+
+    /// A tiny package, and a registry at `url` that has it.
+    fn sample(&self, url: &str) -> std::io::Result<Sample>;
+}
+
+/// What a survey is told.
+#[derive(Debug, Clone, serde::Serialize)]
+pub struct SurveyRequest<'a> {
+    /// Whether the install is still to come, so that the sandbox must be prepared for it.
+    pub is_before: bool,
+    /// The installer's argv prefix.
+    pub installer: &'a [String],
+    /// The packages that are asked for.
+    pub names: &'a [String],
+}
+
+/// What a sandbox says of itself. It may be lying, so nothing here may widen what is served.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Survey {
+    /// What markers and platform tags are compared with.
+    pub platform: Platform,
+    /// The packages that are there.
+    pub installed: Vec<InstalledPackage>,
+    /// The name and the version of each package in a lock file.
+    pub locked: Vec<(String, String)>,
+    /// The specs in a manifest that the installer also installs.
+    pub manifest: Vec<String>,
+    /// Variables that the installer needs in this sandbox.
+    pub variables: BTreeMap<String, String>,
+    /// Variables that must hold the gateway's address, since the sandbox names another registry there.
+    pub registry_variables: Vec<String>,
+    /// Those of the names asked for that come with the language.
+    pub built_in: Vec<String>,
+}
+
+/// A package in a sandbox.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct InstalledPackage {
+    /// Its name, as it gives it.
+    pub name: String,
+    /// Its version, as it gives it.
+    pub version: String,
+    /// The name and the version that its installer recorded, if they differ from those.
+    pub recorded_as: Option<(String, String)>,
+    /// Changes whenever it is installed again.
+    pub stamp: String,
+    /// What it says that it depends on, if an installer would go by that and not ask the registry.
+    pub requires: Option<Vec<String>>,
+}
+
+/// A package of our own making, for `check --live`.
+#[derive(Debug, Clone)]
+pub struct Sample {
+    /// Its name.
+    pub name: &'static str,
+    /// Code, in the ecosystem's language, that fails unless the package loads.
+    pub code: &'static str,
+    /// The registry's files, by their paths.
+    pub files: BTreeMap<String, Vec<u8>>,
+}

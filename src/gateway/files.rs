@@ -1,0 +1,256 @@
+//! A listed file: taken from the cache or the registry, verified, and read for what it depends on.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use reqwest::StatusCode;
+use tokio::sync::OwnedSemaphorePermit;
+use url::Url;
+
+use super::download::{Answer, Download, Wanted};
+use super::http::bad_credentials;
+use super::pages::Listing;
+use super::refusal::Refusal;
+use super::store::Section;
+use super::{Install, lock};
+use crate::ecosystems::Digest;
+use crate::ecosystems::registry::{Contents, Hide, RegistryFile};
+
+/// The most memory that reading a metadata file takes, for each of its bytes and in all.
+const METADATA_COST: (u64, u64) = (16, 24 * 1024 * 1024);
+
+/// A file's bytes and their hash.
+#[derive(Clone)]
+pub(super) struct Verified {
+    pub content: Section,
+    pub digest: Digest,
+}
+
+/// What an install remembers of one file.
+#[derive(Default)]
+pub(super) struct FileState {
+    /// The bytes of it that have been counted against the install's limit.
+    counted: AtomicU64,
+    /// Its lock makes requests that come together share one download.
+    open: tokio::sync::Mutex<Option<(Verified, OwnedSemaphorePermit)>>,
+}
+
+impl Install {
+    /// The verified bytes of `file`. With `hold`, they stay open for the request that will follow.
+    pub(super) async fn obtain(
+        &self,
+        name: &str,
+        listing: &Listing,
+        file: &RegistryFile,
+        hold: bool,
+    ) -> Result<Verified, Refusal> {
+        let state = {
+            let (mut files, key) = (lock(&self.files), format!("{name}/{}", file.filename));
+            if !files.contains_key(&key) {
+                self.allowance.charge(key.len() + size_of::<FileState>())?;
+            }
+            Arc::clone(files.entry(key).or_default())
+        };
+        let mut open = state.open.lock().await;
+        let verified = match open.take() {
+            Some((verified, _)) => verified,
+            None => match self.cached(file).await? {
+                Some(verified) => self.count(&state, verified.content.length).map(|()| verified)?,
+                None => self.fetch(name, listing, file, &state).await?,
+            },
+        };
+        if hold {
+            *open = Arc::clone(&self.open_files)
+                .try_acquire_owned()
+                .ok()
+                .map(|slot| (verified.clone(), slot));
+        }
+        Ok(verified)
+    }
+
+    async fn cached(&self, file: &RegistryFile) -> Result<Option<Verified>, Refusal> {
+        let (cache, ended, digest) = (
+            Arc::clone(&self.fetcher.cache),
+            self.fetcher.work.ended.clone(),
+            file.hashes.first().cloned(),
+        );
+        let find = move || {
+            Ok(digest.and_then(|digest| {
+                Some(Verified { content: cache.find(&digest, &ended)?, digest })
+            }))
+        };
+        self.fetcher.work.stream(find).await
+    }
+
+    /// Counts a file that is now known to have `size` bytes. No byte is counted twice.
+    fn count(&self, state: &FileState, size: u64) -> Result<(), Refusal> {
+        let (per_file, per_install) =
+            (self.settings.max_package_bytes, self.settings.max_install_bytes);
+        if size > per_file {
+            return Err(Refusal::Limit(format!(
+                "its file is over the limit of {per_file} bytes; the operator can raise max_package_bytes"
+            )));
+        }
+        let more = size.saturating_sub(state.counted.fetch_max(size, Ordering::Relaxed));
+        if self.file_bytes.fetch_add(more, Ordering::Relaxed) + more > per_install {
+            return Err(Refusal::Limit(format!(
+                "the install is over the limit of {per_install} bytes (max_install_bytes); install fewer packages at once"
+            )));
+        }
+        Ok(())
+    }
+
+    async fn fetch(
+        &self,
+        name: &str,
+        listing: &Listing,
+        file: &RegistryFile,
+        state: &FileState,
+    ) -> Result<Verified, Refusal> {
+        let index = &listing.index;
+        let listed = listing
+            .base
+            .join(&file.url)
+            .map_err(|_| Refusal::failure("the registry lists it at no valid address"))?;
+        let download = async |url: Url| {
+            let (is_verified, check_size) =
+                (!file.hashes.is_empty(), &|size| self.count(state, size));
+            self.fetcher
+                .download(&Wanted {
+                    index,
+                    url,
+                    is_page: false,
+                    is_verified,
+                    retries: true,
+                    check_size,
+                })
+                .await
+        };
+        // A mirror that copies pages as they are leaves their files at the registry that it copies.
+        let mirrored = self
+            .fetcher
+            .protocol
+            .mirror_path(name, file)
+            .filter(|_| listed.origin() != index.base.origin());
+        let answer = match mirrored {
+            Some(path) => match download(index.url(&path)?).await {
+                found @ Ok(Answer::Found(_)) => found,
+                Ok(_) => download(listed).await,
+                Err(refusal) => download(listed).await.map_err(|_| refusal),
+            },
+            None => download(listed).await,
+        };
+        let download = match answer? {
+            Answer::Found(download) => download,
+            Answer::Missing => {
+                return Err(Refusal::failure("the registry lists a file that it does not have"));
+            }
+            Answer::Forbidden => return Err(bad_credentials(StatusCode::FORBIDDEN)),
+        };
+        // Servers call a stored .gz file gzip-encoded, and a few really do encode one again.
+        let verified = match self.verify(file, download).await? {
+            Err(download) if download.is_gzip => {
+                match self.fetcher.inflate(download, self.settings.max_package_bytes).await {
+                    Ok(download) => {
+                        self.count(state, download.size)?;
+                        self.verify(file, download).await?.ok()
+                    }
+                    Err(_) => None,
+                }
+            }
+            verified => verified.ok(),
+        };
+        verified.ok_or_else(|| {
+            Refusal::Failure(format!(
+                "{} does not match the registry's hash, so it is not served",
+                file.filename
+            ))
+        })
+    }
+
+    /// Keeps `download` if it has the hash of `file`, and otherwise gives it back.
+    async fn verify(
+        &self,
+        file: &RegistryFile,
+        download: Box<Download>,
+    ) -> Result<Result<Verified, Box<Download>>, Refusal> {
+        let (cache, ended) = (Arc::clone(&self.fetcher.cache), self.fetcher.work.ended.clone());
+        let (strong, weak) = (file.hashes.first().cloned(), file.weak_hash.clone());
+        let verify = move || {
+            let content = Section::whole(download.file.as_file().try_clone()?)?;
+            if let Some(listed) = strong.as_ref().or(weak.as_ref())
+                && !listed.matches(content.reader(&ended))?
+            {
+                return Ok(Err(download));
+            }
+            // With no strong hash to look it up by, a file is not kept.
+            let digest = match strong {
+                Some(digest) => {
+                    cache.keep(download.file, &digest, content.length);
+                    digest
+                }
+                None => Digest::sha256_of(content.reader(&ended))?,
+            };
+            Ok(Ok(Verified { content, digest }))
+        };
+        self.fetcher.work.stream(verify).await
+    }
+
+    /// What `file` says of itself. `content` is read only if its page does not say it all.
+    pub(super) async fn read(
+        &self,
+        file: &RegistryFile,
+        content: Option<&Section>,
+    ) -> Result<Contents, Refusal> {
+        let (protocol, platform, file) =
+            (self.fetcher.protocol, Arc::clone(&self.before.platform), file.clone());
+        let (size, described) = (content.map(|content| content.length), file.clone());
+        let cost = self
+            .fetcher
+            .work
+            .stream(move || Ok(size.and_then(|size| protocol.read_cost(&described, size))))
+            .await?;
+        let reader = cost.and(content).map(|content| content.reader(&self.fetcher.work.ended));
+        let listed_cost = 32 * file.details.len() as u64;
+        let read = move || {
+            let read = reader.map(|mut reader| protocol.read_file(&file, &mut reader, &platform));
+            let mut contents = read.transpose().map_err(|_| unreadable(&file))?.unwrap_or_default();
+            contents.dependencies.extend(protocol.listed_dependencies(&file));
+            Ok(contents)
+        };
+        self.fetcher.work.read(cost.unwrap_or(0).max(listed_cost), read).await
+    }
+
+    /// What `file` depends on, with its metadata file: the registry's, or else one made from the file.
+    pub(super) async fn read_metadata(
+        &self,
+        name: &str,
+        listing: &Listing,
+        file: &RegistryFile,
+    ) -> Result<Contents, Refusal> {
+        if let Some((url, digest)) = file.metadata.clone() {
+            let (filename, hashes) =
+                (format!("{}/metadata", file.filename), Vec::from_iter(digest));
+            let beside = RegistryFile { filename, url, hashes, ..RegistryFile::default() };
+            if let Ok(Verified { content, .. }) = self.obtain(name, listing, &beside, false).await {
+                let (protocol, platform) =
+                    (self.fetcher.protocol, Arc::clone(&self.before.platform));
+                let (mut reader, refusal) =
+                    (content.reader(&self.fetcher.work.ended), unreadable(file));
+                let cost = (METADATA_COST.0 * content.length).min(METADATA_COST.1);
+                return self
+                    .fetcher
+                    .work
+                    .read(cost, move || {
+                        protocol.read_metadata(&mut reader, &platform).map_err(|_| refusal)
+                    })
+                    .await;
+            }
+        }
+        self.read(file, Some(&self.obtain(name, listing, file, true).await?.content)).await
+    }
+}
+
+fn unreadable(file: &RegistryFile) -> Refusal {
+    Refusal::Hidden(Some(file.version.clone()), Hide::Unreadable)
+}

@@ -1,0 +1,225 @@
+//! Works out which rules changed an install's outcome, by asking what the installer would have picked
+//! had nothing been hidden.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use indexmap::IndexSet;
+
+use super::refusal::Refusal;
+use super::{Finding, Receipt, Run, lock};
+use crate::ecosystems::registry::{Protocol, Release};
+
+/// The most ranges of one package that are looked at.
+const MAX_RANGES: usize = 200;
+
+/// What is known of one package once the installer has ended.
+struct Case {
+    name: String,
+    /// What every release that was looked at asks of it.
+    ranges: IndexSet<String>,
+    /// What the request, and the releases that are now installed, ask of it.
+    final_ranges: IndexSet<String>,
+    /// The versions that were installed or locked before.
+    before: Vec<String>,
+    /// The versions that the install added.
+    added: Vec<String>,
+}
+
+impl Run {
+    /// What was refused outright. A package that is absent matters only if the install `has_failed`.
+    pub fn refusals(&self, has_failed: bool) -> Vec<Finding> {
+        let tooling = self.install.rules.ecosystem.tooling();
+        let refusals = lock(&self.refusals);
+        let matter = refusals.iter().filter(|(_, refusal)| match refusal {
+            Refusal::NothingLeft => false,
+            Refusal::NotFound => has_failed,
+            _ => true,
+        });
+        let hints =
+            self.install.requested.iter().filter(|wanted| {
+                has_failed && !lock(&self.install.chosen).contains_key(&wanted.name)
+            });
+        let hints = hints.filter_map(|wanted| {
+            Some(Finding::new(&wanted.name, tooling.hint(&wanted.name, self.install.survey())?))
+        });
+        hints.chain(matter.map(|(name, refusal)| Finding::of(name, refusal))).collect()
+    }
+
+    /// All that the agent should know, the most important first. `receipt` is `None` if it could not be read.
+    pub async fn findings(&self, receipt: Option<&Receipt>, has_failed: bool) -> Vec<Finding> {
+        let mut findings = IndexSet::<Finding>::from_iter(self.refusals(has_failed));
+        let receipt = Arc::new(receipt.cloned().unwrap_or_default());
+        let (certain, possible) = self.hidden_that_mattered(&receipt).await.unwrap_or_default();
+        findings.extend(certain);
+        if has_failed && findings.is_empty() {
+            findings.extend(possible);
+        }
+        for name in receipt.with_scripts.iter().filter(|_| !self.install.rules.permits_scripts()) {
+            findings.insert(Finding {
+                remedy: Some("if a package does not work without its script, ask the operator for install_scripts: true"),
+                ..Finding::new(name, "its install script was skipped by install_scripts: false")
+            });
+        }
+        Vec::from_iter(findings)
+    }
+
+    /// The packages that were asked for and are not in the sandbox.
+    pub fn missing(&self, receipt: &Receipt) -> Vec<String> {
+        let names = self.install.requested.iter().map(|wanted| wanted.name.clone());
+        names.filter(|name| !receipt.present.contains_key(name)).collect()
+    }
+
+    /// Hidden releases that changed the outcome, and those that may explain a failure if nothing else does.
+    async fn hidden_that_mattered(
+        &self,
+        receipt: &Arc<Receipt>,
+    ) -> Result<(Vec<Finding>, Vec<Finding>), Refusal> {
+        let (mut certain, mut possible, fetcher) = (Vec::new(), Vec::new(), &self.install.fetcher);
+        let mut names: IndexSet<String> = lock(&self.pages).keys().cloned().collect();
+        names.retain(|name| self.known_listing(name).is_some_and(|listing| listing.has_hidden));
+        // An installer that fails while it resolves has fetched no file, so its choices are worked out.
+        while !names.is_empty() && self.follow(&self.wanted, HashSet::new(), false).await? {}
+        names.sort_by_cached_key(|name| {
+            (!self.install.requested.iter().any(|wanted| wanted.name == *name), name.clone())
+        });
+        for name in names {
+            let Some(listing) = self.known_listing(&name) else { continue };
+            let (install, wanted, receipt) =
+                (Arc::clone(&self.install), Arc::clone(&self.wanted), Arc::clone(receipt));
+            let examine = move |releases: &[Release]| {
+                let (protocol, wanted) = (install.fetcher.protocol, lock(&wanted));
+                let is_final = |name: &str, version: &str| {
+                    receipt
+                        .present
+                        .get(name)
+                        .is_some_and(|there| there.contains(&protocol.version_key(version)))
+                };
+                let final_edges = wanted.edges(&name).filter(|edge| {
+                    edge.owner.as_ref().is_none_or(|owner| is_final(&owner.name, &owner.version))
+                });
+                let case = Case {
+                    ranges: wanted
+                        .edges(&name)
+                        .take(MAX_RANGES)
+                        .map(|edge| edge.range.clone())
+                        .collect(),
+                    final_ranges: final_edges
+                        .take(MAX_RANGES)
+                        .map(|edge| edge.range.clone())
+                        .collect(),
+                    before: install.before.versions(&name).take(MAX_RANGES).cloned().collect(),
+                    added: receipt
+                        .installed
+                        .iter()
+                        .filter(|line| line.name == name)
+                        .map(|line| line.version.clone())
+                        .collect(),
+                    name,
+                };
+                case.examine(protocol, releases)
+            };
+            let (found, fallback) = fetcher.with_releases(&listing, examine).await?;
+            certain.extend(found);
+            possible.extend(fallback);
+        }
+        Ok((certain, possible))
+    }
+}
+
+impl Case {
+    /// A hidden release that changed the outcome, and one that may have.
+    fn examine(
+        &self,
+        protocol: &dyn Protocol,
+        releases: &[Release],
+    ) -> (Option<Finding>, Option<Finding>) {
+        let all: Vec<_> = releases.iter().filter(|release| release.is_usable).collect();
+        let kept: Vec<_> = all.iter().copied().filter(|release| release.hidden.is_none()).collect();
+        let blame = |among: &[&Release], ranges: &[&str], consequence: &str| {
+            let picked = protocol.pick(among, ranges)?;
+            Some(Finding::hidden(
+                &self.name,
+                &format!("{} hidden", picked.version),
+                picked.hidden.as_ref()?,
+                consequence,
+            ))
+        };
+        let key = |version: &String| protocol.version_key(version);
+        let older = self
+            .added
+            .iter()
+            .filter(|added| !self.before.iter().any(|old| key(old) == key(added)))
+            .find_map(|added| {
+                let added_key = key(added);
+                let rivals: Vec<_> = all
+                    .iter()
+                    .copied()
+                    .filter(|release| {
+                        release.hidden.is_some() || key(&release.version) == added_key
+                    })
+                    .collect();
+                let ranges: Vec<_> = self
+                    .final_ranges
+                    .iter()
+                    .map(String::as_str)
+                    .filter(|range| protocol.satisfies(range, added))
+                    .collect();
+                blame(&rivals, &ranges, &format!(", so {added} was installed"))
+            });
+        let unmet = |ranges: &[&str]| {
+            let is_there =
+                |version: &String| ranges.iter().all(|range| protocol.satisfies(range, version));
+            (protocol.pick(&kept, ranges).is_none() && !self.before.iter().any(is_there))
+                .then(|| blame(&all, ranges, ""))?
+        };
+        let together: Vec<_> = self.ranges.iter().map(String::as_str).collect();
+        let certain = older
+            .or_else(|| together.iter().find_map(|range| unmet(&[range])))
+            .or_else(|| unmet(&together).filter(|_| !together.is_empty() && self.added.is_empty()));
+        (certain, blame(&all, &together, "").or_else(|| blame(&all, &[], "")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ecosystems;
+    use crate::ecosystems::registry::Hide;
+
+    /// The finding's text, where a version that ends in `!` is hidden.
+    fn finding(versions: &str, range: &str, added: Option<&str>) -> Option<String> {
+        let release = |version: &str| Release {
+            version: version.trim_end_matches('!').into(),
+            is_usable: true,
+            hidden: version.ends_with('!').then(|| Hide::TooYoung("7d".into())),
+            ..Release::default()
+        };
+        let ranges = IndexSet::from([range.to_owned()]);
+        let case = Case {
+            name: "a".into(),
+            final_ranges: ranges.clone(),
+            ranges,
+            before: vec![],
+            added: Vec::from_iter(added.map(String::from)),
+        };
+        let releases: Vec<_> = versions.split(' ').map(release).collect();
+        case.examine(ecosystems::named("python").unwrap().protocol(), &releases)
+            .0
+            .map(|finding| finding.text)
+    }
+
+    #[test]
+    fn a_hidden_release_is_reported_only_if_it_would_have_been_picked() {
+        let older = Some("2.1 hidden by min_release_age (7d), so 2.0 was installed".to_owned());
+        assert_eq!(finding("2.0 2.1!", "", Some("2.0")), older);
+        assert_eq!(finding("2.0 2.1! 3.0rc1", "", Some("2.0")), older);
+        assert_eq!(finding("2.0 2.1!", "<2.1", Some("2.0")), None);
+        assert_eq!(finding("1.0! 2.0 3.0rc1!", "", Some("2.0")), None);
+        assert_eq!(
+            finding("2.0 2.1!", ">2.0", None).unwrap(),
+            "2.1 hidden by min_release_age (7d)"
+        );
+        assert_eq!(finding("2.0 2.1!", ">9", None), None);
+    }
+}

@@ -1,0 +1,167 @@
+//! An ecosystem's indexes, and which of them a package comes from.
+
+use std::sync::{Arc, Mutex};
+
+use tokio_util::sync::CancellationToken;
+use url::Url;
+use wildmatch::WildMatch;
+
+use super::credentials::Credentials;
+use super::download::{Answer, Fetcher, Wanted};
+use super::http::without_credentials;
+use super::lock;
+use super::refusal::Refusal;
+use super::store::Section;
+use crate::config::Registry;
+use crate::ecosystems::Ecosystem;
+use crate::ecosystems::registry::RawPage;
+use crate::error::Result;
+
+const MEBIBYTE: u64 = 1024 * 1024;
+/// After decompression. The largest real pages are tens of megabytes.
+const MAX_PAGE_BYTES: u64 = 128 * MEBIBYTE;
+
+/// One index.
+pub(super) struct Index {
+    pub base: Url,
+    pub credentials: Credentials,
+    /// The names that come from here and nowhere else. `None` is any name that no index claims.
+    pub packages: Option<Vec<WildMatch>>,
+    pub require_hashes: bool,
+    pub dates_from: Option<Box<Self>>,
+    /// The path of the page that it last served.
+    last_served: Mutex<Option<String>>,
+}
+
+impl Index {
+    pub fn new(registry: &Registry, ecosystem: &dyn Ecosystem) -> Result<Self> {
+        let url = registry.url()?;
+        Ok(Self {
+            credentials: Credentials::new(registry, &url)?,
+            base: without_credentials(url),
+            packages: registry.patterns(ecosystem)?,
+            require_hashes: registry.require_hashes,
+            dates_from: registry
+                .dates_from()
+                .map(|dates| Self::new(&dates, ecosystem).map(Box::new))
+                .transpose()?,
+            last_served: Mutex::default(),
+        })
+    }
+
+    pub fn url(&self, path: &str) -> Result<Url, Refusal> {
+        self.base.join(&format!("./{path}")).map_err(|_| Refusal::failure("its name makes no URL"))
+    }
+
+    fn claims(&self, name: &str) -> bool {
+        self.packages.iter().flatten().any(|pattern| pattern.matches(&name.to_lowercase()))
+    }
+}
+
+/// A page as the registry sent it, waiting on disk.
+#[derive(Clone)]
+pub(super) struct StoredPage {
+    url: Url,
+    is_json: bool,
+    body: Section,
+}
+
+impl StoredPage {
+    /// The most memory that reading it takes: its bytes, and what a page of that size can list.
+    pub fn cost(&self) -> u64 {
+        2 * self.body.length + (30 * self.body.length).min(160 * MEBIBYTE)
+    }
+
+    pub fn load(&self, ended: &CancellationToken) -> std::io::Result<RawPage> {
+        Ok(RawPage {
+            url: self.url.clone(),
+            is_json: self.is_json,
+            body: self.body.reader(ended).read_up_to(MAX_PAGE_BYTES)?,
+        })
+    }
+}
+
+impl Fetcher {
+    /// The indexes that may be asked for `name`, in order.
+    pub fn indexes_for(&self, name: &str) -> Vec<&Arc<Index>> {
+        match self.indexes.iter().find(|index| index.claims(name)) {
+            Some(index) => vec![index],
+            None => self.indexes.iter().filter(|index| index.packages.is_none()).collect(),
+        }
+    }
+
+    /// The page of `name` at the first index that has it.
+    ///
+    /// One that fails is never skipped: the next could have another package of the same name.
+    pub async fn find_page(&self, name: &str) -> Result<(Arc<Index>, StoredPage), Refusal> {
+        for index in self.indexes_for(name) {
+            if let Some(page) = self.page(index, &self.protocol.page_path(name), true).await? {
+                return Ok((Arc::clone(index), page));
+            }
+        }
+        Err(Refusal::NotFound)
+    }
+
+    /// The page at `path` below `index`, or `None` if it has none.
+    pub async fn page(
+        &self,
+        index: &Index,
+        path: &str,
+        retries: bool,
+    ) -> Result<Option<StoredPage>, Refusal> {
+        let mut download = match self.ask(index, path, retries).await? {
+            Answer::Found(download) => download,
+            Answer::Missing => return Ok(None),
+            // A bucket says this of a file that it does not have.
+            Answer::Forbidden if self.takes_our_login(index, path).await => return Ok(None),
+            Answer::Forbidden => {
+                return Err(Refusal::failure(
+                    "the registry answered 403 Forbidden, as it does for its other pages; the operator must check its credentials",
+                ));
+            }
+        };
+        if download.is_gzip {
+            download = self.inflate(download, MAX_PAGE_BYTES).await?;
+            check_page_size(download.size)?;
+        }
+        *lock(&index.last_served) = Some(path.to_owned());
+        let body = Section::whole(download.file.into_file())?;
+        Ok(Some(StoredPage { url: download.url, is_json: download.is_json, body }))
+    }
+
+    async fn ask(&self, index: &Index, path: &str, retries: bool) -> Result<Answer, Refusal> {
+        let url = index.url(path)?;
+        self.download(&Wanted {
+            index,
+            url,
+            is_page: true,
+            is_verified: false,
+            retries,
+            check_size: &check_page_size,
+        })
+        .await
+    }
+
+    /// Whether `index` now serves any page other than the `forbidden` one.
+    async fn takes_our_login(&self, index: &Index, forbidden: &str) -> bool {
+        let well_known = self.protocol.well_known_packages().iter().filter(|name| {
+            self.indexes_for(name).iter().any(|asked| std::ptr::eq(asked.as_ref(), index))
+        });
+        let mut paths = Vec::from_iter(lock(&index.last_served).clone());
+        paths.extend(well_known.map(|name| self.protocol.page_path(name)));
+        paths.push(self.protocol.root_path().into());
+        for path in paths.iter().filter(|path| *path != forbidden) {
+            if matches!(self.ask(index, path, false).await, Ok(Answer::Found(_))) {
+                return true;
+            }
+        }
+        false
+    }
+}
+
+fn check_page_size(size: u64) -> Result<(), Refusal> {
+    match size {
+        0..=MAX_PAGE_BYTES => Ok(()),
+        _ => Err(Refusal::failure("its page at the registry is over the limit of 128 MiB")),
+    }
+}

@@ -1,0 +1,163 @@
+//! What an install added to its sandbox, checked against what was served.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use crate::ecosystems::Ecosystem;
+use crate::ecosystems::tooling::InstalledPackage;
+use crate::text::{self, pattern};
+
+/// One line of a receipt.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+pub struct Installed {
+    /// The package's normalised name.
+    pub name: String,
+    /// Its version.
+    pub version: String,
+    /// The hash of the file that was served, as `algorithm:hex`.
+    pub hash: String,
+}
+
+/// A file that the gateway served.
+#[derive(Debug, Clone)]
+pub(super) struct Served {
+    pub line: Installed,
+    /// The names and versions of the packages inside it.
+    pub bundled: Vec<(String, String)>,
+    pub has_scripts: bool,
+}
+
+impl Served {
+    /// About its size in memory.
+    pub fn size(&self) -> usize {
+        600 + self
+            .bundled
+            .iter()
+            .map(|(name, version)| 64 + name.len() + version.len())
+            .sum::<usize>()
+    }
+}
+
+/// What is in a sandbox after an install.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Receipt {
+    /// What the install added or replaced, by name.
+    pub installed: Vec<Installed>,
+    /// What it added that the gateway did not serve, in words that are safe to show.
+    pub unserved: Vec<String>,
+    /// Those of `installed` that have install scripts.
+    pub(super) with_scripts: Vec<String>,
+    /// The version keys of every package that is there.
+    pub(super) present: HashMap<String, HashSet<String>>,
+}
+
+impl Receipt {
+    pub(super) fn new(
+        ecosystem: &dyn Ecosystem,
+        before: &[InstalledPackage],
+        after: &[InstalledPackage],
+        served: &[Served],
+    ) -> Self {
+        let key = |name: &str, version: &str| {
+            (ecosystem.normalise(name), ecosystem.protocol().version_key(version))
+        };
+        let bundled = served.iter().flat_map(|file| {
+            file.bundled.iter().map(move |(name, version)| (key(name, version), (file, false)))
+        });
+        let own =
+            served.iter().map(|file| (key(&file.line.name, &file.line.version), (file, true)));
+        // Of two files of one release, the installer fetched the one that it used last.
+        let files: HashMap<_, _> = bundled.chain(own).collect();
+        let unchanged: HashSet<_> = before
+            .iter()
+            .map(|package| (&package.name, &package.version, &package.stamp))
+            .collect();
+        let were_there: HashSet<_> =
+            before.iter().map(|package| key(&package.name, &package.version)).collect();
+        let (mut installed, mut unserved, mut with_scripts) =
+            (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
+        let mut present: HashMap<_, HashSet<_>> = HashMap::new();
+        for package in after {
+            let recorded = package.recorded_as.iter().map(|(name, version)| (name, version));
+            let identities: Vec<_> = std::iter::once((&package.name, &package.version))
+                .chain(recorded)
+                .map(|(name, version)| (key(name, version), version))
+                .collect();
+            for ((name, version), _) in &identities {
+                present.entry(name.clone()).or_default().insert(version.clone());
+            }
+            if unchanged.contains(&(&package.name, &package.version, &package.stamp)) {
+                continue;
+            }
+            match identities
+                .iter()
+                .find_map(|(key, version)| Some((key, *version, files.get(key)?)))
+            {
+                Some(((name, _), version, (file, is_own))) => {
+                    let is_plain =
+                        version.len() <= 256 && pattern!(r"^[A-Za-z0-9.+!_-]+$").is_match(version);
+                    let version = if is_plain || !is_own { version } else { &file.line.version };
+                    installed.insert(Installed {
+                        name: name.clone(),
+                        version: version.clone(),
+                        hash: file.line.hash.clone(),
+                    });
+                    with_scripts.extend((*is_own && file.has_scripts).then(|| name.clone()));
+                }
+                None if were_there.contains(&key(&package.name, &package.version)) => {}
+                None => drop(unserved.insert(format!(
+                    "{} {}",
+                    text::name(&ecosystem.normalise(&package.name)),
+                    text::name(&package.version)
+                ))),
+            }
+        }
+        Self {
+            installed: Vec::from_iter(installed),
+            unserved: Vec::from_iter(unserved),
+            with_scripts: Vec::from_iter(with_scripts),
+            present,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ecosystems;
+
+    fn present(name: &str, version: &str, stamp: &str) -> InstalledPackage {
+        InstalledPackage {
+            name: name.into(),
+            version: version.into(),
+            stamp: stamp.into(),
+            ..InstalledPackage::default()
+        }
+    }
+
+    fn line(name: &str, version: &str, hash: &str) -> Installed {
+        Installed { name: name.into(), version: version.into(), hash: hash.into() }
+    }
+
+    #[test]
+    fn only_what_is_new_and_was_served_is_in_the_receipt() {
+        let serve = |line, bundled| Served { line, bundled, has_scripts: false };
+        let served = [
+            serve(line("cal-ver", "2024.01.05", "a"), vec![("inner".into(), "3".into())]),
+            serve(line("looked-at", "1", "b"), vec![]),
+            serve(line("kept", "1", "c"), vec![]),
+        ];
+        let before = [present("kept", "1", "old"), present("moved", "1", "old")];
+        let after = [
+            present("kept", "1", "old"),
+            present("moved", "1", "new"),
+            present("Cal_Ver", "2024.1.5", "new"),
+            present("inner", "3", "new"),
+            present("planted\n", "1", "new"),
+        ];
+
+        let receipt = Receipt::new(ecosystems::named("python").unwrap(), &before, &after, &served);
+
+        assert_eq!(receipt.installed, [line("cal-ver", "2024.1.5", "a"), line("inner", "3", "a")]);
+        assert_eq!(receipt.unserved, [r#""planted\n" 1"#]);
+    }
+}

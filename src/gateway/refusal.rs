@@ -1,0 +1,47 @@
+//! Why the gateway did not serve something.
+
+use crate::ecosystems::registry::Hide;
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(super) enum Refusal {
+    /// A rule hides this version, or with none, the whole package.
+    Hidden(Option<String>, Hide),
+    /// Rules hide every release. The findings say which of them mattered.
+    NothingLeft,
+    /// Neither `allow` and the operator's rule nor any dependency covers this version, or with none, the name.
+    OutOfScope(Option<String>),
+    /// No index has it.
+    NotFound,
+    /// Its page does not list the file.
+    NotListed,
+    /// This limit of ours was passed.
+    Limit(String),
+    /// The registry, or the worker's disk, failed in this way.
+    Failure(String),
+}
+
+impl Refusal {
+    pub fn failure(cause: impl Into<String>) -> Self {
+        Self::Failure(cause.into())
+    }
+
+    pub fn status(&self) -> u16 {
+        match self {
+            Self::NotFound => 404,
+            Self::Hidden(..)
+            | Self::NothingLeft
+            | Self::OutOfScope(_)
+            | Self::NotListed
+            | Self::Limit(_) => 403,
+            Self::Failure(_) => 502,
+        }
+    }
+}
+
+impl From<std::io::Error> for Refusal {
+    fn from(error: std::io::Error) -> Self {
+        Self::Failure(format!(
+            "the worker can write neither to package_cache_dir nor to its temporary directory ({error}); the operator must make room"
+        ))
+    }
+}

@@ -1,0 +1,253 @@
+//! One run of the installer: what it is served, and what its files turn out to need.
+//!
+//! A release that needs a URL is known only once it has been read. It is then hidden, and the
+//! installer is run again, as if the registry had never listed it.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use indexmap::IndexSet;
+use tokio::sync::{OnceCell, Semaphore};
+
+use super::budget::Allowance;
+use super::graph::{Direct, Graph, Owner};
+use super::pages::Listing;
+use super::receipt::{Installed, Served};
+use super::refusal::Refusal;
+use super::store::{Section, Store};
+use super::{Install, lock};
+use crate::ecosystems::registry::{Contents, Hide, Route};
+
+const CONCURRENT_PAGES: usize = 16;
+const MAX_REFUSALS: usize = 4096;
+
+type Loaded = Result<Arc<Listing>, Refusal>;
+
+/// The proxy for one run of an installer.
+pub struct Run {
+    pub(super) install: Arc<Install>,
+    /// Where the sandbox reaches the gateway.
+    pub(super) address: OnceLock<String>,
+    pub(super) allowance: Arc<Allowance>,
+    pub(super) store: Arc<Store>,
+    pub(super) pages: Mutex<HashMap<String, Arc<OnceCell<Loaded>>>>,
+    pub(super) page_slots: Semaphore,
+    /// What the installer will want, going by the sandbox's word too. It can only narrow what is served.
+    pub(super) wanted: Arc<Mutex<Graph>>,
+    /// What is truly needed, going by the registry alone. `None` if no rule limits names.
+    pub(super) scope: Option<Arc<Mutex<Graph>>>,
+    /// Held while the scope is worked out, so that requests which come together share the work.
+    pub(super) widening: tokio::sync::Mutex<bool>,
+    pub(super) refusals: Mutex<IndexSet<(String, Refusal)>>,
+    /// Set once the installer is bound to follow a URL if it goes on. Nothing more is then served.
+    stopped: Arc<AtomicBool>,
+    has_hidden_more: AtomicBool,
+}
+
+impl Install {
+    /// Prepares a run of the installer.
+    pub async fn start(self: &Arc<Self>) -> Arc<Run> {
+        let (protocol, allowance) = (self.fetcher.protocol, self.fetcher.work.allowance());
+        let graph = || Arc::new(Mutex::new(Graph::new(protocol, Arc::clone(&allowance))));
+        let run = Run {
+            install: Arc::clone(self),
+            address: OnceLock::new(),
+            store: Arc::new(Store::new(Arc::clone(&self.fetcher.cache))),
+            pages: Mutex::default(),
+            page_slots: Semaphore::new(CONCURRENT_PAGES),
+            wanted: graph(),
+            scope: self.limits_names().then(graph),
+            widening: tokio::sync::Mutex::default(),
+            refusals: Mutex::default(),
+            stopped: Arc::default(),
+            has_hidden_more: AtomicBool::new(false),
+            allowance,
+        };
+        if let Err((name, refusal)) = run.seed().await {
+            run.note(&name, &refusal);
+            run.stopped.store(true, Ordering::Relaxed);
+        }
+        Arc::new(run)
+    }
+}
+
+impl Run {
+    /// Whether the installer must not even start, as when an installed package's extra needs a URL.
+    pub fn is_stopped(&self) -> bool {
+        self.stopped.load(Ordering::Relaxed)
+    }
+
+    /// Whether another run would be served differently, and so might do better.
+    pub async fn deserves_another(&self, has_failed: bool) -> bool {
+        (has_failed && self.has_hidden_more.load(Ordering::Relaxed))
+            || self.has_refused_too_early().await
+    }
+
+    /// Tells the graphs what is asked for, and what the sandbox says that it has.
+    async fn seed(&self) -> Result<(), (String, Refusal)> {
+        let (install, wanted, scope) =
+            (Arc::clone(&self.install), Arc::clone(&self.wanted), self.scope.clone());
+        let seed = move || {
+            let (before, mut wanted, mut direct) = (&install.before, lock(&wanted), None);
+            let parse = |text: &String| install.fetcher.protocol.dependency(text, &before.platform);
+            for package in &before.survey.installed {
+                if let Some(requires) = &package.requires {
+                    let name = install.rules.ecosystem.normalise(&package.name);
+                    let owner = Owner { name, version: package.version.clone(), is_claimed: true };
+                    wanted.describe(owner, requires.iter().filter_map(parse).collect(), false)?;
+                }
+            }
+            for dependency in install
+                .requested
+                .iter()
+                .cloned()
+                .chain(before.survey.manifest.iter().filter_map(parse))
+            {
+                direct = wanted.want(dependency)?.or(direct);
+            }
+            for (scope, dependency) in scope
+                .iter()
+                .flat_map(|scope| install.requested.iter().map(move |wanted| (scope, wanted)))
+            {
+                lock(scope).want(dependency.clone())?;
+            }
+            Ok(direct)
+        };
+        match self.install.fetcher.work.read(0, seed).await {
+            Ok(None) => Ok(()),
+            Ok(Some(Direct(owner, why))) => {
+                Err((owner.name.clone(), Refusal::Hidden(Some(owner.version.clone()), why)))
+            }
+            Err(refusal) => Err(("the sandbox".into(), refusal)),
+        }
+    }
+
+    pub(super) fn note(&self, name: &str, refusal: &Refusal) {
+        let mut refusals = lock(&self.refusals);
+        if refusals.len() < MAX_REFUSALS {
+            refusals.insert((name.to_owned(), refusal.clone()));
+        }
+    }
+
+    /// The content type and the bytes of what `route` asks for. `accept` is the request's header.
+    pub(super) async fn answer(
+        &self,
+        route: &Route,
+        accept: &str,
+        is_download: bool,
+    ) -> Result<(&'static str, Section), Refusal> {
+        let (install, name) = (&self.install, route.name.as_str());
+        if let Some(entry) = install.rules.denial(name, None) {
+            return Err(Refusal::Hidden(None, Hide::Denied(entry)));
+        }
+        self.admit(name, None).await?;
+        let listing = self.listing(name).await?;
+        let Some(filename) = &route.filename else {
+            let mut bodies = listing.bodies.iter();
+            let body = bodies.clone().rfind(|(kind, _)| accept.contains(kind)).or(bodies.next());
+            return body
+                .filter(|_| listing.has_kept || !listing.has_hidden)
+                .cloned()
+                .ok_or(Refusal::NothingLeft);
+        };
+        let file = install.fetcher.file_in(&listing, filename).await?;
+        let hidden = file
+            .hidden
+            .clone()
+            .or_else(|| lock(&install.found_hidden).get(name)?.get(&file.version).cloned());
+        if let Some(why) = hidden {
+            return Err(Refusal::Hidden(Some(file.version), why));
+        } else if route.is_metadata {
+            let mut contents = install.read_metadata(name, &listing, &file).await;
+            let metadata = contents.as_mut().ok().and_then(|contents| contents.metadata.take());
+            self.inspect(name, &file.version, contents).await?;
+            let store = Arc::clone(&self.store);
+            let stored = install
+                .fetcher
+                .work
+                .stream(move || store.add(&metadata.ok_or(Refusal::NotListed)?));
+            return Ok(("text/plain", stored.await?));
+        }
+        if lock(&install.chosen).entry(name.to_owned()).or_default().insert(file.version.clone()) {
+            install.allowance.charge(200)?;
+        }
+        self.admit(name, Some(&file.version)).await?;
+        let verified = install.obtain(name, &listing, &file, !is_download).await?;
+        let contents = install.read(&file, Some(&verified.content)).await;
+        let bundled = self.inspect(name, &file.version, contents).await?;
+        if is_download {
+            let line = Installed {
+                name: name.to_owned(),
+                version: file.version,
+                hash: verified.digest.to_string(),
+            };
+            install.note_served(Served { line, bundled, has_scripts: file.has_scripts })?;
+        }
+        Ok(("application/octet-stream", verified.content))
+    }
+
+    /// Learns what a release needs, and hides it if that is forbidden. Returns the packages inside it.
+    async fn inspect(
+        &self,
+        name: &str,
+        version: &str,
+        contents: Result<Contents, Refusal>,
+    ) -> Result<Vec<(String, String)>, Refusal> {
+        let owner = Arc::new(Owner {
+            name: name.to_owned(),
+            version: version.to_owned(),
+            is_claimed: false,
+        });
+        let (rules, wanted, scope, stopped) = (
+            Arc::clone(&self.install.rules),
+            Arc::clone(&self.wanted),
+            self.scope.clone(),
+            Arc::clone(&self.stopped),
+        );
+        let inspect = move || {
+            let Contents { dependencies, bundled, .. } = match contents {
+                Err(Refusal::Hidden(_, why)) => return Ok(Err(Direct(owner, why))),
+                contents => contents?,
+            };
+            let denied = bundled
+                .iter()
+                .find_map(|(name, version)| rules.denial(name, Some(version)))
+                .map(Hide::BundlesDenied);
+            let always = dependencies.iter().filter(|dependency| dependency.only_with.is_empty());
+            if let Some(why) =
+                denied.or_else(|| always.clone().find_map(|dependency| dependency.hide_reason()))
+            {
+                return Ok(Err(Direct(owner, why)));
+            } else if stopped.load(Ordering::Relaxed) {
+                return Err(Refusal::NothingLeft);
+            }
+            if let Some(scope) = scope {
+                lock(&scope).describe(Owner::clone(&owner), dependencies.clone(), false)?;
+            }
+            let described = lock(&wanted).describe(Owner::clone(&owner), dependencies, true);
+            if !matches!(described, Ok(None)) {
+                // The graph reports each thing once, so a second request for this file would pass.
+                stopped.store(true, Ordering::Relaxed);
+            }
+            Ok(match described? {
+                None => Ok(bundled),
+                // An installed package cannot be hidden, so what needs its extra is.
+                Some(Direct(holder, why)) => {
+                    Err(Direct(if holder.is_claimed { owner } else { holder }, why))
+                }
+            })
+        };
+        let Direct(holder, why) = match self.install.fetcher.work.read(0, inspect).await? {
+            Ok(bundled) => return Ok(bundled),
+            Err(direct) => direct,
+        };
+        lock(&self.install.found_hidden)
+            .entry(holder.name.clone())
+            .or_default()
+            .insert(holder.version.clone(), why.clone());
+        self.has_hidden_more.store(true, Ordering::Relaxed);
+        self.note(&holder.name, &Refusal::Hidden(Some(holder.version.clone()), why));
+        Err(Refusal::NothingLeft)
+    }
+}
