@@ -1,13 +1,8 @@
-import sys
-from pathlib import Path
-
 import pytest
 
+from lab import installers
 from lab.servers import serve
 from lab.upstream import Upstream
-
-INSTALLERS = {"python": ["pip", "install"], "node": ["npm", "install"]}
-UV = [str(Path(sys.executable).with_name("uv")), "pip", "install"]
 
 
 @pytest.fixture
@@ -30,7 +25,7 @@ def gateway(app, local, upstream, cache):
     def start(install=None, *, backend=local, policy=None, **block):
         install = {"ecosystems": ["python", "node"], "timeout": 60} | (install or {})
         defaults = {
-            "package_installers": INSTALLERS,
+            "package_installers": installers.defaults() if backend.type == local.type else installers.ON_PATH,
             "package_registries": upstream.registries,
             "package_cache_dir": str(cache),
         }
@@ -42,4 +37,22 @@ def gateway(app, local, upstream, cache):
 @pytest.fixture(params=["pip", "uv"])
 def python_installer(request):
     """The block that makes pip or uv the python installer."""
-    return {"package_installers": INSTALLERS | ({"python": UV} if request.param == "uv" else {})}
+    return installers.block(python=installers.UV) if request.param == "uv" else installers.block()
+
+
+@pytest.fixture(params=installers.PYTHON)
+def any_python_installer(request):
+    """The local provider's block for the oldest pip, the newest pip and uv."""
+    return installers.block(python=installers.argv(request.param))
+
+
+@pytest.fixture(params=installers.NODE)
+def any_node_installer(request):
+    """The local provider's block for the oldest npm and the newest."""
+    return installers.block(node=installers.argv(request.param))
+
+
+@pytest.fixture
+def pnpm():
+    """pnpm's argv, for `package_installers`."""
+    return installers.argv("pnpm")

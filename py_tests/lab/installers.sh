@@ -1,0 +1,50 @@
+#!/bin/bash
+# Installs the versions of pip, npm and pnpm that the gateway is tested with. Each gets one command, in
+# the lab's installers/NAME/bin. Needs python3 with pip, and micromamba for a Node that the newest npm accepts.
+set -euo pipefail
+dir=${AK_LAB_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/ak-lab}/installers
+mkdir -p "$dir"
+exec 9>"$dir/lock"
+flock 9
+
+node() { micromamba create -q -y -p "$1/package" -c conda-forge "nodejs=$2"; }
+
+pip() {
+  python3 -m pip install -q --disable-pip-version-check --root-user-action=ignore --target "$1/package" "pip==$2"
+  # The first `python` on PATH is the sandbox's, so this installs there, as the sandbox's own pip does.
+  wrap "$1/bin/pip" "python '$1/package/pip/__pip-runner__.py'"
+}
+
+from_npm() {
+  PATH=$dir/node/package/bin:$PATH command npm install --silent --global --no-audit --prefix "$1/package" "$2"
+}
+
+npm() {
+  from_npm "$1" "npm@$2"
+  wrap "$1/bin/npm" "'$dir/node/package/bin/node' '$1/package/lib/node_modules/npm/bin/npm-cli.js'"
+}
+
+pnpm() {
+  from_npm "$1" "pnpm@$2"
+  wrap "$1/bin/pnpm" "'$1/package/bin/pnpm'"
+}
+
+wrap() {
+  mkdir -p "$(dirname "$1")"
+  printf '#!/bin/sh\nexec %s "$@"\n' "$2" >"$1"
+  chmod +x "$1"
+}
+
+while read -r name tool version; do
+  [[ $(cat "$dir/$name/version" 2>/dev/null) != "$version" ]] || continue
+  rm -rf "${dir:?}/$name"
+  "$tool" "$dir/$name" "$version" </dev/null >&2
+  echo "$version" >"$dir/$name/version"
+done <<END
+node node 24.16.0
+pip-oldest pip 23.2.1
+pip-newest pip 26.3.1
+npm-oldest npm 10.9.11
+npm-newest npm 12.2.3
+pnpm pnpm 12.30.1
+END
