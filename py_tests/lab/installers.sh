@@ -12,7 +12,8 @@ node() { micromamba create -q -y -p "$1/package" -c conda-forge "nodejs=$2"; }
 pip() {
   python3 -m pip install -q --disable-pip-version-check --root-user-action=ignore --target "$1/package" "pip==$2"
   # The first `python` on PATH is the sandbox's, so this installs there, as the sandbox's own pip does.
-  wrap "$1/bin/pip" "python '$1/package/pip/__pip-runner__.py'"
+  # Bytecode is turned on, since compiling pip on every run takes longer than a small install.
+  wrap "$1/bin/pip" "env PYTHONDONTWRITEBYTECODE= python '$1/package/pip/__pip-runner__.py'"
 }
 
 from_npm() {
