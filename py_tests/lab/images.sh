@@ -3,6 +3,9 @@
 #   ak-lab/full      python, pip, node and npm; no ps or pkill, like the slim python images
 #   ak-lab/busybox   a shell and no python
 #   ak-lab/noshell, ak-lab/nonroot, ak-lab/seeded   variants of full
+#   ak-lab/managed   has PEP 668's marker, as stock Debian does; ak-lab/unlocked overrides it in pip.conf
+#   ak-lab/venv      its python is a virtual environment
+#   ak-lab/preset    has installer settings and a /node_modules of its own
 # The first two need root, on Debian. Elsewhere, tag images of your own with those names.
 set -euo pipefail
 has() { docker image inspect "ak-lab/$1" >/dev/null 2>&1; }
@@ -38,3 +41,10 @@ fi
 variant noshell 'rm -f /usr/bin/sh /usr/bin/dash /usr/bin/bash /usr/bin/rbash /usr/bin/sleep'
 variant nonroot : --change 'USER 1234:1234'
 variant seeded 'mkdir /workspace && echo shipped >/workspace/file'
+mark='printf "[externally-managed]\nError=Use apt.\n" >"$(python -c "import sysconfig; print(sysconfig.get_path(\"stdlib\"))")/EXTERNALLY-MANAGED"'
+variant managed "$mark"
+variant unlocked "$mark"' && printf "[global]\nbreak-system-packages = true\n" >/etc/pip.conf'
+variant venv 'python -m venv /opt/venv' --change 'ENV PATH=/opt/venv/bin:/usr/local/bin:/usr/bin:/bin'
+variant preset 'mkdir -p /node_modules/shipped /usr/local/etc && echo "module.exports = 7" >/node_modules/shipped/index.js &&
+  echo @lab:registry=http://127.0.0.1:1/ >/root/.npmrc && echo @other:registry=http://127.0.0.1:1/ >/usr/local/etc/npmrc' \
+  --change 'ENV PIP_NO_INDEX=1 UV_OFFLINE=1 NPM_CONFIG_OFFLINE=true'

@@ -9,19 +9,20 @@ import zipfile
 
 def python_metadata(name, version, requires=()):
     lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
-    lines += [f"Provides-Extra: {extra}" for extra in re.findall('extra == "(.*?)"', " ".join(requires))]
+    extras = dict.fromkeys(re.findall('extra == "(.*?)"', " ".join(requires)))
+    lines += [f"Provides-Extra: {extra}" for extra in extras]
     return "\n".join([*lines, *(f"Requires-Dist: {requirement}" for requirement in requires), ""])
 
 
 def wheel(name, version, requires=(), files=None, tag="py3-none-any"):
-    """Returns the file name and the bytes of a wheel whose module has a VERSION."""
+    """Returns the file name and the bytes of a wheel whose module has a VERSION. `files` may replace any."""
     module = name.lower().replace("-", "_")
     info = f"{module}-{version}.dist-info"
     members = {
         f"{module}.py": f"VERSION = {version!r}\n",
-        **(files or {}),
         f"{info}/METADATA": python_metadata(name, version, requires),
         f"{info}/WHEEL": f"Wheel-Version: 1.0\nGenerator: lab\nRoot-Is-Purelib: true\nTag: {tag}\n",
+        **(files or {}),
     }
     members[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*members, f"{info}/RECORD"])
     buffer = io.BytesIO()
@@ -42,14 +43,19 @@ def tarball(members):
     return buffer.getvalue()
 
 
-def npm_package(name, version, **fields):
+def npm_package(name, version, *, members=None, **fields):
     """Returns the manifest and the tarball of a package that exports its version."""
     manifest = {"name": name, "version": version, **fields}
     files = {
         "package/package.json": json.dumps(manifest),
         "package/index.js": f"module.exports = {version!r}",
     }
-    return manifest, tarball(files)
+    return manifest, tarball(files | {f"package/{path}": text for path, text in (members or {}).items()})
+
+
+def bundled(name, version, folder=None):
+    """The `members` that put a package inside another's tarball."""
+    return {f"node_modules/{folder or name}/package.json": json.dumps({"name": name, "version": version})}
 
 
 def static_index(url):

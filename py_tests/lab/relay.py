@@ -16,6 +16,7 @@ class Relay:
         self.is_frozen = False
         self.is_refusing = False
         self.canned_status = None
+        self.upgrades_to_cut = 0  # How many more connections are dropped once the server has upgraded them.
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -61,3 +62,6 @@ class Relay:
                     if not (data := source.recv(1 << 18)):
                         return self._tls and client.unwrap()
                     (server if source is client else client).sendall(data)
+                    if self.upgrades_to_cut and data.startswith(b"HTTP/1.1 101"):
+                        self.upgrades_to_cut -= 1
+                        return

@@ -4,6 +4,8 @@ import base64
 import hashlib
 import html
 import json
+import socket
+import struct
 import time
 from datetime import UTC, datetime, timedelta
 from urllib.parse import unquote
@@ -26,12 +28,19 @@ def days_ago(days):
 
 
 class Upstream:
-    """`faults` maps part of a path to a status, or to "hang", "cut", "tamper" or "endless"."""
+    """`faults` maps part of a path to a fault, or to a list of which each request takes one.
+
+    A fault is a status, or "hang", "reset", "cut", "tamper", "endless" or "throttle". The last answers 429
+    until the two seconds that its Retry-After names have passed. Everything is also served below /repository.
+    """
 
     def __init__(self):
         self.url = self.files_url = self.authorization = None
         self.projects, self.documents, self.files = {}, {}, {}
         self.requests, self.faults, self.serves_json = [], {}, True
+        self.pages = {}  # A path's own body and content type.
+        self.file_headers, self.serves_ranges, self.ranges = {}, True, []
+        self.absent_status, self.throttled_until = 404, None
 
     @property
     def registries(self):
@@ -40,6 +49,29 @@ class Upstream:
     def downloads(self):
         return [path for path, _ in self.requests if path.startswith("/files/")]
 
+    def fault_for(self, path):
+        fault = next((fault for part, fault in self.faults.items() if part in path), None)
+        if isinstance(fault, list):
+            return fault.pop(0) if fault else None
+        if fault == "throttle":
+            self.throttled_until = self.throttled_until or time.monotonic() + 2
+            return fault if time.monotonic() < self.throttled_until else None
+        return fault
+
+    def remove_dates(self):
+        for entries in self.projects.values():
+            for entry in entries:
+                entry.pop("upload-time", None)
+        for document in self.documents.values():
+            document["time"] = {}
+
+    def lock_entry(self, name, version, registry=None):
+        """A release as npm's lock files have it, resolved at `registry` if one is given."""
+        manifest = self.documents[name]["versions"][version]
+        entry = {"version": version, "integrity": manifest["dist"]["integrity"]}
+        entry |= {"resolved": f"{registry}/{name}/-/{name}-{version}.tgz"} if registry else {}
+        return entry | {"dependencies": manifest.get("dependencies", {})}
+
     def list_file(self, project, filename, content, *, age=100, **fields):
         self.files[filename] = content
         digest = hashlib.sha256(content).hexdigest()
@@ -47,8 +79,10 @@ class Upstream:
         self.projects.setdefault(project, []).append(entry | {"upload-time": days_ago(age)} | fields)
         return f"sha256:{digest}"
 
-    def add_wheel(self, name, version, requires=(), *, files=None, with_metadata=False, **fields):
-        filename, content = packages.wheel(name, version, requires, files)
+    def add_wheel(
+        self, name, version, requires=(), *, files=None, with_metadata=False, tag="py3-none-any", **fields
+    ):
+        filename, content = packages.wheel(name, version, requires, files, tag)
         if with_metadata:
             metadata = self.files[f"{filename}.metadata"] = packages.python_metadata(
                 name, version, requires
@@ -96,10 +130,8 @@ class Upstream:
         yanked = [
             f' data-yanked="{html.escape(entry["yanked"])}"' if "yanked" in entry else "" for entry in entries
         ]
-        links = (
-            f"<A HREF='{e['url']}#sha256={e['hashes']['sha256']}'{y}>x</A>"
-            for e, y in zip(entries, yanked, strict=True)
-        )
+        hashes = ["".join(f"#{kind}={value}" for kind, value in e["hashes"].items()) for e in entries]
+        links = (f"<A HREF='{e['url']}{h}'{y}>x</A>" for e, h, y in zip(entries, hashes, yanked, strict=True))
         return "".join(links), "text/html"
 
     def handler(upstream):
@@ -107,10 +139,19 @@ class Upstream:
             def do_GET(self):
                 path, is_elsewhere = unquote(self.path), f"//{self.headers['Host']}" not in upstream.url
                 upstream.requests.append((path, self.headers["Authorization"]))
-                fault = next((fault for part, fault in upstream.faults.items() if part in path), None)
-                _, area, name = path.removeprefix("/elsewhere").rstrip("/").split("/", 2)
+                fault = upstream.fault_for(path)
+                area, _, name = (
+                    path.removeprefix("/elsewhere").removeprefix("/repository").strip("/").partition("/")
+                )
+                tarball = name.partition("/-/")[2] if area == "npm" else None
                 if isinstance(fault, int):
                     self.reply(fault)
+                elif fault == "throttle":
+                    self.reply(429, Retry_After=2)
+                elif fault == "reset":
+                    self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                    self.close_connection = True
+                    self.connection.close()
                 elif fault == "hang":
                     while upstream.faults:
                         time.sleep(0.05)
@@ -120,6 +161,15 @@ class Upstream:
                         self.wfile.write(b" " * 2**20)
                 elif upstream.authorization not in (None, self.headers["Authorization"]) and not is_elsewhere:
                     self.reply(401)
+                elif path in upstream.pages:
+                    self.reply(200, upstream.pages[path][0], Content_Type=upstream.pages[path][1])
+                elif (area, name) == ("simple", ""):
+                    links = "".join(f'<a href="{project}/">{project}</a>' for project in upstream.projects)
+                    self.reply(200, links.encode(), Content_Type="text/html")
+                elif (area, name) == ("npm", "-/ping"):
+                    self.reply(200, b"{}", Content_Type="application/json")
+                elif tarball in upstream.files:
+                    self.send_file(upstream.files[tarball], fault)
                 elif area == "moved":
                     self.reply(301, Location=f"/simple/{name}/")
                 elif area == "files" and upstream.files_url and not is_elsewhere:
@@ -134,15 +184,21 @@ class Upstream:
                         200, json.dumps(upstream.documents[name]).encode(), Content_Type="application/json"
                     )
                 else:
-                    self.reply(404)
+                    self.reply(upstream.absent_status)
 
             def send_file(self, content, fault):
                 self.close_connection = fault == "cut"
+                status, headers = 200, dict(upstream.file_headers)
+                if upstream.serves_ranges and self.headers.get("Range", "").endswith("-"):
+                    start, size = int(self.headers["Range"].removeprefix("bytes=")[:-1]), len(content)
+                    upstream.ranges.append(start)
+                    status, content = 206, content[start:]
+                    headers["Content_Range"] = f"bytes {start}-{size - 1}/{size}"
                 body = (
                     {"cut": content[: len(content) // 2], "tamper": content[:-1] + b"!"}[fault]
                     if fault
                     else content
                 )
-                self.reply(200, body, Content_Length=len(content))
+                self.reply(status, body, Content_Length=len(content), **headers)
 
         return Request
