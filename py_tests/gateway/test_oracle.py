@@ -81,11 +81,13 @@ async def test_the_gateway_agrees_with_a_plain_installer(gateway, upstream, tmp_
             story = (
                 f"step {number} {allow}\nnotice: {notice}\nplain: {expected.output}\ngateway: {actual.output}"
             )
+            print(f"gateway step {number} {allow}: notice: {notice}")
             assert summary(actual) == summary(expected), story
-            # npm may move a package, or unpack a second copy of it, which the receipt is free to list.
+            # npm may move a package, or unpack it again, and the receipt is then free to list it.
             listed = {(line.name, line.version) for line in receipt}
             assert releases(actual.installed) - releases(before) <= listed, story
-            assert listed <= releases(actual.installed - before), story
+            written = [key for key, _ in actual.installed.items() - before.items()]
+            assert listed <= releases(written), story
             assert [line.hash for line in receipt] == [index.hashes[r.name, r.version] for r in receipt], (
                 story
             )

@@ -19,21 +19,21 @@ PYPROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-p
 
 @dataclass
 class Outcome:
-    """`installed` has a (place, name, version) for each package."""
-
     succeeded: bool
-    installed: set
+    installed: dict
     output: str
 
 
 def installed_in(directory):
-    found = set()
+    """Maps each (place, name, version) to when it was unpacked."""
+    found = {}
     for path in directory.glob(".venv/lib/*/site-packages/lab_*.dist-info"):
         name, version = path.stem.split("-")
-        found.add(("", name.replace("_", "-"), version))
+        found["", name.replace("_", "-"), version] = path.stat().st_ctime_ns
     for path in directory.glob("node_modules/**/package.json"):
         manifest = json.loads(path.read_text())
-        found.add((str(path.parent.relative_to(directory)), manifest["name"], manifest["version"]))
+        place = str(path.parent.relative_to(directory))
+        found[place, manifest["name"], manifest["version"]] = path.stat().st_ctime_ns
     return found
 
 
