@@ -6,6 +6,7 @@ import os
 import pty
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -23,23 +24,23 @@ SEALED = {
 }
 
 
-@pytest.fixture
-def cli(app):
+def run_cli(app, command, *arguments, as_json=True, stdout=subprocess.PIPE, **environment):
     """Runs the command beside the application's config, and gives its exit code and its JSON."""
     app.directory.mkdir(exist_ok=True)
+    argv = [COMMAND, command, *(["--json"] if as_json else []), *arguments]
+    environment = (
+        os.environ | {"PYTHONPATH": f"{LAB.parent}:{os.environ.get('PYTHONPATH', '')}"} | environment
+    )
+    done = subprocess.run(
+        argv, cwd=app.directory, env=environment, stdout=stdout, stderr=subprocess.PIPE, text=True
+    )
+    assert "Traceback" not in done.stderr and "s3cret" not in f"{done.stdout}{done.stderr}", done.stderr
+    return done.returncode, json.loads(done.stdout) if as_json else f"{done.stdout}{done.stderr}"
 
-    def run(command, *arguments, as_json=True, stdout=subprocess.PIPE, **environment):
-        argv = [COMMAND, command, *(["--json"] if as_json else []), *arguments]
-        environment = (
-            os.environ | {"PYTHONPATH": f"{LAB.parent}:{os.environ.get('PYTHONPATH', '')}"} | environment
-        )
-        done = subprocess.run(
-            argv, cwd=app.directory, env=environment, stdout=stdout, stderr=subprocess.PIPE, text=True
-        )
-        assert "Traceback" not in done.stderr and "s3cret" not in f"{done.stdout}{done.stderr}", done.stderr
-        return done.returncode, json.loads(done.stdout) if as_json else f"{done.stdout}{done.stderr}"
 
-    return run
+@pytest.fixture
+def cli(app):
+    return partial(run_cli, app)
 
 
 def test_check_tells_what_is_enforced_from_what_is_advice_and_touches_nothing(app, cli, local, workdir):
@@ -167,6 +168,15 @@ def test_run_goes_through_the_guard_and_has_its_own_exit_codes(
     exit_code, output = cli("run", *arguments, as_json=False)
 
     assert (exit_code, os.listdir(workdir)) == (code, []) and text in output
+
+
+@pytest.mark.parametrize("command", [["run", "-i"], ["explain"]])
+def test_terminal_escapes_in_a_spec_are_not_printed(app, cli, local, command):
+    app.load(local.profile({"package_install": {}}, package_installers={"python": ["false"]}))
+
+    code, text = cli(*command, "a\x1b]0;title\x07\x9b2J", as_json=False)
+
+    assert code != 0 and not {"\x1b", "\x07", "\x9b"} & set(text)
 
 
 @pytest.mark.parametrize("resident_runner", [True, False])

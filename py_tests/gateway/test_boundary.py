@@ -85,7 +85,9 @@ async def test_only_listed_files_of_admitted_packages_are_served_and_only_during
         ("CONNECT", upstream.url.removeprefix("http://")): 404,
     }
     installers = {"python": ["python", "-c", PROBE], "node": ["true"]}
-    manager = gateway({"min_release_age": "1d"}, package_installers=installers, **sealed)
+    manager = gateway(
+        {"min_release_age": "1d", "allow": {"python": ["lab-app"]}}, package_installers=installers, **sealed
+    )
     await manager.upload("requests", json.dumps(list(expected)).encode())
 
     result = await manager.install_packages(["lab-app"])

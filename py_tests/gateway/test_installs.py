@@ -193,7 +193,7 @@ async def test_planted_config_cannot_widen_what_is_served(gateway, upstream):
     for name in ("lab-app", "lab-extra"):
         upstream.add_wheel(name, "1.0")
         upstream.add_npm(name, "1.0.0")
-    manager = gateway()
+    manager = gateway({"allow": {"python": ["lab-app"], "node": ["lab-app"]}})
     await manager.execute(
         command="printf '[global]\\nindex-url = http://127.0.0.1:1/\\n[install]\\nrequirement = more' > .venv/pip.conf"
     )

@@ -122,3 +122,71 @@ def test_what_cannot_be_enforced_fails_at_load_and_shows_no_password(app, provid
         app.load({"type": provider, provider: block, "policy": {"package_install": install}})
 
     assert "s3cret" not in str(error.value)
+
+
+def load_installer(app, ecosystem, command):
+    block = {
+        "package_installers": {ecosystem: command.split()},
+        "package_registries": {ecosystem: "https://mirror.example.com/"},
+    }
+    return app.load({"type": "docker", "docker": block}).profiles["default"].docker
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "pip install -ihttps://mirror.example.com/",
+        "pip install -Ui https://mirror.example.com/",
+        "pip install -f/wheels",
+        "pip install --index-u=https://mirror.example.com/",
+        "pip install --extra-index https://mirror.example.com/",
+        "pip install --find /wheels",
+        "pip --isolated install",
+        "python -m pip install --no-index",
+        "uv pip install --default-index=https://mirror.example.com/",
+        "sudo pip install",
+        "/usr/bin/sudo -u app pip install",
+        "env -i pip install",
+        "npm install --registry=https://mirror.example.com/",
+        "npm install --@lab:registry=https://mirror.example.com/",
+        "sudo npm install",
+    ],
+)
+def test_an_installer_that_would_miss_the_gateway_fails_at_load(app, command):
+    with pytest.raises(ValidationError, match="bypassed"):
+        load_installer(app, "node" if "npm" in command else "python", command)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sudo -E pip install",
+        "env A=1 pip install --force-reinstall --ignore-installed -U",
+        "python -I -m pip install",
+        "uv pip install --index-strategy=first-index",
+        "npm install -f",
+    ],
+)
+def test_an_installer_that_only_looks_like_one_loads(app, command):
+    ecosystem = "node" if "npm" in command else "python"
+
+    assert load_installer(app, ecosystem, command).package_installers[ecosystem] == command.split()
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"credentials_command": []}, "credentials_command"),
+        ({"credentials_command": ["print-token"], "credentials_env": "LOGIN"}, "credentials_command"),
+        ({"dates_from": "ci:s3cret@mirror.example.com"}, "http or https URL"),
+        ({"packages": ["acme==1"]}, "packages"),
+        ({"require_hash": False}, "require_hash"),
+    ],
+)
+def test_a_wrong_key_of_a_registry_fails_at_load(app, keys, cause):
+    registries = {"python": [{"url": "https://ci:s3cret@mirror.example.com/"} | keys]}
+
+    with pytest.raises(ValidationError, match=cause) as error:
+        app.load({"type": "docker", "docker": {"package_registries": registries}})
+
+    assert "s3cret" not in str(error.value)

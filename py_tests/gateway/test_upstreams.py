@@ -8,7 +8,7 @@ import pytest
 from agentkernel.core.config import AKConfig
 from agentkernel.sandbox.errors import SandboxConfigError
 
-from lab.servers import free_port, serve
+from lab.servers import free_port, serve, wait_until
 
 BASIC = "Basic " + base64.b64encode(b"ci:s3cr@t").decode()
 
@@ -143,6 +143,7 @@ async def test_the_cache_is_bounded_and_recovers_from_a_crash(app, gateway, upst
     for name in "bc":
         assert (await manager.install_packages([f"lab-{name}"])).exit_code == 0
 
+    wait_until(lambda: len(os.listdir(cache)) <= 3)  # Eviction runs in the background.
     assert sorted(os.listdir(cache)) == sorted([*digests[1:], "not-ours"])
 
 

@@ -55,6 +55,7 @@ class Relay:
                 return client.sendall(head.encode() + b"canned")
             server = stack.enter_context(self._connect())
             self._sockets += [client, server]
+            upgrade = b""
             while True:
                 for source in select.select([client, server], [], [])[0]:
                     while self.is_frozen:
@@ -62,6 +63,8 @@ class Relay:
                     if not (data := source.recv(1 << 18)):
                         return self._tls and client.unwrap()
                     (server if source is client else client).sendall(data)
-                    if self.upgrades_to_cut and data.startswith(b"HTTP/1.1 101"):
+                    if self.upgrades_to_cut and (upgrade or data.startswith(b"HTTP/1.1 101")):
+                        upgrade += data
+                    if b"\r\n\r\n" in upgrade:
                         self.upgrades_to_cut -= 1
                         return
