@@ -1,6 +1,7 @@
 """Installs through the gateway, beside direct ones from the same index."""
 
 import asyncio
+import hashlib
 import os
 import statistics
 import subprocess
@@ -16,7 +17,8 @@ from lab.upstream import Upstream
 from memory import PeakGrowth
 
 SPECS = ["numpy", "pandas"]
-ROUNDS = 3
+ROUNDS = int(os.environ.get("ROUNDS", "5"))
+CACHED_FILES = 100_000
 
 
 def mirror(upstream, directory):
@@ -34,6 +36,12 @@ def mirror(upstream, directory):
     subprocess.run([sys.executable, "-m", "pip", *download, *SPECS], check=True)
     for wheel in directory.iterdir():
         upstream.list_file(wheel.name.split("-")[0].replace("_", "-").lower(), wheel.name, wheel.read_bytes())
+
+
+def fill(cache):
+    cache.mkdir()
+    for number in range(CACHED_FILES):
+        (cache / f"sha256-{number:064x}").touch()
 
 
 async def install(app, profile, specs=SPECS, prepare=None):
@@ -77,25 +85,40 @@ async def rows(app, upstream, scratch):
         "--index-url=http://127.0.0.1:8099/simple/",
     ]
     direct = docker.profile(policy, package_installers={"python": pip})
-    timings = [
-        (
-            (await install(app, direct, prepare=serve_inside))[0],
-            (await install(app, through_gateway(f"cold-{number}")))[0],
-        )
-        for number in range(ROUNDS)
+
+    async def cold(cache):
+        for content in upstream.files.values():
+            (scratch / cache / f"sha256-{hashlib.sha256(content).hexdigest()}").unlink(missing_ok=True)
+        upstream.requests.clear()
+        measured = await install(app, through_gateway(cache))
+        assert len(set(upstream.downloads())) == len(upstream.files), upstream.downloads()
+        return measured
+
+    fill(scratch / "full")
+    ways = [
+        ("direct", lambda: install(app, direct, prepare=serve_inside)),
+        ("cold", lambda: cold("empty")),
+        (f"cold, {CACHED_FILES:,} files in the cache", lambda: cold("full")),
     ]
-    theirs, ours = map(statistics.median, zip(*timings, strict=True))
+    timings = {name: [] for name, _ in ways}
+    for _ in range(ROUNDS):
+        for name, way in ways:
+            timings[name].append((await way())[0])
+        ways.append(ways.pop(0))  # So that none always goes first.
+    medians = {name: statistics.median(seconds) for name, seconds in timings.items()}
+    theirs = medians.pop("direct")
     found = [
         (
-            "numpy and pandas, cold",
+            f"numpy and pandas, {name}",
             f"{ours:.1f} s; direct {theirs:.1f} s; {ours / theirs:.2f}x the time",
-            "1.3x",
-            ours <= 1.3 * theirs,
+            "1.1x",
+            ours <= 1.1 * theirs,
         )
+        for name, ours in medians.items()
     ]
 
     upstream.requests.clear()
-    await install(app, through_gateway("cold-0"))
+    await install(app, through_gateway("empty"))
     found.append(("Downloads from upstream, warm", len(upstream.downloads()), 0, not upstream.downloads()))
 
     upstream.add_wheel("lab-huge", "1.0", files={"padding": os.urandom(500 * 10**6)})
