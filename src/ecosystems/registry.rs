@@ -229,6 +229,8 @@ pub struct Dependency {
     pub only_with: Vec<String>,
     /// Where it is to come from, in words, if that is not the registry.
     pub direct: Option<&'static str>,
+    /// Whether it counts only once something else needs the package, as an optional peer does.
+    pub is_passive: bool,
 }
 
 impl Dependency {

@@ -17,6 +17,9 @@ pub trait Tooling: Send + Sync {
     /// Adapts an installer's command line to the sandbox.
     fn adapt(&self, _argv: &mut Vec<String>, _survey: &Survey) {}
 
+    /// Adds the arguments that point an installer at the gateway's `address`, where no variable can.
+    fn add_arguments(&self, _argv: &mut Vec<String>, _address: &str, _survey: &Survey) {}
+
     /// The variables that point an installer at the gateway's `address`. An empty one is unset.
     fn environment(
         &self,
@@ -59,6 +62,8 @@ pub struct Survey {
     pub variables: BTreeMap<String, String>,
     /// Variables that must hold the gateway's address, since the sandbox names another registry there.
     pub registry_variables: Vec<String>,
+    /// Groups of packages for which the sandbox names a registry of their own.
+    pub scopes: Vec<String>,
     /// Those of the names asked for that come with the language.
     pub built_in: Vec<String>,
 }
@@ -75,6 +80,8 @@ pub struct InstalledPackage {
     pub recorded_as: Option<(String, String)>,
     /// Changes whenever it is installed again.
     pub stamp: String,
+    /// Whether its files alone make an installer build it.
+    pub has_build: bool,
     /// What it says that it depends on, if an installer would go by that and not ask the registry.
     pub requires: Option<Vec<String>>,
 }

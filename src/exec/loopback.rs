@@ -18,8 +18,8 @@ pub type Connection = Box<dyn Duplex>;
 
 /// What listens.
 pub trait Loopback: Send + Sync {
-    /// The variables that tell the program of the service at `port`.
-    fn environment(&self, port: u16) -> Vec<(String, String)>;
+    /// Tells `program` of the service at `port`.
+    fn announce(&self, program: &mut super::Program, port: u16);
 
     /// Serves one connection. The future is dropped when the program ends.
     fn serve(self: Arc<Self>, connection: Connection) -> BoxFuture<'static, ()>;

@@ -30,10 +30,11 @@ impl Run {
     /// What was refused outright. A package that is absent matters only if the install `has_failed`.
     pub fn refusals(&self, has_failed: bool) -> Vec<Finding> {
         let tooling = self.install.rules.ecosystem.tooling();
-        let refusals = lock(&self.refusals);
-        let matter = refusals.iter().filter(|(_, refusal)| match refusal {
+        let refusals = lock(&self.refusals).clone();
+        let matter = refusals.iter().filter(|(name, refusal)| match refusal {
             Refusal::NothingLeft => false,
             Refusal::NotFound => has_failed,
+            Refusal::Hidden(None, _) => has_failed || !lock(&self.wanted).is_dispensable(name),
             _ => true,
         });
         let hints =
@@ -177,7 +178,11 @@ impl Case {
         let certain = older
             .or_else(|| together.iter().find_map(|range| unmet(&[range])))
             .or_else(|| unmet(&together).filter(|_| !together.is_empty() && self.added.is_empty()));
-        (certain, blame(&all, &together, "").or_else(|| blame(&all, &[], "")))
+        (
+            certain,
+            blame(&all, &together, "")
+                .or_else(|| together.iter().find_map(|range| blame(&all, &[range], ""))),
+        )
     }
 }
 

@@ -43,6 +43,8 @@ pub(super) struct Direct(pub Arc<Owner>, pub Hide);
 struct Package {
     edges: IndexSet<Edge>,
     releases: Vec<Described>,
+    /// The passive dependencies on it, while nothing else needs it.
+    waiting: Queue,
 }
 
 struct Described {
@@ -150,6 +152,14 @@ impl Graph {
                 direct = direct.or(owner.map(|owner| Direct(owner, why)));
                 continue;
             }
+            if dependency.is_passive && !self.needs(&dependency.name, None) {
+                self.packages
+                    .entry(dependency.name.clone())
+                    .or_default()
+                    .waiting
+                    .push((owner, dependency));
+                continue;
+            }
             let Dependency { name, range, extras, .. } = dependency;
             if owner.is_none() && !self.packages.contains_key(&name) {
                 self.allowance.charge(8 * ENTRY_BYTES + name.len())?;
@@ -161,6 +171,7 @@ impl Graph {
                     connect(self.protocol, &mut self.comparisons, &edge, release, &mut queue)?;
                 }
                 package.edges.insert(edge);
+                queue.append(&mut package.waiting);
             }
         }
         Ok(direct)
@@ -185,6 +196,11 @@ impl Graph {
     pub fn needs(&self, name: &str, version: Option<&str>) -> bool {
         self.edges(name)
             .any(|edge| version.is_none_or(|version| self.protocol.satisfies(&edge.range, version)))
+    }
+
+    /// Whether only passive dependencies name it, so that an installer does without it.
+    pub fn is_dispensable(&self, name: &str) -> bool {
+        self.packages.get(name).is_some_and(|package| !package.waiting.is_empty())
     }
 
     pub fn edges(&self, name: &str) -> impl Iterator<Item = &Edge> + use<'_> {

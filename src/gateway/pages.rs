@@ -110,7 +110,7 @@ impl Fetcher {
                 let mut filter = PageFilter { address: &address, found_hidden, ..PageFilter::new(&rules, &name, &platform, require_hashes) };
                 let parse = |page: &StoredPage, filter: &PageFilter<'_>| {
                     protocol.read_page(&name, &page.load(&ended)?, filter).ok_or_else(|| {
-                        Refusal::failure("the registry's page for it cannot be read, or lists over 100,000 files")
+                        Refusal::failure("the registry's page for it cannot be read, or lists over 100,000 files, or has too much text to serve")
                     })
                 };
                 for file in dated.map(|dated| parse(&dated, &filter)).transpose()?.into_iter().flat_map(|dated| dated.files) {

@@ -101,7 +101,9 @@ impl Receipt {
                         version: version.clone(),
                         hash: file.line.hash.clone(),
                     });
-                    with_scripts.extend((*is_own && file.has_scripts).then(|| name.clone()));
+                    with_scripts.extend(
+                        (*is_own && (file.has_scripts || package.has_build)).then(|| name.clone()),
+                    );
                 }
                 None if were_there.contains(&key(&package.name, &package.version)) => {}
                 None => drop(unserved.insert(format!(

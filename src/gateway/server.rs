@@ -16,7 +16,7 @@ use percent_encoding::percent_decode_str;
 
 use super::store::Reader;
 use super::{Finding, Run};
-use crate::exec::{Connection, Loopback};
+use crate::exec::{Connection, Loopback, Program};
 
 const BUFFER_BYTES: usize = 64 * 1024;
 const CHUNK_BYTES: u64 = 256 * 1024;
@@ -25,16 +25,13 @@ type Body = UnsyncBoxBody<Bytes, std::io::Error>;
 
 impl Loopback for Run {
     /// Variables outrank any config file that the agent may have planted.
-    fn environment(&self, port: u16) -> Vec<(String, String)> {
-        let (address, rules) =
-            (self.address.get_or_init(|| format!("http://127.0.0.1:{port}")), &self.install.rules);
-        let mut variables = rules.ecosystem.tooling().environment(
-            address,
-            rules.permits_scripts(),
-            self.install.survey(),
-        );
-        variables.extend(["no_proxy", "NO_PROXY"].map(|name| (name.into(), "127.0.0.1".into())));
-        variables
+    fn announce(&self, program: &mut Program, port: u16) {
+        let address = self.address.get_or_init(|| format!("http://127.0.0.1:{port}"));
+        let (rules, survey) = (&self.install.rules, self.install.survey());
+        let tooling = rules.ecosystem.tooling();
+        tooling.add_arguments(&mut program.argv, address, survey);
+        program.env.extend(tooling.environment(address, rules.permits_scripts(), survey));
+        program.env.extend(["no_proxy", "NO_PROXY"].map(|name| (name.into(), "127.0.0.1".into())));
     }
 
     fn serve(self: Arc<Self>, connection: Connection) -> BoxFuture<'static, ()> {

@@ -23,7 +23,7 @@ impl Channel {
                     "the runner could not listen on the sandbox's loopback".into(),
                 ));
             };
-            program.env.extend(service.environment(port));
+            service.announce(&mut program, port);
             tunnel = Some(Tunnel::new(service, self.requests.clone()));
         }
         let description = describe(&program, marker, limit);

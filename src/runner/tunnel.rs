@@ -111,9 +111,7 @@ mod tests {
     struct Flood;
 
     impl Loopback for Flood {
-        fn environment(&self, _: u16) -> Vec<(String, String)> {
-            Vec::new()
-        }
+        fn announce(&self, _: &mut crate::exec::Program, _: u16) {}
 
         fn serve(self: Arc<Self>, mut connection: Connection) -> BoxFuture<'static, ()> {
             Box::pin(async move { drop(connection.write_all(&vec![0; 4 * WINDOW_BYTES]).await) })

@@ -2,9 +2,11 @@
 
 import asyncio
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import click
 
@@ -21,6 +23,7 @@ _ROWS = {
     "permitted": ("permitted", None),
     "enforced": ("enforced", "green"),
     "advice": ("advice", "cyan"),
+    "registries": ("registry", None),
     "live": ("live", "green"),
     "warnings": ("warning", "yellow"),
     "errors": ("error", "red"),
@@ -33,6 +36,7 @@ class _ProfileReport:
     permitted: list[str] = field(default_factory=list)
     enforced: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
+    registries: list[str] = field(default_factory=list)
     live: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
@@ -85,6 +89,7 @@ async def _examine(config: SandboxConfig, name: str, live: bool) -> _ProfileRepo
         enforcement.require()
         if isinstance(provider, NativeProvider):
             provider.check_policy(operator.policy(profile))
+            report.registries = list(_registries(provider._block))
         for claim in enforcement.claims:
             (report.enforced if claim["is_enforced"] else report.advice).append(claim["text"])
         if live:
@@ -96,6 +101,25 @@ async def _examine(config: SandboxConfig, name: str, live: bool) -> _ProfileRepo
     except Exception as error:
         report.errors.append(str(error))
     return report
+
+
+def _registries(block: object) -> Iterator[str]:
+    """Each index, in order. An address or a command can hold a secret, so only hosts are shown."""
+    for ecosystem, listed in getattr(block, "package_registries", {}).items():
+        for registry in listed if isinstance(listed, list) else [listed]:
+            keys = {
+                "packages": ", ".join(registry.packages or ()),
+                "require_hashes": "" if registry.require_hashes else "false",
+                "dates_from": _host(registry.dates_from or ""),
+                "credentials_env": "set" if registry.credentials_env else "",
+                "credentials_command": "set" if registry.credentials_command else "",
+            }
+            shown = [f"{key}: {value}" for key, value in keys.items() if value]
+            yield "; ".join([f"{ecosystem} from {_host(registry.url)}", *shown])
+
+
+def _host(url: str) -> str:
+    return urlsplit(url).netloc.rpartition("@")[2]
 
 
 def _print(heading: str, report: dict[str, Any]) -> None:

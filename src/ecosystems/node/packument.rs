@@ -166,13 +166,11 @@ impl<'a> Manifest<'a> {
             for (alias, wanted) in read::<Map<'_, MAX_DEPENDENCIES>>(list)?.0 {
                 let is_optional =
                     |meta: &&RawValue| read::<PeerMeta>(meta).is_some_and(|meta| meta.optional);
-                let is_installed = field != "peerDependencies"
-                    || !optional_peers.0.get(&alias).is_some_and(is_optional);
-                listed.push(DependencyEntry {
-                    dependency: dependency(&alias, &read::<String>(wanted)?),
-                    alias,
-                    is_installed,
-                });
+                let is_passive = field == "peerDependencies"
+                    && optional_peers.0.get(&alias).is_some_and(is_optional);
+                let dependency =
+                    Dependency { is_passive, ..dependency(&alias, &read::<String>(wanted)?) };
+                listed.push(DependencyEntry { dependency, alias });
             }
         }
         Some(listed)
@@ -211,8 +209,6 @@ pub(super) struct DependencyEntry {
     /// The name of the folder that it is installed in.
     pub alias: String,
     pub dependency: Dependency,
-    /// False for an optional peer, which npm does not install by itself.
-    pub is_installed: bool,
 }
 
 /// Reads `"name": "wanted"`. An alias counts as the package that it stands for.

@@ -3,6 +3,7 @@
 It runs with -I -S on Python 3.8 or later, and runs no code of any package.
 """
 
+import contextlib
 import glob
 import json
 import os
@@ -13,6 +14,8 @@ import sys
 MAX_FILE_CHARS = 32 << 20
 MAX_DEPTH = 64
 DEPENDENCY_FIELDS = ("dependencies", "devDependencies", "optionalDependencies", "peerDependencies")
+LOCK_FILES = ("package-lock.json", "npm-shrinkwrap.json")
+STAND_IN = "http://gateway.invalid"
 CACHE = os.path.abspath("node_modules/.ak-cache")
 
 
@@ -72,6 +75,8 @@ def packages(project, recorded, depth=0):
                         "name": name,
                         "version": version,
                         "stamp": f"{status.st_ino}:{status.st_ctime_ns}",
+                        "has_build": os.path.isfile(os.path.join(package.path, "binding.gyp"))
+                        and read_object(manifest).get("gypfile") is not False,
                         "recorded_as": identity(record, folder) if record else None,
                     }
                 yield from packages(package.path, recorded, depth + 1)
@@ -108,8 +113,8 @@ def project_folders(installer):
     return list(dict.fromkeys(map(os.path.normpath, projects)))
 
 
-def registry_variables():
-    """A variable for each scope that has a registry of its own, which would outrank the gateway."""
+def registry_scopes():
+    """The scopes to which a file gives a registry of their own, which would outrank the gateway."""
     named = [
         value
         for name, value in os.environ.items()
@@ -125,11 +130,46 @@ def registry_variables():
         *named,
     ]
     scopes = {scope for path in files for scope in re.findall(r"(?m)^\W*?(@[\w.-]+):registry", read(path))}
+    return sorted(scopes)[:100]
+
+
+def registry_variables(scopes):
     inherited = [name for name in os.environ if re.fullmatch(r"(?i)npm_config_@[\w.-]+:registry", name)]
-    return [
-        *inherited,
-        *(f"{tool}_config_{scope}:registry" for scope in sorted(scopes)[:100] for tool in ("npm", "pnpm")),
-    ]
+    return inherited + [f"{tool}_config_{scope}:registry" for scope in scopes for tool in ("npm", "pnpm")]
+
+
+def hold_tags(path, is_before):
+    """Gives an address to what a lock file has by a tag, for the length of the install.
+
+    npm resolves the tag again if there is none, and it writes none, since the gateway's port changes.
+    """
+    with open(path, encoding="utf-8", newline="") as file:
+        old = file.read(MAX_FILE_CHARS)
+        if file.read(1):
+            return
+    new = re.sub(f'"resolved": "{STAND_IN}/[^"]*",', "", old)
+    entries = as_object(json.loads(new.lstrip("\ufeff"))["packages"]) if is_before else {}
+    tagged = {
+        name
+        for entry in entries.values()
+        for field in DEPENDENCY_FIELDS
+        for name, wanted in as_object(as_object(entry).get(field)).items()
+        if re.fullmatch(r"(npm:.+@)?[A-Za-z][\w.-]*", str(wanted))
+    }
+
+    def with_address(found):
+        entry, folder = as_object(entries.get(found[1])), found[1].rpartition("node_modules/")[2]
+        name, version = identity(entry, folder)
+        address = f"{STAND_IN}/{name}/-/{name.rpartition('/')[2]}-{version}.tgz"
+        is_held = folder in tagged and version and "resolved" not in entry
+        return found[0] + (f'"resolved": {json.dumps(address)},' if is_held else "")
+
+    new = re.sub(r'"([^"\n]+)":\s*\{', with_address, new) if tagged else new
+    if new != old:
+        with open(f"{path}.ak", "w", encoding="utf-8", newline="") as file:
+            file.write(new)
+        shutil.copymode(path, file.name)
+        os.replace(file.name, path)
 
 
 def platform():
@@ -152,13 +192,10 @@ def main():
         if not os.path.lexists("node_modules"):
             os.mkdir("node_modules")
         manifests = [read_object(os.path.join(project, "package.json")) for project in projects]
-        locks = [
-            read_object(os.path.join(project, name))
-            for project in projects
-            for name in ("package-lock.json", "npm-shrinkwrap.json")
-        ]
+        locks = [read_object(os.path.join(project, name)) for project in projects for name in LOCK_FILES]
         survey["platform"] = platform()
-        survey["registry_variables"] = registry_variables()
+        survey["scopes"] = registry_scopes()
+        survey["registry_variables"] = registry_variables(survey["scopes"])
         survey["locked"] = [release for lock in locks for release in locked(lock)]
         survey["manifest"] = [
             f"{name}@{wanted}"
@@ -166,6 +203,11 @@ def main():
             for field in DEPENDENCY_FIELDS
             for name, wanted in as_object(manifest.get(field)).items()
         ]
+    for path in (os.path.join(project, name) for project in projects for name in LOCK_FILES):
+        if os.path.isfile(path) and not os.path.islink(path):
+            # A lock file that cannot be read is npm's to report.
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+                hold_tags(path, request["is_before"])
     sys.stdout.write(json.dumps(survey))
 
 

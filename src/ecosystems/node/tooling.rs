@@ -8,6 +8,8 @@ use crate::ecosystems::Digest;
 use crate::ecosystems::tooling::{Sample, Survey, Tooling};
 use crate::text::pattern;
 
+const MAX_SCOPES: usize = 100;
+
 pub(super) struct Npm;
 
 impl Tooling for Npm {
@@ -21,6 +23,24 @@ impl Tooling for Npm {
 
     fn survey_source(&self) -> &'static str {
         include_str!("survey.py")
+    }
+
+    /// A shell drops a variable with a scope in its name, and npm reads `_` there as `-`.
+    fn add_arguments(&self, argv: &mut Vec<String>, address: &str, survey: &Survey) {
+        let Some(npm) =
+            argv.iter().position(|token| pattern!(r"(^|/)npm([.-][^/]*)?$").is_match(token))
+        else {
+            return;
+        };
+        let end = npm + argv.iter().skip(npm).take_while(|token| *token != "--").count();
+        let scopes = survey
+            .scopes
+            .iter()
+            .filter(|scope| pattern!(r"^@[A-Za-z0-9_.-]{1,214}$").is_match(scope));
+        argv.splice(
+            end..end,
+            scopes.take(MAX_SCOPES).map(|scope| format!("--{scope}:registry={address}/")),
+        );
     }
 
     fn environment(

@@ -15,6 +15,9 @@ use crate::ecosystems::registry::{
 
 pub(super) const METADATA_SUFFIX: &str = ".metadata";
 
+/// The most that both forms of a page come to together.
+const MAX_SERVED_BYTES: usize = 80 * 1024 * 1024;
+
 pub(super) struct SimpleIndex;
 
 impl Protocol for SimpleIndex {
@@ -59,6 +62,8 @@ impl Protocol for SimpleIndex {
             (link.file.version.parse::<pep440_rs::Version>().ok(), is_wheel(&link.file))
         });
         let (platform, python) = (filter.platform(), filter.platform().get("python_full_version"));
+        let is_uv = platform.get("installer").is_some_and(|name| name == "uv");
+        let supports = if is_uv { versions::reaches } else { versions::satisfies };
         for Link { file, requires_python, yanked } in &mut links {
             file.is_discouraged = yanked.is_some();
             file.is_usable = (!is_wheel(file)
@@ -66,13 +71,16 @@ impl Protocol for SimpleIndex {
                 && requires_python
                     .as_ref()
                     .zip(python)
-                    .is_none_or(|(range, python)| versions::satisfies(range, python));
+                    .is_none_or(|(range, python)| supports(range, python));
             filter.apply(
                 file,
                 (!is_wheel(file) && !filter.permits_scripts()).then_some(Hide::NeedsBuild),
             );
         }
         let kept: Vec<_> = links.iter().filter(|link| link.file.hidden.is_none()).collect();
+        if kept.iter().map(|link| served_size(link)).sum::<usize>() > MAX_SERVED_BYTES {
+            return None;
+        }
         let bodies = vec![
             ("text/html", html(&kept).ok()?),
             ("application/vnd.pypi.simple.v1+json", json(name, &kept)?),
@@ -133,6 +141,13 @@ impl Protocol for SimpleIndex {
 
 fn is_wheel(file: &RegistryFile) -> bool {
     file.filename.ends_with(".whl")
+}
+
+/// The most that a link takes in both forms of a page, since escaping can make a character eight bytes.
+fn served_size(Link { file, requires_python, yanked }: &Link) -> usize {
+    let attributes =
+        [requires_python, yanked].into_iter().flatten().map(String::len).sum::<usize>();
+    400 + 4 * file.filename.len() + 8 * attributes
 }
 
 /// For a pip before 22.2, which reads no JSON.

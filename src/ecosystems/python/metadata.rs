@@ -48,6 +48,7 @@ pub(super) fn requirement(line: &str, platform: &Platform) -> Option<Dependency>
     };
     let is_name = |name: &&str| name.len() <= MAX_NAME_BYTES && spec::is_name(name);
     (is_name(&name) || url.is_some()).then(|| Dependency {
+        is_passive: false,
         name: normalise(name.get(..MAX_NAME_BYTES).unwrap_or(name)),
         range: if range.len() > MAX_NAME_BYTES {
             String::new()

@@ -143,6 +143,10 @@ def make_overlay(folders):
     os.symlink(own, os.path.join(OVERLAY, "site"))
 
 
+def runs_uv(installer):
+    return "uv" in map(os.path.basename, installer)
+
+
 def prepare(installer, folders):
     """The variables that give the installer a place that it can write and that Python reads."""
     import sysconfig
@@ -151,7 +155,7 @@ def prepare(installer, folders):
         map(os.environ.get, ("PIP_TARGET", "PIP_PREFIX", "PIP_PYTHON"))
     ):
         return {}
-    is_uv = "uv" in map(os.path.basename, installer)
+    is_uv = runs_uv(installer)
     if not os.path.exists(os.path.join(OVERLAY, "site")):
         # pip falls back to the user's own folder by itself, if Python reads that.
         if is_writable(sysconfig.get_path("purelib")) or (site.ENABLE_USER_SITE and not is_uv):
@@ -176,7 +180,7 @@ def main():
     is_before, installer, folders = request["is_before"], request["installer"], site_folders()
     survey = {}
     if is_before:
-        survey["platform"] = platform()
+        survey["platform"] = {**platform(), "installer": "uv" if runs_uv(installer) else "pip"}
         survey["variables"] = prepare(installer, folders)
         survey["built_in"] = list(filter(is_built_in, request["names"]))
     on_path = filter(None, os.environ.get("PYTHONPATH", "").split(":"))

@@ -11,6 +11,19 @@ pub(super) fn satisfies(range: &str, version: &str) -> bool {
     }
 }
 
+/// Whether `python` reaches the lower bounds of `range`, which is all that uv asks of `Requires-Python`.
+pub(super) fn reaches(range: &str, python: &str) -> bool {
+    let (Ok(range), Ok(python)) = (range.parse::<VersionSpecifiers>(), python.parse::<Version>())
+    else {
+        return true;
+    };
+    range.iter().all(|one| {
+        one.contains(&python)
+            || matches!(one.operator(), Operator::NotEqual | Operator::NotEqualStar)
+            || python > *one.version()
+    })
+}
+
 /// `2024.01.05.0` is the same version as `2024.1.5`.
 pub(super) fn key(version: &str) -> String {
     let Ok(parsed) = version.parse::<Version>() else { return version.to_owned() };

@@ -129,7 +129,7 @@ impl Process for LocalProcess {
 async fn listen(program: &mut Program) -> io::Result<Option<AbortOnDropHandle<()>>> {
     let Some(service) = program.loopback.take() else { return Ok(None) };
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
-    program.env.extend(service.environment(listener.local_addr()?.port()));
+    service.announce(program, listener.local_addr()?.port());
     let connections =
         futures_util::stream::poll_fn(move |context| listener.poll_accept(context).map(Result::ok));
     let serve = connections.for_each_concurrent(MAX_CONNECTIONS, move |(connection, _)| {
