@@ -17,6 +17,11 @@ pub trait Tooling: Send + Sync {
     /// Adapts an installer's command line to the sandbox.
     fn adapt(&self, _argv: &mut Vec<String>, _survey: &Survey) {}
 
+    /// Whether asking for a package that is already there moves it to the newest release in range.
+    fn upgrades_requested(&self) -> bool {
+        false
+    }
+
     /// Adds the arguments that point an installer at the gateway's `address`, where no variable can.
     fn add_arguments(&self, _argv: &mut Vec<String>, _address: &str, _survey: &Survey) {}
 
@@ -56,6 +61,8 @@ pub struct Survey {
     pub installed: Vec<InstalledPackage>,
     /// The name and the version of each package in a lock file.
     pub locked: Vec<(String, String)>,
+    /// The gateway's path for each other path by which a lock file names a release.
+    pub addresses: BTreeMap<String, String>,
     /// The specs in a manifest that the installer also installs.
     pub manifest: Vec<String>,
     /// Variables that the installer needs in this sandbox.
@@ -80,7 +87,7 @@ pub struct InstalledPackage {
     pub recorded_as: Option<(String, String)>,
     /// Changes whenever it is installed again.
     pub stamp: String,
-    /// Whether its files alone make an installer build it.
+    /// Whether its own files have a script or a build for an installer to run.
     pub has_build: bool,
     /// What it says that it depends on, if an installer would go by that and not ask the registry.
     pub requires: Option<Vec<String>>,

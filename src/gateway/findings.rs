@@ -24,6 +24,8 @@ struct Case {
     before: Vec<String>,
     /// The versions that the install added.
     added: Vec<String>,
+    /// The range that was asked for, if the installer would move to the newest release in it.
+    upgrade: Option<String>,
 }
 
 impl Run {
@@ -44,7 +46,24 @@ impl Run {
         let hints = hints.filter_map(|wanted| {
             Some(Finding::new(&wanted.name, tooling.hint(&wanted.name, self.install.survey())?))
         });
-        hints.chain(matter.map(|(name, refusal)| Finding::of(name, refusal))).collect()
+        let describe = |(name, refusal): &(String, Refusal)| {
+            let finding = Finding::of(name, refusal);
+            let locked = &self.install.survey().locked;
+            match refusal {
+                Refusal::Hidden(Some(version), _)
+                    if locked.iter().any(|(one, at)| one == name && at == version) =>
+                {
+                    Finding {
+                        remedy: Some(
+                            "the project's lock file names that release, so ask for another or remove the lock file",
+                        ),
+                        ..finding
+                    }
+                }
+                _ => finding,
+            }
+        };
+        hints.chain(matter.map(describe)).collect()
     }
 
     /// All that the agent should know, the most important first. `receipt` is `None` if it could not be read.
@@ -116,6 +135,12 @@ impl Run {
                         .filter(|line| line.name == name)
                         .map(|line| line.version.clone())
                         .collect(),
+                    upgrade: (install.requested.iter())
+                        .find(|wanted| {
+                            wanted.name == name
+                                && install.rules.ecosystem.tooling().upgrades_requested()
+                        })
+                        .map(|wanted| wanted.range.clone()),
                     name,
                 };
                 case.examine(protocol, releases)
@@ -175,7 +200,18 @@ impl Case {
                 .then(|| blame(&all, ranges, ""))?
         };
         let together: Vec<_> = self.ranges.iter().map(String::as_str).collect();
+        let not_upgraded = || {
+            let range = self
+                .upgrade
+                .as_deref()
+                .filter(|_| self.added.is_empty() && !self.before.is_empty())?;
+            let is_there =
+                |release: &Release| self.before.iter().any(|old| key(old) == key(&release.version));
+            protocol.pick(&all, &[range]).filter(|newest| !is_there(newest))?;
+            blame(&all, &[range], "")
+        };
         let certain = older
+            .or_else(not_upgraded)
             .or_else(|| together.iter().find_map(|range| unmet(&[range])))
             .or_else(|| unmet(&together).filter(|_| !together.is_empty() && self.added.is_empty()));
         (
@@ -206,6 +242,7 @@ mod tests {
             final_ranges: ranges.clone(),
             ranges,
             before: vec![],
+            upgrade: None,
             added: Vec::from_iter(added.map(String::from)),
         };
         let releases: Vec<_> = versions.split(' ').map(release).collect();

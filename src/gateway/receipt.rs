@@ -102,7 +102,7 @@ impl Receipt {
                         hash: file.line.hash.clone(),
                     });
                     with_scripts.extend(
-                        (*is_own && (file.has_scripts || package.has_build)).then(|| name.clone()),
+                        (package.has_build || (*is_own && file.has_scripts)).then(|| name.clone()),
                     );
                 }
                 None if were_there.contains(&key(&package.name, &package.version)) => {}

@@ -50,7 +50,8 @@ impl Loopback for Run {
 impl Run {
     async fn respond(&self, request: &Request<Incoming>) -> Response<Body> {
         let path = percent_decode_str(request.uri().path()).decode_utf8_lossy();
-        let route = self.install.fetcher.protocol.route(&path);
+        let locked = self.install.survey().addresses.get(request.uri().path());
+        let route = self.install.fetcher.protocol.route(locked.map_or(&path, String::as_str));
         let Some(route) = route.filter(|_| matches!(*request.method(), Method::GET | Method::HEAD))
         else {
             return error(404, "the gateway serves only packages");

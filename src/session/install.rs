@@ -65,9 +65,12 @@ impl Session {
                 .await
                 .inspect_err(|_| record.warn(&run.refusals(true)))?;
             runs_left -= 1;
-            if runs_left == 0
-                || limit.run(run.deserves_another(outcome.exit_code != 0)).await != Ok(true)
-            {
+            let may_do_better =
+                limit.run(run.deserves_another(outcome.exit_code != 0)).await == Ok(true);
+            if runs_left == 0 || !may_do_better {
+                outcome.add_notice(may_do_better.then(|| {
+                    format!("the installer was run {MAX_RUNS} times, which is the limit, and each run met another release that is not served; pin an older version")
+                }));
                 self.report(
                     &plan,
                     &run,

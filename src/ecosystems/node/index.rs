@@ -103,7 +103,12 @@ impl Protocol for NpmRegistry {
 
     fn listed_dependencies(&self, file: &RegistryFile) -> Vec<Dependency> {
         let entries = Manifest::parse(&file.details).and_then(|manifest| manifest.dependencies());
-        entries.into_iter().flatten().map(|entry| entry.dependency).collect()
+        entries
+            .into_iter()
+            .flatten()
+            .filter(|entry| !entry.is_inside)
+            .map(|entry| entry.dependency)
+            .collect()
     }
 
     fn read_cost(&self, file: &RegistryFile, _: u64) -> Option<u64> {

@@ -1,6 +1,6 @@
 //! Reads a package's document from an npm registry.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use nodejs_semver::Version;
 use serde::Deserialize;
@@ -170,7 +170,15 @@ impl<'a> Manifest<'a> {
                     && optional_peers.0.get(&alias).is_some_and(is_optional);
                 let dependency =
                     Dependency { is_passive, ..dependency(&alias, &read::<String>(wanted)?) };
-                listed.push(DependencyEntry { dependency, alias });
+                listed.push(DependencyEntry { dependency, alias, is_inside: false });
+            }
+        }
+        // A folder that comes inside the tarball is never fetched.
+        let bundled: HashSet<_> = self.bundled(&listed)?.into_iter().collect();
+        for entry in &mut listed {
+            if entry.dependency.range.starts_with("file:") && bundled.contains(&entry.alias) {
+                entry.dependency.direct = None;
+                entry.is_inside = true;
             }
         }
         Some(listed)
@@ -209,6 +217,8 @@ pub(super) struct DependencyEntry {
     /// The name of the folder that it is installed in.
     pub alias: String,
     pub dependency: Dependency,
+    /// Whether it is a folder that comes inside the tarball.
+    pub is_inside: bool,
 }
 
 /// Reads `"name": "wanted"`. An alias counts as the package that it stands for.

@@ -57,6 +57,13 @@ def folders(parent):
         return []
 
 
+def has_build(folder, manifest):
+    is_gyp = os.path.isfile(os.path.join(folder, "binding.gyp")) and manifest.get("gypfile") is not False
+    return is_gyp or any(
+        map(as_object(manifest.get("scripts")).get, ("preinstall", "install", "postinstall"))
+    )
+
+
 def packages(project, recorded, depth=0):
     for entry in folders(os.path.join(project, "node_modules")) if depth < MAX_DEPTH else ():
         if entry.name == ".pnpm":
@@ -69,14 +76,14 @@ def packages(project, recorded, depth=0):
                     package.path.rpartition("node_modules/")[2],
                 )
                 if os.path.isfile(manifest):
-                    (name, version), status = identity(read_object(manifest), folder), os.stat(manifest)
+                    fields, status = read_object(manifest), os.stat(manifest)
+                    name, version = identity(fields, folder)
                     record = recorded.get(os.path.normpath(package.path))
                     yield {
                         "name": name,
                         "version": version,
                         "stamp": f"{status.st_ino}:{status.st_ctime_ns}",
-                        "has_build": os.path.isfile(os.path.join(package.path, "binding.gyp"))
-                        and read_object(manifest).get("gypfile") is not False,
+                        "has_build": has_build(package.path, fields),
                         "recorded_as": identity(record, folder) if record else None,
                     }
                 yield from packages(package.path, recorded, depth + 1)
@@ -90,6 +97,42 @@ def locked(lock, depth=0):
         for name, entry in as_object(lock.get("dependencies")).items():
             yield identity(entry, name)
             yield from locked(as_object(entry), depth + 1)
+
+
+def pnpm_locked(project):
+    found = re.findall(
+        r"(?m)^  ['/]?(@?[^@\s']+)@(\d[\w.+-]*)", read(os.path.join(project, "pnpm-lock.yaml"))
+    )
+    return dict.fromkeys(found)
+
+
+def tarball_path(name, version):
+    return f"/{name}/-/{name.rpartition('/')[2]}-{version}.tgz"
+
+
+def wanted_by(entries):
+    """Each name and spec that a lock file's entries depend on."""
+    for entry in entries.values():
+        for field in DEPENDENCY_FIELDS:
+            yield from as_object(as_object(entry).get(field)).items()
+
+
+def addresses(lock):
+    """The usual path for each path in a lock file, since a registry lays out its tarballs as it likes."""
+    entries = as_object(lock.get("packages"))
+    # The registry's package of the same name must not stand in for one that is wanted by its URL.
+    by_url = {name for name, wanted in wanted_by(entries) if "://" in str(wanted)}
+    for path, entry in entries.items():
+        folder = path.rpartition("node_modules/")[2]
+        found = re.match(r"https?://[^/]+(/[^?#]*)", str(as_object(entry).get("resolved")))
+        if found and folder not in by_url and found[1] != (usual := tarball_path(*identity(entry, folder))):
+            yield found[1], usual
+
+
+def pnpm_store():
+    """A store that is emptied for each install, unless pnpm would refuse it for not being the project's own."""
+    current = re.search(r"storeDir\W+(/[^\"'\n]*)", read("node_modules/.modules.yaml"))
+    return f"{CACHE}/store" if not current or current[1].startswith(CACHE) else ""
 
 
 def node_prefix():
@@ -130,6 +173,7 @@ def registry_scopes():
         *named,
     ]
     scopes = {scope for path in files for scope in re.findall(r"(?m)^\W*?(@[\w.-]+):registry", read(path))}
+    scopes.update(re.findall(r"""(?m)^\s+["'](@[\w.-]+)["']\s*:""", read("pnpm-workspace.yaml")))
     return sorted(scopes)[:100]
 
 
@@ -150,17 +194,13 @@ def hold_tags(path, is_before):
     new = re.sub(f'"resolved": "{STAND_IN}/[^"]*",', "", old)
     entries = as_object(json.loads(new.lstrip("\ufeff"))["packages"]) if is_before else {}
     tagged = {
-        name
-        for entry in entries.values()
-        for field in DEPENDENCY_FIELDS
-        for name, wanted in as_object(as_object(entry).get(field)).items()
-        if re.fullmatch(r"(npm:.+@)?[A-Za-z][\w.-]*", str(wanted))
+        name for name, wanted in wanted_by(entries) if re.fullmatch(r"(npm:.+@)?[A-Za-z][\w.-]*", str(wanted))
     }
 
     def with_address(found):
         entry, folder = as_object(entries.get(found[1])), found[1].rpartition("node_modules/")[2]
         name, version = identity(entry, folder)
-        address = f"{STAND_IN}/{name}/-/{name.rpartition('/')[2]}-{version}.tgz"
+        address = STAND_IN + tarball_path(name, version)
         is_held = folder in tagged and version and "resolved" not in entry
         return found[0] + (f'"resolved": {json.dumps(address)},' if is_held else "")
 
@@ -178,6 +218,7 @@ def platform():
         "cpu": {"x86_64": "x64", "aarch64": "arm64"}.get(machine, machine),
         "libc": "musl" if glob.glob("/lib/ld-musl-*") else "glibc",
         "cache": CACHE,
+        "store": pnpm_store(),
     }
 
 
@@ -197,6 +238,8 @@ def main():
         survey["scopes"] = registry_scopes()
         survey["registry_variables"] = registry_variables(survey["scopes"])
         survey["locked"] = [release for lock in locks for release in locked(lock)]
+        survey["locked"] += [release for project in projects for release in pnpm_locked(project)]
+        survey["addresses"] = {path: usual for lock in locks for path, usual in addresses(lock)}
         survey["manifest"] = [
             f"{name}@{wanted}"
             for manifest in manifests

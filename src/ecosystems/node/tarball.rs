@@ -93,13 +93,25 @@ fn read_lock(lock: &Entry<'_>, depth: usize, found: &mut Vec<Dependency>) -> Opt
     };
     for (path, entry) in entries.0.iter().filter(|(path, _)| !path.is_empty()) {
         let entry: Entry<'_> = bounded::read(entry)?;
+        let resolved = entry.resolved.and_then(bounded::read::<String>);
+        // A link to a folder of the package itself, and that folder's own entry, fetch nothing.
+        let own_folder = match entry.link {
+            true => resolved.as_ref(),
+            false => Some(path).filter(|path| {
+                lock.packages.is_some() && resolved.is_none() && !path.contains("node_modules/")
+            }),
+        };
+        if own_folder
+            .is_some_and(|folder| pattern!(r"^[\w@-][\w@.-]*(/[\w@-][\w@.-]*)*$").is_match(folder))
+        {
+            continue;
+        }
         let folder = path.rsplit("node_modules/").next()?;
         let mut dependency = packument::dependency(
             entry.name.as_deref().unwrap_or(folder),
             entry.version.as_deref().unwrap_or_default(),
         );
         // npm sends an http address to the gateway, whatever its host. It fetches any other by itself.
-        let resolved = entry.resolved.and_then(bounded::read::<String>);
         if entry.link || resolved.is_some_and(|address| !address.starts_with("http")) {
             dependency.direct = Some("outside the registry");
         }

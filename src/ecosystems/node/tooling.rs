@@ -25,13 +25,19 @@ impl Tooling for Npm {
         include_str!("survey.py")
     }
 
+    fn upgrades_requested(&self) -> bool {
+        true
+    }
+
     /// A shell drops a variable with a scope in its name, and npm reads `_` there as `-`.
     fn add_arguments(&self, argv: &mut Vec<String>, address: &str, survey: &Survey) {
         let Some(npm) =
-            argv.iter().position(|token| pattern!(r"(^|/)npm([.-][^/]*)?$").is_match(token))
+            argv.iter().position(|token| pattern!(r"(^|/)p?npm([.-][^/]*)?$").is_match(token))
         else {
             return;
         };
+        let is_pnpm = argv.get(npm).is_some_and(|token| pattern!(r"pnpm[^/]*$").is_match(token));
+        let option = if is_pnpm { "--config." } else { "--" };
         let end = npm + argv.iter().skip(npm).take_while(|token| *token != "--").count();
         let scopes = survey
             .scopes
@@ -39,7 +45,7 @@ impl Tooling for Npm {
             .filter(|scope| pattern!(r"^@[A-Za-z0-9_.-]{1,214}$").is_match(scope));
         argv.splice(
             end..end,
-            scopes.take(MAX_SCOPES).map(|scope| format!("--{scope}:registry={address}/")),
+            scopes.take(MAX_SCOPES).map(|scope| format!("{option}{scope}:registry={address}/")),
         );
     }
 
@@ -82,6 +88,8 @@ impl Tooling for Npm {
             .iter()
             .flat_map(|(key, value)| spellings("npm_config", key).map(|name| (name, *value)));
         let pnpm = [
+            ("dangerously_allow_all_builds", if permits_scripts { "true" } else { "" }),
+            ("cache_dir", cache.as_deref().unwrap_or_default()),
             ("registry", registry.as_str()),
             ("ignore_scripts", &ignores_scripts),
             ("fetch_retries", "0"),
@@ -89,6 +97,13 @@ impl Tooling for Npm {
         ];
         let pnpm = pnpm
             .into_iter()
+            .chain(
+                survey
+                    .platform
+                    .get("store")
+                    .filter(|store| !store.is_empty())
+                    .map(|store| ("store_dir", store.as_str())),
+            )
             .flat_map(|(key, value)| spellings("pnpm_config", key).map(|name| (name, value)));
         let others = ["YARN_REGISTRY", "BUN_CONFIG_REGISTRY"].map(String::from).into_iter();
         let registries = others
