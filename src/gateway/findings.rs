@@ -201,10 +201,7 @@ impl Case {
         };
         let together: Vec<_> = self.ranges.iter().map(String::as_str).collect();
         let not_upgraded = || {
-            let range = self
-                .upgrade
-                .as_deref()
-                .filter(|_| self.added.is_empty() && !self.before.is_empty())?;
+            let range = self.upgrade.as_deref().filter(|_| !self.before.is_empty())?;
             let is_there =
                 |release: &Release| self.before.iter().any(|old| key(old) == key(&release.version));
             protocol.pick(&all, &[range]).filter(|newest| !is_there(newest))?;

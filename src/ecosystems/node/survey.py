@@ -15,6 +15,7 @@ MAX_FILE_CHARS = 32 << 20
 MAX_DEPTH = 64
 DEPENDENCY_FIELDS = ("dependencies", "devDependencies", "optionalDependencies", "peerDependencies")
 LOCK_FILES = ("package-lock.json", "npm-shrinkwrap.json")
+RECORD = "node_modules/.package-lock.json"
 STAND_IN = "http://gateway.invalid"
 CACHE = os.path.abspath("node_modules/.ak-cache")
 
@@ -182,6 +183,16 @@ def registry_variables(scopes):
     return inherited + [f"{tool}_config_{scope}:registry" for scope in scopes for tool in ("npm", "pnpm")]
 
 
+@contextlib.contextmanager
+def keeping_times(*paths):
+    """npm trusts its record of node_modules only while nothing there is newer than the record."""
+    before = {path: os.stat(path) for path in paths if os.path.exists(path)}
+    yield
+    for path, status in before.items():
+        with contextlib.suppress(OSError):
+            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
 def hold_tags(path, is_before):
     """Gives an address to what a lock file has by a tag, for the length of the install.
 
@@ -201,10 +212,14 @@ def hold_tags(path, is_before):
         entry, folder = as_object(entries.get(found[1])), found[1].rpartition("node_modules/")[2]
         name, version = identity(entry, folder)
         address = STAND_IN + tarball_path(name, version)
-        is_held = folder in tagged and version and "resolved" not in entry
+        is_held = (
+            (folder in tagged or (path == RECORD and "integrity" in entry))
+            and version
+            and "resolved" not in entry
+        )
         return found[0] + (f'"resolved": {json.dumps(address)},' if is_held else "")
 
-    new = re.sub(r'"([^"\n]+)":\s*\{', with_address, new) if tagged else new
+    new = re.sub(r'"([^"\n]+)":\s*\{', with_address, new)
     if new != old:
         with open(f"{path}.ak", "w", encoding="utf-8", newline="") as file:
             file.write(new)
@@ -222,16 +237,27 @@ def platform():
     }
 
 
+def prepare(projects, is_before):
+    """Sets the workspace up for an install, or puts it back after one."""
+    with keeping_times("node_modules", RECORD):
+        shutil.rmtree(CACHE, ignore_errors=True)
+        if is_before:
+            # This also makes node_modules, without which npm looks for a project further up.
+            with contextlib.suppress(OSError):
+                os.makedirs(CACHE)
+        for path in [RECORD, *(os.path.join(project, name) for project in projects for name in LOCK_FILES)]:
+            if os.path.isfile(path) and not os.path.islink(path):
+                # A lock file that cannot be read is npm's to report.
+                with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+                    hold_tags(path, is_before)
+
+
 def main():
     request = json.load(sys.stdin)
-    shutil.rmtree(CACHE, ignore_errors=True)
     projects = project_folders(request["installer"])
-    recorded = as_object(read_object("node_modules/.package-lock.json").get("packages"))
+    recorded = as_object(read_object(RECORD).get("packages"))
     survey = {"installed": [package for project in projects for package in packages(project, recorded)]}
     if request["is_before"]:
-        # npm installs into the nearest folder that has one of these, which could be the image's root.
-        if not os.path.lexists("node_modules"):
-            os.mkdir("node_modules")
         manifests = [read_object(os.path.join(project, "package.json")) for project in projects]
         locks = [read_object(os.path.join(project, name)) for project in projects for name in LOCK_FILES]
         survey["platform"] = platform()
@@ -246,11 +272,7 @@ def main():
             for field in DEPENDENCY_FIELDS
             for name, wanted in as_object(manifest.get(field)).items()
         ]
-    for path in (os.path.join(project, name) for project in projects for name in LOCK_FILES):
-        if os.path.isfile(path) and not os.path.islink(path):
-            # A lock file that cannot be read is npm's to report.
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-                hold_tags(path, request["is_before"])
+    prepare(projects, request["is_before"])
     sys.stdout.write(json.dumps(survey))
 
 
