@@ -4,12 +4,13 @@
 use std::sync::Arc;
 
 use ak_sandbox::config::{Egress, Policy, Profile, Settings, from_json};
-use ak_sandbox::policy::{Capabilities, Enforcement, Operation, needs_our_worker};
+use ak_sandbox::policy::{Capabilities, Enforcement, Operation, Standing, needs_our_worker};
 use ak_sandbox::providers::Backend;
 
 fn on_docker(network_egress: Egress, strict: bool) -> Enforcement {
     let policy = Policy { network_egress, strict, ..Policy::default() };
     Enforcement {
+        backend_claims: Vec::new(),
         gaps: Some((Backend::named("docker").unwrap().gaps)(&policy)),
         capabilities: Some(Capabilities { policy_network: true, ..Capabilities::default() }),
         profile: Profile { policy, ..Profile::default() },
@@ -24,7 +25,8 @@ fn a_gap_is_an_error_under_strict_and_never_claimed_as_enforced() {
             .iter()
             .find(|claim| claim.text.starts_with("network_egress"))
             .unwrap()
-            .is_enforced
+            .standing
+            == Standing::Enforced
     };
     assert!(on_docker(Egress::Allowlist, true).require().is_err());
     assert!(on_docker(Egress::Allowlist, false).require().is_ok());

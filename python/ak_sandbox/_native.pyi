@@ -3,7 +3,7 @@
 import builtins
 from asyncio import Future
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Protocol, Self, TypedDict, final, type_check_only
+from typing import Any, ClassVar, Literal, Protocol, Self, TypedDict, final, type_check_only
 
 from agentkernel.sandbox import SandboxCapabilities
 from pydantic import BaseModel
@@ -65,9 +65,9 @@ class Caller(Protocol):
 
 @type_check_only
 class Claim(TypedDict):
-    """One setting in words, and whether an agent cannot get round it."""
+    """One setting in words, and how far it holds."""
 
-    is_enforced: bool
+    standing: Literal["enforced", "advice", "open"]
     text: str
 
 def authorize(
@@ -133,6 +133,8 @@ class Profile:
         `rules` are the profile's `package_rules`, which hold whatever its provider's block says.
         """
     def check(self) -> None: ...
+    @property
+    def required_keys(self) -> list[str]: ...
     def enforcement(
         self, capabilities: SandboxCapabilities | None, policy: BaseModel | None = None
     ) -> Enforcement: ...
@@ -203,6 +205,9 @@ class Provider:
     def probe_registry(
         self, cancellation: Cancellation, ecosystem: str, policy: BaseModel
     ) -> Future[builtins.list[str]]: ...
+    def remove_idle(
+        self, cancellation: Cancellation, policy: BaseModel, seconds: int, spared: builtins.list[str]
+    ) -> Future[object]: ...
     def destroy(self, cancellation: Cancellation, sandbox_id: str) -> Future[object]: ...
 
 @final

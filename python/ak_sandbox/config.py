@@ -1,6 +1,6 @@
 """The config keys that ak-sandbox adds, as pydantic models. Their defaults and checks are the core's."""
 
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
@@ -88,6 +88,9 @@ class ProviderKeys(BaseModel):
     # An error would otherwise quote the block, with any password in it.
     model_config = ConfigDict(hide_input_in_errors=True)
 
+    # Keys that the host's own block for this provider already has.
+    _host_keys: ClassVar[tuple[str, ...]] = ()
+
     max_output_bytes: int = _SETTINGS["max_output_bytes"]
 
     @model_validator(mode="before")
@@ -96,7 +99,7 @@ class ProviderKeys(BaseModel):
         block = spelling.decode_json(block)
         # The host would ignore a key that is out of place.
         for key in _SETTINGS:
-            if isinstance(block, dict) and key in block and key not in cls.model_fields:
+            if isinstance(block, dict) and key in block and key not in (*cls.model_fields, *cls._host_keys):
                 raise ValueError(f"this provider cannot enforce {key}; remove the key")
         return block
 
@@ -147,16 +150,30 @@ class LocalKeys(GatewayKeys):
 
 
 class ContainerKeys(GatewayKeys):
-    """Added to `docker`, and taken by `kubernetes` too."""
+    """Taken by `docker` and `kubernetes`."""
 
     language_runtimes: Runtimes = _SETTINGS["language_runtimes"]
     shell: bool = _SETTINGS["shell"]
     resident_runner: bool = _SETTINGS["resident_runner"]
     runner_idle_timeout: float = _SETTINGS["runner_idle_timeout"]
     runner_max_age: float = _SETTINGS["runner_max_age"]
+    hardened: bool = _SETTINGS["hardened"]
+    user: Annotated[str | None, _AsText] = _SETTINGS["user"]
+    workspace_mb: int | None = _SETTINGS["workspace_mb"]
+
+
+class DockerKeys(ContainerKeys):
+    """Added to `docker`."""
+
+    env: Annotated[dict[str, Annotated[str, BeforeValidator(spelling.variable)]], _FromJson] = Field(
+        default=_SETTINGS["env"], repr=False
+    )
+    pids_limit: int | None = _SETTINGS["pids_limit"]
 
 
 class KubernetesKeys(ContainerKeys):
     """Added to `kubernetes`."""
+
+    _host_keys = ("env",)
 
     automount_service_account_token: bool | None = _SETTINGS["automount_service_account_token"]

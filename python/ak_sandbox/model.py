@@ -64,6 +64,7 @@ class PolicyFields(BaseModel):
 
     languages: list[str] | None = _DEFAULTS["policy"]["languages"]
     package_install: PackageInstallPolicy | None = _DEFAULTS["policy"]["package_install"]
+    provider_keys: list[str] | None = _DEFAULTS["policy"]["provider_keys"]
 
 
 class CapabilityFields(BaseModel):

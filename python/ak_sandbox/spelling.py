@@ -58,6 +58,11 @@ def entries(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def variable(value: object) -> object:
+    """YAML reads `1` and `true` as a number and a boolean, which a variable holds as they were written."""
+    return json.dumps(value) if isinstance(value, int | float) else value
+
+
 def argv(value: object) -> object:
     """A string is split as a shell would split it."""
     value = decode_json(value)

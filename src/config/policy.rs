@@ -30,6 +30,8 @@ pub struct Policy {
     pub languages: Option<Vec<String>>,
     /// What may be installed. `None` denies installs.
     pub package_install: Option<InstallPolicy>,
+    /// On a queue, the keys of the agent's provider block that the worker's must have too.
+    pub provider_keys: Option<Vec<String>>,
 }
 
 /// The host's three egress modes.

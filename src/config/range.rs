@@ -17,6 +17,16 @@ pub(super) fn positive<'de, D: Deserializer<'de>, T: TryFrom<i64>>(
     whole_number(input, 1, "must be greater than 0, and less than 2^63")
 }
 
+/// A count of 1 or more that fits 32 bits, or unset.
+pub(super) fn optional_positive<'de, D: Deserializer<'de>>(
+    input: D,
+) -> Result<Option<i64>, D::Error> {
+    match Option::<i32>::deserialize(input) {
+        Ok(number) if number.is_none_or(|number| number > 0) => Ok(number.map(i64::from)),
+        _ => Err(Error::custom("must be greater than 0, and less than 2^31")),
+    }
+}
+
 fn whole_number<'de, D: Deserializer<'de>, T: TryFrom<i64>>(
     input: D,
     least: i64,

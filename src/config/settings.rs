@@ -1,5 +1,6 @@
 //! The keys that provider blocks have in common.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use indexmap::IndexMap;
@@ -8,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{Registries, range};
 use crate::ecosystems::{Installer, check_prefixes};
 use crate::error::{Error, Result};
-use crate::text;
+use crate::text::{self, pattern};
 
 const MEBIBYTE: u64 = 1024 * 1024;
 
@@ -45,6 +46,18 @@ pub struct Settings {
     /// The seconds after which a runner's channel takes no more calls.
     #[serde(deserialize_with = "range::up_to_a_day")]
     pub runner_max_age: f64,
+    /// Whether a container runs as a user that is not root, with no privileges and a read-only root.
+    pub hardened: bool,
+    /// The `user` or `user:group` that a container runs as. `None` is the image's.
+    pub user: Option<String>,
+    /// Variables for a container's programs.
+    pub env: BTreeMap<String, String>,
+    /// The most processes in a container. `None` is [`Settings::DEFAULT_PIDS`].
+    #[serde(deserialize_with = "range::optional_positive")]
+    pub pids_limit: Option<i64>,
+    /// The size of a container's workspace, in MiB.
+    #[serde(deserialize_with = "range::optional_positive")]
+    pub workspace_mb: Option<i64>,
     /// Whether a pod gets its service account's token. `None` leaves it to the account.
     pub automount_service_account_token: Option<bool>,
     /// The most bytes kept of each output stream.
@@ -76,6 +89,11 @@ impl Default for Settings {
             resident_runner: true,
             runner_idle_timeout: 60.0,
             runner_max_age: 300.0,
+            hardened: false,
+            user: None,
+            env: BTreeMap::new(),
+            pids_limit: None,
+            workspace_mb: None,
             automount_service_account_token: None,
             max_output_bytes: 8 * MEBIBYTE as usize,
             max_file_bytes: 256 * MEBIBYTE as usize,
@@ -86,6 +104,14 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// Far above what a build or a test run starts.
+    pub const DEFAULT_PIDS: i64 = 4096;
+
+    /// Whether `user`, as an image or a container gives it, is root.
+    pub fn is_root(user: &str) -> bool {
+        pattern!(r"^(root|0*)(:|$)").is_match(user)
+    }
+
     /// The existing environment to use, in place of making sandboxes.
     pub fn attach_to(&self) -> Option<&str> {
         self.attach_to.as_deref().filter(|target| !target.is_empty())
@@ -119,6 +145,28 @@ impl Settings {
                 )));
             }
         }
+        self.check_container_keys()?;
         self.check_registries()
+    }
+
+    fn check_container_keys(&self) -> Result<()> {
+        let is_bad_variable = |(name, value): (&String, &String)| {
+            name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
+        };
+        let user = self.user.as_deref();
+        let problem = if user.is_some_and(|user| {
+            !pattern!(r"^[A-Za-z0-9_][\w.-]*(:[A-Za-z0-9_][\w.-]*)?$").is_match(user)
+        }) {
+            "user is a name or a number, with a group if you wish, as in \"1000:1000\""
+        } else if self.hardened && user.is_some_and(Self::is_root) {
+            "hardened runs as a user that is not root; change user, or remove it"
+        } else if self.hardened && self.automount_service_account_token == Some(true) {
+            "hardened mounts no token; remove automount_service_account_token"
+        } else if self.env.iter().any(is_bad_variable) {
+            "env has a name that is empty or has =, or holds a NUL character"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Config(problem.into()))
     }
 }

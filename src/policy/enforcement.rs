@@ -7,7 +7,7 @@ use crate::config::{Egress, InstallPolicy, Policy, Profile};
 use crate::error::{Error, Result};
 use crate::text;
 
-/// A part of an egress policy that a backend cannot hold, though it declares `policy_network`.
+/// A part of a policy that a backend or one sandbox does not hold, though the provider declares that it can.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Gap {
     /// What it cannot do.
@@ -32,13 +32,32 @@ impl Gap {
     }
 }
 
+/// How far something holds against an agent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Standing {
+    /// It is set, and an agent cannot get round it.
+    Enforced,
+    /// It is set, and an agent can.
+    Advice,
+    /// It is not set, and the operator should know.
+    Open,
+}
+
 /// One setting, in words.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Claim {
-    /// Whether an agent cannot get round it.
-    pub is_enforced: bool,
+    /// How far it holds.
+    pub standing: Standing,
     /// The setting, and the way round it if there is one.
     pub text: String,
+}
+
+impl Claim {
+    /// A claim of `text`.
+    pub fn new(standing: Standing, text: impl Into<String>) -> Self {
+        Self { standing, text: text.into() }
+    }
 }
 
 /// A profile, and what is known of its provider.
@@ -50,6 +69,8 @@ pub struct Enforcement {
     pub capabilities: Option<Capabilities>,
     /// What the backend cannot hold of the policy, or `None` if the provider is not ours.
     pub gaps: Option<Vec<Gap>>,
+    /// What the backend says of its own keys and limits.
+    pub backend_claims: Vec<Claim>,
 }
 
 impl Enforcement {
@@ -116,7 +137,8 @@ impl Enforcement {
                 // With strict off, a provider may widen an allowlist that it cannot enforce.
                 None => policy.strict || policy.network_egress == Egress::Deny,
             };
-        let is_sealed = holds_egress && policy.network_egress == Egress::Deny;
+        let is_target = self.profile.is_attached;
+        let is_sealed = holds_egress && !is_target && policy.network_egress == Egress::Deny;
         let gap = self.gaps.iter().flatten().next().map(|gap| format!(", but {}", gap.problem));
         let mut claims = vec![
             claim(
@@ -159,7 +181,8 @@ impl Enforcement {
                 }),
             ]
             .into_iter()
-            .flatten(),
+            .flatten()
+            .map(|limit| if is_target { self.about_target(limit) } else { limit }),
         );
         match &policy.package_install {
             Some(install) => claims.extend(
@@ -170,7 +193,29 @@ impl Enforcement {
             ),
             None => claims.push(claim(is_sealed, "installs are denied".into(), INSTALL_BY_COMMAND)),
         }
+        claims.extend(
+            self.backend_claims
+                .iter()
+                .cloned()
+                .map(|own| if is_target { self.about_target(own) } else { own }),
+        );
         claims
+    }
+
+    /// A target is never changed, so a limit holds only if it already has it.
+    fn about_target(&self, limit: Claim) -> Claim {
+        let otherwise = match (&self.gaps, self.profile.policy.strict) {
+            _ if limit.standing != Standing::Enforced => return limit,
+            (None, _) => "",
+            (_, true) => "; every attach compares them, and a looser target is an error",
+            (_, false) => {
+                "; every attach compares them, and with strict: false a looser target is only a warning"
+            }
+        };
+        Claim::new(
+            Standing::Advice,
+            format!("{}, if the attach_to target has that{otherwise}", limit.text),
+        )
     }
 
     fn install_claim(&self, install: &InstallPolicy, ecosystem: &str, is_sealed: bool) -> Claim {
@@ -215,5 +260,9 @@ const INSTALL_BY_COMMAND: &str = ", but a command can run an installer over the 
 
 /// `caveat` is added if the setting is not enforced.
 fn claim(is_enforced: bool, setting: String, caveat: &str) -> Claim {
-    Claim { is_enforced, text: if is_enforced { setting } else { setting + caveat } }
+    if is_enforced {
+        Claim::new(Standing::Enforced, setting)
+    } else {
+        Claim::new(Standing::Advice, setting + caveat)
+    }
 }

@@ -36,12 +36,8 @@ pub fn needs_our_worker(
     profile: &Profile,
     stock: &Settings,
 ) -> Option<String> {
-    let mut settings = Settings::clone(&profile.settings);
-    // A stock worker mounts the token too.
-    settings.automount_service_account_token.take_if(|is_mounted| *is_mounted);
     let by_setting = || {
-        first_changed_key(&settings, stock, &IGNORABLE_SETTINGS)
-            .map(|key| format!("a profile with {key}"))
+        required_keys(&profile.settings, stock).first().map(|key| format!("a profile with {key}"))
     };
     match operation {
         Operation::Destroy => None,
@@ -56,10 +52,18 @@ pub fn needs_our_worker(
     }
 }
 
+/// The keys of a provider's block that a worker must not ignore.
+pub fn required_keys(settings: &Settings, stock: &Settings) -> Vec<String> {
+    let mut settings = settings.clone();
+    // A stock worker mounts the token too.
+    settings.automount_service_account_token.take_if(|is_mounted| *is_mounted);
+    changed_keys(&settings, stock, &IGNORABLE_SETTINGS)
+}
+
 fn about_install(ecosystem: &str, profile: &Profile, stock: &Settings) -> Option<&'static str> {
     let (settings, stock_installer) = (&profile.settings, stock.package_installers.get(ecosystem));
     let has_rules = |install: &InstallPolicy| {
-        first_changed_key(install, &InstallPolicy::default(), &HONOURED_POLICY_KEYS).is_some()
+        !changed_keys(install, &InstallPolicy::default(), &HONOURED_POLICY_KEYS).is_empty()
     };
     if ecosystem != ecosystems::DEFAULT {
         Some("an install outside the python ecosystem")
@@ -78,10 +82,10 @@ fn about_install(ecosystem: &str, profile: &Profile, stock: &Settings) -> Option
     }
 }
 
-fn first_changed_key<T: Serialize>(block: &T, defaults: &T, except: &[&str]) -> Option<String> {
+fn changed_keys<T: Serialize>(block: &T, defaults: &T, except: &[&str]) -> Vec<String> {
     let (block, defaults) = (json!(block), json!(defaults));
     let is_changed = |(key, value): &(&String, _)| {
         !except.contains(&key.as_str()) && defaults.get(key) != Some(*value)
     };
-    block.as_object()?.iter().find(is_changed).map(|(key, _)| key.clone())
+    block.as_object().into_iter().flatten().filter(is_changed).map(|(key, _)| key.clone()).collect()
 }

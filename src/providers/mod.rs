@@ -19,7 +19,7 @@ use crate::config::{Policy, Settings};
 use crate::error::{Error, Result};
 use crate::exec::{Limit, Process, Program};
 use crate::policy::paths::WorkspacePath;
-use crate::policy::{Capability, Gap};
+use crate::policy::{Capability, Claim, Gap};
 use crate::text;
 
 /// Every backend.
@@ -38,8 +38,12 @@ pub struct Backend {
     pub name: &'static str,
     /// The defaults of its block.
     pub default_settings: fn() -> Settings,
+    /// Whether the host's own block for it has `env`, so that a stock worker honours that.
+    pub has_own_env: bool,
     /// What it cannot hold of a policy, beyond what its capabilities say.
     pub gaps: fn(&Policy) -> Vec<Gap>,
+    /// What `check` says of its own keys and limits.
+    pub claims: fn(&Settings, &Policy) -> Vec<Claim>,
     /// Builds a provider. It reaches no backend.
     pub build: fn(&Parts) -> Result<Arc<dyn Provider>>,
 }
@@ -99,8 +103,13 @@ pub trait Provider: Send + Sync {
     async fn create(&self, access: &Access, cancel: &CancellationToken)
     -> Result<Arc<dyn Sandbox>>;
 
-    /// Finds a sandbox again. May be dropped at any await.
-    async fn attach(&self, id: &str, access: &Access) -> Result<Arc<dyn Sandbox>>;
+    /// Finds a sandbox again, and sees that it is no looser than the policy. It may give another in its place.
+    async fn attach(
+        &self,
+        id: &str,
+        access: &Access,
+        cancel: &CancellationToken,
+    ) -> Result<Attached>;
 
     /// Removes a sandbox. One that does not exist is no error.
     async fn destroy(&self, id: &str) -> Result<()>;
@@ -110,10 +119,51 @@ pub trait Provider: Send + Sync {
         Ok(())
     }
 
-    /// The sandboxes that carry this provider's labels. `policy` bounds how long a call can run.
-    async fn find(&self, _policy: &Policy) -> Result<Vec<Found>> {
+    /// The sandboxes that carry this provider's labels. Finding one does not count as a use of it.
+    async fn find(&self, _search: &Search<'_>) -> Result<Vec<Found>> {
         Ok(Vec::new())
     }
+}
+
+/// A sandbox that was found again.
+pub struct Attached {
+    /// It, or the one that has taken its place.
+    pub sandbox: Arc<dyn Sandbox>,
+    /// What was done to it that the agent should know.
+    pub notice: Option<String>,
+    /// How it is looser than the policy, if it is and could not be changed.
+    pub gap: Option<Gap>,
+}
+
+impl From<Arc<dyn Sandbox>> for Attached {
+    fn from(sandbox: Arc<dyn Sandbox>) -> Self {
+        Self { sandbox, notice: None, gap: None }
+    }
+}
+
+/// The notice for a sandbox that was changed in place to meet `settings`.
+fn tightened(settings: &str) -> String {
+    format!(
+        "the sandbox was tightened to meet the profile's policy ({settings}); its files are kept"
+    )
+}
+
+/// Runs `work`, which may be dropped at any await, until it ends or is cancelled.
+pub async fn cancellable<T>(
+    cancel: &CancellationToken,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    cancel.run_until_cancelled(work).await.ok_or(Error::Cancelled)?
+}
+
+/// What [`Provider::find`] looks for.
+pub struct Search<'a> {
+    /// It bounds how long a call can run.
+    pub policy: &'a Policy,
+    /// Sandboxes that this worker has used, for a backend that may not be allowed to list them.
+    pub known: &'a [String],
+    /// Whether a sandbox is worth asking how long it has been idle. Others are left out.
+    pub is_wanted: &'a (dyn Fn(&str) -> bool + Sync),
 }
 
 /// A sandbox that [`Provider::find`] found.

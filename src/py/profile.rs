@@ -52,6 +52,15 @@ pub(super) struct Profile {
 }
 
 impl Profile {
+    /// The block as a stock worker would act on it.
+    fn stock(&self) -> Settings {
+        let mut stock = default_settings(self.backend);
+        if self.backend.is_some_and(|backend| backend.has_own_env) {
+            stock.env.clone_from(&self.profile.settings.env);
+        }
+        stock
+    }
+
     pub(super) fn settings(&self) -> &Settings {
         &self.profile.settings
     }
@@ -98,6 +107,10 @@ impl Profile {
         }
         Enforcement(policy::Enforcement {
             gaps: self.backend.map(|backend| (backend.gaps)(&profile.policy)),
+            backend_claims: self
+                .backend
+                .map(|backend| (backend.claims)(&profile.settings, &profile.policy))
+                .unwrap_or_default(),
             capabilities: capabilities.map(|Model(capabilities)| capabilities),
             profile,
         })
@@ -110,7 +123,13 @@ impl Profile {
         payload: &Bound<'_, PyAny>,
     ) -> PyResult<Option<String>> {
         let operation = convert::operation(operation, payload)?;
-        Ok(policy::needs_our_worker(&operation, &self.profile, &default_settings(self.backend)))
+        Ok(policy::needs_our_worker(&operation, &self.profile, &self.stock()))
+    }
+
+    /// The keys of its provider's block that a worker must have too.
+    #[getter]
+    fn required_keys(&self) -> Vec<String> {
+        policy::required_keys(&self.profile.settings, &self.stock())
     }
 }
 

@@ -104,6 +104,21 @@ impl Provider {
         })
     }
 
+    /// Removes the sandboxes that have been idle for `seconds`, but for those that `spared` names.
+    fn remove_idle<'py>(
+        &self,
+        py: Python<'py>,
+        cancellation: &Cancellation,
+        policy: Model<Policy>,
+        seconds: u64,
+        spared: Vec<String>,
+    ) -> Awaitable<'py> {
+        let (sessions, period) = (self.0.sessions(py)?, std::time::Duration::from_secs(seconds));
+        awaitable(py, cancellation, |cancel| async move {
+            sessions.remove_idle(&policy.0, period, &spared, &cancel).await
+        })
+    }
+
     /// Raises unless the indexes of `ecosystem` can serve installs. Returns what could not be checked.
     fn probe_registry<'py>(
         &self,

@@ -10,13 +10,14 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::frame::{Decoder, Request, Response};
+use super::frame::{Decoder, Request, Response, Starved};
 use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::exec::{Event, Marker, Stream, Streams};
 use crate::text;
 
-const SOURCE: &str = concat!(include_str!("relay.py"), include_str!("runner.py"));
+const SOURCE: &str =
+    concat!(include_str!("relay.py"), include_str!("starvation.py"), include_str!("runner.py"));
 const START_TIMEOUT: Duration = Duration::from_secs(20);
 const PING_TIMEOUT: Duration = Duration::from_secs(3);
 /// A channel that has been quiet for longer is pinged before it is used, as connection pools do.
@@ -57,6 +58,8 @@ pub struct NotStarted {
 pub struct Channel {
     /// The mark of the runner's own processes.
     pub marker: Marker,
+    /// Set if the runner killed background processes during the last command.
+    pub starved: Option<Starved>,
     pub(super) opened: Instant,
     /// Whole frames go through a task of their own, so that no deadline can cut one in two.
     pub(super) requests: mpsc::Sender<Bytes>,
@@ -105,6 +108,7 @@ impl Channel {
         });
         let mut channel = Self {
             marker,
+            starved: None,
             opened: Instant::now(),
             requests,
             events,

@@ -39,6 +39,7 @@ impl Channel {
             loop {
                 match self.next().await? {
                     Response::Output(stream, bytes) => output.write(stream, &bytes)?,
+                    Response::Starved(starved) => self.starved = Some(starved),
                     Response::Exit(code) => return Ok(code),
                     Response::Connection(id, traffic) => {
                         tunnel.as_mut().ok_or_else(garbled)?.handle(id, traffic)?

@@ -26,10 +26,34 @@ pub enum Response {
     Exit(i32),
     /// Whether a kill left none of the command's descendants.
     Killed(bool),
+    /// It has killed every background process, since they left no room for another.
+    Starved(Starved),
     /// It listens on this port of the loopback, or at 0, could not.
     Listening(u16),
     /// Something happened on the connection with this number.
     Connection(u32, Traffic),
+}
+
+/// What background processes had used up.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Starved {
+    /// The container's memory.
+    Memory,
+    /// Its limit on processes.
+    Processes,
+    /// One of those: nothing could be started to tell which.
+    Unknown,
+}
+
+impl Starved {
+    /// Reads the code that the programs in a sandbox give it.
+    pub fn from_code(code: u8) -> Option<Self> {
+        match code {
+            8 => Some(Self::Memory),
+            9 => Some(Self::Processes),
+            _ => None,
+        }
+    }
 }
 
 /// What happened on a connection to the runner's listener.
@@ -112,7 +136,7 @@ impl Decoder {
             b'D' => (4..=MAX_CHUNK_BYTES).contains(&length),
             b'W' => length == 8,
             b'L' => length == 2,
-            b'K' => length == 1,
+            b'K' | b'S' => length == 1,
             b'B' => return Err(Error::Backend("the sandbox's runner was killed".into())),
             _ => false,
         };
@@ -130,6 +154,7 @@ impl Decoder {
             b'E' => Response::Output(Stream::Stderr, body),
             b'X' => Response::Exit(body.get_i32()),
             b'K' => Response::Killed(body.get_u8() == 1),
+            b'S' => Response::Starved(Starved::from_code(body.get_u8()).ok_or_else(garbled)?),
             b'L' => Response::Listening(body.get_u16()),
             b'A' => Response::Connection(body.get_u32(), Traffic::Opened),
             b'D' => Response::Connection(body.get_u32(), Traffic::Data(body)),

@@ -83,8 +83,8 @@ def kill_descendants(seconds):
 
 
 class Server:
-    def __init__(self, parent, environment):
-        self.parent, self.environment = parent, environment
+    def __init__(self, parent, environment, has_background):
+        self.parent, self.environment, self.has_background = parent, environment, has_background
         self.is_subreaper = prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
         self.handlers = {b"P": lambda _: send(b"P"), b"R": self.run, b"I": self.take_input, b"K": self.kill}
         self.relay = Relay(send)  # noqa: F821 (relay.py is sent ahead of this file)
@@ -143,6 +143,8 @@ class Server:
                 del environment[name]
         argv = fields[int(count) :]
         signal.alarm(int(seconds))
+        if self.has_background:
+            self.relieve()
         self.input_left = int(input_size)
         stdin, self.input = os.pipe() if self.input_left else (os.open(os.devnull, os.O_RDONLY), None)
         (stdout, child_stdout), (stderr, child_stderr) = os.pipe(), os.pipe()
@@ -164,9 +166,21 @@ class Server:
             self.end_call()
             send(b"X", (127 if isinstance(error, FileNotFoundError) else 126).to_bytes(4, "big"))
         else:
+            # So that the command, and not the container or the runner, goes when memory runs out.
+            write_file(f"/proc/{self.command}/oom_score_adj", b"1000")
             stamp(b"running")
         for descriptor in streams:
             os.close(descriptor)
+
+    def relieve(self):
+        cause = starved_by()  # noqa: F821 (starvation.py is sent ahead of this file)
+        if cause and kill_background({os.getpid(), os.getppid()}):  # noqa: F821
+            send(b"S", bytes([cause]))
+            kill_descendants(1)
+            # The first process needs a moment to reap the rest.
+            deadline = time.monotonic() + 1
+            while starved_by() and time.monotonic() < deadline:  # noqa: F821
+                time.sleep(0.01)
 
     def take_input(self, chunk):
         if self.input is not None:
@@ -222,6 +236,8 @@ class Server:
         if status is None:
             return False
         self.drain(0.05)
+        if self.has_background or reap()[0]:
+            self.relieve()
         leaves_something = bool(self.outputs) or reap()[0]
         if leaves_something:
             pipes = b"".join(pipe.to_bytes(4, sys.byteorder) for pipe in self.outputs)
@@ -255,6 +271,7 @@ def prepare(environment, lock_limit):
         environment[b"HOME"] = SCRATCH.encode()
     for step in (
         lambda: os.mkdir(WORKSPACE),
+        lambda: os.access(WORKSPACE, os.X_OK) or os.chmod(WORKSPACE, os.stat(WORKSPACE).st_mode | 0o700),
         lambda: os.chdir(WORKSPACE),
         lambda: resource.setrlimit(RLIMIT_LOCKS, (lock_limit, resource.getrlimit(RLIMIT_LOCKS)[1])),
     ):
@@ -277,9 +294,13 @@ def prepare(environment, lock_limit):
 
 
 def stamp(content):
-    """Record the start or the end of a call, for `ak-sandbox gc`."""
+    """Record the start or the end of a call, by which its idle time is told."""
+    write_file(USED_STAMP, content)
+
+
+def write_file(path, content):
     try:
-        descriptor = os.open(USED_STAMP, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK, 0o666)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK, 0o666)
         try:
             os.write(descriptor, content)
         finally:
@@ -319,7 +340,8 @@ def main():
     for number in IGNORED:
         signal.signal(number, signal.SIG_IGN)
     send(b"H", b"ak-sandbox runner 1")
-    pipes, status = set(), 0
+    # The first process, its sleep and the runner are always there.
+    pipes, status, has_background = set(), 0, sum(map(str.isdigit, os.listdir("/proc"))) > 3
     while status == 0:
         ours, theirs = socket.socketpair()
         server = os.fork()
@@ -327,11 +349,11 @@ def main():
             ours.close()
             for pipe in pipes:
                 os.close(pipe)
-            Server(theirs, environment).serve()
+            Server(theirs, environment, has_background).serve()
         theirs.close()
         keep_pipes(pipes, ours)
         ours.close()
-        status = os.waitpid(server, 0)[1]
+        status, has_background = os.waitpid(server, 0)[1], True
     try:
         send(b"B")
     finally:

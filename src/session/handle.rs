@@ -68,30 +68,42 @@ impl Session {
             timeout.unwrap_or_else(|| operation.time_limit(self.policy()).seconds),
             cancel,
         );
-        let max_bytes = settings.max_file_bytes;
+        let _in_use = self.shared.activity.start_using(self.id());
+        let mut reply = self.dispatch(call, caller, &limit).await?;
+        // A file transfer has no place for a notice, so that waits for the next program.
+        if let Reply::Ran(outcome) = &mut reply {
+            outcome.add_notice(
+                self.shared.activity.all().get_mut(self.id()).and_then(|entry| entry.notice.take()),
+            );
+        }
+        Ok(reply)
+    }
+
+    async fn dispatch(&self, call: Call, caller: &Caller, limit: &Limit) -> Result<Reply> {
+        let max_bytes = self.shared.settings.max_file_bytes;
         match call {
             Call::ExecuteCode { language, source } => {
                 check_source("code", &source)?;
-                self.execute(Task::Code { language, source }, &limit).await.map(Reply::Ran)
+                self.execute(Task::Code { language, source }, limit).await.map(Reply::Ran)
             }
             Call::ExecuteCommand(command) => {
                 check_source("a command", &command)?;
-                self.execute(Task::Command(command), &limit).await.map(Reply::Ran)
+                self.execute(Task::Command(command), limit).await.map(Reply::Ran)
             }
             Call::InstallPackages { ecosystem, specs, rule } => {
-                self.install(&ecosystem, &specs?, rule, caller, &limit).await.map(Reply::Ran)
+                self.install(&ecosystem, &specs?, rule, caller, limit).await.map(Reply::Ran)
             }
             Call::UploadFile { path, content } => {
                 let path = self.sandbox.locate(&path)?;
                 if content.len() > max_bytes {
                     return Err(FileFault::TooLarge(max_bytes).at(path.as_str()));
                 }
-                self.execute(Task::Write { path, content }, &limit).await.map(|_| Reply::Written)
+                self.execute(Task::Write { path, content }, limit).await.map(|_| Reply::Written)
             }
             Call::DownloadFile(path) => {
                 let mut output = Output::whole(max_bytes, FileFault::TooLarge(max_bytes).at(&path));
                 let path = self.sandbox.locate(&path)?;
-                self.run(Task::Read { path, max_bytes }, &mut output, &limit).await?;
+                self.run(Task::Read { path, max_bytes }, &mut output, limit).await?;
                 Ok(Reply::File(output.into_file()))
             }
         }

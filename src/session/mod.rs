@@ -2,10 +2,12 @@
 //!
 //! [`Sessions`] acquires and removes a provider's sandboxes, and [`Session`] runs calls in one.
 
+mod activity;
 mod call;
 mod handle;
 mod install;
 mod record;
+mod removal;
 
 pub use call::{Call, Caller, Outcome, Reply};
 pub use handle::Session;
@@ -14,10 +16,12 @@ use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
+use self::activity::Activity;
 use crate::config::{InstallPolicy, Policy, Settings};
 use crate::error::{Error, Result};
 use crate::gateway::{Budget, Gateway};
-use crate::providers::{Access, Backend, Found, Parts, Provider};
+use crate::providers::{Access, Attached, Backend, Found, Parts, Provider, Search, cancellable};
+use crate::text;
 
 /// One provider's sandboxes, and what they share.
 pub struct Sessions {
@@ -25,6 +29,7 @@ pub struct Sessions {
     provider: Arc<dyn Provider>,
     settings: Arc<Settings>,
     gateway: Gateway,
+    activity: Arc<Activity>,
 }
 
 impl Sessions {
@@ -32,7 +37,13 @@ impl Sessions {
     pub fn new(backend: &'static Backend, parts: &Parts, budget: Arc<Budget>) -> Result<Self> {
         let settings = Arc::clone(&parts.settings);
         let gateway = Gateway::new(Arc::clone(&settings), budget)?;
-        Ok(Self { backend, provider: (backend.build)(parts)?, settings, gateway })
+        Ok(Self {
+            backend,
+            provider: (backend.build)(parts)?,
+            settings,
+            gateway,
+            activity: Arc::default(),
+        })
     }
 
     /// Fails if [`Self::create`] would refuse `policy`.
@@ -47,13 +58,12 @@ impl Sessions {
         access: Arc<Access>,
         cancel: &CancellationToken,
     ) -> Result<Session> {
-        let sandbox = match self.settings.attach_to() {
-            Some(target) => cancellable(cancel, self.provider.attach(target, &access)).await?,
-            None => {
-                self.check_policy(&access.policy)?;
-                self.provider.create(&access, cancel).await?
-            }
-        };
+        if let Some(target) = self.settings.attach_to().map(String::from) {
+            return self.attach(&target, access, cancel).await;
+        }
+        self.check_policy(&access.policy)?;
+        let sandbox = self.provider.create(&access, cancel).await?;
+        drop(self.activity.start_using(sandbox.id()));
         if cancel.is_cancelled() {
             // Nobody will learn its id.
             self.destroy(sandbox.id()).await?;
@@ -62,25 +72,37 @@ impl Sessions {
         Ok(Session::new(self, sandbox, access))
     }
 
-    /// Finds a sandbox again.
+    /// Finds a sandbox again, and sees that it is no looser than the policy. Its id may then be another.
     pub async fn attach(
         self: Arc<Self>,
         id: &str,
         access: Arc<Access>,
         cancel: &CancellationToken,
     ) -> Result<Session> {
-        let sandbox = cancellable(cancel, self.provider.attach(id, &access)).await?;
+        let _in_use = self.activity.start_using(id);
+        let Attached { sandbox, notice, gap } = self.provider.attach(id, &access, cancel).await?;
+        if let Some(gap) = gap
+            && (access.policy.strict
+                || !self
+                    .activity
+                    .with(id, |entry| std::mem::replace(&mut entry.is_warned_of, true)))
+        {
+            gap.accept(&access.policy)?;
+        }
+        if let Some(notice) = notice {
+            tracing::info!(target: "ak.sandbox.provider", "Sandbox {}: {notice}", text::name(id));
+            self.activity.with(sandbox.id(), |entry| entry.notice = Some(notice));
+        }
         Ok(Session::new(self, sandbox, access))
-    }
-
-    /// Removes a sandbox. It cannot be cancelled, since half of it would be a leak.
-    pub async fn destroy(&self, id: &str) -> Result<()> {
-        self.provider.destroy(id).await
     }
 
     /// The sandboxes that carry this provider's labels.
     pub async fn list(&self, policy: &Policy, cancel: &CancellationToken) -> Result<Vec<Found>> {
-        cancellable(cancel, self.provider.find(policy)).await
+        cancellable(
+            cancel,
+            self.provider.find(&Search { policy, known: &[], is_wanted: &|_| true }),
+        )
+        .await
     }
 
     /// Fails unless the indexes of `ecosystem` can serve installs under `policy`. Returns what could not be checked.
@@ -92,11 +114,4 @@ impl Sessions {
     ) -> Result<Vec<String>> {
         cancellable(cancel, self.gateway.probe(ecosystem, policy)).await
     }
-}
-
-async fn cancellable<T>(
-    cancel: &CancellationToken,
-    work: impl Future<Output = Result<T>>,
-) -> Result<T> {
-    cancel.run_until_cancelled(work).await.ok_or(Error::Cancelled)?
 }

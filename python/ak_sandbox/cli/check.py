@@ -24,6 +24,7 @@ _ROWS = {
     "enforced": ("enforced", "green"),
     "advice": ("advice", "cyan"),
     "registries": ("registry", None),
+    "open": ("open", "yellow"),
     "live": ("live", "green"),
     "warnings": ("warning", "yellow"),
     "errors": ("error", "red"),
@@ -37,6 +38,7 @@ class _ProfileReport:
     enforced: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     registries: list[str] = field(default_factory=list)
+    open: list[str] = field(default_factory=list)
     live: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
@@ -91,7 +93,7 @@ async def _examine(config: SandboxConfig, name: str, live: bool) -> _ProfileRepo
             provider.check_policy(operator.policy(profile))
             report.registries = list(_registries(provider._block))
         for claim in enforcement.claims:
-            (report.enforced if claim["is_enforced"] else report.advice).append(claim["text"])
+            getattr(report, claim["standing"]).append(claim["text"])
         if live:
             async for what, problem, doubts in try_profile(name, profile):
                 (report.errors if problem else report.live).append(

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import shlex
+import signal
 import sys
 from pathlib import Path
 from typing import Any, cast
@@ -57,6 +58,8 @@ def run(
         work = {"command": command[0] if len(command) == 1 else shlex.join(command)}
     try:
         document = asyncio.run(_run(config, name, list(specs), spelling.ecosystem(ecosystem), work, as_json))
+    except asyncio.CancelledError:
+        sys.exit(128 + signal.SIGTERM)
     except Exception as error:
         common.fail([str(error)], as_json, TIMED_OUT if isinstance(error, SandboxTimeoutError) else NOT_RUN)
     if as_json:
@@ -68,6 +71,10 @@ async def _run(
     config: SandboxConfig, name: str, specs: list[str], ecosystem: str, work: dict[str, str], as_json: bool
 ) -> dict[str, Any]:
     document: dict[str, Any] = {"ok": True, "exit_code": 0}
+    if (task := asyncio.current_task()) is not None:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            # So that the sandbox is destroyed on the way out, as it is after Ctrl-C.
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     async with operator.throwaway_manager(config, name) as manager:
         capabilities = operator.provider(name).capabilities
         common.progress(f"using profile '{name}', with isolation: {capabilities.isolation.value}")

@@ -29,6 +29,8 @@ _USED = {
     "sandbox.broker.worker:BrokerWorkerCore": """run(self,request) _check_principal(self,provider,request)
         _enforce_policy(self,provider,request) _acquire(self,provider,request,attached) _environment_mode
         _execute""",
+    "sandbox.broker.base:BoundedCompletionStore": "set(self,task_id,completion)",
+    "sandbox.broker.embedded:EmbeddedBroker": "submit(self,request,wait)",
     "sandbox.broker.thread:ThreadBroker": "submit(self,request,wait) _handle(self,request,response)",
     "sandbox.broker.queue_worker:QueueBrokerWorker": """_validated_broker(config) _send_completion
         _process_request(self,message) _process_completion(self,message)

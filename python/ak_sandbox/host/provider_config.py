@@ -2,7 +2,7 @@
 
 from agentkernel.core import config as host
 
-from ak_sandbox.config import ContainerKeys, InstallerKeys, KubernetesKeys, LocalKeys, ProviderKeys
+from ak_sandbox.config import DockerKeys, InstallerKeys, KubernetesKeys, LocalKeys, ProviderKeys
 
 DEFAULT_IDLE_TIMEOUT: int = host._SandboxProfileConfig.model_fields["idle_timeout"].default
 
@@ -11,7 +11,7 @@ class LocalBlock(LocalKeys, host._SandboxLocalSubprocessConfig):
     """The `local_subprocess` block."""
 
 
-class DockerBlock(ContainerKeys, host._SandboxDockerConfig):
+class DockerBlock(DockerKeys, host._SandboxDockerConfig):
     """The `docker` block."""
 
 

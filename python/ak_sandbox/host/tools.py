@@ -9,7 +9,7 @@ from agentkernel.sandbox import ExecutionManager, tools
 
 from ak_sandbox import _native
 from ak_sandbox.errors import SandboxConfigError
-from ak_sandbox.host.config import profiles, startup
+from ak_sandbox.host.config import idle, profiles, startup
 from ak_sandbox.host.patching import assign, wrap
 from ak_sandbox.host.types import Manager
 
@@ -73,6 +73,7 @@ def permissions(enforcement: _native.Enforcement) -> str:
 def _get_sandbox_tools(original: Callable[[], list[SystemTool]]) -> list[SystemTool]:
     config = profiles.sandbox_config()
     startup.check(config)
+    idle.start_unless_queued(config)
     built = original()
     by_name = {tool.name: tool for tool in built}
     if "install_packages" in by_name:

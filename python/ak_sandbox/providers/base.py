@@ -97,6 +97,8 @@ class NativeProvider(SandboxProvider):
     config_model: ClassVar[type[BaseModel]]
     sandbox_class: ClassVar[type[NativeSandbox]]
 
+    # Whether it can find its own sandboxes. The services of the others remove idle ones themselves.
+    _lists_sandboxes: ClassVar[bool] = False
     _profile_name = ""
 
     def __init__(self, config: BaseModel, **facts: object) -> None:
@@ -155,7 +157,10 @@ class NativeProvider(SandboxProvider):
         return self.sandbox_class(native, self)
 
     async def attach(self, sandbox_id: str, *, principal: SandboxPrincipal, policy: SandboxPolicy) -> Sandbox:
-        """Find a sandbox again. `SandboxGoneError` means that it really no longer exists."""
+        """Find a sandbox again. `SandboxGoneError` means that it really no longer exists.
+
+        One that is looser than `policy` is tightened, refused, or replaced by one with another id.
+        """
         native = await call(self._native.attach, sandbox_id, _to_json(principal), policy)
         return self.sandbox_class(native, self)
 
@@ -167,8 +172,12 @@ class NativeProvider(SandboxProvider):
         """Raise unless the indexes of `ecosystem` can serve installs under `policy`. Return what could not be checked."""
         return await call(self._native.probe_registry, ecosystem, policy or SandboxPolicy())
 
+    async def remove_idle(self, policy: SandboxPolicy, seconds: int, spared: list[str]) -> None:
+        """Remove this profile's sandboxes that have been idle for `seconds`, but for those that `spared` names."""
+        await call(self._native.remove_idle, policy, seconds, spared)
+
     async def destroy(self, sandbox_id: str) -> None:
-        """Remove a sandbox. One that does not exist is no error."""
+        """Remove a sandbox. One that does not exist is no error. After a failure it is tried again."""
         await call(self._native.destroy, sandbox_id)
 
 

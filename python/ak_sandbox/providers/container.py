@@ -13,6 +13,8 @@ from ak_sandbox.providers.base import NativeProvider
 class ContainerProvider(NativeProvider):
     """A provider whose languages and shell depend on the image."""
 
+    _lists_sandboxes = True
+
     @classmethod
     def _configured_capabilities(cls, block: BaseModel) -> dict[str, object]:
         keys = cast(ContainerKeys, block)

@@ -21,11 +21,12 @@ class LocalSubprocessSandboxProvider(NativeProvider):
 
     type_name = "local_subprocess"
     config_model = LocalBlock
+    _lists_sandboxes = True
     sandbox_class = LocalSubprocessSandbox
     capabilities = SandboxCapabilities(
         isolation=IsolationTier.NONE, shell=True, languages=["python", "bash"], files=True, attach=True
     )
 
-    def __init__(self, config: BaseModel) -> None:
-        super().__init__(config, interpreter=sys.executable)
+    def __init__(self, config: BaseModel, *, labels: dict[str, str] | None = None) -> None:
+        super().__init__(config, interpreter=sys.executable, identity_labels=labels or {})
         _log.warning("local_subprocess provides NO isolation: use it only for development and tests")

@@ -14,9 +14,9 @@ use super::sdk::{Adapter, Failure, Reply, Request, Sdk};
 use super::whole_seconds;
 use crate::config::{Egress, Policy, Settings};
 use crate::error::{Error, Result};
-use crate::policy::Gap;
+use crate::policy::{Claim, Gap, Standing};
 use crate::providers::container::fresh_name;
-use crate::providers::{Access, Backend, Provider, Sandbox};
+use crate::providers::{Access, Attached, Backend, Provider, Sandbox, cancellable, tightened};
 use crate::text;
 
 /// Resources can only be set on a sandbox that is built from an image.
@@ -32,7 +32,9 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 pub static BACKEND: Backend = Backend {
     name: "daytona",
     default_settings: Settings::default,
+    has_own_env: false,
     gaps,
+    claims,
     build: |parts| Ok(Arc::new(DaytonaProvider::new(parts.config()?, Arc::clone(&parts.adapter)))),
 };
 
@@ -65,11 +67,8 @@ impl DaytonaProvider {
     fn parameters(&self, name: &str, policy: &Policy) -> Result<Value> {
         let config = &self.config;
         let given = |key: &Option<String>| key.clone().filter(|value| !value.is_empty());
-        let resources = (policy.cpu.is_some() || policy.memory_mb.is_some()).then(|| {
-            let at_least_one = |amount: f64| amount.ceil().max(1.0) as u32;
-            let gibibytes = policy.memory_mb.map(|mebibytes| mebibytes as f64 / 1024.0);
-            json!({"cpu": policy.cpu.map(at_least_one), "memory": gibibytes.map(at_least_one)})
-        });
+        let resources = (policy.cpu.is_some() || policy.memory_mb.is_some())
+            .then(|| Value::from_iter(resources(policy)));
         if resources.is_some() && given(&config.snapshot).is_some() {
             return Err(Error::Config(
                 "daytona cannot limit the cpu or memory of a snapshot; use daytona.image, or drop the limits".into(),
@@ -115,6 +114,65 @@ fn gaps(policy: &Policy) -> Vec<Gap> {
             remedy: "shorten network_allow",
         },
     ))
+}
+
+fn claims(_: &Settings, policy: &Policy) -> Vec<Claim> {
+    let text = "cpu and memory_mb are rounded up to whole cores and GiB; a sandbox that was made with more cannot be changed, so it is refused under strict";
+    Vec::from_iter(
+        (policy.cpu.is_some() || policy.memory_mb.is_some())
+            .then(|| Claim::new(Standing::Open, text)),
+    )
+}
+
+/// The policy's cores and GiB, in the whole units that Daytona takes.
+fn resources(policy: &Policy) -> [(&'static str, Option<u32>); 2] {
+    let at_least_one = |amount: f64| amount.ceil().max(1.0) as u32;
+    [
+        ("cpu", policy.cpu.map(at_least_one)),
+        ("memory", policy.memory_mb.map(|mebibytes| at_least_one(mebibytes as f64 / 1024.0))),
+    ]
+}
+
+fn excess(found: &Reply, policy: &Policy) -> Option<Gap> {
+    let (name, _) = resources(policy).into_iter().find(|(name, limit)| {
+        limit
+            .zip(found.value.get(name).and_then(Value::as_f64))
+            .is_some_and(|(limit, has)| has > f64::from(limit))
+    })?;
+    Some(Gap {
+        problem: format!("the Daytona sandbox has more {name} than the profile's policy allows"),
+        remedy: "destroy its sandbox session",
+    })
+}
+
+/// Tightens a sandbox that can reach more than `policy` allows. Returns the notice if it did.
+async fn hold_egress(sdk: &Sdk, found: &Reply, policy: &Policy) -> Result<Option<String>> {
+    let Some(sandbox) = found.sandbox.as_ref().filter(|_| policy.network_egress != Egress::Allow)
+    else {
+        return Ok(None);
+    };
+    let (networks, domains) = (possible_networks(policy), allowed_domains(policy)?);
+    let listed: Vec<&str> = ["/network_allow_list", "/domain_allow_list"]
+        .into_iter()
+        .flat_map(|list| found.text(list).split(','))
+        .map(str::trim)
+        .filter(|entry| !entry.is_empty())
+        .collect();
+    let is_within = !listed.is_empty()
+        && listed.iter().all(|entry| networks.iter().chain(&domains).any(|own| own == entry));
+    if is_within || found.value.get("network_block_all") == Some(&json!(true)) {
+        return Ok(None);
+    }
+    let rules = match networks.is_empty() && domains.is_empty() {
+        true => json!({"network_block_all": true}),
+        false => {
+            json!({"network_allow_list": networks.join(","), "domain_allow_list": domains.join(",")})
+        }
+    };
+    let updated =
+        sdk.call(Request::new("update_network", json!({"rules": rules})).on(sandbox)).await;
+    updated.map_err(|failure| failure.provisioning("tighten the Daytona sandbox to its policy"))?;
+    Ok(Some(tightened("network_egress")))
 }
 
 /// The sandbox, or `None` if Daytona says that it no longer exists.
@@ -190,13 +248,26 @@ impl Provider for DaytonaProvider {
         Err(error)
     }
 
-    async fn attach(&self, id: &str, _: &Access) -> Result<Arc<dyn Sandbox>> {
-        let sdk = self.sdk()?;
-        let started = tokio::time::timeout(START_TIMEOUT, find_started(&sdk, id)).await;
-        let reply = started.map_err(|_| {
-            Error::Provision("the Daytona sandbox did not start within 10 minutes".into())
-        })??;
-        RemoteSandbox::from_reply(reply, sdk, Arc::new(Daytona))
+    async fn attach(
+        &self,
+        id: &str,
+        access: &Access,
+        cancel: &CancellationToken,
+    ) -> Result<Attached> {
+        let (sdk, policy) = (self.sdk()?, &access.policy);
+        let attach = async {
+            let started = tokio::time::timeout(START_TIMEOUT, find_started(&sdk, id)).await;
+            let reply = started.map_err(|_| {
+                Error::Provision("the Daytona sandbox did not start within 10 minutes".into())
+            })??;
+            let (notice, gap) = (hold_egress(&sdk, &reply, policy).await?, excess(&reply, policy));
+            Ok(Attached {
+                sandbox: RemoteSandbox::from_reply(reply, sdk.clone(), Arc::new(Daytona))?,
+                notice,
+                gap,
+            })
+        };
+        cancellable(cancel, attach).await
     }
 
     fn check_policy(&self, policy: &Policy) -> Result<()> {

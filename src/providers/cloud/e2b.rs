@@ -12,14 +12,15 @@ use super::remote::{CodeMode, RemoteSandbox, Service, allowed_domains};
 use super::sdk::{Adapter, Failure, Request, Sdk};
 use super::whole_seconds;
 use crate::config::{Egress, Policy, Settings};
-use crate::error::Result;
-use crate::providers::{Access, Backend, Provider, Sandbox};
+use crate::error::{Error, Result};
+use crate::providers::{Access, Attached, Backend, Provider, Sandbox, tightened};
 use crate::text::pattern;
 
 /// The host's default template, which has no code server.
 pub const TEMPLATE_WITHOUT_KERNEL: &str = "base";
 /// Just over the SDK's own timeout for a request.
 const CREATE_TIMEOUT: Duration = Duration::from_secs(65);
+const EVERYWHERE: &str = "0.0.0.0/0";
 /// Time for the kill, after a call's limit.
 const LINGER_SECONDS: u32 = 15;
 
@@ -27,7 +28,9 @@ const LINGER_SECONDS: u32 = 15;
 pub static BACKEND: Backend = Backend {
     name: "e2b",
     default_settings: Settings::default,
+    has_own_env: false,
     gaps: |_| Vec::new(),
+    claims: |_, _| Vec::new(),
     build: |parts| Ok(Arc::new(E2bProvider::new(parts.config()?, Arc::clone(&parts.adapter)))),
 };
 
@@ -56,14 +59,18 @@ impl E2bProvider {
     }
 }
 
+fn allowed(policy: &Policy) -> Result<Vec<String>> {
+    let networks = policy.allowlist().networks.into_iter().map(|network| network.to_string());
+    Ok(networks.chain(allowed_domains(policy)?).collect())
+}
+
 /// `allow_out` alone restricts nothing: it only makes exceptions to `deny_out`.
 fn egress(policy: &Policy) -> Result<Value> {
-    let networks = policy.allowlist().networks.into_iter().map(|network| network.to_string());
-    let allowed: Vec<_> = networks.chain(allowed_domains(policy)?).collect();
+    let allowed = allowed(policy)?;
     Ok(match policy.network_egress {
         Egress::Allow => json!({}),
         _ if allowed.is_empty() => json!({"allow_internet_access": false}),
-        _ => json!({"network": {"allow_out": allowed, "deny_out": ["0.0.0.0/0"]}}),
+        _ => json!({"network": {"allow_out": allowed, "deny_out": [EVERYWHERE]}}),
     })
 }
 
@@ -87,18 +94,49 @@ impl Provider for E2bProvider {
         RemoteSandbox::from_reply(reply, sdk, self.config.clone())
     }
 
-    async fn attach(&self, id: &str, _: &Access) -> Result<Arc<dyn Sandbox>> {
+    async fn attach(
+        &self,
+        id: &str,
+        access: &Access,
+        cancel: &CancellationToken,
+    ) -> Result<Attached> {
         if !is_id(id) {
             return Err(RemoteSandbox::gone(id));
         }
-        // Connecting resumes a paused sandbox.
         let (sdk, timeout) = (self.sdk()?, whole_seconds(self.config.idle_timeout));
-        match sdk.call(Request::new("connect", json!({"sandbox_id": id, "timeout": timeout}))).await
-        {
-            Ok(reply) => RemoteSandbox::from_reply(reply, sdk, self.config.clone()),
-            Err(failure) if is_absent(&failure) => Err(RemoteSandbox::gone(id)),
-            Err(failure) => Err(failure.provisioning("reach the E2B sandbox")),
+        let call = async |method, mut arguments: Value, action| {
+            arguments
+                .as_object_mut()
+                .map(|arguments| arguments.insert("sandbox_id".into(), id.into()));
+            match cancel
+                .run_until_cancelled(sdk.call(Request::new(method, arguments)))
+                .await
+                .ok_or(Error::Cancelled)?
+            {
+                Err(failure) if is_absent(&failure) => Err(RemoteSandbox::gone(id)),
+                reply => reply.map_err(|failure| failure.provisioning(action)),
+            }
+        };
+        // Connecting resumes a paused sandbox.
+        let reply = call("connect", json!({"timeout": timeout}), "reach the E2B sandbox").await?;
+        let mut attached =
+            Attached::from(RemoteSandbox::from_reply(reply, sdk.clone(), self.config.clone())?);
+        if access.policy.network_egress != Egress::Allow {
+            let (allowed, found) = (
+                allowed(&access.policy)?,
+                call("network", json!({}), "read the E2B sandbox's network rules").await?,
+            );
+            let is_closed = found.value.get("allow_internet_access") == Some(&json!(false))
+                || found.list("/deny_out").any(|entry| entry == EVERYWHERE);
+            if !is_closed
+                || !found.list("/allow_out").all(|entry| allowed.iter().any(|own| own == entry))
+            {
+                let network = json!({"network": {"allow_out": allowed, "deny_out": [EVERYWHERE]}});
+                call("update_network", network, "tighten the E2B sandbox to its policy").await?;
+                attached.notice = Some(tightened("network_egress"));
+            }
         }
+        Ok(attached)
     }
 
     fn check_policy(&self, policy: &Policy) -> Result<()> {

@@ -66,6 +66,15 @@ impl Reply {
         self.value.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
     }
 
+    pub(super) fn list(&self, pointer: &str) -> impl Iterator<Item = &str> {
+        self.value
+            .pointer(pointer)
+            .and_then(Value::as_array)
+            .into_iter()
+            .flatten()
+            .filter_map(Value::as_str)
+    }
+
     pub(super) fn exit_code(&self, pointer: &str) -> Option<i32> {
         self.value.pointer(pointer)?.as_i64()?.try_into().ok()
     }

@@ -14,11 +14,23 @@ use crate::ecosystems::shell_command;
 use crate::error::{Error, Result};
 use crate::exec::{Exit, Kill, Limit, Output, Process, Program, Stream};
 use crate::policy::paths::WorkspacePath;
-use crate::providers::{Access, Backend, Principal, Provider, Sandbox, Task, unknown_language};
+use crate::providers::{
+    Access, Attached, Backend, Principal, Provider, Sandbox, Task, cancellable, unknown_language,
+};
 use crate::text;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const THROTTLE_PAUSES: [Duration; 4] = [
+    Duration::from_millis(200),
+    Duration::from_millis(500),
+    Duration::from_secs(1),
+    Duration::from_secs(2),
+];
+/// To SSM this exit code means "reboot the instance and run the script again", so another stands in for it.
+const REBOOT: i32 = 194;
+const NOT_REBOOT: i32 = 195;
+const REBOOT_NOTE: &str = "ak-sandbox: the exit code was 194";
 /// The least that SSM takes for how long a command may wait to be delivered.
 const DELIVERY_SECONDS: u32 = 30;
 /// Each stream's field in an invocation, and the characters after which SSM cuts it.
@@ -31,7 +43,9 @@ const STREAMS: [(Stream, &str, usize); 2] = [
 pub static BACKEND: Backend = Backend {
     name: "ec2_ssm",
     default_settings: Settings::default,
+    has_own_env: false,
     gaps: |_| Vec::new(),
+    claims: |_, _| Vec::new(),
     build: |parts| Ok(Arc::new(SsmProvider::new(Arc::clone(&parts.adapter)))),
 };
 
@@ -55,10 +69,15 @@ impl Provider for SsmProvider {
         ))
     }
 
-    async fn attach(&self, id: &str, access: &Access) -> Result<Arc<dyn Sandbox>> {
+    async fn attach(
+        &self,
+        id: &str,
+        access: &Access,
+        cancel: &CancellationToken,
+    ) -> Result<Attached> {
         let instance = Instance::new(id, self.sdk.clone(), &access.principal)?;
-        instance.check().await?;
-        Ok(Arc::new(instance))
+        cancellable(cancel, instance.check()).await?;
+        Ok(Attached::from(Arc::new(instance) as Arc<dyn Sandbox>))
     }
 
     async fn destroy(&self, _: &str) -> Result<()> {
@@ -107,10 +126,21 @@ impl Instance {
         Request::new("call", json!({"action": action, "parameters": parameters, "role": self.role}))
     }
 
+    /// Makes a request that runs nothing, again if it is throttled.
+    async fn call(&self, action: &str, parameters: Value) -> Result<Reply, Failure> {
+        for pause in THROTTLE_PAUSES {
+            match self.sdk.call(self.request(action, parameters.clone())).await {
+                Err(failure) if is_throttled(&failure) => tokio::time::sleep(pause).await,
+                outcome => return outcome,
+            }
+        }
+        self.sdk.call(self.request(action, parameters)).await
+    }
+
     /// Only an empty listing means gone: `InvalidInstanceId` can also be a missing permission.
     async fn check(&self) -> Result<()> {
         let filters = json!({"Filters": [{"Key": "InstanceIds", "Values": [self.id]}]});
-        let listing = self.sdk.call(self.request("describe_instance_information", filters)).await;
+        let listing = self.call("describe_instance_information", filters).await;
         let listing =
             listing.map_err(|failure| failure.provisioning("find the instance in SSM"))?;
         let id = text::name(&self.id);
@@ -137,6 +167,14 @@ impl Instance {
             }
             None => command,
         };
+        let quoted = shell_command(std::slice::from_ref(&script))?;
+        let run = match script.strip_prefix("#!").and_then(|rest| rest.lines().next()) {
+            Some(interpreter) => format!("{interpreter} -c {quoted}"),
+            None => format!("eval {quoted}"),
+        };
+        let script = format!(
+            "({run}\n); code=$?; [ $code != {REBOOT} ] || {{ echo '{REBOOT_NOTE}' >&2; code={NOT_REBOOT}; }}; exit $code"
+        );
         // SSM would replace {{ssm:name}} with a stored parameter, so no two braces may touch.
         if script.contains("{{") {
             return Ok(format!("eval '{}'", script.replace('\'', r"'\''").replace('{', "{''")));
@@ -234,6 +272,17 @@ impl Invocation {
     }
 }
 
+/// `text` before our note of the exit code, if it has that. SSM adds its own words after it.
+fn without_note(text: &str) -> Option<&str> {
+    text.rsplit_once(REBOOT_NOTE).map(|(before, _)| before)
+}
+
+/// A throttled request was not carried out, so it is safe to make again.
+fn is_throttled(failure: &Failure) -> bool {
+    failure.status == Some(429)
+        || failure.code.as_deref().is_some_and(|code| code.starts_with("Throttling"))
+}
+
 fn is_transient(failure: &Failure) -> bool {
     matches!(failure.code.as_deref(), None | Some("InvocationDoesNotExist" | "ThrottlingException"))
         || failure.status.is_some_and(|status| matches!(status, 408 | 429 | 500..))
@@ -242,10 +291,21 @@ fn is_transient(failure: &Failure) -> bool {
 #[async_trait]
 impl Process for Invocation {
     async fn run(&mut self, output: &mut Output) -> Result<Exit> {
-        self.sending = Some(
-            self.instance.sdk.start(self.instance.request("send_command", self.parameters.take())),
-        );
-        if let Err(failure) = self.finish_sending().await {
+        let mut pauses = THROTTLE_PAUSES.into_iter();
+        let sent = loop {
+            self.sending = Some(
+                self.instance
+                    .sdk
+                    .start(self.instance.request("send_command", self.parameters.clone())),
+            );
+            match (self.finish_sending().await, pauses.next()) {
+                (Err(failure), Some(pause)) if is_throttled(&failure) => {
+                    tokio::time::sleep(pause).await
+                }
+                (sent, _) => break sent,
+            }
+        };
+        if let Err(failure) = sent {
             return Err(match self.instance.check().await {
                 Err(gone @ Error::Gone(_)) => gone,
                 _ if failure.is("ReadTimeoutError") || failure.status == Some(408) => {
@@ -257,14 +317,15 @@ impl Process for Invocation {
         let reply = self.outcome().await.map_err(|failure| failure.during("follow the command"))?;
         let mut was_cut = false;
         for (stream, field, limit) in STREAMS {
-            output.write(stream, reply.text(field).as_bytes())?;
+            let text = reply.text(field);
+            output.write(stream, without_note(text).unwrap_or(text).as_bytes())?;
             was_cut |= reply.text(field).len() >= limit
                 || reply.text(field).trim_end().ends_with("truncated---");
         }
         match (reply.text("/Status"), reply.exit_code("/ResponseCode")) {
             ("TimedOut", _) => Err(Error::timeout(None)),
             ("Success" | "Failed", Some(code @ 0..)) => Ok(Exit {
-                code,
+                code: if code == NOT_REBOOT && without_note(reply.text("/StandardErrorContent")).is_some() { REBOOT } else { code },
                 notice: was_cut.then(|| {
                     "output truncated: SSM keeps only the first 24,000 characters of stdout and 8,000 of \
                      stderr; redirect it to a file and read the end"
@@ -286,7 +347,7 @@ impl Process for Invocation {
             self.finish_sending().await?;
             if let Some(command_id) = &self.command_id {
                 let ids = json!({"CommandId": command_id, "InstanceIds": [self.instance.id]});
-                self.instance.sdk.call(self.instance.request("cancel_command", ids)).await?;
+                self.instance.call("cancel_command", ids).await?;
                 self.outcome().await?;
             }
             Ok(())

@@ -33,7 +33,8 @@ pub(super) async fn until_confirmed(
         return Kill::Unconfirmed("processes are never killed in an attach_to target".into());
     }
     // Root can kill any user's processes, but only their own user can read their environment.
-    let mut as_root = true;
+    // A hardened container leaves root no such power.
+    let mut as_root = !sandbox.settings().hardened;
     loop {
         let reason = match (once(sandbox, markers, as_root).await, stream_end) {
             (Err(Error::Gone(_)), _) | (Ok(()), None) => return Kill::Confirmed,

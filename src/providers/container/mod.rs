@@ -1,17 +1,21 @@
 //! What Docker and Kubernetes share: everything above "start this argv and give me its streams".
 
 mod kill;
+pub(super) mod lifecycle;
+mod limits;
 mod list;
 mod plain;
 mod resident;
 mod sandbox;
 mod toolbox;
 mod transfer;
+mod workspace;
 
 use std::time::Duration;
 
 use async_trait::async_trait;
 
+pub(super) use self::limits::{Limits, MEBIBYTE, Observed, Shortfall};
 use self::sandbox::ContainerSandbox;
 pub(super) use self::sandbox::Sandboxes;
 pub(super) use self::toolbox::{SEED_MOUNT, SEED_WAS_EMPTY, Toolbox};
@@ -71,6 +75,11 @@ pub(super) trait Container: Send + Sync {
 
     /// Fails unless the container is running, and with [`Error::Gone`] only if it really is.
     async fn check(&self) -> Result<()>;
+
+    /// Has the first process kill all others, for when nothing can be started. Says whether it was asked.
+    async fn kill_everything(&self) -> bool {
+        false
+    }
 }
 
 /// Runs one of our own helpers, and fails with what it said unless it exits with 0.

@@ -36,8 +36,12 @@ impl PlainExec {
     }
 
     async fn run_to_exit(&mut self, output: &mut Output) -> Result<i32> {
-        let request =
-            self.sandbox.launch(&self.program.argv, &self.marker, !self.program.stdin.is_empty());
+        let request = self.sandbox.launch(
+            &self.program.argv,
+            &self.marker,
+            !self.program.stdin.is_empty(),
+            true,
+        );
         let container = Arc::clone(&self.sandbox.container);
         self.starting = Some(Box::pin(async move { container.exec(request).await }));
         self.finish_starting().await?;
@@ -61,7 +65,8 @@ impl PlainExec {
 impl Process for PlainExec {
     async fn run(&mut self, output: &mut Output) -> Result<Exit> {
         let ended = self.run_to_exit(output).await;
-        self.sandbox.explain_exit(ended).await
+        let starved = self.sandbox.relieve(&ended).await;
+        Ok(self.sandbox.note_starvation(self.sandbox.explain_exit(ended).await?, starved))
     }
 
     async fn kill(&mut self) -> Kill {

@@ -42,7 +42,9 @@ impl RunnerExec {
             Some(Slot::Unavailable) if !self.program.needs_runner => {
                 return Ok(Err(NotStarted { cause: String::new(), may_pass: false }));
             }
-            Some(Slot::Stuck(runner)) => drop(kill::once(sandbox, &[runner], true).await),
+            Some(Slot::Stuck(runner)) => {
+                drop(kill::once(sandbox, &[runner], !sandbox.settings().hardened).await)
+            }
             _ => {}
         }
         let mut opened = Self::open(sandbox).await?;
@@ -63,7 +65,7 @@ impl RunnerExec {
 
     async fn open(sandbox: &ContainerSandbox) -> Result<Result<Box<Channel>, NotStarted>> {
         let (marker, argv) = (Marker::fresh(), Channel::argv(sandbox.settings(), &PATHS));
-        let streams = sandbox.container.exec(sandbox.launch(&argv, &marker, true)).await?;
+        let streams = sandbox.container.exec(sandbox.launch(&argv, &marker, true, false)).await?;
         Ok(Channel::open(streams, marker).await.map(Box::new))
     }
 
@@ -105,11 +107,12 @@ impl Process for RunnerExec {
             }
             Err(error) => Err(error),
         };
+        let starved = self.channel.as_mut().and_then(|channel| channel.starved.take());
         match &ended {
             Ok(_) => self.release(),
             Err(error) => self.is_broken = matches!(error, Error::Backend(_)),
         }
-        self.sandbox.explain_exit(ended).await
+        Ok(self.sandbox.note_starvation(self.sandbox.explain_exit(ended).await?, starved))
     }
 
     async fn kill(&mut self) -> Kill {

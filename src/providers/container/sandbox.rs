@@ -1,36 +1,61 @@
 //! A sandbox in a container.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use super::plain::PlainExec;
 use super::resident::RunnerExec;
 use super::transfer::Transfer;
-use super::{Container, Exec, POLL_INTERVAL, Toolbox, WORKSPACE, run_helper};
+use super::{Container, Exec, Limits, POLL_INTERVAL, Streams, Toolbox, WORKSPACE, run_helper};
 use crate::config::Policy;
 use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::exec::killer::SHELL;
-use crate::exec::{Exit, Limit, Marker, Process, Program};
+use crate::exec::{Exit, Limit, Marker, Output, Process, Program};
 use crate::policy::paths::WorkspacePath;
 use crate::providers::{Sandbox, Task, unknown_language};
+use crate::runner::frame::Starved;
 use crate::runner::{ChannelPool, Key};
 
 /// How long a container that is going down may take to say so.
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(3);
 const REMOVAL_CHECKS: usize = 10;
 const KILLED: i32 = 137;
+/// What shells and engines exit with when a process is killed, or cannot be started or forked.
+const CODES_OF_STARVATION: [i32; 5] = [2, 126, 128, KILLED, 254];
+const MAX_TRUSTED: usize = 10_000;
 
 /// What one provider's sandboxes have in common.
 #[derive(Clone)]
 pub struct Sandboxes {
     pub settings: Arc<Settings>,
     pool: Arc<ChannelPool<Arc<dyn Container>>>,
+    /// The limits that each container was last seen to meet, and when.
+    trusted: Arc<Mutex<HashMap<String, (Limits, Instant)>>>,
 }
 
 impl Sandboxes {
     pub fn new(settings: Arc<Settings>) -> Self {
-        Self { pool: Arc::new(ChannelPool::new(&settings)), settings }
+        Self { pool: Arc::new(ChannelPool::new(&settings)), settings, trusted: Arc::default() }
+    }
+
+    fn trusted(&self) -> MutexGuard<'_, HashMap<String, (Limits, Instant)>> {
+        self.trusted.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Notes that container `id` has just been seen to meet `limits`.
+    pub fn trust(&self, id: &str, limits: Limits) {
+        let mut trusted = self.trusted();
+        if trusted.len() >= MAX_TRUSTED {
+            trusted.clear();
+        }
+        trusted.insert(id.to_owned(), (limits, Instant::now()));
+    }
+
+    /// Whether container `id` was seen to meet `limits` within the last `period`.
+    pub fn is_trusted(&self, id: &str, limits: &Limits, period: Duration) -> bool {
+        self.trusted().get(id).is_some_and(|(met, since)| met == limits && since.elapsed() < period)
     }
 
     /// The sandbox in `container`, which `identity` is reaching.
@@ -62,6 +87,7 @@ impl Sandboxes {
 
     pub fn forget(&self, id: &str) {
         self.pool.forget(id);
+        self.trusted().remove(id);
     }
 }
 
@@ -88,10 +114,14 @@ impl ContainerSandbox {
     }
 
     /// The exec that runs `argv` in the workspace, with as much of `marker` as can be carried.
-    pub fn launch(&self, argv: &[String], marker: &Marker, stdin: bool) -> Exec {
+    pub fn launch(&self, argv: &[String], marker: &Marker, stdin: bool, is_command: bool) -> Exec {
         let has_launcher = self.is_owned() && self.settings().shell;
         Exec {
-            argv: if has_launcher { Toolbox::launch(argv, marker) } else { argv.to_vec() },
+            argv: if has_launcher {
+                Toolbox::launch(argv, marker, is_command)
+            } else {
+                argv.to_vec()
+            },
             stdin,
             marker: self.is_owned().then(|| marker.clone()),
             // The launcher goes there itself, and makes it again if it has been removed.
@@ -122,6 +152,52 @@ impl ContainerSandbox {
             },
             ended => ended.map(Exit::from),
         }
+    }
+
+    /// After a call with no runner that may have been starved, kills the background processes that starve it.
+    pub async fn relieve(&self, ended: &Result<i32>) -> Option<Starved> {
+        // With no shell it is Python that fails to fork, which gives 1.
+        let is_suspect = |code: &i32| {
+            CODES_OF_STARVATION.contains(code) || (*code == 1 && !self.settings().shell)
+        };
+        if !self.is_owned() || !ended.as_ref().is_ok_and(is_suspect) {
+            return None;
+        }
+        let relieve = async {
+            let mut streams = self
+                .container
+                .exec(Exec { argv: self.toolbox.relieve(), ..Exec::default() })
+                .await?;
+            Streams::copy(&mut streams.events, &mut Output::capped(0)).await
+        };
+        let starved = match relieve.await.ok()? {
+            0 => return None,
+            code => match u8::try_from(code).ok().and_then(Starved::from_code) {
+                Some(starved) => starved,
+                None if self.container.kill_everything().await => Starved::Unknown,
+                None => return None,
+            },
+        };
+        // A runner may start now.
+        self.pool().forget(self.container.id());
+        Some(starved)
+    }
+
+    /// Adds to `exit` that background processes were killed, and why.
+    pub fn note_starvation(&self, exit: Exit, starved: Option<Starved>) -> Exit {
+        let memory = self.memory_mb.map_or("memory".into(), |limit| {
+            format!("memory limit of {limit} MB (policy.memory_mb)")
+        });
+        let limit = match starved {
+            None => return exit,
+            Some(Starved::Memory) => memory,
+            Some(Starved::Processes) => "limit on processes (pids_limit)".into(),
+            Some(Starved::Unknown) => format!("limit on processes (pids_limit) or its {memory}"),
+        };
+        let notice = format!(
+            "background processes had used up the sandbox's {limit}, so they were all killed; its files are kept, so start fewer and try again"
+        );
+        Exit { notice: Some(notice), ..exit }
     }
 
     /// Waits a little for a container that seems to be going down to be reported so.
@@ -187,8 +263,15 @@ impl Sandbox for ContainerSandbox {
             }
             Task::Install(program) => program,
             Task::Write { path, content } => {
-                let program = self.toolbox.write(&path, content);
-                return Ok(Box::new(Transfer::new(self.start(program, limit), path, 0)));
+                let (upload, container) = (Marker::fresh(), Arc::clone(&self.container));
+                let (program, discard) = (
+                    self.toolbox.write(&path, content, &upload),
+                    self.toolbox.discard(&path, &upload),
+                );
+                return Ok(Box::new(
+                    Transfer::new(self.start(program, limit), path, 0)
+                        .discarding_with(container, discard),
+                ));
             }
             Task::Read { path, max_bytes } => {
                 let program = self.toolbox.read(&path, max_bytes);

@@ -10,6 +10,7 @@ import time
 def keep():
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps orphans.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    signal.signal(signal.SIGUSR1, lambda *_: kill_background({1}))  # noqa: F821 (starvation.py comes first)
     while True:
         signal.pause()
 
@@ -25,8 +26,11 @@ def stamp(path):
 
 def hand_over(workspace, scratch):
     first = os.stat("/proc/1")
-    os.chown(workspace, first.st_uid, first.st_gid)
-    os.chmod(workspace, os.stat(workspace).st_mode | 0o700)
+    try:
+        os.chown(workspace, first.st_uid, first.st_gid)
+        os.chmod(workspace, os.stat(workspace).st_mode | 0o700)
+    except PermissionError:
+        os.chmod(workspace, 0o1777)
     if scratch:
         os.chmod(scratch, 0o1777)
 
@@ -41,6 +45,40 @@ def seed(workspace, volume, was_empty):
         else:
             with open("/dev/termination-log", "w") as message:
                 message.write(was_empty)
+
+
+def pack(workspace, force):
+    import tarfile
+
+    def make_readable(entry):
+        if force and (entry.isdir() or entry.isfile()) and not os.access(entry.name, os.R_OK | entry.isdir()):
+            os.chmod(entry.name, entry.mode | 0o400 | entry.isdir() * 0o100)
+        return entry
+
+    os.makedirs(workspace, exist_ok=True)
+    os.chdir(workspace)
+    with tarfile.open(fileobj=sys.stdout.buffer, mode="w|") as archive:
+        archive.add(".", filter=make_readable)
+
+
+def unpack(workspace, size):
+    import contextlib
+    import shutil
+    import tarfile
+
+    for entry in os.scandir(workspace):
+        with contextlib.suppress(OSError):
+            (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.remove)(entry.path)
+    with tarfile.open(fileobj=sys.stdin.buffer, mode="r|", errorlevel=1) as archive:
+        # This is the sandbox's own workspace, so whatever it held may be there again.
+        archive.extraction_filter = lambda entry, _: entry
+        archive.chown = lambda *_, **__: None
+        archive.extractall(workspace, (entry for entry in archive if entry.name != "."))
+
+
+def relieve():
+    cause = starved_by()  # noqa: F821
+    sys.exit(cause if cause and kill_background({os.getpid()}) else 0)  # noqa: F821
 
 
 def kill_all():
@@ -62,7 +100,7 @@ def kill_all():
     sys.exit(3)
 
 
-def transfer(direction, workspace, path, size):
+def transfer(direction, workspace, path, size, upload):
     size, root = int(size), os.path.realpath(workspace)
     target = os.path.realpath(os.path.join(root, path))
     if os.path.commonpath([root, target]) != root:
@@ -76,9 +114,11 @@ def transfer(direction, workspace, path, size):
         with open(target, "rb") as file:
             copy(file, sys.stdout.buffer, existing.st_size)
         return
-    os.makedirs(os.path.dirname(target), exist_ok=True)
-    partial = os.path.join(os.path.dirname(target), f".ak-upload-{os.getpid()}")
+    partial = os.path.join(os.path.dirname(target), f".ak-upload-{upload}")
     try:
+        if direction == "discard":
+            return
+        os.makedirs(os.path.dirname(target), exist_ok=True)
         with open(partial, "wb") as file:
             copy(sys.stdin.buffer, file, size)
         if existing:
@@ -94,8 +134,14 @@ def copy(source, sink, size):
         chunk = source.read(min(size, 1 << 18))
         if not chunk:
             sys.exit("the file ended early")
-        sink.write(chunk)
         size -= len(chunk)
+        try:
+            sink.write(chunk)
+        except OSError:
+            # A cluster reports no exit while input is pending.
+            while size and (chunk := source.read(min(size, 1 << 18))):
+                size -= len(chunk)
+            raise
 
 
 try:

@@ -13,6 +13,9 @@ pub const SEED_MOUNT: &str = "/ak-workspace";
 /// The termination message of a copy that found nothing.
 pub const SEED_WAS_EMPTY: &str = "empty";
 
+const PYTHON_TOOLS: &str =
+    concat!(include_str!("../../runner/starvation.py"), include_str!("toolbox.py"));
+
 /// Puts what installs have added on the paths. The image's own programs come first, unless an overlay
 /// environment has taken the place of its Python.
 const INSTALLED_PATHS: &str = r#"[ ! -d "$HOME/.ak-sandbox/venv/site" ] || export PATH="$HOME/.ak-sandbox/venv/bin:$PATH" PYTHONPATH="$HOME/.ak-sandbox/venv/site${PYTHONPATH:+:$PYTHONPATH}"; for _ak in "$HOME/.local/bin" "$PWD/node_modules/.bin"; do [ ! -d "$_ak" ] || PATH="$PATH:$_ak"; done; "#;
@@ -33,16 +36,16 @@ impl Toolbox {
         match self {
             Self::Shell => shell_script(script, arguments.iter().copied()),
             Self::Python(python) => {
-                let call =
-                    [include_str!("toolbox.py"), name].into_iter().chain(arguments.iter().copied());
+                let call = [PYTHON_TOOLS, name].into_iter().chain(arguments.iter().copied());
                 python.iter().cloned().chain(call.map(String::from)).collect()
             }
         }
     }
 
     /// The container's first process. Unlike a bare `sleep`, it reaps orphans and obeys SIGTERM.
+    /// On SIGUSR1 it kills every other process, which takes no memory and no new process.
     pub fn keeper(&self) -> Vec<String> {
-        self.tool("keep", "trap 'exit 0' TERM; while :; do sleep 2147483647 & wait; done", &[])
+        self.tool("keep", "trap 'exit 0' TERM; trap 'kill -9 -1; wait' USR1; while :; do sleep 2147483647 & wait; done", &[])
     }
 
     pub fn no_op(&self) -> Vec<String> {
@@ -56,8 +59,9 @@ impl Toolbox {
     }
 
     /// Run as root, gives the workspace to the image's user, and opens `scratch` to all.
+    /// Where root has no capabilities, it opens the workspace to all too.
     pub fn hand_over(&self, scratch: bool) -> Vec<String> {
-        let script = r#"chown "$(stat -c %u:%g /proc/1)" "$1" && chmod u+rwx "$1" && { [ -z "$2" ] || chmod 1777 "$2"; }"#;
+        let script = r#"{ chown "$(stat -c %u:%g /proc/1)" "$1" && chmod u+rwx "$1" || chmod 1777 "$1"; } && { [ -z "$2" ] || chmod 1777 "$2"; }"#;
         self.tool("hand_over", script, &[WORKSPACE, if scratch { SCRATCH } else { "" }])
     }
 
@@ -67,10 +71,36 @@ impl Toolbox {
         self.tool("seed", script, &[WORKSPACE, SEED_MOUNT, SEED_WAS_EMPTY])
     }
 
+    /// Prints the workspace as a tar archive. GNU tar exits with 1 if a file changed as it was read.
+    pub fn pack(&self, by_force: bool) -> Vec<String> {
+        let script = r#"mkdir -p "$1"; [ -z "$2" ] || chmod -R u+rX "$1"; cd "$1" && tar -cf - . && exit; [ $? = 1 ] && tar --version | grep -q GNU"#;
+        self.tool("pack", script, &[WORKSPACE, if by_force { "force" } else { "" }])
+    }
+
+    /// Unpacks `size` bytes of its input in place of what the workspace has. The folder's own entry is skipped, since another user may own it.
+    pub fn unpack(&self, size: u64) -> Vec<String> {
+        let script = r#"rm -rf "$1"/* "$1"/.[!.]* "$1"/..?* 2>/dev/null; head -c "$2" | { tar -xpof - --strip-components=1 -C "$1"; code=$?; cat >/dev/null; exit $code; }"#;
+        self.tool("unpack", script, &[WORKSPACE, &size.to_string()])
+    }
+
+    /// Kills every background process if they have left no room for another. It exits with a [`Starved`] code if it did.
+    ///
+    /// [`Starved`]: crate::runner::frame::Starved
+    pub fn relieve(&self) -> Vec<String> {
+        match self {
+            Self::Shell => shell_script(include_str!("relieve.sh"), [""; 0]),
+            Self::Python(_) => self.tool("relieve", "", &[]),
+        }
+    }
+
     /// `argv`, marked, in the workspace and with a writable home. This needs the shell.
-    pub fn launch(argv: &[String], marker: &Marker) -> Vec<String> {
+    ///
+    /// A command is the first to go when memory runs out, so that the container and its runner live.
+    pub fn launch(argv: &[String], marker: &Marker, is_command: bool) -> Vec<String> {
+        let expendable =
+            if is_command { "echo 1000 2>/dev/null >/proc/self/oom_score_adj; " } else { "" };
         let prelude = format!(
-            "{{ [ -d {WORKSPACE} ] || mkdir -p {WORKSPACE}; }} && cd {WORKSPACE} || exit; unset OLDPWD; \
+            "{expendable}cd {WORKSPACE} 2>/dev/null || {{ mkdir -p {WORKSPACE} && chmod u+rwx {WORKSPACE} && cd {WORKSPACE}; }} || exit; unset OLDPWD; \
              [ -w \"$HOME\" ] || export HOME={SCRATCH}; [ -p {USED_STAMP} ] || echo 2>/dev/null >{USED_STAMP}; \
              {INSTALLED_PATHS}"
         );
@@ -85,17 +115,31 @@ impl Toolbox {
         }
     }
 
-    pub fn write(&self, path: &WorkspacePath, content: Bytes) -> Program {
-        let size = content.len();
-        Program { stdin: content, ..self.transfer("write", path, size) }
+    /// `upload` names its partial file, which [`Self::discard`] removes if it is killed.
+    pub fn write(&self, path: &WorkspacePath, content: Bytes, upload: &Marker) -> Program {
+        let argv = self.transfer("write", path, content.len(), upload.as_str());
+        Program { stdin: content, ..Program::new(argv) }
+    }
+
+    pub fn discard(&self, path: &WorkspacePath, upload: &Marker) -> Vec<String> {
+        self.transfer("discard", path, 0, upload.as_str())
     }
 
     pub fn read(&self, path: &WorkspacePath, max_bytes: usize) -> Program {
-        self.transfer("read", path, max_bytes)
+        Program::new(self.transfer("read", path, max_bytes, ""))
     }
 
-    fn transfer(&self, direction: &str, path: &WorkspacePath, size: usize) -> Program {
-        let arguments = [direction, WORKSPACE, path.as_str(), &size.to_string()];
-        Program::new(self.tool("transfer", include_str!("transfer.sh"), &arguments))
+    fn transfer(
+        &self,
+        action: &str,
+        path: &WorkspacePath,
+        size: usize,
+        upload: &str,
+    ) -> Vec<String> {
+        self.tool(
+            "transfer",
+            include_str!("transfer.sh"),
+            &[action, WORKSPACE, path.as_str(), &size.to_string(), upload],
+        )
     }
 }

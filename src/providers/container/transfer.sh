@@ -1,4 +1,4 @@
-# Arguments: read or write, the workspace, a path in it, and the size limit or the size.
+# Arguments: read, write or discard; the workspace; a path in it; the size limit or the size; the upload's name.
 # transfer.rs gives the exit codes their meaning.
 [ "$1" = read ] || [ -d "$2" ] || mkdir -p "$2" || exit 1
 root=$(readlink -f "$2") || exit 64
@@ -19,9 +19,11 @@ if [ "$1" = read ]; then
 fi
 
 # Written beside the target and renamed, so that a failure leaves the old file whole.
-partial=${target%/*}/.ak-upload-$$
+partial=${target%/*}/.ak-upload-$5
+[ "$1" = discard ] && exec rm -f "$partial"
 [ -d "${target%/*}" ] || mkdir -p "${target%/*}" || exit 1
-head -c "$4" >"$partial" && [ "$(stat -c %s "$partial")" = "$4" ] &&
+# The rest is read even if the disk is full, since a cluster reports no exit while input is pending.
+head -c "$4" | { cat >"$partial" || cat >/dev/null; } && [ "$(stat -c %s "$partial")" = "$4" ] &&
   { [ ! -e "$target" ] || chmod "$(stat -c %a "$target")" "$partial"; } &&
   mv -f "$partial" "$target" && exit 0
 rm -f "$partial"

@@ -5,7 +5,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bollard::container::LogOutput;
 use bollard::exec::{StartExecOptions, StartExecResults};
-use bollard::models::ExecConfig;
+use bollard::models::{ContainerInspectResponse, ExecConfig};
+use bollard::query_parameters::KillContainerOptions;
 use futures_util::{StreamExt, stream};
 
 use super::engine::Engine;
@@ -71,6 +72,20 @@ impl Container for DockerContainer {
             events: output.chain(stream::iter([Ok(Event::Closed)])).chain(exit).fuse().boxed(),
             stdin: input,
         })
+    }
+
+    async fn kill_everything(&self) -> bool {
+        let options = KillContainerOptions { signal: "SIGUSR1".into() };
+        // Only our own first process takes that signal so. Another might end on it.
+        let is_keeper = |found: ContainerInspectResponse| {
+            found.args.iter().flatten().any(|argument| argument.contains("USR1"))
+        };
+        self.engine.inspect(&self.id).await.is_ok_and(is_keeper)
+            && self
+                .engine
+                .call(self.engine.api().kill_container(&self.id, Some(options)))
+                .await
+                .is_ok()
     }
 
     async fn check(&self) -> Result<()> {

@@ -77,7 +77,30 @@ pub(super) fn connect() -> Result<Client> {
     };
     let api =
         api.map_err(|error| Error::Provision(unreachable(&address, &text::causes(&error))))?;
+    // The engine reads this header as base64url, and bollard writes standard base64.
+    let api = api.with_request_modifier(|mut request| {
+        if let Some(login) = request.headers_mut().get_mut("x-registry-auth")
+            && let Ok(url_safe) =
+                login.to_str().unwrap_or_default().replace('+', "-").replace('/', "_").try_into()
+        {
+            *login = url_safe;
+        }
+        request
+    });
     Ok(Client { api, address })
+}
+
+/// The variables for the `proxies` that the user's Docker config has for the engine at `address`.
+pub(super) fn proxies(address: &str) -> Vec<String> {
+    let config = read_json(config_folder().join("config.json")).unwrap_or_default();
+    let chosen =
+        config.get("proxies").and_then(|proxies| proxies.get(address).or(proxies.get("default")));
+    let entries = ["http", "https", "ftp", "no", "all"].into_iter().filter_map(|kind| {
+        let value =
+            chosen?.get(format!("{kind}Proxy"))?.as_str().filter(|value| !value.is_empty())?;
+        Some([format!("{kind}_proxy={value}"), format!("{}_PROXY={value}", kind.to_uppercase())])
+    });
+    entries.flatten().collect()
 }
 
 fn with_port(host: &str, default: u16) -> String {
@@ -96,9 +119,12 @@ fn config_folder() -> PathBuf {
     variable("DOCKER_CONFIG").map_or_else(default, PathBuf::from)
 }
 
+fn read_json(path: PathBuf) -> Option<serde_json::Value> {
+    serde_json::from_slice(&std::fs::read(path).ok()?).ok()
+}
+
 fn read_string(path: PathBuf, pointer: &str) -> Option<String> {
-    let document: serde_json::Value = serde_json::from_slice(&std::fs::read(path).ok()?).ok()?;
-    Some(document.pointer(pointer)?.as_str()?.to_owned())
+    Some(read_json(path)?.pointer(pointer)?.as_str()?.to_owned())
 }
 
 fn find() -> Result<Endpoint> {

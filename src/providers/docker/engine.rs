@@ -70,6 +70,27 @@ impl Engine {
         &self.client.api
     }
 
+    pub fn address(&self) -> &str {
+        &self.client.address
+    }
+
+    /// Makes one request for containers. Podman has states that bollard cannot read, all of them not running.
+    pub async fn read<T: serde::de::DeserializeOwned>(
+        &self,
+        request: impl Future<Output = Result<T, ApiError>>,
+    ) -> Result<T, Fault> {
+        self.watch(request).await?.or_else(|error| {
+            let ApiError::JsonDataError { contents, .. } = &error else {
+                return Err(self.classify(error));
+            };
+            let states = text::pattern!(
+                r#""(Status|State)"\s*:\s*"(stopped|configured|initialized|unknown)""#
+            );
+            serde_json::from_str(&states.replace_all(contents, r#""$1":"exited""#))
+                .map_err(|_| self.classify(error))
+        })
+    }
+
     /// Makes one request.
     pub async fn call<T>(
         &self,
@@ -123,7 +144,7 @@ impl Engine {
         if !is_id(id) {
             return Err(gone());
         }
-        let found = self.call(self.api().inspect_container(id, None)).await?;
+        let found = self.read(self.api().inspect_container(id, None)).await?;
         match found.state.as_ref().and_then(|state| state.status) {
             Some(Status::REMOVING | Status::DEAD) => Err(gone()),
             _ => Ok(found),

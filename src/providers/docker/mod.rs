@@ -1,32 +1,34 @@
 //! `docker`: a container for each sandbox.
 
+mod comply;
 mod container;
 mod endpoint;
 mod engine;
 mod pull;
 mod spec;
 mod ssh;
+mod start;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use bollard::models::ContainerCreateBody;
-use bollard::query_parameters::{
-    CreateContainerOptions, ListContainersOptions, RemoveContainerOptions,
-};
+use bollard::query_parameters::{ListContainersOptions, RemoveContainerOptions};
 use serde::Deserialize;
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 
+use self::comply::Described;
 use self::container::DockerContainer;
 use self::engine::{Engine, Fault};
-use super::container::{POLL_INTERVAL, Sandboxes, Toolbox, api_timeout, fresh_name, run_helper};
-use super::{Access, Backend, Found, Provider, Sandbox};
-use crate::config::Policy;
+use super::container::lifecycle::{self, Inspected, Lifecycle};
+use super::container::{Container, Limits, POLL_INTERVAL, Sandboxes, Shortfall, api_timeout};
+use super::{Access, Attached, Backend, Found, Provider, Sandbox, Search};
 use crate::config::Settings;
 use crate::error::{Error, Result};
+use crate::policy::Gap;
 use crate::text;
 
 const DESTROY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -35,7 +37,9 @@ const DESTROY_TIMEOUT: Duration = Duration::from_secs(30);
 pub static BACKEND: Backend = Backend {
     name: "docker",
     default_settings: Settings::default,
+    has_own_env: false,
     gaps: spec::gaps,
+    claims: spec::claims,
     build: |parts| Ok(Arc::new(DockerProvider::new(parts.config()?, Arc::clone(&parts.settings)))),
 };
 
@@ -56,86 +60,124 @@ pub struct DockerProvider {
     config: Config,
     sandboxes: Sandboxes,
     client: OnceCell<endpoint::Client>,
+    /// Set once the image's entry point has been seen not to run its arguments.
+    skips_entry_point: AtomicBool,
 }
 
 impl DockerProvider {
     /// A provider that connects when it is first used.
     pub fn new(config: Config, settings: Arc<Settings>) -> Self {
-        Self { config, sandboxes: Sandboxes::new(settings), client: OnceCell::new() }
+        Self {
+            config,
+            sandboxes: Sandboxes::new(settings),
+            client: OnceCell::new(),
+            skips_entry_point: AtomicBool::new(false),
+        }
     }
 
     async fn engine(&self, timeout: Duration) -> Result<Engine> {
         let client = self.client.get_or_try_init(|| async { endpoint::connect() }).await?;
         Ok(Engine::new(client.clone(), timeout))
     }
+}
 
-    /// Makes the container, pulling its image if need be. Only the pull can be cancelled: a
-    /// create that was abandoned could finish after its clean-up.
-    async fn make(
-        &self,
-        engine: &Engine,
-        name: &str,
-        body: ContainerCreateBody,
-        cancel: &CancellationToken,
-    ) -> Result<()> {
-        let create = || {
-            let options =
-                CreateContainerOptions { name: Some(name.to_owned()), ..Default::default() };
-            engine.call(engine.api().create_container(Some(options), body.clone()))
-        };
-        let created = match create().await {
-            Err(fault) if fault.status() == Some(404) => {
-                let pull = pull::pull(engine, &self.config.image);
-                cancel.run_until_cancelled(pull).await.ok_or(Error::Cancelled)??;
-                create().await
-            }
-            created => created,
-        };
-        created.map(drop).map_err(|fault| fault.provisioning("create a container"))
+#[async_trait]
+impl Lifecycle for DockerProvider {
+    /// Anyone with the engine can loosen a running container, and looking costs about as much as a call.
+    const TRUSTED_FOR: Duration = Duration::from_secs(1);
+
+    fn sandboxes(&self) -> &Sandboxes {
+        &self.sandboxes
     }
 
-    /// Finds a container, and starts it if it is not running.
-    async fn open(&self, engine: &Engine, id: &str) -> Result<DockerContainer> {
-        let found =
-            engine.inspect(id).await.map_err(|fault| fault.provisioning("reach the container"))?;
-        let container =
-            DockerContainer::new(engine.clone(), found.id.unwrap_or_else(|| id.to_owned()));
-        let state = found.state.unwrap_or_default();
+    fn identity(&self, _: &Access) -> Result<String> {
+        Ok(String::new())
+    }
+
+    async fn make(
+        &self,
+        name: &str,
+        access: &Access,
+        cancel: &CancellationToken,
+    ) -> Result<Arc<dyn Container>> {
+        let (engine, limits) = (
+            self.engine(api_timeout(&access.policy)).await?,
+            Limits::new(&self.sandboxes.settings, &access.policy),
+        );
+        let made = self.launch(&engine, name, &limits, cancel).await.and_then(|made| {
+            // An engine drops a limit that its kernel lacks, with only a warning.
+            let dropped = made.shortfalls(&limits);
+            if !dropped.is_empty() {
+                let problem =
+                    format!("the Docker engine did not apply {}", Shortfall::list(&dropped));
+                Gap { problem, remedy: "use an engine that supports those limits" }
+                    .accept(&access.policy)?;
+            }
+            Ok(made.found.id.unwrap_or_else(|| name.to_owned()))
+        });
+        // By its name, since the engine's answer may never have come.
+        if made.is_err()
+            && let Err(fault) = remove(&engine, name).await
+            && !matches!(fault, Fault::Unreachable(_))
+        {
+            tracing::warn!(target: "ak.sandbox.provider", "Container {name} may be left: {fault}");
+        }
+        Ok(Arc::new(DockerContainer::new(engine, made?)))
+    }
+
+    async fn inspect(&self, id: &str, access: &Access, limits: &Limits) -> Result<Inspected> {
+        let engine = self.engine(api_timeout(&access.policy)).await?;
+        let describe = async || {
+            engine
+                .inspect(id)
+                .await
+                .map(Described::new)
+                .map_err(|fault| fault.provisioning("reach the container"))
+        };
+        let mut described = describe().await?;
+        let (state, is_managed) = (
+            described.found.state.clone().unwrap_or_default(),
+            self.sandboxes.settings.attach_to().is_none(),
+        );
+        let (is_ours, was_stopped) =
+            (is_managed && described.is_a_sandbox(), state.running != Some(true));
         if state.paused == Some(true) {
             return Err(Error::Provision(format!(
                 "container '{}' is paused; unpause it",
                 text::name(id)
             )));
-        } else if state.running == Some(true) {
-            return Ok(container);
+        } else if was_stopped {
+            self.start(&engine, id).await?;
+            if is_managed {
+                self.hand_over(&engine, id, &described).await?;
+            }
+            // The engine puts a container that has no network back on its default one.
+            described = describe().await?;
         }
-        engine.call(engine.api().start_container(id, None)).await.map_err(|fault| {
-            let lacks_shell =
-                self.sandboxes.settings.shell && fault.to_string().contains("/bin/sh");
-            fault.provisioning(if lacks_shell {
-                "start the container (for an image with no /bin/sh, set shell: false)"
-            } else {
-                "start the container"
-            })
-        })?;
-        // The engine makes the workspace as root.
-        let user = found.config.and_then(|config| config.user).unwrap_or_default();
-        if self.sandboxes.settings.attach_to().is_none()
-            && !matches!(user.as_str(), "" | "root" | "0")
-        {
-            let is_read_only =
-                found.host_config.and_then(|host| host.readonly_rootfs) == Some(true);
-            let hand_over = Toolbox::for_settings(&self.sandboxes.settings).hand_over(is_read_only);
-            let handed = engine.watch(run_helper(&container, hand_over, true)).await;
-            handed.map_err(|fault| fault.provisioning("prepare the workspace"))?.map_err(
-                |error| {
-                    Error::Provision(format!(
-                        "could not give the workspace to the image's user: {error}"
-                    ))
-                },
-            )?;
+        let (mut tightened, mut unmet, mut needs_replacing) =
+            (Vec::new(), described.shortfalls(limits), false);
+        if is_ours && !unmet.is_empty() {
+            let changed = described.tighten(&engine, id, limits, &unmet).await;
+            needs_replacing = changed
+                .map_err(|fault| fault.provisioning("tighten the container to its policy"))?;
+            described = describe().await?;
+            tightened = std::mem::replace(&mut unmet, described.shortfalls(limits));
+            tightened.retain(|shortfall| !unmet.contains(shortfall));
         }
-        Ok(container)
+        if is_ours && !needs_replacing {
+            described.add_defaults(&engine, id).await;
+        }
+        let has_lost_files = was_stopped && described.workspace_tmpfs().is_some();
+        let container = Arc::new(DockerContainer::new(
+            engine.clone(),
+            described.found.id.unwrap_or_else(|| id.to_owned()),
+        ));
+        Ok(Inspected { container, is_ours, tightened, unmet, needs_replacing, has_lost_files })
+    }
+
+    async fn remove(&self, id: &str) -> Result<bool> {
+        let removed = remove(&self.engine(DESTROY_TIMEOUT).await?, id).await;
+        removed.map_err(|fault| Error::Backend(format!("could not remove the container: {fault}")))
     }
 }
 
@@ -146,48 +188,28 @@ impl Provider for DockerProvider {
         access: &Access,
         cancel: &CancellationToken,
     ) -> Result<Arc<dyn Sandbox>> {
-        let body = spec::container(&self.config, &self.sandboxes.settings, &access.policy);
-        let engine = self.engine(api_timeout(&access.policy)).await?;
-        // Named here, so that it can be removed even if the engine's answer never comes.
-        let name = fresh_name();
-        let started = async {
-            self.make(&engine, &name, body, cancel).await?;
-            self.open(&engine, &name).await
-        };
-        match started.await {
-            Ok(container) => Ok(self.sandboxes.open(Arc::new(container), "", &access.policy)),
-            Err(error) => {
-                match remove(&engine, &name).await {
-                    Ok(()) | Err(Fault::Unreachable(_)) => {}
-                    Err(fault) => {
-                        tracing::warn!(target: "ak.sandbox.provider", "Container {name} may be left: {fault}");
-                    }
-                }
-                Err(error)
-            }
-        }
+        lifecycle::create(self, access, cancel).await
     }
 
-    async fn attach(&self, id: &str, access: &Access) -> Result<Arc<dyn Sandbox>> {
-        if let Some(sandbox) = self.sandboxes.resume(id, "", &access.policy).await {
-            return Ok(sandbox);
-        }
-        let container = self.open(&self.engine(api_timeout(&access.policy)).await?, id).await?;
-        Ok(self.sandboxes.open(Arc::new(container), "", &access.policy))
+    async fn attach(
+        &self,
+        id: &str,
+        access: &Access,
+        cancel: &CancellationToken,
+    ) -> Result<Attached> {
+        lifecycle::attach(self, id, access, cancel).await
     }
 
-    async fn find(&self, policy: &Policy) -> Result<Vec<Found>> {
+    async fn find(&self, search: &Search<'_>) -> Result<Vec<Found>> {
         let engine = self.engine(DESTROY_TIMEOUT).await?;
         let labels =
             spec::labels(&self.config).into_iter().map(|(key, value)| format!("{key}={value}"));
         let filters = Some([("label".to_owned(), labels.collect())].into());
         let options = ListContainersOptions { all: true, filters, ..Default::default() };
         let mut found = Vec::new();
-        for id in engine
-            .call(engine.api().list_containers(Some(options)))
-            .await?
-            .into_iter()
-            .filter_map(|listed| listed.id)
+        let listed = engine.read(engine.api().list_containers(Some(options))).await?;
+        for id in
+            listed.into_iter().filter_map(|listed| listed.id).filter(|id| (search.is_wanted)(id))
         {
             let container = match engine.inspect(&id).await {
                 Err(Fault::Gone(_)) => continue,
@@ -200,24 +222,22 @@ impl Provider for DockerProvider {
                 .then(|| Arc::new(DockerContainer::new(engine.clone(), id.clone())) as _);
             let name = container.name.unwrap_or_default().trim_start_matches('/').to_owned();
             let status = state.status.map(|status| status.to_string()).unwrap_or_default();
-            found.push(self.sandboxes.describe((id, name, status), since, running, policy).await);
+            found.push(
+                self.sandboxes.describe((id, name, status), since, running, search.policy).await,
+            );
         }
         Ok(found)
     }
 
     async fn destroy(&self, id: &str) -> Result<()> {
-        self.sandboxes.forget(id);
-        if self.sandboxes.settings.attach_to().is_some() {
-            return Ok(());
-        }
-        let removed = remove(&self.engine(DESTROY_TIMEOUT).await?, id).await;
-        removed.map_err(|fault| Error::Backend(format!("could not remove the container: {fault}")))
+        lifecycle::destroy(self, id).await
     }
 }
 
-async fn remove(engine: &Engine, id: &str) -> Result<(), Fault> {
+/// Says whether the container was there.
+async fn remove(engine: &Engine, id: &str) -> Result<bool, Fault> {
     if !engine::is_id(id) {
-        return Ok(());
+        return Ok(false);
     }
     let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
     let mut attempts_left = 50;
@@ -225,8 +245,8 @@ async fn remove(engine: &Engine, id: &str) -> Result<(), Fault> {
         match engine.call(engine.api().remove_container(id, Some(options.clone()))).await {
             // Someone else's removal is in progress.
             Err(fault) if fault.status() == Some(409) && attempts_left > 0 => attempts_left -= 1,
-            Err(Fault::Gone(_)) => return Ok(()),
-            removed => return removed,
+            Err(Fault::Gone(_)) => return Ok(false),
+            removed => return removed.map(|()| true),
         }
         tokio::time::sleep(POLL_INTERVAL).await;
     }

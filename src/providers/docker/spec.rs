@@ -5,13 +5,17 @@ use std::collections::HashMap;
 use bollard::models::{ContainerCreateBody, HostConfig};
 
 use super::Config;
-use crate::config::Settings;
-use crate::config::{Egress, Policy};
-use crate::policy::Gap;
-use crate::providers::container::{SANDBOX_LABEL, SCRATCH, Toolbox, WORKSPACE};
+use crate::config::{Egress, Policy, Settings};
+use crate::policy::{Claim, Gap, Standing};
+use crate::providers::container::{Limits, MEBIBYTE, SANDBOX_LABEL, SCRATCH, Toolbox, WORKSPACE};
+use crate::text::pattern;
 
-/// Docker mounts a tmpfs `noexec` unless told otherwise, which breaks scripts and compiled wheels.
-const TMPFS_OPTIONS: &str = "rw,exec,nosuid,nodev,mode=1777";
+/// Who a hardened container runs as, if its image runs as root.
+pub(super) const HARDENED_USER: &str = "1000:1000";
+/// Marks a container that was made with `hardened`. Its value is the version of what that means.
+pub(super) const HARDENED_LABEL: &str = "agentkernel.io/hardened";
+/// As many as fit if each takes one page. An empty file takes memory that the size does not count.
+const FILES_A_MEBIBYTE: i64 = 256;
 
 pub(super) fn labels(config: &Config) -> HashMap<String, String> {
     config
@@ -29,30 +33,85 @@ pub(super) fn gaps(policy: &Policy) -> Vec<Gap> {
     }))
 }
 
+pub(super) fn claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
+    let limits = Limits::new(settings, policy);
+    let mut claims = limits.claims(settings, &["they have Docker's default capabilities"]);
+    if let Some(pids) =
+        settings.pids_limit.or(settings.attach_to().is_none().then_some(Settings::DEFAULT_PIDS))
+    {
+        claims.push(Claim::new(Standing::Enforced, format!("pids_limit: {pids}")));
+    }
+    if limits.memory_mb.is_none() && settings.attach_to().is_none() {
+        claims.push(Claim::new(Standing::Open, "memory is not limited; set policy.memory_mb"));
+    }
+    claims
+}
+
+/// The user and the group in `user`, if they are numbers.
+pub(super) fn ids(user: &str) -> Option<(&str, &str)> {
+    let (uid, gid) = user.split_once(':').unwrap_or((user, "0"));
+    (pattern!(r"^[0-9]+$").is_match(uid) && pattern!(r"^[0-9]+$").is_match(gid))
+        .then_some((uid, gid))
+}
+
+/// `user` is who it runs as, if not the image's own, and `proxies` are the variables for open egress.
 pub(super) fn container(
     config: &Config,
     settings: &Settings,
-    policy: &Policy,
+    limits: &Limits,
+    user: Option<String>,
+    proxies: Vec<String>,
 ) -> ContainerCreateBody {
-    let is_read_only = policy.restricts_filesystem();
+    // Docker mounts a tmpfs `noexec` unless told otherwise, which breaks scripts and compiled wheels.
+    let tmpfs = |size: i64| {
+        let owner = user.as_deref().and_then(ids).map(|(uid, gid)| format!(",uid={uid},gid={gid}"));
+        format!(
+            "rw,exec,nosuid,nodev,mode=1777,size={size}m,nr_inodes={}{}",
+            size * FILES_A_MEBIBYTE,
+            owner.unwrap_or_default()
+        )
+    };
+    let mut in_memory = HashMap::new();
+    in_memory.extend(
+        (limits.is_read_only || limits.workspace_mb.is_some())
+            .then(|| (WORKSPACE.into(), tmpfs(limits.sizes.workspace))),
+    );
+    in_memory.extend(limits.is_read_only.then(|| (SCRATCH.into(), tmpfs(limits.sizes.scratch))));
+    let mut env = if limits.egress == Egress::Deny { Vec::new() } else { proxies };
+    env.extend(limits.is_read_only.then(|| format!("HOME={SCRATCH}")));
+    env.retain(|entry| {
+        entry.split_once('=').is_none_or(|(name, _)| !settings.env.contains_key(name))
+    });
+    env.extend(settings.env.iter().map(|(name, value)| format!("{name}={value}")));
+    let memory = limits.memory_mb.map(|size| size * MEBIBYTE);
     ContainerCreateBody {
         image: Some(config.image.clone()),
         cmd: Some(Toolbox::for_settings(settings).keeper()),
         working_dir: Some(WORKSPACE.into()),
-        env: is_read_only.then(|| vec![format!("HOME={SCRATCH}")]),
-        labels: Some(labels(config)),
+        env: Some(env),
+        labels: Some(
+            labels(config)
+                .into_iter()
+                .chain(limits.is_hardened.then(|| (HARDENED_LABEL.into(), "1".into())))
+                .collect(),
+        ),
         host_config: Some(HostConfig {
             runtime: Some(config.runtime.clone())
                 .filter(|name| !matches!(name.as_str(), "" | "docker")),
-            network_mode: (policy.network_egress == Egress::Deny).then(|| "none".into()),
-            nano_cpus: policy.cpu.map(|cores| (cores * 1e9) as i64),
-            memory: policy.memory_mb.map(|mebibytes| mebibytes.saturating_mul(1024 * 1024)),
-            readonly_rootfs: Some(is_read_only),
-            tmpfs: is_read_only.then(|| {
-                [WORKSPACE, SCRATCH].map(|path| (path.into(), TMPFS_OPTIONS.into())).into()
-            }),
+            network_mode: (limits.egress == Egress::Deny).then(|| "none".into()),
+            nano_cpus: limits.cpu.map(|cores| (cores * 1e9) as i64),
+            memory,
+            // Memory and swap together.
+            memory_swap: memory,
+            pids_limit: Some(limits.pids.unwrap_or(Settings::DEFAULT_PIDS)),
+            readonly_rootfs: Some(limits.is_read_only),
+            cap_drop: limits.is_hardened.then(|| vec!["ALL".into()]),
+            security_opt: limits.is_hardened.then(|| vec!["no-new-privileges".into()]),
+            shm_size: (!in_memory.is_empty()).then_some(limits.sizes.shm * MEBIBYTE),
+            tmpfs: Some(in_memory),
             ..HostConfig::default()
         }),
+        user,
         ..ContainerCreateBody::default()
     }
 }

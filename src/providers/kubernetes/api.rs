@@ -83,13 +83,12 @@ impl From<kube::Error> for Fault {
 #[derive(Clone)]
 pub(super) struct Cluster {
     client: Client,
-    pub identity: String,
     timeout: Duration,
 }
 
 impl Cluster {
-    pub fn new(client: Client, identity: String, timeout: Duration) -> Self {
-        Self { client, identity, timeout }
+    pub fn new(client: Client, timeout: Duration) -> Self {
+        Self { client, timeout }
     }
 
     pub fn pods(&self, id: &PodId) -> Api<Pod> {

@@ -9,7 +9,7 @@ use tokio::io::AsyncRead;
 use tokio_util::io::ReaderStream;
 
 use super::api::{Cluster, Fault, PodId};
-use super::readiness;
+use super::{comply, readiness};
 use crate::error::{Error, Result};
 use crate::exec::Stream;
 use crate::providers::container::{Container, Event, Exec, Streams};
@@ -19,7 +19,6 @@ use crate::text;
 const MAX_ARGUMENT_BYTES: usize = 16 * 1024;
 /// The library's default is 1 KiB.
 const PIPE_BYTES: usize = 64 * 1024;
-const DEFAULT_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
 
 pub(super) struct PodContainer {
     cluster: Cluster,
@@ -30,20 +29,7 @@ pub(super) struct PodContainer {
 
 impl PodContainer {
     pub fn new(cluster: Cluster, id: PodId, pod: &Pod) -> Self {
-        // NeededPackages may have added sidecars, and an attach_to target can have any containers.
-        let names: Vec<_> = pod
-            .spec
-            .iter()
-            .flat_map(|spec| &spec.containers)
-            .map(|container| &container.name)
-            .collect();
-        let container = names
-            .iter()
-            .copied()
-            .find(|name| *name == "sandbox")
-            .or_else(|| pod.metadata.annotations.as_ref()?.get(DEFAULT_CONTAINER))
-            .or(names.first().copied())
-            .cloned();
+        let container = comply::our_container(pod).map(|container| container.name.clone());
         Self { cluster, id: id.to_string(), pod: id, container }
     }
 }

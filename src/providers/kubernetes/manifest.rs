@@ -8,17 +8,30 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
-use super::Config;
 use super::api::PodId;
+use super::{Config, comply};
 use crate::config::Settings;
 use crate::config::{Egress, Policy};
 use crate::error::{Error, Result};
-use crate::policy::Gap;
-use crate::providers::container::{SANDBOX_LABEL, SCRATCH, SEED_MOUNT, Toolbox, WORKSPACE};
+use crate::policy::{Claim, Gap, Standing};
+use crate::providers::container::{
+    Limits, SANDBOX_LABEL, SCRATCH, SEED_MOUNT, Shortfall, Toolbox, WORKSPACE,
+};
 use crate::text::{self, pattern};
 
 /// What a pod's NetworkPolicy selects it by.
-const NAME_LABEL: &str = "agentkernel.io/sandbox-name";
+pub(super) const NAME_LABEL: &str = "agentkernel.io/sandbox-name";
+
+/// Who a hardened pod runs as, unless the config says. The image's own user cannot be known here.
+const HARDENED_ID: i64 = 1000;
+
+pub(super) fn claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
+    let has_token = settings.automount_service_account_token != Some(false);
+    let open = Vec::from_iter(has_token.then_some("the service account's token may be mounted"));
+    let mut claims = Limits::new(settings, policy).claims(settings, &open);
+    claims.push(Claim::new(Standing::Open, "only the kubelet's podPidsLimit limits processes"));
+    claims
+}
 
 fn managed_labels() -> BTreeMap<String, String> {
     [("app.kubernetes.io/managed-by", "agent-kernel"), (SANDBOX_LABEL, "true")]
@@ -34,7 +47,15 @@ pub(super) fn pod(
     policy: &Policy,
     seeds: bool,
 ) -> Result<Pod> {
-    let (toolbox, is_read_only) = (Toolbox::for_settings(settings), policy.restricts_filesystem());
+    let (toolbox, limits) = (Toolbox::for_settings(settings), Limits::new(settings, policy));
+    let (is_read_only, context) =
+        (limits.is_read_only, security_context(config, settings, &limits)?);
+    // A volume on disk that passes its size gets the pod evicted. One in memory is only full.
+    let volume = |name: &str| match (name, limits.workspace_mb) {
+        (_, None) => json!({}),
+        ("workspace", Some(size)) => json!({"medium": "Memory", "sizeLimit": format!("{size}Mi")}),
+        _ => json!({"medium": "Memory", "sizeLimit": format!("{}Mi", limits.sizes.scratch)}),
+    };
     let mut labels = managed_labels();
     labels.extend(config.labels.clone());
     labels.extend(
@@ -57,7 +78,7 @@ pub(super) fn pod(
             "command": command,
             "workingDir": if name == "sandbox" { WORKSPACE } else { "/" },
             "env": each(&env, |(name, value)| json!({"name": name, "value": value})),
-            "securityContext": security_context(config, is_read_only),
+            "securityContext": context,
             "resources": resources(policy),
             "volumeMounts": each(volumes, |(name, path)| json!({"name": name, "mountPath": path})),
         })
@@ -72,16 +93,23 @@ pub(super) fn pod(
             "activeDeadlineSeconds": config.idle_timeout.saturating_mul(2),
             "terminationGracePeriodSeconds": 5,
             "serviceAccountName": config.service_account,
-            "automountServiceAccountToken": settings.automount_service_account_token,
+            "automountServiceAccountToken": if settings.hardened { Some(false) } else { settings.automount_service_account_token },
             "imagePullSecrets": each(&config.image_pull_secrets, |name| json!({"name": name})),
             "nodeSelector": config.node_selector,
             "securityContext": config.security_context,
-            "volumes": each(&volumes, |(name, _)| json!({"name": name, "emptyDir": {}})),
+            "volumes": each(&volumes, |(name, _)| json!({"name": name, "emptyDir": volume(name)})),
             "initContainers": seed,
             "containers": [container("sandbox", toolbox.keeper(), &volumes)],
         },
     });
-    typed(manifest)
+    let pod: Pod = typed(manifest)?;
+    match limits.shortfalls(&comply::observe(&pod, true)).as_slice() {
+        [] => Ok(pod),
+        undone => Err(Error::Config(format!(
+            "the kubernetes block's security contexts undo {}; remove what grants root or privileges",
+            Shortfall::list(undone)
+        ))),
+    }
 }
 
 /// Selects the pods that this provider makes.
@@ -108,17 +136,33 @@ fn each<T>(
 }
 
 /// The host's hardening, under the operator's overlay, under the policy.
-fn security_context(config: &Config, is_read_only: bool) -> Map<String, Value> {
+fn security_context(
+    config: &Config,
+    settings: &Settings,
+    limits: &Limits,
+) -> Result<Map<String, Value>> {
     let mut context = Map::from_iter([
         ("allowPrivilegeEscalation".to_owned(), json!(false)),
         ("seccompProfile".to_owned(), json!({"type": "RuntimeDefault"})),
         ("capabilities".to_owned(), json!({"drop": ["ALL"]})),
     ]);
     context.extend(config.container_security_context.clone());
-    if is_read_only {
-        context.insert("readOnlyRootFilesystem".into(), json!(true));
+    context.extend(limits.is_read_only.then(|| ("readOnlyRootFilesystem".into(), json!(true))));
+    context.extend(limits.is_non_root.then(|| ("runAsNonRoot".into(), json!(true))));
+    let keys = ["runAsUser", "runAsGroup"];
+    for (key, id) in keys.into_iter().zip(settings.user.iter().flat_map(|user| user.split(':'))) {
+        let id: u32 = id.parse().map_err(|_| {
+            Error::Config("on Kubernetes, user is a number, as in \"1000:1000\"".into())
+        })?;
+        context.insert(key.into(), json!(id));
     }
-    context
+    for key in keys
+        .into_iter()
+        .filter(|key| limits.is_hardened && !config.security_context.contains_key(*key))
+    {
+        context.entry(key).or_insert(json!(HARDENED_ID));
+    }
+    Ok(context)
 }
 
 fn resources(policy: &Policy) -> Value {

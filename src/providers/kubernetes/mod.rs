@@ -2,6 +2,7 @@
 
 mod api;
 mod clients;
+mod comply;
 mod exec;
 mod manifest;
 mod readiness;
@@ -22,8 +23,11 @@ use tokio_util::sync::CancellationToken;
 use self::api::{Cluster, Fault, PodId};
 use self::clients::Clients;
 use self::exec::PodContainer;
-use super::container::{POLL_INTERVAL, Sandboxes, api_timeout, fresh_name};
-use super::{Access, Backend, Found, Principal, Provider, Sandbox};
+use super::container::lifecycle::{self, Inspected, Lifecycle};
+use super::container::{
+    Container, Limits, POLL_INTERVAL, SANDBOX_LABEL, Sandboxes, Shortfall, api_timeout, fresh_name,
+};
+use super::{Access, Attached, Backend, Found, Principal, Provider, Sandbox, Search};
 use crate::config::Policy;
 use crate::config::Settings;
 use crate::error::{Error, Result};
@@ -36,7 +40,9 @@ const EMPTY_WORKSPACE_MEMORY: Duration = Duration::from_secs(3600);
 pub static BACKEND: Backend = Backend {
     name: "kubernetes",
     default_settings: Settings::default,
+    has_own_env: true,
     gaps: manifest::gaps,
+    claims: manifest::claims,
     build: |parts| {
         Ok(Arc::new(KubernetesProvider::new(parts.config()?, Arc::clone(&parts.settings))))
     },
@@ -82,16 +88,7 @@ impl KubernetesProvider {
             tokio::time::timeout(timeout, self.clients.get(principal)).await.map_err(|_| {
                 Error::Provision("the kubeconfig's credential plugin did not finish in time".into())
             })??;
-        Ok(Cluster::new(client, clients::identity(principal)?, timeout))
-    }
-
-    fn sandbox(&self, cluster: Cluster, id: PodId, pod: &Pod, access: &Access) -> Arc<dyn Sandbox> {
-        let identity = cluster.identity.clone();
-        self.sandboxes.open(
-            Arc::new(PodContainer::new(cluster, id, pod)),
-            &identity,
-            &access.policy,
-        )
+        Ok(Cluster::new(client, timeout))
     }
 
     fn id_of(&self, name: &str) -> Result<PodId> {
@@ -109,11 +106,14 @@ impl KubernetesProvider {
 
     /// Removes a pod, and its NetworkPolicy once the pod can no longer run without it.
     ///
-    /// This is the platform's job, so it is done as the worker and never as a user.
-    async fn remove(&self, id: &PodId, timeout: Duration, must_be_gone: bool) -> Result<()> {
+    /// This is the platform's job, so it is done as the worker and never as a user. Says whether the pod was there.
+    async fn remove_pod(&self, id: &PodId, timeout: Duration, must_be_gone: bool) -> Result<bool> {
         let cluster = self.cluster(&Principal::default(), timeout).await?;
         let (pods, options) = (cluster.pods(id), DeleteParams::default());
         let removal = async {
+            // A pod that is already terminating may have been replaced.
+            let found = cluster.find(id).await.ok().flatten();
+            let was_there = found.is_some_and(|pod| pod.metadata.deletion_timestamp.is_none());
             Fault::unless_absent(cluster.call(|| pods.delete(&id.name, &options)).await)?;
             let deadline = Instant::now() + DESTROY_TIMEOUT;
             while (must_be_gone || self.config.network_policy) && cluster.find(id).await?.is_some()
@@ -127,7 +127,7 @@ impl KubernetesProvider {
                 let policies = cluster.network_policies(id);
                 Fault::unless_absent(cluster.call(|| policies.delete(&id.name, &options)).await)?;
             }
-            Ok(())
+            Ok(was_there)
         };
         removal
             .await
@@ -135,20 +135,32 @@ impl KubernetesProvider {
     }
 
     async fn clean_up(&self, id: &PodId, access: &Access, must_be_gone: bool) {
-        if let Err(error) = self.remove(id, api_timeout(&access.policy), must_be_gone).await {
+        if let Err(error) = self.remove_pod(id, api_timeout(&access.policy), must_be_gone).await {
             tracing::warn!(target: "ak.sandbox.provider", "A sandbox may be left: {error}");
         }
     }
 }
 
 #[async_trait]
-impl Provider for KubernetesProvider {
-    async fn create(
+impl Lifecycle for KubernetesProvider {
+    /// A pod's limits cannot be loosened, and its NetworkPolicy is looked at whenever a runner's channel opens.
+    const TRUSTED_FOR: Duration = Duration::MAX;
+
+    fn sandboxes(&self) -> &Sandboxes {
+        &self.sandboxes
+    }
+
+    fn identity(&self, access: &Access) -> Result<String> {
+        clients::identity(&access.principal)
+    }
+
+    async fn make(
         &self,
+        name: &str,
         access: &Access,
         cancel: &CancellationToken,
-    ) -> Result<Arc<dyn Sandbox>> {
-        let id = self.id_of(&fresh_name())?;
+    ) -> Result<Arc<dyn Container>> {
+        let id = self.id_of(name)?;
         let seeds = self.seen_empty().is_none_or(|seen| seen.elapsed() > EMPTY_WORKSPACE_MEMORY);
         let network_policy = manifest::network_policy(&self.config, &id, &access.policy)?;
         let pod =
@@ -174,7 +186,7 @@ impl Provider for KubernetesProvider {
                 if readiness::had_nothing_to_seed(&pod) {
                     *self.seen_empty() = Some(Instant::now());
                 }
-                Ok(self.sandbox(cluster, id, &pod, access))
+                Ok(Arc::new(PodContainer::new(cluster, id, &pod)))
             }
             Err(error) => {
                 self.clean_up(&id, access, true).await;
@@ -183,12 +195,7 @@ impl Provider for KubernetesProvider {
         }
     }
 
-    async fn attach(&self, id: &str, access: &Access) -> Result<Arc<dyn Sandbox>> {
-        if let Some(sandbox) =
-            self.sandboxes.resume(id, &clients::identity(&access.principal)?, &access.policy).await
-        {
-            return Ok(sandbox);
-        }
+    async fn inspect(&self, id: &str, access: &Access, limits: &Limits) -> Result<Inspected> {
         let id = PodId::parse(id, &self.config.namespace).ok_or_else(|| {
             Error::Gone(format!("no pod can be called '{}'", crate::text::name(id)))
         })?;
@@ -202,7 +209,75 @@ impl Provider for KubernetesProvider {
             // The host now forgets the id, and with it an ended pod and its NetworkPolicy.
             self.clean_up(&id, access, false).await;
         }
-        found.map(|pod| self.sandbox(cluster, id, &pod, access))
+        let pod = found?;
+        let has_label = |label: &str| {
+            pod.metadata.labels.as_ref().is_some_and(|labels| labels.contains_key(label))
+        };
+        let is_ours = self.sandboxes.settings.attach_to().is_none()
+            && has_label(SANDBOX_LABEL)
+            && has_label(manifest::NAME_LABEL);
+        let (mut tightened, mut holds_egress) = (Vec::new(), true);
+        // With no `network_policy`, egress is a gap of the whole provider, and is reported as that.
+        if let Some(wanted) = manifest::network_policy(&self.config, &id, &access.policy)? {
+            let worker = self.cluster(&Principal::default(), api_timeout(&access.policy)).await?;
+            let is_held = match is_ours {
+                _ if comply::uses_host_network(&pod) => Ok(false),
+                true => {
+                    let has_seen_to_it =
+                        self.sandboxes.is_trusted(&id.to_string(), limits, Duration::MAX);
+                    let was_looser =
+                        comply::hold_egress(&worker, &id, &pod, &wanted, limits, has_seen_to_it)
+                            .await;
+                    was_looser
+                        .map(|was_looser| tightened.extend(was_looser.then_some(Shortfall::Egress)))
+                        .map(|()| true)
+                }
+                false => comply::holds_egress(&worker, &id, &pod, limits).await,
+            };
+            holds_egress = match is_held {
+                Err(Fault::Refused(403, _)) if !is_ours && !access.policy.strict => false,
+                is_held => is_held
+                    .map_err(|fault| fault.provisioning("check the NetworkPolicy of", &id))?,
+            };
+        }
+        let unmet = limits.shortfalls(&comply::observe(&pod, holds_egress));
+        let container = Arc::new(PodContainer::new(cluster, id, &pod));
+        Ok(Inspected {
+            container,
+            is_ours,
+            tightened,
+            needs_replacing: !unmet.is_empty(),
+            unmet,
+            has_lost_files: false,
+        })
+    }
+
+    async fn remove(&self, id: &str) -> Result<bool> {
+        match PodId::parse(id, &self.config.namespace) {
+            // A bare name is about to be used again.
+            Some(pod) => self.remove_pod(&pod, DESTROY_TIMEOUT, !id.contains('/')).await,
+            None => Ok(false),
+        }
+    }
+}
+
+#[async_trait]
+impl Provider for KubernetesProvider {
+    async fn create(
+        &self,
+        access: &Access,
+        cancel: &CancellationToken,
+    ) -> Result<Arc<dyn Sandbox>> {
+        lifecycle::create(self, access, cancel).await
+    }
+
+    async fn attach(
+        &self,
+        id: &str,
+        access: &Access,
+        cancel: &CancellationToken,
+    ) -> Result<Attached> {
+        lifecycle::attach(self, id, access, cancel).await
     }
 
     fn check_policy(&self, policy: &Policy) -> Result<()> {
@@ -211,19 +286,33 @@ impl Provider for KubernetesProvider {
         manifest::pod(&self.config, &self.sandboxes.settings, &id, policy, true).map(drop)
     }
 
-    async fn find(&self, policy: &Policy) -> Result<Vec<Found>> {
+    async fn find(&self, search: &Search<'_>) -> Result<Vec<Found>> {
         let cluster = self.cluster(&Principal::default(), DESTROY_TIMEOUT).await?;
         let (pods, ours) = (
             cluster.pods(&self.id_of("any")?),
             ListParams::default().labels(&manifest::selector(&self.config)),
         );
-        let listed = cluster
-            .call(|| pods.list(&ours))
-            .await
-            .map_err(|fault| Error::Backend(format!("could not list pods: {fault}")))?;
+        let listed = match cluster.call(|| pods.list(&ours)).await {
+            // A role that was written for the host's provider may not grant `list`.
+            Err(Fault::Refused(403, _)) if !search.known.is_empty() => {
+                let mut listed = Vec::new();
+                for id in search.known.iter().filter(|id| (search.is_wanted)(id)) {
+                    listed.extend(cluster.find(&self.id_of(id)?).await.ok().flatten());
+                }
+                listed
+            }
+            listed => {
+                listed
+                    .map_err(|fault| Error::Backend(format!("could not list pods: {fault}")))?
+                    .items
+            }
+        };
         let mut found = Vec::new();
         for pod in listed.into_iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
             let id = self.id_of(pod.metadata.name.as_deref().unwrap_or_default())?;
+            if !(search.is_wanted)(&id.to_string()) {
+                continue;
+            }
             let phase =
                 pod.status.as_ref().and_then(|status| status.phase.clone()).unwrap_or_default();
             let created = pod
@@ -243,7 +332,7 @@ impl Provider for KubernetesProvider {
                 .then(|| Arc::new(PodContainer::new(cluster.clone(), id.clone(), &pod)) as _);
             found.push(
                 self.sandboxes
-                    .describe((id.to_string(), id.name, phase), since, running, policy)
+                    .describe((id.to_string(), id.name, phase), since, running, search.policy)
                     .await,
             );
         }
@@ -251,12 +340,6 @@ impl Provider for KubernetesProvider {
     }
 
     async fn destroy(&self, id: &str) -> Result<()> {
-        self.sandboxes.forget(id);
-        match PodId::parse(id, &self.config.namespace) {
-            Some(id) if self.sandboxes.settings.attach_to().is_none() => {
-                self.remove(&id, DESTROY_TIMEOUT, false).await
-            }
-            _ => Ok(()),
-        }
+        lifecycle::destroy(self, id).await
     }
 }

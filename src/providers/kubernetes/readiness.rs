@@ -3,20 +3,21 @@
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt};
-use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod};
+use k8s_openapi::api::core::v1::{
+    ContainerStateTerminated, ContainerStateWaiting, ContainerStatus, Pod,
+};
 use kube::api::{WatchEvent, WatchParams};
 use tokio_util::sync::CancellationToken;
 
 use super::api::{Cluster, PodId};
+use super::comply;
 use crate::error::{Error, Result};
 use crate::exec::Limit;
 use crate::providers::container::SEED_WAS_EMPTY;
 use crate::text;
 
 /// Reasons for waiting that only the operator can end.
-const HOPELESS: [&str; 7] = [
-    "ErrImagePull",
-    "ImagePullBackOff",
+const HOPELESS: [&str; 5] = [
     "ErrImageNeverPull",
     "InvalidImageName",
     "CreateContainerConfigError",
@@ -35,7 +36,7 @@ pub(super) async fn wait(cluster: &Cluster, id: &PodId, mut pod: Pod, seconds: f
     let running = async {
         loop {
             match tokio::time::timeout(WATCH_LENGTH, watch(cluster, id, &mut pod)).await {
-                Ok(Some(verdict)) => return verdict,
+                Ok(Some(outcome)) => return outcome,
                 // A role that was written for the host's provider may not grant `watch`.
                 Ok(None) => tokio::time::sleep(PAUSE_WITHOUT_WATCH).await,
                 Err(_) => {}
@@ -48,7 +49,7 @@ pub(super) async fn wait(cluster: &Cluster, id: &PodId, mut pod: Pod, seconds: f
         }
     };
     match Limit::new(seconds, CancellationToken::new()).run(running).await {
-        Ok(verdict) => verdict.map(|()| pod),
+        Ok(outcome) => outcome.map(|()| pod),
         Err(_) => Err(Error::Provision(format!(
             "sandbox pod '{id}' was not running within {seconds} s (kubernetes.create_timeout): {}",
             obstacle(&pod)
@@ -56,7 +57,7 @@ pub(super) async fn wait(cluster: &Cluster, id: &PodId, mut pod: Pod, seconds: f
     }
 }
 
-/// Keeps `pod` up to date until there is a verdict, or gives `None` if the watch fails.
+/// Keeps `pod` up to date until there is an outcome, or gives `None` if the watch fails.
 async fn watch(cluster: &Cluster, id: &PodId, pod: &mut Pod) -> Option<Result<()>> {
     let (pods, version) = (cluster.pods(id), pod.metadata.resource_version.clone()?);
     let only_ours = WatchParams::default().fields(&format!("metadata.name={}", id.name));
@@ -70,7 +71,7 @@ async fn watch(cluster: &Cluster, id: &PodId, pod: &mut Pod) -> Option<Result<()
         }
         match is_running(id, pod) {
             Ok(false) => {}
-            verdict => return Some(verdict.map(drop)),
+            outcome => return Some(outcome.map(drop)),
         }
     }
 }
@@ -80,21 +81,46 @@ pub(super) fn is_running(id: &PodId, pod: &Pod) -> Result<bool> {
     let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
     if pod.metadata.deletion_timestamp.is_some() {
         return Err(id.gone("is being deleted"));
-    } else if matches!(phase, Some("Succeeded" | "Failed")) {
+    } else if matches!(phase, Some("Succeeded" | "Failed")) || has_our_container_ended(pod) {
         return Err(id.gone(&format!("has ended: {}", ending(pod))));
     } else if phase == Some("Running") {
         return Ok(true);
     }
     let mut waits =
         statuses(pod).filter_map(|container| container.state.as_ref()?.waiting.as_ref());
-    match waits.find(|wait| wait.reason.as_deref().is_some_and(|reason| HOPELESS.contains(&reason)))
-    {
+    match waits.find(|wait| is_hopeless(wait)) {
         Some(wait) => Err(Error::Provision(format!(
             "sandbox pod '{id}' cannot start: {}",
             describe(&wait.reason, &wait.message)
         ))),
         None => Ok(false),
     }
+}
+
+/// A sidecar keeps a pod running after our container has ended.
+fn has_our_container_ended(pod: &Pod) -> bool {
+    let is_final =
+        pod.spec.as_ref().is_some_and(|spec| spec.restart_policy.as_deref() == Some("Never"));
+    let ours = comply::our_container(pod)
+        .and_then(|ours| statuses(pod).find(|status| status.name == ours.name));
+    is_final
+        && ours
+            .and_then(|status| status.state.as_ref())
+            .is_some_and(|state| state.terminated.is_some())
+}
+
+/// The kubelet pulls again by itself, which helps only if the registry was busy or briefly out of reach.
+fn is_hopeless(wait: &ContainerStateWaiting) -> bool {
+    let (reason, message) =
+        (wait.reason.as_deref().unwrap_or_default(), wait.message.as_deref().unwrap_or_default());
+    let has_cause = reason == "ErrImagePull"
+        || (reason == "ImagePullBackOff" && message.contains("ErrImagePull"));
+    let may_pass = text::pattern!(
+        r"(?i)QPS exceeded|too ?many ?requests|rate limit|\b(429|50[0234]) [A-Z]|time(d )?out|deadline exceeded|context canceled|connection (reset|refused)|\bEOF\b|temporar"
+    );
+    // A name that does not resolve is taken for a mistake, however the lookup failed.
+    let is_unresolved = message.contains("lookup ") && !message.contains("i/o timeout");
+    HOPELESS.contains(&reason) || (has_cause && (is_unresolved || !may_pass.is_match(message)))
 }
 
 /// Whether the pod's init container found the image's workspace empty.
@@ -136,6 +162,11 @@ fn ending(pod: &Pod) -> String {
 
 /// What a pod that is still pending is waiting for.
 fn obstacle(pod: &Pod) -> String {
+    let mut waits =
+        statuses(pod).filter_map(|container| container.state.as_ref()?.waiting.as_ref());
+    if let Some(wait) = waits.find(|wait| wait.message.is_some()) {
+        return describe(&wait.reason, &wait.message);
+    }
     let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
     conditions
         .find(|condition| condition.status == "False" && condition.message.is_some())

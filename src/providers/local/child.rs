@@ -9,12 +9,14 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures_util::StreamExt;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
-use tokio::process::{Child, Command};
+use tokio::process::Child;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::environment::Environment;
+use super::idle::InUse;
 use super::kill::{self, Selection};
+use super::watchdog::{Watchdog, Watched};
 use crate::error::{Error, Result};
 use crate::exec::{
     Exit, Kill, MARKER_ENV, MAX_CONNECTIONS, Marker, Output, Process, Program, Stream,
@@ -32,16 +34,20 @@ pub(super) struct LocalProcess {
     program: Program,
     marker: Marker,
     child: Option<Child>,
+    /// Both last until the call, and any kill, has ended.
+    _guards: (Watched, InUse),
 }
 
 impl LocalProcess {
-    pub(super) fn new(environment: Environment, program: Program) -> Self {
-        Self { environment, program, marker: Marker::fresh(), child: None }
+    pub(super) fn new(environment: Environment, program: Program, watchdog: Arc<Watchdog>) -> Self {
+        let marker = Marker::fresh();
+        let _guards = (watchdog.watch(&marker), InUse::new(environment.directory()));
+        Self { environment, program, marker, child: None, _guards }
     }
 
     fn spawn(&self, program: &Program) -> io::Result<Child> {
         let (name, arguments) = program.argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
-        let mut command = Command::new(name);
+        let mut command = kill::marked_command(name, &self.marker);
         self.environment.apply(&mut command);
         for (name, value) in &program.env {
             if value.is_empty() {
@@ -56,7 +62,6 @@ impl LocalProcess {
             .stdin(if program.stdin.is_empty() { Stdio::null() } else { Stdio::piped() })
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
-        kill::mark(&mut command, &self.marker);
         command.spawn()
     }
 

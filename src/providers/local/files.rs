@@ -4,17 +4,22 @@ use std::fs;
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use tokio::io::AsyncReadExt;
+use tokio_util::sync::CancellationToken;
 
 use super::blocking;
+use super::idle::InUse;
 use crate::error::Result;
 use crate::exec::{Exit, Kill, Output, Process, Stream};
 use crate::policy::paths::{FileFault, WorkspacePath};
 
 const CHUNK_BYTES: usize = 1024 * 1024;
+const KILL_TIMEOUT: Duration = Duration::from_secs(3);
 /// As many as Linux follows.
 const MAX_LINKS: usize = 40;
 
@@ -32,6 +37,9 @@ pub(super) struct Transfer {
     root: PathBuf,
     path: WorkspacePath,
     direction: Direction,
+    killed: CancellationToken,
+    /// Held by the thread that writes, which outlives a cancelled call.
+    writing: Arc<tokio::sync::Mutex<()>>,
 }
 
 enum Direction {
@@ -41,11 +49,16 @@ enum Direction {
 
 impl Transfer {
     pub(super) fn write(root: &str, path: WorkspacePath, content: Bytes) -> Box<dyn Process> {
-        Box::new(Self { root: root.into(), path, direction: Direction::Write(content) })
+        Self::boxed(root, path, Direction::Write(content))
     }
 
     pub(super) fn read(root: &str, path: WorkspacePath, max_bytes: usize) -> Box<dyn Process> {
-        Box::new(Self { root: root.into(), path, direction: Direction::Read(max_bytes) })
+        Self::boxed(root, path, Direction::Read(max_bytes))
+    }
+
+    fn boxed(root: &str, path: WorkspacePath, direction: Direction) -> Box<dyn Process> {
+        let (killed, writing) = Default::default();
+        Box::new(Self { root: root.into(), path, direction, killed, writing })
     }
 }
 
@@ -53,11 +66,17 @@ impl Transfer {
 impl Process for Transfer {
     async fn run(&mut self, output: &mut Output) -> Result<Exit> {
         let (root, path) = (self.root.clone(), self.path.clone());
+        let _in_use = InUse::new(&root);
         let failed = |fault: FileFault| fault.at(self.path.as_str());
         match &self.direction {
             Direction::Write(content) => {
-                let content = content.clone();
-                blocking(move || replace(&root, &path, &content)).await?.map_err(failed)?;
+                let (content, killed) = (content.clone(), self.killed.clone());
+                let writing = Arc::clone(&self.writing).lock_owned().await;
+                let write = move || {
+                    let _writing = writing;
+                    replace(&root, &path, &content, &killed)
+                };
+                blocking(write).await?.map_err(failed)?;
             }
             &Direction::Read(max_bytes) => {
                 let file =
@@ -74,6 +93,8 @@ impl Process for Transfer {
     }
 
     async fn kill(&mut self) -> Kill {
+        self.killed.cancel();
+        drop(tokio::time::timeout(KILL_TIMEOUT, self.writing.lock()).await);
         Kill::Confirmed
     }
 }
@@ -89,7 +110,12 @@ fn open(root: &Path, path: &WorkspacePath, max_bytes: usize) -> Result<fs::File,
 }
 
 /// Writes beside the target and renames, so that a failure leaves the old file whole.
-fn replace(root: &Path, path: &WorkspacePath, content: &[u8]) -> Result<(), FileFault> {
+fn replace(
+    root: &Path,
+    path: &WorkspacePath,
+    content: &[u8],
+    killed: &CancellationToken,
+) -> Result<(), FileFault> {
     fs::create_dir_all(root)?;
     let target = resolve(root, path)?;
     let existing = regular_file(&target)?;
@@ -98,7 +124,12 @@ fn replace(root: &Path, path: &WorkspacePath, content: &[u8]) -> Result<(), File
     let mut file = tempfile::Builder::new()
         .permissions(fs::Permissions::from_mode(0o666))
         .tempfile_in(parent)?;
-    file.write_all(content)?;
+    for chunk in content.chunks(CHUNK_BYTES).take_while(|_| !killed.is_cancelled()) {
+        file.write_all(chunk)?;
+    }
+    if killed.is_cancelled() {
+        return Err(io::Error::from(io::ErrorKind::Interrupted).into());
+    }
     if let Some(existing) = existing {
         file.as_file().set_permissions(existing.permissions())?;
     }

@@ -4,6 +4,7 @@
 //! only what it has matched. Without `/proc`, the call's process group is all that it reaches.
 
 use std::collections::HashSet;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use rustix::process::{self, Pid, Signal};
@@ -14,12 +15,33 @@ use crate::exec::{Kill, MARKER_ENV, Marker};
 
 /// Less than the supervisor's bound, so that the thread does not outlive the call.
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(4);
+const PRLIMIT: &str = "/usr/bin/prlimit";
+const SETSID: &str = "/usr/bin/setsid";
 const PAUSE: Duration = Duration::from_millis(2);
 
-/// Gives `command` a session of its own and the mark that children cannot shed by accident.
+/// A command for `program`, in a session of its own and with the mark that children cannot shed by accident.
+///
+/// util-linux sets both where it is installed. Setting them ourselves needs a `fork`, whose time grows with
+/// the application's memory.
+pub(super) fn marked_command(program: &str, marker: &Marker) -> Command {
+    static HAS_TOOLS: LazyLock<bool> = LazyLock::new(|| {
+        let tried = std::process::Command::new(PRLIMIT)
+            .args(["--locks=2147483647:", SETSID, "true"])
+            .output();
+        tried.is_ok_and(|tried| tried.status.success())
+    });
+    let mut command = Command::new(if *HAS_TOOLS { PRLIMIT } else { program });
+    if *HAS_TOOLS {
+        command.args([&format!("--locks={}:", marker.lock_limit()), SETSID, "--", program]);
+    } else {
+        mark_after_fork(&mut command, marker);
+    }
+    command
+}
+
 #[allow(unsafe_code)]
 #[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
-pub(super) fn mark(command: &mut Command, marker: &Marker) {
+fn mark_after_fork(command: &mut Command, marker: &Marker) {
     let limit = Some(u64::from(marker.lock_limit()));
     let in_child = move || {
         process::setsid()?;

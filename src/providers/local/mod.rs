@@ -3,20 +3,25 @@
 mod child;
 mod environment;
 mod files;
+mod idle;
 mod kill;
+mod watchdog;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use serde::Deserialize;
+use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
 
 use self::child::LocalProcess;
 use self::environment::Environment;
 use self::files::Transfer;
 use self::kill::Selection;
-use super::{Access, Backend, Provider, Sandbox, Task, unknown_language};
+use self::watchdog::Watchdog;
+use super::{Access, Attached, Backend, Found, Provider, Sandbox, Search, Task, unknown_language};
 use crate::config::Settings;
 use crate::ecosystems::Installer;
 use crate::error::{Error, Result};
@@ -34,7 +39,9 @@ pub static BACKEND: Backend = Backend {
         package_installers: Installer::default(),
         ..Settings::default()
     },
+    has_own_env: false,
     gaps: |_| Vec::new(),
+    claims: |_, _| Vec::new(),
     build: |parts| Ok(Arc::new(LocalProvider::new(parts.config()?, Arc::clone(&parts.settings)))),
 };
 
@@ -45,22 +52,41 @@ pub struct Config {
     pub workdir: Option<PathBuf>,
     /// The application's Python interpreter.
     pub interpreter: String,
+    /// What tells this profile's directories from other deployments'.
+    #[serde(default)]
+    pub identity_labels: BTreeMap<String, String>,
 }
 
 /// The local provider.
 pub struct LocalProvider {
     config: Config,
     settings: Arc<Settings>,
+    watchdog: Arc<Watchdog>,
 }
 
 impl LocalProvider {
     /// A provider whose sandboxes get their own environments if `settings` declares an installer.
     pub fn new(config: Config, settings: Arc<Settings>) -> Self {
-        Self { config, settings }
+        Self { config, settings, watchdog: Arc::default() }
+    }
+
+    fn workdir(&self) -> PathBuf {
+        self.config
+            .workdir
+            .clone()
+            .filter(|base| !base.as_os_str().is_empty())
+            .unwrap_or_else(std::env::temp_dir)
+    }
+
+    /// How the names of this profile's directories start.
+    fn prefix(&self) -> String {
+        let labels = Sha256::digest(serde_json::json!(self.config.identity_labels).to_string());
+        format!("{DIRECTORY_PREFIX}{}-", hex::encode(labels).chars().take(12).collect::<String>())
     }
 
     fn sandbox(&self, directory: &Path) -> Arc<dyn Sandbox> {
         Arc::new(LocalSandbox {
+            watchdog: Arc::clone(&self.watchdog),
             id: directory.to_string_lossy().into_owned(),
             environment: Environment::new(
                 directory,
@@ -74,10 +100,9 @@ impl LocalProvider {
 #[async_trait]
 impl Provider for LocalProvider {
     async fn create(&self, _: &Access, _: &CancellationToken) -> Result<Arc<dyn Sandbox>> {
-        let base = self.config.workdir.clone().filter(|base| !base.as_os_str().is_empty());
-        let base = base.unwrap_or_else(std::env::temp_dir);
+        let base = self.workdir();
         let make = async {
-            let name = format!("{DIRECTORY_PREFIX}{}", uuid::Uuid::new_v4().simple());
+            let name = format!("{}{}", self.prefix(), uuid::Uuid::new_v4().simple());
             let directory = std::path::absolute(base.join(name))?;
             tokio::fs::create_dir_all(&base).await?;
             tokio::fs::DirBuilder::new().mode(0o700).create(&directory).await?;
@@ -91,11 +116,11 @@ impl Provider for LocalProvider {
         })
     }
 
-    async fn attach(&self, id: &str, _: &Access) -> Result<Arc<dyn Sandbox>> {
+    async fn attach(&self, id: &str, _: &Access, _: &CancellationToken) -> Result<Attached> {
         use std::io::ErrorKind::{NotADirectory, NotFound};
         let shown = text::name(id);
         match tokio::fs::metadata(id).await {
-            Ok(metadata) if metadata.is_dir() => Ok(self.sandbox(Path::new(id))),
+            Ok(metadata) if metadata.is_dir() => Ok(self.sandbox(Path::new(id)).into()),
             Err(error) if !matches!(error.kind(), NotFound | NotADirectory) => {
                 Err(Error::Provision(format!(
                     "could not open sandbox working directory '{shown}': {error}"
@@ -103,6 +128,13 @@ impl Provider for LocalProvider {
             }
             _ => Err(Error::Gone(format!("sandbox working directory '{shown}' no longer exists"))),
         }
+    }
+
+    async fn find(&self, search: &Search<'_>) -> Result<Vec<Found>> {
+        let (workdir, prefix) = (self.workdir(), self.prefix());
+        let mut found = blocking(move || idle::list(&workdir, &prefix)).await?;
+        found.retain(|sandbox| (search.is_wanted)(&sandbox.id));
+        Ok(found)
     }
 
     async fn destroy(&self, id: &str) -> Result<()> {
@@ -121,6 +153,7 @@ impl Provider for LocalProvider {
 struct LocalSandbox {
     id: String,
     environment: Environment,
+    watchdog: Arc<Watchdog>,
 }
 
 impl Sandbox for LocalSandbox {
@@ -156,7 +189,11 @@ impl Sandbox for LocalSandbox {
             Task::Write { path, content } => return Ok(Transfer::write(&self.id, path, content)),
             Task::Read { path, max_bytes } => return Ok(Transfer::read(&self.id, path, max_bytes)),
         };
-        Ok(Box::new(LocalProcess::new(self.environment.clone(), program)))
+        Ok(Box::new(LocalProcess::new(
+            self.environment.clone(),
+            program,
+            Arc::clone(&self.watchdog),
+        )))
     }
 }
 

@@ -4,7 +4,7 @@ import threading
 
 from ak_sandbox.host import compat_check, tools
 from ak_sandbox.host.activation import contract, drop_in, exports, late_activation, logs, models
-from ak_sandbox.host.broker import manager, replies, thread_broker, worker
+from ak_sandbox.host.broker import completions, manager, replies, thread_broker, worker
 from ak_sandbox.host.config import factory, keys
 from ak_sandbox.host.queue import client as queue_client
 from ak_sandbox.host.queue import worker as queue_worker
@@ -19,6 +19,7 @@ _HOOKS = (
     manager,
     worker,
     thread_broker,
+    completions,
     queue_client,
     queue_worker,
     replies,

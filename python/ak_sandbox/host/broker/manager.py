@@ -17,7 +17,8 @@ from agentkernel.sandbox.broker.base import BrokerOperation, ExecutionRequest
 from ak_sandbox import _native
 from ak_sandbox._checks import RuleInput, run_rule
 from ak_sandbox.host.broker.results import add_notice
-from ak_sandbox.host.config import profiles, startup
+from ak_sandbox.host.broker.worker import destroyed_meanwhile
+from ak_sandbox.host.config import idle, profiles, startup
 from ak_sandbox.host.patching import assign, wrap
 from ak_sandbox.host.types import Manager, ProfileConfig, SandboxConfig
 from ak_sandbox.locks import KeyedLocks
@@ -56,6 +57,7 @@ async def _submit_op(
     wait: float | None = None,
 ) -> SandboxResult | SandboxTask:
     """Check an operation, submit it, and keep its sandbox session however it ends."""
+    idle.start_unless_queued(self._config)  # A forked child has no thread yet.
     name = self._resolve_profile_name(profile, sandbox_session_id)
     config = profiles.named(self._config, name)
     policy = self._policy_from(config)
@@ -73,12 +75,16 @@ async def _submit_op(
         session, is_ephemeral, notice = await self._resolve_session(name, sandbox_session_id, config)
         if not is_ephemeral:
             self._write_session(session)
+    was_stored = not is_ephemeral and self._find_session(session.sandbox_session_id) is not None
+    principal = await self._resolve_principal()
+    if was_stored and self._find_session(session.sandbox_session_id) is None:
+        raise destroyed_meanwhile(session)
     request = ExecutionRequest(
         task_id=uuid.uuid4().hex,
         operation=operation,
         payload=payload,
         profile=name,
-        principal=await self._resolve_principal(),
+        principal=principal,
         policy=policy,
         sandbox_session=session,
         ak_session_id=ak_session_id,
@@ -156,6 +162,7 @@ def _policy_from(original: Callable[..., SandboxPolicy], profile: ProfileConfig)
 def _init(original: Callable[..., None], self: Manager, config: SandboxConfig) -> None:
     startup.check(config)
     original(self, config)
+    idle.start_unless_queued(config)
 
 
 def hook() -> None:

@@ -33,7 +33,8 @@ def _clip_result(result: Result, limit: int, why: str) -> Result:
     return clipped
 
 
-def _clip_completion(completion: Completion, limit: int, why: str) -> Completion:
+def clip_completion(completion: Completion, limit: int, why: str) -> Completion:
+    """`completion` with each stream cut to `limit` characters, and a notice that says `why`."""
     return completion.model_copy(
         update={
             "result": completion.result and _clip_result(completion.result, limit, why),
@@ -43,7 +44,7 @@ def _clip_completion(completion: Completion, limit: int, why: str) -> Completion
 
 
 def _for_agent(completion: Completion) -> Completion:
-    return _clip_completion(completion, _reply_limit(), "tool_output_max_chars")
+    return clip_completion(completion, _reply_limit(), "tool_output_max_chars")
 
 
 def _outcome_json(original: Callable[..., str], outcome: Result | SandboxTask) -> str:
@@ -122,11 +123,9 @@ def _truncate(
     why = f"the {record_limit}-byte record limit"
 
     def overflows(chars: int) -> bool:
-        return bool(
-            self._encoded_size(_clip_completion(completion, chars, why), ak_session_id) > record_limit
-        )
+        return bool(self._encoded_size(clip_completion(completion, chars, why), ak_session_id) > record_limit)
 
-    fitted = _clip_completion(
+    fitted = clip_completion(
         completion, bisect.bisect_left(range(record_limit), True, key=overflows) - 1, why
     )
     completion.result, completion.error = fitted.result, fitted.error

@@ -13,8 +13,14 @@ from agentkernel.sandbox.factory import SandboxProviderFactory
 
 from ak_sandbox import _native, legacy
 from ak_sandbox._checks import RuleInput, WorkerCall, kind_of, run_rule, worker_call
-from ak_sandbox.errors import SandboxCapabilityError, SandboxConfigError, SandboxTimeoutError
-from ak_sandbox.host.broker.bindings import Bindings, MemoryBindings, session_key
+from ak_sandbox.errors import (
+    SandboxCapabilityError,
+    SandboxConfigError,
+    SandboxGoneError,
+    SandboxTimeoutError,
+)
+from ak_sandbox.host.broker.bindings import Bindings, MemoryBindings, session_key, session_name
+from ak_sandbox.host.broker.calls import Calls, Ticket
 from ak_sandbox.host.broker.results import add_notice
 from ak_sandbox.host.config import profiles
 from ak_sandbox.host.patching import assign
@@ -37,6 +43,7 @@ class WorkerState:
 
     locks: KeyedLocks = field(default_factory=KeyedLocks)
     bindings: Bindings = field(default_factory=MemoryBindings)
+    calls: Calls = field(default_factory=Calls)
     warned: set[tuple[str, str]] = field(default_factory=set)
 
 
@@ -46,6 +53,14 @@ def state_of(core: BrokerWorkerCore) -> WorkerState:
     return state
 
 
+def destroyed_meanwhile(session: SandboxSession) -> SandboxGoneError:
+    """The error of a call whose sandbox session was destroyed while it waited."""
+    name = _native.printable(session_name(session.sandbox_session_id))
+    return SandboxGoneError(
+        f"sandbox session '{name}' was destroyed before this call ran; make the call again for a new sandbox"
+    )
+
+
 async def _run(self: WorkerCore, request: ExecutionRequest) -> tuple[SandboxResult, SandboxSession]:
     """Check one request and execute it. Return the result and the updated sandbox session."""
     provider = SandboxProviderFactory.get(request.profile)
@@ -53,7 +68,7 @@ async def _run(self: WorkerCore, request: ExecutionRequest) -> tuple[SandboxResu
         raise SandboxConfigError("sandbox capability is disabled")
     call = _Call(self, provider, request)
     try:
-        result = await (call.destroy() if request.operation == "destroy" else call.execute())
+        result = await call.run()
     except SandboxCapabilityError as error:
         error_args.set([name for name in (error.subject, error.capability) if name])
         raise
@@ -69,17 +84,27 @@ class _Call:
         self._key = session_key(self._session, request.ak_session_id)
         self._is_attached = core._environment_mode(request.profile) == "attached"
 
-    async def execute(self) -> SandboxResult:
+    async def run(self) -> SandboxResult:
+        is_destroy = self._request.operation == "destroy"
+        with self._state.calls.enter(self._key, is_destroy=is_destroy) as ticket:
+            return await (self._destroy() if is_destroy else self._execute(ticket))
+
+    async def _execute(self, ticket: Ticket) -> SandboxResult:
         core, request, session = self._core, self._request, self._session
         checked, timeout = await self._check()
         backstop = max(timeout, 0) + core.BACKSTOP_GRACE_SECONDS
         async with self._state.locks.hold(self._key):
+            if ticket.is_void:
+                raise destroyed_meanwhile(session)
             previous = await self._find()
             sandbox, recreated = await core._acquire(self._provider, request, self._is_attached)
             session.status, session.sandbox_id, session.last_used_at = "active", sandbox.id, time.time()
+            if ticket.is_void:
+                await self._dispose()
+                raise destroyed_meanwhile(session)
             try:
                 await self._state.bindings.record(
-                    self._key, session, previous if recreated else None, backstop
+                    self._key, session, previous if previous != sandbox.id else None, backstop
                 )
                 result = await self._run(sandbox, checked, timeout)
             finally:
@@ -128,7 +153,7 @@ class _Call:
         finally:
             worker_call.reset(token)
 
-    async def destroy(self) -> SandboxResult:
+    async def _destroy(self) -> SandboxResult:
         if await self._find() is None:
             # A call in flight may be about to make one.
             async with self._state.locks.hold(self._key):

@@ -38,6 +38,11 @@ class Inventory:
         except Exception as error:
             _log.warning("Could not record sandbox %s; its completion will: %s", session.sandbox_id, error)
 
+    def sandbox_ids(self) -> list[str]:
+        """Every sandbox that has a record, if the store can be searched."""
+        records = self._store.scan_records(_PREFIX) if self._store.supports_key_scan() else ()
+        return [found for record in records if (found := (record.get("body") or {}).get("sandbox_id"))]
+
     def catch_up(self, key: str, session: SandboxSession) -> None:
         """Apply a completion, which a stock worker may have sent and a later call may have overtaken."""
         known = self._store.get_message(_PREFIX + key) or {}

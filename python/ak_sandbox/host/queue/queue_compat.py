@@ -6,7 +6,7 @@ message and with no sandbox made.
 """
 
 import re
-from typing import Any
+from typing import Any, cast
 
 from agentkernel.sandbox import SandboxPolicy, SandboxSession
 from agentkernel.sandbox.broker.base import ExecutionRequest
@@ -15,10 +15,11 @@ from ak_sandbox import _native
 from ak_sandbox.errors import SandboxCapabilityError, SandboxPolicyError
 from ak_sandbox.host.broker.bindings import session_key, session_name
 from ak_sandbox.host.config import profiles
-from ak_sandbox.host.types import Completion
+from ak_sandbox.host.types import Completion, Policy
 from ak_sandbox.model import PackageInstallPolicy
 
 _REFUSAL = re.compile(r" \[ak-sandbox: [^\]]*\]$")
+_KEYS_OF_FIRST_RELEASE = {"automount_service_account_token"}
 
 
 def outgoing(request: ExecutionRequest, ceiling: float | None) -> ExecutionRequest:
@@ -33,25 +34,46 @@ def outgoing(request: ExecutionRequest, ceiling: float | None) -> ExecutionReque
                 f"(sandbox.broker.worker_timeout_ceiling={ceiling}s); lower the one or raise the other"
             )
         timeout = ceiling
-    profile = request.profile + _refusal(request)
+    profile = request.profile + _mark(request)
     # The id is also the queue's group and the sweep's record, so it must be this user's alone.
     # The profile's suffix keeps a stock worker from taking a refusal for the sandbox's end.
     sent = {"sandbox_session_id": session_key(session, request.ak_session_id), "profile": profile}
     return request.model_copy(
         update={
             "profile": profile,
-            "policy": request.policy.model_copy(update={"timeout": timeout}),
+            "policy": request.policy.model_copy(
+                update={"timeout": timeout, "provider_keys": _provider_keys(request) or None}
+            ),
             "sandbox_session": session.model_copy(update=sent),
         }
     )
 
 
-def _refusal(request: ExecutionRequest) -> str:
+def _mark(request: ExecutionRequest) -> str:
     profile = profiles.sandbox_config().profiles.get(request.profile)
     need = profile and profiles.native(profile).needs_our_worker(request.operation, request.payload)
     if request.operation == "destroy" and not request.sandbox_session.sandbox_id:
         need = "destroying a sandbox whose id is not known yet"
     return f" [ak-sandbox: {need} needs a worker that has ak-sandbox; upgrade this worker]" if need else ""
+
+
+def _provider_keys(request: ExecutionRequest) -> list[str]:
+    """The keys that a worker must not ignore. Release 0.1.0 refuses a request that has any."""
+    profile = profiles.sandbox_config().profiles.get(request.profile)
+    required = profiles.native(profile).required_keys if profile and request.operation != "destroy" else []
+    return [key for key in required if key not in _KEYS_OF_FIRST_RELEASE]
+
+
+def refusal(request: ExecutionRequest, unknown: list[str]) -> str | None:
+    """Why this worker must not serve `request`, whose policy had the `unknown` fields, if it must not."""
+    if request.operation == "destroy":
+        return None
+    if unknown:
+        return f"this worker cannot enforce {', '.join(unknown[:8])}; upgrade its ak-sandbox to the agent's version"
+    needed = cast(Policy, request.policy).provider_keys
+    if needed and (lacking := sorted(set(needed) - set(_provider_keys(request)))):
+        return f"this worker's profile does not set {', '.join(map(_native.printable, lacking[:8]))}; give it the agent's config and version"
+    return None
 
 
 def arrive(request: ExecutionRequest) -> None:

@@ -14,7 +14,7 @@ from agentkernel.sandbox.broker.wire import BrokerWireCodec
 from ak_sandbox.errors import SandboxPolicyError
 from ak_sandbox.host.broker.bindings import session_key
 from ak_sandbox.host.broker.worker import error_args, state_of
-from ak_sandbox.host.config import startup
+from ak_sandbox.host.config import idle, profiles, startup
 from ak_sandbox.host.patching import assign, wrap
 from ak_sandbox.host.queue import queue_compat
 from ak_sandbox.host.queue.inventory import Inventory
@@ -33,7 +33,9 @@ def _init(
     original: Callable[..., None], self: QueueBrokerWorker, *arguments: object, **keywords: object
 ) -> None:
     original(self, *arguments, **keywords)
-    state_of(self._core).bindings = Inventory(self._store)
+    inventory = state_of(self._core).bindings = Inventory(self._store)
+    # The host's sweep sees to those that are recorded, which a stock worker may be using without a stamp.
+    idle.start(profiles.sandbox_config(), inventory.sandbox_ids)
 
 
 async def _process_request(self: QueueBrokerWorker, message: QueueMessage) -> None:
@@ -45,11 +47,11 @@ async def _process_request(self: QueueBrokerWorker, message: QueueMessage) -> No
     if message.receive_count > 1 and self._store.get_message(request.task_id) is not None:
         return  # Only the acknowledgement was lost.
     session = request.sandbox_session
-    if unknown and request.operation != "destroy":
+    if (refusal := queue_compat.refusal(request, unknown)) is not None:
         completion = ExecutionCompletion(
             task_id=request.task_id,
             status="failed",
-            error=f"this worker cannot enforce {', '.join(unknown[:8])}; upgrade its ak-sandbox to the agent's version",
+            error=refusal,
             error_type=SandboxPolicyError.__name__,
             sandbox_session=session,
         )

@@ -38,7 +38,13 @@ class DaytonaAdapter(Adapter):
     async def get(self, call: Call, api_key: str, sandbox_id: str) -> object:
         """Find a sandbox by its id or name."""
         call.sandbox = await self._client(api_key).get(sandbox_id)
-        return {"id": call.sandbox.id, "state": getattr(call.sandbox.state, "value", None)}
+        fields = ("id", "cpu", "memory", "network_block_all", "network_allow_list", "domain_allow_list")
+        state = getattr(call.sandbox.state, "value", None)
+        return {"state": state} | {name: getattr(call.sandbox, name) for name in fields}
+
+    async def update_network(self, call: Call, rules: dict[str, object]) -> None:
+        """Replace a sandbox's egress rules."""
+        await call.sandbox.update_network_settings(**rules)
 
     async def start(self, call: Call, timeout: int) -> None:
         """Start a sandbox, and wait until it has."""

@@ -23,6 +23,15 @@ class E2BAdapter(Adapter):
         call.sandbox = await AsyncSandbox.connect(sandbox_id, timeout=timeout, api_key=api_key)
         return {"id": call.sandbox.sandbox_id}
 
+    async def network(self, call: Call, api_key: str, sandbox_id: str) -> object:
+        """Read a sandbox's egress rules."""
+        info = await AsyncSandbox.get_info(sandbox_id, api_key=api_key)
+        return {"allow_internet_access": info.allow_internet_access, **(info.network or {})}
+
+    async def update_network(self, call: Call, api_key: str, sandbox_id: str, network: Any) -> None:
+        """Replace a sandbox's egress rules."""
+        await AsyncSandbox.update_network(sandbox_id, network, api_key=api_key)
+
     async def set_timeout(self, call: Call, api_key: str, sandbox_id: str, timeout: int) -> None:
         """Set a sandbox's time to live."""
         await AsyncSandbox.set_timeout(sandbox_id, timeout, api_key=api_key)

@@ -1,0 +1,184 @@
+//! Compares a real container with its limits, and tightens what the engine can change in place.
+
+use bollard::models::{
+    ContainerInspectResponse, ContainerUpdateBody, HostConfig, NetworkDisconnectRequest,
+};
+
+use super::engine::{Engine, Fault};
+use super::spec::HARDENED_LABEL;
+use crate::config::{Egress, Settings};
+use crate::providers::container::{
+    Limits, MEBIBYTE, Observed, SANDBOX_LABEL, Shortfall, WORKSPACE,
+};
+use crate::text::pattern;
+
+/// A container as the engine describes it.
+pub(super) struct Described {
+    pub found: ContainerInspectResponse,
+    host: HostConfig,
+}
+
+impl Described {
+    pub fn new(mut found: ContainerInspectResponse) -> Self {
+        Self { host: found.host_config.take().unwrap_or_default(), found }
+    }
+
+    pub fn user(&self) -> &str {
+        self.found.config.as_ref().and_then(|config| config.user.as_deref()).unwrap_or_default()
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.host.readonly_rootfs == Some(true)
+    }
+
+    /// Whether we made it, or the host did, which gives its containers no label.
+    pub fn is_a_sandbox(&self) -> bool {
+        self.found.config.as_ref().is_some_and(|config| {
+            config.labels.as_ref().is_some_and(|labels| labels.contains_key(SANDBOX_LABEL))
+                || (config.cmd.as_deref().is_some_and(|cmd| cmd == ["sleep", "infinity"])
+                    && config.working_dir.as_deref() == Some(WORKSPACE))
+        })
+    }
+
+    /// The options of the workspace's tmpfs, if it is one.
+    pub fn workspace_tmpfs(&self) -> Option<&String> {
+        self.host.tmpfs.as_ref()?.get(WORKSPACE)
+    }
+
+    fn networks(&self) -> impl Iterator<Item = &String> {
+        let joined = self
+            .found
+            .network_settings
+            .iter()
+            .flat_map(|settings| settings.networks.iter().flatten());
+        joined.map(|(name, _)| name).filter(|name| *name != "none")
+    }
+
+    /// Whether it uses another's network, which it cannot be taken off.
+    fn shares_a_network(&self) -> bool {
+        self.host.network_mode.as_deref().is_some_and(|mode| {
+            pattern!(r"^(host$|container:|ns:|slirp4netns|pasta)").is_match(mode)
+        })
+    }
+
+    /// Podman lists what a container dropped by name, so the label says what it was made with.
+    fn drops_every_capability(&self) -> bool {
+        let labels = self.found.config.as_ref().and_then(|config| config.labels.as_ref());
+        self.host.cap_drop.iter().flatten().any(|name| {
+            name.eq_ignore_ascii_case("all")
+                || labels.is_some_and(|labels| labels.contains_key(HARDENED_LABEL))
+        })
+    }
+
+    pub fn shortfalls(&self, limits: &Limits) -> Vec<Shortfall> {
+        let (host, set) = (&self.host, |amount: Option<i64>| amount.filter(|amount| *amount > 0));
+        let has = |list: &Option<Vec<String>>, test: &dyn Fn(&str) -> bool| {
+            list.iter().flatten().any(|entry| test(entry))
+        };
+        let by_quota = set(host.cpu_quota)
+            .map(|quota| quota as f64 / set(host.cpu_period).unwrap_or(100_000) as f64);
+        limits.shortfalls(&Observed {
+            // An allowlist is a gap of the whole backend, and is reported as that.
+            holds_egress: limits.egress != Egress::Deny
+                || (!self.shares_a_network() && self.networks().next().is_none()),
+            cpu: set(host.nano_cpus).map(|nanos| nanos as f64 / 1e9).or(by_quota),
+            memory_bytes: set(host.memory),
+            pids: set(host.pids_limit),
+            is_read_only: self.is_read_only(),
+            is_non_root: !Settings::is_root(self.user()),
+            is_unprivileged: host.privileged != Some(true)
+                && !has(&host.cap_add, &|_| true)
+                && self.drops_every_capability()
+                && has(&host.security_opt, &|option| {
+                    pattern!(r"^no-new-privileges([:=]true)?$").is_match(option)
+                }),
+            workspace_bytes: self.workspace_tmpfs().and_then(|options| tmpfs_bytes(options)),
+        })
+    }
+
+    /// Changes what can be changed. Returns whether a new container is needed for the rest.
+    pub async fn tighten(
+        &self,
+        engine: &Engine,
+        id: &str,
+        limits: &Limits,
+        shortfalls: &[Shortfall],
+    ) -> Result<bool, Fault> {
+        let lacks = |shortfall| shortfalls.contains(&shortfall);
+        // First, so that nothing more leaves it even if it must then be replaced.
+        for network in
+            self.networks().filter(|_| lacks(Shortfall::Egress) && !self.shares_a_network())
+        {
+            let request = NetworkDisconnectRequest { container: id.to_owned(), force: Some(true) };
+            engine.call(engine.api().disconnect_network(network, request)).await?;
+        }
+        let can_be_changed = |shortfall: &Shortfall| match shortfall {
+            Shortfall::Egress => !self.shares_a_network(),
+            // A tmpfs keeps its size, and would no longer fit.
+            Shortfall::Memory => self.workspace_tmpfs().is_none(),
+            Shortfall::Cpu | Shortfall::Pids => true,
+            Shortfall::ReadOnly | Shortfall::User | Shortfall::Hardened | Shortfall::Workspace => {
+                false
+            }
+        };
+        if !shortfalls.iter().all(can_be_changed) {
+            return Ok(true);
+        }
+        let memory =
+            limits.memory_mb.map(|size| size * MEBIBYTE).filter(|_| lacks(Shortfall::Memory));
+        let required = ContainerUpdateBody {
+            memory,
+            memory_swap: memory,
+            nano_cpus: limits
+                .cpu
+                .filter(|_| lacks(Shortfall::Cpu))
+                .map(|cores| (cores * 1e9) as i64),
+            pids_limit: limits.pids.filter(|_| lacks(Shortfall::Pids)),
+            ..ContainerUpdateBody::default()
+        };
+        // The engine refuses a memory limit that is below what the container already uses.
+        match update(engine, id, required).await {
+            Err(Fault::Refused(..)) => Ok(true),
+            updated => updated.map(|()| false),
+        }
+    }
+
+    /// Gives an older container the limits that new ones have by default, if the engine can.
+    pub async fn add_defaults(&self, engine: &Engine, id: &str) {
+        let memory = self.host.memory.filter(|memory| {
+            *memory > 0 && self.host.memory_swap.is_some_and(|swap| swap > *memory)
+        });
+        let pids_limit =
+            self.host.pids_limit.is_none_or(|pids| pids <= 0).then_some(Settings::DEFAULT_PIDS);
+        let _ = update(
+            engine,
+            id,
+            ContainerUpdateBody {
+                memory,
+                memory_swap: memory,
+                pids_limit,
+                ..ContainerUpdateBody::default()
+            },
+        )
+        .await;
+    }
+}
+
+async fn update(engine: &Engine, id: &str, body: ContainerUpdateBody) -> Result<(), Fault> {
+    if body == ContainerUpdateBody::default() {
+        Ok(())
+    } else {
+        engine.call(engine.api().update_container(id, body)).await
+    }
+}
+
+fn tmpfs_bytes(options: &str) -> Option<i64> {
+    let size = options
+        .split(',')
+        .filter_map(|option| option.strip_prefix("size="))
+        .next_back()?
+        .to_lowercase();
+    let (_, [number, unit]) = pattern!(r"^([0-9]+)([kmg]?)$").captures(&size)?.extract();
+    let shift = ["", "k", "m", "g"].iter().position(|known| *known == unit)?;
+    number.parse::<i64>().ok()?.checked_mul(1 << (10 * shift)).filter(|bytes| *bytes > 0)
+}

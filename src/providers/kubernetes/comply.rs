@@ -1,0 +1,207 @@
+//! Compares a real pod, and the NetworkPolicies that select it, with its limits.
+
+use k8s_openapi::api::core::v1::{Container, Pod};
+use k8s_openapi::api::networking::v1::{NetworkPolicy, NetworkPolicyPeer};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
+use kube::api::{DeleteParams, ListParams, PostParams};
+
+use super::api::{Cluster, Fault, PodId};
+use crate::providers::container::{Limits, Observed, WORKSPACE};
+use crate::text::pattern;
+
+const DEFAULT_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
+
+/// The container that calls run in. A webhook may have added others, and an attach_to target can have any.
+pub(super) fn our_container(pod: &Pod) -> Option<&Container> {
+    let containers = &pod.spec.as_ref()?.containers;
+    let named = |name: &str| containers.iter().find(|container| container.name == name);
+    named("sandbox")
+        .or_else(|| named(pod.metadata.annotations.as_ref()?.get(DEFAULT_CONTAINER)?))
+        .or(containers.first())
+}
+
+pub(super) fn uses_host_network(pod: &Pod) -> bool {
+    pod.spec.as_ref().is_some_and(|spec| spec.host_network == Some(true))
+}
+
+pub(super) fn observe(pod: &Pod, holds_egress: bool) -> Observed {
+    let (Some(spec), Some(container)) = (&pod.spec, our_container(pod)) else {
+        return Observed::default();
+    };
+    let (own, shared) = (
+        container.security_context.clone().unwrap_or_default(),
+        spec.security_context.clone().unwrap_or_default(),
+    );
+    let limit = |name: &str| amount(container.resources.as_ref()?.limits.as_ref()?.get(name)?);
+    let capabilities = own.capabilities.unwrap_or_default();
+    let workspace = container
+        .volume_mounts
+        .iter()
+        .flatten()
+        .find(|mount| mount.mount_path == WORKSPACE)
+        .and_then(|mount| {
+            amount(
+                spec.volumes
+                    .iter()
+                    .flatten()
+                    .find(|volume| volume.name == mount.name)?
+                    .empty_dir
+                    .as_ref()?
+                    .size_limit
+                    .as_ref()?,
+            )
+        });
+    Observed {
+        holds_egress,
+        cpu: limit("cpu"),
+        memory_bytes: limit("memory").map(|bytes| bytes as i64),
+        pids: None,
+        is_read_only: own.read_only_root_filesystem == Some(true),
+        is_non_root: match own.run_as_user.or(shared.run_as_user) {
+            Some(user) => user != 0,
+            None => own.run_as_non_root.or(shared.run_as_non_root) == Some(true),
+        },
+        is_unprivileged: own.privileged != Some(true)
+            && own.allow_privilege_escalation == Some(false)
+            && capabilities.drop.iter().flatten().any(|name| name == "ALL")
+            && capabilities.add.iter().flatten().next().is_none()
+            && own
+                .seccomp_profile
+                .or(shared.seccomp_profile)
+                .is_some_and(|profile| profile.type_ != "Unconfined")
+            && spec.automount_service_account_token == Some(false),
+        workspace_bytes: workspace.map(|bytes| bytes as i64),
+    }
+}
+
+/// Reads a quantity, such as `500m` or `1Gi`.
+fn amount(Quantity(text): &Quantity) -> Option<f64> {
+    let (_, [number, unit]) =
+        pattern!(r"^([0-9.]+(?:[eE][+-]?[0-9]+)?)([A-Za-z]*)$").captures(text)?.extract();
+    let (prefix, base) = unit.strip_suffix('i').map_or((unit, 1000.0), |prefix| (prefix, 1024.0));
+    let power = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]
+        .iter()
+        .position(|known| *known == prefix.replace('K', "k"))?;
+    Some(number.parse::<f64>().ok()? * f64::powi(base, power as i32 - 3))
+}
+
+/// Whether `policy` limits egress, and to no more than `limits` allows.
+fn is_within(policy: &NetworkPolicy, limits: &Limits) -> bool {
+    let is_allowed = |peer: &NetworkPolicyPeer| {
+        let network =
+            peer.ip_block.as_ref().and_then(|block| block.cidr.parse::<ipnet::IpNet>().ok());
+        network
+            .is_some_and(|network| limits.networks.iter().any(|allowed| allowed.contains(&network)))
+    };
+    // A rule with no peers allows everything.
+    let mut rules = policy.spec.iter().flat_map(|spec| spec.egress.iter().flatten());
+    limits_egress(policy)
+        && rules.all(|rule| {
+            rule.to.as_ref().is_some_and(|peers| !peers.is_empty() && peers.iter().all(is_allowed))
+        })
+}
+
+fn limits_egress(policy: &NetworkPolicy) -> bool {
+    policy
+        .spec
+        .iter()
+        .flat_map(|spec| spec.policy_types.iter().flatten())
+        .any(|kind| kind == "Egress")
+}
+
+fn selects(policy: &NetworkPolicy, pod: &Pod) -> bool {
+    let selector =
+        policy.spec.as_ref().and_then(|spec| spec.pod_selector.clone()).unwrap_or_default();
+    let LabelSelector { match_labels, match_expressions } = selector;
+    let label = |key: &String| pod.metadata.labels.as_ref()?.get(key);
+    let holds = |LabelSelectorRequirement { key, operator, values }: &LabelSelectorRequirement| {
+        let is_in =
+            label(key).is_some_and(|value| values.iter().flatten().any(|listed| listed == value));
+        match operator.as_str() {
+            "In" => is_in,
+            "NotIn" => !is_in,
+            "Exists" => label(key).is_some(),
+            _ => label(key).is_none(),
+        }
+    };
+    match_labels.iter().flatten().all(|(key, value)| label(key) == Some(value))
+        && match_expressions.iter().flatten().all(holds)
+}
+
+/// Whether a pod that is not ours is held to `limits`. Policies add up, so each that selects it must be.
+pub(super) async fn holds_egress(
+    cluster: &Cluster,
+    id: &PodId,
+    pod: &Pod,
+    limits: &Limits,
+) -> Result<bool, Fault> {
+    let (policies, all) = (cluster.network_policies(id), ListParams::default());
+    let listed = cluster.call(|| policies.list(&all)).await?;
+    let mut applying =
+        listed.iter().filter(|policy| limits_egress(policy) && selects(policy, pod)).peekable();
+    Ok(applying.peek().is_some() && applying.all(|policy| is_within(policy, limits)))
+}
+
+/// Sees that a pod of ours has the `wanted` NetworkPolicy or a stricter one. Returns whether it was looser.
+///
+/// A role may not let us read it. It is then made again, unless this worker `has_seen_to_it` already.
+pub(super) async fn hold_egress(
+    cluster: &Cluster,
+    id: &PodId,
+    pod: &Pod,
+    wanted: &NetworkPolicy,
+    limits: &Limits,
+    has_seen_to_it: bool,
+) -> Result<bool, Fault> {
+    let (policies, post, delete) =
+        (cluster.network_policies(id), PostParams::default(), DeleteParams::default());
+    let create = async |policy: &NetworkPolicy| match cluster
+        .call(|| policies.create(&post, policy))
+        .await
+    {
+        Err(Fault::Refused(409, _)) => Ok(false),
+        created => created.map(|_| true),
+    };
+    let is_known_looser = match Fault::unless_absent(cluster.call(|| policies.get(&id.name)).await)
+    {
+        Ok(Some(found)) if selects(&found, pod) && is_within(&found, limits) => return Ok(false),
+        Ok(found) => found.is_some(),
+        Err(Fault::Refused(403, _)) => false,
+        Err(fault) => return Err(fault),
+    };
+    if create(wanted).await? {
+        return Ok(true);
+    } else if has_seen_to_it && !is_known_looser {
+        return Ok(false);
+    }
+    // A copy stands in while it is swapped, so that the pod is never without one. It goes with the pod in any case.
+    let (mut copy, copy_name) = (wanted.clone(), format!("{}-next", id.name));
+    copy.metadata.name = Some(copy_name.clone());
+    copy.metadata.owner_references = kube::Resource::owner_ref(pod, &()).map(|owner| vec![owner]);
+    create(&copy).await?;
+    Fault::unless_absent(cluster.call(|| policies.delete(&id.name, &delete)).await)?;
+    create(wanted).await?;
+    Fault::unless_absent(cluster.call(|| policies.delete(&copy_name, &delete)).await)?;
+    Ok(is_known_looser)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quantities_are_read_as_kubernetes_writes_them() {
+        for (text, value) in [
+            ("500m", 0.5),
+            ("2", 2.0),
+            ("128Mi", 134_217_728.0),
+            ("1Ki", 1024.0),
+            ("1G", 1e9),
+            ("1e3", 1e3),
+        ] {
+            assert_eq!(amount(&Quantity(text.into())), Some(value), "{text}");
+        }
+        assert_eq!(amount(&Quantity("1x".into())), None);
+    }
+}

@@ -1,0 +1,54 @@
+//! How long a local sandbox has been idle, in a way that any process can tell.
+//!
+//! A call holds a shared lock on the directory, which goes if its worker dies, and sets the directory's time as it ends.
+
+use std::fs::File;
+use std::path::Path;
+use std::time::SystemTime;
+
+use crate::providers::Found;
+
+/// Held for as long as a call runs.
+pub(super) struct InUse(Option<File>);
+
+impl InUse {
+    pub fn new(directory: impl AsRef<Path>) -> Self {
+        let in_use = Self(File::open(directory).ok());
+        if let Some(directory) = &in_use.0 {
+            let _ = directory.try_lock_shared();
+        }
+        in_use.touch();
+        in_use
+    }
+
+    fn touch(&self) {
+        let _ = self.0.as_ref().map(|directory| directory.set_modified(SystemTime::now()));
+    }
+}
+
+impl Drop for InUse {
+    fn drop(&mut self) {
+        self.touch();
+    }
+}
+
+/// The sandboxes in `workdir` whose names start with `prefix`. It blocks.
+pub(super) fn list(workdir: &Path, prefix: &str) -> Vec<Found> {
+    let entries =
+        std::path::absolute(workdir).and_then(std::fs::read_dir).into_iter().flatten().flatten();
+    let describe = |entry: std::fs::DirEntry| {
+        let name = entry.file_name().into_string().ok().filter(|name| name.starts_with(prefix))?;
+        let metadata = entry.metadata().ok().filter(|metadata| metadata.is_dir())?;
+        let is_in_use =
+            File::open(entry.path()).is_ok_and(|directory| directory.try_lock().is_err());
+        let idle =
+            metadata.modified().ok()?.elapsed().ok().filter(|_| !is_in_use).unwrap_or_default();
+        Some(Found {
+            id: entry.path().to_str()?.to_owned(),
+            name,
+            state: "running".into(),
+            idle_seconds: Some(idle.as_secs_f64()),
+        })
+    };
+    entries.filter_map(describe).collect()
+}

@@ -1,0 +1,59 @@
+"""Notices when background processes have left a container no room to start another, and kills them."""
+
+import _signal as signal
+import os
+
+BY_MEMORY, BY_PROCESSES = 8, 9
+# About what it takes to start Python.
+MIN_FREE_BYTES, MIN_FREE_PROCESSES = 12 << 20, 4
+
+
+def read_cgroup(*names):
+    """The words in the first of these files that there is: cgroup v2's, or else v1's."""
+    for name in names:
+        try:
+            with open(f"/sys/fs/cgroup/{name}", "rb") as file:
+                return file.read().split()
+        except OSError:
+            pass
+    return []
+
+
+def headroom(limit, used):
+    return int(limit[0]) - int(used[0]) if limit and used and limit[0].isdigit() else float("inf")
+
+
+def starved_by():
+    free = headroom(
+        read_cgroup("memory.max", "memory/memory.limit_in_bytes"),
+        read_cgroup("memory.current", "memory/memory.usage_in_bytes"),
+    )
+    if free < MIN_FREE_BYTES:
+        words = read_cgroup("memory.stat", "memory/memory.stat")
+        cached = sum(
+            int(words[at + 1]) for at, word in enumerate(words) if word in (b"inactive_file", b"active_file")
+        )
+        if free + cached < MIN_FREE_BYTES:
+            return BY_MEMORY
+    processes = headroom(
+        read_cgroup("pids.max", "pids/pids.max"), read_cgroup("pids.current", "pids/pids.current")
+    )
+    return BY_PROCESSES if processes < MIN_FREE_PROCESSES else 0
+
+
+def kill_background(spared):
+    """Kill all but `spared` and the first process's session, which no call can join. Return how many."""
+    killed = set()
+    for _ in range(20):
+        found = set()
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            try:
+                if pid not in spared and pid != 1 and os.getsid(pid) != 1:
+                    found.add(pid)
+                    os.kill(pid, signal.SIGKILL)
+            except OSError:
+                pass
+        if found <= killed:
+            break
+        killed |= found
+    return len(killed)

@@ -1,0 +1,108 @@
+//! Removes sandboxes: those that are destroyed, however often that fails, and those that nobody came back to.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use tokio_util::sync::CancellationToken;
+
+use super::Sessions;
+use crate::config::Policy;
+use crate::error::{Error, Result};
+use crate::providers::{Search, cancellable};
+use crate::text;
+
+/// A refusal that comes this soon is tried again before the caller is answered.
+const QUICK_REFUSAL: Duration = Duration::from_secs(1);
+const FIRST_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+impl Sessions {
+    /// Removes a sandbox. It cannot be cancelled, since half of it would be a leak.
+    ///
+    /// After a failure it goes on trying in the background, for as long as the worker lives.
+    pub async fn destroy(self: &Arc<Self>, id: &str) -> Result<()> {
+        let began = Instant::now();
+        let mut removed = self.remove(id).await;
+        if removed.is_err() && began.elapsed() < QUICK_REFUSAL {
+            tokio::time::sleep(FIRST_PAUSE).await;
+            removed = self.remove(id).await;
+        }
+        if removed.is_err()
+            && !self.activity.with(id, |entry| std::mem::replace(&mut entry.is_doomed, true))
+        {
+            let (sessions, id) = (Arc::clone(self), id.to_owned());
+            tokio::spawn(async move {
+                let mut pause = FIRST_PAUSE;
+                loop {
+                    tokio::time::sleep(pause).await;
+                    pause = LONGEST_PAUSE.min(pause * 2);
+                    if let Ok(()) | Err(Error::Config(_)) = sessions.remove(&id).await {
+                        return;
+                    }
+                }
+            });
+        }
+        removed
+    }
+
+    async fn remove(&self, id: &str) -> Result<()> {
+        self.provider.destroy(id).await.map(|()| drop(self.activity.all().remove(id)))
+    }
+
+    /// Removes this profile's sandboxes that have been idle for `period`, whichever worker made them.
+    /// Those whose ids or names start with one of `spared` are left alone.
+    pub async fn remove_idle(
+        self: &Arc<Self>,
+        policy: &Policy,
+        period: Duration,
+        spared: &[String],
+        cancel: &CancellationToken,
+    ) -> Result<()> {
+        let is_spared = |id: &str| {
+            spared.iter().any(|spared| {
+                id.starts_with(spared.as_str()) || id.ends_with(&format!("/{spared}"))
+            })
+        };
+        let may_be_idle =
+            |id: &str| self.activity.all().get(id).is_none_or(|entry| entry.may_be_idle(period));
+        let (known, listed) =
+            (Vec::from_iter(self.activity.all().keys().cloned()), Mutex::new(HashSet::new()));
+        let is_wanted = |id: &str| {
+            listed.lock().unwrap_or_else(PoisonError::into_inner).insert(id.to_owned());
+            !is_spared(id) && may_be_idle(id)
+        };
+        let found = cancellable(
+            cancel,
+            self.provider.find(&Search { policy, known: &known, is_wanted: &is_wanted }),
+        )
+        .await?;
+        let listed = listed.into_inner().unwrap_or_else(PoisonError::into_inner);
+        self.activity.all().retain(|id, entry| {
+            listed.contains(id) || entry.is_doomed || !entry.may_be_idle(period)
+        });
+        for sandbox in
+            found.into_iter().filter(|sandbox| !is_spared(&sandbox.name) && !cancel.is_cancelled())
+        {
+            let is_idle = self.activity.with(&sandbox.id, |entry| {
+                match sandbox
+                    .idle_seconds
+                    .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+                {
+                    Some(idle) => entry.active = Instant::now().checked_sub(idle),
+                    // It leaves no stamp, so only its own worker can tell.
+                    None if entry.used.is_some() => {}
+                    None if sandbox.state == "paused" => {
+                        entry.active.get_or_insert_with(Instant::now);
+                    }
+                    None => return false,
+                }
+                entry.may_be_idle(period)
+            });
+            if is_idle && self.destroy(&sandbox.id).await.is_ok() {
+                tracing::info!(target: "ak.sandbox.provider", "Removed sandbox {}, which was idle past its profile's idle_timeout", text::name(&sandbox.name));
+            }
+        }
+        Ok(())
+    }
+}
