@@ -15,6 +15,7 @@ from agentkernel.sandbox.factory import SandboxProviderFactory
 
 from lab.backends import INSIDE, call_in_flight, running, serve_index_inside
 from lab.packages import installers
+from lab.servers import free_port
 
 ACCESS = {"principal": SandboxPrincipal(subject="agent"), "policy": SandboxPolicy()}
 INSTALLS = {"package_install": {"ecosystems": ["python", "node"]}}
@@ -187,7 +188,9 @@ async def test_a_sandbox_removed_between_calls_is_replaced(app, containers):
 
 
 async def test_a_missing_image_is_named(app, resident):
-    manager = app.start(resident.profile(image="127.0.0.1:1/no-such-image"))
+    # A pod waits for a registry that refuses connections, since that may pass.
+    block = {"create_timeout": 5} if resident.type == "kubernetes" else {}
+    manager = app.start(resident.profile(image=f"127.0.0.1:{free_port()}/no-such-image", **block))
 
     with pytest.raises(SandboxProvisionError, match="no-such-image"):
         await manager.execute(command="true")

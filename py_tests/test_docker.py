@@ -7,12 +7,23 @@ import pytest
 from agentkernel.sandbox.errors import SandboxPolicyError, SandboxProvisionError, SandboxTimeoutError
 
 from ak_sandbox import ProcessKiller
-from lab.backends import docker_cli, running
+from lab.backends import docker_cli, running, started
 
 
-async def started(manager):
-    await manager.execute(command="true")
-    return manager.list_sessions()[0].sandbox_id
+@pytest.fixture
+async def with_entry_point(app, docker, engine):
+    """Makes a variant of the image that has an entry point, and gives its name."""
+    image = f"{engine}:entry-point"
+
+    def make(argv):
+        source = docker_cli("create", engine, "true")
+        docker_cli("commit", "--change", f"ENTRYPOINT {json.dumps(argv)}", source, image)
+        docker_cli("rm", source)
+        return image
+
+    yield make
+    await app.close()
+    docker_cli("rmi", "--force", image)
 
 
 async def test_the_policy_becomes_the_containers_settings(app, docker):
@@ -52,6 +63,37 @@ async def test_a_stopped_container_is_started_again(app, docker):
     docker_cli("stop", await started(manager))
 
     assert await manager.download("file") == b"kept"
+
+
+@pytest.mark.parametrize(
+    ("argv", "block"),
+    [
+        (["/bin/bash"], {}),
+        (["/bin/bash"], {"resident_runner": False, "hardened": True}),
+        (["/bin/sh", "-c"], {}),
+        (["python"], {"shell": False}),
+    ],
+)
+async def test_an_entry_point_that_does_not_run_its_arguments_is_no_obstacle(
+    app, docker, with_entry_point, argv, block
+):
+    manager = app.start(docker.profile(image=with_entry_point(argv), **block))
+
+    for _ in range(2):  # The provider remembers what the first sandbox showed.
+        app.new_user()
+        await manager.upload("file", b"kept")
+        result = await manager.execute(code="print(open('file').read())")
+
+        assert (result.stdout, result.notice) == ("kept\n", None)
+
+
+@pytest.mark.parametrize("set_up", ["echo ready >/tmp/state", "sleep 0.5; echo ready >/tmp/state"])
+async def test_an_entry_point_that_sets_things_up_has_run_before_the_first_call(
+    app, docker, with_entry_point, set_up
+):
+    manager = app.start(docker.profile(image=with_entry_point(["sh", "-c", f'{set_up}; exec "$@"', "sh"])))
+
+    assert (await manager.execute(command="cat /tmp/state")).stdout == "ready\n"
 
 
 async def test_a_child_of_another_user_is_killed(app, docker, sleeper):

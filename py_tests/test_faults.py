@@ -1,6 +1,7 @@
 """Ordinary inputs that break sandboxes, and the right result of each, on every provider."""
 
 import asyncio
+import contextlib
 import json
 import time
 
@@ -171,6 +172,28 @@ async def test_an_upload_keeps_the_mode_and_is_dated_now(app, backend):
     ran, mode, modified = (await manager.execute(command="./script; stat -c '%a %Y' script")).stdout.split()
     assert (ran, mode) == ("ran", "750")
     assert abs(int(modified) - time.time()) < 600
+
+
+async def cancel_uploads(manager):
+    """Cancels an upload later and later, until one is whole, and checks the workspace after each."""
+    content, delay = b"new" * 10_000_000, 0.001
+    await manager.upload("file", b"old")
+    look = "import os; print(*os.listdir(), os.path.getsize('file'))"
+    while True:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(manager.upload("file", content), delay)
+        if (left := (await manager.execute(code=look)).stdout) != "file 3\n":
+            break
+        delay = delay * 2 + 0.01
+    assert left == f"file {len(content)}\n" and delay > 0.001
+
+
+async def test_a_cancelled_upload_leaves_the_old_file_and_nothing_else(app, backend):
+    await cancel_uploads(app.start(backend.profile()))
+
+
+async def test_a_cancelled_upload_leaves_nothing_without_a_shell(app, containers):
+    await cancel_uploads(app.start(containers.profile(image="ak-lab/noshell", shell=False)))
 
 
 async def test_what_is_not_a_file_is_refused_and_nothing_is_lost(app, backend):

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import pytest
 import yaml
-from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal
+from agentkernel.sandbox import ExecutionManager, SandboxPolicy, SandboxPrincipal
 from agentkernel.sandbox.errors import (
     SandboxConfigError,
     SandboxError,
@@ -19,8 +19,9 @@ from agentkernel.sandbox.errors import (
 )
 from agentkernel.sandbox.factory import SandboxProviderFactory
 
+from lab.backends import LAB
 from lab.relay import Relay
-from lab.servers import Handler, serve, wait_until
+from lab.servers import Handler, free_port, serve, wait_until
 
 DENY = {"network_egress": "deny"}
 
@@ -161,6 +162,90 @@ async def test_a_create_that_fails_names_the_cause_and_leaves_nothing(app, kuber
         await manager.execute(command="true")
 
     assert kubernetes.sandboxes() == set()
+
+
+@pytest.mark.parametrize(
+    ("cause", "outcome"),
+    [
+        ("pull QPS exceeded", "not running within"),
+        ("unexpected status code: 429 Too Many Requests", "not running within"),
+        ("failed to resolve reference: not found", "cannot start"),
+    ],
+)
+async def test_a_failed_pull_is_waited_for_only_if_its_cause_may_pass(
+    app, kubernetes, cluster, cause, outcome
+):
+    # No kubelet takes this pod, so the status that it is given stays.
+    manager = app.start(kubernetes.profile(node_selector={"absent": "yes"}, create_timeout=5))
+    call = asyncio.create_task(manager.execute(command="true"))
+    (pod,) = await asyncio.to_thread(wait_until, kubernetes.sandboxes)
+    state = {"waiting": {"reason": "ErrImagePull", "message": cause}}
+    status = json.dumps({"status": {"containerStatuses": [{"name": "sandbox", "state": state}]}})
+
+    cluster.kubectl("patch", "pod", pod.split("/")[1], "--subresource=status", "--type=merge", "-p", status)
+
+    with pytest.raises(SandboxProvisionError, match=f"{outcome}.*{cause}"):
+        await call
+
+
+def start_registry(cluster, port):
+    """Serves busybox on the node's loopback, from the pod `registry`, once that has the file /open."""
+    login = [f"--docker-server=127.0.0.1:{port}", "--docker-username=lab", "--docker-password=s3cret"]
+    cluster.kubectl("create", "secret", "docker-registry", "registry", *login)
+    pack = {
+        "name": "pack",
+        "image": "ak-lab/busybox",
+        "command": ["tar", "-cf", "/out/layer.tar", "/bin"],
+        "volumeMounts": [{"name": "out", "mountPath": "/out"}],
+    }
+    program = "import os, time\nwhile not os.path.exists('/open'): time.sleep(0.1)\n"
+    server = {
+        "name": "server",
+        "image": "ak-lab/full",
+        "command": ["python", "-c", program + (LAB / "registry.py").read_text(), str(port), "s3cret"],
+        "volumeMounts": [{"name": "out", "mountPath": "/layer.tar", "subPath": "layer.tar"}],
+    }
+    spec = {"hostNetwork": True, "terminationGracePeriodSeconds": 0, "volumes": [{"name": "out"}]}
+    cluster.create("Pod", "registry", spec | {"initContainers": [pack], "containers": [server]})
+    cluster.wait_for_pod("registry")
+
+
+async def test_a_pod_starts_once_its_registry_is_back(app, kubernetes, cluster):
+    port = free_port()
+    block = {"image": f"127.0.0.1:{port}/lab/late", "image_pull_secrets": ["registry"]}
+    # With a read-only root there is no init container, for which the lab's cluster would not pull.
+    manager = app.start(kubernetes.profile({"fs_allow_write": ["/workspace"]}, **block))
+    try:
+        start_registry(cluster, port)
+        call = asyncio.create_task(manager.execute(command="echo ran"))
+        waits = ("get", "pods", "-o", "jsonpath={..waiting.reason}")
+        await asyncio.to_thread(wait_until, lambda: call.done() or "ImagePull" in cluster.kubectl(*waits))
+
+        cluster.kubectl("exec", "--quiet", "registry", "--", "touch", "/open")
+
+        assert (await call).stdout == "ran\n"
+    finally:
+        cluster.kubectl("delete", "pod,secret", "registry", "--ignore-not-found")
+
+
+@pytest.mark.parametrize("resident_runner", [True, False])
+async def test_a_sandbox_whose_sidecar_outlives_it_is_gone(app, kubernetes, cluster, resident_runner):
+    profile = kubernetes.profile(resident_runner=resident_runner)
+    pod = await pod_of(app.start(profile), cluster)
+    name, spec = pod["metadata"]["name"], pod["spec"]
+    # The same pod, as a webhook would have had it made.
+    spec["containers"].insert(0, {"name": "proxy", "image": "ak-lab/busybox", "command": ["sleep", "999"]})
+    kubernetes.remove(name)
+    cluster.create("Pod", name, spec | {"terminationGracePeriodSeconds": 1}, labels=pod["metadata"]["labels"])
+    cluster.wait_for_pod(name)
+    app.load(profile)
+    manager = ExecutionManager.get()
+    assert (await manager.execute(code="print(1)")).stdout == "1\n"
+
+    with pytest.raises(SandboxGoneError):
+        await manager.execute(command="kill 1; sleep 99")
+
+    assert "recreated" in (await manager.execute(command="true")).notice
 
 
 async def test_a_cancelled_create_leaves_no_network_policy(app, kubernetes, cluster):

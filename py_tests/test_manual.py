@@ -53,7 +53,12 @@ async def test_the_examples_of_a_rule_and_a_provider_work():
 
 def test_the_reference_has_every_key():
     reference = (ROOT / "docs/configuration.md").read_text()
-    keys = {*config.PolicyKeys.model_fields, *config.KubernetesKeys.model_fields, "deployment"}
+    keys = {
+        *config.PolicyKeys.model_fields,
+        *config.KubernetesKeys.model_fields,
+        *config.DockerKeys.model_fields,
+        "deployment",
+    }
     keys |= {f"package_install.{key}" for key in config.PackageInstallConfig.model_fields}
 
     assert [key for key in keys if f"`{key}`" not in reference] == []

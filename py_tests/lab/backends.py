@@ -1,6 +1,7 @@
 """The providers that the shared suites run on."""
 
 import asyncio
+import json
 import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,6 +50,9 @@ class Docker(Backend):
     def has_file(self, sandbox_id, name):
         return name in docker_cli("exec", sandbox_id, "ls", "/workspace").split()
 
+    def inspect(self, sandbox_id):
+        return json.loads(docker_cli("inspect", sandbox_id))[0]
+
     def remove(self, sandbox_id):
         docker_cli("rm", "--force", sandbox_id, check=False)
 
@@ -58,10 +62,15 @@ class Docker(Backend):
         return DockerSandboxProvider(config._SandboxDockerConfig(**self.block))
 
 
+async def started(manager):
+    """Runs a command, and gives the id of its sandbox."""
+    await manager.execute(command="true")
+    return manager.list_sessions()[0].sandbox_id
+
+
 async def call_in_flight(manager, backend, command):
     """Starts `command`, and gives its task once it has begun. It leaves the file `began`."""
-    await manager.execute(command="true")
-    sandbox_id = manager.list_sessions()[0].sandbox_id
+    sandbox_id = await started(manager)
     call = asyncio.create_task(manager.execute(command=f"touch began; {command}"))
     await asyncio.to_thread(wait_until, lambda: call.done() or backend.has_file(sandbox_id, "began"))
     return call

@@ -38,11 +38,7 @@ class Cluster:
         self._rbac = manual_rbac().replace("sandboxes", self.namespace)
         self.kubectl("apply", "-f", "-", input=self._rbac)
         wait_until(lambda: "default" in self.kubectl("get", "serviceaccounts"))
-        worker = json.loads(self.kubectl("config", "view", "--minify", "--flatten", "-o", "json"))
-        worker["users"][0]["user"] = {
-            "token": self.kubectl("create", "token", "ak-sandbox-worker", "--duration=4h")
-        }
-        self.worker_kubeconfig.write_text(json.dumps(worker))
+        self._write_kubeconfig("ak-sandbox-worker", self.worker_kubeconfig)
         return self
 
     def __exit__(self, *error):
@@ -56,11 +52,33 @@ class Cluster:
     def get(self, kind, name):
         return json.loads(self.kubectl("get", kind, name, "-o", "json"))
 
-    def grant(self, group, verbs, resource):
-        name = f"{group}-{uuid.uuid4().hex[:8]}"
+    def grant(self, subject, verbs, resource, kind="group"):
+        name = f"{subject}-{uuid.uuid4().hex[:8]}"
         self.kubectl("create", "role", name, f"--verb={verbs}", f"--resource={resource}")
-        self.kubectl("create", "rolebinding", name, f"--role={name}", f"--group={group}")
+        self.kubectl("create", "rolebinding", name, f"--role={name}", f"--{kind}={subject}")
         return name
+
+    def account(self, rules):
+        """Makes a service account with only `rules`, a map of resources to verbs, and gives its kubeconfig."""
+        name = f"account-{uuid.uuid4().hex[:8]}"
+        self.kubectl("create", "serviceaccount", name)
+        for resource, verbs in rules.items():
+            self.grant(f"system:serviceaccount:{self.namespace}:{name}", verbs, resource, kind="user")
+        return self._write_kubeconfig(name, self.worker_kubeconfig.with_name(name))
+
+    def _write_kubeconfig(self, account, path):
+        kubeconfig = json.loads(self.kubectl("config", "view", "--minify", "--flatten", "-o", "json"))
+        kubeconfig["users"][0]["user"] = {"token": self.kubectl("create", "token", account, "--duration=4h")}
+        path.write_text(json.dumps(kubeconfig))
+        return str(path)
+
+    def create(self, kind, name, spec, **metadata):
+        version = "networking.k8s.io/v1" if kind == "NetworkPolicy" else "v1"
+        manifest = {"apiVersion": version, "kind": kind, "metadata": {"name": name, **metadata}, "spec": spec}
+        self.kubectl("create", "-f", "-", input=json.dumps(manifest))
+
+    def wait_for_pod(self, name):
+        self.kubectl("wait", "--for=condition=Ready", f"pod/{name}", "--timeout=120s")
 
     def backend(self, **block):
         access = {"namespace": self.namespace, "kubeconfig": str(self.worker_kubeconfig)}
@@ -83,6 +101,9 @@ class Kubernetes(Backend):
     def has_file(self, sandbox_id, name):
         pod = sandbox_id.rpartition("/")[2]
         return name in self.cluster.kubectl("exec", "--quiet", pod, "--", "ls", "/workspace").split()
+
+    def inspect(self, sandbox_id):
+        return self.cluster.get("pod", sandbox_id.rpartition("/")[2])
 
     def remove(self, sandbox_id):
         kind = "networkpolicy" if sandbox_id.startswith("NetworkPolicy/") else "pod"

@@ -1,0 +1,108 @@
+"""A sandbox that runs out of space, memory or processes says so, keeps its files and goes on working."""
+
+import pytest
+from agentkernel.sandbox import ExecutionManager
+from agentkernel.sandbox.errors import SandboxError, SandboxTimeoutError
+
+from lab.backends import docker_cli, running, started
+
+READ_ONLY = {"fs_allow_write": ["/workspace"]}
+# It starts a process, as most real work does.
+READ = "import subprocess; print(subprocess.check_output(['cat', 'file'], text=True))"
+SLEEPS = "for i in $(seq {}); do sleep 999 >/dev/null 2>&1 & done"
+SPAWNS = """
+import os
+quiet = [(os.POSIX_SPAWN_OPEN, stream, '/dev/null', os.O_WRONLY, 0) for stream in (1, 2)]
+for _ in range({}):
+    os.posix_spawn('/bin/sleep', ['sleep', '999'], {{}}, file_actions=quiet)
+"""
+
+
+async def test_a_write_that_would_pass_the_memory_limit_finds_no_space(app, containers):
+    # A pod's workspace is in memory only if it is bounded.
+    block = {"hardened": True} if containers.type == "kubernetes" else {}
+    manager = app.start(containers.profile(READ_ONLY | {"memory_mb": 128}, **block))
+    await manager.upload("file", b"kept")
+
+    for path in ("big", "/tmp/big"):
+        result = await manager.execute(command=f"head -c 400000000 /dev/zero > {path}")
+        assert "No space left" in result.stderr, result
+
+    result = await manager.execute(code=READ)
+    assert (result.stdout, result.notice) == ("kept\n", None)
+
+
+async def test_a_full_workspace_refuses_an_upload_and_can_be_cleared(app, containers):
+    manager = app.start(containers.profile({"timeout": 15}, workspace_mb=4))
+    await manager.upload("file", b"kept")
+
+    with pytest.raises((SandboxError, OSError), match="No space left") as refusal:
+        await manager.upload("file", b"x" * 5_000_000)
+
+    assert not isinstance(refusal.value, SandboxTimeoutError)
+    result = await manager.execute(command="ls -A; head -c 5000000 /dev/zero > big; rm big; cp file copy")
+    assert (result.stdout, result.exit_code) == ("file\n", 0) and "No space left" in result.stderr
+    assert await manager.download("copy") == b"kept"
+
+
+@pytest.mark.parametrize("resident_runner", [True, False])
+async def test_a_restart_that_empties_the_workspace_gives_a_notice(app, docker, resident_runner):
+    manager = app.start(docker.profile(READ_ONLY, resident_runner=resident_runner))
+    await manager.upload("file", b"lost")
+
+    docker_cli("stop", await started(manager))
+
+    first, second = [await manager.execute(command="ls -A; touch new") for _ in range(2)]
+    assert (first.stdout, second.stdout, second.notice) == ("", "new\n", None) and "files" in first.notice
+
+
+async def starve(manager, count, shell, cause):
+    """Starts sleeps until the limit. Whether that call or the next one meets it depends on the engine."""
+    await manager.upload("file", b"kept")
+    result = await manager.execute(
+        **{"command": SLEEPS.format(count)} if shell else {"code": SPAWNS.format(count)}
+    )
+    if "background" not in (result.notice or ""):
+        result = await manager.execute(code=READ)
+    assert "background" in (result.notice or "") and cause in result.notice, result
+
+    result = await manager.execute(code=READ)
+    assert (result.stdout, result.notice) == ("kept\n", None)
+    assert await running(manager, "sleep 999") == 0
+
+
+# The manual lists the cases that do not recover.
+@pytest.mark.parametrize(("shell", "resident_runner"), [(True, True), (True, False), (False, True)])
+async def test_background_processes_that_use_up_the_memory_are_killed(app, docker, shell, resident_runner):
+    profile = docker.profile({"memory_mb": 160}, shell=shell, resident_runner=resident_runner)
+    await starve(app.start(profile), 1500, shell, "memory_mb")
+
+
+@pytest.mark.parametrize("block", [{}, {"resident_runner": False}, {"hardened": True}], ids=str)
+@pytest.mark.parametrize("shell", [True, False])
+async def test_background_processes_that_use_up_the_pids_are_killed(app, docker, block, shell):
+    await starve(app.start(docker.profile(pids_limit=40, shell=shell, **block)), 60, shell, "pids_limit")
+
+
+async def test_background_processes_are_spared_when_a_call_alone_passes_the_limit(app, containers, sleeper):
+    manager = app.start(containers.profile({"memory_mb": 96}))
+    await manager.execute(command=f"{sleeper} >/dev/null 2>&1 &")
+
+    result = await manager.execute(code="hog = [b'x' * 10**7 for _ in range(20)]")
+
+    assert result.exit_code == 137 and "background" not in result.notice
+    assert await running(manager, sleeper) == 1
+
+
+@pytest.mark.parametrize("shell", [True, False])
+async def test_a_workspace_that_was_made_unreadable_can_be_repaired(app, containers, shell):
+    # Docker's root has the capability to ignore modes, and a pod's does not.
+    profile = containers.profile(shell=shell, hardened=containers.type == "docker")
+    await app.start(profile).execute(code="import os; open('file', 'w').write('kept'); os.chmod('.', 0)")
+    app.load(profile)  # The next call needs a new runner, as after an idle spell.
+    manager = ExecutionManager.get()
+
+    repair = await manager.execute(code="import os; os.chmod('/workspace', 0o755)")
+
+    assert repair.exit_code == 0, repair
+    assert (await manager.execute(code=READ)).stdout == "kept\n"
