@@ -15,13 +15,23 @@ from agentkernel.sandbox.factory import SandboxProviderFactory
 
 from lab.backends import running
 from lab.packages import installers
+from lab.servers import wait_until
 
 DOMAIN, NETWORK = "mirror.example.com", "192.0.2.0/24"
+DENY = {"network_egress": "deny"}
 CLOSED = {"allow_internet_access": False}
 
 
 def allowing(*entries, **policy):
     return {"network_egress": "allowlist", "network_allow": list(entries), **policy}
+
+
+async def under_a_new_policy(app, hosted, before, after):
+    """The manager of a restarted application, whose conversation has a sandbox with a file."""
+    await app.start(hosted.profile(before)).upload("file", b"kept")
+    manager = app.start(hosted.profile(after))
+    app.switch_to(app.conversations[-2])
+    return manager
 
 
 async def test_each_spec_arrives_as_one_argument(app, hosted):
@@ -113,6 +123,31 @@ async def test_a_refused_destroy_is_an_error(app, hosted):
         await SandboxProviderFactory.get().destroy(manager.list_sessions()[0].sandbox_id)
 
 
+@pytest.mark.parametrize("flavor", ["embedded", "thread"])
+async def test_a_refused_destroy_is_tried_again_until_the_sandbox_is_gone(app, hosted, flavor):
+    manager, service = app.start(hosted.profile(), flavor=flavor), hosted.service
+    await manager.execute(command="true")
+    service.faults["DELETE"] = 500
+
+    await manager.destroy_session("default:default")
+    assert len(service.sandboxes) == 1
+    service.faults.clear()
+
+    await asyncio.to_thread(wait_until, lambda: not service.sandboxes)
+
+
+async def test_destroy_fails_the_calls_that_wait(app, hosted):
+    manager, service = app.start(hosted.profile()), hosted.service
+    calls = [asyncio.create_task(manager.execute(command="sleep 1")) for _ in range(3)]
+    await asyncio.to_thread(wait_until, lambda: service.processes)
+
+    await manager.destroy_session("default:default")
+
+    _, *outcomes = await asyncio.gather(*calls, return_exceptions=True)
+    assert [type(outcome) for outcome in outcomes] == [SandboxGoneError] * 2
+    assert (service.sandboxes, manager.list_sessions()) == ({}, [])
+
+
 async def test_a_cancelled_create_leaves_nothing(app, hosted):
     manager = app.start(hosted.profile())
     hosted.service.faults |= {"POST /v2/sandboxes": "hang", "POST /sandbox": "hang"}
@@ -160,6 +195,62 @@ async def test_egress_policy_reaches_the_service(app, hosted, policy, for_e2b, f
     if isinstance(for_e2b, list):
         for_e2b = {"network": {"allowOut": for_e2b, "denyOut": ["0.0.0.0/0"]}}
     assert sent == (for_e2b if hosted.type == "e2b" else for_daytona)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "reachable", "updates"),
+    [
+        ({}, DENY, set(), 1),
+        ({}, allowing(DOMAIN, NETWORK), {DOMAIN, NETWORK}, 1),
+        (allowing(DOMAIN, NETWORK), allowing(NETWORK), {NETWORK}, 1),
+        (allowing(NETWORK), allowing(DOMAIN), {DOMAIN}, 1),
+        (allowing(DOMAIN), DENY, set(), 1),
+        (DENY, DENY, set(), 0),
+        (allowing(DOMAIN, "192.0.2.1"), allowing("192.0.2.1", DOMAIN), {DOMAIN, "192.0.2.1/32"}, 0),
+        (DENY, allowing(DOMAIN), set(), 0),
+        ({}, {}, None, 0),
+    ],
+)
+async def test_a_sandbox_that_reaches_more_than_the_policy_allows_is_tightened_once(
+    app, hosted, before, after, reachable, updates
+):
+    manager, service = await under_a_new_policy(app, hosted, before, after), hosted.service
+
+    first, second = [await manager.execute(command="cat file") for _ in range(2)]
+
+    (sandbox,) = service.sandboxes.values()
+    assert (service.reachable(sandbox), len(service.sent("/network"))) == (reachable, updates)
+    assert (first.stdout, "tightened" in (first.notice or ""), second.notice) == ("kept", bool(updates), None)
+
+
+@pytest.mark.parametrize("status", [400, 404, 500])
+async def test_nothing_runs_in_a_sandbox_that_could_not_be_tightened_and_it_is_kept(app, hosted, status):
+    manager, service = await under_a_new_policy(app, hosted, {}, DENY), hosted.service
+    service.faults["/network"] = status
+
+    with pytest.raises(SandboxError, match="could not tighten"):
+        await manager.execute(command="true")
+    assert not service.processes
+    service.faults.clear()
+
+    result = await manager.execute(command="cat file")
+    assert result.stdout == "kept" and "tightened" in result.notice
+
+
+@pytest.mark.parametrize(("limit", "name"), [({"cpu": 1}, "cpu"), ({"memory_mb": 1024}, "memory")])
+async def test_a_daytona_sandbox_that_is_too_large_is_refused_unless_strict_is_off(
+    app, daytona, logs, limit, name
+):
+    manager = await under_a_new_policy(app, daytona, {"cpu": 2, "memory_mb": 2048}, limit)
+    with pytest.raises(SandboxPolicyError, match=f"more {name}"):
+        await manager.execute(command="true")
+    assert not daytona.service.processes
+
+    manager = app.start(daytona.profile(limit | {"strict": False}))
+    app.switch_to(app.conversations[0])
+
+    assert [await manager.download("file") for _ in range(2)] == [b"kept"] * 2
+    assert sum(f"more {name}" in warning for warning in logs("ak.sandbox.provider")) == 1
 
 
 @pytest.mark.parametrize("entries", [["2001:db8::/32"], [f"192.0.2.{n}" for n in range(11)], [f"{DOMAIN},*"]])

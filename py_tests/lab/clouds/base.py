@@ -96,6 +96,6 @@ class StandIn:
                     match, route = next((pair for pair in matches if pair[0]), (None, None))
                     route(self, *match.groups()) if match else service.refuse(self, 404)
 
-            do_GET = do_POST = do_DELETE = answer
+            do_GET = do_POST = do_PUT = do_DELETE = answer
 
         return Request

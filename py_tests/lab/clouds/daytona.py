@@ -10,6 +10,7 @@ from lab.clouds.base import KEY, StandIn
 
 FIELDS = {"organizationId": "o", "user": "u", "public": False, "networkBlockAll": False, "target": "t"}
 SIZES = {"cpu": 1, "gpu": 0, "memory": 1, "disk": 1}
+LISTS = ("networkAllowList", "domainAllowList")
 
 
 class Daytona(StandIn):
@@ -22,6 +23,7 @@ class Daytona(StandIn):
         return [
             ("POST /sandbox", self.create),
             (r"(GET|POST|DELETE) /sandbox/([\w-]+)(?:/start)?", self.manage),
+            (r"POST /sandbox/(\w+)/network-settings", self.update_network),
             (r"(?:GET|POST) /toolbox/(\w+)/(.*)", self.inside),
         ]
 
@@ -29,7 +31,8 @@ class Daytona(StandIn):
         self.describe(request, self.new_sandbox(**json.loads(request.body), state=self.state_of_new))
 
     def describe(self, request, sandbox):
-        known = {key: sandbox[key] for key in ("id", "name", "state", "env", "labels")}
+        keys = ("id", "name", "state", "env", "labels", "networkBlockAll", *LISTS, *SIZES)
+        known = {key: sandbox[key] for key in keys if sandbox.get(key) is not None}
         request.json(200, FIELDS | SIZES | known | {"toolboxProxyUrl": f"{self.url}/toolbox"})
 
     def manage(self, request, method, name):
@@ -43,6 +46,19 @@ class Daytona(StandIn):
         elif method == "POST":
             sandbox["state"] = "started"
         self.describe(request, sandbox)
+
+    def update_network(self, request, sandbox_id):
+        """A field that is left out stays as it was, but a list implies that not everything is blocked."""
+        if (sandbox := self.sandboxes.get(sandbox_id)) is None:
+            return self.refuse(request, 404)
+        rules = json.loads(request.body)
+        sandbox |= ({"networkBlockAll": False} if any(map(rules.get, LISTS)) else {}) | rules
+        self.describe(request, sandbox)
+
+    def reachable(self, sandbox):
+        """What its rules let it reach, or None if that is everything."""
+        listed = {entry for key in LISTS for entry in (sandbox.get(key) or "").split(",") if entry}
+        return set() if sandbox.get("networkBlockAll") else listed or None
 
     def inside(self, request, sandbox_id, action):
         if self.sandboxes.get(sandbox_id, {}).get("state") != "started":

@@ -26,6 +26,15 @@ for line in sys.stdin:
         send(type="error", name=type(error).__name__, value=str(error), traceback=traceback.format_exc())
     send(type="end_of_execution")
 """
+IDENTITY = {"templateID": "t", "clientID": "c", "envdVersion": "0.5.0"}
+SIZES = {"cpuCount": 1, "memoryMB": 512, "diskSizeMB": 512}
+LIFE = {
+    "state": "running",
+    "startedAt": "2030-01-01T00:00:00Z",
+    "endAt": "2030-01-01T01:00:00Z",
+    "expiresAt": None,
+    "pausedRetentionSeconds": None,
+}
 
 
 class E2B(StandIn):
@@ -49,6 +58,8 @@ class E2B(StandIn):
                 r"DELETE /sandboxes/([\w-]+)",
                 lambda request, found: self.acknowledge(request, self.sandboxes.pop(found, None)),
             ),
+            (r"GET /sandboxes/([\w-]+)", self.describe),
+            (r"PUT /sandboxes/([\w-]+)/network", self.update_network),
             ("(?:GET|POST) (/.*)", self.inside),
         ]
 
@@ -58,9 +69,27 @@ class E2B(StandIn):
     def connect(self, request, sandbox_id, status=200):
         if sandbox_id not in self.sandboxes:
             return self.refuse(request, 404)
-        request.json(
-            status, {"templateID": "t", "sandboxID": sandbox_id, "clientID": "c", "envdVersion": "0.5.0"}
-        )
+        request.json(status, IDENTITY | {"sandboxID": sandbox_id})
+
+    def describe(self, request, sandbox_id):
+        if (sandbox := self.sandboxes.get(sandbox_id)) is None:
+            return self.refuse(request, 404)
+        egress = {"allowInternetAccess": sandbox.get("allow_internet_access")}
+        egress |= {"network": sandbox["network"]} if "network" in sandbox else {}
+        request.json(200, IDENTITY | SIZES | LIFE | egress | {"sandboxID": sandbox_id})
+
+    def update_network(self, request, sandbox_id):
+        """The rules replace the earlier ones, and a field that is left out is cleared."""
+        if sandbox := self.sandboxes.get(sandbox_id):
+            rules = json.loads(request.body)
+            sandbox |= {"allow_internet_access": rules.pop("allow_internet_access", None), "network": rules}
+        self.acknowledge(request, sandbox)
+
+    def reachable(self, sandbox):
+        """What its rules let it reach, or None if that is everything."""
+        rules = sandbox.get("network", {})
+        is_closed = sandbox.get("allow_internet_access") is False or "0.0.0.0/0" in rules.get("denyOut", ())
+        return set(rules.get("allowOut", ())) if is_closed else None
 
     def acknowledge(self, request, sandbox):
         request.reply(204) if sandbox else self.refuse(request, 404)

@@ -20,6 +20,7 @@ class Ssm(StandIn):
     def __init__(self, directory):
         super().__init__(directory)
         self.sandboxes[INSTANCE], self.invocations, self.signers = {}, {}, []
+        self.throttled = []  # Each of these actions is refused once, in the way that AWS does it.
         (directory / INSTANCE).mkdir(parents=True)
 
     def environment(self):
@@ -43,6 +44,9 @@ class Ssm(StandIn):
 
     def act(self, request, action):
         self.signers.append(request.headers["Authorization"].split("Credential=")[1].split("/")[0])
+        if action in self.throttled:
+            self.throttled.remove(action)
+            return request.json(400, {"__type": "ThrottlingException", "message": "Rate exceeded"})
         request.json(200, getattr(self, action)(json.loads(request.body)))
 
     def DescribeInstanceInformation(self, body):
