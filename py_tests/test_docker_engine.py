@@ -1,15 +1,18 @@
-"""Reaching the engine in each way that the docker command can, and an engine that fails."""
+"""Reaching the engine or the cluster in each way that their own commands can, and an engine that fails."""
 
 import asyncio
 import base64
 import getpass
 import json
 import os
+import select
 import shutil
 import socket
 import ssl
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from agentkernel.sandbox.errors import (
@@ -22,7 +25,10 @@ from agentkernel.sandbox.errors import (
 
 from lab.backends import LAB, call_in_flight, docker_cli
 from lab.relay import Relay
-from lab.servers import free_port, unavailable, wait_until
+from lab.servers import Handler, free_port, serve, unavailable, wait_until
+
+# In standard base64 this has + and /, however it is aligned.
+PASSWORD = "s3cret~~~???>>>"
 
 
 @pytest.fixture
@@ -56,6 +62,36 @@ async def relay(app, dial, environment):
         environment.setenv("DOCKER_HOST", f"tcp://127.0.0.1:{relay.port}")
         environment.setenv("DOCKER_TLS_VERIFY", "")
         yield relay
+        await app.close()
+
+
+@pytest.fixture
+async def tap(app, dial, environment):
+    """A relay that can refuse removals, and call a container that has exited `stopped`, as Podman does."""
+    tap = SimpleNamespace(is_refusing_removal=False, refusals=0, is_podman=False, renamed=0)
+    exited = b'"Status":"exited","Running":false,"Paused":false,"Restarting":false,'
+
+    class Tapped(socket.socket):
+        is_refused = False
+
+        def sendall(self, data):
+            self.is_refused = tap.is_refusing_removal and data.startswith(b"DELETE ")
+            tap.refusals += self.is_refused
+            super().sendall(b"GET /_ping HTTP/1.1\r\nHost: engine\r\n\r\n" if self.is_refused else data)
+
+        def recv(self, size):
+            data = super().recv(size)
+            if tap.is_podman and exited in data:
+                tap.renamed += 1
+                stopped = b'"Status":"stopped","Running":false,"Paused":false,'
+                return data.replace(exited, stopped.ljust(len(exited)))
+            return data.replace(b" 200 OK", b" 500 Refused") if self.is_refused else data
+
+    with Relay(lambda: Tapped(fileno=dial().detach())) as relay:
+        environment.setenv("DOCKER_HOST", f"tcp://127.0.0.1:{relay.port}")
+        environment.setenv("DOCKER_TLS_VERIFY", "")
+        yield tap
+        tap.is_refusing_removal = False
         await app.close()
 
 
@@ -151,7 +187,7 @@ async def test_a_missing_image_is_pulled_with_the_users_login(app, docker, addre
     source = docker_cli("create", "ak-lab/busybox", "true")
     program = (LAB / "registry.py").read_text()
     registry = docker_cli(
-        "create", "--network", "host", "ak-lab/full", "python", "-c", program, str(port), "s3cret"
+        "create", "--network", "host", "ak-lab/full", "python", "-c", program, str(port), PASSWORD
     )
     try:
         docker_cli("export", "--output", tmp_path / "layer.tar", source)
@@ -163,12 +199,44 @@ async def test_a_missing_image_is_pulled_with_the_users_login(app, docker, addre
         with pytest.raises(SandboxProvisionError, match="docker login"):
             await works(app, docker, image=image)
 
-        login = {"auth": base64.b64encode(b"lab:s3cret").decode()}
+        login = {"auth": base64.b64encode(f"lab:{PASSWORD}".encode()).decode()}
         (tmp_path / "config.json").write_text(json.dumps({"auths": {f"127.0.0.1:{port}": login}}))
         assert await works(app, docker, image=image)
     finally:
         docker_cli("rm", "--force", source, registry)
         docker_cli("rmi", image, check=False)
+
+
+async def test_the_users_proxies_reach_a_container_whose_egress_is_open(
+    app, docker, address, environment, tmp_path
+):
+    proxy, own = "http://proxy.example.com:3128", "http://own.example.com:3128"
+    environment.setenv("DOCKER_HOST", address)
+    environment.setenv("DOCKER_CONFIG", str(tmp_path))
+
+    async def variables(proxies, policy=None, **block):
+        (tmp_path / "config.json").write_text(json.dumps({"proxies": proxies}))
+        result = await app.start(docker.profile(policy, scope="per_call", **block)).execute(command="env")
+        return {line for line in result.stdout.splitlines() if "_proxy=" in line.lower()}
+
+    default = {"default": {"httpsProxy": proxy, "noProxy": "a,b"}}
+    expected = {f"https_proxy={proxy}", f"HTTPS_PROXY={proxy}", "no_proxy=a,b", "NO_PROXY=a,b"}
+    assert await variables(default) == expected
+    assert await variables(default, {"network_egress": "deny"}) == set()
+    assert await variables(default | {address: {"httpProxy": own}}, env={"HTTP_PROXY": "mine"}) == {
+        f"http_proxy={own}",
+        "HTTP_PROXY=mine",
+    }
+
+
+async def test_a_container_in_podmans_stopped_state_is_started(app, docker, tap):
+    manager = app.start(docker.profile())
+    await manager.upload("file", b"kept")
+    docker_cli("stop", "--time", "0", manager.list_sessions()[0].sandbox_id)
+    tap.is_podman = True
+
+    assert (await manager.execute(command="cat file")).stdout == "kept"
+    assert tap.renamed
 
 
 async def test_an_absent_engine_is_named_and_found_once_it_is_there(
@@ -242,3 +310,69 @@ async def test_the_sandbox_survives_a_restart_of_the_engine(app, docker, address
 
     assert isinstance(outcome, SandboxError) and not isinstance(outcome, SandboxGoneError), outcome
     assert await manager.download("file") == b"kept"
+
+
+async def works_with(kubeconfig, app, kubernetes, folder):
+    (folder / "kubeconfig").write_text(json.dumps(kubeconfig))
+    return await works(app, kubernetes, kubeconfig=str(folder / "kubeconfig"))
+
+
+async def test_a_kubeconfig_whose_oidc_token_has_expired(app, kubernetes, cluster, tmp_path, monkeypatch):
+    kubeconfig = json.loads(cluster.worker_kubeconfig.read_text())
+    token, refreshed = kubeconfig["users"][0]["user"]["token"], []
+
+    class Issuer(Handler):
+        def do_GET(self):
+            self.reply(200, json.dumps({"token_endpoint": f"{issuer}/token"}).encode())
+
+        def do_POST(self):
+            form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            refreshed.extend(form["refresh_token"])
+            self.reply(200, json.dumps({"id_token": token}).encode())
+
+    trusted, tls = certificates(tmp_path / "trusted"), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    tls.load_cert_chain(trusted / "server.pem", trusted / "server.key")
+    monkeypatch.setenv("SSL_CERT_FILE", str(trusted / "ca.pem"))
+    with (
+        serve(Issuer) as url,
+        Relay(lambda: socket.create_connection(("127.0.0.1", urlsplit(url).port)), tls) as relay,
+    ):
+        issuer = f"https://127.0.0.1:{relay.port}"
+        login = {
+            "id-token": "e30." + base64.b64encode(b'{"exp":1}').decode() + ".e30",
+            "refresh-token": "refresh",
+            "idp-issuer-url": issuer,
+            "client-id": "lab",
+            "client-secret": "s3cret",
+        }
+        kubeconfig["users"][0]["user"] = {"auth-provider": {"name": "oidc", "config": login}}
+
+        assert await works_with(kubeconfig, app, kubernetes, tmp_path)
+
+    assert refreshed == ["refresh"]
+
+
+async def test_a_kubeconfig_with_a_socks_proxy(app, kubernetes, cluster, tmp_path):
+    kubeconfig = json.loads(cluster.worker_kubeconfig.read_text())
+    entry = kubeconfig["clusters"][0]["cluster"]
+    server, closed_port, asked = urlsplit(entry["server"]), free_port(), set()
+
+    class Socks(Handler):
+        """Leads to the cluster, whatever it is asked for."""
+
+        def handle(self):
+            client = self.connection
+            client.recv(257)
+            client.sendall(b"\5\0")
+            asked.add(int.from_bytes(client.recv(262)[-2:]))
+            client.sendall(b"\5\0\0\1" + bytes(6))
+            with socket.create_connection((server.hostname, server.port)) as upstream:
+                while data := (source := select.select([client, upstream], [], [])[0][0]).recv(1 << 16):
+                    (upstream if source is client else client).sendall(data)
+
+    with serve(Socks) as url:
+        entry |= {"server": f"https://127.0.0.1:{closed_port}", "proxy-url": url.replace("http", "socks5")}
+
+        assert await works_with(kubeconfig, app, kubernetes, tmp_path)
+
+    assert asked == {closed_port}

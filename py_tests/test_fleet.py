@@ -25,6 +25,7 @@ from lab.servers import serve, wait_until
 from lab.upstream import Upstream
 
 INSTALLS = {"package_install": {"ecosystems": ["python", "node"], "timeout": 60}}
+LIMITS = {"hardened": True, "user": "1000:1000", "env": {"TZ": "UTC"}, "pids_limit": 64, "workspace_mb": 8}
 
 
 @pytest.fixture(scope="session")
@@ -240,6 +241,46 @@ async def test_a_stock_worker_refuses_every_install_that_it_would_run_differentl
     assert [(session.profile, session.sandbox_id) for session in manager.list_sessions()] == [
         (name, None) for name in profiles
     ]
+
+
+@pytest.mark.parametrize("stock", [True, False], ids=["stock", "lacks the key"])
+async def test_a_worker_that_would_ignore_a_key_refuses_and_still_serves_the_rest(app, fleet, docker, stock):
+    profiles = {key: docker.profile(**{key: value}) for key, value in LIMITS.items()}
+    profiles["default"] = docker.profile()
+    fleet.start_worker(profiles if stock else dict.fromkeys(profiles, docker.profile()), stock=stock)
+    manager = app.start(profiles=profiles, broker=fleet.broker)
+
+    for key in LIMITS:
+        error, words = (
+            (SandboxConfigError, f"with {key} needs") if stock else (SandboxPolicyError, f"set {key};")
+        )
+        with pytest.raises(error, match=words):
+            await manager.execute(command="true", profile=key)
+        with pytest.raises(error, match=words):
+            await manager.upload("file", b"", profile=key)
+
+    assert not fleet.sandboxes()
+    assert (await manager.execute(command="true")).exit_code == 0
+
+
+async def test_a_request_names_the_keys_that_an_earlier_release_would_ignore(app, fleet, docker, monkeypatch):
+    """Release 0.1.0 refuses a policy in which a field that it does not know is not null."""
+    profiles = {"default": docker.profile(), "limited": docker.profile(**LIMITS)}
+    fleet.start_worker(profiles)
+    manager = app.start(profiles=profiles, broker=fleet.broker)
+    transport, policies = manager._broker._get_transport(), []
+
+    def send(queue, message, send=transport.send):
+        policies.append(json.loads(message.body)["policy"])
+        return send(queue, message)
+
+    monkeypatch.setattr(transport, "send", send)
+    users = [(await manager.execute(command="id -u", profile=name)).stdout for name in profiles]
+    await manager.destroy_session("default:limited")
+
+    plain, limited, destroy = (policy.get("provider_keys") for policy in policies)
+    assert (plain, sorted(limited), destroy) == (None, sorted(LIMITS), None)
+    assert users == ["0\n", "1000\n"]
 
 
 async def test_a_stock_worker_serves_a_plain_install_under_the_installs_timeout(start, docker):

@@ -94,3 +94,20 @@ async def test_an_unusable_workdir_is_named(app, local):
 
     with pytest.raises(SandboxProvisionError, match=r"local_subprocess\.workdir"):
         await manager.execute(command="true")
+
+
+async def test_a_sandbox_that_is_used_often_or_for_long_is_not_idle(app, local, workdir):
+    manager = app.start(local.profile() | {"idle_timeout": 2})
+    await manager.execute(command="true")
+    (abandoned,) = workdir.iterdir()
+    app.new_user()
+    long_call = asyncio.create_task(manager.execute(command="touch file; sleep 6; ls"))
+    app.new_user()
+    await manager.upload("file", b"kept")
+
+    # Neither this nor the sleep changes a directory, whose own time would tell.
+    while abandoned.exists() or not long_call.done():
+        assert await manager.download("file") == b"kept"
+        await asyncio.sleep(0.2)
+
+    assert long_call.result().stdout == "file\n"

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import pickle
 
 import pytest
 from agentkernel.core.model import AgentRequestAny
@@ -144,3 +145,37 @@ async def test_every_reply_keeps_the_end_of_long_output(app, local):
     for text in (reply["stdout"], summary["stdout"], injected.prompt, file):
         assert "first" in text and "characters omitted" in text and "the error" in text
     assert len(reply["stdout"]) <= 8000 and "truncated" in reply["notice"]
+
+
+def held_bytes(manager):
+    return len(pickle.dumps(list(manager._broker._completions._items.values())))
+
+
+@FLAVORS
+async def test_large_results_are_not_kept_once_they_are_delivered(app, local, flavor):
+    manager = app.start(local.profile({"timeout": 2}), flavor=flavor)
+    await manager.upload("file", b"x" * 2_000_000)
+
+    assert len((await manager.execute(command="cat file")).stdout) == 2_000_000
+    assert len((await manager.execute(command="cat file >&2; false")).stderr) == 2_000_000
+    assert len(await manager.download("file")) == 2_000_000
+    with pytest.raises(SandboxTimeoutError):
+        await manager.execute(command="cat file; sleep 99")
+
+    assert held_bytes(manager) < 100_000
+
+
+async def test_results_of_unpolled_tasks_are_bounded_by_bytes_and_none_is_lost(app, local):
+    manager = app.start(local.profile(), flavor="thread")
+    await manager.upload("file", b"x" * 8_000_000)
+
+    tasks = [await manager.execute(command=f"echo {n}; cat file; echo end {n}", wait=0) for n in range(7)]
+    await manager.execute(command="true")  # Its turn comes after theirs.
+
+    assert held_bytes(manager) < 33 * 2**20
+    assert len((await manager._broker.result(tasks[-1].task_id)).result.stdout) > 8_000_000
+    assert "waited too long" in (await manager._broker.result(tasks[0].task_id)).result.notice
+    for n, task in enumerate(tasks):
+        output = (await finished(manager, task)).result_summary["stdout"]
+        assert output.startswith(f"{n}\n") and output.endswith(f"end {n}\n")
+    assert held_bytes(manager) < 100_000
