@@ -10,7 +10,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 WORKERS := 4
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: demo check test lint quick-lint format bench install
+.PHONY: demo check test lint quick-lint format bench soak install
 
 demo: install
 	cd examples/demo && $(BIN)/python app.py
@@ -39,10 +39,14 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format
 
 # As root on Debian the services are started. Elsewhere, see docs/performance.md.
-bench: SERVICES := $(shell test "$$(id -u)" = 0 && command -v apt-get >/dev/null && echo py_tests/lab/with-services)
-bench: PROFILE := release
+bench soak: SERVICES := $(shell test "$$(id -u)" = 0 && command -v apt-get >/dev/null && echo py_tests/lab/with-services)
+bench soak: PROFILE := release
 bench: install $(VENV)/.dev
 	$(SERVICES) $(BIN)/python benches/run.py $(ARGS)
+
+# About 8 minutes on two cores. It takes ARGS="--calls 2000 --seed 7".
+soak: install $(VENV)/.dev
+	$(SERVICES) $(BIN)/python benches/soak.py $(ARGS)
 
 # A real wheel, since an editable install leaves out the .pth file that activates the package.
 # Checkouts may share the build folder, and maturin packs the library from there after cargo has unlocked it.

@@ -1,6 +1,7 @@
-"""Spec validation, the cost to other interpreters, and memory under huge output."""
+"""Spec validation, the cost to other interpreters and of a large heap, and memory under huge output."""
 
 import asyncio
+import os
 import statistics
 import subprocess
 import sys
@@ -10,13 +11,16 @@ import timeit
 import venv
 from importlib.metadata import distribution
 from pathlib import Path
+from unittest import mock
 
 from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal
 from packaging.requirements import Requirement
 
 from ak_sandbox import PackageInstaller
 from ak_sandbox.providers import LocalSubprocessSandboxProvider
-from memory import PeakGrowth
+from lab.app import App
+from lab.backends import Backend
+from memory import PeakGrowth, resident
 
 SPECS = [
     "httpx",
@@ -77,7 +81,54 @@ async def huge_output():
     )
 
 
+async def in_application(flavor, measure):
+    """Gives `measure` the manager of an application on the local provider."""
+    with tempfile.TemporaryDirectory() as directory:
+        app = App(Path(directory))
+        with mock.patch.dict(os.environ, AK_CONFIG_PATH_OVERRIDE=f"{directory}/config.yaml"):
+            try:
+                return await measure(app.start(Backend("local_subprocess").profile(), flavor=flavor))
+            finally:
+                await app.close()
+
+
+async def large_heap(manager):
+    async def no_op():
+        began = time.perf_counter()
+        assert (await manager.execute(command="true")).exit_code == 0
+        return (time.perf_counter() - began) * 1000
+
+    without, beside = [], []
+    for _ in range(3):
+        without += [await no_op() for _ in range(50)]
+        # Small objects, as an application has. One block could get huge pages, which are cheap to fork.
+        heap = [bytearray(1000) for _ in range(10**6)]
+        beside += [await no_op() for _ in range(50)]
+        del heap
+    without, beside = statistics.median(without), statistics.median(beside)
+    result = f"{beside:.1f} ms; without it {without:.1f} ms"
+    return "A local no-op beside a 1 GB heap", result, "within 25%", beside < 1.25 * without
+
+
+async def kept_results(manager):
+    await manager.execute(command="yes | head -c 9000000 > file")
+    before = resident()
+    for _ in range(100):
+        assert len((await manager.execute(command="cat file")).stdout) > 8_000_000
+    return resident() - before
+
+
+def growth():
+    flavors = ("embedded", "thread")
+    grown = {flavor: asyncio.run(in_application(flavor, kept_results)) for flavor in flavors}
+    result = "; ".join(f"{flavor} {megabytes:.0f} MB" for flavor, megabytes in grown.items())
+    return "Growth over 100 x `cat` of a 9 MB file", result, "under 100 MB", max(grown.values()) < 100
+
+
 def measure():
     yield validation()
     yield start_up()
     yield asyncio.run(huge_output())
+    yield growth()
+    # Last, since memory that the heap has freed would hide growth.
+    yield asyncio.run(in_application("embedded", large_heap))
