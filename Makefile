@@ -44,7 +44,7 @@ bench soak: PROFILE := release
 bench: install $(VENV)/.dev
 	$(SERVICES) $(BIN)/python benches/run.py $(ARGS)
 
-# About 8 minutes on two cores. It takes ARGS="--calls 2000 --seed 7".
+# It takes ARGS="--calls 2000 --seed 7".
 soak: install $(VENV)/.dev
 	$(SERVICES) $(BIN)/python benches/soak.py $(ARGS)
 

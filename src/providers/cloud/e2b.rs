@@ -132,7 +132,17 @@ impl Provider for E2bProvider {
                 || !found.list("/allow_out").all(|entry| allowed.iter().any(|own| own == entry))
             {
                 let network = json!({"network": {"allow_out": allowed, "deny_out": [EVERYWHERE]}});
-                call("update_network", network, "tighten the E2B sandbox to its policy").await?;
+                let action = "tighten the E2B sandbox to its policy";
+                match call("update_network", network, action).await {
+                    // A service that lacks this request gives the same 404 as for a sandbox that is gone.
+                    Err(Error::Gone(_)) => {
+                        call("connect", json!({"timeout": timeout}), action).await?;
+                        return Err(Error::Provision(format!(
+                            "could not {action}: the service answered 404; destroy its sandbox session"
+                        )));
+                    }
+                    updated => drop(updated?),
+                }
                 attached.notice = Some(tightened("network_egress"));
             }
         }

@@ -173,7 +173,7 @@ impl Instance {
             None => format!("eval {quoted}"),
         };
         let script = format!(
-            "({run}\n); code=$?; [ $code != {REBOOT} ] || {{ echo '{REBOOT_NOTE}' >&2; code={NOT_REBOOT}; }}; exit $code"
+            "({run}\n); code=$?; [ $code != {REBOOT} ] || {{ echo '{REBOOT_NOTE}'; echo '{REBOOT_NOTE}' >&2; code={NOT_REBOOT}; }}; exit $code"
         );
         // SSM would replace {{ssm:name}} with a stored parameter, so no two braces may touch.
         if script.contains("{{") {
@@ -322,10 +322,13 @@ impl Process for Invocation {
             was_cut |= reply.text(field).len() >= limit
                 || reply.text(field).trim_end().ends_with("truncated---");
         }
+        // The note is on both streams, since either may have been cut.
+        let has_note =
+            STREAMS.iter().any(|(_, field, _)| without_note(reply.text(field)).is_some());
         match (reply.text("/Status"), reply.exit_code("/ResponseCode")) {
             ("TimedOut", _) => Err(Error::timeout(None)),
             ("Success" | "Failed", Some(code @ 0..)) => Ok(Exit {
-                code: if code == NOT_REBOOT && without_note(reply.text("/StandardErrorContent")).is_some() { REBOOT } else { code },
+                code: if code == NOT_REBOOT && has_note { REBOOT } else { code },
                 notice: was_cut.then(|| {
                     "output truncated: SSM keeps only the first 24,000 characters of stdout and 8,000 of \
                      stderr; redirect it to a file and read the end"

@@ -28,6 +28,8 @@ from ak_sandbox.permission import PermissionAuditContext
 _log = logging.getLogger("ak.sandbox")
 
 _resolving = KeyedLocks()
+# On a queue, a call that was sent behind its session's destroy would make a sandbox that nothing knows.
+_destroying: list[tuple[str, float]] = []
 
 
 async def _install_packages(
@@ -77,7 +79,8 @@ async def _submit_op(
             self._write_session(session)
     was_stored = not is_ephemeral and self._find_session(session.sandbox_session_id) is not None
     principal = await self._resolve_principal()
-    if was_stored and self._find_session(session.sandbox_session_id) is None:
+    is_going = (session.sandbox_session_id, session.created_at) in _destroying
+    if is_going or (was_stored and self._find_session(session.sandbox_session_id) is None):
         raise destroyed_meanwhile(session)
     request = ExecutionRequest(
         task_id=uuid.uuid4().hex,
@@ -147,10 +150,13 @@ async def _destroy_backend(self: Manager, session: SandboxSession) -> None:
         ak_session_id=self._current_session_id(),
         agent="agent",
     )
+    _destroying.append(key := (session.sandbox_session_id, session.created_at))
     try:
         await self._broker.submit(request, None)
     except Exception as error:
         _log.warning("Could not destroy the sandbox of session %s: %s", session.sandbox_session_id, error)
+    finally:
+        _destroying.remove(key)
     session.status, session.sandbox_id = "closed", None
 
 
