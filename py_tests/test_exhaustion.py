@@ -71,11 +71,27 @@ async def starve(manager, count, shell, cause):
     assert await running(manager, "sleep 999") == 0
 
 
-# The manual lists the cases that do not recover.
-@pytest.mark.parametrize(("shell", "resident_runner"), [(True, True), (True, False), (False, True)])
-async def test_background_processes_that_use_up_the_memory_are_killed(app, docker, shell, resident_runner):
-    profile = docker.profile({"memory_mb": 160}, shell=shell, resident_runner=resident_runner)
-    await starve(app.start(profile), 1500, shell, "memory_mb")
+@pytest.mark.parametrize("shell", [True, False])
+async def test_background_processes_that_use_up_the_memory_are_killed(app, resident, shell):
+    await starve(app.start(resident.profile({"memory_mb": 160}, shell=shell)), 1500, shell, "memory_mb")
+
+
+async def test_plain_exec_on_docker_kills_them_too(app, docker):
+    await starve(
+        app.start(docker.profile({"memory_mb": 160}, resident_runner=False)), 1500, True, "memory_mb"
+    )
+
+
+async def test_a_container_that_they_take_down_says_why_and_comes_back(app, resident):
+    shell = resident.type == "kubernetes"
+    manager = app.start(resident.profile({"memory_mb": 160}, shell=shell, resident_runner=False))
+
+    # Whether that call or the next one meets the limit depends on the engine.
+    with pytest.raises(SandboxError, match="memory_mb"):
+        await manager.execute(**{"command": SLEEPS.format(1500)} if shell else {"code": SPAWNS.format(1500)})
+        await manager.execute(code="pass")
+
+    assert await running(manager, "sleep 999") == 0
 
 
 @pytest.mark.parametrize("block", [{}, {"resident_runner": False}, {"hardened": True}], ids=str)

@@ -5,8 +5,11 @@ It uses only the standard library of Python 3.8, and little of that, to start fa
 It is two processes. The server runs commands, as their subreaper, so that every descendant of a call
 stays its own. When a call leaves processes behind, the server hands their pipes to its parent and
 exits, and the parent forks a new one: so no later kill can reach them, and they can go on writing.
+
+relay.py and starvation.py are sent ahead of this file, and it uses their names.
 """
 
+# ruff: noqa: F821
 import _signal as signal
 import _socket as socket
 import os
@@ -87,7 +90,7 @@ class Server:
         self.parent, self.environment, self.has_background = parent, environment, has_background
         self.is_subreaper = prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
         self.handlers = {b"P": lambda _: send(b"P"), b"R": self.run, b"I": self.take_input, b"K": self.kill}
-        self.relay = Relay(send)  # noqa: F821 (relay.py is sent ahead of this file)
+        self.relay = Relay(send)
         self.handlers.update(self.relay.handlers)
         self.command, self.outputs, self.input, self.backlog, self.input_left = None, {}, None, bytearray(), 0
         self.wakeup, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -119,12 +122,24 @@ class Server:
                 for descriptor, events, action in self.watched():
                     poll.register(descriptor, events)
                     actions[descriptor] = action
-                for descriptor, _ in poll.poll():
+                for descriptor, _ in poll.poll(self.watch_memory()):
                     # An action that opens or closes descriptors makes the rest of the list stale.
                     if actions[descriptor](descriptor):
                         break
         finally:
             self.give_up()
+
+    def watch_memory(self):
+        """Kill a crowd of processes before the kernel kills the container. Return the milliseconds to wait."""
+        if self.command is None:
+            return None
+        if time.monotonic() >= self.next_look:
+            free = free_memory()
+            if free < MIN_FREE_BYTES and count_processes() >= MANY_PROCESSES:
+                send(b"S", bytes([BY_MEMORY]))
+                kill_background({os.getpid(), os.getppid()})
+            self.next_look = time.monotonic() + min(max(free / BYTES_A_SECOND, 0.01), 60)
+        return max(self.next_look - time.monotonic(), 0) * 1000
 
     def take_request(self, _):
         header = receive(5)
@@ -145,7 +160,7 @@ class Server:
         signal.alarm(int(seconds))
         if self.has_background:
             self.relieve()
-        self.input_left = int(input_size)
+        self.input_left, self.next_look = int(input_size), time.monotonic() + 0.02
         stdin, self.input = os.pipe() if self.input_left else (os.open(os.devnull, os.O_RDONLY), None)
         (stdout, child_stdout), (stderr, child_stderr) = os.pipe(), os.pipe()
         self.outputs = {stdout: b"O", stderr: b"E"}
@@ -173,13 +188,13 @@ class Server:
             os.close(descriptor)
 
     def relieve(self):
-        cause = starved_by()  # noqa: F821 (starvation.py is sent ahead of this file)
-        if cause and kill_background({os.getpid(), os.getppid()}):  # noqa: F821
+        cause = starved_by()
+        if cause and kill_background({os.getpid(), os.getppid()}):
             send(b"S", bytes([cause]))
             kill_descendants(1)
             # The first process needs a moment to reap the rest.
             deadline = time.monotonic() + 1
-            while starved_by() and time.monotonic() < deadline:  # noqa: F821
+            while starved_by() and time.monotonic() < deadline:
                 time.sleep(0.01)
 
     def take_input(self, chunk):
@@ -341,7 +356,7 @@ def main():
         signal.signal(number, signal.SIG_IGN)
     send(b"H", b"ak-sandbox runner 1")
     # The first process, its sleep and the runner are always there.
-    pipes, status, has_background = set(), 0, sum(map(str.isdigit, os.listdir("/proc"))) > 3
+    pipes, status, has_background = set(), 0, count_processes() > 3
     while status == 0:
         ours, theirs = socket.socketpair()
         server = os.fork()

@@ -6,6 +6,10 @@ import os
 BY_MEMORY, BY_PROCESSES = 8, 9
 # About what it takes to start Python.
 MIN_FREE_BYTES, MIN_FREE_PROCESSES = 12 << 20, 4
+# With this many, each is smaller than the runner, which the kernel would then kill first.
+MANY_PROCESSES = 100
+# Faster than new processes can take memory.
+BYTES_A_SECOND = 500 << 20
 
 
 def read_cgroup(*names):
@@ -23,18 +27,24 @@ def headroom(limit, used):
     return int(limit[0]) - int(used[0]) if limit and used and limit[0].isdigit() else float("inf")
 
 
-def starved_by():
+def free_memory():
     free = headroom(
         read_cgroup("memory.max", "memory/memory.limit_in_bytes"),
         read_cgroup("memory.current", "memory/memory.usage_in_bytes"),
     )
-    if free < MIN_FREE_BYTES:
-        words = read_cgroup("memory.stat", "memory/memory.stat")
-        cached = sum(
-            int(words[at + 1]) for at, word in enumerate(words) if word in (b"inactive_file", b"active_file")
-        )
-        if free + cached < MIN_FREE_BYTES:
-            return BY_MEMORY
+    words = read_cgroup("memory.stat", "memory/memory.stat") if free < BYTES_A_SECOND else []
+    return free + sum(
+        int(words[at + 1]) for at, word in enumerate(words) if word in (b"inactive_file", b"active_file")
+    )
+
+
+def count_processes():
+    return sum(map(str.isdigit, os.listdir("/proc")))
+
+
+def starved_by():
+    if free_memory() < MIN_FREE_BYTES:
+        return BY_MEMORY
     processes = headroom(
         read_cgroup("pids.max", "pids/pids.max"), read_cgroup("pids.current", "pids/pids.current")
     )

@@ -80,6 +80,11 @@ pub(super) trait Container: Send + Sync {
     async fn kill_everything(&self) -> bool {
         false
     }
+
+    /// Removes a container that nothing else can recover. Says whether it did.
+    async fn abandon(&self) -> bool {
+        false
+    }
 }
 
 /// Runs one of our own helpers, and fails with what it said unless it exits with 0.

@@ -21,6 +21,7 @@ use crate::runner::{ChannelPool, Key};
 /// How long a container that is going down may take to say so.
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(3);
 const REMOVAL_CHECKS: usize = 10;
+const FULL_CHECKS: usize = 4;
 const KILLED: i32 = 137;
 /// What shells and engines exit with when a process is killed, or cannot be started or forked.
 const CODES_OF_STARVATION: [i32; 5] = [2, 126, 128, KILLED, 254];
@@ -137,6 +138,7 @@ impl ContainerSandbox {
             Ok(KILLED) => {
                 if run_helper(self.container.as_ref(), self.toolbox.no_op(), false).await.is_err() {
                     self.wait_for_removal().await?;
+                    self.abandon_if_full().await?;
                 }
                 let notice = self.memory_mb.map(|limit| {
                     format!(
@@ -148,9 +150,31 @@ impl ContainerSandbox {
             }
             Err(error @ Error::Backend(_)) => match self.wait_for_removal().await {
                 Err(gone @ Error::Gone(_)) => Err(gone),
-                _ => Err(error),
+                _ => self.abandon_if_full().await.and(Err(error)),
             },
             ended => ended.map(Exit::from),
+        }
+    }
+
+    /// Removes a container whose memory is so full that nothing can start in it, not even a killer.
+    async fn abandon_if_full(&self) -> Result<()> {
+        let Some(limit) = self.memory_mb.filter(|_| self.is_owned()) else { return Ok(()) };
+        for _ in 0..FULL_CHECKS {
+            let probe = Exec { argv: self.toolbox.no_op(), ..Exec::default() };
+            let Ok(mut streams) = self.container.exec(probe).await else { return Ok(()) };
+            match Streams::copy(&mut streams.events, &mut Output::capped(0)).await {
+                Ok(KILLED) => {}
+                // The runtime was killed as it started the process, and only its words say so.
+                Err(Error::Backend(cause)) if cause.contains("OOM-killed") => {}
+                _ => return Ok(()),
+            }
+        }
+        match self.container.abandon().await {
+            false => Ok(()),
+            true => Err(Error::Gone(format!(
+                "background processes had used up the sandbox's memory limit of {limit} MB (policy.memory_mb), so that \
+                 nothing could start in it, and it was removed; the next call makes a new one"
+            ))),
         }
     }
 

@@ -89,12 +89,15 @@ impl Container for DockerContainer {
     }
 
     async fn check(&self) -> Result<()> {
-        match self.engine.inspect(&self.id).await?.state.and_then(|state| state.running) {
-            Some(true) => Ok(()),
-            _ => Err(Error::Backend(
-                "the container stopped during the call; the next call starts it again".into(),
-            )),
-        }
+        let state = self.engine.inspect(&self.id).await?.state.unwrap_or_default();
+        let cause = match (state.running, state.oom_killed) {
+            (Some(true), _) => return Ok(()),
+            (_, Some(true)) => ", since it passed its memory limit (policy.memory_mb)",
+            _ => "",
+        };
+        Err(Error::Backend(format!(
+            "the container stopped during the call{cause}; the next call starts it again"
+        )))
     }
 }
 

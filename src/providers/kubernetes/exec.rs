@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use futures_util::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Status;
-use kube::api::AttachParams;
+use kube::api::{AttachParams, DeleteParams};
 use tokio::io::AsyncRead;
 use tokio_util::io::ReaderStream;
 
@@ -85,6 +85,12 @@ impl Container for PodContainer {
                 None => Box::pin(tokio::io::sink()),
             },
         })
+    }
+
+    /// A cluster with cgroup v2 has ended the pod by then, since it kills a whole container when memory runs out.
+    async fn abandon(&self) -> bool {
+        let (pods, options) = (self.cluster.pods(&self.pod), DeleteParams::default());
+        self.cluster.call(|| pods.delete(&self.pod.name, &options)).await.is_ok()
     }
 
     async fn check(&self) -> Result<()> {
