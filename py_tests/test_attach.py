@@ -447,3 +447,14 @@ async def test_a_pod_target_is_judged_by_every_policy_that_selects_it(app, resid
             await run()
     finally:
         cluster.kubectl("delete", "networkpolicy", "closed", "open", "--ignore-not-found")
+
+
+@pytest.mark.parametrize("resident", ["docker"], indirect=True)
+async def test_a_stopped_target_is_not_started_only_to_be_refused(app, resident, target):
+    docker_cli("network", "disconnect", "bridge", target)
+    docker_cli("kill", target)
+
+    with pytest.raises(SandboxPolicyError, match="network_egress"):
+        await app.start(attached(resident, target, DENY)).execute(command="true")
+
+    assert not resident.inspect(target)["State"]["Running"]

@@ -12,12 +12,13 @@ from lab.backends import docker_cli, running, started
 
 @pytest.fixture
 async def with_entry_point(app, docker, engine):
-    """Makes a variant of the image that has an entry point, and gives its name."""
+    """Makes a variant of the image that has an entry point and `more` instructions, and gives its name."""
     image = f"{engine}:entry-point"
 
-    def make(argv):
+    def make(argv, *more):
         source = docker_cli("create", engine, "true")
-        docker_cli("commit", "--change", f"ENTRYPOINT {json.dumps(argv)}", source, image)
+        changes = [f"--change={line}" for line in (f"ENTRYPOINT {json.dumps(argv)}", *more)]
+        docker_cli("commit", *changes, source, image)
         docker_cli("rm", source)
         return image
 
@@ -94,6 +95,27 @@ async def test_an_entry_point_that_sets_things_up_has_run_before_the_first_call(
     manager = app.start(docker.profile(image=with_entry_point(["sh", "-c", f'{set_up}; exec "$@"', "sh"])))
 
     assert (await manager.execute(command="cat /tmp/state")).stdout == "ready\n"
+
+
+async def test_a_set_up_script_that_fails_is_never_left_out(app, docker, with_entry_point):
+    manager = app.start(docker.profile(image=with_entry_point(["sh", "-c", 'false && exec "$@"', "sh"])))
+
+    for _ in range(2):
+        with pytest.raises(SandboxProvisionError, match=r"entry point .* exit code 1"):
+            await started(manager)
+
+    assert docker.sandboxes() == set()
+
+
+async def test_an_images_volumes_are_warned_of_under_a_read_only_root(app, docker, with_entry_point, logs):
+    manager = app.start(docker.profile(image=with_entry_point([], "VOLUME /data /workspace"), hardened=True))
+
+    for _ in range(2):
+        app.new_user()
+        await started(manager)
+
+    (warning,) = logs("ak.sandbox.provider")
+    assert "/data" in warning and "/workspace" not in warning
 
 
 async def test_a_child_of_another_user_is_killed(app, docker, sleeper):

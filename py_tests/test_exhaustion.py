@@ -24,7 +24,7 @@ async def test_a_write_that_would_pass_the_memory_limit_finds_no_space(app, cont
     manager = app.start(containers.profile(READ_ONLY | {"memory_mb": 128}, **block))
     await manager.upload("file", b"kept")
 
-    for path in ("big", "/tmp/big"):
+    for path in ("big", "/tmp/big", "/dev/shm/big"):
         result = await manager.execute(command=f"head -c 400000000 /dev/zero > {path}")
         assert "No space left" in result.stderr, result
 
@@ -45,15 +45,31 @@ async def test_a_full_workspace_refuses_an_upload_and_can_be_cleared(app, contai
     assert await manager.download("copy") == b"kept"
 
 
+@pytest.mark.parametrize("action", ["stop", "restart"])
 @pytest.mark.parametrize("resident_runner", [True, False])
-async def test_a_restart_that_empties_the_workspace_gives_a_notice(app, docker, resident_runner):
+async def test_a_restart_that_empties_the_workspace_gives_a_notice(app, docker, resident_runner, action):
     manager = app.start(docker.profile(READ_ONLY, resident_runner=resident_runner))
     await manager.upload("file", b"lost")
 
-    docker_cli("stop", await started(manager))
+    docker_cli(action, await started(manager))
 
     first, second = [await manager.execute(command="ls -A; touch new") for _ in range(2)]
     assert (first.stdout, second.stdout, second.notice) == ("", "new\n", None) and "files" in first.notice
+    app.load(docker.profile(READ_ONLY, resident_runner=resident_runner))
+    assert (await ExecutionManager.get().execute(command="true")).notice is None
+
+
+@pytest.mark.parametrize("action", [["stop"], ["rm", "--force"]], ids=["stopped", "removed"])
+async def test_a_call_that_fails_says_that_the_files_were_lost(app, docker, action):
+    manager = app.start(docker.profile(READ_ONLY | {"timeout": 3}))
+
+    docker_cli(*action, await started(manager))
+    with pytest.raises(SandboxTimeoutError, match="files and packages are gone"):
+        await manager.execute(command="sleep 99")
+
+    docker_cli(*action, await started(manager))
+    with pytest.raises(FileNotFoundError, match="files and packages are gone"):
+        await manager.download("file")
 
 
 async def starve(manager, count, shell, cause):

@@ -87,7 +87,7 @@ async def test_the_restricted_level_admits_only_a_hardened_pod(app, kubernetes, 
     pod = kubernetes.inspect(await started(app.start(kubernetes.profile(hardened=True))))
 
     assert pod["spec"]["automountServiceAccountToken"] is False
-    assert [volume["emptyDir"]["medium"] for volume in pod["spec"]["volumes"]] == ["Memory"] * 2
+    assert [volume["emptyDir"]["medium"] for volume in pod["spec"]["volumes"]] == ["Memory"] * 3
 
 
 async def test_pip_and_npm_install_through_the_gateway_when_hardened(app, resident, upstream, tmp_path):
@@ -209,6 +209,7 @@ def test_check_says_what_is_open_and_what_depends_on_a_target(app, provider):
     profiles = {
         "default": backend.profile(policy),
         "hardened": backend.profile(policy, hardened=True, user="77", workspace_mb=32),
+        "read-only": backend.profile(policy | {"fs_allow_write": ["/workspace"]}, env={"TZ": "UTC"}),
         "strict": backend.profile(policy, attach_to="target") | attached,
         "lenient": backend.profile(policy | {"strict": False}, attach_to="target") | attached,
     }
@@ -216,13 +217,17 @@ def test_check_says_what_is_open_and_what_depends_on_a_target(app, provider):
 
     code, report = run_cli(app, "check")
 
-    plain, hardened, strict, lenient = (
+    plain, hardened, read_only, strict, lenient = (
         {row: "\n".join(report["profiles"][name][row]) for row in ("enforced", "advice", "open")}
         for name in profiles
     )
     assert code == 0 and "root" in plain["open"] and "hardened: true" in plain["open"]
     assert all(word in hardened["enforced"] for word in ("hardened", "user: 77", "32 MB"))
     assert "root" not in hardened["open"] and "network_egress" in plain["enforced"]
+    assert (
+        "/workspace" in read_only["enforced" if provider == "docker" else "open"]
+        and "TZ" in read_only["enforced"]
+    )
     for target, outcome in [(strict, "an error"), (lenient, "a warning")]:
         assert "network_egress" not in target["enforced"] and "memory" not in target["enforced"]
         assert "network_egress" in target["advice"] and outcome in target["advice"]

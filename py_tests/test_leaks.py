@@ -15,7 +15,7 @@ from agentkernel.sandbox.errors import SandboxGoneError
 import test_docker_engine
 import test_fleet
 from lab.app import sandbox_block, write_config
-from lab.backends import call_in_flight
+from lab.backends import call_in_flight, started
 from lab.fleet import Fleet
 from lab.servers import wait_until
 from lab.sharing import DEPLOYMENT
@@ -273,3 +273,12 @@ async def test_a_local_command_ends_with_its_worker(local, site, sleeper, ending
         for pid in began.with_name("pids").read_text().split():
             os.kill(int(pid), signal.SIGKILL)
         raise
+
+
+async def test_the_network_policy_of_a_pod_that_others_deleted_is_removed(app, kubernetes):
+    profile = kubernetes.profile({"network_egress": "deny"}, network_policy=True, create_timeout=20)
+    pod = await started(app.start(profile | {"idle_timeout": 2}))
+
+    kubernetes.remove(pod)
+
+    await asyncio.to_thread(wait_until, lambda: not kubernetes.sandboxes(), 60)

@@ -69,14 +69,20 @@ impl Session {
             cancel,
         );
         let _in_use = self.shared.activity.start_using(self.id());
-        let mut reply = self.dispatch(call, caller, &limit).await?;
-        // A file transfer has no place for a notice, so that waits for the next program.
-        if let Reply::Ran(outcome) = &mut reply {
-            outcome.add_notice(
-                self.shared.activity.all().get_mut(self.id()).and_then(|entry| entry.notice.take()),
-            );
+        let mut reply = self.dispatch(call, caller, &limit).await;
+        let take_notice = || self.shared.activity.all().get_mut(self.id())?.notice.take();
+        match &mut reply {
+            Ok(Reply::Ran(outcome)) => outcome.add_notice(take_notice()),
+            // The next call may go to another worker.
+            Err(Error::Timeout { message, .. } | Error::FileNotFound(message)) => {
+                if let Some(notice) = take_notice() {
+                    *message = format!("{notice}; {message}");
+                }
+            }
+            // A file transfer has no place for a notice, so that waits for the next program.
+            _ => {}
         }
-        Ok(reply)
+        reply
     }
 
     async fn dispatch(&self, call: Call, caller: &Caller, limit: &Limit) -> Result<Reply> {

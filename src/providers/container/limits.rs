@@ -5,6 +5,7 @@ use ipnet::IpNet;
 use super::{SCRATCH, WORKSPACE};
 use crate::config::{Egress, Policy, Settings};
 use crate::policy::{Claim, Standing};
+use crate::text;
 
 pub const MEBIBYTE: i64 = 1024 * 1024;
 /// The size of a folder in memory, where nothing else sets one.
@@ -145,21 +146,42 @@ impl Limits {
         .collect()
     }
 
+    /// What `check` says of the folders, where they are in memory.
+    pub fn sizes_claim(&self) -> Claim {
+        let Sizes { workspace, scratch, .. } = self.sizes;
+        let scratch =
+            if self.is_read_only { format!(", and {SCRATCH} {scratch} MB") } else { String::new() };
+        Claim::new(
+            Standing::Enforced,
+            format!("{WORKSPACE} holds {workspace} MB{scratch}, in memory"),
+        )
+    }
+
     /// What `check` says of the keys that Docker and Kubernetes share. `unhardened` is what else the backend leaves open.
     pub fn claims(&self, settings: &Settings, unhardened: &[&str]) -> Vec<Claim> {
         let enforced = |text: String| Claim::new(Standing::Enforced, text);
         let mut claims = Vec::from_iter(self.is_hardened.then(|| {
             enforced("hardened: a user that is not root, no capabilities, no new privileges and a read-only root".into())
         }));
-        claims.extend(settings.user.iter().map(|user| enforced(format!("user: {user}"))));
-        claims.extend(self.workspace_mb.map(|size| {
-            let scratch =
-                self.is_read_only.then(|| format!(", and {SCRATCH} {} MB", self.sizes.scratch));
-            enforced(format!(
-                "{WORKSPACE} holds {size} MB{}, in memory",
-                scratch.unwrap_or_default()
-            ))
-        }));
+        let variables = Vec::from_iter(settings.env.keys().map(|name| text::name(name))).join(", ");
+        if settings.attach_to().is_none() {
+            claims.extend(settings.user.iter().map(|user| enforced(format!("user: {user}"))));
+            claims.extend(
+                (!variables.is_empty())
+                    .then(|| enforced(format!("env, in new sandboxes: {variables}"))),
+            );
+        } else {
+            claims.extend(self.is_non_root.then(|| enforced("a user that is not root".into())));
+            claims.extend((!variables.is_empty()).then(|| {
+                Claim::new(
+                    Standing::Open,
+                    format!(
+                        "env does not reach an attach_to target, so set these on it: {variables}"
+                    ),
+                )
+            }));
+        }
+        claims.extend(self.workspace_mb.map(|_| self.sizes_claim()));
         let open = [
             (!self.is_non_root).then_some("programs may run as root"),
             (!self.is_read_only)

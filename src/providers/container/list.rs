@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use super::{Container, Exec, Sandboxes, Streams, Toolbox};
+use super::{Container, Exec, Sandboxes, Streams, Toolbox, run_helper};
 use crate::config::Policy;
 use crate::exec::{Limit, Output, Stream};
 use crate::providers::Found;
@@ -36,8 +36,17 @@ impl Sandboxes {
         Found { id, name, state, idle_seconds: idle_seconds.map(|seconds| seconds.max(0.0)) }
     }
 
+    /// Leaves a stamp as a call does, if it can.
+    pub(in crate::providers) async fn touch_stamp(&self, container: &dyn Container) {
+        let touch = run_helper(container, Toolbox::for_settings(&self.settings).touch(), false);
+        let _ = Limit::new(PROBE_SECONDS, Default::default()).run(touch).await;
+    }
+
     /// The stamp's age and size, or nothing if there is no stamp.
-    async fn read_stamp(&self, container: &dyn Container) -> Option<Vec<f64>> {
+    pub(in crate::providers) async fn read_stamp(
+        &self,
+        container: &dyn Container,
+    ) -> Option<Vec<f64>> {
         let mut output = Output::capped(256);
         let probe = async {
             let argv = Toolbox::for_settings(&self.settings).stamp();

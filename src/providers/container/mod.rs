@@ -5,6 +5,7 @@ pub(super) mod lifecycle;
 mod limits;
 mod list;
 mod plain;
+mod replace;
 mod resident;
 mod sandbox;
 mod toolbox;

@@ -1,4 +1,5 @@
 # As runner/starvation.py does, with built-ins alone. Exits with 8 for memory and 9 for processes.
+# With an argument it kills nothing, and exits with 1 if the memory is full.
 exec 2>/dev/null
 group=/sys/fs/cgroup cause=0
 value() { value=; for file; do read -r value <"$group/$file" && break; done; case $value in '' | *[!0-9]*) return 1 ;; esac; }
@@ -12,6 +13,7 @@ if value memory.max memory/memory.limit_in_bytes && limit=$value && value memory
   done
   [ "$free" -lt 12582912 ] && cause=8
 fi
+[ -z "$1" ] || exit $((cause == 8))
 # The first process, its sleep and this shell are always there.
 set -- /proc/[0-9]*
 [ "$cause" != 0 ] && [ $# -gt 3 ] && kill -s KILL -- -1 && exit "$cause"

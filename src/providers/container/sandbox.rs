@@ -172,7 +172,7 @@ impl ContainerSandbox {
         match self.container.abandon().await {
             false => Ok(()),
             true => Err(Error::Gone(format!(
-                "background processes had used up the sandbox's memory limit of {limit} MB (policy.memory_mb), so that \
+                "background processes, or files in memory, had used up the sandbox's memory limit of {limit} MB (policy.memory_mb), so that \
                  nothing could start in it, and it was removed; the next call makes a new one"
             ))),
         }

@@ -24,6 +24,11 @@ def stamp(path):
         print(time.time() - os.stat(path).st_mtime, os.stat(path).st_size)
 
 
+def touch(path):
+    os.close(os.open(path, os.O_CREAT | os.O_NONBLOCK, 0o644))
+    os.utime(path)
+
+
 def hand_over(workspace, scratch):
     first = os.stat("/proc/1")
     try:
@@ -53,7 +58,7 @@ def pack(workspace, force):
     def make_readable(entry):
         if force and (entry.isdir() or entry.isfile()) and not os.access(entry.name, os.R_OK | entry.isdir()):
             os.chmod(entry.name, entry.mode | 0o400 | entry.isdir() * 0o100)
-        return entry
+        return None if entry.ischr() or entry.isblk() else entry
 
     os.makedirs(workspace, exist_ok=True)
     os.chdir(workspace)
@@ -76,8 +81,10 @@ def unpack(workspace, size):
         archive.extractall(workspace, (entry for entry in archive if entry.name != "."))
 
 
-def relieve():
+def relieve(only_asks):
     cause = starved_by()  # noqa: F821
+    if only_asks:
+        sys.exit(cause == BY_MEMORY)  # noqa: F821
     sys.exit(cause if cause and kill_background({os.getpid()}) else 0)  # noqa: F821
 
 

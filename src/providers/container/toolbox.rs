@@ -58,6 +58,11 @@ impl Toolbox {
         self.tool("stamp", script, &[USED_STAMP])
     }
 
+    /// Makes the stamp as new as now.
+    pub fn touch(&self) -> Vec<String> {
+        self.tool("touch", r#"touch "$1""#, &[USED_STAMP])
+    }
+
     /// Run as root, gives the workspace to the image's user, and opens `scratch` to all.
     /// Where root has no capabilities, it opens the workspace to all too.
     pub fn hand_over(&self, scratch: bool) -> Vec<String> {
@@ -72,8 +77,10 @@ impl Toolbox {
     }
 
     /// Prints the workspace as a tar archive. GNU tar exits with 1 if a file changed as it was read.
+    ///
+    /// Device files are left out, since a container with no capabilities cannot make them.
     pub fn pack(&self, by_force: bool) -> Vec<String> {
-        let script = r#"mkdir -p "$1"; [ -z "$2" ] || chmod -R u+rX "$1"; cd "$1" && tar -cf - . && exit; [ $? = 1 ] && tar --version | grep -q GNU"#;
+        let script = r#"mkdir -p "$1"; [ -z "$2" ] || chmod -R u+rX "$1"; cd "$1" || exit; find . -xdev \( -type b -o -type c \) -exec rm -f {} + 2>/dev/null; gnu=; ! tar --version 2>&1 | grep -q GNU || gnu=--sparse; tar $gnu -cf - . && exit; [ $? = 1 ] && [ -n "$gnu" ]"#;
         self.tool("pack", script, &[WORKSPACE, if by_force { "force" } else { "" }])
     }
 
@@ -87,10 +94,12 @@ impl Toolbox {
     ///
     /// [`Starved`]: crate::runner::frame::Starved
     pub fn relieve(&self) -> Vec<String> {
-        match self {
-            Self::Shell => shell_script(include_str!("relieve.sh"), [""; 0]),
-            Self::Python(_) => self.tool("relieve", "", &[]),
-        }
+        self.tool("relieve", include_str!("relieve.sh"), &[""])
+    }
+
+    /// Fails if there is too little memory left to start a program.
+    pub fn has_room(&self) -> Vec<String> {
+        self.tool("relieve", include_str!("relieve.sh"), &["ask"])
     }
 
     /// `argv`, marked, in the workspace and with a writable home. This needs the shell.

@@ -8,8 +8,10 @@ use futures_util::StreamExt;
 use tokio::fs::File;
 use tokio::io::{AsyncSeekExt, AsyncWriteExt};
 
-use super::{Container, Event, Exec, Streams, Toolbox};
+use super::{Container, Event, Exec, Streams, Toolbox, run_helper};
+use crate::config::Settings;
 use crate::error::{Error, Result};
+use crate::exec::killer::shell_script;
 use crate::exec::{Output, Stream};
 use crate::text;
 
@@ -19,18 +21,34 @@ const TIMEOUT: Duration = Duration::from_secs(300);
 pub(super) async fn copy(
     old: &dyn Container,
     new: &dyn Container,
-    toolbox: &Toolbox,
+    settings: &Settings,
 ) -> Result<()> {
     let copy = async {
+        let toolbox = &archiver(old, settings).await;
         let archive = match pack(old, toolbox, false).await {
             Err(Error::Backend(_)) => pack(old, toolbox, true).await,
             packed => packed,
         };
-        unpack(new, toolbox, archive?).await
+        unpack(new, &archiver(new, settings).await, archive?).await?;
+        // Even an empty file takes memory, which a folder's size does not count.
+        run_helper(new, Toolbox::for_settings(settings).has_room(), false)
+            .await
+            .map_err(|error| Error::Backend(format!("it leaves no memory for programs: {error}")))
     };
     tokio::time::timeout(TIMEOUT, copy)
         .await
         .unwrap_or_else(|_| Err(Error::Backend(format!("it took over {} s", TIMEOUT.as_secs()))))
+}
+
+/// Minimal images have no tar.
+async fn archiver(container: &dyn Container, settings: &Settings) -> Toolbox {
+    if settings.shell
+        && run_helper(container, shell_script("command -v tar", [""; 0]), false).await.is_ok()
+    {
+        Toolbox::Shell
+    } else {
+        Toolbox::Python(settings.isolated_python())
+    }
 }
 
 fn on_disk(error: std::io::Error) -> Error {

@@ -54,6 +54,30 @@ impl Described {
         joined.map(|(name, _)| name).filter(|name| *name != "none")
     }
 
+    /// Whether it is stopped, and the engine would put it back on its default network.
+    fn would_reconnect(&self) -> bool {
+        self.host.network_mode.as_deref() != Some("none")
+            && self.found.state.as_ref().is_some_and(|state| state.running != Some(true))
+    }
+
+    /// When it was last started, if it had run before that.
+    pub fn restarted_at(&self) -> Option<&String> {
+        let state = self.found.state.as_ref()?;
+        let finished: jiff::Timestamp = state.finished_at.as_ref()?.parse().ok()?;
+        state.started_at.as_ref().filter(|_| finished > jiff::Timestamp::UNIX_EPOCH)
+    }
+
+    /// The folders that its image declares as volumes, and that no tmpfs covers.
+    pub fn image_volumes(&self) -> Vec<&str> {
+        let mounts = self.found.mounts.iter().flatten().filter(|mount| mount.name.is_some());
+        let is_covered =
+            |path: &str| self.host.tmpfs.iter().flatten().any(|(tmpfs, _)| tmpfs == path);
+        mounts
+            .filter_map(|mount| mount.destination.as_deref())
+            .filter(|path| !is_covered(path))
+            .collect()
+    }
+
     /// Whether it uses another's network, which it cannot be taken off.
     fn shares_a_network(&self) -> bool {
         self.host.network_mode.as_deref().is_some_and(|mode| {
@@ -80,7 +104,9 @@ impl Described {
         limits.shortfalls(&Observed {
             // An allowlist is a gap of the whole backend, and is reported as that.
             holds_egress: limits.egress != Egress::Deny
-                || (!self.shares_a_network() && self.networks().next().is_none()),
+                || (!self.shares_a_network()
+                    && !self.would_reconnect()
+                    && self.networks().next().is_none()),
             cpu: set(host.nano_cpus).map(|nanos| nanos as f64 / 1e9).or(by_quota),
             memory_bytes: set(host.memory),
             pids: set(host.pids_limit),

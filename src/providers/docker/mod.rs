@@ -9,9 +9,9 @@ mod spec;
 mod ssh;
 mod start;
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -62,6 +62,9 @@ pub struct DockerProvider {
     client: OnceCell<endpoint::Client>,
     /// Set once the image's entry point has been seen not to run its arguments.
     skips_entry_point: AtomicBool,
+    has_warned_of_volumes: AtomicBool,
+    /// The restarts that have been looked into: a container's id, and when it started.
+    restarts: Mutex<HashSet<(String, String)>>,
 }
 
 impl DockerProvider {
@@ -72,6 +75,8 @@ impl DockerProvider {
             sandboxes: Sandboxes::new(settings),
             client: OnceCell::new(),
             skips_entry_point: AtomicBool::new(false),
+            has_warned_of_volumes: AtomicBool::new(false),
+            restarts: Mutex::default(),
         }
     }
 
@@ -99,12 +104,16 @@ impl Lifecycle for DockerProvider {
         name: &str,
         access: &Access,
         cancel: &CancellationToken,
-    ) -> Result<Arc<dyn Container>> {
+    ) -> Result<Option<Arc<dyn Container>>> {
         let (engine, limits) = (
             self.engine(api_timeout(&access.policy)).await?,
             Limits::new(&self.sandboxes.settings, &access.policy),
         );
-        let made = self.launch(&engine, name, &limits, cancel).await.and_then(|made| {
+        let Some(launched) = self.launch(&engine, name, &limits, cancel).await.transpose() else {
+            return Ok(None);
+        };
+        let made = launched.and_then(|made| {
+            self.warn_of_volumes(&made, &limits);
             // An engine drops a limit that its kernel lacks, with only a warning.
             let dropped = made.shortfalls(&limits);
             if !dropped.is_empty() {
@@ -122,7 +131,7 @@ impl Lifecycle for DockerProvider {
         {
             tracing::warn!(target: "ak.sandbox.provider", "Container {name} may be left: {fault}");
         }
-        Ok(Arc::new(DockerContainer::new(engine, made?)))
+        Ok(Some(Arc::new(DockerContainer::new(engine, made?))))
     }
 
     async fn inspect(&self, id: &str, access: &Access, limits: &Limits) -> Result<Inspected> {
@@ -146,7 +155,11 @@ impl Lifecycle for DockerProvider {
                 "container '{}' is paused; unpause it",
                 text::name(id)
             )));
-        } else if was_stopped {
+        }
+        // Another's container is not started only to be refused.
+        let is_refused =
+            !is_ours && access.policy.strict && !described.shortfalls(limits).is_empty();
+        if was_stopped && !is_refused {
             self.start(&engine, id).await?;
             if is_managed {
                 self.hand_over(&engine, id, &described).await?;
@@ -167,11 +180,13 @@ impl Lifecycle for DockerProvider {
         if is_ours && !needs_replacing {
             described.add_defaults(&engine, id).await;
         }
-        let has_lost_files = was_stopped && described.workspace_tmpfs().is_some();
         let container = Arc::new(DockerContainer::new(
             engine.clone(),
-            described.found.id.unwrap_or_else(|| id.to_owned()),
+            described.found.id.clone().unwrap_or_else(|| id.to_owned()),
         ));
+        let has_lost_files = described.workspace_tmpfs().is_some()
+            && ((is_ours && self.is_newly_restarted(&described, container.as_ref()).await)
+                || was_stopped);
         Ok(Inspected { container, is_ours, tightened, unmet, needs_replacing, has_lost_files })
     }
 

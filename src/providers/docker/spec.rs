@@ -36,6 +36,9 @@ pub(super) fn gaps(policy: &Policy) -> Vec<Gap> {
 pub(super) fn claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
     let limits = Limits::new(settings, policy);
     let mut claims = limits.claims(settings, &["they have Docker's default capabilities"]);
+    if limits.is_read_only && limits.workspace_mb.is_none() && settings.attach_to().is_none() {
+        claims.push(limits.sizes_claim());
+    }
     if let Some(pids) =
         settings.pids_limit.or(settings.attach_to().is_none().then_some(Settings::DEFAULT_PIDS))
     {

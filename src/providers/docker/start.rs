@@ -1,5 +1,6 @@
 //! Makes a container and gets it running.
 
+use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -14,24 +15,34 @@ use super::{DockerProvider, endpoint, pull, remove, spec};
 use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::providers::cancellable;
-use crate::providers::container::{Limits, Toolbox, run_helper};
+use crate::providers::container::{Container, Limits, Toolbox, run_helper};
+use crate::text::{self, pattern};
 
 /// How long an image's entry point may take to run its arguments or to exit. After that it is left to it.
 const ENTRY_POINT_TIMEOUT: Duration = Duration::from_secs(2);
 const ENTRY_POINT_POLL: Duration = Duration::from_millis(30);
+const MAX_RESTARTS: usize = 10_000;
+
+/// Whether an entry point is meant to set things up and then run its arguments. One that fails is not left out,
+/// since what it sets up may be a safeguard.
+fn is_set_up_script(argv: &[String]) -> bool {
+    argv.iter().any(|word| pattern!(r"(?i)\$\{?@|\.sh$|entry[-_]?point").is_match(word))
+}
 
 impl DockerProvider {
-    /// Makes and starts a container. The image's entry point is left out if it does not run its arguments.
+    /// Makes and starts a container, unless its name is taken. The image's entry point is left out if it does not run its arguments.
     pub(super) async fn launch(
         &self,
         engine: &Engine,
         name: &str,
         limits: &Limits,
         cancel: &CancellationToken,
-    ) -> Result<Described> {
+    ) -> Result<Option<Described>> {
         loop {
             let skips_entry_point = self.skips_entry_point.load(Ordering::Relaxed);
-            self.create_container(engine, name, limits, skips_entry_point, cancel).await?;
+            if !self.create_container(engine, name, limits, skips_entry_point, cancel).await? {
+                return Ok(None);
+            }
             let made = Described::new(
                 engine
                     .inspect(name)
@@ -43,14 +54,17 @@ impl DockerProvider {
             self.start(engine, name).await?;
             let has_entry_point =
                 !skips_entry_point && entry_point.is_some_and(|argv| !argv.is_empty());
-            if !has_entry_point
-                || self
-                    .stays_up(engine, name)
-                    .await
-                    .map_err(|fault| fault.provisioning("reach the container"))?
-            {
+            let exit = if has_entry_point { self.early_exit(engine, name).await } else { Ok(None) };
+            let Some(code) = exit.map_err(|fault| fault.provisioning("reach the container"))?
+            else {
                 self.hand_over(engine, name, &made).await?;
-                return Ok(made);
+                return Ok(Some(made));
+            };
+            if code != 0 && entry_point.is_some_and(|argv| is_set_up_script(argv)) {
+                return Err(Error::Provision(format!(
+                    "the entry point of image {} failed with exit code {code}; run the image by hand to see why",
+                    text::name(&self.config.image)
+                )));
             }
             tracing::info!(target: "ak.sandbox.provider", "The entry point of {} exits without running its arguments, so it is left out", self.config.image);
             self.skips_entry_point.store(true, Ordering::Relaxed);
@@ -59,7 +73,7 @@ impl DockerProvider {
     }
 
     /// Pulls the image if need be. Only the pull can be cancelled: a create that was abandoned could
-    /// finish after its clean-up.
+    /// finish after its clean-up. Says whether the name was free.
     async fn create_container(
         &self,
         engine: &Engine,
@@ -67,7 +81,7 @@ impl DockerProvider {
         limits: &Limits,
         skips_entry_point: bool,
         cancel: &CancellationToken,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let create = || async {
             let user = self.user(engine).await?;
             let mut body = spec::container(
@@ -91,7 +105,13 @@ impl DockerProvider {
             }
             created => created,
         };
-        created.map(drop).map_err(|fault| fault.provisioning("create a container"))
+        match created {
+            // Podman gives another status than Docker, and the same words.
+            Err(Fault::Refused(_, cause)) if cause.contains("is already in use") => Ok(false),
+            created => {
+                created.map(|_| true).map_err(|fault| fault.provisioning("create a container"))
+            }
+        }
     }
 
     /// Who to run as, if that is not left to the image.
@@ -118,8 +138,8 @@ impl DockerProvider {
         })
     }
 
-    /// Whether a container that has an entry point goes on running.
-    async fn stays_up(&self, engine: &Engine, id: &str) -> Result<bool, Fault> {
+    /// The exit code of a container whose entry point does not keep it running.
+    async fn early_exit(&self, engine: &Engine, id: &str) -> Result<Option<i64>, Fault> {
         let (deadline, is_shell) =
             (Instant::now() + ENTRY_POINT_TIMEOUT, self.sandboxes.settings.shell);
         while Instant::now() < deadline {
@@ -132,12 +152,51 @@ impl DockerProvider {
             let mut commands = listed.iter().flatten().filter_map(|process| process.last());
             if is_shell && commands.any(|command| command == "sleep 2147483647") {
                 break;
-            } else if engine.inspect(id).await?.state.and_then(|state| state.running) != Some(true)
-            {
-                return Ok(false);
+            }
+            let state = engine.inspect(id).await?.state.unwrap_or_default();
+            if state.running != Some(true) {
+                return Ok(Some(state.exit_code.unwrap_or_default()));
             }
         }
-        Ok(true)
+        Ok(None)
+    }
+
+    /// Whether someone has restarted it since the last call. A restart takes the stamp of that call away.
+    pub(super) async fn is_newly_restarted(
+        &self,
+        described: &Described,
+        container: &dyn Container,
+    ) -> bool {
+        let Some(time) = described.restarted_at() else { return false };
+        {
+            let mut seen = self.restarts.lock().unwrap_or_else(PoisonError::into_inner);
+            if seen.len() >= MAX_RESTARTS {
+                seen.clear();
+            }
+            if !seen.insert((container.id().to_owned(), time.clone())) {
+                return false;
+            }
+        }
+        let is_new =
+            self.sandboxes.read_stamp(container).await.is_some_and(|stamp| stamp.is_empty());
+        self.sandboxes.touch_stamp(container).await;
+        is_new
+    }
+
+    /// Says once that the image has folders which a read-only root does not close.
+    pub(super) fn warn_of_volumes(&self, made: &Described, limits: &Limits) {
+        let volumes = made.image_volumes();
+        if limits.is_read_only
+            && !volumes.is_empty()
+            && !self.has_warned_of_volumes.swap(true, Ordering::Relaxed)
+        {
+            tracing::warn!(
+                target: "ak.sandbox.provider",
+                "Image {} declares volumes, which can be written under a read-only root and have no limit on their size: {}; use an image with no VOLUME",
+                text::name(&self.config.image),
+                text::detail(&volumes.join(", ")),
+            );
+        }
     }
 
     /// The engine makes the workspace as root, unless it is a tmpfs that was given its owner.

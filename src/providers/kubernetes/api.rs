@@ -45,6 +45,8 @@ pub(super) enum Fault {
     /// The API server itself says so. A bare 404 may come from a proxy in front of it.
     #[error("{0}")]
     Absent(String),
+    #[error("{0}")]
+    Exists(String),
     #[error("the Kubernetes API answered {0}: {1}")]
     Refused(u16, String),
     #[error("{0}")]
@@ -69,6 +71,9 @@ impl From<kube::Error> for Fault {
         match error {
             kube::Error::Api(status) if status.reason == "NotFound" => {
                 Self::Absent(text::detail(&status.message))
+            }
+            kube::Error::Api(status) if status.reason == "AlreadyExists" => {
+                Self::Exists(text::detail(&status.message))
             }
             kube::Error::Api(status) => Self::Refused(status.code, text::detail(&status.message)),
             error => Self::Other(format!(

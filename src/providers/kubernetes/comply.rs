@@ -160,7 +160,7 @@ pub(super) async fn hold_egress(
         .call(|| policies.create(&post, policy))
         .await
     {
-        Err(Fault::Refused(409, _)) => Ok(false),
+        Err(Fault::Exists(_)) => Ok(false),
         created => created.map(|_| true),
     };
     let is_known_looser = match Fault::unless_absent(cluster.call(|| policies.get(&id.name)).await)

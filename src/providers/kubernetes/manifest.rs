@@ -28,7 +28,14 @@ const HARDENED_ID: i64 = 1000;
 pub(super) fn claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
     let has_token = settings.automount_service_account_token != Some(false);
     let open = Vec::from_iter(has_token.then_some("the service account's token may be mounted"));
-    let mut claims = Limits::new(settings, policy).claims(settings, &open);
+    let limits = Limits::new(settings, policy);
+    let mut claims = limits.claims(settings, &open);
+    if limits.workspace_mb.is_none() && settings.attach_to().is_none() {
+        let problem = format!(
+            "{WORKSPACE} is on the node's disk, with no limit on its size; set workspace_mb"
+        );
+        claims.push(Claim::new(Standing::Open, problem));
+    }
     claims.push(Claim::new(Standing::Open, "only the kubelet's podPidsLimit limits processes"));
     claims
 }
@@ -37,6 +44,10 @@ fn managed_labels() -> BTreeMap<String, String> {
     [("app.kubernetes.io/managed-by", "agent-kernel"), (SANDBOX_LABEL, "true")]
         .map(|(key, value)| (key.to_owned(), value.to_owned()))
         .into()
+}
+
+fn identity_labels(config: &Config) -> impl Iterator<Item = (String, String)> {
+    config.identity_labels.iter().map(|(key, value)| (key.clone(), label_value(value)))
 }
 
 /// The pod. With `seeds`, an init container copies the image's own workspace into the volume.
@@ -51,21 +62,25 @@ pub(super) fn pod(
     let (is_read_only, context) =
         (limits.is_read_only, security_context(config, settings, &limits)?);
     // A volume on disk that passes its size gets the pod evicted. One in memory is only full.
-    let volume = |name: &str| match (name, limits.workspace_mb) {
-        (_, None) => json!({}),
-        ("workspace", Some(size)) => json!({"medium": "Memory", "sizeLimit": format!("{size}Mi")}),
-        _ => json!({"medium": "Memory", "sizeLimit": format!("{}Mi", limits.sizes.scratch)}),
+    let volume = |name: &str| {
+        let size = match name {
+            "workspace" => limits.sizes.workspace,
+            "scratch" => limits.sizes.scratch,
+            _ => limits.sizes.shm,
+        };
+        limits
+            .workspace_mb
+            .map_or(json!({}), |_| json!({"medium": "Memory", "sizeLimit": format!("{size}Mi")}))
     };
     let mut labels = managed_labels();
     labels.extend(config.labels.clone());
-    labels.extend(
-        config.identity_labels.iter().map(|(key, value)| (key.clone(), label_value(value))),
-    );
+    labels.extend(identity_labels(config));
     labels.insert(NAME_LABEL.into(), id.name.clone());
 
     // The workspace is always a volume: any user can write it, and nobody can remove it, which
     // would fail every later exec.
     let mut volumes = vec![("workspace", WORKSPACE)];
+    volumes.extend(limits.workspace_mb.map(|_| ("shm", "/dev/shm")));
     let mut env = config.env.clone();
     if is_read_only {
         volumes.push(("scratch", SCRATCH));
@@ -114,8 +129,7 @@ pub(super) fn pod(
 
 /// Selects the pods that this provider makes.
 pub(super) fn selector(config: &Config) -> String {
-    let ours =
-        config.identity_labels.iter().map(|(key, value)| format!(",{key}={}", label_value(value)));
+    let ours = identity_labels(config).map(|(key, value)| format!(",{key}={value}"));
     format!("{SANDBOX_LABEL}=true{}", ours.collect::<String>())
 }
 
@@ -201,8 +215,10 @@ pub(super) fn network_policy(
     let allowed = policy.allowlist();
     let peers =
         each(&allowed.networks, |network| json!({"ipBlock": {"cidr": network.to_string()}}));
+    let labels: BTreeMap<_, _> =
+        managed_labels().into_iter().chain(identity_labels(config)).collect();
     typed(json!({
-        "metadata": {"name": id.name, "namespace": id.namespace, "labels": managed_labels()},
+        "metadata": {"name": id.name, "namespace": id.namespace, "labels": labels},
         "spec": {
             "podSelector": {"matchLabels": {NAME_LABEL: id.name}},
             "policyTypes": ["Egress"],

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::{DeleteParams, ListParams, PostParams};
+use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokio::time::Instant;
@@ -134,6 +134,31 @@ impl KubernetesProvider {
             .map_err(|fault| Error::Backend(format!("could not remove pod '{id}': {fault}")))
     }
 
+    /// The NetworkPolicies that `ours` selects, if the role may list them. One outlasts a pod that others delete.
+    async fn network_policies(
+        &self,
+        cluster: &Cluster,
+        ours: &ListParams,
+    ) -> Result<Vec<ObjectMeta>> {
+        if !self.config.network_policy {
+            return Ok(Vec::new());
+        }
+        let policies = cluster.network_policies(&self.id_of("any")?);
+        let listed = cluster.call(|| policies.list(ours)).await.into_iter().flatten();
+        Ok(listed
+            .map(|policy| policy.metadata)
+            .filter(|policy| policy.owner_references.is_none())
+            .collect())
+    }
+
+    /// When an object was made. If it `is_starting`, a worker may wait for it until `create_timeout` after that.
+    fn unchanged_since(&self, object: &ObjectMeta, is_starting: bool) -> Option<jiff::Timestamp> {
+        let created: jiff::Timestamp =
+            object.creation_timestamp.as_ref()?.0.to_string().parse().ok()?;
+        let waited = if is_starting { self.config.create_timeout } else { 0.0 };
+        created.checked_add(jiff::SignedDuration::try_from_secs_f64(waited).ok()?).ok()
+    }
+
     async fn clean_up(&self, id: &PodId, access: &Access, must_be_gone: bool) {
         if let Err(error) = self.remove_pod(id, api_timeout(&access.policy), must_be_gone).await {
             tracing::warn!(target: "ak.sandbox.provider", "A sandbox may be left: {error}");
@@ -159,7 +184,7 @@ impl Lifecycle for KubernetesProvider {
         name: &str,
         access: &Access,
         cancel: &CancellationToken,
-    ) -> Result<Arc<dyn Container>> {
+    ) -> Result<Option<Arc<dyn Container>>> {
         let id = self.id_of(name)?;
         let seeds = self.seen_empty().is_none_or(|seen| seen.elapsed() > EMPTY_WORKSPACE_MEMORY);
         let network_policy = manifest::network_policy(&self.config, &id, &access.policy)?;
@@ -171,22 +196,28 @@ impl Lifecycle for KubernetesProvider {
             let (pods, policies, options) =
                 (cluster.pods(&id), cluster.network_policies(&id), PostParams::default());
             if let Some(network_policy) = &network_policy {
-                let created = cluster.call(|| policies.create(&options, network_policy)).await;
-                created.map_err(|fault| fault.provisioning("create the NetworkPolicy of", &id))?;
+                match cluster.call(|| policies.create(&options, network_policy)).await {
+                    Err(Fault::Exists(_)) => return Ok(None),
+                    created => created
+                        .map_err(|fault| fault.provisioning("create the NetworkPolicy of", &id))?,
+                };
             }
-            let created = cluster.call(|| pods.create(&options, &pod)).await;
-            let pod = created.map_err(|fault| fault.provisioning("create", &id))?;
+            let pod = match cluster.call(|| pods.create(&options, &pod)).await {
+                Err(Fault::Exists(_)) => return Ok(None),
+                created => created.map_err(|fault| fault.provisioning("create", &id))?,
+            };
             match cancel.run_until_cancelled(self.wait_until_running(&cluster, &id, pod)).await {
                 Some(Err(Error::Gone(cause))) => Err(Error::Provision(cause)),
-                waited => waited.ok_or(Error::Cancelled)?,
+                waited => waited.ok_or(Error::Cancelled)?.map(Some),
             }
         };
         match started.await {
-            Ok(pod) => {
+            Ok(None) => Ok(None),
+            Ok(Some(pod)) => {
                 if readiness::had_nothing_to_seed(&pod) {
                     *self.seen_empty() = Some(Instant::now());
                 }
-                Ok(Arc::new(PodContainer::new(cluster, id, &pod)))
+                Ok(Some(Arc::new(PodContainer::new(cluster, id, &pod))))
             }
             Err(error) => {
                 self.clean_up(&id, access, true).await;
@@ -292,9 +323,13 @@ impl Provider for KubernetesProvider {
             cluster.pods(&self.id_of("any")?),
             ListParams::default().labels(&manifest::selector(&self.config)),
         );
+        // Before the pods, since a pod is made after its NetworkPolicy.
+        let policies = self.network_policies(&cluster, &ours).await?;
+        let mut is_whole = true;
         let listed = match cluster.call(|| pods.list(&ours)).await {
             // A role that was written for the host's provider may not grant `list`.
             Err(Fault::Refused(403, _)) if !search.known.is_empty() => {
+                is_whole = false;
                 let mut listed = Vec::new();
                 for id in search.known.iter().filter(|id| (search.is_wanted)(id)) {
                     listed.extend(cluster.find(&self.id_of(id)?).await.ok().flatten());
@@ -308,6 +343,18 @@ impl Provider for KubernetesProvider {
             }
         };
         let mut found = Vec::new();
+        for policy in policies.into_iter().filter(|_| is_whole) {
+            let id = self.id_of(policy.name.as_deref().unwrap_or_default())?;
+            if !listed.iter().any(|pod| pod.metadata.name == policy.name)
+                && (search.is_wanted)(&id.to_string())
+            {
+                let (names, since) = (
+                    (id.to_string(), id.name, "Deleted".into()),
+                    self.unchanged_since(&policy, true),
+                );
+                found.push(self.sandboxes.describe(names, since, None, search.policy).await);
+            }
+        }
         for pod in listed.into_iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
             let id = self.id_of(pod.metadata.name.as_deref().unwrap_or_default())?;
             if !(search.is_wanted)(&id.to_string()) {
@@ -315,19 +362,7 @@ impl Provider for KubernetesProvider {
             }
             let phase =
                 pod.status.as_ref().and_then(|status| status.phase.clone()).unwrap_or_default();
-            let created = pod
-                .metadata
-                .creation_timestamp
-                .as_ref()
-                .and_then(|time| time.0.to_string().parse().ok());
-            // A worker may still be waiting for a pod that has not started.
-            let waited = jiff::SignedDuration::try_from_secs_f64(if phase == "Pending" {
-                self.config.create_timeout
-            } else {
-                0.0
-            });
-            let since =
-                created.and_then(|created: jiff::Timestamp| created.checked_add(waited.ok()?).ok());
+            let since = self.unchanged_since(&pod.metadata, phase == "Pending");
             let running = (phase == "Running")
                 .then(|| Arc::new(PodContainer::new(cluster.clone(), id.clone(), &pod)) as _);
             found.push(

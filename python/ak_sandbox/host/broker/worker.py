@@ -102,19 +102,24 @@ class _Call:
             if ticket.is_void:
                 await self._dispose()
                 raise destroyed_meanwhile(session)
+            loss = (
+                f"the sandbox behind session '{session.sandbox_session_id}' no longer existed, "
+                "so it was recreated empty; its files and packages are gone"
+            )
             try:
                 await self._state.bindings.record(
                     self._key, session, previous if previous != sandbox.id else None, backstop
                 )
                 result = await self._run(sandbox, checked, timeout)
+            except (SandboxTimeoutError, FileNotFoundError) as error:
+                # There is no result to carry the notice.
+                if recreated and len(error.args) == 1:
+                    error.args = (f"{loss}; {error}",)
+                raise
             finally:
                 await self._release()
         if recreated:
-            add_notice(
-                result,
-                f"the sandbox behind session '{session.sandbox_session_id}' no longer existed, "
-                "so it was recreated empty; its files and packages are gone",
-            )
+            add_notice(result, loss)
         return result
 
     async def _check(self) -> tuple[WorkerCall, float]:
