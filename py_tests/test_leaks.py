@@ -277,8 +277,9 @@ async def test_a_local_command_ends_with_its_worker(local, site, sleeper, ending
 
 async def test_the_network_policy_of_a_pod_that_others_deleted_is_removed(app, kubernetes):
     profile = kubernetes.profile({"network_egress": "deny"}, network_policy=True, create_timeout=20)
-    pod = await started(app.start(profile | {"idle_timeout": 2}))
+    # The cluster ends a pod after twice this, so it must leave time to start.
+    pod = await started(app.start(profile | {"idle_timeout": 10}))
 
     kubernetes.remove(pod)
 
-    await asyncio.to_thread(wait_until, lambda: not kubernetes.sandboxes(), 60)
+    await asyncio.to_thread(wait_until, lambda: not kubernetes.sandboxes(), 120)
