@@ -91,6 +91,61 @@ async def test_a_receipt_crosses_the_queue(start, docker, tmp_path):
     assert task.result_summary["installed"] == [{"name": "lab-app", "version": "1.0", "hash": digest}]
 
 
+async def test_a_project_crosses_the_queue_in_a_form_that_earlier_workers_refuse(
+    app, fleet, docker, tmp_path, monkeypatch
+):
+    upstream = Upstream()
+    with serve(upstream.handler()) as upstream.url:
+        digest = upstream.add_buildable("lab-app", "1.0")
+        block = {
+            "package_registries": {"python": upstream.registries["python"]},
+            "package_cache_dir": str(tmp_path),
+        }
+        profile = docker.profile(
+            {"network_egress": "deny", "package_install": {"build_from_source": True}}, **block
+        )
+        stock, manager, sent = (
+            fleet.start_worker(profile, stock=True),
+            app.start(profile, broker=fleet.broker),
+            [],
+        )
+        transport = manager._broker._get_transport()
+        monkeypatch.setattr(
+            transport,
+            "send",
+            lambda queue, message, send=transport.send: (
+                sent.append(json.loads(message.body)),
+                send(queue, message),
+            )[1],
+        )
+        with pytest.raises(SandboxConfigError, match="install_project needs a worker that has ak-sandbox"):
+            await manager.install_project()
+        stock.terminate()
+        stock.wait()
+        fleet.start_worker(profile)
+
+        await manager.upload("requirements.txt", b"lab-app")
+        result = await manager.install_project()
+        with pytest.raises(FileNotFoundError):
+            await manager.install_project("absent")
+
+    assert [line.model_dump() for line in result.installed] == [
+        {"name": "lab-app", "version": "1.0", "hash": digest, "built": True}
+    ]
+    # Release 0.1.0 refuses a policy in which a field that it does not know is not null.
+    assert [
+        (
+            body["operation"],
+            body["policy"]["install_project"],
+            body["policy"]["package_install"]["build_from_source"],
+        )
+        for body in sent[1:3]
+    ] == [
+        ("upload_file", None, None),
+        ("install_packages", True, True),
+    ]
+
+
 async def test_calls_before_a_task_is_polled_share_its_sandbox_and_destroy_finds_it(start, fleet, docker):
     manager = start(docker.profile(), workers=2)
 

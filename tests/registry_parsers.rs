@@ -45,8 +45,8 @@ impl Filter for Lab {
         "http://gateway"
     }
 
-    fn permits_scripts(&self) -> bool {
-        true
+    fn source_archive(&self, _: &str) -> ak_sandbox::ecosystems::registry::SourceArchive {
+        ak_sandbox::ecosystems::registry::SourceArchive::Served
     }
 
     fn denial(&self, name: &str, _: Option<&str>) -> Option<String> {

@@ -122,3 +122,26 @@ def test_check_shows_every_key_of_a_registry_but_no_secret(app):
     assert [
         key for key in ("acme-*", "require_hashes", "dates_from", "credentials_command") if key not in text
     ] == []
+
+
+def test_run_copies_a_project_in_and_installs_it(app, gateway, upstream, docker, tmp_path):
+    upstream.add_wheel("lab-test", "1.0")
+    project = tmp_path / "project"
+    (project / ".venv").mkdir(parents=True)
+    (project / "pyproject.toml").write_text(
+        '[project]\nname = "own"\noptional-dependencies = {test = ["lab-test"]}'
+    )
+    (project / "own.py").write_text("#!/usr/bin/env python\nimport lab_test; print(lab_test.VERSION)")
+    (project / "own.py").chmod(0o755)
+    gateway(
+        {"build_from_source": ["docopt"], "allow_scripts": {"node": ["esbuild"]}},
+        backend=docker,
+        hardened=True,
+    )
+
+    code, document = run_cli(app, "run", "--project", project, "--group", "test", "./own.py; ls -A")
+
+    assert (code, document["result"]["stdout"]) == (0, "1.0\nown.py\npyproject.toml\n"), document
+    assert [line["name"] for line in document["project"]["installed"]] == ["lab-test"]
+    claims = run_cli(app, "check", as_json=False)[1]
+    assert "build_from_source: [docopt]" in claims and "allow_scripts: [esbuild]" in claims

@@ -32,6 +32,43 @@ def wheel(name, version, requires=(), files=None, tag="py3-none-any"):
     return f"{module}-{version}-{tag}.whl", buffer.getvalue()
 
 
+BACKEND = """
+import os, zipfile
+FACTS = {}
+def write(directory, members):
+    members[f"{STEM}.dist-info/METADATA"] = METADATA
+    members[f"{STEM}.dist-info/WHEEL"] = "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any\\n"
+    members[f"{STEM}.dist-info/RECORD"] = "".join(f"{path},,\\n" for path in members)
+    with zipfile.ZipFile(f"{directory}/{STEM}-py3-none-any.whl", "w") as wheel:
+        for path, text in members.items():
+            wheel.writestr(path, text)
+    return os.path.basename(wheel.filename)
+def get_requires_for_build_wheel(config_settings=None):
+    return LATE_TOOLS
+def build_wheel(directory, config_settings=None, metadata_directory=None):
+    exec(CODE, globals())
+    return write(directory, {f"{STEM.split('-')[0]}.py": f"FACTS = {FACTS!r}"})
+def build_editable(directory, config_settings=None, metadata_directory=None):
+    exec(CODE, globals())
+    return write(directory, {f"{STEM}.pth": os.getcwd()})
+"""
+
+
+def project_with_backend(name, version, code="", tools=(), late_tools=(), requires=()):
+    """The files of a project that only its own backend, which needs no package, can describe or build."""
+    facts = {
+        "STEM": f"{name.replace('-', '_')}-{version}",
+        "METADATA": python_metadata(name, version, requires),
+        "CODE": code,
+        "LATE_TOOLS": list(late_tools),
+    }
+    system = f'requires = {json.dumps(list(tools))}\nbuild-backend = "backend"\nbackend-path = ["tools"]'
+    return {
+        "pyproject.toml": f"[build-system]\n{system}\n",
+        "tools/backend.py": "".join(f"{key} = {value!r}\n" for key, value in facts.items()) + BACKEND,
+    }
+
+
 def tarball(members):
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:gz") as archive:

@@ -104,6 +104,13 @@ class Upstream:
         }
         self.list_file(name, f"{root}.tar.gz", packages.tarball(members))
 
+    def add_buildable(self, name, version, code="", *, tools=(), late_tools=(), requires=(), **fields):
+        """A source archive with a backend of its own, which runs `code`. What that leaves in `FACTS` is in the module."""
+        root = f"{name.replace('-', '_')}-{version}"
+        members = packages.project_with_backend(name, version, code, tools, late_tools, requires)
+        archive = packages.tarball({f"{root}/{path}": text for path, text in members.items()})
+        return self.list_file(name, f"{root}.tar.gz", archive, **fields)
+
     def add_npm(self, name, version, *, age=100, tag="latest", **fields):
         manifest, content = packages.npm_package(name, version, **fields)
         filename = f"{name.replace('/', '-')}-{version}.tgz"

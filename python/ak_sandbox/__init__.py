@@ -6,7 +6,7 @@ import agentkernel  # noqa: F401
 from ak_sandbox._native import ProcessKiller
 from ak_sandbox.errors import SandboxPermissionDeniedError
 from ak_sandbox.host.activation import activate
-from ak_sandbox.host.tools import install_packages
+from ak_sandbox.host.tools import install_packages, install_project
 from ak_sandbox.model import PackageInstallPolicy
 from ak_sandbox.packages import PackageInstaller
 from ak_sandbox.permission import PermissionAuditContext, SandboxPermissionGuard
@@ -39,4 +39,5 @@ __all__ = [
     "SandboxPolicy",
     "activate",
     "install_packages",
+    "install_project",
 ]

@@ -43,6 +43,8 @@ class WorkerCall(NamedTuple):
 
     requester: PermissionAuditContext
     accepted: RuleInput | None
+    # The profile's `package_rules`, which hold whatever the provider's own block says.
+    rules: Mapping[str, str]
 
 
 worker_call: ContextVar[WorkerCall | None] = ContextVar("worker_call", default=None)
@@ -77,13 +79,16 @@ def _start(asked: RuleInput, context: Context) -> Future[None]:
     return answer
 
 
-def for_gateway(accepted: RuleInput) -> Callable[[str, _native.RuleAnswer], None]:
-    """How the gateway asks the same rule whether the agent could have asked for another spec."""
+def for_core(rule: str, ecosystem: str) -> Callable[[list[str], _native.RuleAnswer], None]:
+    """How the core asks the rule at a dotted path about specs that the request did not name."""
     context = copy_context()
 
-    def ask(spec: str, answer: _native.RuleAnswer) -> None:
-        running = _start(accepted._replace(packages=[spec]), context.copy())
-        running.add_done_callback(lambda done: answer.send(done.exception() is None))
+    def ask(specs: list[str], answer: _native.RuleAnswer) -> None:
+        def send(done: Future[None]) -> None:
+            rejection = done.exception()
+            answer.send(None if rejection is None else str(rejection))
+
+        _start(RuleInput(rule, ecosystem, specs), context.copy()).add_done_callback(send)
 
     return ask
 

@@ -28,6 +28,7 @@ __all__ = [
     "check_settings",
     "clip",
     "defaults",
+    "idle_keys",
     "package_names",
     "printable",
     "sample_registry",
@@ -90,6 +91,9 @@ def clip(text: str, limit: int) -> str: ...
 def defaults(provider: str | None = None) -> dict[str, dict[str, Any]]:
     """The keys and defaults of the blocks `policy`, `package_install`, `settings` and `registry`."""
 
+def idle_keys(operation: str, payload: Mapping[str, object], install: BaseModel) -> list[str]:
+    """The keys of `package_install` that need not be sent with a request."""
+
 def package_names(packages: list[str], ecosystem: str) -> list[str]: ...
 def sample_registry(ecosystem: str, url: str) -> tuple[str, str, dict[str, bytes]]:
     """A tiny package's name, code that loads it, and the files of a registry at `url` that has it."""
@@ -147,6 +151,8 @@ class Enforcement:
     @property
     def ecosystems(self) -> list[str]: ...
     @property
+    def project_ecosystems(self) -> list[str]: ...
+    @property
     def undeclared(self) -> str | None: ...
     @property
     def claims(self) -> list[Claim]: ...
@@ -162,7 +168,7 @@ class Answers:
 
 @final
 class RuleAnswer:
-    def send(self, is_accepted: bool) -> None: ...
+    def send(self, rejection: str | None) -> None: ...
 
 @final
 class Cancellation:
@@ -228,7 +234,15 @@ class Sandbox:
         packages: object,
         ecosystem: str,
         timeout: float | None,
-        rule: Callable[[str, RuleAnswer], None] | None,
+        rule: Callable[[list[str], RuleAnswer], None] | None,
+    ) -> Future[dict[str, object]]: ...
+    def install_project(
+        self,
+        cancellation: Cancellation,
+        caller: Caller,
+        payload: Mapping[str, object],
+        timeout: float | None,
+        rules: dict[str, Callable[[list[str], RuleAnswer], None]],
     ) -> Future[dict[str, object]]: ...
     def upload_file(
         self, cancellation: Cancellation, caller: Caller, path: str, content: bytes

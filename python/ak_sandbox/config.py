@@ -29,6 +29,10 @@ class PackageInstallConfig(PackageInstallPolicy):
     ecosystems: Ecosystems = _INSTALL["ecosystems"]
     allow: PackageList | None = _INSTALL["allow"]
     deny: PackageList | None = _INSTALL["deny"]
+    build_from_source: Annotated[bool | list[str] | PackageList | None, BeforeValidator(spelling.choice)] = (
+        _INSTALL["build_from_source"]
+    )
+    allow_scripts: PackageList | None = _INSTALL["allow_scripts"]
     # As text, so that the core can say of a bare number that it needs a unit.
     min_release_age: Annotated[str | None, _AsText] = _INSTALL["min_release_age"]
 

@@ -3,7 +3,15 @@
 from typing import Annotated, Any, Self, cast
 
 from agentkernel.sandbox import SandboxCapabilities
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    StringConstraints,
+    model_serializer,
+    model_validator,
+)
 
 from ak_sandbox import _native
 from ak_sandbox._calls import as_value_error
@@ -26,6 +34,8 @@ class PackageInstallPolicy(BaseModel):
     deny: dict[str, list[str]] | None = _INSTALL["deny"]
     min_release_age: str | None = _INSTALL["min_release_age"]
     install_scripts: bool | None = _INSTALL["install_scripts"]
+    build_from_source: bool | list[str] | dict[str, list[str]] | None = _INSTALL["build_from_source"]
+    allow_scripts: dict[str, list[str]] | None = _INSTALL["allow_scripts"]
 
     @model_validator(mode="after")
     def _check_limits(self) -> Self:
@@ -38,11 +48,19 @@ class PackageInstallPolicy(BaseModel):
 
 
 class InstalledPackage(BaseModel):
-    """One line of the gateway's receipt. `hash` is of the file that was served, as `algorithm:hex`."""
+    """One line of the gateway's receipt.
+
+    `hash` is of the file that was served, or if it was `built`, of its source archive, as `algorithm:hex`.
+    """
 
     name: str
     version: str
     hash: str
+    built: bool = False
+
+    @model_serializer(mode="wrap")
+    def _leave_out_not_built(self, serialize: SerializerFunctionWrapHandler) -> dict[str, object]:
+        return {key: value for key, value in serialize(self).items() if key != "built" or value}
 
 
 class ResultFields(BaseModel):
@@ -65,6 +83,7 @@ class PolicyFields(BaseModel):
     languages: list[str] | None = _DEFAULTS["policy"]["languages"]
     package_install: PackageInstallPolicy | None = _DEFAULTS["policy"]["package_install"]
     provider_keys: list[str] | None = _DEFAULTS["policy"]["provider_keys"]
+    install_project: bool | None = _DEFAULTS["policy"]["install_project"]
 
 
 class CapabilityFields(BaseModel):

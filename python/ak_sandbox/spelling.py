@@ -58,6 +58,21 @@ def entries(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def choice(value: object) -> object:
+    """A string that does not spell true or false is a list of one."""
+    is_flag = isinstance(value, str) and value.lower() in (
+        "true",
+        "false",
+        "yes",
+        "no",
+        "on",
+        "off",
+        "1",
+        "0",
+    )
+    return value if is_flag else entries(value)
+
+
 def variable(value: object) -> object:
     """YAML reads `1` and `true` as a number and a boolean, which a variable holds as they were written."""
     return json.dumps(value) if isinstance(value, int | float) else value

@@ -1,4 +1,4 @@
-//! `allow` and `deny`: which packages, and which versions of them.
+//! `allow`, `deny` and their like: which packages, and which versions of them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use crate::ecosystems::{self, Ecosystem, Pattern, VersionRange};
 use crate::error::{Error, Result};
 use crate::text;
 
-/// An `allow` or a `deny` block: entries for each ecosystem.
+/// A block such as `allow` or `deny`: entries for each ecosystem.
 #[derive(Debug, Clone, Default, serde::Deserialize, serde::Serialize)]
 #[serde(try_from = "BTreeMap<String, Vec<String>>")]
 pub struct PackageList(BTreeMap<&'static str, Vec<Entry>>);
@@ -38,7 +38,7 @@ impl TryFrom<BTreeMap<String, Vec<String>>> for PackageList {
         for (name, entries) in block {
             let ecosystem = ecosystems::named(&name).ok_or_else(|| {
                 Error::Config(format!(
-                    "allow and deny take {}, not '{}'; for another ecosystem, write a package rule",
+                    "a list of packages is for {}, not '{}'; for another ecosystem, write a package rule",
                     ecosystems::names(),
                     text::name(&name)
                 ))
@@ -58,6 +58,38 @@ impl TryFrom<BTreeMap<String, Vec<String>>> for PackageList {
     }
 }
 
+/// Every package, none, or those listed.
+#[derive(Debug, Clone, serde::Deserialize, serde::Serialize)]
+#[serde(untagged, try_from = "WrittenChoice")]
+pub enum Choice {
+    /// `true` or `false`.
+    All(bool),
+    /// A bare list is of the default ecosystem's packages.
+    Listed(PackageList),
+}
+
+#[derive(serde::Deserialize)]
+#[serde(untagged)]
+enum WrittenChoice {
+    All(bool),
+    Bare(Vec<String>),
+    ByEcosystem(BTreeMap<String, Vec<String>>),
+}
+
+impl TryFrom<WrittenChoice> for Choice {
+    type Error = Error;
+
+    fn try_from(written: WrittenChoice) -> Result<Self> {
+        match written {
+            WrittenChoice::All(all) => Ok(Self::All(all)),
+            WrittenChoice::Bare(names) => {
+                BTreeMap::from([(ecosystems::DEFAULT.into(), names)]).try_into().map(Self::Listed)
+            }
+            WrittenChoice::ByEcosystem(block) => block.try_into().map(Self::Listed),
+        }
+    }
+}
+
 impl PackageList {
     /// The entries for `ecosystem`, or `None` if the block does not name it.
     pub fn entries(&self, ecosystem: &str) -> Option<&[Entry]> {
@@ -74,6 +106,22 @@ impl PackageList {
         let name = ecosystem.normalise(name);
         self.entries(ecosystem.name())
             .is_none_or(|entries| entries.iter().any(|entry| entry.name.matches(&name)))
+    }
+
+    /// As a list of exceptions: whether it has `version` of `name`.
+    pub fn includes(&self, ecosystem: &dyn Ecosystem, name: &str, version: &str) -> bool {
+        let (name, mut entries) =
+            (ecosystem.normalise(name), self.entries(ecosystem.name()).into_iter().flatten());
+        entries.any(|entry| entry.name.matches(&name) && entry.covers(Some(version)))
+    }
+
+    /// The entries for `ecosystem` as the operator wrote them, if the block names it.
+    pub fn written(&self, ecosystem: &str) -> Option<String> {
+        Some(format!(
+            "[{}]",
+            Vec::from_iter(self.entries(ecosystem)?.iter().map(|entry| entry.written.as_str()))
+                .join(", ")
+        ))
     }
 
     /// As a denylist: the entries about `name`. Case is ignored, even where names differ by it.

@@ -10,7 +10,7 @@ mod registries;
 mod settings;
 
 pub use age::Age;
-pub use lists::{Entry, PackageList};
+pub use lists::{Choice, Entry, PackageList};
 pub use policy::{Egress, InstallPolicy, Policy, TimeLimit};
 pub use registries::{Registries, Registry};
 pub use settings::Settings;
@@ -59,8 +59,8 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// Refuses combinations that cannot be honoured.
-    pub fn check(&self) -> Result<()> {
+    /// Refuses combinations that cannot be honoured. `can_build` is whether its provider has sandboxes for builds.
+    pub fn check(&self, can_build: bool) -> Result<()> {
         let Some(install) = &self.policy.package_install else { return Ok(()) };
         if self.is_attached {
             return Err(Error::Config(
@@ -70,6 +70,19 @@ impl Profile {
             ));
         }
         install.check()?;
-        self.settings.check_gateway_keys(install)
+        self.settings.check_gateway_keys(install)?;
+        let problem = match (can_build, self.settings.network_policy) {
+            _ if !install.has_builds() => return Ok(()),
+            (false, _) => {
+                "which this provider cannot make; use docker or kubernetes, or remove the key"
+            }
+            (_, Some(false)) => {
+                "so set kubernetes.network_policy if the cluster enforces NetworkPolicies, or remove the key"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::Config(format!(
+            "build_from_source builds in a throw-away sandbox with no network, {problem}"
+        )))
     }
 }

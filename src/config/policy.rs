@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Age, PackageList, range};
-use crate::ecosystems;
+use super::{Age, Choice, PackageList, range};
+use crate::ecosystems::{self, Ecosystem};
 use crate::error::{Error, Result};
 use crate::text;
 
@@ -32,6 +32,8 @@ pub struct Policy {
     pub package_install: Option<InstallPolicy>,
     /// On a queue, the keys of the agent's provider block that the worker's must have too.
     pub provider_keys: Option<Vec<String>>,
+    /// On a queue, whether the request is really an `install_project`, which an earlier worker could not decode.
+    pub install_project: Option<bool>,
 }
 
 /// The host's three egress modes.
@@ -65,6 +67,10 @@ pub struct InstallPolicy {
     pub min_release_age: Option<Age>,
     /// Whether packages may run code as they install. Through the gateway, `None` is no.
     pub install_scripts: Option<bool>,
+    /// The packages whose source archives are built in a throw-away sandbox.
+    pub build_from_source: Option<Choice>,
+    /// The packages whose install scripts run, while all others' stay off.
+    pub allow_scripts: Option<PackageList>,
 }
 
 impl Default for InstallPolicy {
@@ -77,12 +83,30 @@ impl Default for InstallPolicy {
             deny: None,
             min_release_age: None,
             install_scripts: None,
+            build_from_source: None,
+            allow_scripts: None,
         }
     }
 }
 
 impl InstallPolicy {
     pub(super) fn check(&self) -> Result<()> {
+        for ecosystem in ecosystems::ALL {
+            let (list, problem) = match (ecosystem.recipe(), &self.build_from_source) {
+                (Some(_), _) => (
+                    self.allow_scripts.as_ref(),
+                    "allow_scripts cannot list {} packages, which run code only as they are built; use build_from_source",
+                ),
+                (None, Some(Choice::Listed(list))) => (
+                    Some(list),
+                    "build_from_source cannot list {} packages, which have no source archives; use allow_scripts",
+                ),
+                (None, _) => continue,
+            };
+            if list.is_some_and(|list| list.entries(ecosystem.name()).is_some()) {
+                return Err(Error::Config(problem.replace("{}", ecosystem.name())));
+            }
+        }
         match self.allow.iter().flat_map(PackageList::all).find(|entry| entry.has_versions()) {
             Some(entry) => Err(Error::Config(format!(
                 "allow takes names, and '{}' has a version; limit versions under deny",
@@ -92,10 +116,45 @@ impl InstallPolicy {
         }
     }
 
-    /// A key that is set, and that only the gateway can enforce.
-    pub fn key_that_needs_the_gateway(&self) -> Option<&'static str> {
-        let scripts = (self.install_scripts == Some(false)).then_some("install_scripts");
-        self.min_release_age.as_ref().map(|_| "min_release_age").or(scripts)
+    /// Whether any source archive may be built in a throw-away sandbox.
+    pub fn has_builds(&self) -> bool {
+        match &self.build_from_source {
+            Some(Choice::Listed(list)) => list.all().next().is_some(),
+            choice => matches!(choice, Some(Choice::All(true))),
+        }
+    }
+
+    /// Whether the source archive of this release may.
+    pub fn builds(&self, ecosystem: &dyn Ecosystem, name: &str, version: &str) -> bool {
+        match &self.build_from_source {
+            Some(Choice::Listed(list)) => list.includes(ecosystem, name, version),
+            _ => self.has_builds(),
+        }
+    }
+
+    /// The keys that concern only one ecosystem, and whether each has an effect on an install from `ecosystem`.
+    pub fn keys_by_ecosystem(&self, ecosystem: &str) -> [(&'static str, bool); 2] {
+        let scripts = self.allow_scripts.as_ref().and_then(|list| list.entries(ecosystem));
+        [
+            (
+                "build_from_source",
+                self.has_builds()
+                    && ecosystems::named(ecosystem).is_some_and(|named| named.recipe().is_some()),
+            ),
+            ("allow_scripts", scripts.is_some_and(|entries| !entries.is_empty())),
+        ]
+    }
+
+    /// A key that is set, and that only the gateway can enforce on an install from `ecosystem`.
+    pub fn key_that_needs_the_gateway(&self, ecosystem: &str) -> Option<&'static str> {
+        let everywhere = [
+            ("min_release_age", self.min_release_age.is_some()),
+            ("install_scripts", self.install_scripts == Some(false)),
+        ];
+        everywhere
+            .into_iter()
+            .chain(self.keys_by_ecosystem(ecosystem))
+            .find_map(|(key, is_set)| is_set.then_some(key))
     }
 }
 

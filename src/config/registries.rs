@@ -182,16 +182,28 @@ impl Settings {
     }
 
     pub(super) fn check_gateway_keys(&self, install: &InstallPolicy) -> Result<()> {
-        let key = install
-            .key_that_needs_the_gateway()
-            .or(install.install_scripts.map(|_| "install_scripts"));
-        match (key, install.ecosystems.iter().find(|ecosystem| !self.has_gateway(ecosystem))) {
-            (Some(key), Some(ecosystem)) => Err(Error::Config(format!(
-                "{key} is enforced by the registry gateway; set package_registries.{} in the block of a docker, \
-                 kubernetes or local_subprocess provider, or remove the key",
-                text::name(ecosystem)
-            ))),
-            _ => Ok(()),
+        for ecosystem in &install.ecosystems {
+            let key = install
+                .key_that_needs_the_gateway(ecosystem)
+                .or(install.install_scripts.map(|_| "install_scripts"));
+            let lacks_scripts = || {
+                let (named, prefix) =
+                    ecosystems::named(ecosystem).zip(self.package_installers.get(ecosystem))?;
+                install.allow_scripts.as_ref()?.entries(ecosystem)?.first()?;
+                Some(named.tooling().script_command(prefix, &[], &Default::default()).is_none())
+            };
+            if let Some(key) = key.filter(|_| !self.has_gateway(ecosystem)) {
+                return Err(Error::Config(format!(
+                    "{key} is enforced by the registry gateway; set package_registries.{} in the block of a docker, \
+                     kubernetes or local_subprocess provider, or remove the key",
+                    text::name(ecosystem)
+                )));
+            } else if lacks_scripts() == Some(true) {
+                return Err(Error::Config(format!(
+                    "allow_scripts needs package_installers.{ecosystem} to be npm, with no --global or --prefix; change it, or remove the key"
+                )));
+            }
         }
+        Ok(())
     }
 }

@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::text::{self, pattern};
 
 const MEBIBYTE: u64 = 1024 * 1024;
+const BUILD_WORKSPACE_MB: i64 = 2048;
 
 /// The keys that ak-sandbox adds to provider blocks, and the two of the host's that all providers read.
 #[derive(Debug, Clone, Deserialize, Serialize)]
@@ -72,6 +73,9 @@ pub struct Settings {
     /// The host's key: the seconds that a sandbox may take to start.
     #[serde(skip_serializing)]
     pub create_timeout: Option<f64>,
+    /// The host's key, on Kubernetes: whether a pod's egress can be limited.
+    #[serde(skip_serializing)]
+    pub network_policy: Option<bool>,
 }
 
 impl Default for Settings {
@@ -99,6 +103,7 @@ impl Default for Settings {
             max_file_bytes: 256 * MEBIBYTE as usize,
             attach_to: None,
             create_timeout: None,
+            network_policy: None,
         }
     }
 }
@@ -115,6 +120,15 @@ impl Settings {
     /// The existing environment to use, in place of making sandboxes.
     pub fn attach_to(&self) -> Option<&str> {
         self.attach_to.as_deref().filter(|target| !target.is_empty())
+    }
+
+    /// The block of the sandboxes that source archives are built in. Any variable but `PATH` may be a secret.
+    pub fn for_builds(&self) -> Self {
+        let mut settings = self.clone();
+        settings.env.retain(|name, _| name == "PATH");
+        settings.automount_service_account_token = Some(false);
+        settings.workspace_mb = settings.workspace_mb.or(Some(BUILD_WORKSPACE_MB));
+        settings
     }
 
     /// Runs Python source out of reach of the workspace, the environment and installed packages.

@@ -62,6 +62,11 @@ impl Digest {
 
     /// Whether this is the hash of what `reader` gives.
     pub fn matches(&self, reader: impl Read) -> io::Result<bool> {
+        Ok(self.like(reader)? == *self)
+    }
+
+    /// The hash of what `reader` gives, by the same algorithm.
+    pub fn like(&self, reader: impl Read) -> io::Result<Self> {
         let found = match self.algorithm {
             Algorithm::Md5 => hash::<md5::Md5>(reader),
             Algorithm::Sha1 => hash::<sha1::Sha1>(reader),
@@ -69,7 +74,7 @@ impl Digest {
             Algorithm::Sha384 => hash::<sha2::Sha384>(reader),
             Algorithm::Sha512 => hash::<sha2::Sha512>(reader),
         };
-        Ok(found? == self.bytes)
+        Ok(Self { algorithm: self.algorithm, bytes: found? })
     }
 
     /// The name of its algorithm.

@@ -5,7 +5,10 @@ mod bounded;
 mod digest;
 mod installer;
 pub mod node;
+pub mod plan;
+pub mod project;
 pub mod python;
+pub mod recipe;
 pub mod registry;
 pub mod tooling;
 
@@ -14,6 +17,8 @@ pub use installer::{Installer, check_prefixes, shell_command};
 
 use std::sync::Arc;
 
+use self::project::Manifests;
+use self::recipe::Recipe;
 use self::registry::Protocol;
 use self::tooling::Tooling;
 use crate::error::{Error, Result};
@@ -55,6 +60,14 @@ pub trait Ecosystem: Send + Sync {
 
     /// How its installers are pointed at the gateway, and what they leave in a sandbox.
     fn tooling(&self) -> &'static dyn Tooling;
+
+    /// How its projects say what they need.
+    fn manifests(&self) -> &'static dyn Manifests;
+
+    /// How its source archives are built, if it has any.
+    fn recipe(&self) -> Option<&'static dyn Recipe> {
+        None
+    }
 }
 
 impl std::fmt::Debug for dyn Ecosystem {

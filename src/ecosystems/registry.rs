@@ -88,14 +88,25 @@ pub trait Filter {
     /// Where that sandbox reaches the gateway.
     fn address(&self) -> &str;
 
-    /// Whether packages may run code as they install.
-    fn permits_scripts(&self) -> bool;
+    /// What becomes of a source archive of `version`.
+    fn source_archive(&self, version: &str) -> SourceArchive;
 
     /// The entry of `deny` that covers `version` of package `name`, or with none, all its versions.
     fn denial(&self, name: &str, version: Option<&str>) -> Option<String>;
 
     /// Sets why `file` is hidden, if it is. `own` is the ecosystem's reason, which the rules come before.
     fn apply(&self, file: &mut RegistryFile, own: Option<Hide>);
+}
+
+/// What the rules do with a file that must be built.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum SourceArchive {
+    /// The agent's sandbox builds it.
+    Served,
+    /// What another sandbox builds from it is served in its place.
+    Built,
+    /// Neither, for this reason.
+    Hidden(Hide),
 }
 
 /// Why a file is hidden from installers.
@@ -113,6 +124,12 @@ pub enum Hide {
     NoHash,
     /// It must be built, and scripts are off.
     NeedsBuild,
+    /// A build of the package failed, for this likely cause.
+    BuildFailed(String),
+    /// This file of the project's gives other hashes for the release.
+    OtherHash(String),
+    /// This file of the project's lists all that may be installed, and lacks the release.
+    NotLocked(String),
     /// It takes a dependency from this place, which is not the registry.
     Direct {
         /// The dependency's name.
@@ -182,6 +199,8 @@ pub struct RegistryFile {
     pub has_scripts: bool,
     /// The tags that point to it.
     pub tags: Vec<String>,
+    /// If it is to be built, the name of its source archive, whose address and hashes it has.
+    pub archive: Option<String>,
     /// Whatever else its ecosystem keeps of the page.
     pub details: String,
     /// Why it is hidden, if it is.

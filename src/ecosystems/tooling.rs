@@ -22,6 +22,16 @@ pub trait Tooling: Send + Sync {
         false
     }
 
+    /// The command that runs the install scripts of the packages in `folders`, if this installer has one.
+    fn script_command(
+        &self,
+        _prefix: &[String],
+        _folders: &[String],
+        _survey: &Survey,
+    ) -> Option<Vec<String>> {
+        None
+    }
+
     /// Adds the arguments that point an installer at the gateway's `address`, where no variable can.
     fn add_arguments(&self, _argv: &mut Vec<String>, _address: &str, _survey: &Survey) {}
 
@@ -49,6 +59,10 @@ pub struct SurveyRequest<'a> {
     pub installer: &'a [String],
     /// The packages that are asked for.
     pub names: &'a [String],
+    /// The project's folder in the workspace.
+    pub folder: &'a str,
+    /// The folders of packages whose scripts did not finish. They are removed, so that the next install tries again.
+    pub discard: &'a [String],
 }
 
 /// What a sandbox says of itself. It may be lying, so nothing here may widen what is served.
@@ -73,6 +87,8 @@ pub struct Survey {
     pub scopes: Vec<String>,
     /// Those of the names asked for that come with the language.
     pub built_in: Vec<String>,
+    /// The install scripts of the project itself.
+    pub own_scripts: Vec<String>,
 }
 
 /// A package in a sandbox.
@@ -89,6 +105,10 @@ pub struct InstalledPackage {
     pub stamp: String,
     /// Whether its own files have a script or a build for an installer to run.
     pub has_build: bool,
+    /// The workspace's folder that it is an editable install of, if it is one.
+    pub folder: Option<String>,
+    /// Its own folder, if its installer's record says for certain which release is in it.
+    pub recorded_at: Option<String>,
     /// What it says that it depends on, if an installer would go by that and not ask the registry.
     pub requires: Option<Vec<String>>,
 }

@@ -5,6 +5,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use crate::error::{Error, Result};
+
 /// Why work was cut short.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Interruption {
@@ -36,6 +38,32 @@ impl Limit {
     pub fn with_grace(&self, grace: Duration) -> Self {
         let deadline = self.deadline.map(|at| if self.seconds > 0.0 { at + grace } else { at });
         Self { deadline, ..self.clone() }
+    }
+
+    /// The same limit, which can also be cancelled by itself.
+    pub fn child(&self) -> Self {
+        Self { cancel: self.cancel.child_token(), ..self.clone() }
+    }
+
+    /// What ends it early.
+    pub fn cancellation(&self) -> &CancellationToken {
+        &self.cancel
+    }
+
+    /// Runs `work` that starts no process. A timeout's message calls it `what`.
+    pub async fn bound<T>(&self, what: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.run(work).await.map_err(|interruption| match interruption {
+            Interruption::Cancelled => Error::Cancelled,
+            Interruption::Expired => Error::Timeout {
+                message: format!(
+                    "{what} did not finish within the timeout of {}s, so nothing was installed",
+                    self.seconds
+                ),
+                stdout: String::new(),
+                stderr: String::new(),
+                cause: None,
+            },
+        })?
     }
 
     /// The length of the limit.

@@ -7,8 +7,8 @@
 //! the bound that is added, so a file costs the same however many there are.
 
 use std::fs::{self, File};
-use std::io;
-use std::os::unix::fs::DirBuilderExt;
+use std::io::{self, Read};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
@@ -21,6 +21,9 @@ use super::store::Section;
 use crate::ecosystems::Digest;
 
 const PARTIAL_PREFIX: &str = "partial-";
+/// Of a build's records. The number is the version of their format.
+const RECORD_PREFIX: &str = "build-1-";
+const MAX_RECORD_BYTES: u64 = 1024 * 1024;
 /// A download that has not grown for this long belongs to a worker that died.
 const ABANDONED_AFTER: Duration = Duration::from_secs(600);
 
@@ -31,6 +34,20 @@ pub(super) struct Cache {
     /// The bytes that may still be added before the directory is listed again.
     until_listing: AtomicI64,
     is_evicting: AtomicBool,
+}
+
+/// A lock that is held until it is dropped.
+pub(super) struct Turn {
+    file: File,
+    path: PathBuf,
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+        // A forked child may still have the descriptor.
+        let _ = self.file.unlock();
+    }
 }
 
 impl Cache {
@@ -99,6 +116,42 @@ impl Cache {
         is_kept
     }
 
+    fn record_path(&self, key: &str) -> io::Result<PathBuf> {
+        Ok(self
+            .directory
+            .join(format!("{RECORD_PREFIX}{}", Digest::sha256_of(key.as_bytes())?.hex())))
+    }
+
+    /// What was last recorded under `key`.
+    pub fn record<T: serde::de::DeserializeOwned>(&self, key: &str) -> Option<T> {
+        let file = File::open(self.record_path(key).ok()?).ok()?;
+        // Unlike a file, a record has no hash to be checked against, so only the worker's own user is believed.
+        file.metadata()
+            .ok()
+            .filter(|metadata| metadata.uid() == rustix::process::geteuid().as_raw())?;
+        let _ = file.set_modified(SystemTime::now());
+        serde_json::from_reader(io::BufReader::new(file.take(MAX_RECORD_BYTES))).ok()
+    }
+
+    pub fn keep_record(&self, key: &str, value: &impl serde::Serialize) -> io::Result<()> {
+        let file = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempfile_in(&self.directory)?;
+        fs::write(file.path(), serde_json::to_vec(value)?)?;
+        Ok(file.persist(self.record_path(key)?).map(drop)?)
+    }
+
+    /// The turn to make what `key` records, or `None` while another has it. A worker that dies gives it up.
+    pub fn try_turn(&self, key: &str) -> io::Result<Option<Turn>> {
+        let path = self.record_path(key)?.with_extension("turn");
+        let file = File::options().create(true).append(true).open(&path)?;
+        match file.try_lock() {
+            // The one before has removed the file that was opened.
+            Ok(()) if file.metadata()?.nlink() == 0 => Ok(None),
+            Ok(()) => Ok(Some(Turn { file, path })),
+            Err(fs::TryLockError::WouldBlock) => Ok(None),
+            Err(fs::TryLockError::Error(error)) => Err(error),
+        }
+    }
+
     fn evict_in_background(self: &Arc<Self>, target: fn(u64) -> u64) {
         if self.is_evicting.swap(true, Ordering::AcqRel) {
             return;
@@ -130,6 +183,9 @@ impl Cache {
             if name
                 .split_once('-')
                 .is_some_and(|(algorithm, value)| Digest::from_hex(algorithm, value).is_some())
+                || name
+                    .strip_prefix(RECORD_PREFIX)
+                    .is_some_and(|key| Digest::from_hex("sha256", key).is_some())
             {
                 kept.push((used, metadata.len(), entry.path()));
             } else if name.starts_with(PARTIAL_PREFIX)

@@ -44,6 +44,20 @@ impl Install {
         file: &RegistryFile,
         hold: bool,
     ) -> Result<Verified, Refusal> {
+        match file.archive {
+            Some(_) => self.obtain_built(name, listing, file).await,
+            None => self.obtain_listed(name, listing, file, hold).await,
+        }
+    }
+
+    /// The same, for a file that the registry has.
+    pub(super) async fn obtain_listed(
+        &self,
+        name: &str,
+        listing: &Listing,
+        file: &RegistryFile,
+        hold: bool,
+    ) -> Result<Verified, Refusal> {
         let state = {
             let (mut files, key) = (lock(&self.files), format!("{name}/{}", file.filename));
             if !files.contains_key(&key) {
@@ -59,6 +73,7 @@ impl Install {
                 None => self.fetch(name, listing, file, &state).await?,
             },
         };
+        self.check_locked(name, file, &verified.content).await?;
         if hold {
             *open = Arc::clone(&self.open_files)
                 .try_acquire_owned()
@@ -66,6 +81,46 @@ impl Install {
                 .map(|slot| (verified.clone(), slot));
         }
         Ok(verified)
+    }
+
+    /// Holds `content` to the project's lock, where the registry's own hashes could not be compared with it.
+    async fn check_locked(
+        &self,
+        name: &str,
+        file: &RegistryFile,
+        content: &Section,
+    ) -> Result<(), Refusal> {
+        let (lock, ended) = (&self.plan.lock, self.fetcher.work.ended.clone());
+        let locked = lock
+            .hashes
+            .get(name)
+            .and_then(|versions| versions.get(&self.fetcher.protocol.version_key(&file.version)));
+        // Only the first of the registry's hashes has been verified.
+        let is_open = |locked: &&Vec<Digest>| {
+            !locked.is_empty() && file.hashes.first().is_none_or(|first| !locked.contains(first))
+        };
+        let Some(locked) = locked.filter(is_open).cloned() else { return Ok(()) };
+        let (content, refusal) = (
+            content.clone(),
+            Refusal::Hidden(Some(file.version.clone()), Hide::OtherHash(lock.file.clone())),
+        );
+        let compare = move || {
+            let kinds = std::collections::BTreeMap::from_iter(
+                locked.iter().map(|hash| (hash.algorithm(), hash)),
+            );
+            for kind in kinds.values() {
+                if locked.contains(&kind.like(content.reader(&ended))?) {
+                    return Ok(());
+                }
+            }
+            Err(refusal)
+        };
+        self.fetcher.work.stream(compare).await
+    }
+
+    /// Counts a file that was built, as one that was downloaded is.
+    pub(super) fn count_built(&self, content: &Section) -> Result<(), Refusal> {
+        self.count(&FileState::default(), content.length)
     }
 
     async fn cached(&self, file: &RegistryFile) -> Result<Option<Verified>, Refusal> {

@@ -6,7 +6,8 @@ use std::collections::HashMap;
 use jiff::Timestamp;
 
 use crate::config::InstallPolicy;
-use crate::ecosystems::registry::{Filter, Hide, Platform, RegistryFile};
+use crate::ecosystems::plan::{Lock, Strictness};
+use crate::ecosystems::registry::{Filter, Hide, Platform, RegistryFile, SourceArchive};
 use crate::ecosystems::{Digest, Ecosystem};
 
 /// The rules of one install.
@@ -43,6 +44,9 @@ pub(super) struct PageFilter<'a> {
     pub require_hashes: bool,
     /// Versions that an earlier run of the installer showed must be hidden.
     pub found_hidden: HashMap<String, Hide>,
+    pub lock: Option<(&'a Lock, Strictness)>,
+    /// Why none of its source archives is to be built, whatever the policy permits.
+    pub no_build: Option<Hide>,
     /// The dates that another index gives, by hash.
     pub dates: HashMap<Digest, Timestamp>,
     /// Set if a file has a hash and no date.
@@ -63,9 +67,31 @@ impl<'a> PageFilter<'a> {
             address: "",
             require_hashes,
             found_hidden: HashMap::new(),
+            lock: None,
+            no_build: None,
             dates: HashMap::new(),
             lacks_dates: Cell::new(false),
         }
+    }
+
+    /// A file whose listed hashes are of another kind than the lock's is checked once it has been fetched.
+    fn by_lock(&self, file: &RegistryFile) -> Option<Hide> {
+        let (lock, strictness) = self.lock?;
+        let not_locked = |applies: bool| applies.then(|| Hide::NotLocked(lock.file.clone()));
+        let Some(versions) = lock.hashes.get(self.name) else {
+            // A source archive that the agent's sandbox builds needs tools that no lock lists.
+            return not_locked(strictness == Strictness::Names && !self.rules.permits_scripts());
+        };
+        let Some(locked) =
+            versions.get(&self.rules.ecosystem.protocol().version_key(&file.version))
+        else {
+            return not_locked(strictness >= Strictness::Versions);
+        };
+        let is_comparable =
+            |hash: &Digest| locked.iter().any(|other| other.algorithm() == hash.algorithm());
+        let differs = file.hashes.iter().any(is_comparable)
+            && !file.hashes.iter().any(|hash| locked.contains(hash));
+        differs.then(|| Hide::OtherHash(lock.file.clone()))
     }
 }
 
@@ -78,8 +104,14 @@ impl Filter for PageFilter<'_> {
         self.address
     }
 
-    fn permits_scripts(&self) -> bool {
-        self.rules.permits_scripts()
+    fn source_archive(&self, version: &str) -> SourceArchive {
+        if self.rules.policy.builds(self.rules.ecosystem, self.name, version) {
+            self.no_build.clone().map_or(SourceArchive::Built, SourceArchive::Hidden)
+        } else if self.rules.permits_scripts() {
+            SourceArchive::Served
+        } else {
+            SourceArchive::Hidden(Hide::NeedsBuild)
+        }
     }
 
     fn denial(&self, name: &str, version: Option<&str>) -> Option<String> {
@@ -95,6 +127,7 @@ impl Filter for PageFilter<'_> {
         file.hidden = (self.denial(self.name, Some(&file.version)).map(Hide::Denied))
             .or_else(|| (self.require_hashes && file.hashes.is_empty()).then_some(Hide::NoHash))
             .or_else(|| self.rules.by_age(file.published))
+            .or_else(|| self.by_lock(file))
             .or(own)
             .or_else(|| self.found_hidden.get(&file.version).cloned());
     }

@@ -8,7 +8,7 @@ use indexmap::IndexSet;
 
 use super::refusal::Refusal;
 use super::{Finding, Receipt, Run, lock};
-use crate::ecosystems::registry::{Protocol, Release};
+use crate::ecosystems::registry::{Hide, Protocol, Release};
 
 /// The most ranges of one package that are looked at.
 const MAX_RANGES: usize = 200;
@@ -50,8 +50,9 @@ impl Run {
             let finding = Finding::of(name, refusal);
             let locked = &self.install.survey().locked;
             match refusal {
-                Refusal::Hidden(Some(version), _)
-                    if locked.iter().any(|(one, at)| one == name && at == version) =>
+                Refusal::Hidden(Some(version), why)
+                    if !matches!(why, Hide::OtherHash(_))
+                        && locked.iter().any(|(one, at)| one == name && at == version) =>
                 {
                     Finding {
                         remedy: Some(
@@ -63,7 +64,14 @@ impl Run {
                 _ => finding,
             }
         };
-        hints.chain(matter.map(describe)).collect()
+        let unfinished =
+            lock(&self.install.builds.unfinished).clone().into_iter().filter(|_| has_failed).map(
+                |name| Finding {
+                    remedy: Some("ask the operator to raise package_install.timeout"),
+                    ..Finding::new(&name, "its build from source had not finished")
+                },
+            );
+        unfinished.chain(hints).chain(matter.map(describe)).collect()
     }
 
     /// All that the agent should know, the most important first. `receipt` is `None` if it could not be read.
@@ -75,19 +83,7 @@ impl Run {
         if has_failed && findings.is_empty() {
             findings.extend(possible);
         }
-        for name in receipt.with_scripts.iter().filter(|_| !self.install.rules.permits_scripts()) {
-            findings.insert(Finding {
-                remedy: Some("if a package does not work without its script, ask the operator for install_scripts: true"),
-                ..Finding::new(name, "its install script was skipped by install_scripts: false")
-            });
-        }
         Vec::from_iter(findings)
-    }
-
-    /// The packages that were asked for and are not in the sandbox.
-    pub fn missing(&self, receipt: &Receipt) -> Vec<String> {
-        let names = self.install.requested.iter().map(|wanted| wanted.name.clone());
-        names.filter(|name| !receipt.present.contains_key(name)).collect()
     }
 
     /// Hidden releases that changed the outcome, and those that may explain a failure if nothing else does.
@@ -136,10 +132,7 @@ impl Run {
                         .map(|line| line.version.clone())
                         .collect(),
                     upgrade: (install.requested.iter())
-                        .find(|wanted| {
-                            wanted.name == name
-                                && install.rules.ecosystem.tooling().upgrades_requested()
-                        })
+                        .find(|wanted| wanted.name == name && install.plan.upgrades)
                         .map(|wanted| wanted.range.clone()),
                     name,
                 };
@@ -223,7 +216,6 @@ impl Case {
 mod tests {
     use super::*;
     use crate::ecosystems;
-    use crate::ecosystems::registry::Hide;
 
     /// The finding's text, where a version that ends in `!` is hidden.
     fn finding(versions: &str, range: &str, added: Option<&str>) -> Option<String> {

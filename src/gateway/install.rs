@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex};
 use indexmap::{IndexMap, IndexSet};
 use tokio::sync::Semaphore;
 
-use super::budget::Allowance;
+use super::budget::{Allowance, Work};
+use super::build::{Builder, Builds};
 use super::download::Fetcher;
 use super::files::FileState;
 use super::filter::Rules;
@@ -16,6 +17,7 @@ use super::refusal::Refusal;
 use super::{Finding, Gateway, SpecRule, lock};
 use crate::config::{InstallPolicy, Settings};
 use crate::ecosystems::Ecosystem;
+use crate::ecosystems::plan::Plan;
 use crate::ecosystems::registry::{Dependency, Hide, Platform};
 use crate::ecosystems::tooling::Survey;
 use crate::error::{Error, Result};
@@ -27,15 +29,17 @@ const OPEN_FILES: usize = 128;
 const SURVEY_COST: u64 = 24;
 
 /// What is to be installed, and for whom.
-pub struct InstallRequest<'a> {
+pub struct InstallRequest {
     /// Where from.
     pub ecosystem: &'static dyn Ecosystem,
-    /// The accepted specs.
-    pub specs: &'a [String],
+    /// What to install. Its specs have been accepted.
+    pub plan: Arc<Plan>,
     /// The rules.
     pub policy: InstallPolicy,
     /// The operator's rule, if there is one.
     pub rule: Option<Arc<dyn SpecRule>>,
+    /// What builds source archives, if the policy has that done.
+    pub builder: Option<Arc<dyn Builder>>,
     /// Who asked, as the log says it.
     pub requester: String,
 }
@@ -53,6 +57,8 @@ pub(super) struct Before {
 pub struct Install {
     pub(super) rules: Arc<Rules>,
     pub(super) rule: Option<Arc<dyn SpecRule>>,
+    pub(super) plan: Arc<Plan>,
+    pub(super) builds: Builds,
     pub(super) requested: Vec<Dependency>,
     pub(super) before: Arc<Before>,
     pub(super) fetcher: Fetcher,
@@ -75,24 +81,28 @@ impl Gateway {
     /// Starts an install. `survey` gives the output of the ecosystem's survey, once the registries are known to be usable.
     pub async fn open(
         &self,
-        request: InstallRequest<'_>,
+        request: InstallRequest,
         limit: &Limit,
         survey: impl Future<Output = Result<Vec<u8>>>,
     ) -> Result<Arc<Install>> {
-        let InstallRequest { ecosystem, specs, policy, rule, requester } = request;
+        let InstallRequest { ecosystem, plan, policy, rule, builder, requester } = request;
         let fetcher = self.fetcher(ecosystem, limit).await?;
         let (json, allowance) = (survey.await?, fetcher.work.allowance());
         let too_large = |refusal| Error::Provision(Finding::of("the sandbox", &refusal).text);
         allowance.charge(2 * json.len()).map_err(too_large)?;
+        let planned = Arc::clone(&plan);
         let before =
-            read_survey(&fetcher, json, move |survey| Before::new(survey, ecosystem)).await?;
-        let requested = specs
+            self.read_survey(json, move |survey| Before::new(survey, ecosystem, &planned)).await?;
+        let requested = plan
+            .specs
             .iter()
             .filter_map(|spec| fetcher.protocol.dependency(spec, &before.platform))
             .collect();
         Ok(Arc::new(Install {
             rules: Arc::new(Rules { ecosystem, policy }),
             rule,
+            plan,
+            builds: Builds::new(builder),
             requested,
             before: Arc::new(before),
             fetcher,
@@ -108,22 +118,40 @@ impl Gateway {
             requester,
         }))
     }
+
+    /// Reads the output of a survey, and hands it to `then`.
+    pub async fn read_survey<T: Send + 'static>(
+        &self,
+        json: Vec<u8>,
+        then: impl FnOnce(Survey) -> T + Send + 'static,
+    ) -> Result<T> {
+        read_survey(&Work::new(Arc::clone(&self.budget)), json, then).await
+    }
 }
 
 async fn read_survey<T: Send + 'static>(
-    fetcher: &Fetcher,
+    work: &Work,
     json: Vec<u8>,
     then: impl FnOnce(Survey) -> T + Send + 'static,
 ) -> Result<T> {
     let cost = SURVEY_COST * json.len() as u64;
     let read = move || serde_json::from_slice(&json).map(then).map_err(|_| Refusal::NotListed);
-    fetcher.work.read(cost, read).await.map_err(|_| {
+    work.read(cost, read).await.map_err(|_| {
         Error::Provision("the sandbox's list of its packages cannot be read; its interpreter may have been replaced, so start a new sandbox session".into())
     })
 }
 
 impl Before {
-    fn new(mut survey: Survey, ecosystem: &dyn Ecosystem) -> Self {
+    fn new(mut survey: Survey, ecosystem: &dyn Ecosystem, plan: &Plan) -> Self {
+        survey.manifest.extend(plan.indirect.iter().cloned());
+        // A lock that the installer is told of by its arguments counts as one that it reads itself.
+        let pins = plan
+            .specs
+            .iter()
+            .chain(&plan.indirect)
+            .filter_map(|spec| ecosystem.parse_spec(spec).ok());
+        let pins = pins.filter(|spec| plan.lock.hashes.contains_key(spec.name));
+        survey.locked.extend(pins.filter_map(|spec| Some((spec.name.to_owned(), spec.pin?))));
         let installed = survey
             .installed
             .iter()
@@ -162,7 +190,7 @@ impl Install {
 
     /// Logged as it happens, so that the log has it even if the worker is killed.
     pub(super) fn note_served(&self, served: Served) -> Result<(), Refusal> {
-        let Installed { name, version, hash } = served.line.clone();
+        let Installed { name, version, hash, .. } = served.line.clone();
         self.allowance.charge(served.size())?;
         if lock(&self.served).insert((name.clone(), hash.clone()), served).is_none() {
             tracing::info!(
@@ -177,9 +205,16 @@ impl Install {
     /// Compares the output of the survey after the install with what was there before and what was served.
     pub async fn receipt(&self, json: Vec<u8>) -> Result<Receipt> {
         let (ecosystem, before) = (self.rules.ecosystem, Arc::clone(&self.before));
-        let served: Vec<_> = lock(&self.served).values().cloned().collect();
-        read_survey(&self.fetcher, json, move |after| {
-            Receipt::new(ecosystem, &before.survey.installed, &after.installed, &served)
+        let (served, plan) =
+            (Vec::from_iter(lock(&self.served).values().cloned()), Arc::clone(&self.plan));
+        read_survey(&self.fetcher.work, json, move |after| {
+            Receipt::new(
+                ecosystem,
+                &before.survey.installed,
+                &after.installed,
+                &served,
+                &plan.own_folders,
+            )
         })
         .await
     }

@@ -5,6 +5,7 @@
 //! gateway has itself read on that package's page. Nothing else in it becomes a host or a URL.
 
 mod budget;
+mod build;
 mod cache;
 mod credentials;
 mod download;
@@ -22,6 +23,7 @@ mod receipt;
 mod refusal;
 mod run;
 mod scope;
+mod scripts;
 mod server;
 mod store;
 
@@ -30,6 +32,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use self::budget::Budget;
 use self::budget::Work;
+pub use self::build::{BuildFailure, Builder, Built, Order};
 use self::cache::Cache;
 use self::download::Fetcher;
 use self::index::Index;
@@ -40,7 +43,7 @@ pub use self::run::Run;
 pub use self::scope::SpecRule;
 use crate::config::Settings;
 use crate::ecosystems::{self, Ecosystem};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::exec::Limit;
 
 /// What a provider's installs share.
@@ -73,6 +76,16 @@ impl Gateway {
     /// The ecosystem called `name`, if its installs go through the gateway.
     pub fn serves(&self, name: &str) -> Option<&'static dyn Ecosystem> {
         ecosystems::named(name).filter(|_| self.indexes.contains_key(name))
+    }
+
+    /// Runs `work`, which takes up to `cost` bytes of memory, off the async threads once the budget has them.
+    pub async fn parse<T: Send + 'static>(
+        &self,
+        cost: u64,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        let done = Work::new(Arc::clone(&self.budget)).read(cost, move || Ok(work())).await;
+        done.map_err(|_| Error::Provision("the worker could not read what the sandbox sent".into()))
     }
 
     /// What fetches from the indexes of `ecosystem`, for work that must end within `limit`.

@@ -57,7 +57,19 @@ impl Finding {
             ),
             Hide::NeedsBuild => (
                 "by install_scripts: false, since there is no wheel for this sandbox".into(),
-                "use a release that has a wheel, or ask the operator for install_scripts: true",
+                "use a release that has a wheel, or ask the operator for build_from_source",
+            ),
+            Hide::BuildFailed(cause) => (
+                format!("since its build failed ({cause})"),
+                "use a release that has a wheel, or tell the user why the build failed",
+            ),
+            Hide::OtherHash(file) => (
+                format!("since the registry's file does not have the hash that {file} gives"),
+                "find out why the hashes differ before you change the lock file",
+            ),
+            Hide::NotLocked(file) => (
+                format!("since {file} has hashes for all that may be installed, and lacks it"),
+                "add it there with its hashes",
             ),
             Hide::Direct { name, from } => (
                 format!("since it takes {name} from {from}"),

@@ -12,7 +12,8 @@ use super::filter::{PageFilter, Rules};
 use super::index::{Index, StoredPage};
 use super::refusal::Refusal;
 use super::store::{Section, Store};
-use super::{Run, lock};
+use super::{Install, Run, lock};
+use crate::ecosystems::plan::{Lock, Strictness};
 use crate::ecosystems::registry::{Hide, Page, Platform, RegistryFile, Release};
 
 /// What a page costs in memory once it is stored, beside its address.
@@ -89,6 +90,30 @@ pub(super) struct Reading {
     pub platform: Arc<Platform>,
     pub address: String,
     pub found_hidden: HashMap<String, Hide>,
+    pub lock: Option<(Arc<Lock>, Strictness)>,
+    pub no_build: Option<Hide>,
+}
+
+impl Reading {
+    /// By the policy alone.
+    pub fn new(rules: &Arc<Rules>, name: &str, platform: Arc<Platform>) -> Self {
+        let (address, found_hidden, lock, no_build) = Default::default();
+        Self {
+            rules: Arc::clone(rules),
+            name: name.to_owned(),
+            platform,
+            address,
+            found_hidden,
+            lock,
+            no_build,
+        }
+    }
+}
+
+impl Install {
+    pub(super) fn reading(&self, name: &str) -> Reading {
+        Reading::new(&self.rules, name, Arc::clone(&self.before.platform))
+    }
 }
 
 impl Fetcher {
@@ -106,8 +131,9 @@ impl Fetcher {
                 (page.clone(), reading.clone(), then.clone(), self.work.ended.clone());
             let cost = page.cost() + dated.as_ref().map_or(0, StoredPage::cost);
             self.work.read(cost, move || {
-                let Reading { rules, name, platform, address, found_hidden } = reading;
-                let mut filter = PageFilter { address: &address, found_hidden, ..PageFilter::new(&rules, &name, &platform, require_hashes) };
+                let Reading { rules, name, platform, address, found_hidden, lock, no_build } = reading;
+                let lock = lock.as_ref().map(|(lock, strictness)| (lock.as_ref(), *strictness));
+                let mut filter = PageFilter { address: &address, found_hidden, lock, no_build, ..PageFilter::new(&rules, &name, &platform, require_hashes) };
                 let parse = |page: &StoredPage, filter: &PageFilter<'_>| {
                     protocol.read_page(&name, &page.load(&ended)?, filter).ok_or_else(|| {
                         Refusal::failure("the registry's page for it cannot be read, or lists over 100,000 files, or has too much text to serve")
@@ -195,11 +221,11 @@ impl Run {
         let (install, _slot) = (&self.install, self.page_slots.acquire().await);
         let (index, page) = install.fetcher.find_page(name).await?;
         let reading = Reading {
-            rules: Arc::clone(&install.rules),
-            name: name.to_owned(),
-            platform: Arc::clone(&install.before.platform),
             address: self.address.get().cloned().unwrap_or_default(),
             found_hidden: lock(&install.found_hidden).get(name).cloned().unwrap_or_default(),
+            lock: Some((Arc::clone(&install.plan.lock), self.step.strictness)),
+            no_build: install.builds.refusal(name),
+            ..install.reading(name)
         };
         let (store, own, scope) = (Arc::clone(&self.store), Arc::clone(&index), self.scope.clone());
         let keep = move |mut page: Page| {

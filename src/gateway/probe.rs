@@ -1,6 +1,5 @@
 //! `check --live`: whether each index is one, and gives what the rules need.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::download::Fetcher;
@@ -108,14 +107,7 @@ impl Fetcher {
             let Some(page) = self.page(index, &self.protocol.page_path(&name), true).await? else {
                 continue;
             };
-            let (rules, platform) = (Arc::clone(rules), Arc::default());
-            let reading = Reading {
-                rules,
-                name: name.clone(),
-                platform,
-                address: String::new(),
-                found_hidden: HashMap::new(),
-            };
+            let reading = Reading::new(rules, &name, Arc::default());
             let examine = move |page: Page| {
                 let lacks = page.files.iter().map(|file| {
                     file.hidden.clone().filter(|why| matches!(why, Hide::NoDate | Hide::NoHash))

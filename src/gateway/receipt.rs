@@ -13,8 +13,11 @@ pub struct Installed {
     pub name: String,
     /// Its version.
     pub version: String,
-    /// The hash of the file that was served, as `algorithm:hex`.
+    /// The hash of the file that was served, or of the archive that it was built from, as `algorithm:hex`.
     pub hash: String,
+    /// Whether it was built from source, in a throw-away sandbox.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub built: bool,
 }
 
 /// A file that the gateway served.
@@ -37,6 +40,15 @@ impl Served {
     }
 }
 
+/// A package that has install scripts.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Scripted {
+    pub name: String,
+    pub version: String,
+    /// Its folder, if it is certain that the release in it is the one that was served under that name.
+    pub folder: Option<String>,
+}
+
 /// What is in a sandbox after an install.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Receipt {
@@ -45,17 +57,32 @@ pub struct Receipt {
     /// What it added that the gateway did not serve, in words that are safe to show.
     pub unserved: Vec<String>,
     /// Those of `installed` that have install scripts.
-    pub(super) with_scripts: Vec<String>,
+    pub(super) with_scripts: Vec<Scripted>,
     /// The version keys of every package that is there.
     pub(super) present: HashMap<String, HashSet<String>>,
 }
 
 impl Receipt {
+    /// Whether any version of `name` is in the sandbox.
+    pub fn has(&self, name: &str) -> bool {
+        self.present.contains_key(name)
+    }
+
+    /// Notes that the scripts in `folders` have been run, and returns their packages' names.
+    pub fn take_scripts(&mut self, folders: &[String]) -> Vec<String> {
+        let taken = self.with_scripts.extract_if(.., |package| {
+            package.folder.as_ref().is_some_and(|folder| folders.contains(folder))
+        });
+        taken.map(|package| text::name(&package.name)).collect()
+    }
+
+    /// `own_folders` hold the project's own code, which is not reported.
     pub(super) fn new(
         ecosystem: &dyn Ecosystem,
         before: &[InstalledPackage],
         after: &[InstalledPackage],
         served: &[Served],
+        own_folders: &[String],
     ) -> Self {
         let key = |name: &str, version: &str| {
             (ecosystem.normalise(name), ecosystem.protocol().version_key(version))
@@ -75,6 +102,12 @@ impl Receipt {
             before.iter().map(|package| key(&package.name, &package.version)).collect();
         let (mut installed, mut unserved, mut with_scripts) =
             (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
+        let is_own = |package: &&InstalledPackage| {
+            package.folder.as_ref().is_some_and(|folder| own_folders.contains(folder))
+        };
+        // By name, since a build also leaves a record of the project in its folder.
+        let own_names: HashSet<_> =
+            after.iter().filter(is_own).map(|package| ecosystem.normalise(&package.name)).collect();
         let mut present: HashMap<_, HashSet<_>> = HashMap::new();
         for package in after {
             let recorded = package.recorded_as.iter().map(|(name, version)| (name, version));
@@ -85,25 +118,36 @@ impl Receipt {
             for ((name, version), _) in &identities {
                 present.entry(name.clone()).or_default().insert(version.clone());
             }
-            if unchanged.contains(&(&package.name, &package.version, &package.stamp)) {
+            if unchanged.contains(&(&package.name, &package.version, &package.stamp))
+                || own_names.contains(&ecosystem.normalise(&package.name))
+            {
                 continue;
             }
-            match identities
-                .iter()
+            // The installer's record comes first where it is certain, since a package can give itself any name.
+            let certain = identities.get(1).filter(|_| package.recorded_at.is_some());
+            match certain
+                .into_iter()
+                .chain(&identities)
                 .find_map(|(key, version)| Some((key, *version, files.get(key)?)))
             {
-                Some(((name, _), version, (file, is_own))) => {
+                Some((found @ (name, _), version, (file, is_own))) => {
                     let is_plain =
                         version.len() <= 256 && pattern!(r"^[A-Za-z0-9.+!_-]+$").is_match(version);
                     let version = if is_plain || !is_own { version } else { &file.line.version };
                     installed.insert(Installed {
                         name: name.clone(),
                         version: version.clone(),
-                        hash: file.line.hash.clone(),
+                        ..file.line.clone()
                     });
-                    with_scripts.extend(
-                        (package.has_build || (*is_own && file.has_scripts)).then(|| name.clone()),
-                    );
+                    let is_certain =
+                        *is_own && certain.is_some_and(|(recorded, _)| recorded == found);
+                    with_scripts.extend((package.has_build || (*is_own && file.has_scripts)).then(
+                        || Scripted {
+                            name: name.clone(),
+                            version: version.clone(),
+                            folder: package.recorded_at.clone().filter(|_| is_certain),
+                        },
+                    ));
                 }
                 None if were_there.contains(&key(&package.name, &package.version)) => {}
                 None => drop(unserved.insert(format!(
@@ -137,7 +181,7 @@ mod tests {
     }
 
     fn line(name: &str, version: &str, hash: &str) -> Installed {
-        Installed { name: name.into(), version: version.into(), hash: hash.into() }
+        Installed { name: name.into(), version: version.into(), hash: hash.into(), built: false }
     }
 
     #[test]
@@ -157,7 +201,8 @@ mod tests {
             present("planted\n", "1", "new"),
         ];
 
-        let receipt = Receipt::new(ecosystems::named("python").unwrap(), &before, &after, &served);
+        let receipt =
+            Receipt::new(ecosystems::named("python").unwrap(), &before, &after, &served, &[]);
 
         assert_eq!(receipt.installed, [line("cal-ver", "2024.1.5", "a"), line("inner", "3", "a")]);
         assert_eq!(receipt.unserved, [r#""planted\n" 1"#]);

@@ -17,7 +17,8 @@ use super::receipt::{Installed, Served};
 use super::refusal::Refusal;
 use super::store::{Section, Store};
 use super::{Install, lock};
-use crate::ecosystems::registry::{Contents, Hide, Route};
+use crate::ecosystems::plan::Step;
+use crate::ecosystems::registry::{Contents, Dependency, Hide, Route};
 
 const CONCURRENT_PAGES: usize = 16;
 const MAX_REFUSALS: usize = 4096;
@@ -27,6 +28,7 @@ type Loaded = Result<Arc<Listing>, Refusal>;
 /// The proxy for one run of an installer.
 pub struct Run {
     pub(super) install: Arc<Install>,
+    pub(super) step: Step,
     /// Where the sandbox reaches the gateway.
     pub(super) address: OnceLock<String>,
     pub(super) allowance: Arc<Allowance>,
@@ -46,12 +48,13 @@ pub struct Run {
 }
 
 impl Install {
-    /// Prepares a run of the installer.
-    pub async fn start(self: &Arc<Self>) -> Arc<Run> {
+    /// Prepares a run of the installer for `step`.
+    pub async fn start(self: &Arc<Self>, step: Step) -> Arc<Run> {
         let (protocol, allowance) = (self.fetcher.protocol, self.fetcher.work.allowance());
         let graph = || Arc::new(Mutex::new(Graph::new(protocol, Arc::clone(&allowance))));
         let run = Run {
             install: Arc::clone(self),
+            step,
             address: OnceLock::new(),
             store: Arc::new(Store::new(Arc::clone(&self.fetcher.cache))),
             pages: Mutex::default(),
@@ -103,6 +106,14 @@ impl Run {
                 .iter()
                 .cloned()
                 .chain(before.survey.manifest.iter().filter_map(parse))
+                .chain(
+                    install
+                        .plan
+                        .constraints
+                        .iter()
+                        .filter_map(parse)
+                        .map(|limit| Dependency { is_passive: true, ..limit }),
+                )
             {
                 direct = wanted.want(dependency)?.or(direct);
             }
@@ -173,14 +184,18 @@ impl Run {
             install.allowance.charge(200)?;
         }
         self.admit(name, Some(&file.version)).await?;
-        let verified = install.obtain(name, &listing, &file, !is_download).await?;
-        let contents = install.read(&file, Some(&verified.content)).await;
-        let bundled = self.inspect(name, &file.version, contents).await?;
+        let verified = install.obtain(name, &listing, &file, !is_download).await;
+        let contents = match &verified {
+            Ok(verified) => install.read(&file, Some(&verified.content)).await,
+            Err(refusal) => Err(refusal.clone()),
+        };
+        let (bundled, verified) = (self.inspect(name, &file.version, contents).await?, verified?);
         if is_download {
             let line = Installed {
                 name: name.to_owned(),
                 version: file.version,
                 hash: verified.digest.to_string(),
+                built: file.archive.is_some(),
             };
             install.note_served(Served { line, bundled, has_scripts: file.has_scripts })?;
         }

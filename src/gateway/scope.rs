@@ -24,8 +24,8 @@ const MAX_PINS: usize = 4;
 /// The operator's rule.
 #[async_trait]
 pub trait SpecRule: Send + Sync {
-    /// Whether the agent could have asked for `spec`.
-    async fn accepts(&self, spec: &str) -> bool;
+    /// Fails, with the rule's own words, unless the agent could have asked for `specs`.
+    async fn check(&self, specs: Vec<String>) -> Result<(), String>;
 }
 
 /// A release to look up in the registry.
@@ -56,7 +56,7 @@ impl Install {
         let mut answers = self.answers.lock().await;
         for spec in specs {
             if !answers.contains_key(&spec) && answers.len() < MAX_QUESTIONS {
-                let is_accepted = rule.accepts(&spec).await;
+                let is_accepted = rule.check(vec![spec.clone()]).await.is_ok();
                 answers.insert(spec.clone(), is_accepted);
             }
             if answers.get(&spec) == Some(&true) {
@@ -269,6 +269,7 @@ impl Run {
             let file = install.fetcher.file_in(&listing, &release.filename).await?;
             let contents = match protocol.lists_dependencies() {
                 true => install.read(&file, None).await?,
+                false if file.archive.is_some() && !may_fetch => return Err(Refusal::NotFound),
                 false => install.read_metadata(&name, &listing, &file).await?,
             };
             Ok((file.version, contents.dependencies))

@@ -31,6 +31,13 @@ impl Loopback for Run {
         let tooling = rules.ecosystem.tooling();
         tooling.add_arguments(&mut program.argv, address, survey);
         program.env.extend(tooling.environment(address, rules.permits_scripts(), survey));
+        program.argv.extend(
+            self.step
+                .document_options
+                .iter()
+                .map(|(option, path)| format!("{option}={address}{path}")),
+        );
+        program.env.extend(self.step.variables.iter().cloned());
         program.env.extend(["no_proxy", "NO_PROXY"].map(|name| (name.into(), "127.0.0.1".into())));
     }
 
@@ -50,6 +57,10 @@ impl Loopback for Run {
 impl Run {
     async fn respond(&self, request: &Request<Incoming>) -> Response<Body> {
         let path = percent_decode_str(request.uri().path()).decode_utf8_lossy();
+        if let Some(document) = self.step.documents.get(path.as_ref()) {
+            let kind = if path.ends_with('/') { "text/html" } else { "application/octet-stream" };
+            return whole(200, kind, document.clone().into());
+        }
         let locked = self.install.survey().addresses.get(request.uri().path());
         let route = self.install.fetcher.protocol.route(locked.map_or(&path, String::as_str));
         let Some(route) = route.filter(|_| matches!(*request.method(), Method::GET | Method::HEAD))
@@ -85,10 +96,13 @@ fn response(status: u16, kind: &str, length: u64, body: Body) -> Response<Body> 
 }
 
 fn error(status: u16, message: &str) -> Response<Body> {
-    let body = Bytes::from(serde_json::json!({"error": message}).to_string());
+    whole(status, "application/json", serde_json::json!({"error": message}).to_string().into())
+}
+
+fn whole(status: u16, kind: &str, body: Bytes) -> Response<Body> {
     response(
         status,
-        "application/json",
+        kind,
         body.len() as u64,
         Full::new(body).map_err(|never| match never {}).boxed_unsync(),
     )

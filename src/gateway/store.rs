@@ -26,6 +26,12 @@ impl Section {
         Ok(Self { length: file.metadata()?.len(), file: Arc::new(file), start: 0 })
     }
 
+    /// The file that it is the whole of, from its start. Readers go by their own positions, so this moves none.
+    pub fn whole_file(&self) -> io::Result<File> {
+        let mut file = self.file.try_clone()?;
+        file.rewind().map(|()| file)
+    }
+
     /// A reader that fails once `ended` is cancelled, so that no parser outlives its install.
     pub fn reader(&self, ended: &CancellationToken) -> Reader {
         Reader { section: self.clone(), position: 0, ended: ended.clone() }

@@ -2,7 +2,7 @@
 
 use super::{Capabilities, Capability, Operation, Reason};
 use crate::config::{InstallPolicy, Policy, Settings};
-use crate::ecosystems::{self, BadSpec};
+use crate::ecosystems::{self, BadSpec, Rejection};
 
 /// The provider that would carry a call out.
 #[derive(Debug, Clone, Copy)]
@@ -54,6 +54,9 @@ fn decide(
     let needed = match operation {
         Operation::InstallPackages { ecosystem, specs } => {
             return decide_install(ecosystem, specs, policy, checkpoint);
+        }
+        Operation::InstallProject { ecosystem, malformed } => {
+            return decide_project(ecosystem.as_deref(), *malformed, policy, checkpoint);
         }
         Operation::ExecuteCode { language } => {
             if let Some(permitted) =
@@ -112,6 +115,36 @@ fn decide_install(
     Ok(settings.package_rules.get(ecosystem).cloned().map_or(Decision::Permit, Decision::AskRule))
 }
 
+/// With no `ecosystem`, a project in any that is permitted will do.
+fn decide_project(
+    ecosystem: Option<&str>,
+    malformed: Option<Rejection>,
+    policy: &Policy,
+    checkpoint: Checkpoint<'_>,
+) -> Result<Decision, Reason> {
+    let install = policy.package_install.as_ref().ok_or(Reason::InstallsOff)?;
+    ecosystem.map(|ecosystem| check_permission(install, ecosystem, &[])).transpose()?;
+    if let Some(why) = malformed.filter(|_| !matches!(checkpoint, Checkpoint::Guard)) {
+        return Err(Reason::Malformed(why));
+    }
+    let (Checkpoint::Worker(target) | Checkpoint::Handle(target)) = checkpoint else {
+        return Ok(Decision::Permit);
+    };
+    let mut permitted = install.ecosystems.iter().map(String::as_str);
+    let ecosystem = ecosystem
+        .or(permitted.clone().find(|name| target.settings.has_gateway(name)))
+        .or(permitted.next())
+        .unwrap_or_default();
+    require(target, Capability::Ecosystem(ecosystem.to_owned()))?;
+    match target.settings.has_gateway(ecosystem) {
+        true => Ok(Decision::Permit),
+        false => Err(Reason::NeedsGateway {
+            key: "the rules for a project's dependencies",
+            ecosystem: ecosystem.to_owned(),
+        }),
+    }
+}
+
 /// Malformed specs pass, and are left to the spec rules.
 fn check_permission(
     install: &InstallPolicy,
@@ -147,7 +180,7 @@ fn check_without_gateway(
     ecosystem: &str,
     specs: &[String],
 ) -> Result<(), Reason> {
-    if let Some(key) = install.key_that_needs_the_gateway() {
+    if let Some(key) = install.key_that_needs_the_gateway(ecosystem) {
         return Err(Reason::NeedsGateway { key, ecosystem: ecosystem.to_owned() });
     }
     let (Some(deny), Some(ecosystem)) = (&install.deny, ecosystems::named(ecosystem)) else {

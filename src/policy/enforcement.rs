@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::{Capabilities, Capability, Redelivery, warnings};
-use crate::config::{Egress, InstallPolicy, Policy, Profile};
+use crate::config::{Choice, Egress, InstallPolicy, Policy, Profile};
 use crate::error::{Error, Result};
 use crate::text;
 
@@ -99,6 +99,14 @@ impl Enforcement {
     pub fn ecosystems(&self) -> Vec<&String> {
         self.permitted_ecosystems()
             .filter(|name| !self.lacks(&Capability::Ecosystem((*name).clone())))
+            .collect()
+    }
+
+    /// Those of them whose projects can be installed, which takes the gateway.
+    pub fn project_ecosystems(&self) -> Vec<&String> {
+        self.ecosystems()
+            .into_iter()
+            .filter(|name| self.profile.settings.has_gateway(name))
             .collect()
     }
 
@@ -222,9 +230,7 @@ impl Enforcement {
         let mut rules: Vec<_> = [("allow", &install.allow), ("deny", &install.deny)]
             .into_iter()
             .filter_map(|(key, list)| {
-                let entries =
-                    list.as_ref()?.entries(ecosystem)?.iter().map(|entry| entry.written.as_str());
-                Some(format!("{key}: [{}]", entries.collect::<Vec<_>>().join(", ")))
+                Some(format!("{key}: {}", list.as_ref()?.written(ecosystem)?))
             })
             .collect();
         if !self.profile.settings.has_gateway(ecosystem) {
@@ -240,6 +246,19 @@ impl Enforcement {
             install.min_release_age.iter().map(|age| format!("min_release_age: {}", age.written)),
         );
         rules.push(format!("install_scripts: {}", install.install_scripts == Some(true)));
+        for (key, _) in
+            install.keys_by_ecosystem(ecosystem).into_iter().filter(|(_, has_effect)| *has_effect)
+        {
+            let list = match (key, &install.build_from_source) {
+                ("allow_scripts", _) => install.allow_scripts.as_ref(),
+                (_, Some(Choice::Listed(list))) => Some(list),
+                _ => None,
+            };
+            rules.push(format!(
+                "{key}: {}",
+                list.and_then(|list| list.written(ecosystem)).unwrap_or_else(|| "true".into())
+            ));
+        }
         claim(
             is_sealed,
             format!("{ecosystem} installs go through the gateway ({})", rules.join("; ")),

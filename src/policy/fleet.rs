@@ -48,8 +48,23 @@ pub fn needs_our_worker(
         Operation::InstallPackages { ecosystem, .. } => {
             by_setting().or_else(|| about_install(ecosystem, profile, stock).map(String::from))
         }
+        Operation::InstallProject { .. } => Some("install_project".into()),
         Operation::Unknown(_) => Some("this operation".into()),
     }
+}
+
+/// The keys of `package_install` that release 0.1.0 refuses, and that have no effect on `operation`.
+pub fn idle_keys(operation: &Operation, install: &InstallPolicy) -> Vec<&'static str> {
+    let ecosystem = match operation {
+        Operation::InstallProject { .. } => return Vec::new(),
+        Operation::InstallPackages { ecosystem, .. } => ecosystem,
+        _ => "",
+    };
+    install
+        .keys_by_ecosystem(ecosystem)
+        .into_iter()
+        .filter_map(|(key, has_effect)| (!has_effect).then_some(key))
+        .collect()
 }
 
 /// The keys of a provider's block that a worker must not ignore.
@@ -63,7 +78,11 @@ pub fn required_keys(settings: &Settings, stock: &Settings) -> Vec<String> {
 fn about_install(ecosystem: &str, profile: &Profile, stock: &Settings) -> Option<&'static str> {
     let (settings, stock_installer) = (&profile.settings, stock.package_installers.get(ecosystem));
     let has_rules = |install: &InstallPolicy| {
-        !changed_keys(install, &InstallPolicy::default(), &HONOURED_POLICY_KEYS).is_empty()
+        let idle = install
+            .keys_by_ecosystem(ecosystem)
+            .map(|(key, has_effect)| if has_effect { "" } else { key });
+        !changed_keys(install, &InstallPolicy::default(), &[HONOURED_POLICY_KEYS, idle].concat())
+            .is_empty()
     };
     if ecosystem != ecosystems::DEFAULT {
         Some("an install outside the python ecosystem")

@@ -13,7 +13,7 @@ mod warnings;
 pub use authorize::{Checkpoint, Decision, Target, authorize};
 pub use capabilities::{Capabilities, Capability};
 pub use enforcement::{Claim, Enforcement, Gap, Standing};
-pub use fleet::{needs_our_worker, required_keys};
+pub use fleet::{idle_keys, needs_our_worker, required_keys};
 pub use operation::Operation;
 pub use reason::{Reason, Requester};
 pub use warnings::Redelivery;

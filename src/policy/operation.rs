@@ -1,7 +1,7 @@
 //! What a call asks for, as far as a decision needs to know.
 
 use crate::config::{Policy, TimeLimit};
-use crate::ecosystems::{self, BadSpec};
+use crate::ecosystems::{self, BadSpec, Rejection};
 
 /// An operation on a sandbox.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -20,6 +20,13 @@ pub enum Operation {
         /// Their specs, or why the request does not hold a list of strings.
         specs: Result<Vec<String>, BadSpec>,
     },
+    /// Install what a project in the workspace needs. Its dependencies are decided once it has been read.
+    InstallProject {
+        /// Where they come from, if that is known yet.
+        ecosystem: Option<String>,
+        /// Why the request's arguments are not a path and a list of groups, if they are not.
+        malformed: Option<Rejection>,
+    },
     /// Write a file.
     UploadFile,
     /// Read a file.
@@ -31,7 +38,7 @@ pub enum Operation {
 }
 
 impl Operation {
-    /// The operation that the host calls `name`. A missing language or ecosystem means python.
+    /// The operation that the host calls `name`. A missing language, or ecosystem of packages, means python.
     pub fn new(
         name: &str,
         language: Option<String>,
@@ -45,6 +52,7 @@ impl Operation {
             "install_packages" => {
                 Self::InstallPackages { ecosystem: or_default(ecosystem), specs: specs() }
             }
+            "install_project" => Self::InstallProject { ecosystem, malformed: None },
             "upload_file" => Self::UploadFile,
             "download_file" => Self::DownloadFile,
             "destroy" => Self::Destroy,
@@ -58,6 +66,7 @@ impl Operation {
             Self::ExecuteCode { .. } => "execute_code",
             Self::ExecuteCommand => "execute_command",
             Self::InstallPackages { .. } => "install_packages",
+            Self::InstallProject { .. } => "install_project",
             Self::UploadFile => "upload_file",
             Self::DownloadFile => "download_file",
             Self::Destroy => "destroy",
@@ -68,7 +77,7 @@ impl Operation {
     /// How long it may take under `policy`.
     pub fn time_limit(&self, policy: &Policy) -> TimeLimit {
         match self {
-            Self::InstallPackages { .. } => policy.install_limit(),
+            Self::InstallPackages { .. } | Self::InstallProject { .. } => policy.install_limit(),
             Self::ExecuteCode { .. }
             | Self::ExecuteCommand
             | Self::UploadFile

@@ -1,7 +1,7 @@
 //! Why a call is refused, and how the agent and the operator are told.
 
 use super::{Capability, Operation};
-use crate::ecosystems::BadSpec;
+use crate::ecosystems::{BadSpec, Rejection};
 use crate::error::Error;
 use crate::text;
 
@@ -52,6 +52,8 @@ pub enum Reason {
     },
     /// A spec breaks the baseline or a built-in rule.
     BadSpec(BadSpec),
+    /// An argument is not of the right form.
+    Malformed(Rejection),
     /// With no gateway, a package that `deny` covers in part is not pinned.
     MustPin {
         /// Its place in the request.
@@ -79,6 +81,7 @@ impl Reason {
         !matches!(
             self,
             Self::BadSpec(_)
+                | Self::Malformed(_)
                 | Self::MustPin { .. }
                 | Self::NeedsGateway { .. }
                 | Self::Undeclared { .. }
@@ -93,7 +96,7 @@ impl Reason {
             | Self::InstallsOff
             | Self::Ecosystem { .. }
             | Self::Package { .. } => "the guard".into(),
-            Self::BadSpec(BadSpec { rule: None, .. }) => "the baseline".into(),
+            Self::BadSpec(BadSpec { rule: None, .. }) | Self::Malformed(_) => "the baseline".into(),
             Self::BadSpec(BadSpec { rule: Some(ecosystem), .. }) => format!("the {ecosystem} rule"),
             Self::MustPin { .. } => "package_install.deny".into(),
             Self::NeedsGateway { key, .. } => format!("package_install.{key}"),
@@ -106,16 +109,33 @@ impl Reason {
 
     /// The error for the caller. A denial also writes its audit record.
     pub fn into_error(self, operation: &Operation, requester: &Requester) -> Error {
+        self.into_error_at(None, operation, requester)
+    }
+
+    /// The same, for a package that is written at `place` in a manifest and not in the request.
+    pub fn into_error_at(
+        self,
+        place: Option<&str>,
+        operation: &Operation,
+        requester: &Requester,
+    ) -> Error {
+        let package = |index| {
+            place.map_or_else(
+                || format!("package {index}"),
+                |place| format!("the package at {place}"),
+            )
+        };
         let (reason, named) = match &self {
+            Self::Malformed(why) => return Error::Invalid((*why).into()),
             Self::BadSpec(BadSpec { index, .. }) | Self::MustPin { index } => {
-                return Error::Invalid(format!("package {index}: {self}"));
+                return Error::Invalid(format!("{}: {self}", package(index)));
             }
             Self::NeedsGateway { .. } => return Error::Policy(self.to_string()),
             Self::Undeclared { provider, capability } => {
                 return Error::capability(provider, capability.to_string());
             }
             Self::Package { index, name, .. } => {
-                (format!("package {index} is {self}"), format!(" ({})", text::name(name)))
+                (format!("{} is {self}", package(index)), format!(" ({})", text::name(name)))
             }
             Self::UnknownOperation
             | Self::Language { .. }
@@ -147,7 +167,7 @@ impl std::fmt::Display for Reason {
             }
             Self::Ecosystem { asked, permitted } => not_listed("ecosystem", asked, permitted),
             Self::Package { key, .. } => format!("not permitted by package_install.{key}"),
-            Self::BadSpec(spec) => spec.why.into(),
+            Self::BadSpec(BadSpec { why, .. }) | Self::Malformed(why) => (*why).into(),
             Self::MustPin { .. } => "package_install.deny covers some versions of it, so pin one, as in name==1.2.3 (python) or name@1.2.3 (node)".into(),
             Self::NeedsGateway { key, ecosystem } => format!(
                 "{key} cannot be enforced, since this worker has no package_registries.{}; add it to the worker's config",

@@ -40,6 +40,8 @@ pub struct Backend {
     pub default_settings: fn() -> Settings,
     /// Whether the host's own block for it has `env`, so that a stock worker honours that.
     pub has_own_env: bool,
+    /// Whether its providers have [`Provider::for_builds`].
+    pub has_builds: bool,
     /// What it cannot hold of a policy, beyond what its capabilities say.
     pub gaps: fn(&Policy) -> Vec<Gap>,
     /// What `check` says of its own keys and limits.
@@ -117,6 +119,16 @@ pub trait Provider: Send + Sync {
     /// Fails if [`Provider::create`] could not map `policy` onto a sandbox. It reaches no backend.
     fn check_policy(&self, _policy: &Policy) -> Result<()> {
         Ok(())
+    }
+
+    /// A provider of the same image, whose sandboxes get none of the operator's variables or credentials.
+    fn for_builds(&self) -> Option<Arc<dyn Provider>> {
+        None
+    }
+
+    /// What identifies the exact image that sandbox `id` runs.
+    async fn image(&self, _id: &str, _access: &Access) -> Result<String> {
+        Err(Error::Config("this provider's sandboxes have no image".into()))
     }
 
     /// The sandboxes that carry this provider's labels. Finding one does not count as a use of it.

@@ -7,8 +7,11 @@ use pyo3::types::{PyList, PyString};
 use serde::de::DeserializeOwned;
 
 use crate::config;
+use crate::ecosystems::project::MAX_GROUPS;
 use crate::ecosystems::{BadSpec, baseline};
 use crate::policy::{Operation, Requester};
+use crate::session::{Call, ProjectCall};
+use crate::text::pattern;
 
 /// An argument that is a pydantic model.
 pub(super) struct Model<T>(pub T);
@@ -46,12 +49,41 @@ pub(super) fn operation(
     let argument = |key| payload.call_method1(intern!(payload.py(), "get"), (key,));
     let (language, ecosystem, packages) =
         (argument("language")?, argument("ecosystem")?, argument("packages")?);
-    Ok(Operation::new(
+    match Operation::new(
         &name(operation),
         optional_name(&language),
         optional_name(&ecosystem),
         || specs(&packages),
-    ))
+    ) {
+        Operation::InstallProject { .. } => Ok(Call::InstallProject(project(payload)?).operation()),
+        operation => Ok(operation),
+    }
+}
+
+/// The arguments of `install_project` in its `payload`.
+pub(super) fn project(payload: &Bound<'_, PyAny>) -> PyResult<ProjectCall> {
+    let argument = |key| payload.call_method1(intern!(payload.py(), "get"), (key,));
+    let (path, groups) = (argument("path")?.extract::<String>().ok(), argument("groups")?);
+    let is_name = |group: &String| pattern!(r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$").is_match(group);
+    let groups = match groups.cast::<PyList>() {
+        Ok(list) if list.len() <= MAX_GROUPS => {
+            list.extract::<Vec<String>>().ok().filter(|groups| groups.iter().all(is_name))
+        }
+        _ => groups.is_none().then(Vec::new),
+    };
+    let malformed = match (&path, &groups) {
+        (None, _) => Some("path must be a string: a folder or a manifest in the workspace"),
+        (_, None) => Some(
+            "groups must be a list of at most 64 names, one in each entry, as in [\"dev\", \"test\"]",
+        ),
+        _ => None,
+    };
+    let (path, groups, ecosystem) = (
+        path.unwrap_or_default(),
+        groups.unwrap_or_default(),
+        optional_name(&argument("ecosystem")?),
+    );
+    Ok(ProjectCall { path, ecosystem, groups, malformed, rules: Vec::new() })
 }
 
 /// A request's package list.

@@ -21,7 +21,7 @@ mod native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use super::decisions::{Decision, authorize, time_limit};
+    use super::decisions::{Decision, authorize, idle_keys, time_limit};
     #[pymodule_export]
     use super::installer::{Installer, package_names, sample_registry, validate_specs};
     #[pymodule_export]

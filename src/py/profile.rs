@@ -91,7 +91,7 @@ impl Profile {
 
     /// Raises if the profile asks for something that cannot be honoured.
     fn check(&self) -> Result<()> {
-        self.profile.check()
+        self.profile.check(self.backend.is_some_and(|backend| backend.has_builds))
     }
 
     /// What a provider with `capabilities` holds of `policy`, which defaults to the profile's own.
@@ -154,6 +154,12 @@ impl Enforcement {
     #[getter]
     fn ecosystems(&self) -> Vec<&String> {
         self.0.ecosystems()
+    }
+
+    /// Those of them whose projects can be installed.
+    #[getter]
+    fn project_ecosystems(&self) -> Vec<&String> {
+        self.0.project_ecosystems()
     }
 
     /// Says what the policy permits and the provider does not declare, if there is any.

@@ -1,4 +1,4 @@
-//! Lets the gateway ask the operator's rule, which is Python.
+//! Lets the core ask the operator's rule, which is Python.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -9,32 +9,39 @@ use tokio::sync::oneshot;
 use super::runtime::on_python_thread;
 use crate::gateway::SpecRule;
 
-/// A callable that takes a spec and a [`RuleAnswer`], and returns at once.
-pub(super) struct PythonRule(pub Arc<Py<PyAny>>);
+/// A callable that takes a list of specs and a [`RuleAnswer`], and returns at once.
+pub(super) struct PythonRule(Arc<Py<PyAny>>);
+
+impl PythonRule {
+    pub(super) fn of(ask: Py<PyAny>) -> Arc<dyn SpecRule> {
+        Arc::new(Self(Arc::new(ask)))
+    }
+}
 
 #[async_trait]
 impl SpecRule for PythonRule {
-    async fn accepts(&self, spec: &str) -> bool {
-        let (ask, spec, (sender, answer)) =
-            (Arc::clone(&self.0), spec.to_owned(), oneshot::channel());
+    async fn check(&self, specs: Vec<String>) -> Result<(), String> {
+        let (ask, (sender, answer)) = (Arc::clone(&self.0), oneshot::channel());
         // If the call fails, the sender is dropped, which is a no.
         on_python_thread(move || {
-            Python::attach(|py| drop(ask.call1(py, (spec, RuleAnswer(Mutex::new(Some(sender)))))))
+            Python::attach(|py| drop(ask.call1(py, (specs, RuleAnswer(Mutex::new(Some(sender)))))))
         });
-        answer.await.unwrap_or(false)
+        answer.await.unwrap_or_else(|_| {
+            Err("the operator's package rule could not be asked; try again later".into())
+        })
     }
 }
 
 /// Where the rule's answer goes.
 #[pyclass(frozen, module = "ak_sandbox._native")]
-pub(super) struct RuleAnswer(Mutex<Option<oneshot::Sender<bool>>>);
+pub(super) struct RuleAnswer(Mutex<Option<oneshot::Sender<Result<(), String>>>>);
 
 #[pymethods]
 impl RuleAnswer {
-    /// Says whether the rule accepts the spec.
-    fn send(&self, is_accepted: bool) {
+    /// Says why the rule rejects the specs, or with `None`, that it accepts them.
+    fn send(&self, rejection: Option<String>) {
         if let Some(sender) = self.0.lock().unwrap_or_else(PoisonError::into_inner).take() {
-            let _ = sender.send(is_accepted);
+            let _ = sender.send(rejection.map_or(Ok(()), Err));
         }
     }
 }

@@ -1,5 +1,6 @@
 //! A sandbox, as the Python handles hold it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -14,7 +15,7 @@ use super::rule::PythonRule;
 use super::runtime::{Awaitable, Cancellation, ForkLocal, Pythonized, awaitable};
 use crate::policy::{Capabilities, Checkpoint, Requester, Target};
 use crate::providers::Access;
-use crate::session::{Call, Caller, Reply, Session};
+use crate::session::{Call, Caller, ProjectCall, Reply, Session};
 
 /// One live sandbox.
 #[pyclass(frozen, module = "ak_sandbox._native")]
@@ -107,9 +108,24 @@ impl Sandbox {
         timeout: Option<f64>,
         rule: Option<Py<PyAny>>,
     ) -> Awaitable<'py> {
-        let rule = rule.map(|ask| Arc::new(PythonRule(Arc::new(ask))) as _);
+        let rule = rule.map(PythonRule::of);
         let call = Call::InstallPackages { ecosystem, specs: convert::specs(packages), rule };
         self.call(packages.py(), cancellation, caller, call, timeout)
+    }
+
+    /// Installs what a project in the workspace needs. `rules` has the operator's for each ecosystem.
+    fn install_project<'py>(
+        &self,
+        cancellation: &Cancellation,
+        caller: Caller,
+        payload: &Bound<'py, PyAny>,
+        timeout: Option<f64>,
+        rules: HashMap<String, Py<PyAny>>,
+    ) -> Awaitable<'py> {
+        let rules =
+            rules.into_iter().map(|(ecosystem, ask)| (ecosystem, PythonRule::of(ask))).collect();
+        let call = Call::InstallProject(ProjectCall { rules, ..convert::project(payload)? });
+        self.call(payload.py(), cancellation, caller, call, timeout)
     }
 
     /// Writes a file.

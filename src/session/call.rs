@@ -5,9 +5,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::Serialize;
 
-use crate::ecosystems::BadSpec;
+use crate::ecosystems::{BadSpec, Rejection};
 use crate::gateway::{Installed, SpecRule};
 use crate::policy::{Capabilities, Operation, Requester};
+use crate::text;
+
+const MAX_EARLIER_CHARS: usize = 64 * 1024;
 
 /// An [`Operation`] with all its arguments.
 #[derive(Clone)]
@@ -30,6 +33,8 @@ pub enum Call {
         /// The operator's rule, once the caller has seen it accept them. The gateway asks it of other names.
         rule: Option<Arc<dyn SpecRule>>,
     },
+    /// Install what a project in the workspace needs.
+    InstallProject(ProjectCall),
     /// Write a file in the workspace.
     UploadFile {
         /// Where.
@@ -39,6 +44,21 @@ pub enum Call {
     },
     /// Read the file at this path in the workspace.
     DownloadFile(String),
+}
+
+/// The arguments of [`Call::InstallProject`].
+#[derive(Clone, Default)]
+pub struct ProjectCall {
+    /// The project's folder, or a manifest.
+    pub path: String,
+    /// Its ecosystem. `None` goes by its files.
+    pub ecosystem: Option<String>,
+    /// The extras and groups to install too.
+    pub groups: Vec<String>,
+    /// Why the request's arguments are not those, if they are not.
+    pub malformed: Option<Rejection>,
+    /// The operator's rule for each ecosystem that has one.
+    pub rules: Vec<(String, Arc<dyn SpecRule>)>,
 }
 
 impl Call {
@@ -52,6 +72,10 @@ impl Call {
             Self::InstallPackages { ecosystem, specs, .. } => {
                 Operation::InstallPackages { ecosystem: ecosystem.clone(), specs: specs.clone() }
             }
+            Self::InstallProject(call) => Operation::InstallProject {
+                ecosystem: call.ecosystem.clone(),
+                malformed: call.malformed,
+            },
             Self::UploadFile { .. } => Operation::UploadFile,
             Self::DownloadFile(_) => Operation::DownloadFile,
         }
@@ -93,9 +117,21 @@ pub struct Outcome {
     pub notice: Option<String>,
     /// The receipt of an install through the gateway.
     pub installed: Option<Vec<Installed>>,
+    /// Some of the names that a project asked for.
+    pub requested: Option<Vec<String>>,
 }
 
 impl Outcome {
+    /// Adds what the `next` program of the same call left. The first failure stands.
+    pub(super) fn append(&mut self, next: Self) {
+        for (stream, more) in [(&mut self.stdout, next.stdout), (&mut self.stderr, next.stderr)] {
+            // However many programs a call has, it holds little more than one's output.
+            *stream = text::clip(stream, MAX_EARLIER_CHARS).into_owned() + &more;
+        }
+        self.exit_code = if self.exit_code == 0 { next.exit_code } else { self.exit_code };
+        self.add_notice(next.notice);
+    }
+
     /// Puts `notice` before whatever the outcome already says.
     pub(super) fn add_notice(&mut self, notice: Option<String>) {
         self.notice = notice

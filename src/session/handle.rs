@@ -8,8 +8,8 @@ use super::{Call, Caller, Outcome, Reply, Sessions};
 use crate::config::Policy;
 use crate::error::{Error, Result};
 use crate::exec::{Exit, Limit, Output, Stream, supervise};
-use crate::policy::paths::FileFault;
-use crate::policy::{Checkpoint, Decision, Target, authorize};
+use crate::policy::paths::{FileFault, WorkspacePath};
+use crate::policy::{Checkpoint, Decision, Operation, Target, authorize};
 use crate::providers::{Access, Sandbox, Task};
 
 /// The most bytes of code, or of a command, in one call.
@@ -41,6 +41,17 @@ impl Session {
         &self.access.policy
     }
 
+    pub(super) fn decide(&self, operation: &Operation, caller: &Caller) -> Decision {
+        let settings = &self.shared.settings;
+        let target =
+            Target { name: &caller.class_name, capabilities: &caller.capabilities, settings };
+        authorize(operation, self.policy(), Checkpoint::Handle(target))
+    }
+
+    pub(super) fn locate(&self, path: &str) -> Result<WorkspacePath> {
+        self.sandbox.locate(path)
+    }
+
     /// Checks `call` and runs it, for `timeout` seconds or else for as long as the policy allows.
     pub async fn call(
         &self,
@@ -49,10 +60,8 @@ impl Session {
         timeout: Option<f64>,
         cancel: CancellationToken,
     ) -> Result<Reply> {
-        let (operation, settings) = (call.operation(), &self.shared.settings);
-        let target =
-            Target { name: &caller.class_name, capabilities: &caller.capabilities, settings };
-        match (authorize(&operation, self.policy(), Checkpoint::Handle(target)), &call) {
+        let operation = call.operation();
+        match (self.decide(&operation, caller), &call) {
             (Decision::Permit, _)
             | (Decision::AskRule(_), Call::InstallPackages { rule: Some(_), .. }) => {}
             (Decision::AskRule(rule), _) => {
@@ -99,6 +108,9 @@ impl Session {
             Call::InstallPackages { ecosystem, specs, rule } => {
                 self.install(&ecosystem, &specs?, rule, caller, limit).await.map(Reply::Ran)
             }
+            Call::InstallProject(call) => {
+                self.install_project(call, caller, limit).await.map(Reply::Ran)
+            }
             Call::UploadFile { path, content } => {
                 let path = self.sandbox.locate(&path)?;
                 if content.len() > max_bytes {
@@ -123,7 +135,7 @@ impl Session {
             stderr: output.text(Stream::Stderr),
             exit_code: exit.code,
             notice: output.notice(),
-            installed: None,
+            ..Outcome::default()
         };
         outcome.add_notice(exit.notice);
         Ok(outcome)

@@ -1,30 +1,44 @@
-//! Runs an installer, through the gateway if its ecosystem has a registry, and records the result.
+//! Runs an installer, through the gateway if its ecosystem has a registry.
 
 use std::sync::Arc;
-use std::time::Duration;
 
+use super::build::SandboxBuilder;
 use super::record::Record;
 use super::{Caller, Outcome, Session};
 use crate::ecosystems::Ecosystem;
-use crate::ecosystems::tooling::SurveyRequest;
+use crate::ecosystems::plan::{Plan, Step};
+use crate::ecosystems::tooling::{Survey, SurveyRequest};
 use crate::error::{Error, Result};
 use crate::exec::{Limit, Output, Program, Stream};
-use crate::gateway::{self, InstallRequest, Run, SpecRule};
+use crate::gateway::{self, Builder, InstallRequest, Run, SpecRule};
 use crate::providers::Task;
 use crate::text;
 
-/// The most times that the installer is run, as releases are found that must be hidden.
+/// The most times that a step is run, as releases are found that must be hidden.
 const MAX_RUNS: usize = 6;
 const MAX_SURVEY_BYTES: usize = 8 * 1024 * 1024;
-/// How long past the limit an install that has ended may take to be reported.
-const REPORT_GRACE: Duration = Duration::from_secs(4);
-const MAX_NAMED: usize = 8;
 
 /// An install that goes through the gateway.
-struct Plan<'a> {
-    ecosystem: &'static dyn Ecosystem,
-    installer: &'a [String],
-    names: Vec<String>,
+#[derive(Clone)]
+pub(super) struct Job {
+    pub ecosystem: &'static dyn Ecosystem,
+    /// The installer's argv prefix.
+    pub installer: Vec<String>,
+    pub plan: Arc<Plan>,
+    pub rule: Option<Arc<dyn SpecRule>>,
+    /// Who asked, as the log says it.
+    pub requester: String,
+    /// The packages whose builds it is for, outermost first.
+    pub building: Vec<String>,
+}
+
+impl Job {
+    /// The normalised names that are asked for.
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        self.plan.specs.iter().filter_map(|spec| {
+            Some(self.ecosystem.normalise(self.ecosystem.parse_spec(spec).ok()?.name))
+        })
+    }
 }
 
 impl Session {
@@ -37,29 +51,111 @@ impl Session {
         caller: &Caller,
         limit: &Limit,
     ) -> Result<Outcome> {
-        let installers = &self.shared.settings.package_installers;
-        let mut argv = installers.argv(specs, ecosystem, &caller.class_name)?;
-        let (Some(ecosystem), Some(installer)) =
-            (self.shared.gateway.serves(ecosystem), installers.get(ecosystem))
-        else {
+        let argv =
+            self.shared.settings.package_installers.argv(specs, ecosystem, &caller.class_name)?;
+        let Some(ecosystem) = self.shared.gateway.serves(ecosystem) else {
             return self.execute(Task::Install(Program::new(argv)), limit).await;
         };
-        let names = specs
-            .iter()
-            .filter_map(|spec| Some(ecosystem.normalise(ecosystem.parse_spec(spec).ok()?.name)));
-        let plan = Plan { ecosystem, installer, names: names.collect() };
+        let upgrades = ecosystem.tooling().upgrades_requested();
+        let plan = Plan {
+            specs: specs.to_vec(),
+            steps: vec![Step::new(specs)],
+            upgrades,
+            ..Plan::default()
+        };
+        let mut job = Job { plan: Arc::new(plan), ..self.job(ecosystem, rule, caller)? };
+        let expected = job.names().collect();
+        Arc::make_mut(&mut job.plan).expected = expected;
+        self.carry_out(&job, limit).await
+    }
+
+    /// A job with nothing in its plan yet.
+    pub(super) fn job(
+        &self,
+        ecosystem: &'static dyn Ecosystem,
+        rule: Option<Arc<dyn SpecRule>>,
+        caller: &Caller,
+    ) -> Result<Job> {
+        let installer = self
+            .shared
+            .settings
+            .package_installers
+            .prefix(ecosystem.name(), &caller.class_name)?
+            .to_vec();
         let requester =
             Record::requester(&caller.requester, &self.access.principal, ecosystem.name());
-        let policy = self.policy().package_install.clone().unwrap_or_default();
-        let request =
-            InstallRequest { ecosystem, specs, policy, rule, requester: requester.clone() };
+        Ok(Job {
+            ecosystem,
+            installer,
+            plan: Arc::default(),
+            rule,
+            requester,
+            building: Vec::new(),
+        })
+    }
+
+    /// Takes the job's steps, and reports.
+    pub(super) async fn carry_out(&self, job: &Job, limit: &Limit) -> Result<Outcome> {
+        let builder = SandboxBuilder::new(self, job, limit)?;
+        let outcome = self
+            .take_steps(job, builder.clone().map(|builder| Arc::new(builder) as _), limit)
+            .await;
+        if let Some(builder) = builder {
+            builder.finish().await;
+        }
+        outcome
+    }
+
+    async fn take_steps(
+        &self,
+        job: &Job,
+        builder: Option<Arc<dyn Builder>>,
+        limit: &Limit,
+    ) -> Result<Outcome> {
+        let request = InstallRequest {
+            ecosystem: job.ecosystem,
+            plan: Arc::clone(&job.plan),
+            policy: self.policy().package_install.clone().unwrap_or_default(),
+            rule: job.rule.clone(),
+            builder,
+            requester: job.requester.clone(),
+        };
         let install =
-            self.shared.gateway.open(request, limit, self.survey(&plan, true, limit)).await?;
-        ecosystem.tooling().adapt(&mut argv, install.survey());
-        let mut record = Record::new(Arc::clone(&install), requester);
+            self.shared.gateway.open(request, limit, self.survey(job, true, &[], limit)).await?;
+        let mut record = Record::new(Arc::clone(&install), job.requester.clone());
+        let (mut outcome, mut runs) = (Outcome::default(), Vec::new());
+        for step in &job.plan.steps {
+            outcome.append(self.take_step(job, step, &record, &mut runs, limit).await?);
+            if let Some((notice, fallback)) =
+                step.fallback.as_ref().filter(|_| outcome.exit_code != 0)
+            {
+                outcome.exit_code = 0;
+                outcome.add_notice(Some(notice.clone()));
+                outcome.append(self.take_step(job, fallback, &record, &mut runs, limit).await?);
+            }
+            if outcome.exit_code != 0 {
+                outcome.stderr.extend(install.failed_build_output());
+                break;
+            }
+        }
+        self.report(job, &runs, &mut outcome, &mut record, limit).await?;
+        Ok(outcome)
+    }
+
+    /// Runs the installer until another run could do no better. Adds the last run to `runs`.
+    async fn take_step(
+        &self,
+        job: &Job,
+        step: &Step,
+        record: &Record,
+        runs: &mut Vec<(Arc<Run>, bool)>,
+        limit: &Limit,
+    ) -> Result<Outcome> {
+        let mut argv = [job.installer.as_slice(), &step.arguments].concat();
+        job.ecosystem.tooling().adapt(&mut argv, record.install.survey());
         let mut runs_left = MAX_RUNS;
         loop {
-            let run = install.start().await;
+            let run = record.install.start(step.clone()).await;
             let mut outcome = self
                 .run_installer(&argv, &run, limit)
                 .await
@@ -71,14 +167,7 @@ impl Session {
                 outcome.add_notice(may_do_better.then(|| {
                     format!("the installer was run {MAX_RUNS} times, which is the limit, and each run met another release that is not served; pin an older version")
                 }));
-                self.report(
-                    &plan,
-                    &run,
-                    &mut outcome,
-                    &mut record,
-                    &limit.with_grace(REPORT_GRACE),
-                )
-                .await?;
+                runs.push((run, outcome.exit_code != 0));
                 return Ok(outcome);
             }
         }
@@ -112,50 +201,32 @@ impl Session {
         })
     }
 
-    /// Adds the receipt and the notice to `outcome`.
-    async fn report(
-        &self,
-        plan: &Plan<'_>,
-        run: &Run,
-        outcome: &mut Outcome,
-        record: &mut Record,
-        limit: &Limit,
-    ) -> Result<()> {
-        let has_failed = outcome.exit_code != 0;
-        let receipt = match self.survey(plan, false, limit).await {
-            Ok(survey) => record.install.receipt(survey).await,
-            Err(error @ (Error::Cancelled | Error::Gone(_))) => return Err(error),
-            Err(error) => Err(error),
-        };
-        let findings = limit.run(run.findings(receipt.as_ref().ok(), has_failed)).await;
-        let findings = findings.unwrap_or_else(|_| run.refusals(has_failed));
-        record.warn(&findings);
-        outcome.add_notice(gateway::notice(&findings));
-        let doubt = match &receipt {
-            Err(error) => Some(format!("the receipt is empty, since the sandbox could not be read after the install: {}", text::detail(&error.to_string()))),
-            Ok(receipt) if !receipt.unserved.is_empty() => Some(format!(
-                "{} came into the sandbox without the gateway, so no rule or hash was checked; tell the operator to check package_installers",
-                some_of(&receipt.unserved)
-            )),
-            Ok(receipt) => Some(run.missing(receipt)).filter(|missing| !has_failed && !missing.is_empty()).map(|missing| {
-                format!(
-                    "the installer succeeded, but {} cannot be found in the sandbox, so it may have been installed without the gateway or in another place; tell the operator to check package_installers",
-                    some_of(&missing)
-                )
-            }),
-        };
-        let installed = receipt.map(|receipt| receipt.installed).unwrap_or_default();
-        record.finish(outcome.exit_code, &installed, doubt.as_deref());
-        outcome.installed = Some(installed);
-        outcome.add_notice(doubt);
-        Ok(())
+    /// What the sandbox says of itself, ahead of an install.
+    pub(super) async fn read_survey(&self, job: &Job, limit: &Limit) -> Result<Survey> {
+        self.shared
+            .gateway
+            .read_survey(self.survey(job, true, &[], limit).await?, std::convert::identity)
+            .await
     }
 
     /// Runs the ecosystem's survey in the sandbox, and returns what it prints.
-    async fn survey(&self, plan: &Plan<'_>, is_before: bool, limit: &Limit) -> Result<Vec<u8>> {
-        let request = SurveyRequest { is_before, installer: plan.installer, names: &plan.names };
+    pub(super) async fn survey(
+        &self,
+        job: &Job,
+        is_before: bool,
+        discard: &[String],
+        limit: &Limit,
+    ) -> Result<Vec<u8>> {
+        let names = Vec::from_iter(job.names());
+        let request = SurveyRequest {
+            is_before,
+            installer: &job.installer,
+            names: &names,
+            folder: &job.plan.folder,
+            discard,
+        };
         let task = Task::Helper {
-            source: plan.ecosystem.tooling().survey_source(),
+            source: job.ecosystem.tooling().survey_source(),
             input: serde_json::to_vec(&request).unwrap_or_default().into(),
         };
         let too_large = Error::Provision(
@@ -172,17 +243,4 @@ impl Session {
             ))),
         }
     }
-}
-
-fn some_of(names: &[String]) -> String {
-    let more = names
-        .len()
-        .checked_sub(MAX_NAMED)
-        .filter(|more| *more > 0)
-        .map(|more| format!(" and {more} more"));
-    format!(
-        "{}{}",
-        Vec::from_iter(names.iter().take(MAX_NAMED).map(String::as_str)).join(", "),
-        more.unwrap_or_default()
-    )
 }

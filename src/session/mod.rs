@@ -3,13 +3,16 @@
 //! [`Sessions`] acquires and removes a provider's sandboxes, and [`Session`] runs calls in one.
 
 mod activity;
+mod build;
 mod call;
 mod handle;
 mod install;
+mod project;
 mod record;
 mod removal;
+mod report;
 
-pub use call::{Call, Caller, Outcome, Reply};
+pub use call::{Call, Caller, Outcome, ProjectCall, Reply};
 pub use handle::Session;
 
 use std::sync::Arc;
@@ -27,6 +30,8 @@ use crate::text;
 pub struct Sessions {
     backend: &'static Backend,
     provider: Arc<dyn Provider>,
+    /// What makes the sandboxes that source archives are built in.
+    for_builds: Option<Arc<dyn Provider>>,
     settings: Arc<Settings>,
     gateway: Gateway,
     activity: Arc<Activity>,
@@ -37,9 +42,11 @@ impl Sessions {
     pub fn new(backend: &'static Backend, parts: &Parts, budget: Arc<Budget>) -> Result<Self> {
         let settings = Arc::clone(&parts.settings);
         let gateway = Gateway::new(Arc::clone(&settings), budget)?;
+        let provider = (backend.build)(parts)?;
         Ok(Self {
             backend,
-            provider: (backend.build)(parts)?,
+            for_builds: provider.for_builds(),
+            provider,
             settings,
             gateway,
             activity: Arc::default(),

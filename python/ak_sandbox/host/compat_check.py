@@ -54,7 +54,7 @@ _REPLACED = {
 }
 # What activation adds. A host that has one of its own would have it hidden.
 _ADDED_MODULES = ("sandbox.permission", "sandbox.packages", "sandbox.providers.process")
-_ADDED_TOOL = "install_packages"
+_ADDED_TOOLS = ("install_packages", "install_project")
 
 _originals: dict[str, Callable[..., object]] = {}
 
@@ -72,8 +72,7 @@ def check() -> None:
         for module in _ADDED_MODULES
         if importlib.util.find_spec(f"agentkernel.{module}")
     ]
-    if _is_present("sandbox.tools", _ADDED_TOOL):
-        problems.append(f"it has its own {_ADDED_TOOL} tool")
+    problems += [f"it has its own {tool} tool" for tool in _ADDED_TOOLS if _is_present("sandbox.tools", tool)]
     if not agentkernel.__version__.startswith("0.9."):
         problems.insert(0, "its version is not supported")
     if problems:

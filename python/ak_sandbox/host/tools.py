@@ -1,11 +1,11 @@
-"""The agent's `install_packages` tool, and what the model is told of its permissions."""
+"""The agent's install tools, and what the model is told of its permissions."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import cast
 
 from agentkernel.core.model import SystemTool
-from agentkernel.sandbox import ExecutionManager, tools
+from agentkernel.sandbox import ExecutionManager, SandboxResult, SandboxTask, tools
 
 from ak_sandbox import _native
 from ak_sandbox.errors import SandboxConfigError
@@ -19,6 +19,11 @@ _INSTALLING = (
     "- install_packages(packages, ecosystem, sandbox_session_id, profile): install packages from the "
     "registry into a sandbox session. Give one spec an entry, with no spaces: name or name==1.2.3 for "
     "python, name or name@1.2.3 for node. URLs, paths and installer options are rejected."
+)
+_PROJECTS = (
+    "- install_project(path, ecosystem, groups, sandbox_session_id, profile): install what a project in the "
+    "workspace needs, from its requirements file, pyproject.toml, package.json or lock file. Name the extras "
+    'or dependency groups that you need too, such as ["dev"] to run its tests.'
 )
 _REFUSALS = (
     'If a result says that something is "not permitted", report that to the user. Do not work round it '
@@ -45,21 +50,61 @@ async def install_packages(
         with status "pending" if the install goes on in the background; or an "error". A "notice" says
         which package a rule blocked, and "installed" may list what was installed.
     """
+    return await _reply(
+        "install_packages",
+        lambda manager, wait: manager.install_packages(
+            packages, ecosystem=ecosystem, wait=wait, profile=profile, sandbox_session_id=sandbox_session_id
+        ),
+        sandbox_session_id,
+    )
+
+
+async def install_project(
+    path: str = ".",
+    ecosystem: str | None = None,
+    groups: list[str] | None = None,
+    sandbox_session_id: str | None = None,
+    profile: str | None = None,
+) -> str:
+    """Install the dependencies of a project in the workspace, and return the outcome as a JSON string.
+
+    Args:
+        path: The project's folder, or one manifest, such as "requirements-dev.txt".
+        ecosystem: "python" or "node"; omit unless the folder has a project of each.
+        groups: The extras or dependency groups to install too. "dev" adds a node project's devDependencies.
+        sandbox_session_id: The sandbox session that has the project; omit for the default session.
+        profile: The workload profile to run under; omit for the default profile.
+
+    Returns:
+        JSON as install_packages gives it. An "error" names the file and the line that was refused.
+    """
+    return await _reply(
+        "install_project",
+        lambda manager, wait: manager.install_project(
+            path,
+            ecosystem=ecosystem,
+            groups=groups,
+            wait=wait,
+            profile=profile,
+            sandbox_session_id=sandbox_session_id,
+        ),
+        sandbox_session_id,
+    )
+
+
+async def _reply(
+    tool: str,
+    install: Callable[[Manager, float | None], Awaitable[SandboxResult | SandboxTask]],
+    sandbox_session_id: str | None,
+) -> str:
     try:
         manager = cast(Manager | None, ExecutionManager.get())
         if manager is None:
             return tools._DISABLED
-        outcome = await manager.install_packages(
-            packages,
-            ecosystem=ecosystem,
-            profile=profile,
-            sandbox_session_id=sandbox_session_id,
-            wait=profiles.sandbox_config().broker.wait_timeout,
-        )
-        return tools._outcome_json(outcome)
+        return tools._outcome_json(await install(manager, profiles.sandbox_config().broker.wait_timeout))
     except Exception as error:
         # Only the type: an operator's rule may quote a spec in its message.
-        _log.warning("install_packages failed with %s", type(error).__name__)
+        _log.warning("%s failed with %s", tool, type(error).__name__)
         return tools._error_json(error, sandbox_session_id)
 
 
@@ -76,16 +121,28 @@ def _get_sandbox_tools(original: Callable[[], list[SystemTool]]) -> list[SystemT
     idle.start_unless_queued(config)
     built = original()
     by_name = {tool.name: tool for tool in built}
-    if "install_packages" in by_name:
-        raise SandboxConfigError(
-            "this agentkernel has its own install_packages tool; upgrade ak-sandbox, or pin agentkernel to a release without it"
-        )
+    has_projects = any(
+        profiles.enforcement(profile).project_ecosystems for profile in config.profiles.values()
+    )
+    ours = [
+        (install_packages, _INSTALLING, profiles.permits_installs(config)),
+        (install_project, _PROJECTS, has_projects),
+    ]
+    added = []
+    for function, description, is_offered in ours:
+        if (name := function.__name__) in by_name:
+            raise SandboxConfigError(
+                f"this agentkernel has its own {name} tool; upgrade ak-sandbox, or pin agentkernel to a release without it"
+            )
+        if is_offered:
+            # A copy, so that it has whatever else the host gives a tool that runs commands, such as a tier.
+            built.append(
+                by_name["run_command"].model_copy(update={"name": name, "description": "", "func": function})
+            )
+            added.append(description)
     guidance = [built[0].description]
-    if profiles.permits_installs(config):
-        # A copy, so that it has whatever else the host gives a tool that runs commands, such as a tier.
-        ours = {"name": "install_packages", "description": "", "func": install_packages}
-        built.append(by_name["run_command"].model_copy(update=ours))
-        guidance += ["One more tool:", _INSTALLING]
+    if added:
+        guidance += ["One more tool:" if len(added) == 1 else "More tools:", *added]
     guidance.append("What each profile permits:")
     guidance += [
         f"- '{name}': {permissions(profiles.enforcement(profile))}"
@@ -97,6 +154,6 @@ def _get_sandbox_tools(original: Callable[[], list[SystemTool]]) -> list[SystemT
 
 
 def hook() -> None:
-    """Add the tool."""
-    assign(tools, install_packages=install_packages)
+    """Add the tools."""
+    assign(tools, install_packages=install_packages, install_project=install_project)
     wrap(tools, "get_sandbox_tools", _get_sandbox_tools)

@@ -3,7 +3,7 @@
 At run time each name is the host's own class. A type checker also sees what activation adds to it.
 """
 
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, cast
 
 from agentkernel import sandbox
 from agentkernel.core import config
@@ -11,6 +11,9 @@ from agentkernel.sandbox.broker import base, worker
 
 from ak_sandbox.config import PolicyKeys
 from ak_sandbox.model import CompletionFields, PolicyFields, ResultFields
+
+# The one operation that the host lacks.
+INSTALL_PROJECT = cast(base.BrokerOperation, "install_project")
 
 
 class Typo(NamedTuple):
@@ -63,6 +66,18 @@ if TYPE_CHECKING:
             wait: float | None = None,
         ) -> Result | sandbox.SandboxTask:
             """Install packages into a sandbox session."""
+
+        async def install_project(
+            self,
+            path: str = ".",
+            *,
+            ecosystem: str | None = None,
+            groups: list[str] | None = None,
+            profile: str | None = None,
+            sandbox_session_id: str | None = None,
+            wait: float | None = None,
+        ) -> Result | sandbox.SandboxTask:
+            """Install what a project in a sandbox session's workspace needs."""
 
     class WorkerCore(worker.BrokerWorkerCore):
         """The worker's side of every call."""

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 
 from ak_sandbox import _native
 from ak_sandbox._calls import call
-from ak_sandbox._checks import RuleInput, for_gateway, kind_of, run_rule, worker_call
+from ak_sandbox._checks import RuleInput, for_core, kind_of, run_rule, worker_call
 from ak_sandbox.model import declared_ecosystems, derive
 from ak_sandbox.packages import PackageInstaller
 from ak_sandbox.permission import PermissionAuditContext
@@ -75,8 +75,27 @@ class NativeSandbox(Sandbox):
             packages = asked.packages  # The copy that the rule sees.
             if worker is None or worker.accepted != asked:
                 timeout = await run_rule(asked, decision.timeout if timeout is None else timeout)
-        arguments = (packages, kind_of(payload, "ecosystem"), timeout, asked and for_gateway(asked))
+        arguments = (
+            packages,
+            kind_of(payload, "ecosystem"),
+            timeout,
+            asked and for_core(asked.rule, asked.ecosystem),
+        )
         return SandboxResult.model_validate(await call(self._native.install_packages, caller, *arguments))
+
+    async def install_project(
+        self,
+        path: str = ".",
+        ecosystem: str | None = None,
+        groups: list[str] | None = None,
+        timeout: float | None = None,
+    ) -> SandboxResult:
+        """Install what the project at `path` in the workspace needs, through the gateway."""
+        worker, payload = worker_call.get(), {"path": path, "ecosystem": ecosystem, "groups": groups}
+        paths = {**getattr(self._provider._block, "package_rules", {}), **(worker.rules if worker else {})}
+        rules = {name: for_core(rule, name) for name, rule in paths.items()}
+        fields = await call(self._native.install_project, self._caller(), payload, timeout, rules)
+        return SandboxResult.model_validate(fields)
 
     async def upload_file(self, path: str, content: bytes) -> None:
         """Write a file in the workspace."""

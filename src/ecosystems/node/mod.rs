@@ -2,6 +2,7 @@
 
 mod index;
 mod packument;
+mod project;
 pub mod spec;
 mod tarball;
 mod tooling;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 use nodejs_semver::{Range, Version};
 
+use super::project::Manifests;
 use super::registry::Protocol;
 use super::tooling::Tooling;
 use super::{Ecosystem, Pattern, Rejection, Spec, VersionRange};
@@ -63,6 +65,10 @@ impl Ecosystem for Node {
 
     fn tooling(&self) -> &'static dyn Tooling {
         &tooling::Npm
+    }
+
+    fn manifests(&self) -> &'static dyn Manifests {
+        &project::NodeManifests
     }
 }
 

@@ -123,6 +123,6 @@ fn is_comparator(comparator: &str) -> bool {
 }
 
 /// npm 10 lets any character stand for the second dot of `.tar.gz`.
-fn looks_like_a_tarball(text: &str) -> bool {
+pub(super) fn looks_like_a_tarball(text: &str) -> bool {
     pattern!(r"(?is)\.(tgz|tar|tar.gz)$").is_match(text)
 }

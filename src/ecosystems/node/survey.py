@@ -17,7 +17,8 @@ DEPENDENCY_FIELDS = ("dependencies", "devDependencies", "optionalDependencies", 
 LOCK_FILES = ("package-lock.json", "npm-shrinkwrap.json")
 RECORD = "node_modules/.package-lock.json"
 STAND_IN = "http://gateway.invalid"
-CACHE = os.path.abspath("node_modules/.ak-cache")
+CACHE = "node_modules/.ak-cache"
+INSTALL_SCRIPTS = ("preinstall", "install", "postinstall")
 
 
 def read(path):
@@ -60,8 +61,16 @@ def folders(parent):
 
 def has_build(folder, manifest):
     is_gyp = os.path.isfile(os.path.join(folder, "binding.gyp")) and manifest.get("gypfile") is not False
-    return is_gyp or any(
-        map(as_object(manifest.get("scripts")).get, ("preinstall", "install", "postinstall"))
+    return is_gyp or any(map(as_object(manifest.get("scripts")).get, INSTALL_SCRIPTS))
+
+
+def is_certain(path, recorded):
+    """Whether npm chose the release at `path`, and not a package above it by a bundle or a shrinkwrap."""
+    above = [path[: found.start()] for found in re.finditer("/node_modules/", path)]
+    return (
+        path in recorded
+        and not as_object(recorded[path]).get("inBundle")
+        and not any(as_object(recorded.get(folder)).get("hasShrinkwrap") for folder in above)
     )
 
 
@@ -79,13 +88,15 @@ def packages(project, recorded, depth=0):
                 if os.path.isfile(manifest):
                     fields, status = read_object(manifest), os.stat(manifest)
                     name, version = identity(fields, folder)
-                    record = recorded.get(os.path.normpath(package.path))
+                    path = os.path.relpath(package.path)
+                    record = recorded.get(path)
                     yield {
                         "name": name,
                         "version": version,
                         "stamp": f"{status.st_ino}:{status.st_ctime_ns}",
                         "has_build": has_build(package.path, fields),
                         "recorded_as": identity(record, folder) if record else None,
+                        "recorded_at": os.path.abspath(path) if is_certain(path, recorded) else None,
                     }
                 yield from packages(package.path, recorded, depth + 1)
 
@@ -133,12 +144,17 @@ def addresses(lock):
 def pnpm_store():
     """A store that is emptied for each install, unless pnpm would refuse it for not being the project's own."""
     current = re.search(r"storeDir\W+(/[^\"'\n]*)", read("node_modules/.modules.yaml"))
-    return f"{CACHE}/store" if not current or current[1].startswith(CACHE) else ""
+    cache = os.path.abspath(CACHE)
+    return f"{cache}/store" if not current or current[1].startswith(cache) else ""
 
 
 def node_prefix():
     node = shutil.which("node")
     return os.path.dirname(os.path.dirname(os.path.realpath(node))) if node else "/usr/local"
+
+
+def linked(modules):
+    return filter(os.path.islink, [*glob.glob(f"{modules}/*"), *glob.glob(f"{modules}/@*/*")])
 
 
 def project_folders(installer):
@@ -153,7 +169,11 @@ def project_folders(installer):
         patterns = read_object(os.path.join(project, "package.json")).get("workspaces")
         patterns = as_object(patterns).get("packages", patterns)
         for pattern in patterns if isinstance(patterns, list) else ():
-            projects += glob.glob(os.path.join(project, str(pattern)))
+            found = glob.glob(os.path.join(project, str(pattern)), recursive=True)
+            projects += [folder for folder in found if "node_modules" not in folder.split("/")]
+    # npm also installs the dependencies of a folder that the project links to.
+    links = (os.path.relpath(os.path.realpath(path)) for path in linked("node_modules"))
+    projects += [folder for folder in links if "node_modules" not in folder.split("/")]
     return list(dict.fromkeys(map(os.path.normpath, projects)))
 
 
@@ -167,6 +187,7 @@ def registry_scopes():
     prefix = node_prefix()
     files = [
         ".npmrc",
+        "etc/npmrc",
         os.path.expanduser("~/.npmrc"),
         "/etc/npmrc",
         f"{prefix}/etc/npmrc",
@@ -232,7 +253,8 @@ def platform():
     return {
         "cpu": {"x86_64": "x64", "aarch64": "arm64"}.get(machine, machine),
         "libc": "musl" if glob.glob("/lib/ld-musl-*") else "glibc",
-        "cache": CACHE,
+        "project": os.getcwd(),
+        "cache": os.path.abspath(CACHE),
         "store": pnpm_store(),
     }
 
@@ -254,6 +276,9 @@ def prepare(projects, is_before):
 
 def main():
     request = json.load(sys.stdin)
+    os.chdir(request["folder"] or ".")
+    for folder in request["discard"]:
+        shutil.rmtree(folder, ignore_errors=True)
     projects = project_folders(request["installer"])
     recorded = as_object(read_object(RECORD).get("packages"))
     survey = {"installed": [package for project in projects for package in packages(project, recorded)]}
@@ -261,6 +286,8 @@ def main():
         manifests = [read_object(os.path.join(project, "package.json")) for project in projects]
         locks = [read_object(os.path.join(project, name)) for project in projects for name in LOCK_FILES]
         survey["platform"] = platform()
+        scripts = as_object(manifests[0].get("scripts"))
+        survey["own_scripts"] = [name for name in (*INSTALL_SCRIPTS, "prepare") if scripts.get(name)]
         survey["scopes"] = registry_scopes()
         survey["registry_variables"] = registry_variables(survey["scopes"])
         survey["locked"] = [release for lock in locks for release in locked(lock)]

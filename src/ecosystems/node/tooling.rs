@@ -12,6 +12,13 @@ const MAX_SCOPES: usize = 100;
 
 pub(super) struct Npm;
 
+/// Whether `prefix` runs npm, as far as can be told. A script of the operator's is taken to.
+pub(super) fn is_npm(prefix: &[String]) -> bool {
+    !prefix
+        .iter()
+        .any(|token| pattern!(r"(^|/)(pnpm|yarn|yarnpkg|bun)([.-][^/]*)?$").is_match(token))
+}
+
 impl Tooling for Npm {
     fn bypass<'a>(&self, prefix: &'a [String]) -> Option<&'a str> {
         // npm takes any prefix of a long option that no other has.
@@ -27,6 +34,30 @@ impl Tooling for Npm {
 
     fn upgrades_requested(&self) -> bool {
         true
+    }
+
+    fn script_command(
+        &self,
+        prefix: &[String],
+        folders: &[String],
+        survey: &Survey,
+    ) -> Option<Vec<String>> {
+        // Only npm keeps the record that says which release is in a folder, and only in the project.
+        let is_elsewhere = |token: &String| {
+            pattern!(r"^(-g|-C|--(global|prefix|location)(=.*)?)$").is_match(token)
+        };
+        let npm =
+            prefix.iter().position(|token| pattern!(r"(^|/)npm([.-][^/]*)?$").is_match(token));
+        let launcher =
+            prefix.iter().take(npm.filter(|_| !prefix.iter().any(is_elsewhere))? + 1).cloned();
+        let project = survey.platform.get("project").map(|project| format!("--prefix={project}"));
+        Some(
+            launcher
+                .chain(["rebuild".into()])
+                .chain(project)
+                .chain(folders.iter().cloned())
+                .collect(),
+        )
     }
 
     /// A shell drops a variable with a scope in its name, and npm reads `_` there as `-`.

@@ -9,8 +9,8 @@ use super::listing::{self, Link};
 use super::{metadata, normalise, spec, versions, wheel_tags};
 use crate::ecosystems::Digest;
 use crate::ecosystems::registry::{
-    Content, Contents, Dependency, Filter, Hide, Page, Platform, Protocol, RawPage, RegistryFile,
-    Release, Route,
+    Content, Contents, Dependency, Filter, Page, Platform, Protocol, RawPage, RegistryFile,
+    Release, Route, SourceArchive,
 };
 
 pub(super) const METADATA_SUFFIX: &str = ".metadata";
@@ -72,11 +72,13 @@ impl Protocol for SimpleIndex {
                     .as_ref()
                     .zip(python)
                     .is_none_or(|(range, python)| supports(range, python));
-            filter.apply(
-                file,
-                (!is_wheel(file) && !filter.permits_scripts()).then_some(Hide::NeedsBuild),
-            );
+            let own = match (!is_wheel(file)).then(|| filter.source_archive(&file.version)) {
+                Some(SourceArchive::Hidden(why)) => Some(why),
+                _ => None,
+            };
+            filter.apply(file, own);
         }
+        offer_builds(name, &mut links, filter);
         let kept: Vec<_> = links.iter().filter(|link| link.file.hidden.is_none()).collect();
         if kept.iter().map(|link| served_size(link)).sum::<usize>() > MAX_SERVED_BYTES {
             return None;
@@ -139,6 +141,32 @@ impl Protocol for SimpleIndex {
     }
 }
 
+/// Lists a wheel in place of each source archive that may be built, where its release has no other for the sandbox.
+fn offer_builds(name: &str, links: &mut Vec<Link>, filter: &dyn Filter) {
+    let is_offered = |file: &RegistryFile| file.is_usable && file.hidden.is_none();
+    let wheels =
+        links.iter().map(|link| &link.file).filter(|file| is_wheel(file) && is_offered(file));
+    let mut covered: HashSet<_> = wheels.map(|file| versions::key(&file.version)).collect();
+    links.retain_mut(|Link { file, .. }| {
+        if is_wheel(file)
+            || file.hidden.is_some()
+            || filter.source_archive(&file.version) != SourceArchive::Built
+        {
+            return true;
+        }
+        let Ok(version) = file.version.parse::<pep440_rs::Version>() else { return false };
+        // Its real tags are not known until it is built, which is for this very platform.
+        let wheel = format!("{}-{version}-0built-py3-none-any.whl", name.replace('-', "_"));
+        (file.archive, file.metadata) = (Some(std::mem::replace(&mut file.filename, wheel)), None);
+        file.is_usable && covered.insert(versions::key(&file.version))
+    });
+}
+
+/// The hash that an installer is told. A wheel that is yet to be built has none.
+fn hash(file: &RegistryFile) -> Option<&Digest> {
+    file.hashes.first().filter(|_| file.archive.is_none())
+}
+
 fn is_wheel(file: &RegistryFile) -> bool {
     file.filename.ends_with(".whl")
 }
@@ -154,7 +182,7 @@ fn served_size(Link { file, requires_python, yanked }: &Link) -> usize {
 fn html(links: &[&Link]) -> io::Result<Vec<u8>> {
     let mut html = b"<!DOCTYPE html>\n<html><body>\n".to_vec();
     for Link { file, requires_python, yanked } in links {
-        let fragment = file.hashes.first().map(|digest| format!("#{}", digest.joined_by('=')));
+        let fragment = hash(file).map(|digest| format!("#{}", digest.joined_by('=')));
         write!(html, "<a href=\"{}{}\"", file.filename, fragment.unwrap_or_default())?;
         for (attribute, value) in [
             ("data-core-metadata", &is_wheel(file).then(|| "true".to_owned())),
@@ -200,7 +228,7 @@ fn json(name: &str, links: &[&Link]) -> Option<Vec<u8>> {
     let files = links.iter().map(|Link { file, requires_python, yanked }| File {
         filename: &file.filename,
         url: &file.filename,
-        hashes: file.hashes.first(),
+        hashes: hash(file),
         core_metadata: is_wheel(file),
         upload_time: file.published.map(|time| format!("{time:.6}")),
         requires_python: requires_python.as_deref(),

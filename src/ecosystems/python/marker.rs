@@ -12,7 +12,7 @@ use super::normalise;
 use crate::ecosystems::registry::Platform;
 use crate::text::pattern;
 
-const MAX_MARKER_BYTES: usize = 4096;
+const MAX_MARKER_BYTES: usize = 16 * 1024;
 const MAX_DEPTH: usize = 32;
 /// Every provider that has the gateway runs Linux, so a sandbox is not believed about these.
 const FIXED: [(&str, &str); 3] =
@@ -50,12 +50,32 @@ impl When {
 }
 
 pub(super) fn evaluate(marker: &str, platform: &Platform) -> When {
-    if marker.len() > MAX_MARKER_BYTES {
-        return When::Always;
-    }
-    let tokens = pattern!(r#"'[^']*'|"[^"]*"|[<>=!~]+|[A-Za-z_.]+|\S"#).find_iter(marker);
-    let mut parser = Parser { tokens: tokens.map(|token| token.as_str()).peekable(), platform };
-    parser.any(0).filter(|_| parser.tokens.next().is_none()).unwrap_or(When::Always)
+    parse(marker, platform).unwrap_or(When::Always)
+}
+
+/// Whether a project's own marker holds, or `None` if it is malformed.
+pub(super) fn holds(marker: &str, platform: &Platform) -> Option<bool> {
+    let is_known = pattern!(
+        r#"(?x)^( ['"].+ | [()] | [<>]=? | [=!~]= | === | and | or | not | in | extras? | dependency_groups
+        | python_(full_)?version | (os|implementation)[._]name | sys[._]platform | implementation_version
+        | platform[._](release|system|version|machine|python_implementation) | python_implementation )$"#
+    );
+    let when =
+        parse(marker, platform).filter(|_| tokens(marker).all(|token| is_known.is_match(token)))?;
+    Some(when == When::Always)
+}
+
+fn tokens(marker: &str) -> impl Iterator<Item = &str> {
+    pattern!(r#"'[^']*'|"[^"]*"|[<>=!~]+|[A-Za-z_.]+|\S"#)
+        .find_iter(marker)
+        .map(|token| token.as_str())
+}
+
+fn parse(marker: &str, platform: &Platform) -> Option<When> {
+    let mut parser = Parser { tokens: tokens(marker).peekable(), platform };
+    (marker.len() <= MAX_MARKER_BYTES)
+        .then(|| parser.any(0))?
+        .filter(|_| parser.tokens.next().is_none())
 }
 
 struct Parser<'a, I: Iterator<Item = &'a str>> {
@@ -104,8 +124,13 @@ impl<'a, I: Iterator<Item = &'a str>> Parser<'a, I> {
 
     fn compare(&self, left: &str, operator: &str, right: &str) -> Option<bool> {
         let is_version = VERSIONS.contains(&left) || VERSIONS.contains(&right);
+        // A lock file's markers ask whether a name is among those chosen, which have commas between them.
+        let is_set = matches!(right, "extras" | "dependency_groups");
         let (left, right) = (self.value(left)?, self.value(right)?);
         match operator {
+            "in" | "not" if is_set => {
+                Some(right.split(',').any(|name| name == normalise(left)) == (operator == "in"))
+            }
             "in" => Some(right.contains(left)),
             "not" => Some(!right.contains(left)),
             _ if is_version => {

@@ -4,9 +4,12 @@ mod index;
 mod listing;
 mod marker;
 mod metadata;
+mod project;
+mod recipe;
 pub mod spec;
 mod tooling;
 mod versions;
+mod wheel;
 mod wheel_tags;
 
 use std::str::FromStr;
@@ -14,6 +17,8 @@ use std::sync::Arc;
 
 use pep440_rs::{Operator, Version, VersionSpecifier};
 
+use super::project::Manifests;
+use super::recipe::Recipe;
 use super::registry::Protocol;
 use super::tooling::Tooling;
 use super::{Ecosystem, Pattern, Rejection, Spec, VersionRange};
@@ -68,6 +73,14 @@ impl Ecosystem for Python {
 
     fn tooling(&self) -> &'static dyn Tooling {
         &tooling::PipAndUv
+    }
+
+    fn manifests(&self) -> &'static dyn Manifests {
+        &project::PythonManifests
+    }
+
+    fn recipe(&self) -> Option<&'static dyn Recipe> {
+        Some(&recipe::Pep517)
     }
 }
 

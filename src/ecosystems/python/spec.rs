@@ -63,6 +63,14 @@ pub fn parse(spec: &str) -> Result<Requirement<'_>, Rejection> {
     Ok(Requirement { name, specifiers: parse_specifiers(versions)? })
 }
 
+/// The spec for `range` of `name`, with `extras`.
+pub(super) fn write(name: &str, extras: &[String], range: &str) -> String {
+    match extras.is_empty() {
+        true => format!("{name}{range}"),
+        false => format!("{name}[{}]{range}", extras.join(",")),
+    }
+}
+
 /// Splits `text` after the characters that a name may have.
 pub fn split_name(text: &str) -> (&str, &str) {
     text.split_at(text.find(|c| !is_name_char(c)).unwrap_or(text.len()))
@@ -98,7 +106,7 @@ pub fn parse_specifiers(versions: &str) -> Result<Vec<VersionSpecifier>, Rejecti
 }
 
 /// Whether pip or uv would take `spec` for a local file. pip strips trailing extras first.
-fn looks_like_an_archive(spec: &str) -> bool {
+pub(super) fn looks_like_an_archive(spec: &str) -> bool {
     pattern!(r"(?i-u)\.(zip|whl|tgz|tbz|txz|tlz|tar(\.(gz|bz2|xz|lz|lzma|zst))?)(?u:\[[^\[]*\])?$")
         .is_match(spec)
 }

@@ -77,6 +77,20 @@ def read_headers(path):
     return [(name, "".join(lines).replace("\n", "").strip()) for name, lines in headers]
 
 
+def editable_folder(info):
+    """The folder that a package is an editable install of, from the workspace."""
+    try:
+        origin = json.loads("".join(read_lines(os.path.join(info, "direct_url.json"))))
+        if origin["dir_info"]["editable"]:
+            from urllib.parse import unquote, urlsplit
+
+            folder = os.path.relpath(unquote(urlsplit(origin["url"]).path))
+            return "" if folder == "." else folder
+    except (ValueError, KeyError, TypeError, RecursionError):
+        pass
+    return None
+
+
 def packages(folders, with_requirements):
     for folder in dict.fromkeys(map(os.path.realpath, folders)):
         for info in sorted(glob.glob(os.path.join(glob.escape(folder), "*.*-info"))):
@@ -90,6 +104,7 @@ def packages(folders, with_requirements):
                     "name": fields["name"],
                     "version": fields["version"],
                     "stamp": f"{status.st_ino}:{status.st_ctime_ns}",
+                    "folder": editable_folder(info),
                 }
                 if with_requirements:
                     package["requires"] = [value for name, value in headers if name == "requires-dist"]

@@ -1,6 +1,6 @@
 //! pip and uv, as the gateway runs them.
 
-use std::io::{self, Cursor, Write};
+use std::io;
 
 use crate::ecosystems::Digest;
 use crate::ecosystems::tooling::{Sample, Survey, Tooling};
@@ -134,26 +134,9 @@ impl Tooling for PipAndUv {
     }
 
     fn sample(&self, _: &str) -> io::Result<Sample> {
-        let mut wheel = zip::ZipWriter::new(Cursor::new(Vec::new()));
-        let options = zip::write::SimpleFileOptions::default()
-            .compression_method(zip::CompressionMethod::Stored);
-        for (path, content) in [
-            ("ak_sandbox_check.py", ""),
-            (
-                "ak_sandbox_check-1.0.dist-info/METADATA",
-                "Metadata-Version: 2.1\nName: ak-sandbox-check\nVersion: 1.0\n",
-            ),
-            (
-                "ak_sandbox_check-1.0.dist-info/WHEEL",
-                "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-            ),
-            ("ak_sandbox_check-1.0.dist-info/RECORD", "ak_sandbox_check.py,,\n"),
-        ] {
-            wheel.start_file(path, options)?;
-            wheel.write_all(content.as_bytes())?;
-        }
+        let module = ("ak_sandbox_check.py".into(), String::new());
         let (filename, wheel) =
-            ("ak_sandbox_check-1.0-py3-none-any.whl", wheel.finish()?.into_inner());
+            super::wheel::make("ak-sandbox-check", "1.0", &[], module, [].into())?;
         let hash = Digest::sha256_of(wheel.as_slice())?.joined_by('=');
         let page = format!("<a href=\"/{filename}#{hash}\">{filename}</a>");
         Ok(Sample {

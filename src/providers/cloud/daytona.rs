@@ -33,6 +33,7 @@ pub static BACKEND: Backend = Backend {
     name: "daytona",
     default_settings: Settings::default,
     has_own_env: false,
+    has_builds: false,
     gaps,
     claims,
     build: |parts| Ok(Arc::new(DaytonaProvider::new(parts.config()?, Arc::clone(&parts.adapter)))),

@@ -29,6 +29,7 @@ pub static BACKEND: Backend = Backend {
     name: "e2b",
     default_settings: Settings::default,
     has_own_env: false,
+    has_builds: false,
     gaps: |_| Vec::new(),
     claims: |_, _| Vec::new(),
     build: |parts| Ok(Arc::new(E2bProvider::new(parts.config()?, Arc::clone(&parts.adapter)))),

@@ -44,6 +44,7 @@ pub static BACKEND: Backend = Backend {
     name: "ec2_ssm",
     default_settings: Settings::default,
     has_own_env: false,
+    has_builds: false,
     gaps: |_| Vec::new(),
     claims: |_, _| Vec::new(),
     build: |parts| Ok(Arc::new(SsmProvider::new(Arc::clone(&parts.adapter)))),

@@ -38,6 +38,7 @@ pub static BACKEND: Backend = Backend {
     name: "docker",
     default_settings: Settings::default,
     has_own_env: false,
+    has_builds: true,
     gaps: spec::gaps,
     claims: spec::claims,
     build: |parts| Ok(Arc::new(DockerProvider::new(parts.config()?, Arc::clone(&parts.settings)))),
@@ -213,6 +214,20 @@ impl Provider for DockerProvider {
         cancel: &CancellationToken,
     ) -> Result<Attached> {
         lifecycle::attach(self, id, access, cancel).await
+    }
+
+    fn for_builds(&self) -> Option<Arc<dyn Provider>> {
+        Some(Arc::new(Self::new(
+            self.config.clone(),
+            Arc::new(self.sandboxes.settings.for_builds()),
+        )))
+    }
+
+    async fn image(&self, id: &str, access: &Access) -> Result<String> {
+        let container = self.engine(api_timeout(&access.policy)).await?.inspect(id).await?;
+        container.image.ok_or_else(|| {
+            Error::Backend("the engine does not say which image the container runs".into())
+        })
     }
 
     async fn find(&self, search: &Search<'_>) -> Result<Vec<Found>> {

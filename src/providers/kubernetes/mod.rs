@@ -41,6 +41,7 @@ pub static BACKEND: Backend = Backend {
     name: "kubernetes",
     default_settings: Settings::default,
     has_own_env: true,
+    has_builds: true,
     gaps: manifest::gaps,
     claims: manifest::claims,
     build: |parts| {
@@ -309,6 +310,36 @@ impl Provider for KubernetesProvider {
         cancel: &CancellationToken,
     ) -> Result<Attached> {
         lifecycle::attach(self, id, access, cancel).await
+    }
+
+    /// A cluster may give a service account's pods cloud credentials, whether or not its token is mounted.
+    fn for_builds(&self) -> Option<Arc<dyn Provider>> {
+        let settings = self.sandboxes.settings.for_builds();
+        let config = Config {
+            service_account: None,
+            env: settings.env.clone().into_iter().collect(),
+            ..self.config.clone()
+        };
+        Some(Arc::new(Self::new(config, Arc::new(settings))))
+    }
+
+    async fn image(&self, id: &str, access: &Access) -> Result<String> {
+        let (cluster, id) =
+            (self.cluster(&access.principal, api_timeout(&access.policy)).await?, self.id_of(id)?);
+        let pod = cluster
+            .find(&id)
+            .await
+            .map_err(|fault| fault.provisioning("read", &id))?
+            .unwrap_or_default();
+        let name = comply::our_container(&pod).map(|container| &container.name);
+        let mut statuses =
+            pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+        let image = statuses
+            .find(|status| Some(&status.name) == name)
+            .map(|status| status.image_id.clone());
+        image.filter(|image| !image.is_empty()).ok_or_else(|| {
+            Error::Backend(format!("the cluster does not say which image pod '{id}' runs"))
+        })
     }
 
     fn check_policy(&self, policy: &Policy) -> Result<()> {

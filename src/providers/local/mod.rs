@@ -40,6 +40,7 @@ pub static BACKEND: Backend = Backend {
         ..Settings::default()
     },
     has_own_env: false,
+    has_builds: false,
     gaps: |_| Vec::new(),
     claims: |_, _| Vec::new(),
     build: |parts| Ok(Arc::new(LocalProvider::new(parts.config()?, Arc::clone(&parts.settings)))),

@@ -1,5 +1,7 @@
 """Adds our fields and methods to the host's wire and capability models."""
 
+from typing import Any, Literal, cast, get_args
+
 from agentkernel.sandbox import Sandbox, SandboxCapabilities, SandboxPolicy, SandboxResult
 from agentkernel.sandbox.broker.base import ExecutionCompletion, ExecutionRequest
 from pydantic import BaseModel
@@ -7,6 +9,7 @@ from pydantic import BaseModel
 from ak_sandbox import _native
 from ak_sandbox.errors import SandboxCapabilityError
 from ak_sandbox.host.patching import add_fields, assign, rebuild
+from ak_sandbox.host.types import INSTALL_PROJECT
 from ak_sandbox.model import CapabilityFields, CompletionFields, PolicyFields, ResultFields, derive
 
 EXTENSIONS: dict[type[BaseModel], type[BaseModel]] = {
@@ -33,6 +36,8 @@ def hook() -> None:
     """Extend the models."""
     for model, extension in EXTENSIONS.items():
         add_fields(model, extension)
+    operation = ExecutionRequest.model_fields["operation"]
+    operation.annotation = cast(Any, Literal)[*get_args(operation.annotation), INSTALL_PROJECT]
     rebuild(*EXTENSIONS, ExecutionRequest)
     assign(SandboxPolicy, effective_timeout=effective_timeout)
     assign(SandboxCapabilities, derive=derive)

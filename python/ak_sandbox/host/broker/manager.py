@@ -20,7 +20,7 @@ from ak_sandbox.host.broker.results import add_notice
 from ak_sandbox.host.broker.worker import destroyed_meanwhile
 from ak_sandbox.host.config import idle, profiles, startup
 from ak_sandbox.host.patching import assign, wrap
-from ak_sandbox.host.types import Manager, ProfileConfig, SandboxConfig
+from ak_sandbox.host.types import INSTALL_PROJECT, Manager, ProfileConfig, SandboxConfig
 from ak_sandbox.locks import KeyedLocks
 from ak_sandbox.model import PolicyFields
 from ak_sandbox.permission import PermissionAuditContext
@@ -46,6 +46,23 @@ async def _install_packages(
     payload = {"packages": packages[:] if isinstance(packages, list) else packages, "ecosystem": ecosystem}
     return await self._submit_op(
         "install_packages", payload, profile=profile, sandbox_session_id=sandbox_session_id, wait=wait
+    )
+
+
+async def _install_project(
+    self: Manager,
+    path: str = ".",
+    *,
+    ecosystem: str | None = None,
+    groups: list[str] | None = None,
+    profile: str | None = None,
+    sandbox_session_id: str | None = None,
+    wait: float | None = None,
+) -> SandboxResult | SandboxTask:
+    """Install what the project at `path` in the workspace needs, with its extras or dependency `groups`."""
+    payload: dict[str, object] = {"path": path, "ecosystem": ecosystem or None, "groups": groups}
+    return await self._submit_op(
+        INSTALL_PROJECT, payload, profile=profile, sandbox_session_id=sandbox_session_id, wait=wait
     )
 
 
@@ -176,6 +193,7 @@ def hook() -> None:
     assign(
         ExecutionManager,
         install_packages=_install_packages,
+        install_project=_install_project,
         _submit_op=_submit_op,
         _destroy_backend=_destroy_backend,
     )

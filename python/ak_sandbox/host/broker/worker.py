@@ -127,7 +127,8 @@ class _Call:
         request, provider, name = self._request, self._provider, type(self._provider).__name__
         self._core._check_principal(provider, request)
         self._core._enforce_policy(provider, request)
-        profile = profiles.native(profiles.named(profiles.sandbox_config(), request.profile), provider)
+        config = profiles.named(profiles.sandbox_config(), request.profile)
+        profile = profiles.native(config, provider)
         enforcement = profile.enforcement(provider.capabilities, request.policy)
         decision = _native.authorize(
             request.operation, request.payload, request.policy, profile, (name, provider.capabilities)
@@ -141,7 +142,7 @@ class _Call:
         decision.enforce(requester)
         enforcement.require()
         asked = RuleInput.of(decision, request.payload)
-        return WorkerCall(requester, asked), await run_rule(asked, decision.timeout)
+        return WorkerCall(requester, asked, profiles.rules(config)), await run_rule(asked, decision.timeout)
 
     async def _run(self, sandbox: Sandbox, checked: WorkerCall, timeout: float) -> SandboxResult:
         operation = self._request.operation
@@ -200,7 +201,8 @@ def _knows_its_limit(sandbox: Sandbox, operation: str) -> bool:
 
 async def _dispatch(sandbox: Sandbox, request: ExecutionRequest, timeout: float) -> SandboxResult:
     payload = request.payload
-    match request.operation:
+    operation: str = request.operation
+    match operation:
         case "execute_code":
             return await sandbox.execute_code(payload["code"], kind_of(payload, "language"), timeout=timeout)
         case "execute_command":
@@ -209,6 +211,12 @@ async def _dispatch(sandbox: Sandbox, request: ExecutionRequest, timeout: float)
             packages, ecosystem = payload["packages"], kind_of(payload, "ecosystem")
             result = await legacy.install(sandbox, packages, ecosystem, timeout)
             return result.model_copy(update={"requested": _native.package_names(packages, ecosystem)})
+        case "install_project":
+            if not isinstance(sandbox, NativeSandbox):
+                raise SandboxCapabilityError(type(sandbox).__name__, operation)
+            return await sandbox.install_project(
+                payload["path"], payload.get("ecosystem"), payload.get("groups"), timeout
+            )
         case "upload_file":
             await sandbox.upload_file(payload["path"], payload["content"])
             return SandboxResult()

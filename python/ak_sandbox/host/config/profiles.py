@@ -115,8 +115,14 @@ def native(profile: ProfileConfig, built: SandboxProvider | None = None) -> _nat
 
 def for_core(profile: ProfileConfig, type_name: str | None, settings: BaseModel | None) -> _native.Profile:
     """`native`, given the type and the block of our provider, or neither for another party's."""
-    rules = cast(dict[str, str], provider_key(profile, "package_rules") or {})
-    return _native.Profile(type_name, profile.scope, profile.environment, profile.policy, settings, rules)
+    return _native.Profile(
+        type_name, profile.scope, profile.environment, profile.policy, settings, rules(profile)
+    )
+
+
+def rules(profile: ProfileConfig) -> dict[str, str]:
+    """The dotted path of the operator's rule for each ecosystem."""
+    return cast(dict[str, str], provider_key(profile, "package_rules") or {})
 
 
 def enforcement(profile: ProfileConfig) -> _native.Enforcement:

@@ -2,7 +2,8 @@
 
 A session's key and the mark of a request that needs our worker are suffixes of the host's own fields.
 A stock worker takes a marked profile for an unknown one, and so fails at once, with the mark as its
-message and with no sandbox made.
+message and with no sandbox made. Neither it nor release 0.1.0 could decode `install_project`, so that
+travels as `install_packages` with a policy field, which 0.1.0 refuses by name.
 """
 
 import re
@@ -15,7 +16,7 @@ from ak_sandbox import _native
 from ak_sandbox.errors import SandboxCapabilityError, SandboxPolicyError
 from ak_sandbox.host.broker.bindings import session_key, session_name
 from ak_sandbox.host.config import profiles
-from ak_sandbox.host.types import Completion, Policy
+from ak_sandbox.host.types import INSTALL_PROJECT, Completion, Policy
 from ak_sandbox.model import PackageInstallPolicy
 
 _REFUSAL = re.compile(r" \[ak-sandbox: [^\]]*\]$")
@@ -38,14 +39,29 @@ def outgoing(request: ExecutionRequest, ceiling: float | None) -> ExecutionReque
     # The id is also the queue's group and the sweep's record, so it must be this user's alone.
     # The profile's suffix keeps a stock worker from taking a refusal for the sandbox's end.
     sent = {"sandbox_session_id": session_key(session, request.ak_session_id), "profile": profile}
+    is_project = request.operation == INSTALL_PROJECT
+    policy = {
+        "timeout": timeout,
+        "provider_keys": _provider_keys(request) or None,
+        "install_project": is_project or None,
+        "package_install": _needed_of_install(request),
+    }
     return request.model_copy(
         update={
+            "operation": "install_packages" if is_project else request.operation,
             "profile": profile,
-            "policy": request.policy.model_copy(
-                update={"timeout": timeout, "provider_keys": _provider_keys(request) or None}
-            ),
+            "policy": request.policy.model_copy(update=policy),
             "sandbox_session": session.model_copy(update=sent),
         }
+    )
+
+
+def _needed_of_install(request: ExecutionRequest) -> PackageInstallPolicy | None:
+    """`package_install`, less the keys that would make release 0.1.0 refuse a request that they do not concern."""
+    if (install := cast(Policy, request.policy).package_install) is None:
+        return None
+    return install.model_copy(
+        update=dict.fromkeys(_native.idle_keys(request.operation, request.payload, install))
     )
 
 
@@ -77,7 +93,9 @@ def refusal(request: ExecutionRequest, unknown: list[str]) -> str | None:
 
 
 def arrive(request: ExecutionRequest) -> None:
-    """Take off what was meant for a stock worker."""
+    """Take off what was meant for an earlier worker."""
+    if cast(Policy, request.policy).install_project:
+        request.operation = INSTALL_PROJECT
     request.profile = _REFUSAL.sub("", request.profile)
     request.sandbox_session.profile = _REFUSAL.sub("", request.sandbox_session.profile)
 

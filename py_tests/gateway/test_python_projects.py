@@ -1,0 +1,319 @@
+"""install_project on requirements files, pyproject.toml and lock files, with real pip and uv."""
+
+import json
+
+import pytest
+from agentkernel.sandbox import tools
+from test_installs import blocked, receipt
+
+from lab import packages
+from lab.projects import SEALED, output, put, refusal
+
+PYPROJECT = """
+    [project]
+    name = "My.App"
+    version = "1.2"
+    dependencies = ["lab-a >= 1", "lab-windows; sys_platform == 'win32'"]
+    optional-dependencies = {fast = ["lab-fast"], all = ["my-app[fast]"]}
+    scripts = {hello = "my_app:main"}
+
+    [dependency-groups]
+    test = ["lab-test"]
+    dev = [{include-group = "test"}]
+"""
+APP = {"app/pyproject.toml": PYPROJECT, "app/src/my_app/__init__.py": "def main(): print('hello')"}
+
+
+@pytest.fixture
+def hashes(upstream):
+    """Publishes 1.0 and 2.0 of a few packages, of which lab-a needs lab-b."""
+    return {
+        f"{name} {version}": upstream.add_wheel(name, version, ["lab-b"] if name == "lab-a" else [])
+        for name in ("lab-a", "lab-b", "lab-c", "lab-fast", "lab-test")
+        for version in ("1.0", "2.0")
+    }
+
+
+def uv_lock(hashes, *names):
+    entries = ['version = 1\n\n[[package]]\nname = "my-app"\nversion = "1.2"\nsource = { editable = "." }']
+    for name in names:
+        needs = '{ name = "lab-b" }, { name = "lab-c", marker = "os_name == \'nt\'" }' * (name == "lab-a")
+        entries.append(
+            f'[[package]]\nname = "{name}"\nversion = "1.0"\nsource = {{ registry = "https://mirror.example.com/" }}\n'
+            f'dependencies = [{needs}]\nwheels = [{{ url = "https://mirror.example.com/x.whl", hash = "{hashes[f"{name} 1.0"]}" }}]'
+        )
+    return "\n\n".join(entries)
+
+
+def pylock(hashes, **markers):
+    entries = ['lock-version = "1.0"\ndependency-groups = ["test"]']
+    for name, marker in markers.items():
+        name = name.replace("_", "-")
+        digest = hashes[f"{name} 1.0"].partition(":")[2]
+        entries.append(
+            f'[[packages]]\nname = "{name}"\nversion = "1.0"\nmarker = "{marker}"\n'
+            f'wheels = [{{ url = "https://mirror.example.com/x.whl", hashes = {{ sha256 = "{digest}" }} }}]'
+        )
+    return "\n\n".join(entries)
+
+
+async def test_requirements_as_people_write_them(gateway, upstream, hashes, any_python_installer):
+    manager = gateway({"min_release_age": "7d"}, **any_python_installer)
+    upstream.add_wheel("lab-b", "3.0", age=1)
+    main = (
+        "\ufeff# caf\u00e9\r\n\r\n-r more/base.txt  # the rest\r\n--constraint=more/limits.txt\r\n"
+        "  Lab_A ( >= 1 , \\\r\n <3 )\r\nlab-absent ; python_version < '3'\r\n-e .[fast]\r\nmy-app\r\n"
+    )
+    more = {
+        "app/more/base.txt": "lab-c == 1.0\r\n".encode("utf-16"),
+        "app/more/limits.txt": "lab-b<2\nlab-test<2",
+    }
+    await put(manager, APP | more | {"app/requirements.txt": main.encode()})
+
+    result = await manager.install_project("app/requirements.txt")
+
+    assert receipt(result) == ["lab-a 2.0", "lab-b 1.0", "lab-c 1.0", "lab-fast 2.0"]
+    assert result.notice is None
+    assert await output(manager, "python -c 'import my_app, lab_a' && hello") == "hello"
+
+
+async def test_a_pyproject_gives_its_groups_and_an_editable_project(gateway, hashes, docker):
+    manager = gateway(backend=docker, policy=SEALED, hardened=True)
+    await put(manager, APP)
+
+    reply = json.loads(await tools.install_project("/workspace/app", groups=["all", "DEV"]))
+
+    assert [line["name"] for line in reply["installed"]] == ["lab-a", "lab-fast", "lab-test", "lab-b"], reply
+    assert "notice" not in reply
+    await put(manager, {"app/src/my_app/__init__.py": "def main(): print('edited')"})
+    assert await output(manager, "hello") == "edited"
+    assert "-e /workspace/app" in await output(manager, "pip freeze")
+
+
+async def test_hashes_in_a_requirements_file_are_checked_and_must_be_complete(gateway, hashes):
+    manager = gateway()
+
+    async def install(*lines):
+        pins = (
+            f"{release.replace(' ', '==')} \\\n    --hash={hashes[digest]}\n" for release, digest in lines
+        )
+        await put(manager, {"requirements.txt": "".join(pins)})
+        return await manager.install_project()
+
+    assert (
+        "lab-b: 1.0 hidden since the registry's file does not have the hash that requirements.txt gives"
+        in blocked(await install(("lab-b 1.0", "lab-c 1.0")))
+    )
+    assert "lab-b: 2.0 hidden since requirements.txt has hashes" in blocked(await install(("lab-a 1.0",) * 2))
+    whole = await install(("lab-a 1.0",) * 2, ("lab-b 1.0",) * 2)
+    assert (receipt(whole), whole.notice) == (["lab-a 1.0", "lab-b 1.0"], None)
+
+
+async def test_a_hash_is_checked_where_the_index_gives_none(gateway, upstream, hashes):
+    for entry in upstream.projects["lab-b"]:
+        entry["hashes"] = {}
+    manager = gateway(
+        package_registries={"python": {"url": upstream.registries["python"], "require_hashes": False}}
+    )
+    await put(manager, {"requirements.txt": f"lab-b==1.0 --hash={hashes['lab-b 2.0']}"})
+
+    assert "does not have the hash" in blocked(await manager.install_project())
+
+
+@pytest.mark.parametrize("name", ["uv.lock", "pylock.toml"])
+async def test_a_lock_file_gives_its_versions_under_allow(gateway, hashes, name, python_installer):
+    lock = {
+        "uv.lock": uv_lock(hashes, "lab-b", "lab-a", "lab-c", "lab-fast", "lab-test"),
+        "pylock.toml": pylock(
+            hashes,
+            lab_b="os_name == 'posix'",
+            lab_a="os_name != 'nt'",
+            lab_c="'x' in extras",
+            lab_test="'test' in dependency_groups",
+        ),
+    }
+    manager = gateway({"allow": {"python": ["lab-a", "lab-test"]}}, **python_installer)
+    await put(manager, APP | {f"app/{name}": lock[name], "app/poetry.lock": ""})
+
+    result = await manager.install_project("app", groups=["test"])
+
+    assert receipt(result) == ["lab-a 1.0", "lab-b 1.0", "lab-test 1.0"]
+    assert (
+        result.notice
+        == f"app/poetry.lock is not read, so app/{name} was used in its place and versions may differ"
+    )
+
+
+async def test_a_lock_file_is_no_way_round_the_rules(gateway, hashes):
+    manager = gateway({"allow": {"python": ["lab-a"]}, "deny": {"python": ["lab-fast"]}})
+    always = "os_name == 'posix'"
+
+    for extra, rule in [("lab_c", "package_install.allow"), ("lab_fast", "package_install.deny")]:
+        await put(manager, {"pylock.toml": pylock(hashes, lab_a=always, lab_b=always, **{extra: always})})
+        assert rule in blocked(await manager.install_project())
+    await put(
+        manager,
+        {"pylock.toml": pylock(hashes | {"lab-b 1.0": hashes["lab-b 2.0"]}, lab_a=always, lab_b=always)},
+    )
+    assert "the hash that pylock.toml gives" in blocked(await manager.install_project())
+
+
+async def test_a_stale_lock_file_keeps_the_versions_that_it_has(gateway, hashes):
+    manager = gateway()
+    await put(manager, APP | {"app/uv.lock": uv_lock(hashes, "lab-a", "lab-b")})
+
+    result = await manager.install_project("app", groups=["fast"])
+
+    assert receipt(result) == ["lab-a 1.0", "lab-b 1.0", "lab-fast 2.0"]
+    assert "app/uv.lock does not cover this install, since it has no release of lab-fast" in result.notice
+
+
+async def test_a_workspaces_member_and_poetrys_tables_come_from_the_workspace(gateway, upstream, hashes):
+    upstream.add_wheel("shared", "9.0")
+    manager = gateway()
+    files = {
+        "pyproject.toml": '[tool.uv]\nworkspace = {members = ["libs/*"]}\nsources = {shared = {workspace = true}}',
+        "libs/web/pyproject.toml": '[project]\nname = "web"\nversion = "1"\ndependencies = ["shared[more]"]',
+        "libs/shared/shared.py": "",
+        "libs/shared/pyproject.toml": """
+            [tool.poetry]
+            name = "shared"
+            extras = {more = ["lab-c"]}
+            [tool.poetry.dependencies]
+            python = "^3.8"
+            lab-b = [{version = "^1.0", python = ">=3.8"}, {version = "^2", python = "<3.8"}]
+            lab-c = {version = "~1.0", optional = true}
+            lab-fast = {version = "*", optional = true}
+        """,
+    }
+    await put(manager, files)
+
+    assert receipt(await manager.install_project("libs/web")) == ["lab-b 1.0", "lab-c 1.0"]
+    assert (await output(manager, "python -c 'import shared; print(shared.__file__)'")).endswith(
+        "libs/shared/shared.py"
+    )
+
+
+async def test_dependencies_that_only_a_build_gives_pass_the_guard_too(gateway, hashes, python_installer):
+    manager = gateway({"deny": {"python": ["lab-fast"]}}, **python_installer)
+    requires = ["lab-c<2", 'lab-fast; extra == "fast"']
+    await put(
+        manager,
+        packages.project_with_backend("own", "1.0", tools=["lab-test"], requires=requires) | {"own.py": ""},
+    )
+
+    result = await manager.install_project()
+
+    assert (receipt(result), result.notice) == (["lab-c 1.0"], None)
+    await output(manager, "cd / && python -c 'import own'")
+    assert "pyproject.toml is not permitted by package_install.deny" in await refusal(
+        manager, {}, ".", groups=["fast"]
+    )
+
+
+async def test_a_project_whose_backend_is_not_permitted_is_still_importable(gateway, upstream, hashes):
+    upstream.add_wheel("maturin", "1.0")
+    manager = gateway({"allow": {"python": ["lab-*"]}})
+    system = '[build-system]\n    requires = ["maturin"]\n    build-backend = "maturin"'
+    await put(manager, APP | {"app/pyproject.toml": f"{PYPROJECT}\n    {system}"})
+
+    result = await manager.install_project("app")
+
+    assert receipt(result) == ["lab-a 2.0", "lab-b 2.0"] and await output(manager, "hello") == "hello"
+    assert "maturin: not served" in result.notice and "could not be built" in result.notice
+
+
+REQUIREMENTS = {
+    "--index-url https://user:s3cret@mirror.example.com/": "--index-url: a manifest cannot choose an index",
+    "-ihttps://mirror.example.com/": "-i: a manifest cannot choose an index",
+    "lab-b --find-links=.": "--find-links: a manifest cannot",
+    "--index-u https://mirror.example.com/": "is not an option",
+    "git+https://user:s3cret@mirror.example.com/x.git#egg=x": "a URL, a repository or an archive",
+    "-e git+ssh://git@mirror.example.com/x.git": "a URL, a repository or an archive",
+    "lab-b @ https://mirror.example.com/x.whl": "a URL, a repository or an archive",
+    "./wheels/lab_b-1.0-py3-none-any.whl": "a URL, a repository or an archive",
+    "lab_b-1.0-py3-none-any.whl": "an archive suffix",
+    "-e ../../..": "a path must be a folder in the workspace",
+    "-r https://mirror.example.com/r.txt": "must be in the workspace",
+    "-r /etc/passwd": "must be in the workspace",
+    "-r absent.txt": "there is no file at 'absent.txt'",
+    "-r ./r.txt": "r.txt includes itself",
+    "-c": "-c needs a value",
+    "lab-b 1.0": "that is not a requirement",
+    "lab-b=1.0": "the version is not a PEP 440 specifier",
+    "<<<<<<< HEAD": "that is not a requirement",
+    "lab-b; pyton_version > '3'": "its marker cannot be read",
+    "lab-b==1.0 --hash=sha256:abc": "a hash is written",
+    f"lab-b>=1 --hash=sha256:{'0' * 64}": "must be pinned",
+    "lab-bad": "is not permitted by package_install.deny (lab-bad)",
+    "other": "only lab packages are approved",
+}
+NAMED = '[project]\nname = "app"\n'
+PYPROJECTS = {
+    "dependencies = [oops]": "line 3: it cannot be read",
+    'dependencies = "lab-a"': "line 3: it cannot be read",
+    'dependencies = [\n"lab-a",\n"b @ git+https://mirror.example.com/b"]': "line 5: a URL",
+    'requires-python = ">=4"': "line 3: it needs Python",
+    '[[tool.uv.index]]\nurl = "https://mirror.example.com/"': "line 3: a manifest cannot choose an index",
+    'dependencies = ["b"]\n[tool.uv.sources]\nb = {git = "https://mirror.example.com/b"}': "line 5: a URL",
+    '[build-system]\nrequires = ["b @ https://mirror.example.com/b.whl"]': "line 4: a URL",
+    f"x = [{'{a=1},' * 300_000}]": "it has too many entries",
+    f"x = {'[' * 100_000}": "it cannot be read",
+}
+
+
+async def test_a_bad_manifest_is_refused_with_its_place_and_installs_nothing(gateway, upstream, hashes, logs):
+    manager = gateway({"deny": {"python": ["lab-bad"]}}, package_rules={"python": "lab.plugins.OnlyLab"})
+
+    for line, cause in REQUIREMENTS.items():
+        error = await refusal(manager, {"r.txt": f"# first\nlab-a \\\n  >=1\n{line}\n".encode()}, "r.txt")
+        assert "r.txt line 4" in error and cause in error and "s3cret" not in error, line
+    for text, cause in PYPROJECTS.items():
+        error = await refusal(manager, {"p/pyproject.toml": NAMED + text}, "p")
+        assert error.startswith("ValueError: p/pyproject.toml") and cause in error, text[:80]
+
+    assert upstream.requests == []
+    (denial,) = logs("ak.sandbox.broker")
+    assert "operation=install_project" in denial and "r.txt line 4" in denial
+
+
+async def test_a_bad_request_names_its_cause(gateway, upstream):
+    manager = gateway()
+    await put(manager, {"empty/notes.md": "", "both/requirements.txt": "", "both/package.json": {}})
+    await output(manager, "ln -s /etc/passwd link.txt && mkfifo pipe.txt")
+    loop = {
+        "g/pyproject.toml": '[dependency-groups]\na = [{include-group = "b"}]\nb = [{include-group = "a"}]'
+    }
+
+    for files, path, options, cause in [
+        ({}, "absent", {}, "FileNotFoundError: no file at 'absent'"),
+        ({}, "empty", {}, "FileNotFoundError: 'empty' is not a manifest, or a folder that has one"),
+        ({}, "../x", {}, "SandboxPolicyError: path '../x' escapes"),
+        ({}, "link.txt", {}, "SandboxPolicyError: 'link.txt' is a link that leaves the workspace"),
+        ({}, "pipe.txt", {}, "not a regular file"),
+        ({"big.txt": b"#" * (2 * 2**20 + 1)}, "big.txt", {}, "over the limit of 2 MiB"),
+        ({"many.txt": "a\n" * 2001}, "many.txt", {}, "many.txt line 2001: the project has over 2000"),
+        ({}, "both", {}, "has a project for both python and node; give ecosystem"),
+        ({}, "both", {"ecosystem": "ruby"}, "SandboxPermissionDeniedError"),
+        ({}, None, {}, "ValueError: path must be a string"),
+        ({}, "both", {"groups": "dev"}, "ValueError: groups must be a list"),
+        (loop, "g", {"groups": ["a"]}, "line 3: the dependency group 'a' includes itself"),
+        ({}, "g", {"groups": ["c"]}, "no extra or group 'c' (it has: a, b)"),
+        ({"u/uv.lock": "version = 1"}, "u", {}, "u/uv.lock has no pyproject.toml beside it"),
+    ]:
+        assert cause in await refusal(manager, files, path, **options)
+
+    assert receipt(await manager.install_project("both", ecosystem="pip")) == [] == upstream.requests
+
+
+async def test_the_tool_is_offered_and_served_only_with_the_gateway(app, gateway, local):
+    def offered():
+        return "install_project" in [tool.name for tool in tools.get_sandbox_tools()]
+
+    gateway()
+    assert offered()
+    manager = app.start(
+        local.profile({"package_install": {}}, package_installers={"python": ["pip", "install"]})
+    )
+    assert not offered() and "has no package_registries.python" in await refusal(manager, {}, ".")
+    assert "installs are not permitted" in await refusal(app.start(local.profile()), {}, ".")

@@ -1,0 +1,338 @@
+//! What has been fetched of a sandbox's workspace. `workspace.py` is the other end.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde::{Deserialize, Serialize};
+use toml_parser::lexer::TokenKind;
+
+use super::{MAX_FOLDERS, Reading, Source, Stop};
+use crate::ecosystems::bounded::{List, read};
+use crate::ecosystems::tooling::Survey;
+use crate::error::Error;
+use crate::text;
+
+const MEBIBYTE: usize = 1024 * 1024;
+const MAX_PATHS: usize = 4000;
+const MAX_PATH_BYTES: usize = 1024;
+/// Of all the sandbox's answers, which have files in base 64.
+const MAX_ANSWER_BYTES: usize = 32 * MEBIBYTE;
+/// The most memory that one reading may take, and what a byte, a token and a table of TOML can.
+const MAX_COST: usize = 200 * MEBIBYTE;
+const BYTE_COST: usize = 400;
+const TOKEN_COST: usize = 100;
+const TABLE_COST: usize = 1000;
+
+/// The most that is read of a file, in MiB.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Size {
+    /// Only what kind of thing it is.
+    Unread = 0,
+    /// A file that people write.
+    Manifest = 2,
+    /// A file that tools write.
+    Lock = 16,
+}
+
+/// What is at a path.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    /// A regular file.
+    File,
+    /// A directory.
+    Folder,
+    /// Nothing.
+    Absent,
+    /// A link that leaves the workspace.
+    Outside,
+    /// A file past its [`Size`].
+    TooLarge,
+    /// A pipe, a device, or a file that cannot be opened.
+    Unreadable,
+}
+
+/// What a reader lacks.
+#[derive(Debug, Default)]
+pub struct Needs {
+    paths: BTreeMap<String, Size>,
+    globs: Vec<Glob>,
+    /// Whether it is the survey, and nothing else.
+    pub is_survey: bool,
+}
+
+/// The folders below `base` that match `pattern` and have `manifest`.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize)]
+struct Glob {
+    base: String,
+    pattern: String,
+    manifest: &'static str,
+}
+
+impl Needs {
+    /// The Python program that answers.
+    pub const SOURCE: &str = include_str!("workspace.py");
+
+    /// Its input.
+    pub fn request(&self) -> Vec<u8> {
+        let paths = self.paths.iter().map(|(path, size)| (path, *size as usize * MEBIBYTE));
+        let (paths, most) = (Vec::from_iter(paths), MAX_FOLDERS + 1);
+        serde_json::json!({"paths": paths, "globs": self.globs, "most": most}).to_string().into()
+    }
+}
+
+struct Entry {
+    size: Size,
+    kind: Kind,
+    source: Arc<Source>,
+}
+
+/// The files that readers have asked for.
+#[derive(Default)]
+pub struct Workspace {
+    /// Its absolute path in the sandbox.
+    pub root: String,
+    /// Whether the folders of a partial plan have been built since it was first read.
+    pub is_built: bool,
+    /// The ecosystem's survey, once a reader has asked for it.
+    pub survey: Option<Survey>,
+    entries: HashMap<String, Entry>,
+    globs: HashMap<Glob, Vec<String>>,
+    answered_bytes: usize,
+    parsed_cost: Cell<usize>,
+}
+
+impl Workspace {
+    /// The most bytes in the next answer, and the error past that.
+    pub fn room(&self) -> (usize, Error) {
+        let too_large = "the project's manifests are over the limit of 24 MiB in all; install its parts one at a time";
+        (MAX_ANSWER_BYTES.saturating_sub(self.answered_bytes), Error::Invalid(too_large.into()))
+    }
+
+    /// The most memory that a reading takes once `more` bytes have been added.
+    pub fn cost(&self, more: usize) -> u64 {
+        ((self.answered_bytes + more) * BYTE_COST).min(MAX_COST) as u64
+    }
+
+    /// Takes the sandbox's `answer` to `needs`. `None` if it is not one.
+    pub fn add(&mut self, needs: Needs, answer: &[u8]) -> Option<()> {
+        #[derive(Deserialize)]
+        struct Answer<'a> {
+            root: String,
+            #[serde(borrow)]
+            paths: List<'a, MAX_PATHS>,
+            globs: List<'a, MAX_PATHS>,
+        }
+        self.answered_bytes += answer.len();
+        let answer: Answer<'_> = serde_json::from_slice(answer).ok()?;
+        self.root = Some(answer.root).filter(|root| root.starts_with('/') && is_plain(root))?;
+        for ((path, size), found) in needs.paths.into_iter().zip(answer.paths.0) {
+            let (kind, content): (Kind, &str) = read(found)?;
+            let bytes = STANDARD
+                .decode(content)
+                .ok()
+                .filter(|bytes| bytes.len() <= size as usize * MEBIBYTE)?;
+            // It follows a byte order mark, as PowerShell's `pip freeze > file` writes one for UTF-16.
+            let text = encoding_rs::UTF_8.decode(&bytes).0.into_owned();
+            let source = Arc::new(Source { path: path.clone(), text });
+            self.entries.insert(path, Entry { size, kind, source });
+        }
+        for (glob, found) in needs.globs.into_iter().zip(answer.globs.0) {
+            let folders = read::<List<'_, { MAX_FOLDERS + 1 }>>(found)?.0.into_iter();
+            self.globs.insert(
+                glob,
+                folders.filter_map(|folder| join("", &read::<String>(folder)?)).collect(),
+            );
+        }
+        Some(())
+    }
+
+    /// Starts another reading.
+    pub fn rewind(&self) {
+        self.parsed_cost.set(0);
+    }
+
+    /// Stops unless all of `paths` have been fetched, so that they come together.
+    pub fn want(&self, paths: impl IntoIterator<Item = (String, Size)>) -> Reading<()> {
+        let mut needs = Needs::default();
+        for (path, size) in paths {
+            if self.entries.get(&path).is_none_or(|entry| entry.size < size) {
+                let most = needs.paths.entry(path).or_insert(size);
+                *most = size.max(*most);
+            }
+            if self.entries.len() + needs.paths.len() > MAX_PATHS {
+                return Err(Stop::invalid(format!(
+                    "the project refers to over {MAX_PATHS} files, which is the limit"
+                )));
+            }
+        }
+        if needs.paths.is_empty() { Ok(()) } else { Err(Stop::Needs(needs)) }
+    }
+
+    fn entry(&self, path: &str, size: Size) -> Reading<&Entry> {
+        self.want([(path.to_owned(), size)])?;
+        self.entries.get(path).ok_or_else(|| missing(path))
+    }
+
+    /// What is at `path`.
+    pub fn kind(&self, path: &str) -> Reading<Kind> {
+        Ok(self.entry(path, Size::Unread)?.kind)
+    }
+
+    /// Whether anything is at `path`.
+    pub fn has(&self, path: &str) -> Reading<bool> {
+        Ok(self.kind(path)? != Kind::Absent)
+    }
+
+    /// The file at `path`, or `None` if nothing is there.
+    pub fn read(&self, path: &str, size: Size) -> Reading<Option<Arc<Source>>> {
+        let entry = self.entry(path, size)?;
+        Err(Stop::Refused(match entry.kind {
+            Kind::File => return Ok(Some(Arc::clone(&entry.source))),
+            Kind::Absent => return Ok(None),
+            Kind::Folder => {
+                Error::IsADirectory(format!("'{}' is a directory; name a file in it", shown(path)))
+            }
+            Kind::Outside => Error::Policy(format!(
+                "'{}' is a link that leaves the workspace; put the file itself there",
+                shown(path)
+            )),
+            Kind::Unreadable => {
+                Error::Invalid(format!("'{}' is not a regular file that can be read", shown(path)))
+            }
+            Kind::TooLarge => Error::Invalid(format!(
+                "'{}' is over the limit of {} MiB for such a file; check that it is the right one, or split it",
+                shown(path),
+                entry.size as usize
+            )),
+        }))
+    }
+
+    /// The file at `path`, which must be there.
+    pub fn require(&self, path: &str, size: Size) -> Reading<Arc<Source>> {
+        self.read(path, size)?.ok_or_else(|| missing(path))
+    }
+
+    /// The folders below `base` that have `manifest` and match `patterns`, of which `!pattern` takes some away.
+    pub fn folders(
+        &self,
+        base: &str,
+        patterns: &[String],
+        manifest: &'static str,
+    ) -> Reading<Vec<String>> {
+        let too_many = || {
+            Stop::invalid(format!(
+                "'{}' has over {MAX_FOLDERS} workspaces, which is the limit",
+                shown(base)
+            ))
+        };
+        if patterns.len() > MAX_FOLDERS || !patterns.iter().all(|pattern| is_plain(pattern)) {
+            return Err(too_many());
+        }
+        let glob = |pattern: &String| Glob {
+            base: base.into(),
+            pattern: pattern.trim_start_matches('!').into(),
+            manifest,
+        };
+        let globs =
+            Vec::from_iter(patterns.iter().map(glob).filter(|glob| !self.globs.contains_key(glob)));
+        if !globs.is_empty() {
+            return Err(Stop::Needs(Needs { globs, ..Needs::default() }));
+        }
+        let mut folders = indexmap::IndexSet::new();
+        for pattern in patterns {
+            let found = self.globs.get(&glob(pattern)).map(Vec::as_slice).unwrap_or_default();
+            match pattern.starts_with('!') {
+                true => folders.retain(|folder| !found.contains(folder)),
+                false => folders.extend(found.iter().cloned()),
+            }
+            if folders.len() > MAX_FOLDERS {
+                return Err(too_many());
+            }
+        }
+        Ok(folders.into_iter().collect())
+    }
+
+    /// What the sandbox says of itself.
+    pub fn survey(&self) -> Reading<&Survey> {
+        self.survey.as_ref().ok_or(Stop::Needs(Needs { is_survey: true, ..Needs::default() }))
+    }
+
+    /// Like [`join`], for a `path` that may also be absolute.
+    pub fn resolve(&self, folder: &str, path: &str) -> Option<String> {
+        match path.strip_prefix(&self.root).filter(|rest| rest.is_empty() || rest.starts_with('/'))
+        {
+            Some(rest) => join("", rest.trim_start_matches('/')),
+            None => join(folder, path),
+        }
+    }
+
+    /// The path in the sandbox of the workspace's `path`.
+    pub fn absolute(&self, path: &str) -> String {
+        format!("{}/{path}", self.root).trim_end_matches('/').to_owned()
+    }
+
+    /// Parses TOML. A few bytes of it can make a whole table, so its tokens are counted first.
+    pub fn toml<T: serde::de::DeserializeOwned>(&self, source: &Arc<Source>) -> Reading<T> {
+        let cost = |token: toml_parser::lexer::Token| match token.kind() {
+            TokenKind::Dot | TokenKind::LeftCurlyBracket | TokenKind::LeftSquareBracket => {
+                TABLE_COST
+            }
+            _ => TOKEN_COST,
+        };
+        self.parsed_cost.update(|spent| {
+            spent + toml_parser::Source::new(&source.text).lex().map(cost).sum::<usize>()
+        });
+        if self.parsed_cost.get() > MAX_COST {
+            return Err(source.whole().refuse(
+                "it has too many entries to be read; export its packages to a requirements file",
+            ));
+        }
+        toml::from_str(&source.text).map_err(|error| {
+            let place = error.span().map_or_else(|| source.whole(), |span| source.at(span.start));
+            place.refuse(&format!("it cannot be read ({}); mend the file", error.message()))
+        })
+    }
+}
+
+fn missing(path: &str) -> Stop {
+    Stop::Refused(Error::FileNotFound(format!("no file at '{}' in the workspace", shown(path))))
+}
+
+fn is_plain(path: &str) -> bool {
+    path.len() <= MAX_PATH_BYTES && !path.contains(char::is_control)
+}
+
+/// The workspace's path for `path`, as seen from `folder`. `None` if it is absolute, leaves, or is not plain.
+pub fn join(folder: &str, path: &str) -> Option<String> {
+    let mut parts = Vec::new();
+    for part in folder
+        .split('/')
+        .chain((is_plain(path) && !path.starts_with('/')).then(|| path.split('/'))?)
+    {
+        match part {
+            "" | "." => {}
+            ".." => drop(parts.pop()?),
+            name => parts.push(name),
+        }
+    }
+    Some(parts.join("/")).filter(|joined| is_plain(joined))
+}
+
+/// The folder that has `path`.
+pub fn parent(path: &str) -> &str {
+    path.rsplit_once('/').map_or("", |(folder, _)| folder)
+}
+
+/// `folder`, and each folder above it up to the workspace.
+pub fn ancestors(folder: &str) -> impl Iterator<Item = &str> {
+    std::iter::successors(Some(folder), |folder| (!folder.is_empty()).then(|| parent(folder)))
+}
+
+/// `path`, safe to show.
+pub fn shown(path: &str) -> String {
+    text::name(if path.is_empty() { "." } else { path })
+}

@@ -1,0 +1,93 @@
+"""Builds a wheel from a source archive, one phase of recipe.rs at a time.
+
+It runs with -I -S on Python 3.8 or later, in the empty workspace of a sandbox that is then thrown away.
+"""
+
+import glob
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+MAX_MANIFEST_CHARS = 256 << 10
+# With -S, the backend sees the standard library and its own tools, and none of the image's packages.
+HOOK = """
+import sys
+sys.path[:] = filter(None, sys.path)
+import functools, importlib, json, os, site
+backend, tools, name, arguments, answer = json.loads(sys.argv.pop())
+site.setquit()
+for folder in tools:
+    site.addsitedir(folder)
+sys.path[:0] = map(os.path.abspath, backend["path"])
+module, _, inner = backend["name"].partition(":")
+hooks = functools.reduce(getattr, filter(None, inner.split(".")), importlib.import_module(module))
+result = getattr(hooks, name)(*arguments) if arguments or hasattr(hooks, name) else []
+with open(answer, "w") as file:
+    json.dump(result, file)
+"""
+
+
+def source():
+    """The one folder in the archive, or else the archive's root."""
+    folders = [path for path in glob.glob("source/*") if os.path.isdir(path)]
+    is_flat = any(os.path.exists(f"source/{name}") for name in ("setup.py", "pyproject.toml"))
+    return folders[0] if len(folders) == 1 and not is_flat else "source"
+
+
+def unpack(request):
+    with open(request["filename"], "wb") as archive:
+        for part in sorted(os.listdir("in"), key=int):
+            with open(f"in/{part}", "rb") as file:
+                shutil.copyfileobj(file, archive)
+            os.remove(file.name)
+    shutil.unpack_archive(archive.name, "source")
+    os.remove(archive.name)
+    try:
+        with open(f"{source()}/pyproject.toml", encoding="utf-8-sig") as file:
+            return {"manifest": file.read(MAX_MANIFEST_CHARS)}
+    except FileNotFoundError:
+        return {}
+
+
+def call(request, name, *arguments):
+    tools, answer = sorted(map(os.path.abspath, glob.glob("tools-*"))), os.path.abspath("answer")
+    path = ":".join([*(f"{folder}/bin" for folder in tools), os.environ.get("PATH", os.defpath)])
+    code = subprocess.call(
+        [sys.executable, "-S", "-c", HOOK, json.dumps([request["backend"], tools, name, arguments, answer])],
+        cwd=source(),
+        env={**os.environ, "PYTHONPATH": ":".join(tools), "PYTHONUNBUFFERED": "1", "PATH": path},
+        stdin=subprocess.DEVNULL,
+        stdout=sys.stderr,
+    )
+    if code:
+        sys.exit(code if code > 0 else 128 - code)
+    with open(answer) as file:
+        return json.load(file)
+
+
+def ask(request):
+    return {"requires": call(request, "get_requires_for_build_wheel")}
+
+
+def build(request):
+    os.mkdir("built")
+    filename = call(request, "build_wheel", os.path.abspath("built"))
+    os.mkdir("out")
+    with open(os.path.join("built", filename), "rb") as wheel:
+        for number in itertools.count():
+            part = wheel.read(request["part_bytes"])
+            if not part:
+                return {"filename": os.path.basename(filename), "parts": number}
+            with open(f"out/{number}", "wb") as file:
+                file.write(part)
+
+
+def main():
+    request = json.load(sys.stdin)
+    sys.stdout.write(json.dumps({"unpack": unpack, "ask": ask, "build": build}[request["phase"]](request)))
+
+
+main()

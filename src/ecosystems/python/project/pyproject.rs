@@ -1,0 +1,430 @@
+//! What `pyproject.toml` says of the project in a folder, or where it cannot say, the project's build.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Deserialize;
+use toml::{Spanned, Value};
+
+use super::collect::Entry;
+use super::in_folder;
+use super::poetry::Poetry;
+use super::requirement::{self, Requirement};
+use crate::ecosystems::project::{
+    INDEX_OPTION, NOT_IN_THE_REGISTRY, Place, Reading, Size, Source, Workspace, ancestors,
+};
+use crate::ecosystems::python::marker::{self, When};
+use crate::ecosystems::python::{normalise, spec};
+use crate::ecosystems::registry::Platform;
+use crate::text::pattern;
+
+pub(super) const PYPROJECT: &str = "pyproject.toml";
+pub(super) const SETUP: &str = "setup.py";
+
+type Lines = Vec<Spanned<String>>;
+/// The entry points in each group, by their names.
+pub(super) type EntryPoints = BTreeMap<String, BTreeMap<String, String>>;
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+struct Document {
+    project: Option<ProjectTable>,
+    build_system: Option<BuildSystem>,
+    dependency_groups: BTreeMap<String, Vec<Spanned<Value>>>,
+    tool: Tools,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+struct ProjectTable {
+    name: Option<Spanned<String>>,
+    version: Option<String>,
+    requires_python: Option<Spanned<String>>,
+    dynamic: Vec<String>,
+    dependencies: Option<Lines>,
+    optional_dependencies: BTreeMap<String, Lines>,
+    scripts: BTreeMap<String, String>,
+    gui_scripts: BTreeMap<String, String>,
+    entry_points: EntryPoints,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+struct BuildSystem {
+    requires: Lines,
+    build_backend: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Tools {
+    uv: Uv,
+    pdm: Pdm,
+    poetry: Option<Poetry>,
+    setuptools: Option<Spanned<Value>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+struct Uv {
+    sources: BTreeMap<String, Spanned<Value>>,
+    workspace: Option<UvWorkspace>,
+    dev_dependencies: Lines,
+    constraint_dependencies: Lines,
+    index: Vec<Spanned<Value>>,
+    index_url: Option<Spanned<Value>>,
+    extra_index_url: Option<Spanned<Value>>,
+    find_links: Option<Spanned<Value>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct UvWorkspace {
+    members: Vec<String>,
+    exclude: Vec<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+struct Pdm {
+    dev_dependencies: BTreeMap<String, Lines>,
+    source: Vec<Spanned<Value>>,
+}
+
+/// Where `tool.uv.sources` takes a package from.
+pub(super) enum Origin {
+    Folder(String),
+    Member,
+    Refused(&'static str),
+}
+
+/// The project in one folder.
+pub(super) struct Pyproject {
+    pub folder: String,
+    /// The file that describes it.
+    pub place: Place,
+    /// Whether it is a package, and not only a list of groups or tools' settings.
+    pub is_installable: bool,
+    /// Its normalised name, if that is known.
+    pub name: Option<String>,
+    pub version: Option<String>,
+    pub requires_python: Option<(String, Place)>,
+    /// What it needs with each extra, and under the empty one, always. That is missing until it is known.
+    pub extras: BTreeMap<String, Vec<Entry>>,
+    pub has_unknown_extras: bool,
+    pub groups: BTreeMap<String, Vec<Entry>>,
+    pub constraints: Vec<(String, Place)>,
+    pub entry_points: EntryPoints,
+    pub origins: BTreeMap<String, (Origin, Place)>,
+    /// The folder of the uv workspace that it is in, or else its own.
+    pub root: String,
+    pub members: Vec<String>,
+    /// Why it cannot be installed, whichever lists are used.
+    pub refusal: Option<(&'static str, Place)>,
+    /// Whether it names a way to be built, or has settings for the default one.
+    pub has_backend: bool,
+    /// Whether a build would do more than point to its code.
+    pub has_real_build: bool,
+    /// Whether it was built to learn what it needs, and so is installed already.
+    pub is_built: bool,
+}
+
+impl Pyproject {
+    /// The files that [`Self::load`] starts with.
+    pub fn files(folder: &str) -> impl Iterator<Item = (String, Size)> {
+        let above = ancestors(folder).map(|folder| (in_folder(folder, PYPROJECT), Size::Manifest));
+        above.chain([(in_folder(folder, SETUP), Size::Unread)])
+    }
+
+    /// `None` if `folder` has neither file.
+    pub fn load(workspace: &Workspace, folder: &str) -> Reading<Option<Self>> {
+        workspace.want(Self::files(folder))?;
+        let setup = workspace.read(&in_folder(folder, SETUP), Size::Unread)?;
+        let source = workspace.read(&in_folder(folder, PYPROJECT), Size::Manifest)?;
+        let document: Document =
+            source.as_ref().map(|source| workspace.toml(source)).transpose()?.unwrap_or_default();
+        let Some(source) = source.or(setup.clone()) else { return Ok(None) };
+        let Document { project: table, build_system, dependency_groups, tool } = document;
+        let backend = build_system.as_ref().and_then(|system| system.build_backend.as_deref());
+        let is_plain = pattern!(
+            r"^(setuptools\.build_meta|hatchling\.build|flit_core\.buildapi|poetry\.(core\.)?masonry\.api|pdm\.backend|uv_build)$"
+        );
+        let mut project = Self {
+            folder: folder.into(),
+            place: setup
+                .as_ref()
+                .filter(|_| table.is_none() && tool.poetry.is_none())
+                .unwrap_or(&source)
+                .whole(),
+            is_installable: table.is_some() || setup.is_some() || build_system.is_some(),
+            name: None,
+            version: None,
+            requires_python: None,
+            extras: BTreeMap::new(),
+            has_unknown_extras: table.is_none(),
+            groups: BTreeMap::new(),
+            constraints: placed(&source, &tool.uv.constraint_dependencies).collect(),
+            entry_points: EntryPoints::new(),
+            origins: BTreeMap::new(),
+            root: folder.into(),
+            members: Vec::new(),
+            refusal: index_setting(&tool).map(|offset| (INDEX_OPTION, source.at(offset))),
+            has_backend: build_system.is_some() || tool.setuptools.is_some(),
+            has_real_build: setup.is_some()
+                || backend.is_some_and(|backend| !is_plain.is_match(backend))
+                || table.as_ref().is_some_and(|table| !table.dynamic.is_empty()),
+            is_built: false,
+        };
+        let platform = &workspace.survey()?.platform;
+        for (line, place) in
+            build_system.iter().flat_map(|system| placed(&source, &system.requires))
+        {
+            Requirement::parse(&line, &place, platform)?;
+        }
+        if let Some(table) = table {
+            project.add_table(table, &source, tool.poetry.is_some())?;
+        }
+        project.add_groups(dependency_groups, &tool, &source);
+        project.add_dynamic_files(&tool, &source, workspace);
+        project.add_origins(&tool.uv, &source, workspace)?;
+        if let Some(poetry) = &tool.poetry {
+            poetry.describe(&mut project, &source, workspace)?;
+        }
+        if workspace.is_built && (project.has_unknown_extras || !project.extras.contains_key("")) {
+            project.add_built(workspace, platform)?;
+        }
+        project.has_unknown_extras &= project.is_installable;
+        Ok(Some(project))
+    }
+
+    fn add_table(
+        &mut self,
+        table: ProjectTable,
+        source: &Arc<Source>,
+        has_poetry: bool,
+    ) -> Reading<()> {
+        let is_dynamic = |key: &str| table.dynamic.iter().any(|listed| listed == key);
+        match &table.name {
+            Some(name) => self.set_name(name.get_ref(), &source.at(name.span().start))?,
+            None if has_poetry => {}
+            None => return Err(source.whole().refuse("its [project] table has no name; add one")),
+        }
+        if table.dependencies.is_some() || !(has_poetry || is_dynamic("dependencies")) {
+            self.extras.insert(
+                String::new(),
+                entries(source, table.dependencies.as_deref().unwrap_or_default()),
+            );
+        }
+        self.has_unknown_extras = is_dynamic("optional-dependencies");
+        let named = table.optional_dependencies.iter().filter(|(extra, _)| spec::is_name(extra));
+        self.extras.extend(named.map(|(extra, lines)| (normalise(extra), entries(source, lines))));
+        self.version = table.version;
+        self.requires_python = table
+            .requires_python
+            .map(|range| (range.get_ref().clone(), source.at(range.span().start)));
+        self.entry_points = table.entry_points;
+        self.entry_points.extend([
+            ("console_scripts".into(), table.scripts),
+            ("gui_scripts".into(), table.gui_scripts),
+        ]);
+        Ok(())
+    }
+
+    pub fn set_name(&mut self, name: &str, place: &Place) -> Reading<()> {
+        if name.len() > 200 || !spec::is_name(name) {
+            return Err(place.refuse("a project's name has ASCII letters and digits, with dots, dashes or underscores between them"));
+        }
+        self.name = Some(normalise(name));
+        Ok(())
+    }
+
+    fn add_groups(
+        &mut self,
+        groups: BTreeMap<String, Vec<Spanned<Value>>>,
+        tool: &Tools,
+        source: &Arc<Source>,
+    ) {
+        let entry = |item: Spanned<Value>| {
+            let (place, item) = (source.at(item.span().start), item.into_inner());
+            match (item.as_str(), item.get("include-group").and_then(Value::as_str)) {
+                (Some(line), _) => Entry::Line(line.into(), place),
+                (_, Some(group)) => Entry::Group(normalise(group), place),
+                _ => Entry::Refused(
+                    "an item of a group is a requirement, or {include-group = \"name\"}",
+                    place,
+                ),
+            }
+        };
+        let standard =
+            groups.into_iter().map(|(name, items)| (name, items.into_iter().map(entry).collect()));
+        let pdm = tool
+            .pdm
+            .dev_dependencies
+            .iter()
+            .map(|(name, lines)| (name.clone(), entries(source, lines)));
+        let uv = Some(&tool.uv.dev_dependencies)
+            .filter(|lines| !lines.is_empty())
+            .map(|lines| ("dev".into(), entries(source, lines)));
+        for (name, entries) in standard.chain(pdm).chain(uv) {
+            self.groups.entry(normalise(&name)).or_default().extend::<Vec<_>>(entries);
+        }
+    }
+
+    /// setuptools can take the dependencies from requirements files, which needs no build to read.
+    fn add_dynamic_files(&mut self, tool: &Tools, source: &Arc<Source>, workspace: &Workspace) {
+        let Some(setuptools) = &tool.setuptools else { return };
+        let (place, dynamic) =
+            (source.at(setuptools.span().start), setuptools.get_ref().get("dynamic"));
+        let files = |directive: &Value| {
+            let paths =
+                directive.get("file").into_iter().flat_map(one_or_many).filter_map(Value::as_str);
+            Vec::from_iter(paths.map(|path| match workspace.resolve(&self.folder, path) {
+                Some(path) => Entry::File(path, place.clone()),
+                None => {
+                    Entry::Refused("a file of dependencies must be in the workspace", place.clone())
+                }
+            }))
+        };
+        let listed = |key| dynamic.and_then(|dynamic| dynamic.get(key));
+        let always = listed("dependencies").map(|directive| (String::new(), files(directive)));
+        let optional = listed("optional-dependencies").and_then(Value::as_table);
+        let extras = Vec::from_iter(
+            optional
+                .into_iter()
+                .flatten()
+                .map(|(extra, directive)| (normalise(extra), files(directive))),
+        );
+        self.has_unknown_extras &= optional.is_none();
+        self.extras.extend(extras.into_iter().chain(always));
+    }
+
+    /// Reads `tool.uv.sources`: its own, over those of the uv workspace that it is in.
+    fn add_origins(
+        &mut self,
+        own: &Uv,
+        source: &Arc<Source>,
+        workspace: &Workspace,
+    ) -> Reading<()> {
+        let (folder, platform) = (self.folder.clone(), &workspace.survey()?.platform);
+        let members = |root: &str, listed: &UvWorkspace| {
+            let excluded = listed.exclude.iter().map(|pattern| format!("!{pattern}"));
+            workspace.folders(
+                root,
+                &Vec::from_iter(listed.members.iter().cloned().chain(excluded)),
+                PYPROJECT,
+            )
+        };
+        if let Some(listed) = &own.workspace {
+            self.members = members(&folder, listed)?;
+        }
+        for above in ancestors(&folder).skip(1).filter(|_| own.workspace.is_none()) {
+            // An unrelated file further up is not this project's fault.
+            let Ok(Some(source)) = workspace.read(&in_folder(above, PYPROJECT), Size::Manifest)
+            else {
+                continue;
+            };
+            let Ok(Document { tool, .. }) = workspace.toml(&source) else { continue };
+            let found =
+                tool.uv.workspace.as_ref().map(|listed| members(above, listed)).transpose()?;
+            if let Some(found) = found.filter(|found| found.contains(&folder)) {
+                (self.root, self.members) = (above.into(), found);
+                self.refusal = self
+                    .refusal
+                    .take()
+                    .or(index_setting(&tool).map(|offset| (INDEX_OPTION, source.at(offset))));
+                self.origins.extend(origins(&tool.uv, above, &source, workspace, platform)?);
+                break;
+            }
+        }
+        self.origins.extend(origins(own, &folder, source, workspace, platform)?);
+        Ok(())
+    }
+
+    /// Takes what the sandbox says that the build gave. It is checked as any manifest is.
+    fn add_built(&mut self, workspace: &Workspace, platform: &Platform) -> Reading<()> {
+        let installed = &workspace.survey()?.installed;
+        let Some(package) =
+            installed.iter().find(|package| package.folder.as_ref() == Some(&self.folder))
+        else {
+            return Ok(());
+        };
+        self.set_name(&package.name, &self.place.clone())?;
+        self.extras = [(String::new(), Vec::new())].into();
+        for line in package.requires.iter().flatten() {
+            let (line, condition) = requirement::split_marker(line);
+            let extras = match condition
+                .map_or(When::Always, |condition| marker::evaluate(condition, platform))
+            {
+                When::Always => [String::new()].into(),
+                When::With(extras) => extras,
+            };
+            for extra in extras {
+                self.extras
+                    .entry(extra)
+                    .or_default()
+                    .push(Entry::Line(line.into(), self.place.clone()));
+            }
+        }
+        (self.has_unknown_extras, self.is_built) = (false, true);
+        Ok(())
+    }
+}
+
+fn placed<'a>(
+    source: &'a Arc<Source>,
+    lines: &'a [Spanned<String>],
+) -> impl Iterator<Item = (String, Place)> {
+    lines.iter().map(|line| (line.get_ref().clone(), source.at(line.span().start)))
+}
+
+fn entries(source: &Arc<Source>, lines: &[Spanned<String>]) -> Vec<Entry> {
+    placed(source, lines).map(|(line, place)| Entry::Line(line, place)).collect()
+}
+
+/// A list's items, or a value that stands for a list of one.
+pub(super) fn one_or_many(value: &Value) -> &[Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
+/// Where a tool is told of an index, if one is.
+fn index_setting(Tools { uv, pdm, poetry, .. }: &Tools) -> Option<usize> {
+    let tables =
+        uv.index.iter().chain(&pdm.source).chain(poetry.iter().flat_map(|poetry| &poetry.source));
+    // One that is `explicit` counts only where a dependency names it.
+    let is_explicit = |index: &Value| {
+        index.get("explicit").and_then(Value::as_bool) == Some(true)
+            || index.get("priority").and_then(Value::as_str) == Some("explicit")
+    };
+    let settings = tables.filter(|index| !is_explicit(index.get_ref()));
+    settings
+        .chain([&uv.index_url, &uv.extra_index_url, &uv.find_links].into_iter().flatten())
+        .map(|setting| setting.span().start)
+        .min()
+}
+
+fn origins(
+    uv: &Uv,
+    folder: &str,
+    source: &Arc<Source>,
+    workspace: &Workspace,
+    platform: &Platform,
+) -> Reading<BTreeMap<String, (Origin, Place)>> {
+    let mut found = BTreeMap::new();
+    for (name, choices) in &uv.sources {
+        let place = source.at(choices.span().start);
+        for choice in one_or_many(choices.get_ref()) {
+            let text = |key| choice.get(key).and_then(Value::as_str);
+            let path = text("path").filter(|path| !spec::looks_like_an_archive(path));
+            let origin = match path.and_then(|path| workspace.resolve(folder, path)) {
+                Some(folder) => Origin::Folder(folder),
+                None if choice.get("workspace").is_some() => Origin::Member,
+                None if text("index").is_some() => Origin::Refused(INDEX_OPTION),
+                None => Origin::Refused(NOT_IN_THE_REGISTRY),
+            };
+            if requirement::applies(text("marker"), &place, platform)? {
+                found.insert(normalise(name), (origin, place.clone()));
+            }
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,189 @@
+//! pip's requirements file format.
+
+use std::sync::Arc;
+
+use super::collect::{Collector, Entry};
+use super::requirement::{self, Requirement};
+use crate::ecosystems::Digest;
+use crate::ecosystems::project::{
+    INDEX_OPTION, NOT_IN_THE_REGISTRY, Place, Reading, Size, Source, ancestors, parent, shown,
+};
+use crate::ecosystems::python::spec;
+use crate::text::{self, pattern};
+
+const MAX_DEPTH: usize = 32;
+const MAX_FILES: usize = 64;
+const MAX_HASHES: usize = 2000;
+
+impl Collector<'_> {
+    /// Reads the requirements file at `path`, which the line at `from` includes.
+    pub fn add_file(
+        &mut self,
+        path: &str,
+        from: Option<&Place>,
+        is_constraint: bool,
+    ) -> Reading<()> {
+        let source = match from {
+            None => self.workspace.require(path, Size::Manifest)?,
+            Some(from) if self.including.iter().any(|open| open == path) => {
+                return Err(
+                    from.refuse(&format!("{} includes itself; remove that line", shown(path)))
+                );
+            }
+            Some(from) if self.including.len() == MAX_DEPTH || self.files.len() == MAX_FILES => {
+                return Err(from.refuse(&format!(
+                    "a project includes at most {MAX_FILES} files, {MAX_DEPTH} deep"
+                )));
+            }
+            Some(from) => (self.workspace.read(path, Size::Manifest)?).ok_or_else(|| {
+                from.refuse(&format!("there is no file at '{}' in the workspace", shown(path)))
+            })?,
+        };
+        if self.files.insert((path.to_owned(), is_constraint)) {
+            self.including.push(path.to_owned());
+            for (line, place) in lines(&source) {
+                self.add_line_of_file(&line, &place, is_constraint)?;
+            }
+            self.including.pop();
+        }
+        Ok(())
+    }
+
+    fn add_line_of_file(&mut self, line: &str, place: &Place, is_constraint: bool) -> Reading<()> {
+        if let Some(found) = pattern!(r"^(?:-e|--editable[=\s])\s*(.*)").captures(line) {
+            let (_, [target]) = found.extract();
+            return self
+                .add_path(pattern!(r"\s--").split(target).next().unwrap_or_default(), place);
+        }
+        let start = pattern!(r"(^|\s)-").find(line).map_or(line.len(), |found| found.start());
+        let (wanted, options) = line.split_at(start);
+        let options =
+            shlex::split(options).ok_or_else(|| place.refuse("a quotation mark is not closed"))?;
+        let hashes = self.add_options(options, place)?;
+        if wanted.is_empty() {
+            return match hashes.is_empty() {
+                true => Ok(()),
+                false => Err(place.refuse(
+                    "a hash belongs to a requirement; end the line above with a backslash",
+                )),
+            };
+        } else if pattern!(r"^(\.|/|file:|[\w.-]+/)").is_match(wanted) {
+            return self.add_path(wanted, place);
+        }
+        let Some(parsed) = Requirement::parse(wanted, place, self.platform)? else { return Ok(()) };
+        self.add_requirement(Requirement { hashes, ..parsed }, is_constraint)
+    }
+
+    /// Acts on a line's options, and returns its hashes.
+    fn add_options(&mut self, options: Vec<String>, place: &Place) -> Reading<Vec<Digest>> {
+        let (mut options, mut hashes) = (options.into_iter(), Vec::new());
+        while let Some(token) = options.next() {
+            let found = pattern!(r"^(--[a-z-]+|-[a-zA-Z])=?((?s).*)$").captures(&token);
+            let (_, [option, attached]) = found
+                .ok_or_else(|| {
+                    place.refuse("an option is expected here; write one requirement to a line")
+                })?
+                .extract();
+            let mut value = || {
+                let given =
+                    if attached.is_empty() { options.next() } else { Some(attached.to_owned()) };
+                given.ok_or_else(|| place.refuse(&format!("{option} needs a value")))
+            };
+            match option {
+                "-r" | "--requirement" | "-c" | "--constraint" => {
+                    let path = Some(value()?).filter(|path| !path.contains("://"));
+                    let path =
+                        path.and_then(|path| self.workspace.resolve(parent(place.path()), &path));
+                    let path = path.ok_or_else(|| {
+                        place.refuse(
+                            "a file that is included must be in the workspace, and not at a URL",
+                        )
+                    })?;
+                    self.add_file(&path, Some(place), matches!(option, "-c" | "--constraint"))?;
+                }
+                "--hash" if hashes.len() < MAX_HASHES => {
+                    let hash = Digest::try_from(value()?)
+                        .ok()
+                        .filter(|hash| !matches!(hash.algorithm(), "md5" | "sha1"));
+                    hashes.push(hash.ok_or_else(|| {
+                        place.refuse("a hash is written --hash=sha256: and 64 hexadecimal digits")
+                    })?);
+                }
+                "--hash" => {
+                    return Err(
+                        place.refuse(&format!("a requirement has at most {MAX_HASHES} hashes"))
+                    );
+                }
+                "-i" | "--index-url" | "--extra-index-url" | "--pypi-url" | "--no-index" | "-f"
+                | "--find-links" | "--trusted-host" => {
+                    return Err(place.refuse(&format!("{option}: {INDEX_OPTION}")));
+                }
+                "--pre" => drop(self.options.insert("--pre")),
+                "--require-hashes" => self.requires_hashes = true,
+                "--prefer-binary" => {}
+                "--only-binary" | "--use-feature" => drop(value()?),
+                "--no-binary" | "-C" | "--config-settings" | "--global-option"
+                | "--install-option" => {
+                    value()?;
+                    self.notices.insert(format!(
+                        "{option} was ignored, since the operator decides what is built and how"
+                    ));
+                }
+                _ => {
+                    return Err(place.refuse(&format!(
+                        "{} is not an option of a requirements file; remove it",
+                        text::name(option)
+                    )));
+                }
+            }
+        }
+        Ok(hashes)
+    }
+
+    /// Adds `./folder[extra] ; marker`.
+    fn add_path(&mut self, line: &str, place: &Place) -> Reading<()> {
+        let (target, condition) = requirement::split_marker(line);
+        if !requirement::applies(condition, place, self.platform)? {
+            return Ok(());
+        }
+        let found = pattern!(r"^(?:file:)?([^:#\[]+)(?:#egg=[\w.-]+)?(?:\[([^\]]*)\])?$")
+            .captures(target.trim_matches(['"', '\'']));
+        let part = |index| {
+            found.as_ref().and_then(|found| found.get(index)).map_or("", |part| part.as_str())
+        };
+        let path = Some(part(1).trim()).filter(|path| {
+            !path.is_empty() && !path.starts_with("//") && !spec::looks_like_an_archive(path)
+        });
+        let (Some(path), Some(extras)) = (path, requirement::extras(part(2))) else {
+            return Err(place.refuse(NOT_IN_THE_REGISTRY));
+        };
+        // pip goes by where it is run, which for `requirements/dev.txt` is a folder further up.
+        for base in ancestors(self.folder) {
+            if let Some(folder) = self.workspace.resolve(base, path)
+                && self.load(&folder)?.is_some_and(|project| project.is_installable)
+            {
+                return self
+                    .add_entry(&Entry::Folder { folder, extras, place: place.clone() }, None);
+            }
+        }
+        Err(place.refuse("a path must be a folder in the workspace that has a pyproject.toml or a setup.py; for any other package, name a release in the registry"))
+    }
+}
+
+/// Each logical line without its comments, and where it starts.
+fn lines(source: &Arc<Source>) -> impl Iterator<Item = (String, Place)> {
+    let mut physical = pattern!(r"\r\n?|\n").split(&source.text);
+    let logical = std::iter::from_fn(move || {
+        let (mut line, mut place) = (String::new(), None);
+        for part in physical.by_ref() {
+            place.get_or_insert_with(|| source.of(part));
+            let part = pattern!(r"(^|\s)#").split(part).next().unwrap_or_default().trim_end();
+            line.push_str(part.trim_end_matches('\\'));
+            if !part.ends_with('\\') {
+                break;
+            }
+        }
+        Some((line.trim().to_owned(), place?))
+    });
+    logical.filter(|(line, _)| !line.is_empty())
+}

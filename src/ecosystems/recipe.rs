@@ -1,0 +1,66 @@
+//! How an ecosystem's source archives are built, in a sandbox that is then thrown away.
+
+use serde::{Deserialize, Serialize};
+
+use super::registry::{Dependency, Platform};
+
+/// One ecosystem's builds.
+pub trait Recipe: Send + Sync {
+    /// A Python program that reads a [`Phase`] on its input and prints a [`Progress`]. The build's own output is its errors.
+    fn driver_source(&self) -> &'static str;
+
+    /// The facts of `platform` that decide whether what was built on it works on another.
+    fn target(&self, platform: &Platform) -> Platform;
+
+    /// What the archive's `manifest` says is needed to build it, and what the driver must be told.
+    fn prepare(&self, manifest: &str) -> Result<(Vec<String>, serde_json::Value), &'static str>;
+
+    /// The spec that asks for `tool`.
+    fn spec(&self, tool: &Dependency) -> String;
+
+    /// The installer that puts build tools in `folder`, given the operator's.
+    fn installer(&self, prefix: &[String], folder: &str) -> Vec<String>;
+
+    /// Whether the file that was built, by its name, is that release.
+    fn is_release(&self, filename: &str, name: &str, version: &str) -> bool;
+
+    /// The likely cause of a failure, by the end of the build's `output`.
+    fn cause(&self, output: &str) -> &'static str;
+}
+
+/// What the driver is told to do. Files travel in numbered parts, so that neither side holds a whole one.
+#[derive(Debug, Serialize)]
+#[serde(tag = "phase", rename_all = "snake_case")]
+pub enum Phase<'a> {
+    /// Unpack `in/0`, `in/1` and so on, and give the `manifest`.
+    Unpack {
+        /// The archive's name.
+        filename: &'a str,
+    },
+    /// Give what the build `requires` beyond its manifest.
+    Ask {
+        /// From [`Recipe::prepare`].
+        backend: &'a serde_json::Value,
+    },
+    /// Build, write the result as `out/0`, `out/1` and so on, and give its `filename` and its `parts`.
+    Build {
+        /// From [`Recipe::prepare`].
+        backend: &'a serde_json::Value,
+        /// The size of a part.
+        part_bytes: usize,
+    },
+}
+
+/// The driver's answer. The package's code may have written it.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Progress {
+    /// The archive's manifest, or nothing.
+    pub manifest: String,
+    /// More build tools.
+    pub requires: Vec<String>,
+    /// The name of what was built.
+    pub filename: String,
+    /// How many parts it is in.
+    pub parts: usize,
+}

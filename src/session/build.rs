@@ -1,0 +1,267 @@
+//! Builds a source archive in a sandbox of its own: the same image, with no network, workspace or credentials.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio_util::task::TaskTracker;
+
+use super::install::Job;
+use super::{Outcome, Session};
+use crate::config::{Egress, Policy};
+use crate::ecosystems::plan::{Plan, Step};
+use crate::ecosystems::recipe::{Phase, Progress, Recipe};
+use crate::ecosystems::registry::Platform;
+use crate::error::{Error, Result};
+use crate::exec::{Limit, Output, Stream};
+use crate::gateway::{BuildFailure, Builder, Built, Order};
+use crate::providers::container::WORKSPACE;
+use crate::providers::{Access, Principal, Provider, Task};
+use crate::text;
+
+/// A build, a build of one of its tools, and a build of one of that one's.
+const MAX_DEPTH: usize = 3;
+const MAX_TOOLS: usize = 256;
+const PART_BYTES: usize = 4 * 1024 * 1024;
+const MAX_ANSWER_BYTES: usize = 1024 * 1024;
+const KILLED: i32 = 137;
+
+/// The builds of one install.
+#[derive(Clone)]
+pub(super) struct SandboxBuilder {
+    /// The sandbox that the install is for.
+    session: Session,
+    provider: Arc<dyn Provider>,
+    recipe: &'static dyn Recipe,
+    job: Job,
+    limit: Limit,
+    builds: TaskTracker,
+}
+
+impl SandboxBuilder {
+    /// `None` unless the policy has builds in the job's ecosystem.
+    pub fn new(session: &Session, job: &Job, limit: &Limit) -> Result<Option<Self>> {
+        let has_builds =
+            session.policy().package_install.as_ref().is_some_and(|install| install.has_builds());
+        let Some(recipe) = job.ecosystem.recipe().filter(|_| has_builds) else { return Ok(None) };
+        let provider = session.shared.for_builds.clone().ok_or_else(|| {
+            Error::Policy("build_from_source cannot be enforced, since this worker's provider has no sealed sandbox to build in; use docker or kubernetes".into())
+        })?;
+        Ok(Some(Self {
+            session: session.clone(),
+            provider,
+            recipe,
+            job: job.clone(),
+            limit: limit.child(),
+            builds: TaskTracker::new(),
+        }))
+    }
+
+    /// Stops the builds that are left, and waits until their sandboxes are gone.
+    pub async fn finish(&self) {
+        self.limit.cancellation().cancel();
+        self.builds.close();
+        self.builds.wait().await;
+    }
+
+    /// The worker's own identity is used, since a user who could reach the build could change it for all others.
+    fn access(&self) -> Arc<Access> {
+        let policy = Policy {
+            network_egress: Egress::Deny,
+            network_allow: Vec::new(),
+            fs_allow_write: vec![WORKSPACE.into()],
+            strict: true,
+            ..self.session.policy().clone()
+        };
+        Arc::new(Access { principal: Principal::default(), policy })
+    }
+
+    async fn run(mut self, order: Order) -> Result<Built, BuildFailure> {
+        let (access, shared, cancel) =
+            (self.access(), Arc::clone(&self.session.shared), self.limit.cancellation().clone());
+        let sandbox = self.provider.create(&access, &cancel).await?;
+        let (id, in_use) = (sandbox.id().to_owned(), shared.activity.start_using(sandbox.id()));
+        self.job.requester = format!("{} build_of={}", self.job.requester, text::name(&order.name));
+        self.job.building.push(order.name.clone());
+        self.session = Session::new(Arc::clone(&shared), sandbox, access);
+        let built = self.build_here(order).await;
+        drop(in_use);
+        // The usual removal is the one that is tried again.
+        match self.provider.destroy(&id).await {
+            Ok(()) => drop(shared.activity.all().remove(&id)),
+            Err(_) => drop(shared.destroy(&id).await),
+        }
+        built
+    }
+
+    async fn build_here(&self, order: Order) -> Result<Built, BuildFailure> {
+        let Order { name, version, filename, archive, target, destination } = order;
+        // Before any of the package's code has run, so that it can be believed.
+        let image = self.provider.image(self.session.id(), &self.session.access).await?;
+        let platform = self.session.read_survey(&self.job, &self.limit).await?.platform;
+        if self.recipe.target(&platform) != target {
+            return Err(failed(
+                "the profile's image has changed since this sandbox was made; start a new sandbox session",
+            ));
+        }
+        self.upload(archive).await?;
+        let unpacked = self.drive(&Phase::Unpack { filename: &filename }).await?;
+        let (declared, backend) = self.recipe.prepare(&unpacked.manifest).map_err(failed)?;
+        let mut tools = self.install_tools(&declared, &platform, "tools-0").await?;
+        let mut more = self.drive(&Phase::Ask { backend: &backend }).await?.requires;
+        more.retain(|tool| !declared.contains(tool));
+        tools.extend(self.install_tools(&more, &platform, "tools-1").await?);
+        let built = self.drive(&Phase::Build { backend: &backend, part_bytes: PART_BYTES }).await?;
+        if !self.recipe.is_release(&built.filename, &name, &version) {
+            return Err(failed(format!(
+                "it builds into {}, which is another package or version",
+                text::name(&built.filename)
+            )));
+        }
+        self.download(built.parts, destination).await?;
+        tools.sort_unstable();
+        tools.dedup();
+        Ok(Built { image, tools })
+    }
+
+    /// Installs what the package says that its build needs, as dependencies of it. Returns all that came in.
+    async fn install_tools(
+        &self,
+        lines: &[String],
+        platform: &Platform,
+        folder: &str,
+    ) -> Result<Vec<String>, BuildFailure> {
+        let ecosystem = self.job.ecosystem;
+        let mut specs = Vec::new();
+        for tool in lines.iter().filter_map(|line| ecosystem.protocol().dependency(line, platform))
+        {
+            let spec = Some(self.recipe.spec(&tool))
+                .filter(|spec| tool.direct.is_none() && ecosystem.parse_spec(spec).is_ok());
+            specs.push(spec.ok_or_else(|| {
+                failed(format!(
+                    "it needs {} to build, and not as a release in the registry",
+                    text::name(&tool.name)
+                ))
+            })?);
+        }
+        if specs.is_empty() {
+            return Ok(Vec::new());
+        } else if specs.len() > MAX_TOOLS {
+            return Err(failed(format!("it needs over {MAX_TOOLS} packages to build")));
+        }
+        let plan = Plan { steps: vec![Step::new(specs.clone())], specs, ..Plan::default() };
+        let installer =
+            self.recipe.installer(&self.job.installer, &format!("{WORKSPACE}/{folder}"));
+        let job = Job { installer, plan: Arc::new(plan), ..self.job.clone() };
+        match self.session.carry_out(&job, &self.limit).await? {
+            Outcome { exit_code: 0, installed, .. } => {
+                Ok(installed.into_iter().flatten().map(|line| line.name).collect())
+            }
+            Outcome { notice, stderr, .. } => {
+                let why = notice
+                    .map(|notice| format!(": {}", notice.trim_start_matches("registry gateway: ")));
+                let cause = format!(
+                    "what it needs to build could not be installed{}",
+                    why.unwrap_or_default()
+                );
+                Err(BuildFailure::Failed(cause, text::clip(&stderr, 4096).into()))
+            }
+        }
+    }
+
+    async fn drive(&self, phase: &Phase<'_>) -> Result<Progress, BuildFailure> {
+        let task = Task::Helper {
+            source: self.recipe.driver_source(),
+            input: serde_json::to_vec(phase).unwrap_or_default().into(),
+        };
+        let unreadable = "its build backend gave an answer that cannot be read";
+        let mut output = Output::whole(MAX_ANSWER_BYTES, Error::Backend(unreadable.into()));
+        let code = self.session.run(task, &mut output, &self.limit).await?.code;
+        let end = output.text(Stream::Stderr);
+        match code {
+            0 => serde_json::from_slice(&output.into_file()).map_err(|_| failed(unreadable)),
+            KILLED => Err(BuildFailure::Failed(
+                "it was killed, most likely for passing policy.memory_mb".into(),
+                end,
+            )),
+            _ => Err(BuildFailure::Failed(self.recipe.cause(&end).into(), end)),
+        }
+    }
+
+    async fn upload(&self, archive: std::fs::File) -> Result<()> {
+        let mut archive = tokio::fs::File::from_std(archive);
+        for number in 0.. {
+            let mut part = Vec::new();
+            if (&mut archive)
+                .take(PART_BYTES as u64)
+                .read_to_end(&mut part)
+                .await
+                .map_err(on_the_worker)?
+                == 0
+            {
+                break;
+            }
+            let path = self.session.locate(&format!("in/{number}"))?;
+            self.session.execute(Task::Write { path, content: part.into() }, &self.limit).await?;
+        }
+        Ok(())
+    }
+
+    async fn download(&self, parts: usize, destination: std::fs::File) -> Result<()> {
+        let (mut destination, mut size) = (tokio::fs::File::from_std(destination), 0);
+        let most = self.session.shared.settings.max_package_bytes;
+        let too_large = Error::Policy(format!(
+            "what it builds into is over the limit of {most} bytes; the operator can raise max_package_bytes"
+        ));
+        if parts.saturating_sub(1) as u64 > most / PART_BYTES as u64 {
+            return Err(too_large);
+        }
+        for number in 0..parts {
+            let (path, mut output) = (
+                self.session.locate(&format!("out/{number}"))?,
+                Output::whole(PART_BYTES, too_large.clone()),
+            );
+            self.session
+                .run(Task::Read { path, max_bytes: PART_BYTES }, &mut output, &self.limit)
+                .await?;
+            let part = output.into_file();
+            size += part.len() as u64;
+            if size > most {
+                return Err(too_large);
+            }
+            destination.write_all(&part).await.map_err(on_the_worker)?;
+        }
+        destination.flush().await.map_err(on_the_worker)
+    }
+}
+
+#[async_trait]
+impl Builder for SandboxBuilder {
+    fn refusal(&self, name: &str) -> Option<&'static str> {
+        if self.job.building.iter().any(|building| building == name) {
+            Some("it is needed for its own build")
+        } else {
+            (self.job.building.len() >= MAX_DEPTH)
+                .then_some("builds that need other builds go at most 3 deep")
+        }
+    }
+
+    async fn image(&self) -> Result<String> {
+        self.provider.image(self.session.id(), &self.access()).await
+    }
+
+    /// It runs as a task of its own, so that its sandbox is removed even if the installer hangs up.
+    async fn build(&self, order: Order) -> Result<Built, BuildFailure> {
+        let builder = Self { limit: self.limit.child(), ..self.clone() };
+        let _stop = builder.limit.cancellation().clone().drop_guard();
+        self.builds.spawn(builder.run(order)).await.unwrap_or(Err(BuildFailure::Interrupted))
+    }
+}
+
+fn failed(cause: impl Into<String>) -> BuildFailure {
+    BuildFailure::Failed(cause.into(), String::new())
+}
+
+fn on_the_worker(error: std::io::Error) -> Error {
+    Error::Backend(format!("the worker's disk failed ({error})"))
+}

@@ -1,0 +1,129 @@
+//! What follows an installer: the permitted install scripts, the receipt and the notice.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::install::Job;
+use super::record::Record;
+use super::{Outcome, Session};
+use crate::error::{Error, Result};
+use crate::exec::{Limit, Program};
+use crate::gateway::{self, Install, Receipt, Run};
+use crate::providers::Task;
+use crate::text;
+
+/// How long past the limit an install that has ended may take to be reported.
+const REPORT_GRACE: Duration = Duration::from_secs(4);
+const MAX_NAMED: usize = 8;
+
+impl Session {
+    /// Completes `outcome`. `runs` has the last run of each step, and whether it failed.
+    pub(super) async fn report(
+        &self,
+        job: &Job,
+        runs: &[(Arc<Run>, bool)],
+        outcome: &mut Outcome,
+        record: &mut Record,
+        limit: &Limit,
+    ) -> Result<()> {
+        let (install, extended) = (Arc::clone(&record.install), limit.with_grace(REPORT_GRACE));
+        let mut receipt = self.receipt(job, &install, &[], &extended).await?;
+        let folders =
+            receipt.as_ref().map(|receipt| install.permitted_scripts(receipt)).unwrap_or_default();
+        let command =
+            job.ecosystem.tooling().script_command(&job.installer, &folders, install.survey());
+        if let Some(argv) = command.filter(|_| !folders.is_empty()) {
+            // They get no gateway, so a script cannot fetch packages of its own.
+            let env =
+                job.ecosystem.tooling().environment("http://127.0.0.1:1", true, install.survey());
+            let ran = self
+                .execute(
+                    Task::Install(Program { env, needs_runner: true, ..Program::new(argv) }),
+                    limit,
+                )
+                .await;
+            let has_passed = ran.as_ref().is_ok_and(|ran| ran.exit_code == 0);
+            let names =
+                receipt.as_mut().map(|receipt| receipt.take_scripts(&folders)).unwrap_or_default();
+            // This also takes away the cache that the scripts' runner made.
+            let after = self
+                .receipt(job, &install, if has_passed { &[] } else { &folders }, &extended)
+                .await;
+            outcome.append(ran?);
+            if !has_passed {
+                receipt = after?;
+                outcome.add_notice(Some(format!(
+                    "an install script failed, so {} was removed again; a script that downloads fails where there is no network",
+                    some_of(&names)
+                )));
+            }
+        }
+        let mut findings = Vec::new();
+        for (run, has_failed) in runs {
+            let found = extended.run(run.findings(receipt.as_ref().ok(), *has_failed)).await;
+            findings.extend(found.unwrap_or_else(|_| run.refusals(*has_failed)));
+        }
+        findings.extend(receipt.iter().flat_map(|receipt| install.skipped_scripts(receipt)));
+        let findings = Vec::from_iter(indexmap::IndexSet::<_>::from_iter(findings));
+        record.warn(&findings);
+        outcome.add_notice(gateway::notice(&findings));
+        let doubt = doubt(job, &receipt, outcome.exit_code != 0);
+        let installed = receipt.map(|receipt| receipt.installed).unwrap_or_default();
+        record.finish(outcome.exit_code, &installed, doubt.as_deref());
+        outcome.installed = Some(installed);
+        outcome.add_notice(doubt);
+        Ok(())
+    }
+
+    /// The outer error ends the call. The inner one only leaves the receipt empty.
+    async fn receipt(
+        &self,
+        job: &Job,
+        install: &Install,
+        discard: &[String],
+        limit: &Limit,
+    ) -> Result<Result<Receipt>> {
+        match self.survey(job, false, discard, limit).await {
+            Ok(survey) => Ok(install.receipt(survey).await),
+            Err(error @ (Error::Cancelled | Error::Gone(_))) => Err(error),
+            Err(error) => Ok(Err(error)),
+        }
+    }
+}
+
+/// Why the receipt may not be all that was installed.
+fn doubt(job: &Job, receipt: &Result<Receipt>, has_failed: bool) -> Option<String> {
+    match receipt {
+        Err(error) => Some(format!(
+            "the receipt is empty, since the sandbox could not be read after the install: {}",
+            text::detail(&error.to_string())
+        )),
+        Ok(receipt) if !receipt.unserved.is_empty() => Some(format!(
+            "{} came into the sandbox without the gateway, so no rule or hash was checked; tell the operator to check package_installers",
+            some_of(&receipt.unserved)
+        )),
+        Ok(receipt) => {
+            let missing =
+                Vec::from_iter(job.plan.expected.iter().filter(|name| !receipt.has(name)).cloned());
+            (!has_failed && !missing.is_empty()).then(|| {
+                format!(
+                    "the installer succeeded, but {} cannot be found in the sandbox, so it may have been installed without the gateway or in another place; tell the operator to check package_installers",
+                    some_of(&missing)
+                )
+            })
+        }
+    }
+}
+
+fn some_of(names: &[String]) -> String {
+    let more = names
+        .len()
+        .checked_sub(MAX_NAMED)
+        .filter(|more| *more > 0)
+        .map(|more| format!(" and {more} more"));
+    format!(
+        "{}{}",
+        Vec::from_iter(names.iter().take(MAX_NAMED).map(String::as_str)).join(", "),
+        more.unwrap_or_default()
+    )
+}
