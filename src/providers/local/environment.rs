@@ -81,11 +81,11 @@ impl Environment {
 
     /// An installer, aimed at the sandbox even if it is the application's own pip or uv.
     pub(super) fn installer(&self, mut program: Program) -> Program {
-        program.env = vec![
+        program.env.extend([
             ("PIP_PYTHON".into(), self.python()),
             ("UV_PYTHON".into(), self.python()),
             ("PIP_USER".into(), "0".into()),
-        ];
+        ]);
         python::without_working_directory(&mut program.argv);
         program
     }
