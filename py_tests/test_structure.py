@@ -23,7 +23,10 @@ def dumped(block):
 
 def test_the_policy_has_the_same_keys_and_defaults_in_both_languages():
     assert SandboxPolicy.model_fields.keys() == DEFAULTS["policy"].keys()
-    assert config.PolicyKeys.model_fields.keys() | {"provider_keys"} == model.PolicyFields.model_fields.keys()
+    assert (
+        config.PolicyKeys.model_fields.keys() | {"provider_keys", "install_project"}
+        == model.PolicyFields.model_fields.keys()
+    )
     assert dumped(config.PackageInstallConfig()) == dumped(model.PackageInstallPolicy())
     assert dumped(model.PackageInstallPolicy()) == DEFAULTS["package_install"]
     assert config.RegistryConfig(url="x").model_dump(exclude={"url"}) == DEFAULTS["registry"]

@@ -38,7 +38,7 @@ impl TryFrom<BTreeMap<String, Vec<String>>> for PackageList {
         for (name, entries) in block {
             let ecosystem = ecosystems::named(&name).ok_or_else(|| {
                 Error::Config(format!(
-                    "a list of packages is for {}, not '{}'; for another ecosystem, write a package rule",
+                    "lists of packages take {}, not '{}'; for another ecosystem, write a package rule",
                     ecosystems::names(),
                     text::name(&name)
                 ))
