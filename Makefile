@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 export PATH := $(BIN):$(PATH)
 export VIRTUAL_ENV := $(VENV)
 export PYO3_PYTHON := $(BIN)/python
+# Tests start many interpreters, and without bytecode each would compile the host again.
+unexport PYTHONDONTWRITEBYTECODE
 PROFILE := dev
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 # For two cores. Tests mostly wait, but more workers would starve those that have short limits.

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from lab import installers
@@ -36,8 +38,9 @@ def gateway(app, local, upstream, cache):
 
 @pytest.fixture(params=["pip", "uv"])
 def python_installer(request):
-    """The block that makes pip or uv the python installer."""
-    return installers.block(python=installers.UV) if request.param == "uv" else installers.block()
+    """The block that makes the sandbox's own pip, or uv, the python installer."""
+    own = installers.defaults() if "AK_TEST_INSTALLERS" in os.environ else installers.ON_PATH
+    return installers.block(python=installers.UV if request.param == "uv" else own["python"])
 
 
 @pytest.fixture(params=installers.PYTHON)

@@ -26,9 +26,11 @@ def argv(name):
 
 
 def defaults():
-    """The installers on PATH, unless AK_TEST_INSTALLERS is `oldest` or `newest`."""
+    """The oldest pip, if it is installed, and what is on PATH, unless AK_TEST_INSTALLERS is `oldest` or `newest`."""
     if not (age := os.environ.get("AK_TEST_INSTALLERS")):
-        return ON_PATH
+        # A local sandbox's own pip compiles itself on its first run, which takes longer than most tests.
+        is_installed = (_DIRECTORY / "pip-oldest" / "version").exists()
+        return ON_PATH | ({"python": argv("pip-oldest")} if is_installed else {})
     assert age in ("oldest", "newest"), "AK_TEST_INSTALLERS is oldest or newest"
     return {"python": argv(f"pip-{age}"), "node": argv(f"npm-{age}")}
 
