@@ -32,7 +32,7 @@ impl Session {
             Err(Error::IsADirectory(_)) => String::new(),
             located => project::join("", located?.as_str()).ok_or_else(|| {
                 Error::Invalid(
-                    "a project's path has at most 1,024 bytes, and no control character".into(),
+                    "a project's path has at most 1,024 bytes and 64 parts, and no control character".into(),
                 )
             })?,
         };

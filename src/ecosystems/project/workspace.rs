@@ -18,6 +18,7 @@ use crate::text;
 const MEBIBYTE: usize = 1024 * 1024;
 const MAX_PATHS: usize = 4000;
 const MAX_PATH_BYTES: usize = 1024;
+const MAX_PATH_DEPTH: usize = 64;
 /// Of all the sandbox's answers, which have files in base 64.
 const MAX_ANSWER_BYTES: usize = 32 * MEBIBYTE;
 /// The most memory that one reading may take, and what a byte, a token and a table of TOML can.
@@ -319,7 +320,7 @@ pub fn join(folder: &str, path: &str) -> Option<String> {
             name => parts.push(name),
         }
     }
-    Some(parts.join("/")).filter(|joined| is_plain(joined))
+    Some(parts.join("/")).filter(|joined| parts.len() <= MAX_PATH_DEPTH && is_plain(joined))
 }
 
 /// The folder that has `path`.

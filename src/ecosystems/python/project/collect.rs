@@ -6,16 +6,20 @@ use std::rc::Rc;
 use indexmap::{IndexMap, IndexSet};
 
 use super::in_folder;
-use super::pyproject::{Origin, Pyproject};
+use super::pyproject::Pyproject;
 use super::requirement::Requirement;
+use super::uv::{Origin, Roots};
 use crate::ecosystems::project::{
-    self, MAX_DIRECT, MAX_FOLDERS, Place, Reading, Size, Stop, Workspace,
+    self, INDEX_OPTION, MAX_DIRECT, MAX_FOLDERS, Place, Reading, Size, Stop, Workspace,
 };
 use crate::ecosystems::python::{normalise, versions};
 use crate::ecosystems::registry::Platform;
 use crate::text;
 
 const MAX_DEPTH: usize = 64;
+/// In bytes of lines, with a fixed part for each.
+const MAX_WORK: usize = 8 * 1024 * 1024;
+const ENTRY_WORK: usize = 100;
 
 /// One item of a list of dependencies.
 #[derive(Debug, Clone)]
@@ -28,6 +32,8 @@ pub(super) enum Entry {
     Group(String, Place),
     /// A requirements file.
     File(String, Place),
+    /// Entries that several lists have.
+    Shared(Rc<[Entry]>),
     /// Something that is refused, if its list is used.
     Refused(&'static str, Place),
 }
@@ -61,7 +67,10 @@ pub(super) struct Collector<'a> {
     own: Option<Rc<Pyproject>>,
     /// The groups that have been added, and whether that has ended.
     groups: HashMap<String, bool>,
+    roots: Roots,
     depth: usize,
+    /// How much has been gone through, since one list can be reached in many ways.
+    work: usize,
 }
 
 impl<'a> Collector<'a> {
@@ -84,14 +93,16 @@ impl<'a> Collector<'a> {
             loaded,
             own: None,
             groups,
+            roots: Roots::default(),
             depth: 0,
+            work: 0,
         })
     }
 
     /// The project in `folder`, if there is one.
     pub fn load(&mut self, folder: &str) -> Reading<Option<Rc<Pyproject>>> {
         if !self.loaded.contains_key(folder) {
-            let project = Pyproject::load(self.workspace, folder)?;
+            let project = Pyproject::load(self.workspace, folder, &mut self.roots)?;
             self.loaded.insert(folder.to_owned(), project.map(Rc::new));
         }
         Ok(self.loaded.get(folder).cloned().flatten())
@@ -180,7 +191,21 @@ impl<'a> Collector<'a> {
     /// `owner` is the project whose list has `entry`.
     pub fn add_entry(&mut self, entry: &Entry, owner: Option<&Rc<Pyproject>>) -> Reading<()> {
         self.depth += 1;
+        self.work += ENTRY_WORK
+            + match entry {
+                Entry::Line(line, _) => line.len(),
+                Entry::Folder { extras, .. } => extras.len() * ENTRY_WORK,
+                _ => 0,
+            };
         match entry {
+            _ if self.work > MAX_WORK => {
+                return Err(Stop::invalid(
+                    "the project's extras and groups are too tangled to follow; ask for fewer, or name a requirements file",
+                ));
+            }
+            Entry::Shared(entries) => {
+                entries.iter().try_for_each(|entry| self.add_entry(entry, owner))?
+            }
             Entry::Folder { place, .. } | Entry::Group(_, place) if self.depth > MAX_DEPTH => {
                 return Err(place.refuse(&format!("groups and folders refer to each other over {MAX_DEPTH} deep, which is the limit")));
             }
@@ -226,7 +251,7 @@ impl<'a> Collector<'a> {
     ) -> Reading<()> {
         let Some(wanted) = Requirement::parse(line, place, self.platform)? else { return Ok(()) };
         let Some((owner, (origin, place))) =
-            owner.and_then(|owner| Some((owner, owner.origins.get(&wanted.name)?)))
+            owner.and_then(|owner| Some((owner, owner.origin(&wanted.name)?)))
         else {
             return self.add_requirement(wanted, false);
         };
@@ -242,8 +267,11 @@ impl<'a> Collector<'a> {
 
     /// The folder of the member called `name`, in the uv workspace that `owner` is in.
     fn member(&mut self, owner: &Pyproject, name: &str) -> Reading<Option<String>> {
-        self.workspace.want(owner.members.iter().flat_map(|folder| Pyproject::files(folder)))?;
-        for folder in owner.members.iter().chain([&owner.root]) {
+        let members = owner.root().members.iter().flatten().chain([&owner.root().folder]);
+        if members.clone().any(|folder| !self.loaded.contains_key(folder)) {
+            self.workspace.want(members.clone().flat_map(|folder| Pyproject::files(folder)))?;
+        }
+        for folder in members {
             if self.load(folder)?.is_some_and(|member| member.name.as_deref() == Some(name)) {
                 return Ok(Some(folder.clone()));
             }
@@ -257,8 +285,8 @@ impl<'a> Collector<'a> {
         extras: &[String],
         from: &Place,
     ) -> Reading<()> {
-        if let Some((why, place)) = &project.refusal {
-            return Err(place.refuse(why));
+        if let Some(place) = &project.index {
+            return Err(place.refuse(INDEX_OPTION));
         } else if let Some((range, place)) = &project.requires_python {
             self.check_python(range, place)?;
         }

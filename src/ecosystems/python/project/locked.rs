@@ -1,5 +1,7 @@
 //! What the installer is asked for, given what a project wants and what it has locked.
 
+use std::collections::HashSet;
+
 use indexmap::IndexMap;
 
 use super::collect::Collector;
@@ -16,7 +18,7 @@ pub(super) struct Pins {
     file: String,
     releases: IndexMap<String, (String, Vec<Digest>)>,
     /// The names whose locked versions outrank what the project asks.
-    pub overridden: Vec<String>,
+    pub overridden: HashSet<String>,
     /// Why they are not all that the project needs, if that is known.
     pub doubt: Option<String>,
 }
@@ -35,7 +37,12 @@ pub(super) struct Selection {
 
 impl Pins {
     pub fn new(path: &str) -> Self {
-        Self { file: shown(path), releases: IndexMap::new(), overridden: Vec::new(), doubt: None }
+        Self {
+            file: shown(path),
+            releases: IndexMap::new(),
+            overridden: HashSet::new(),
+            doubt: None,
+        }
     }
 
     /// Adds a release, and says whether the package had no other.

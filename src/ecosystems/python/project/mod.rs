@@ -8,6 +8,7 @@ mod pylock;
 mod pyproject;
 mod requirement;
 mod requirements_file;
+mod uv;
 mod uv_lock;
 
 use std::sync::Arc;
@@ -93,7 +94,7 @@ fn read_folder(
             .chain([(in_folder(folder, PYPROJECT), Size::Manifest)]),
     )?;
     let own = collector.add_own(folder)?;
-    let uv_lock = in_folder(own.as_ref().map_or(folder, |own| &own.root), UV_LOCK);
+    let uv_lock = in_folder(own.as_ref().map_or(folder, |own| &own.root().folder), UV_LOCK);
     let mut locks = Vec::new();
     for path in [in_folder(folder, PYLOCK), uv_lock.clone()] {
         locks.extend(workspace.has(&path)?.then_some(path));

@@ -13,7 +13,7 @@ use crate::ecosystems::project::{
     INDEX_OPTION, NOT_IN_THE_REGISTRY, Place, Reading, Source, Workspace,
 };
 use crate::ecosystems::python::{normalise, spec, versions};
-use crate::text::pattern;
+use crate::text::{self, pattern};
 
 type Dependencies = BTreeMap<String, Spanned<Value>>;
 
@@ -51,37 +51,32 @@ impl Poetry {
         let python =
             workspace.survey()?.platform.get("python_full_version").map_or("", String::as_str);
         let folder = project.folder.clone();
-        let convert = |listed: &Dependencies, is_chosen: &dyn Fn(&str, &Value) -> bool| {
-            let mut entries = Vec::new();
-            for (name, choices) in listed.iter().filter(|(name, _)| *name != "python") {
-                let place = source.at(choices.span().start);
+        // Each dependency is converted once, however many extras name it.
+        let convert = |listed: &Dependencies, with_optional: bool| {
+            let dependency = |(name, choices): (&String, &Spanned<Value>)| {
                 let suits = |choice: &&Value| {
                     let ranges = choice.get("python").and_then(Value::as_str).unwrap_or("*");
-                    is_chosen(name, choice)
+                    (with_optional || choice.get("optional").and_then(Value::as_bool) != Some(true))
                         && ranges.split("||").any(|one| versions::satisfies(&range(one), python))
                 };
+                let (name, place) =
+                    (normalise(&text::clip(name, 256)), source.at(choices.span().start));
                 let chosen = one_or_many(choices.get_ref()).iter().filter(suits);
-                entries.extend(
-                    chosen.map(|choice| entry(name, choice, place.clone(), &folder, workspace)),
-                );
-            }
-            entries
-        };
-        if !project.extras.contains_key("") {
-            let is_required = |_: &str, choice: &Value| {
-                choice.get("optional").and_then(Value::as_bool) != Some(true)
+                let entries = chosen
+                    .map(|choice| entry(&name, choice, place.clone(), &folder, workspace))
+                    .collect();
+                (name, Entry::Shared(entries))
             };
-            project.extras.insert(String::new(), convert(&self.dependencies, &is_required));
-        }
-        for (extra, names) in
-            self.extras.iter().filter(|(extra, _)| spec::is_name(extra)).take(1000)
-        {
-            let names = std::collections::HashSet::<String>::from_iter(
-                names.iter().map(|name| normalise(name)),
-            );
-            project.extras.entry(normalise(extra)).or_insert_with(|| {
-                convert(&self.dependencies, &|name, _| names.contains(&normalise(name)))
-            });
+            BTreeMap::from_iter(listed.iter().filter(|(name, _)| *name != "python").map(dependency))
+        };
+        project
+            .extras
+            .entry(String::new())
+            .or_insert_with(|| convert(&self.dependencies, false).into_values().collect());
+        let all = convert(&self.dependencies, true);
+        for (extra, names) in self.extras.iter().filter(|(extra, _)| spec::is_name(extra)) {
+            let entries = names.iter().filter_map(|name| all.get(&normalise(name))).cloned();
+            project.extras.entry(normalise(extra)).or_insert_with(|| entries.collect());
         }
         let legacy = Some(("dev", &self.dev_dependencies)).filter(|(_, listed)| !listed.is_empty());
         for (name, listed) in self
@@ -94,7 +89,7 @@ impl Poetry {
                 .groups
                 .entry(normalise(name))
                 .or_default()
-                .extend(convert(listed, &|_, _| true));
+                .extend(convert(listed, true).into_values());
         }
         match &self.name {
             _ if project.name.is_some() => {}

@@ -1,6 +1,7 @@
 //! What `pyproject.toml` says of the project in a folder, or where it cannot say, the project's build.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -10,9 +11,8 @@ use super::collect::Entry;
 use super::in_folder;
 use super::poetry::Poetry;
 use super::requirement::{self, Requirement};
-use crate::ecosystems::project::{
-    INDEX_OPTION, NOT_IN_THE_REGISTRY, Place, Reading, Size, Source, Workspace, ancestors,
-};
+use super::uv::{self, Origin, Roots, Uv};
+use crate::ecosystems::project::{Place, Reading, Size, Source, Workspace, ancestors};
 use crate::ecosystems::python::marker::{self, When};
 use crate::ecosystems::python::{normalise, spec};
 use crate::ecosystems::registry::Platform;
@@ -21,7 +21,7 @@ use crate::text::pattern;
 pub(super) const PYPROJECT: &str = "pyproject.toml";
 pub(super) const SETUP: &str = "setup.py";
 
-type Lines = Vec<Spanned<String>>;
+pub(super) type Lines = Vec<Spanned<String>>;
 /// The entry points in each group, by their names.
 pub(super) type EntryPoints = BTreeMap<String, BTreeMap<String, String>>;
 
@@ -58,7 +58,7 @@ struct BuildSystem {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Tools {
-    uv: Uv,
+    uv: uv::Table,
     pdm: Pdm,
     poetry: Option<Poetry>,
     setuptools: Option<Spanned<Value>>,
@@ -66,36 +66,9 @@ struct Tools {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
-struct Uv {
-    sources: BTreeMap<String, Spanned<Value>>,
-    workspace: Option<UvWorkspace>,
-    dev_dependencies: Lines,
-    constraint_dependencies: Lines,
-    index: Vec<Spanned<Value>>,
-    index_url: Option<Spanned<Value>>,
-    extra_index_url: Option<Spanned<Value>>,
-    find_links: Option<Spanned<Value>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct UvWorkspace {
-    members: Vec<String>,
-    exclude: Vec<String>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "kebab-case")]
 struct Pdm {
     dev_dependencies: BTreeMap<String, Lines>,
     source: Vec<Spanned<Value>>,
-}
-
-/// Where `tool.uv.sources` takes a package from.
-pub(super) enum Origin {
-    Folder(String),
-    Member,
-    Refused(&'static str),
 }
 
 /// The project in one folder.
@@ -115,12 +88,10 @@ pub(super) struct Pyproject {
     pub groups: BTreeMap<String, Vec<Entry>>,
     pub constraints: Vec<(String, Place)>,
     pub entry_points: EntryPoints,
-    pub origins: BTreeMap<String, (Origin, Place)>,
-    /// The folder of the uv workspace that it is in, or else its own.
-    pub root: String,
-    pub members: Vec<String>,
-    /// Why it cannot be installed, whichever lists are used.
-    pub refusal: Option<(&'static str, Place)>,
+    uv: Uv,
+    workspace_root: Option<Rc<Uv>>,
+    /// Where it chooses an index, if it does.
+    pub index: Option<Place>,
     /// Whether it names a way to be built, or has settings for the default one.
     pub has_backend: bool,
     /// Whether a build would do more than point to its code.
@@ -137,7 +108,7 @@ impl Pyproject {
     }
 
     /// `None` if `folder` has neither file.
-    pub fn load(workspace: &Workspace, folder: &str) -> Reading<Option<Self>> {
+    pub fn load(workspace: &Workspace, folder: &str, roots: &mut Roots) -> Reading<Option<Self>> {
         workspace.want(Self::files(folder))?;
         let setup = workspace.read(&in_folder(folder, SETUP), Size::Unread)?;
         let source = workspace.read(&in_folder(folder, PYPROJECT), Size::Manifest)?;
@@ -149,6 +120,15 @@ impl Pyproject {
         let is_plain = pattern!(
             r"^(setuptools\.build_meta|hatchling\.build|flit_core\.buildapi|poetry\.(core\.)?masonry\.api|pdm\.backend|uv_build)$"
         );
+        let uv = tool.uv.read(folder, &source, workspace)?;
+        let workspace_root =
+            if uv.members.is_some() { None } else { roots.above(folder, workspace)? };
+        let index = tool
+            .pdm
+            .source
+            .iter()
+            .chain(tool.poetry.iter().flat_map(|poetry| &poetry.source))
+            .find(is_default_index);
         let mut project = Self {
             folder: folder.into(),
             place: setup
@@ -165,10 +145,10 @@ impl Pyproject {
             groups: BTreeMap::new(),
             constraints: placed(&source, &tool.uv.constraint_dependencies).collect(),
             entry_points: EntryPoints::new(),
-            origins: BTreeMap::new(),
-            root: folder.into(),
-            members: Vec::new(),
-            refusal: index_setting(&tool).map(|offset| (INDEX_OPTION, source.at(offset))),
+            index: (index.map(|index| source.at(index.span().start)).or(uv.index.clone()))
+                .or_else(|| workspace_root.as_ref()?.index.clone()),
+            uv,
+            workspace_root,
             has_backend: build_system.is_some() || tool.setuptools.is_some(),
             has_real_build: setup.is_some()
                 || backend.is_some_and(|backend| !is_plain.is_match(backend))
@@ -186,7 +166,6 @@ impl Pyproject {
         }
         project.add_groups(dependency_groups, &tool, &source);
         project.add_dynamic_files(&tool, &source, workspace);
-        project.add_origins(&tool.uv, &source, workspace)?;
         if let Some(poetry) = &tool.poetry {
             poetry.describe(&mut project, &source, workspace)?;
         }
@@ -298,46 +277,14 @@ impl Pyproject {
         self.extras.extend(extras.into_iter().chain(always));
     }
 
-    /// Reads `tool.uv.sources`: its own, over those of the uv workspace that it is in.
-    fn add_origins(
-        &mut self,
-        own: &Uv,
-        source: &Arc<Source>,
-        workspace: &Workspace,
-    ) -> Reading<()> {
-        let (folder, platform) = (self.folder.clone(), &workspace.survey()?.platform);
-        let members = |root: &str, listed: &UvWorkspace| {
-            let excluded = listed.exclude.iter().map(|pattern| format!("!{pattern}"));
-            workspace.folders(
-                root,
-                &Vec::from_iter(listed.members.iter().cloned().chain(excluded)),
-                PYPROJECT,
-            )
-        };
-        if let Some(listed) = &own.workspace {
-            self.members = members(&folder, listed)?;
-        }
-        for above in ancestors(&folder).skip(1).filter(|_| own.workspace.is_none()) {
-            // An unrelated file further up is not this project's fault.
-            let Ok(Some(source)) = workspace.read(&in_folder(above, PYPROJECT), Size::Manifest)
-            else {
-                continue;
-            };
-            let Ok(Document { tool, .. }) = workspace.toml(&source) else { continue };
-            let found =
-                tool.uv.workspace.as_ref().map(|listed| members(above, listed)).transpose()?;
-            if let Some(found) = found.filter(|found| found.contains(&folder)) {
-                (self.root, self.members) = (above.into(), found);
-                self.refusal = self
-                    .refusal
-                    .take()
-                    .or(index_setting(&tool).map(|offset| (INDEX_OPTION, source.at(offset))));
-                self.origins.extend(origins(&tool.uv, above, &source, workspace, platform)?);
-                break;
-            }
-        }
-        self.origins.extend(origins(own, &folder, source, workspace, platform)?);
-        Ok(())
+    /// The table that has its workspace's members and its lock file beside it.
+    pub fn root(&self) -> &Uv {
+        self.workspace_root.as_deref().unwrap_or(&self.uv)
+    }
+
+    /// Where it takes `name` from, if that is not simply the registry.
+    pub fn origin(&self, name: &str) -> Option<&(Origin, Place)> {
+        self.uv.origins.get(name).or_else(|| self.root().origins.get(name))
     }
 
     /// Takes what the sandbox says that the build gave. It is checked as any manifest is.
@@ -358,11 +305,9 @@ impl Pyproject {
                 When::Always => [String::new()].into(),
                 When::With(extras) => extras,
             };
+            let entry = Entry::Shared([Entry::Line(line.into(), self.place.clone())].into());
             for extra in extras {
-                self.extras
-                    .entry(extra)
-                    .or_default()
-                    .push(Entry::Line(line.into(), self.place.clone()));
+                self.extras.entry(extra).or_default().push(entry.clone());
             }
         }
         (self.has_unknown_extras, self.is_built) = (false, true);
@@ -386,45 +331,9 @@ pub(super) fn one_or_many(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
-/// Where a tool is told of an index, if one is.
-fn index_setting(Tools { uv, pdm, poetry, .. }: &Tools) -> Option<usize> {
-    let tables =
-        uv.index.iter().chain(&pdm.source).chain(poetry.iter().flat_map(|poetry| &poetry.source));
-    // One that is `explicit` counts only where a dependency names it.
-    let is_explicit = |index: &Value| {
-        index.get("explicit").and_then(Value::as_bool) == Some(true)
-            || index.get("priority").and_then(Value::as_str) == Some("explicit")
-    };
-    let settings = tables.filter(|index| !is_explicit(index.get_ref()));
-    settings
-        .chain([&uv.index_url, &uv.extra_index_url, &uv.find_links].into_iter().flatten())
-        .map(|setting| setting.span().start)
-        .min()
-}
-
-fn origins(
-    uv: &Uv,
-    folder: &str,
-    source: &Arc<Source>,
-    workspace: &Workspace,
-    platform: &Platform,
-) -> Reading<BTreeMap<String, (Origin, Place)>> {
-    let mut found = BTreeMap::new();
-    for (name, choices) in &uv.sources {
-        let place = source.at(choices.span().start);
-        for choice in one_or_many(choices.get_ref()) {
-            let text = |key| choice.get(key).and_then(Value::as_str);
-            let path = text("path").filter(|path| !spec::looks_like_an_archive(path));
-            let origin = match path.and_then(|path| workspace.resolve(folder, path)) {
-                Some(folder) => Origin::Folder(folder),
-                None if choice.get("workspace").is_some() => Origin::Member,
-                None if text("index").is_some() => Origin::Refused(INDEX_OPTION),
-                None => Origin::Refused(NOT_IN_THE_REGISTRY),
-            };
-            if requirement::applies(text("marker"), &place, platform)? {
-                found.insert(normalise(name), (origin, place.clone()));
-            }
-        }
-    }
-    Ok(found)
+/// One that is `explicit` counts only where a dependency names it.
+pub(super) fn is_default_index(index: &&Spanned<Value>) -> bool {
+    let field = |key| index.get_ref().get(key);
+    field("explicit").and_then(Value::as_bool) != Some(true)
+        && field("priority").and_then(Value::as_str) != Some("explicit")
 }

@@ -16,7 +16,8 @@ use crate::ecosystems::python::{normalise, versions};
 use crate::text;
 
 /// The most releases of one package, each for other platforms.
-const MAX_FORKS: usize = 64;
+const MAX_FORKS: usize = 16;
+const MAX_VERSION_BYTES: usize = 128;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -80,6 +81,9 @@ pub(super) fn read(source: &Arc<Source>, collector: &mut Collector<'_>) -> Readi
     let mut releases: HashMap<String, Vec<(usize, &Package)>> = HashMap::new();
     for (index, package) in document.package.iter().enumerate() {
         let place = source.at(package.name.span().start);
+        if package.version.len() > MAX_VERSION_BYTES {
+            return Err(place.refuse("its version is too long to be one; make the lock file again"));
+        }
         let forks = package
             .resolution_markers
             .iter()
@@ -94,7 +98,7 @@ pub(super) fn read(source: &Arc<Source>, collector: &mut Collector<'_>) -> Readi
     }
     let mut pins = Pins::new(&source.path);
     pins.overridden =
-        document.manifest.overrides.iter().take(1000).map(|edge| normalise(&edge.name)).collect();
+        document.manifest.overrides.iter().map(|edge| normalise(&edge.name)).collect();
     // Its markers then name extras in a form of uv's own.
     pins.doubt =
         (!document.conflicts.is_empty()).then(|| "it declares conflicting extras or groups".into());
