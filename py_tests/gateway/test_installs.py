@@ -37,7 +37,9 @@ async def test_the_reply_and_the_log_have_the_receipt(app, gateway, upstream, lo
         f"agent=agent subject=agent ak_session_id={app.conversations[0].id}" in who
         and json.loads(installed) == expected
     )
-    is_uv = python_installer["package_installers"]["python"][0].endswith("uv")  # An older pip does not read them.
+    is_uv = python_installer["package_installers"]["python"][0].endswith(
+        "uv"
+    )  # An older pip does not read them.
     assert not is_uv or any(path.endswith(".metadata") for path in upstream.downloads())
     assert json.loads(await tools.run_code("import lab_app, lab_words"))["exit_code"] == 0
 

@@ -109,6 +109,9 @@ async def test_a_bad_manifest_is_refused_with_its_place_and_installs_nothing(gat
         assert "a/package.json line 3" in error and cause in error and "s3cret" not in error, selector
     for entry, cause in [
         ({"resolved": "git+ssh://git@mirror.example.com/x.git"}, f"line 4: {outside}"),
+        ({"resolved": "git+file:///x", "dev": True}, f"line 4: {outside}"),
+        ({"resolved": "git+file:///x", "inBundle": True}, f"line 4: {outside}"),
+        ({"resolved": "git+file:///x", "version": "file:x"}, f"line 4: {outside}"),
         ({"resolved": "file:x.tgz"}, f"line 4: {outside}"),
         ({"link": True, "resolved": "../../x"}, "line 3: it names a folder outside"),
     ]:
@@ -118,6 +121,13 @@ async def test_a_bad_manifest_is_refused_with_its_place_and_installs_nothing(gat
         manager, {"c/package.json": '{"a": 1,\n}'}, "c"
     )
     assert "no extra or group 'test' (it has: dev)" in await refusal(manager, {}, "b", groups=["test"])
+    await put(manager, {"w/p/.a/package.json": {"dependencies": {"lab-bad": "1"}}})
+    for patterns, cause in [
+        (["p/@(.a|b)"], "w/package.json: the workspace pattern"),
+        (["{p/.*,q/b}"], "w/p/.a/package.json line 3 is not permitted"),
+        (["p/.*", "!p/.a", "p/.a"], "w/p/.a/package.json line 3 is not permitted"),
+    ]:
+        assert cause in await refusal(manager, {"w/package.json": {"workspaces": patterns}}, "w")
     assert upstream.requests == []
 
 
@@ -185,3 +195,21 @@ async def test_a_script_that_fails_is_tried_again_by_the_next_install(gateway, u
         ["lab-native 1.0.0"],
         "./node_modules/lab-native/mark",
     )
+
+
+async def test_what_is_left_out_or_linked_needs_no_permission_and_runs_no_script(
+    gateway, lock, any_node_installer
+):
+    manager = gateway({"allow": {"node": ["lab-b"]}}, **any_node_installer)
+    root = {
+        "workspaces": ["{p/a,q/b}"],
+        "dependencies": {"core": "^1", "lab-b": "1"},
+        "devDependencies": {"lab-a": "1"},
+    }
+    core = {"name": "core", "version": "2.0.0", "scripts": {"prepare": "echo ran > mark"}}
+    await put(manager, {"package.json": root, "p/a/package.json": core})
+
+    result = await manager.install_project()
+
+    assert (receipt(result), await output(manager, MARKS)) == (["lab-b 1.1.0"], "")
+    assert "own prepare script was skipped" in result.notice and "lab-a" not in result.notice

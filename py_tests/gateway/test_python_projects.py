@@ -1,12 +1,14 @@
 """install_project on requirements files, pyproject.toml and lock files, with real pip and uv."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from agentkernel.sandbox import tools
 from test_installs import blocked, receipt
 
-from lab import packages
+from lab import installers, packages
 from lab.projects import SEALED, output, put, refusal
 
 PYPROJECT = """
@@ -28,7 +30,9 @@ APP = {"app/pyproject.toml": PYPROJECT, "app/src/my_app/__init__.py": "def main(
 def hashes(upstream):
     """Publishes 1.0 and 2.0 of a few packages, of which lab-a needs lab-b."""
     return {
-        f"{name} {version}": upstream.add_wheel(name, version, ["lab-b"] if name == "lab-a" else [])
+        f"{name} {version}": upstream.add_wheel(
+            name, version, ["lab-b"] if name == "lab-a" else [], with_metadata=True
+        )
         for name in ("lab-a", "lab-b", "lab-c", "lab-fast", "lab-test")
         for version in ("1.0", "2.0")
     }
@@ -223,6 +227,81 @@ async def test_a_project_whose_backend_is_not_permitted_is_still_importable(gate
     assert "maturin: not served" in result.notice and "could not be built" in result.notice
 
 
+HEAD = '[project]\nname = "app"\nversion = "1"\nrequires-python = ">=3.9"\n'
+UV_PROJECTS = {
+    "conflicting extras": """
+        optional-dependencies = {old = ["lab-up==1", "lab-b"], new = ["lab-up==2", "lab-b"]}
+        [tool.uv]
+        conflicts = [[{extra = "old"}, {extra = "new"}]]
+    """,
+    "overrides": """
+        optional-dependencies = {old = ["lab-up==1", "lab-c"]}
+        [tool.uv]
+        override-dependencies = ["lab-b==2", "lab-c; os_name == 'nt'"]
+    """,
+    "an empty extra": 'optional-dependencies = {old = ["lab-up[none]==1"]}',
+}
+
+
+def uv(upstream, directory, *arguments):
+    command = [installers.UV[0], *arguments, "--no-config", "--no-cache", "--python", sys.executable]
+    environment = {"UV_DEFAULT_INDEX": upstream.registries["python"]}
+    done = subprocess.run(command, cwd=directory, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def lab_up(upstream, hashes):
+    upstream.add_wheel("lab-up", "1.0", ["lab-b<2", 'lab-c; extra == "more"'], with_metadata=True)
+    upstream.add_wheel("lab-up", "2.0", ["lab-b>=2"], with_metadata=True)
+
+
+@pytest.mark.parametrize("case", UV_PROJECTS)
+async def test_a_real_uv_lock_gives_what_uv_would_install(gateway, upstream, lab_up, tmp_path, case):
+    (project := tmp_path / "project").mkdir()
+    (project / "pyproject.toml").write_text(HEAD + UV_PROJECTS[case])
+    exported = uv(upstream, project, "export", "--extra=old", "--no-hashes", "--no-annotate", "--no-header")
+    manager = gateway(**installers.block(python=installers.UV))
+    await put(manager, {name: (project / name).read_bytes() for name in ("pyproject.toml", "uv.lock")})
+
+    result = await manager.install_project(groups=["old"])
+
+    expected = [line.replace("==", " ") for line in exported.splitlines() if ";" not in line]
+    assert (receipt(result), result.notice) == (expected, None) and expected
+
+
+async def test_a_workspaces_root_an_added_extra_and_a_lock_file_alone(gateway, upstream, lab_up, tmp_path):
+    root = '[tool.uv]\nworkspace = {members = ["p/*"]}\nconstraint-dependencies = ["lab-c<2"]'
+    (member := tmp_path / "project/p/a/pyproject.toml").parent.mkdir(parents=True)
+    member.write_text(HEAD + 'dependencies = ["lab-up==1"]')
+    (member.parents[2] / "pyproject.toml").write_text(root)
+    uv(upstream, member.parents[2], "lock")
+    files = {"pyproject.toml": root, "uv.lock": (member.parents[2] / "uv.lock").read_bytes()}
+    member.write_text(HEAD + 'dependencies = ["lab-up[more]==1"]')
+    alone = uv(upstream, member.parents[2], "export", "--format=pylock.toml", "--no-emit-workspace")
+    expected = ["lab-b 1.0", "lab-c 1.0", "lab-up 1.0"]
+    manager = gateway({"allow": {"python": ["lab-up"]}})
+
+    await put(manager, files | {"p/a/pyproject.toml": member.read_text()})
+    stale = await manager.install_project()
+    await manager.destroy_session("default:default")
+    await put(manager, {"pylock.toml": alone})
+
+    assert receipt(stale) == expected and "it lacks the extra more of lab-up" in stale.notice
+    assert receipt(await manager.install_project()) == expected
+
+
+async def test_a_layout_of_its_own_is_left_to_the_projects_backend(gateway, upstream):
+    manager = gateway()
+    layout = '[tool.setuptools.packages.find]\nwhere = ["app"]'
+    await put(manager, {"pyproject.toml": HEAD + layout, "app/__init__.py": ""})
+
+    result = await manager.install_project()
+
+    assert "setuptools: no such package" in result.notice and "could not be built" in result.notice
+
+
 REQUIREMENTS = {
     "--index-url https://user:s3cret@mirror.example.com/": "--index-url: a manifest cannot choose an index",
     "-ihttps://mirror.example.com/": "-i: a manifest cannot choose an index",
@@ -271,6 +350,12 @@ async def test_a_bad_manifest_is_refused_with_its_place_and_installs_nothing(gat
     for text, cause in PYPROJECTS.items():
         error = await refusal(manager, {"p/pyproject.toml": NAMED + text}, "p")
         assert error.startswith("ValueError: p/pyproject.toml") and cause in error, text[:80]
+
+    extras = "".join(f'e{number} = ["p"]\n' for number in range(1000))
+    poetry = f'[tool.poetry.dependencies]\np = {{optional = true, markers = "{"x" * 600_000}"}}\n[tool.poetry.extras]\n{extras}'
+    assert "line 2: its marker cannot be read" in await refusal(
+        manager, {"p/pyproject.toml": poetry}, "p", groups=["e7"]
+    )
 
     assert upstream.requests == []
     (denial,) = logs("ak.sandbox.broker")

@@ -18,6 +18,10 @@ pub struct Plan {
     pub indirect: Vec<String>,
     /// Specs that limit a package's version, if anything needs the package.
     pub constraints: Vec<String>,
+    /// Names whose pages the installer reads, though it installs none of their files.
+    pub looked_up: Vec<String>,
+    /// Whether the specs do not say which extras were asked for.
+    pub lacks_extras: bool,
     /// The releases that the project has locked.
     pub lock: Arc<Lock>,
     /// The folder of the workspace that it is for. Empty is the workspace itself.

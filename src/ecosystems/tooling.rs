@@ -61,6 +61,8 @@ pub struct SurveyRequest<'a> {
     pub names: &'a [String],
     /// The project's folder in the workspace.
     pub folder: &'a str,
+    /// The folders of the project's own code.
+    pub own_folders: &'a [String],
     /// The folders of packages whose scripts did not finish. They are removed, so that the next install tries again.
     pub discard: &'a [String],
 }
@@ -87,7 +89,7 @@ pub struct Survey {
     pub scopes: Vec<String>,
     /// Those of the names asked for that come with the language.
     pub built_in: Vec<String>,
-    /// The install scripts of the project itself.
+    /// The install scripts of the project and its workspaces.
     pub own_scripts: Vec<String>,
 }
 

@@ -78,7 +78,8 @@ impl Run {
     pub async fn findings(&self, receipt: Option<&Receipt>, has_failed: bool) -> Vec<Finding> {
         let mut findings = IndexSet::<Finding>::from_iter(self.refusals(has_failed));
         let receipt = Arc::new(receipt.cloned().unwrap_or_default());
-        let (certain, possible) = self.hidden_that_mattered(&receipt).await.unwrap_or_default();
+        let (certain, possible) =
+            self.hidden_that_mattered(&receipt, has_failed).await.unwrap_or_default();
         findings.extend(certain);
         if has_failed && findings.is_empty() {
             findings.extend(possible);
@@ -90,6 +91,7 @@ impl Run {
     async fn hidden_that_mattered(
         &self,
         receipt: &Arc<Receipt>,
+        has_failed: bool,
     ) -> Result<(Vec<Finding>, Vec<Finding>), Refusal> {
         let (mut certain, mut possible, fetcher) = (Vec::new(), Vec::new(), &self.install.fetcher);
         let mut names: IndexSet<String> = lock(&self.pages).keys().cloned().collect();
@@ -136,7 +138,11 @@ impl Run {
                         .map(|wanted| wanted.range.clone()),
                     name,
                 };
-                case.examine(protocol, releases)
+                // To keep to a lock is what was asked for, so that is worth telling only of a failure.
+                let is_telling = |release: &&Release| {
+                    has_failed || !matches!(release.hidden, Some(Hide::NotLocked(_)))
+                };
+                case.examine(protocol, &Vec::from_iter(releases.iter().filter(is_telling).cloned()))
             };
             let (found, fallback) = fetcher.with_releases(&listing, examine).await?;
             certain.extend(found);

@@ -14,6 +14,8 @@ use crate::ecosystems::registry::{Dependency, Hide, Protocol};
 
 /// The most times that a range is compared with a version.
 const MAX_COMPARISONS: usize = 2_000_000;
+/// Stands for all the extras of a package. No manifest can name it.
+pub(super) const EVERY_EXTRA: &str = "*";
 /// What a remembered string or entry costs beside its text.
 const ENTRY_BYTES: usize = 48;
 
@@ -61,7 +63,10 @@ impl Described {
     fn need(&mut self, extras: &[String], queue: &mut Queue) {
         let always = (!self.is_needed).then_some("");
         self.is_needed = true;
-        for extra in always.into_iter().chain(extras.iter().map(String::as_str)) {
+        let every = Vec::from_iter(
+            (extras == [EVERY_EXTRA]).then(|| self.by_extra.keys().cloned()).into_iter().flatten(),
+        );
+        for extra in always.into_iter().chain(extras.iter().chain(&every).map(String::as_str)) {
             for index in self.by_extra.remove(extra).unwrap_or_default() {
                 let dependency = self.dependencies.get_mut(index).and_then(Option::take);
                 queue.extend(

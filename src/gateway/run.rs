@@ -123,6 +123,9 @@ impl Run {
             {
                 lock(scope).want(dependency.clone())?;
             }
+            if let Some(scope) = &scope {
+                lock(scope).mention(install.plan.looked_up.clone())?;
+            }
             Ok(direct)
         };
         match self.install.fetcher.work.read(0, seed).await {

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use async_trait::async_trait;
 use futures_util::{StreamExt, stream};
 
-use super::graph::{Graph, Owner};
+use super::graph::{EVERY_EXTRA, Graph, Owner};
 use super::refusal::Refusal;
 use super::{Install, Run, lock};
 use crate::ecosystems::registry::Release;
@@ -191,7 +191,11 @@ impl Run {
         match spec
             .and_then(|spec| install.fetcher.protocol.dependency(&spec, &install.before.platform))
         {
-            Some(dependency) => {
+            Some(mut dependency) => {
+                // The agent could have asked for any extra, unless the operator's rule has a say in that.
+                if install.plan.lacks_extras && install.rule.is_none() {
+                    dependency.extras = vec![EVERY_EXTRA.into()];
+                }
                 install
                     .fetcher
                     .work

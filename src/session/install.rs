@@ -223,6 +223,7 @@ impl Session {
             installer: &job.installer,
             names: &names,
             folder: &job.plan.folder,
+            own_folders: &job.plan.own_folders,
             discard,
         };
         let task = Task::Helper {

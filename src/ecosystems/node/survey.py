@@ -157,8 +157,8 @@ def linked(modules):
     return filter(os.path.islink, [*glob.glob(f"{modules}/*"), *glob.glob(f"{modules}/@*/*")])
 
 
-def project_folders(installer):
-    """The workspace, the places that the installer is told, and the npm workspaces of each."""
+def project_folders(installer, own):
+    """The workspace, the places that the installer is told, the npm workspaces of each, and the project's `own`."""
     named = [token.rpartition("=")[2] for token in installer[1:]]
     projects = [".", *filter(os.path.isdir, named)]
     if {"-g", "--global", "--location=global"} & set(installer):
@@ -174,7 +174,7 @@ def project_folders(installer):
     # npm also installs the dependencies of a folder that the project links to.
     links = (os.path.relpath(os.path.realpath(path)) for path in linked("node_modules"))
     projects += [folder for folder in links if "node_modules" not in folder.split("/")]
-    return list(dict.fromkeys(map(os.path.normpath, projects)))
+    return list(dict.fromkeys(map(os.path.normpath, [*projects, *own])))
 
 
 def registry_scopes():
@@ -276,18 +276,19 @@ def prepare(projects, is_before):
 
 def main():
     request = json.load(sys.stdin)
+    own = list(map(os.path.abspath, request["own_folders"]))
     os.chdir(request["folder"] or ".")
     for folder in request["discard"]:
         shutil.rmtree(folder, ignore_errors=True)
-    projects = project_folders(request["installer"])
+    projects = project_folders(request["installer"], map(os.path.relpath, own))
     recorded = as_object(read_object(RECORD).get("packages"))
     survey = {"installed": [package for project in projects for package in packages(project, recorded)]}
     if request["is_before"]:
         manifests = [read_object(os.path.join(project, "package.json")) for project in projects]
         locks = [read_object(os.path.join(project, name)) for project in projects for name in LOCK_FILES]
         survey["platform"] = platform()
-        scripts = as_object(manifests[0].get("scripts"))
-        survey["own_scripts"] = [name for name in (*INSTALL_SCRIPTS, "prepare") if scripts.get(name)]
+        scripts = {name for manifest in manifests for name in as_object(manifest.get("scripts"))}
+        survey["own_scripts"] = [name for name in (*INSTALL_SCRIPTS, "prepare") if name in scripts]
         survey["scopes"] = registry_scopes()
         survey["registry_variables"] = registry_variables(survey["scopes"])
         survey["locked"] = [release for lock in locks for release in locked(lock)]

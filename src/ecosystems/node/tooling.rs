@@ -95,6 +95,8 @@ impl Tooling for Npm {
         let shared = [
             ("registry", registry.as_str()),
             ("ignore_scripts", &ignores_scripts),
+            // npm 10 runs a linked folder's `prepare` in spite of that.
+            ("script_shell", "true"),
             // npm 12 runs no script that is not approved, unless this is set.
             ("dangerously_allow_all_scripts", if permits_scripts { "true" } else { "" }),
             ("cache", cache.as_deref().unwrap_or_default()),
@@ -117,6 +119,7 @@ impl Tooling for Npm {
         };
         let npm = shared
             .iter()
+            .filter(|(key, _)| *key != "script_shell" || !permits_scripts)
             .flat_map(|(key, value)| spellings("npm_config", key).map(|name| (name, *value)));
         let pnpm = [
             ("dangerously_allow_all_builds", if permits_scripts { "true" } else { "" }),

@@ -12,7 +12,6 @@ import re
 import sys
 
 ROOT = os.getcwd()
-MAX_DEPTH = 16
 
 
 def fetch(path, most):
@@ -34,37 +33,39 @@ def fetch(path, most):
     return ("file", content) if len(content) <= most else ("too_large", b"")
 
 
-def children(folder):
+def children(folder, part):
+    """The folders in `folder` that one part of a pattern matches."""
     try:
-        names = [entry.name for entry in os.scandir(folder) if entry.is_dir(follow_symlinks=False)]
+        names = [entry.name for entry in os.scandir(folder) if entry.is_dir(follow_symlinks=part != "**")]
     except OSError:
         return []
-    return sorted(name for name in names if name != "node_modules" and not name.startswith("."))
+    shown = (name for name in names if name != "node_modules" and (part[0] == "." or name[0] != "."))
+    return sorted(fnmatch.filter(shown, part))
 
 
-def alternatives(part):
-    found = re.search(r"\{([^{}]*)\}", part)
+def alternatives(pattern):
+    found = re.search(r"\{([^{}]*,[^{}]*)\}", pattern)
+    for one in found[1].split(",") if found else ():
+        yield from alternatives(pattern[: found.start()] + one + pattern[found.end() :])
     if not found:
-        return [part]
-    return [part[: found.start()] + one + part[found.end() :] for one in found[1].split(",")]
+        yield pattern
 
 
-def matches(folder, parts, depth=0):
+def matches(folder, parts):
     if not parts:
         yield os.path.normpath(folder)
-    elif not re.search(r"[*?\[{]", parts[0]):
-        yield from matches(os.path.join(folder, parts[0]), parts[1:], depth)
-    elif depth < MAX_DEPTH:
-        is_deep = parts[0] == "**"
-        if is_deep:
-            yield from matches(folder, parts[1:], depth + 1)
-        for name in children(folder):
-            if any(fnmatch.fnmatchcase(name, one) for one in alternatives(parts[0])):
-                yield from matches(os.path.join(folder, name), parts if is_deep else parts[1:], depth + 1)
+    elif not re.search(r"[*?\[]", parts[0]):
+        yield from matches(os.path.join(folder, parts[0]), parts[1:])
+    else:
+        if parts[0] == "**":
+            yield from matches(folder, parts[1:])
+        for name in children(folder, parts[0]):
+            yield from matches(os.path.join(folder, name), parts if parts[0] == "**" else parts[1:])
 
 
 def folders(glob, most):
-    found = matches(glob["base"] or ".", glob["pattern"].split("/"))
+    patterns = (pattern.split("/") for pattern in alternatives(glob["pattern"]))
+    found = (folder for parts in patterns for folder in matches(glob["base"] or ".", parts))
     return list(itertools.islice((one for one in found if os.path.isfile(f"{one}/{glob['manifest']}")), most))
 
 

@@ -1,7 +1,7 @@
 //! What has been fetched of a sandbox's workspace. `workspace.py` is the other end.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use base64::Engine;
@@ -13,7 +13,7 @@ use super::{MAX_FOLDERS, Reading, Source, Stop};
 use crate::ecosystems::bounded::{List, read};
 use crate::ecosystems::tooling::Survey;
 use crate::error::Error;
-use crate::text;
+use crate::text::{self, pattern};
 
 const MEBIBYTE: usize = 1024 * 1024;
 const MAX_PATHS: usize = 4000;
@@ -101,7 +101,8 @@ pub struct Workspace {
     /// The ecosystem's survey, once a reader has asked for it.
     pub survey: Option<Survey>,
     entries: HashMap<String, Entry>,
-    globs: HashMap<Glob, Vec<String>>,
+    /// `None` for one that leads out of the workspace.
+    globs: HashMap<Glob, Option<Vec<String>>>,
     answered_bytes: usize,
     parsed_cost: Cell<usize>,
 }
@@ -143,10 +144,8 @@ impl Workspace {
         }
         for (glob, found) in needs.globs.into_iter().zip(answer.globs.0) {
             let folders = read::<List<'_, { MAX_FOLDERS + 1 }>>(found)?.0.into_iter();
-            self.globs.insert(
-                glob,
-                folders.filter_map(|folder| join("", &read::<String>(folder)?)).collect(),
-            );
+            self.globs
+                .insert(glob, folders.map(|folder| join("", &read::<String>(folder)?)).collect());
         }
         Some(())
     }
@@ -230,7 +229,21 @@ impl Workspace {
                 shown(base)
             ))
         };
-        if patterns.len() > MAX_FOLDERS || !patterns.iter().all(|pattern| is_plain(pattern)) {
+        let unreadable = |pattern: &String| {
+            let manifest = shown(&join(base, manifest).unwrap_or_default());
+            Stop::invalid(format!(
+                "{manifest}: the workspace pattern {} cannot be followed; write folders in the workspace, with *, ?, ** and {{a,b}}",
+                text::name(pattern)
+            ))
+        };
+        // One that was read otherwise than the installer reads it would hide a manifest from the checks.
+        let is_unusual = |pattern: &&String| {
+            !is_plain(pattern)
+                || pattern!(r"[@+!?*]\(|\\|\[[\^\[]|^!!|\{[^}]*\.\.|(\{.*){4}").is_match(pattern)
+        };
+        if let Some(pattern) = patterns.iter().find(is_unusual) {
+            return Err(unreadable(pattern));
+        } else if patterns.len() > MAX_FOLDERS {
             return Err(too_many());
         }
         let glob = |pattern: &String| Glob {
@@ -244,15 +257,27 @@ impl Workspace {
             return Err(Stop::Needs(Needs { globs, ..Needs::default() }));
         }
         let mut folders = indexmap::IndexSet::new();
-        for pattern in patterns {
-            let found = self.globs.get(&glob(pattern)).map(Vec::as_slice).unwrap_or_default();
-            match pattern.starts_with('!') {
-                true => folders.retain(|folder| !found.contains(folder)),
-                false => folders.extend(found.iter().cloned()),
+        let found = patterns.iter().map(|pattern| {
+            self.globs
+                .get(&glob(pattern))
+                .and_then(Option::as_ref)
+                .ok_or_else(|| unreadable(pattern))
+        });
+        let (found, mut later) = (found.collect::<Reading<Vec<_>>>()?, HashSet::new());
+        let mut excluded = HashSet::new();
+        for (pattern, found) in patterns.iter().zip(found).rev() {
+            if !pattern.starts_with('!') {
+                later.extend(found);
+                folders.extend(found.iter().cloned());
+            } else if !found.iter().any(|folder| later.contains(folder)) {
+                // To npm, a later pattern that takes a part of an exclusion back undoes all of it.
+                excluded.extend(found);
             }
-            if folders.len() > MAX_FOLDERS {
-                return Err(too_many());
-            }
+        }
+        folders.retain(|folder| !excluded.contains(folder));
+        folders.sort();
+        if folders.len() > MAX_FOLDERS {
+            return Err(too_many());
         }
         Ok(folders.into_iter().collect())
     }

@@ -124,13 +124,8 @@ impl<'a, I: Iterator<Item = &'a str>> Parser<'a, I> {
 
     fn compare(&self, left: &str, operator: &str, right: &str) -> Option<bool> {
         let is_version = VERSIONS.contains(&left) || VERSIONS.contains(&right);
-        // A lock file's markers ask whether a name is among those chosen, which have commas between them.
-        let is_set = matches!(right, "extras" | "dependency_groups");
         let (left, right) = (self.value(left)?, self.value(right)?);
         match operator {
-            "in" | "not" if is_set => {
-                Some(right.split(',').any(|name| name == normalise(left)) == (operator == "in"))
-            }
             "in" => Some(right.contains(left)),
             "not" => Some(!right.contains(left)),
             _ if is_version => {

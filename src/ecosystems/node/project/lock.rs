@@ -16,18 +16,20 @@ use crate::text::pattern;
 #[derive(Default)]
 pub(super) struct Locked {
     pub lock: Lock,
+    /// The names whose pages npm reads to fill in an old lock file.
+    pub looked_up: Vec<String>,
     /// The version at each path in the workspace.
     versions: HashMap<String, String>,
 }
 
 impl Locked {
     /// Reads the lock file of the project in `root`.
-    pub fn read(source: &Arc<Source>, root: &str, has_dev: bool) -> Reading<Self> {
+    pub fn read(source: &Arc<Source>, root: &str) -> Reading<Self> {
         let mut locked = Self::default();
         locked.lock.file = shown(&source.path);
         let file = Object::parse(source)?;
         if !file.is_set("packages") {
-            locked.add_tree(&file, root, has_dev, 0)?;
+            locked.add_tree(&file, root, 0)?;
             return Ok(locked);
         }
         let packages = file.object("packages")?;
@@ -41,27 +43,21 @@ impl Locked {
             let path = join(root, key).ok_or_else(outside)?;
             if entry.is_set("link") {
                 join(root, &entry.text("resolved").unwrap_or_default()).ok_or_else(outside)?;
-            } else if key.contains("node_modules/")
-                && !entry.is_set("inBundle")
-                && (has_dev || !entry.is_set("dev"))
-            {
-                for (field, _) in FIELDS.iter().filter(|(field, _)| *field != "devDependencies") {
+            } else if key.contains("node_modules/") {
+                locked.add(path, &entry, &place)?;
+                for (field, _) in FIELDS
+                    .iter()
+                    .filter(|(field, _)| *field != "devDependencies" && !is_bundled(&entry))
+                {
                     check_selectors(&entry.object(field)?)?;
                 }
-                locked.add(path, &entry, &place)?;
             }
         }
         Ok(locked)
     }
 
     /// The form of `lockfileVersion` 1.
-    fn add_tree(
-        &mut self,
-        parent: &Object<'_>,
-        folder: &str,
-        has_dev: bool,
-        depth: usize,
-    ) -> Reading<()> {
+    fn add_tree(&mut self, parent: &Object<'_>, folder: &str, depth: usize) -> Reading<()> {
         let children = parent.object("dependencies")?;
         for alias in children.keys() {
             let (entry, place) = (children.object(alias)?, children.place(alias));
@@ -69,10 +65,9 @@ impl Locked {
             let path = path.ok_or_else(|| {
                 place.refuse("its entries are nested too deeply; make the lock file again with npm")
             })?;
-            if !entry.is_set("bundled") && (has_dev || !entry.is_set("dev")) {
-                self.add(path.clone(), &entry, &place)?;
-                self.add_tree(&entry, &path, has_dev, depth + 1)?;
-            }
+            self.add(path.clone(), &entry, &place)?;
+            self.add_tree(&entry, &path, depth + 1)?;
+            self.looked_up.push(alias.clone());
         }
         Ok(())
     }
@@ -82,12 +77,18 @@ impl Locked {
         let version = entry.text("version").unwrap_or_default();
         let release =
             packument::dependency(entry.text("name").as_deref().unwrap_or(alias), &version);
-        // Any address on the web leads to the gateway. npm would follow the others as they are.
-        let is_elsewhere = |address: &String| !pattern!(r"^(https?://|$)").is_match(address);
-        if local_path(&version).is_some_and(|path| !spec::looks_like_a_tarball(path)) {
-            return Ok(());
-        } else if entry.text("resolved").filter(is_elsewhere).is_some() {
+        // Any address on the web leads to the gateway. npm would follow the others as they are, and does
+        // so whatever the entry's flags say of it.
+        let is_folder =
+            |text: &str| local_path(text).is_some_and(|path| !spec::looks_like_a_tarball(path));
+        let is_elsewhere = |address: &String| {
+            !(pattern!(r"^(https?://|$)").is_match(address)
+                || (is_bundled(entry) && is_folder(address)))
+        };
+        if entry.text("resolved").filter(is_elsewhere).is_some() {
             return Err(entry.place("resolved").refuse(NOT_IN_THE_REGISTRY));
+        } else if is_folder(&version) {
+            return Ok(());
         } else if release.direct.is_some() {
             return Err(entry.place("version").refuse(NOT_IN_THE_REGISTRY));
         } else if self.versions.len() == MAX_LOCKED {
@@ -114,6 +115,10 @@ impl Locked {
             .find_map(|above| self.versions.get(&join(above, &format!("node_modules/{alias}"))?));
         found.map(String::as_str)
     }
+}
+
+fn is_bundled(entry: &Object<'_>) -> bool {
+    entry.is_set("inBundle") || entry.is_set("bundled")
 }
 
 /// A path is left to the gateway, which serves the release only if it bundles that folder.

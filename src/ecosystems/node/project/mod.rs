@@ -119,6 +119,8 @@ struct Reader<'a> {
     /// The version of each workspace, by its name.
     members: IndexMap<String, Option<String>>,
     wanted: Vec<Wanted>,
+    /// The packages that npm resolves and then leaves out.
+    looked_up: IndexSet<String>,
 }
 
 impl<'a> Reader<'a> {
@@ -145,6 +147,7 @@ impl<'a> Reader<'a> {
             folders,
             members,
             wanted: Vec::new(),
+            looked_up: IndexSet::new(),
         })
     }
 
@@ -164,6 +167,7 @@ impl<'a> Reader<'a> {
     fn read_manifest(&mut self, folder: &str, source: &Arc<Source>, is_own: bool) -> Reading<()> {
         let manifest = Object::parse(source)?;
         check_overrides(&manifest.object("overrides")?, 0)?;
+        let dev = manifest.object("devDependencies")?;
         let (optional, peers) =
             (manifest.object("optionalDependencies")?, manifest.object("peerDependenciesMeta")?);
         for (field, is_sure) in FIELDS {
@@ -178,8 +182,14 @@ impl<'a> Reader<'a> {
                     self.link(folder, path, &place)?;
                 } else if dependency.direct.is_some() {
                     return Err(place.refuse(why_not(&dependency.name, &selector)));
-                } else if is_installed && !self.is_member(&alias, &dependency.range) {
-                    let is_expected = is_own && is_sure && !optional.is_set(&alias);
+                } else if !is_installed {
+                    self.looked_up.insert(dependency.name);
+                } else if !self.is_member(folder, &alias, &dependency.range) {
+                    // npm goes by the last list that has a name.
+                    let is_expected = is_own
+                        && is_sure
+                        && !optional.is_set(&alias)
+                        && (self.has_dev || !dev.is_set(&alias));
                     let (name, range) = (dependency.name, dependency.range);
                     if self.wanted.len() == 10 * MAX_DIRECT {
                         return Err(too_many(&place));
@@ -198,9 +208,10 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    fn is_member(&self, name: &str, range: &str) -> bool {
+    /// The root gets its workspace whatever range it asks for.
+    fn is_member(&self, folder: &str, name: &str, range: &str) -> bool {
         self.members.get(name).is_some_and(|version| {
-            version.iter().all(|version| versions::satisfies(range, version))
+            folder == self.root || version.iter().all(|version| versions::satisfies(range, version))
         })
     }
 
@@ -233,10 +244,8 @@ impl<'a> Reader<'a> {
         notices.extend((root != asked).then(|| {
             format!("{} is a workspace of {}, so that whole project was installed, with its modules beside it", shown(asked), shown(&manifest.path))
         }));
-        let locked = source
-            .map(|source| Locked::read(&source, root, self.has_dev))
-            .transpose()?
-            .unwrap_or_default();
+        let locked =
+            source.map(|source| Locked::read(&source, root)).transpose()?.unwrap_or_default();
 
         let (mut direct, mut expected) = (IndexMap::new(), IndexSet::new());
         for wanted in self.wanted {
@@ -260,11 +269,16 @@ impl<'a> Reader<'a> {
             "--install-links=false",
             "--global=false",
         ];
+        // npm reads the files for itself, so in case it finds a repository that was not seen here, it has no git.
+        let variables =
+            ["npm_config_git", "NPM_CONFIG_GIT"].map(|name| (name.into(), "false".into())).into();
         let plan = Plan {
             expected: expected.into_iter().collect(),
             lock: Arc::new(locked.lock),
             folder: root.into(),
-            steps: vec![Step::new(arguments)],
+            own_folders: self.folders.into_iter().collect(),
+            looked_up: self.looked_up.into_iter().chain(locked.looked_up).collect(),
+            steps: vec![Step { variables, ..Step::new(arguments) }],
             ..Plan::default()
         };
         Ok(Project { plan, direct: direct.into_iter().collect(), notices, is_partial: false })
@@ -312,6 +326,7 @@ fn check_overrides(overrides: &Object<'_>, depth: usize) -> Reading<()> {
         match overrides.text(name) {
             Some(selector)
                 if !selector.starts_with('$')
+                    && local_path(&selector).is_none_or(spec::looks_like_a_tarball)
                     && packument::dependency("any", &selector).direct.is_some() =>
             {
                 return Err(overrides.place(name).refuse(NOT_IN_THE_REGISTRY));

@@ -44,7 +44,7 @@ pub(super) struct Local {
     /// Whether some of what it needs is known only once it is built.
     pub needs_build: bool,
     /// The extras that have been added. The empty one is what it always needs.
-    extras: HashSet<String>,
+    pub extras: HashSet<String>,
 }
 
 pub(super) struct Collector<'a> {
@@ -66,7 +66,7 @@ pub(super) struct Collector<'a> {
     /// The project whose extras and groups the agent can name.
     own: Option<Rc<Pyproject>>,
     /// The groups that have been added, and whether that has ended.
-    groups: HashMap<String, bool>,
+    pub groups: HashMap<String, bool>,
     roots: Roots,
     depth: usize,
     /// How much has been gone through, since one list can be reached in many ways.
@@ -112,12 +112,19 @@ impl<'a> Collector<'a> {
     pub fn add_own(&mut self, folder: &str) -> Reading<Option<Rc<Pyproject>>> {
         self.own = self.load(folder)?;
         let Some(own) = self.own.clone() else { return Ok(None) };
-        for (line, place) in &own.constraints {
+        for (line, place) in &own.root().constraints {
             if let Some(constraint) = Requirement::parse(line, place, self.platform)? {
                 self.add_requirement(constraint, true)?;
             }
         }
         self.add_local(&own, &[], &own.place)?;
+        // A workspace's root that is no package itself stands for its members.
+        for folder in own.root().members.iter().flatten().filter(|_| !own.is_installable) {
+            self.want_members(&own)?;
+            if let Some(member) = self.load(folder)? {
+                self.add_local(&member, &[], &own.place)?;
+            }
+        }
         Ok(Some(own))
     }
 
@@ -265,13 +272,21 @@ impl<'a> Collector<'a> {
         self.add_entry(&Entry::Folder { folder, extras: wanted.extras, place: place.clone() }, None)
     }
 
+    /// Fetches the files of all the workspace's members together.
+    fn want_members(&self, owner: &Pyproject) -> Reading<()> {
+        let unread = owner
+            .root()
+            .members
+            .iter()
+            .flatten()
+            .filter(|folder| !self.loaded.contains_key(*folder));
+        self.workspace.want(unread.flat_map(|folder| Pyproject::files(folder)))
+    }
+
     /// The folder of the member called `name`, in the uv workspace that `owner` is in.
     fn member(&mut self, owner: &Pyproject, name: &str) -> Reading<Option<String>> {
-        let members = owner.root().members.iter().flatten().chain([&owner.root().folder]);
-        if members.clone().any(|folder| !self.loaded.contains_key(folder)) {
-            self.workspace.want(members.clone().flat_map(|folder| Pyproject::files(folder)))?;
-        }
-        for folder in members {
+        self.want_members(owner)?;
+        for folder in owner.root().members.iter().flatten().chain([&owner.root().folder]) {
             if self.load(folder)?.is_some_and(|member| member.name.as_deref() == Some(name)) {
                 return Ok(Some(folder.clone()));
             }

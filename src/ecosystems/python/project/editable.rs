@@ -77,7 +77,8 @@ fn layouts(project: &Pyproject) -> impl Iterator<Item = (String, String)> {
     let module = project.name.as_deref().unwrap_or("project").replace('-', "_");
     let roots = [in_folder(&project.folder, "src"), project.folder.clone()];
     roots.into_iter().flat_map(move |root| {
-        [module.clone(), format!("{module}.py")].map(|name| (root.clone(), in_folder(&root, &name)))
+        [format!("{module}/__init__.py"), format!("{module}.py")]
+            .map(|name| (root.clone(), in_folder(&root, &name)))
     })
 }
 

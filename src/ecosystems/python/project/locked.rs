@@ -107,6 +107,9 @@ impl Pins {
             None => (vec!["--no-deps"], Strictness::Names),
             Some(_) => (Vec::new(), Strictness::Versions),
         };
+        if selection.notice.is_some() {
+            selection.constraints = constraints(collector);
+        }
         selection.lock.file = self.file;
         for (name, (version, hashes)) in self.releases {
             selection.lock.add(&name, versions::key(&version), hashes);
@@ -117,15 +120,9 @@ impl Pins {
 
 /// For a project with no lock file. As for pip, one hash in a requirements file means that every package needs one.
 pub(super) fn by_hashes(collector: &Collector<'_>) -> Reading<Selection> {
-    let constraints = collector
-        .constraints
-        .iter()
-        .filter(|constraint| collector.local_named(&constraint.name).is_none());
     let mut selection = Selection {
         direct: direct(collector.wanted.iter().map(|wanted| (wanted.spec(), wanted))),
-        constraints: constraints
-            .map(|constraint| format!("{}{}", constraint.name, constraint.range))
-            .collect(),
+        constraints: constraints(collector),
         ..Selection::default()
     };
     for hashed in collector
@@ -149,4 +146,12 @@ pub(super) fn by_hashes(collector: &Collector<'_>) -> Reading<Selection> {
         }
     }
     Ok(selection)
+}
+
+fn constraints(collector: &Collector<'_>) -> Vec<String> {
+    let of_others = collector
+        .constraints
+        .iter()
+        .filter(|constraint| collector.local_named(&constraint.name).is_none());
+    of_others.map(|constraint| format!("{}{}", constraint.name, constraint.range)).collect()
 }

@@ -139,6 +139,8 @@ fn read_folder(
     };
     let used = Vec::from_iter(used.iter().map(|path| shown(path))).join(" with ");
     let mut notices = project::unread_notices(workspace, folder, &UNREAD, &used)?;
+    let has_overrides = own.is_some_and(|own| own.root().has_overrides) && pins.is_none();
+    notices.extend(has_overrides.then(|| "tool.uv.override-dependencies was not applied, since that takes a lock file; run uv lock".into()));
     notices.extend(locks.first().filter(|_| is_unlocked).map(|path| {
         format!(
             "{} was not used, since {used} was named; give the folder to keep the locked versions",
@@ -189,6 +191,7 @@ fn assemble(collector: &Collector<'_>, pins: Option<Pins>) -> Reading<Project> {
     steps.extend(editable::steps(collector)?);
     let plan = Plan {
         expected: collector.wanted.iter().map(|wanted| wanted.name.clone()).collect(),
+        lacks_extras: selection.direct.is_empty(),
         indirect: selection.indirect,
         constraints: selection.constraints,
         lock: Arc::new(selection.lock),

@@ -79,12 +79,9 @@ pub(super) fn read(
             collector.add_groups(std::slice::from_ref(group))?;
         }
     }
-    let chosen = Vec::from_iter(
-        groups.iter().chain(&document.default_groups).take(1000).map(|group| normalise(group)),
-    )
-    .join(",");
-    let mut platform = collector.platform.clone();
-    platform.extend(["extras", "dependency_groups"].map(|key| (key.to_owned(), chosen.clone())));
+    let chosen =
+        groups.iter().chain(&document.default_groups).map(|group| normalise(group)).collect();
+    let platform = collector.platform;
     if let Some(environments) =
         document.environments.as_ref().filter(|listed| !listed.get_ref().is_empty())
     {
@@ -92,7 +89,7 @@ pub(super) fn read(
         let suits = environments
             .get_ref()
             .iter()
-            .map(|marker| requirement::applies(Some(marker), &place, &platform));
+            .map(|marker| requirement::applies(Some(marker), &place, platform));
         if !suits.collect::<Reading<Vec<_>>>()?.contains(&true) {
             return Err(place.refuse("it was made for other platforms than the sandbox's; make it again for Linux, or name pyproject.toml"));
         }
@@ -100,7 +97,7 @@ pub(super) fn read(
     let mut pins = Pins::new(&source.path);
     for package in &document.packages {
         let place = source.at(package.name.span().start);
-        if !requirement::applies(package.marker.as_deref(), &place, &platform)? {
+        if !requirement::applies_with(&chosen, package.marker.as_deref(), &place, platform)? {
             continue;
         } else if package.vcs.or(package.archive).is_some() {
             return Err(place.refuse(NOT_IN_THE_REGISTRY));

@@ -62,6 +62,7 @@ struct Tools {
     pdm: Pdm,
     poetry: Option<Poetry>,
     setuptools: Option<Spanned<Value>>,
+    hatch: Option<Value>,
 }
 
 #[derive(Default, Deserialize)]
@@ -86,7 +87,6 @@ pub(super) struct Pyproject {
     pub extras: BTreeMap<String, Vec<Entry>>,
     pub has_unknown_extras: bool,
     pub groups: BTreeMap<String, Vec<Entry>>,
-    pub constraints: Vec<(String, Place)>,
     pub entry_points: EntryPoints,
     uv: Uv,
     workspace_root: Option<Rc<Uv>>,
@@ -143,7 +143,6 @@ impl Pyproject {
             extras: BTreeMap::new(),
             has_unknown_extras: table.is_none(),
             groups: BTreeMap::new(),
-            constraints: placed(&source, &tool.uv.constraint_dependencies).collect(),
             entry_points: EntryPoints::new(),
             index: (index.map(|index| source.at(index.span().start)).or(uv.index.clone()))
                 .or_else(|| workspace_root.as_ref()?.index.clone()),
@@ -151,6 +150,12 @@ impl Pyproject {
             workspace_root,
             has_backend: build_system.is_some() || tool.setuptools.is_some(),
             has_real_build: setup.is_some()
+                || tool
+                    .setuptools
+                    .iter()
+                    .map(Spanned::get_ref)
+                    .chain(tool.hatch.as_ref().and_then(|hatch| hatch.get("build")))
+                    .any(changes_layout)
                 || backend.is_some_and(|backend| !is_plain.is_match(backend))
                 || table.as_ref().is_some_and(|table| !table.dynamic.is_empty()),
             is_built: false,
@@ -315,7 +320,7 @@ impl Pyproject {
     }
 }
 
-fn placed<'a>(
+pub(super) fn placed<'a>(
     source: &'a Arc<Source>,
     lines: &'a [Spanned<String>],
 ) -> impl Iterator<Item = (String, Place)> {
@@ -331,9 +336,26 @@ pub(super) fn one_or_many(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
-/// One that is `explicit` counts only where a dependency names it.
+/// Whether a backend's settings put code anywhere but in the folder or its `src`, or make some.
+fn changes_layout(settings: &Value) -> bool {
+    let is_usual = |path: &Value| matches!(path.as_str(), Some("src" | "src/" | "." | ""));
+    settings.as_table().into_iter().flatten().any(|(key, value)| match key.as_str() {
+        "where" | "sources" => {
+            !one_or_many(value).iter().all(is_usual) || one_or_many(value).len() > 1
+        }
+        "package-dir" => value.as_table().is_none_or(|folders| {
+            folders.iter().any(|(name, path)| !name.is_empty() || !is_usual(path))
+        }),
+        "ext-modules" | "cmdclass" | "hooks" | "force-include" | "dev-mode-dirs" => true,
+        "sdist" => false,
+        _ => changes_layout(value),
+    })
+}
+
+/// Poetry's entry for the public index has no URL. One that is `explicit` counts only where a dependency names it.
 pub(super) fn is_default_index(index: &&Spanned<Value>) -> bool {
     let field = |key| index.get_ref().get(key);
-    field("explicit").and_then(Value::as_bool) != Some(true)
+    field("url").is_some()
+        && field("explicit").and_then(Value::as_bool) != Some(true)
         && field("priority").and_then(Value::as_str) != Some("explicit")
 }

@@ -1,5 +1,7 @@
 //! One requirement of a project, as people write it.
 
+use std::collections::HashSet;
+
 use crate::ecosystems::Digest;
 use crate::ecosystems::baseline::MAX_SPEC_CHARS;
 use crate::ecosystems::project::{NOT_IN_THE_REGISTRY, Place, Reading};
@@ -91,4 +93,27 @@ pub(super) fn applies(
     condition.map_or(Some(true), |condition| marker::holds(condition, platform)).ok_or_else(|| {
         place.refuse("its marker cannot be read; write one as in python_version >= \"3.9\" and sys_platform == \"linux\"")
     })
+}
+
+/// The same for a lock file's marker, which may also ask whether an extra or a group is among those `chosen`.
+pub(super) fn applies_with(
+    chosen: &HashSet<String>,
+    condition: Option<&str>,
+    place: &Place,
+    platform: &Platform,
+) -> Reading<bool> {
+    let question = pattern!(
+        r#"\bextra\s*([=!])=\s*['"]([^'"]*)['"]|['"]([^'"]*)['"]\s*(not\s+)?in\s+(?:extras|dependency_groups)\b"#
+    );
+    let answer = |found: &regex::Captures<'_>| {
+        let name = found.get(2).or(found.get(3)).map_or("", |name| name.as_str());
+        let is_negated =
+            found.get(4).is_some() || found.get(1).is_some_and(|sign| sign.as_str() == "!");
+        if chosen.contains(&normalise(name)) == is_negated { "'a' == 'b'" } else { "'a' == 'a'" }
+    };
+    applies(
+        condition.map(|condition| question.replace_all(condition, answer)).as_deref(),
+        place,
+        platform,
+    )
 }

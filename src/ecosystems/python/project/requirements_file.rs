@@ -69,6 +69,11 @@ impl Collector<'_> {
             };
         } else if pattern!(r"^(\.|/|file:|[\w.-]+/)").is_match(wanted) {
             return self.add_path(wanted, place);
+        } else if let Some(found) =
+            pattern!(r"^[\w.-]+\s*(\[[^\]]*\])?\s*@\s*((?:file:)?\.[^;]*)(.*)").captures(wanted)
+        {
+            let part = |index| found.get(index).map_or("", |part| part.as_str().trim());
+            return self.add_path(&[part(2), part(1), part(3)].concat(), place);
         }
         let Some(parsed) = Requirement::parse(wanted, place, self.platform)? else { return Ok(()) };
         self.add_requirement(Requirement { hashes, ..parsed }, is_constraint)

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
-use super::pyproject::{Lines, PYPROJECT, is_default_index, one_or_many};
+use super::pyproject::{Lines, PYPROJECT, is_default_index, one_or_many, placed};
 use super::{in_folder, requirement};
 use crate::ecosystems::project::{
     INDEX_OPTION, NOT_IN_THE_REGISTRY, Place, Reading, Size, Source, Workspace, ancestors,
@@ -18,7 +18,8 @@ use crate::ecosystems::python::{normalise, spec};
 #[serde(default, rename_all = "kebab-case")]
 pub(super) struct Table {
     pub dev_dependencies: Lines,
-    pub constraint_dependencies: Lines,
+    constraint_dependencies: Lines,
+    override_dependencies: Lines,
     sources: BTreeMap<String, Spanned<Value>>,
     workspace: Option<Members>,
     index: Vec<Spanned<Value>>,
@@ -47,6 +48,8 @@ pub(super) struct Uv {
     pub origins: BTreeMap<String, (Origin, Place)>,
     /// The folders of its workspace, if it is the root of one.
     pub members: Option<Vec<String>>,
+    pub constraints: Vec<(String, Place)>,
+    pub has_overrides: bool,
     /// Where it chooses an index, if it does.
     pub index: Option<Place>,
 }
@@ -88,6 +91,8 @@ impl Table {
         Ok(Uv {
             folder: folder.into(),
             origins,
+            constraints: placed(source, &self.constraint_dependencies).collect(),
+            has_overrides: !self.override_dependencies.is_empty(),
             members: members.transpose()?,
             index: index.map(|offset| source.at(offset)),
         })

@@ -9,9 +9,9 @@ use toml::Spanned;
 
 use super::collect::Collector;
 use super::locked::Pins;
-use super::requirement;
+use super::requirement::{self, Requirement};
 use crate::ecosystems::Digest;
-use crate::ecosystems::project::{NOT_IN_THE_REGISTRY, Reading, Source};
+use crate::ecosystems::project::{MAX_GROUPS, NOT_IN_THE_REGISTRY, Reading, Source};
 use crate::ecosystems::python::{normalise, versions};
 use crate::text;
 
@@ -24,8 +24,6 @@ const MAX_VERSION_BYTES: usize = 128;
 struct Document {
     version: Spanned<i64>,
     #[serde(default)]
-    conflicts: Vec<IgnoredAny>,
-    #[serde(default)]
     manifest: Manifest,
     #[serde(default)]
     package: Vec<Package>,
@@ -35,6 +33,14 @@ struct Document {
 #[serde(default)]
 struct Manifest {
     overrides: Vec<Edge>,
+}
+
+/// What a folder of the project asked for when it was locked.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+struct Metadata {
+    requires_dist: Vec<Edge>,
+    requires_dev: HashMap<String, Vec<Edge>>,
 }
 
 #[derive(Deserialize)]
@@ -50,6 +56,10 @@ struct Package {
     dependencies: Vec<Edge>,
     #[serde(default)]
     optional_dependencies: HashMap<String, Vec<Edge>>,
+    #[serde(default)]
+    dev_dependencies: HashMap<String, Vec<Edge>>,
+    #[serde(default)]
+    metadata: Metadata,
     sdist: Option<File>,
     #[serde(default)]
     wheels: Vec<File>,
@@ -60,13 +70,83 @@ struct Edge {
     name: String,
     version: Option<String>,
     marker: Option<String>,
-    #[serde(default)]
+    #[serde(default, alias = "extras")]
     extra: Vec<String>,
 }
 
 #[derive(Deserialize)]
 struct File {
     hash: Option<Digest>,
+}
+
+/// What the lock file has for the project's own folders, with the extras and groups that are chosen.
+#[derive(Default)]
+struct Own<'a> {
+    /// Those extras and groups, as markers name them where some conflict.
+    chosen: HashSet<String>,
+    /// Each direct dependency, with its version if it has several.
+    versions: HashMap<String, Option<&'a String>>,
+    /// The name and the extra of each dependency that had one when it was locked.
+    asked: HashSet<(String, String)>,
+}
+
+impl<'a> Own<'a> {
+    fn read(
+        document: &'a Document,
+        collector: &Collector<'_>,
+        source: &Arc<Source>,
+    ) -> Reading<Self> {
+        let (mut own, mut edges) = (Self::default(), Vec::new());
+        let locals = collector
+            .locals
+            .values()
+            .filter_map(|local| Some((local.project.name.clone()?, local)));
+        let mut locals: HashMap<_, _> = locals.collect();
+        for package in &document.package {
+            let name = normalise(package.name.get_ref());
+            let Some(local) = locals.remove(&name) else { continue };
+            let place = source.at(package.name.span().start);
+            let extras =
+                local.extras.iter().map(|extra| ("extra", extra, &package.optional_dependencies));
+            let groups =
+                collector.groups.keys().map(|group| ("group", group, &package.dev_dependencies));
+            edges.push((package.dependencies.as_slice(), place.clone()));
+            for (kind, chosen, lists) in extras.chain(groups.take(MAX_GROUPS * 4)) {
+                own.chosen.insert(normalise(&format!(
+                    "{kind}-{}-{name}-{}",
+                    name.len(),
+                    text::clip(chosen, 256)
+                )));
+                edges.extend(lists.get(chosen).map(|list| (list.as_slice(), place.clone())));
+            }
+            let Metadata { requires_dist, requires_dev } = &package.metadata;
+            for edge in requires_dist
+                .iter()
+                .chain(requires_dev.values().flatten())
+                .filter(|edge| edge.name.len() <= 256)
+            {
+                own.asked.extend(
+                    edge.extra.iter().map(|extra| (normalise(&edge.name), normalise(extra))),
+                );
+            }
+        }
+        for (edge, place) in
+            edges.iter().flat_map(|(list, place)| list.iter().map(move |edge| (edge, place)))
+        {
+            if requirement::applies_with(
+                &own.chosen,
+                edge.marker.as_deref(),
+                place,
+                collector.platform,
+            )? {
+                own.versions.insert(
+                    normalise(&edge.name),
+                    edge.version.as_ref().filter(|version| version.len() <= MAX_VERSION_BYTES),
+                );
+            }
+        }
+        Ok(own)
+    }
 }
 
 pub(super) fn read(source: &Arc<Source>, collector: &mut Collector<'_>) -> Reading<Pins> {
@@ -78,6 +158,7 @@ pub(super) fn read(source: &Arc<Source>, collector: &mut Collector<'_>) -> Readi
             .at(document.version.span().start)
             .refuse("only version 1 of uv.lock can be read; export a pylock.toml with uv"));
     }
+    let own = Own::read(&document, collector, source)?;
     let mut releases: HashMap<String, Vec<(usize, &Package)>> = HashMap::new();
     for (index, package) in document.package.iter().enumerate() {
         let place = source.at(package.name.span().start);
@@ -99,20 +180,23 @@ pub(super) fn read(source: &Arc<Source>, collector: &mut Collector<'_>) -> Readi
     let mut pins = Pins::new(&source.path);
     pins.overridden =
         document.manifest.overrides.iter().map(|edge| normalise(&edge.name)).collect();
-    // Its markers then name extras in a form of uv's own.
-    pins.doubt =
-        (!document.conflicts.is_empty()).then(|| "it declares conflicting extras or groups".into());
+    // An override can take a dependency away.
+    collector.wanted.retain(|wanted| {
+        !pins.overridden.contains(&wanted.name) || own.versions.contains_key(&wanted.name)
+    });
+    let range = |wanted: &Requirement| match own.versions.get(&wanted.name) {
+        Some(Some(version)) => format!("=={version}"),
+        _ => wanted.range.clone(),
+    };
     let mut queue = Vec::from_iter(
-        collector
-            .wanted
-            .iter()
-            .map(|wanted| (wanted.name.clone(), wanted.range.clone(), &wanted.extras)),
+        collector.wanted.iter().map(|wanted| (wanted.name.clone(), range(wanted), &wanted.extras)),
     );
     let mut followed = HashSet::new();
     while let Some((name, range, extras)) = queue.pop() {
         let choices = releases.get(&name).map(Vec::as_slice).unwrap_or_default();
         let fits = |(_, package): &&(usize, &Package)| {
-            pins.overridden.contains(&name) || versions::satisfies(&range, &package.version)
+            (choices.len() == 1 && pins.overridden.contains(&name))
+                || versions::satisfies(&range, &package.version)
         };
         let Some((index, package)) =
             choices.iter().rev().find(fits).filter(|_| collector.local_named(&name).is_none())
@@ -148,8 +232,17 @@ pub(super) fn read(source: &Arc<Source>, collector: &mut Collector<'_>) -> Readi
             let edges = extra.map_or(Some(&package.dependencies), |extra| {
                 package.optional_dependencies.get(extra)
             });
+            // An extra that needs nothing is not listed either, but then the lock file shows that it was asked for.
+            if let Some(extra) = extra.filter(|extra| {
+                edges.is_none() && !own.asked.contains(&(name.clone(), normalise(extra)))
+            }) {
+                pins.doubt.get_or_insert_with(|| {
+                    format!("it lacks the extra {} of {}", text::name(extra), text::name(&name))
+                });
+            }
             for edge in edges.into_iter().flatten() {
-                if requirement::applies(edge.marker.as_deref(), &place, platform)? {
+                if requirement::applies_with(&own.chosen, edge.marker.as_deref(), &place, platform)?
+                {
                     let range = edge.version.as_ref().map(|version| format!("=={version}"));
                     queue.push((normalise(&edge.name), range.unwrap_or_default(), &edge.extra));
                 }
