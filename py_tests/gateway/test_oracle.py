@@ -16,7 +16,8 @@ from lab.servers import serve
 from lab.upstream import Upstream
 
 # These take about three minutes of CPU, and several of them have found faults.
-SEEDS = range(*map(int, os.environ.get("AK_ORACLE_SEEDS", "6:30").split(":")))
+USUAL = [*range(6, 27), 153, 163, 166]
+SEEDS = range(*map(int, chosen.split(":"))) if (chosen := os.environ.get("AK_ORACLE_SEEDS")) else USUAL
 # uv comes twice, since it costs the least.
 ROTATION = [*installers.PYTHON, *installers.NODE, "uv"]
 CASES = [(seed, ROTATION[seed % len(ROTATION)]) for seed in SEEDS]

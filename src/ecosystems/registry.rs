@@ -68,6 +68,9 @@ pub trait Protocol: Send + Sync {
     /// Whether `version` could satisfy `range`. A range that cannot be read takes any.
     fn satisfies(&self, range: &str, version: &str) -> bool;
 
+    /// Whether `version` is a pre-release.
+    fn is_prerelease(&self, version: &str) -> bool;
+
     /// `version` in a form that is equal for equal versions.
     fn version_key(&self, version: &str) -> String;
 

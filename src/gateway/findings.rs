@@ -24,8 +24,8 @@ struct Case {
     before: Vec<String>,
     /// The versions that the install added.
     added: Vec<String>,
-    /// The range that was asked for, if the installer would move to the newest release in it.
-    upgrade: Option<String>,
+    /// The ranges that were asked for, if the installer would move to the newest release in them.
+    upgrade: Vec<String>,
 }
 
 impl Run {
@@ -98,6 +98,12 @@ impl Run {
         names.retain(|name| self.known_listing(name).is_some_and(|listing| listing.has_hidden));
         // An installer that fails while it resolves has fetched no file, so its choices are worked out.
         while !names.is_empty() && self.follow(&self.wanted, HashSet::new(), false).await? {}
+        // It may also have resolved for a package that was there already, whose page it had no need of.
+        let is_unexplained = names.iter().any(|name| !lock(&self.wanted).is_known(name));
+        if is_unexplained && fetcher.protocol.lists_dependencies() {
+            lock(&self.wanted).followed.clear();
+            while self.follow(&self.wanted, HashSet::new(), true).await? {}
+        }
         names.sort_by_cached_key(|name| {
             (!self.install.requested.iter().any(|wanted| wanted.name == *name), name.clone())
         });
@@ -116,6 +122,20 @@ impl Run {
                 let final_edges = wanted.edges(&name).filter(|edge| {
                     edge.owner.as_ref().is_none_or(|owner| is_final(&owner.name, &owner.version))
                 });
+                let upgrade = match install
+                    .requested
+                    .iter()
+                    .find(|asked| asked.name == name && install.plan.upgrades)
+                {
+                    // For a bare name, the installer keeps to the project's own range.
+                    Some(asked) if asked.range.is_empty() => wanted
+                        .edges(&name)
+                        .filter(|edge| edge.owner.is_none())
+                        .take(MAX_RANGES)
+                        .map(|edge| edge.range.clone())
+                        .collect(),
+                    asked => Vec::from_iter(asked.map(|asked| asked.range.clone())),
+                };
                 let case = Case {
                     ranges: wanted
                         .edges(&name)
@@ -133,9 +153,7 @@ impl Run {
                         .filter(|line| line.name == name)
                         .map(|line| line.version.clone())
                         .collect(),
-                    upgrade: (install.requested.iter())
-                        .find(|wanted| wanted.name == name && install.plan.upgrades)
-                        .map(|wanted| wanted.range.clone()),
+                    upgrade,
                     name,
                 };
                 // To keep to a lock is what was asked for, so that is worth telling only of a failure.
@@ -195,16 +213,25 @@ impl Case {
         let unmet = |ranges: &[&str]| {
             let is_there =
                 |version: &String| ranges.iter().all(|range| protocol.satisfies(range, version));
-            (protocol.pick(&kept, ranges).is_none() && !self.before.iter().any(is_there))
-                .then(|| blame(&all, ranges, ""))?
+            // Installers differ on when they fall back to a pre-release, so one that was not taken is no way out.
+            let is_prerelease = |release: &Release| protocol.is_prerelease(&release.version);
+            let is_untaken = |left: &Release| {
+                self.added.is_empty()
+                    && is_prerelease(left)
+                    && !protocol.pick(&all, ranges).is_some_and(is_prerelease)
+            };
+            (protocol.pick(&kept, ranges).is_none_or(is_untaken)
+                && !self.before.iter().any(is_there))
+            .then(|| blame(&all, ranges, ""))?
         };
         let together: Vec<_> = self.ranges.iter().map(String::as_str).collect();
         let not_upgraded = || {
-            let range = self.upgrade.as_deref().filter(|_| !self.before.is_empty())?;
+            let ranges = Vec::from_iter(self.upgrade.iter().map(String::as_str));
+            ranges.first().and(self.before.first())?;
             let is_there =
                 |release: &Release| self.before.iter().any(|old| key(old) == key(&release.version));
-            protocol.pick(&all, &[range]).filter(|newest| !is_there(newest))?;
-            blame(&all, &[range], "")
+            protocol.pick(&all, &ranges).filter(|newest| !is_there(newest))?;
+            blame(&all, &ranges, "")
         };
         let certain = older
             .or_else(not_upgraded)
@@ -237,7 +264,7 @@ mod tests {
             final_ranges: ranges.clone(),
             ranges,
             before: vec![],
-            upgrade: None,
+            upgrade: vec![],
             added: Vec::from_iter(added.map(String::from)),
         };
         let releases: Vec<_> = versions.split(' ').map(release).collect();
@@ -258,5 +285,6 @@ mod tests {
             "2.1 hidden by min_release_age (7d)"
         );
         assert_eq!(finding("2.0 2.1!", ">9", None), None);
+        assert_eq!(finding("2.0rc1 2.0!", "", None).unwrap(), "2.0 hidden by min_release_age (7d)");
     }
 }

@@ -208,6 +208,11 @@ impl Graph {
         self.packages.get(name).is_some_and(|package| !package.waiting.is_empty())
     }
 
+    /// Whether anything is known to name it.
+    pub fn is_known(&self, name: &str) -> bool {
+        self.needs(name, None) || self.is_dispensable(name)
+    }
+
     pub fn edges(&self, name: &str) -> impl Iterator<Item = &Edge> + use<'_> {
         self.packages.get(name).into_iter().flat_map(|package| &package.edges)
     }

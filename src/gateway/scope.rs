@@ -238,7 +238,12 @@ impl Run {
         let Lookup { name, selector, is_version } = lookup;
         let (install, protocol) = (&self.install, self.install.fetcher.protocol);
         let read = async {
-            let listing = match may_fetch {
+            // What only the sandbox says is wanted must not send a name to the registry.
+            let may_ask = match self.scope.as_ref().filter(|scope| !Arc::ptr_eq(scope, graph)) {
+                Some(scope) if may_fetch => self.covers(scope, &name, None).await?,
+                _ => may_fetch,
+            };
+            let listing = match may_ask {
                 true => self.listing(&name).await?,
                 false => self.known_listing(&name).ok_or(Refusal::NotFound)?,
             };

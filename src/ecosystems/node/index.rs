@@ -138,6 +138,10 @@ impl Protocol for NpmRegistry {
         versions::satisfies(range, version)
     }
 
+    fn is_prerelease(&self, version: &str) -> bool {
+        Version::parse(version).is_ok_and(|version| version.is_prerelease())
+    }
+
     fn version_key(&self, version: &str) -> String {
         versions::key(version)
     }

@@ -132,6 +132,10 @@ impl Protocol for SimpleIndex {
         versions::satisfies(range, version)
     }
 
+    fn is_prerelease(&self, version: &str) -> bool {
+        version.parse::<pep440_rs::Version>().is_ok_and(|version| version.any_prerelease())
+    }
+
     fn version_key(&self, version: &str) -> String {
         versions::key(version)
     }
