@@ -26,6 +26,7 @@ from agentkernel.sandbox.errors import (
 from lab.backends import LAB, call_in_flight, docker_cli
 from lab.relay import Relay
 from lab.servers import Handler, free_port, serve, unavailable, wait_until
+from test_attach import DENY, is_offline, restart, stored_id
 
 # In standard base64 this has + and /, however it is aligned.
 PASSWORD = "s3cret~~~???>>>"
@@ -67,14 +68,19 @@ async def relay(app, dial, environment):
 
 @pytest.fixture
 async def tap(app, dial, environment):
-    """A relay that can refuse removals, and call a container that has exited `stopped`, as Podman does."""
-    tap = SimpleNamespace(is_refusing_removal=False, refusals=0, is_podman=False, renamed=0)
+    """A relay that can refuse removals, and call a container that has exited `stopped`, as Podman does.
+
+    `rivals` maps a part of a request to the docker command that runs just before it is first passed on.
+    """
+    tap = SimpleNamespace(is_refusing_removal=False, refusals=0, is_podman=False, renamed=0, rivals={})
     exited = b'"Status":"exited","Running":false,"Paused":false,"Restarting":false,'
 
     class Tapped(socket.socket):
         is_refused = False
 
         def sendall(self, data):
+            for part in [part for part in tap.rivals if part in data]:
+                docker_cli(*tap.rivals.pop(part))
             self.is_refused = tap.is_refusing_removal and data.startswith(b"DELETE ")
             tap.refusals += self.is_refused
             super().sendall(b"GET /_ping HTTP/1.1\r\nHost: engine\r\n\r\n" if self.is_refused else data)
@@ -237,6 +243,15 @@ async def test_a_container_in_podmans_stopped_state_is_started(app, docker, tap)
 
     assert (await manager.execute(command="cat file")).stdout == "kept"
     assert tap.renamed
+
+
+async def test_a_container_that_another_worker_takes_off_its_network_first_is_used(app, docker, tap):
+    await app.start(docker.profile()).upload("file", b"kept")
+    manager = restart(app, docker.profile(DENY))
+    tap.rivals[b"/disconnect"] = ("network", "disconnect", "bridge", stored_id(manager))
+
+    assert (await manager.execute(command="cat file")).stdout == "kept"
+    assert not tap.rivals and await is_offline(manager, docker)
 
 
 async def test_an_absent_engine_is_named_and_found_once_it_is_there(

@@ -8,7 +8,7 @@ use super::engine::{Engine, Fault};
 use super::spec::HARDENED_LABEL;
 use crate::config::{Egress, Settings};
 use crate::providers::container::{
-    Limits, MEBIBYTE, Observed, SANDBOX_LABEL, Shortfall, WORKSPACE,
+    Limits, MEBIBYTE, Observed, POLL_INTERVAL, SANDBOX_LABEL, Shortfall, WORKSPACE,
 };
 use crate::text::pattern;
 
@@ -135,8 +135,7 @@ impl Described {
         for network in
             self.networks().filter(|_| lacks(Shortfall::Egress) && !self.shares_a_network())
         {
-            let request = NetworkDisconnectRequest { container: id.to_owned(), force: Some(true) };
-            engine.call(engine.api().disconnect_network(network, request)).await?;
+            disconnect(engine, id, network).await?;
         }
         let can_be_changed = |shortfall: &Shortfall| match shortfall {
             Shortfall::Egress => !self.shares_a_network(),
@@ -187,6 +186,22 @@ impl Described {
             },
         )
         .await;
+    }
+}
+
+/// Takes a container off a network. The engine refuses if another worker has done so, or is still at it.
+async fn disconnect(engine: &Engine, id: &str, network: &str) -> Result<(), Fault> {
+    let mut attempts_left = 50;
+    loop {
+        let request = NetworkDisconnectRequest { container: id.to_owned(), force: Some(true) };
+        match engine.call(engine.api().disconnect_network(network, request)).await {
+            Err(Fault::Refused(..)) if attempts_left > 0 => attempts_left -= 1,
+            disconnected => return disconnected,
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+        if Described::new(engine.inspect(id).await?).networks().all(|joined| joined != network) {
+            return Ok(());
+        }
     }
 }
 

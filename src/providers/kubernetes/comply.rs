@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::{Container, Pod};
 use k8s_openapi::api::networking::v1::{NetworkPolicy, NetworkPolicyPeer};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
-use kube::api::{DeleteParams, ListParams, PostParams};
+use kube::api::{DeleteParams, ListParams, PostParams, Preconditions};
 
 use super::api::{Cluster, Fault, PodId};
 use crate::providers::container::{Limits, Observed, WORKSPACE};
@@ -163,16 +163,15 @@ pub(super) async fn hold_egress(
         Err(Fault::Exists(_)) => Ok(false),
         created => created.map(|_| true),
     };
-    let is_known_looser = match Fault::unless_absent(cluster.call(|| policies.get(&id.name)).await)
-    {
+    let looser = match Fault::unless_absent(cluster.call(|| policies.get(&id.name)).await) {
         Ok(Some(found)) if selects(&found, pod) && is_within(&found, limits) => return Ok(false),
-        Ok(found) => found.is_some(),
-        Err(Fault::Refused(403, _)) => false,
+        Ok(found) => found,
+        Err(Fault::Refused(403, _)) => None,
         Err(fault) => return Err(fault),
     };
     if create(wanted).await? {
         return Ok(true);
-    } else if has_seen_to_it && !is_known_looser {
+    } else if has_seen_to_it && looser.is_none() {
         return Ok(false);
     }
     // A copy stands in while it is swapped, so that the pod is never without one. It goes with the pod in any case.
@@ -180,10 +179,16 @@ pub(super) async fn hold_egress(
     copy.metadata.name = Some(copy_name.clone());
     copy.metadata.owner_references = kube::Resource::owner_ref(pod, &()).map(|owner| vec![owner]);
     create(&copy).await?;
-    Fault::unless_absent(cluster.call(|| policies.delete(&id.name, &delete)).await)?;
+    // Another worker may have swapped it since, and removed the copy too.
+    let uid = looser.as_ref().and_then(|looser| looser.metadata.uid.clone());
+    let only_that = delete.clone().preconditions(Preconditions { uid, resource_version: None });
+    match cluster.call(|| policies.delete(&id.name, &only_that)).await {
+        Ok(_) | Err(Fault::Absent(_) | Fault::Refused(409, _)) => {}
+        Err(fault) => return Err(fault),
+    }
     create(wanted).await?;
     Fault::unless_absent(cluster.call(|| policies.delete(&copy_name, &delete)).await)?;
-    Ok(is_known_looser)
+    Ok(looser.is_some())
 }
 
 #[cfg(test)]
