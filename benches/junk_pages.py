@@ -24,18 +24,18 @@ PAGE_BYTES = 120 * 2**20
 NAMES = ["lab-junk-a", "lab-junk-b", "lab-junk-c"]
 
 
-def zeros(url):
+def zeros(url, name):
     return b'{"files":[%b0]}' % (b"0," * (PAGE_BYTES // 2))
 
 
-def one_tag(url):
+def one_tag(url, name):
     tag = bytearray(b"<a ")
     for number in range(PAGE_BYTES // 10):
         tag += b"a%08d " % number
     return tag + b">"
 
 
-def npm_document(url):
+def npm_document(url, name):
     """Just inside the gateway's limits, so that all of it is read and passed on. Its tarballs are missing."""
     count = 90_000
     manifest = {
@@ -47,9 +47,22 @@ def npm_document(url):
     return json.dumps({"dist-tags": {"latest": "1.0.0"}, "versions": versions}).encode()
 
 
+def python_page(url, name):
+    """Just inside the gateway's limits too. Its wheels are missing."""
+    count = 90_000
+
+    def entry(number):
+        filename = f"{name.replace('-', '_')}-1.0.{number}-py3-none-any.whl"
+        listed = {"filename": filename, "url": f"{url}/files/{filename}?", "hashes": {"sha256": "0" * 64}}
+        return listed | {"url": listed["url"] + "x" * (PAGE_BYTES // count - len(json.dumps(listed)) - 2)}
+
+    return json.dumps({"files": [entry(number) for number in range(count)]}).encode()
+
+
 KINDS = [
     ("JSON list of zeros", zeros, "python", "/simple/{}/", "application/vnd.pypi.simple.v1+json"),
     ("HTML tag", one_tag, "python", "/simple/{}/", "text/html"),
+    ("Python page", python_page, "python", "/simple/{}/", "application/vnd.pypi.simple.v1+json"),
     ("npm document", npm_document, "node", "/npm/{}", "application/json"),
 ]
 
@@ -104,7 +117,7 @@ def measure():
     for kind, make, ecosystem, path, content_type in KINDS:
         upstream = Upstream()
         with serve(upstream.handler()) as upstream.url:
-            upstream.pages = dict.fromkeys(map(path.format, NAMES), (make(upstream.url), content_type))
+            upstream.pages = {path.format(name): (make(upstream.url, name), content_type) for name in NAMES}
             growth, usual, busy = run_worker(ecosystem, upstream.registries[ecosystem])
         assert upstream.pages.keys() <= dict(upstream.requests).keys(), upstream.requests
         yield (

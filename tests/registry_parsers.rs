@@ -64,7 +64,7 @@ fn page(ecosystem: &str, name: &str, body: impl Into<Vec<u8>>, is_json: bool) ->
         is_json,
         body: body.into(),
     };
-    protocol(ecosystem).read_page(name, &raw, &Lab(platform()))
+    protocol(ecosystem).read_page(name, raw, &Lab(platform()))
 }
 
 fn requirement(line: &str) -> Option<Dependency> {

@@ -37,7 +37,9 @@ pub trait Protocol: Send + Sync {
     fn route(&self, path: &str) -> Option<Route>;
 
     /// The page of `name`, with what `filter` hides left out of its bodies. `None` if it cannot be read.
-    fn read_page(&self, name: &str, raw: &RawPage, filter: &dyn Filter) -> Option<Page>;
+    ///
+    /// It frees `raw` before it writes the bodies, since each can be as large.
+    fn read_page(&self, name: &str, raw: RawPage, filter: &dyn Filter) -> Option<Page>;
 
     /// Where a mirror has `file`, if its page may still give the address at the registry that it copies.
     fn mirror_path(&self, name: &str, file: &RegistryFile) -> Option<String>;

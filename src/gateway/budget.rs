@@ -60,9 +60,17 @@ impl Work {
         work: impl FnOnce() -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
         let slot = Arc::clone(&self.reading).acquire_owned().await;
-        let pool = if cost > MAX_SMALL_COST { &self.budget.large } else { &self.budget.small };
+        let is_large = cost > MAX_SMALL_COST;
+        let pool = if is_large { &self.budget.large } else { &self.budget.small };
         let memory = Arc::clone(pool).acquire_many_owned(cost.min(LARGE_POOL) as u32).await;
-        blocking((slot, memory), work).await
+        blocking((slot, memory), move || {
+            let done = work();
+            if is_large {
+                release_free_memory();
+            }
+            done
+        })
+        .await
     }
 
     /// Runs `work`, which holds only a buffer in memory.
@@ -95,6 +103,16 @@ async fn blocking<T: Send + 'static>(
         work()
     });
     task.await.unwrap_or_else(|_| Err(Refusal::failure("its metadata cannot be read")))
+}
+
+/// glibc keeps what a thread has freed for that thread, so pages read in turn would add up past the budget.
+#[allow(unsafe_code)]
+fn release_free_memory() {
+    // SAFETY: it takes no pointer, and may be called from any thread.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    unsafe {
+        libc::malloc_trim(0);
+    }
 }
 
 /// Counts what an install remembers. Dropping it gives that back to the budget.

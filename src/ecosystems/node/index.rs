@@ -57,7 +57,7 @@ impl Protocol for NpmRegistry {
         spec::is_name(name).then(|| Route { name: name.to_owned(), filename, is_metadata: false })
     }
 
-    fn read_page(&self, name: &str, raw: &RawPage, filter: &dyn Filter) -> Option<Page> {
+    fn read_page(&self, name: &str, raw: RawPage, filter: &dyn Filter) -> Option<Page> {
         let packument: Packument<'_> = serde_json::from_slice(&raw.body).ok()?;
         let releases = packument.releases();
         let (mut files, mut mentions, mut kept_bytes) = (Vec::new(), HashSet::new(), 0);
@@ -83,9 +83,11 @@ impl Protocol for NpmRegistry {
         for (tag, version) in packument.tags() {
             move_tag(tag, &version, &versions, &mut files);
         }
+        drop(packument);
+        drop(raw.body);
         let body = document(name, &files, filter.address()).ok()?;
         Some(Page {
-            base: raw.url.clone(),
+            base: raw.url,
             bodies: vec![("application/json", body)],
             files,
             mentions: mentions.into_iter().collect(),

@@ -53,8 +53,9 @@ impl Protocol for SimpleIndex {
         })
     }
 
-    fn read_page(&self, name: &str, raw: &RawPage, filter: &dyn Filter) -> Option<Page> {
-        let (mut links, base) = listing::parse(name, raw)?;
+    fn read_page(&self, name: &str, raw: RawPage, filter: &dyn Filter) -> Option<Page> {
+        let (mut links, base) = listing::parse(name, &raw)?;
+        drop(raw);
         let mut seen = HashSet::new();
         links.retain(|link| seen.insert(link.file.filename.clone()));
         // Within a version, wheels come last and so stand for it.
