@@ -21,6 +21,7 @@ from lab.upstream import Upstream
 from memory import PeakGrowth
 
 PAGE_BYTES = 120 * 2**20
+KEPT_BYTES = 64 * 2**20
 NAMES = ["lab-junk-a", "lab-junk-b", "lab-junk-c"]
 
 
@@ -53,8 +54,9 @@ def python_page(url, name):
 
     def entry(number):
         filename = f"{name.replace('-', '_')}-1.0.{number}-py3-none-any.whl"
-        listed = {"filename": filename, "url": f"{url}/files/{filename}?", "hashes": {"sha256": "0" * 64}}
-        return listed | {"url": listed["url"] + "x" * (PAGE_BYTES // count - len(json.dumps(listed)) - 2)}
+        address = f"{url}/files/{filename}?".ljust(KEPT_BYTES // count, "x")
+        listed = {"filename": filename, "url": address, "hashes": {"sha256": "0" * 64}, "_junk": ""}
+        return listed | {"_junk": "x" * (PAGE_BYTES // count - len(json.dumps(listed)) - 2)}
 
     return json.dumps({"files": [entry(number) for number in range(count)]}).encode()
 

@@ -221,6 +221,25 @@ fn a_page_with_too_many_entries_is_refused() {
     assert!(page("python", "a", "<a>".repeat(100_002), false).is_none());
 }
 
+#[test]
+fn a_python_page_with_too_much_text_to_keep_or_serve_is_refused() {
+    let is_read = |count: usize, query: usize, reason: usize| {
+        let (query, reason) = ("x".repeat(query), "x".repeat(reason));
+        let file = |number| {
+            format!(
+                r#"{{"filename": "a-{number}-py3-none-any.whl", "url": "a?{query}", "core-metadata": true,
+                    "yanked": "{reason}", "requires-python": "{reason}"}}"#
+            )
+        };
+        let files: Vec<_> = (0..count).map(file).collect();
+        page("python", "a", format!(r#"{{"files": [{}]}}"#, files.join(",")), true).is_some()
+    };
+
+    // A file's address is kept twice, once for its metadata.
+    assert!(is_read(8_000, 4_000, 0) && !is_read(8_500, 4_000, 0));
+    assert!(is_read(22_000, 0, 200) && !is_read(23_000, 0, 200));
+}
+
 proptest! {
     #![proptest_config(common::seeded(2048))]
 

@@ -10,6 +10,8 @@ use super::Digest;
 
 /// The most files or releases on one page.
 pub const MAX_FILES: usize = 100_000;
+/// The most text that is kept of a page's files. The largest real pages come to tens of megabytes.
+pub const MAX_KEPT_BYTES: usize = 64 * 1024 * 1024;
 /// The most dependencies of one release.
 pub const MAX_DEPENDENCIES: usize = 20_000;
 

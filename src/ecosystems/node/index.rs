@@ -10,13 +10,10 @@ use serde_json::value::to_raw_value;
 use super::packument::{self, Manifest, Packument};
 use super::{spec, tarball, versions};
 use crate::ecosystems::registry::{
-    Content, Contents, Dependency, Filter, Hide, MAX_DEPENDENCIES, Page, Platform, Protocol,
-    RawPage, RegistryFile, Release, Route,
+    Content, Contents, Dependency, Filter, Hide, MAX_DEPENDENCIES, MAX_KEPT_BYTES, Page, Platform,
+    Protocol, RawPage, RegistryFile, Release, Route,
 };
 use crate::text::pattern;
-
-/// The most that is kept of a document's manifests. The largest real ones come to tens of megabytes.
-const MAX_KEPT_BYTES: usize = 64 * 1024 * 1024;
 
 pub(super) struct NpmRegistry;
 

@@ -12,7 +12,7 @@ use url::Url;
 use super::index::METADATA_SUFFIX;
 use crate::ecosystems::Digest;
 use crate::ecosystems::bounded::{self, List};
-use crate::ecosystems::registry::{MAX_FILES, RawPage, RegistryFile};
+use crate::ecosystems::registry::{MAX_FILES, MAX_KEPT_BYTES, RawPage, RegistryFile};
 use crate::text::{self, pattern};
 
 const MAX_URL_BYTES: usize = 4096;
@@ -57,6 +57,13 @@ impl Link {
             .to_owned();
         let file = RegistryFile { filename, version, url: url.into(), ..RegistryFile::default() };
         Some(Self { file, requires_python: None, yanked: None })
+    }
+
+    /// The bytes of its texts that can be long.
+    fn size(&self) -> usize {
+        let metadata = self.file.metadata.as_ref().map(|(url, _)| url);
+        let texts = [metadata, self.requires_python.as_ref(), self.yanked.as_ref()];
+        self.file.url.len() + texts.into_iter().flatten().map(String::len).sum::<usize>()
     }
 
     fn add_hash(&mut self, algorithm: &str, value: &str) {
@@ -118,17 +125,26 @@ struct JsonFile<'a> {
 
 /// The files of `project`, and what their addresses are relative to. Odd entries are left out.
 pub(super) fn parse(project: &str, raw: &RawPage) -> Option<(Vec<Link>, Url)> {
+    let mut kept_bytes = 0;
+    let mut keep = |link: Link| {
+        kept_bytes += link.size();
+        (kept_bytes <= MAX_KEPT_BYTES).then_some(link)
+    };
     if raw.is_json {
         let page: JsonPage<'_> = serde_json::from_slice(&raw.body).ok()?;
         let links = page.files.0.into_iter().filter_map(|entry| json_link(project, entry));
-        return Some((links.collect(), raw.url.clone()));
+        return Some((links.map(keep).collect::<Option<_>>()?, raw.url.clone()));
     }
     let (mut base, mut links) = (None, Vec::new());
     for (count, (is_base, attributes)) in tags(&raw.body).enumerate() {
         match attributes.get("href") {
             _ if count > MAX_FILES => return None,
             Some(href) if is_base => base = base.or_else(|| raw.url.join(href).ok()),
-            Some(href) => links.extend(html_link(project, href, &attributes)),
+            Some(href) => {
+                if let Some(link) = html_link(project, href, &attributes) {
+                    links.push(keep(link)?);
+                }
+            }
             None => {}
         }
     }
