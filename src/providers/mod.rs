@@ -113,6 +113,11 @@ pub trait Provider: Send + Sync {
         cancel: &CancellationToken,
     ) -> Result<Attached>;
 
+    /// What [`Provider::attach`] would give, if that is known without waiting or asking the backend.
+    fn attach_now(&self, _id: &str, _access: &Access) -> Option<Arc<dyn Sandbox>> {
+        None
+    }
+
     /// Removes a sandbox. One that does not exist is no error.
     async fn destroy(&self, id: &str) -> Result<()>;
 

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 
 use super::adapter::PythonAdapter;
 use super::convert::Model;
-use super::runtime::{Awaitable, Cancellation, ForkLocal, Pythonized, awaitable};
+use super::runtime::{Awaitable, Cancellation, ForkLocal, Pythonized, awaitable, inline};
 use super::sandbox::Sandbox;
 use crate::config::{Policy, Settings, from_json};
 use crate::error::Result;
@@ -84,6 +84,19 @@ impl Provider {
             let session = sessions.attach(&sandbox_id, Arc::clone(&access), &cancel).await?;
             Ok(Sandbox::new(factory, access, session))
         })
+    }
+
+    /// `attach`, if that takes no waiting. It saves a busy sandbox's calls a trip through two threads.
+    fn attach_now(
+        &self,
+        py: Python<'_>,
+        sandbox_id: &str,
+        principal: &str,
+        policy: Model<Policy>,
+    ) -> Result<Option<Sandbox>> {
+        let (sessions, access) = (self.0.sessions(py)?, access(principal, policy)?);
+        let session = inline(py, || sessions.attach_now(sandbox_id, Arc::clone(&access)));
+        Ok(session.map(|session| Sandbox::new(Arc::clone(&self.0), access, session)))
     }
 
     /// Raises if `create` would refuse `policy`.

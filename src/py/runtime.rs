@@ -150,6 +150,12 @@ impl<'py, T: serde::Serialize> IntoPyObject<'py> for Pythonized<T> {
     }
 }
 
+/// Runs `work`, which must not block, on this thread in tokio's context. `None` if tokio is not running.
+pub(super) fn inline<T>(py: Python<'_>, work: impl FnOnce() -> Option<T>) -> Option<T> {
+    let _inside = THREADS.get(py).filter(|threads| !threads.exiting.is_cancelled())?.tokio.enter();
+    work()
+}
+
 /// Starts `call` on tokio, and gives a future of the running event loop for its result.
 pub(super) fn awaitable<'py, T, F>(
     py: Python<'py>,

@@ -158,6 +158,11 @@ impl Channel {
         }
     }
 
+    /// Whether [`Self::health`] would answer without a ping, with time to spare.
+    pub(super) fn was_just_heard(&self) -> bool {
+        self.last_heard.elapsed() < TRUSTED_QUIET / 2
+    }
+
     pub(super) async fn health(&mut self) -> Health {
         // Between calls the runner has nothing to say, so anything there to read means that it has failed.
         let is_alive = self.next().now_or_never().is_none()

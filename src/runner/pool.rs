@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::time::Instant;
 
 use super::channel::{Channel, Health};
@@ -101,6 +102,12 @@ impl<C: Clone + Send + 'static> ChannelPool<C> {
             self.put(key.clone(), slot);
         }
         container
+    }
+
+    /// [`Self::live_sandbox`], if that takes no waiting.
+    pub fn live_sandbox_now(&self, key: &Key) -> Option<C> {
+        let is_recent = matches!(lock(&self.slots).get(key), Some((Slot::Idle(channel, _), _)) if channel.was_just_heard());
+        is_recent.then(|| self.live_sandbox(key).now_or_never())??
     }
 
     /// Closes every identity's channel to a sandbox.

@@ -103,6 +103,13 @@ impl Sessions {
         Ok(Session::new(self, sandbox, access))
     }
 
+    /// [`Self::attach`], if that takes no waiting.
+    pub fn attach_now(self: Arc<Self>, id: &str, access: Arc<Access>) -> Option<Session> {
+        let _in_use = self.activity.start_using(id);
+        let sandbox = self.provider.attach_now(id, &access)?;
+        Some(Session::new(self, sandbox, access))
+    }
+
     /// The sandboxes that carry this provider's labels.
     pub async fn list(&self, policy: &Policy, cancel: &CancellationToken) -> Result<Vec<Found>> {
         cancellable(

@@ -180,7 +180,8 @@ class NativeProvider(SandboxProvider):
 
         One that is looser than `policy` is tightened, refused, or replaced by one with another id.
         """
-        native = await call(self._native.attach, sandbox_id, _to_json(principal), policy)
+        wanted = (sandbox_id, _to_json(principal), policy)
+        native = self._native.attach_now(*wanted) or await call(self._native.attach, *wanted)
         return self.sandbox_class(native, self)
 
     def check_policy(self, policy: SandboxPolicy) -> None:

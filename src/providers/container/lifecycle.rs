@@ -68,6 +68,18 @@ pub async fn create<L: Lifecycle>(
     Ok(sandboxes.open(container, &identity, &access.policy))
 }
 
+pub fn attach_now<L: Lifecycle>(
+    provider: &L,
+    id: &str,
+    access: &Access,
+) -> Option<Arc<dyn Sandbox>> {
+    let (sandboxes, identity) = (provider.sandboxes(), provider.identity(access).ok()?);
+    let limits = Limits::new(&sandboxes.settings, &access.policy);
+    sandboxes
+        .is_trusted(id, &limits, L::TRUSTED_FOR)
+        .then(|| sandboxes.resume_now(id, &identity, &access.policy))?
+}
+
 pub async fn attach<L: Lifecycle>(
     provider: &L,
     id: &str,

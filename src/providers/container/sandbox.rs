@@ -86,6 +86,17 @@ impl Sandboxes {
         Some(self.open(container, identity, policy))
     }
 
+    /// [`Self::resume`], if that takes no waiting.
+    pub fn resume_now(
+        &self,
+        id: &str,
+        identity: &str,
+        policy: &Policy,
+    ) -> Option<Arc<dyn Sandbox>> {
+        let container = self.pool.live_sandbox_now(&(id.to_owned(), identity.to_owned()))?;
+        Some(self.open(container, identity, policy))
+    }
+
     pub fn forget(&self, id: &str) {
         self.pool.forget(id);
         self.trusted().remove(id);

@@ -216,6 +216,10 @@ impl Provider for DockerProvider {
         lifecycle::attach(self, id, access, cancel).await
     }
 
+    fn attach_now(&self, id: &str, access: &Access) -> Option<Arc<dyn Sandbox>> {
+        lifecycle::attach_now(self, id, access)
+    }
+
     fn for_builds(&self) -> Option<Arc<dyn Provider>> {
         Some(Arc::new(Self::new(
             self.config.clone(),

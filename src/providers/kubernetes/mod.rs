@@ -312,6 +312,10 @@ impl Provider for KubernetesProvider {
         lifecycle::attach(self, id, access, cancel).await
     }
 
+    fn attach_now(&self, id: &str, access: &Access) -> Option<Arc<dyn Sandbox>> {
+        lifecycle::attach_now(self, id, access)
+    }
+
     /// A cluster may give a service account's pods cloud credentials, whether or not its token is mounted.
     fn for_builds(&self) -> Option<Arc<dyn Provider>> {
         let settings = self.sandboxes.settings.for_builds();

@@ -4,6 +4,7 @@ import logging
 import uuid
 from collections.abc import Callable
 
+from agentkernel.core.base import Session
 from agentkernel.sandbox import (
     ExecutionManager,
     SandboxPolicy,
@@ -94,7 +95,8 @@ async def _submit_op(
         session, is_ephemeral, notice = await self._resolve_session(name, sandbox_session_id, config)
         if not is_ephemeral:
             self._write_session(session)
-    was_stored = not is_ephemeral and self._find_session(session.sandbox_session_id) is not None
+    # Outside a conversation, only a `per_runtime` session has anywhere to be stored.
+    was_stored = not is_ephemeral and (config.scope == "per_runtime" or Session.current() is not None)
     principal = await self._resolve_principal()
     is_going = (session.sandbox_session_id, session.created_at) in _destroying
     if is_going or (was_stored and self._find_session(session.sandbox_session_id) is None):
@@ -147,7 +149,7 @@ def _canonical_names(payload: dict[str, object], profile: ProfileConfig) -> dict
 def _write_session(original: Callable[..., None], self: Manager, session: SandboxSession) -> None:
     """Store `session`, without undoing what a later call has stored."""
     stored = self._find_session(session.sandbox_session_id)
-    if stored is not None and stored.created_at > session.created_at:
+    if stored is not None and (stored.created_at > session.created_at or stored == session):
         return
     if stored is not None and stored.created_at == session.created_at:
         session.sandbox_id = session.sandbox_id or stored.sandbox_id
