@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from agentkernel.core.config import AKConfig
 from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal
 from agentkernel.sandbox.errors import SandboxTimeoutError
 from agentkernel.sandbox.factory import SandboxProviderFactory
@@ -67,6 +68,17 @@ def test_a_rule_never_runs_on_an_event_loop(runs):
 
 def test_a_rule_sees_the_callers_context_on_the_callers_side(runs):
     assert runs[0]["caller"] == "someone"
+
+
+async def test_a_rule_that_is_set_in_the_loaded_config_applies_to_the_next_call(app, local):
+    manager = app.start(local.profile({"package_install": {}}, package_installers={"python": ["echo"]}))
+    assert (await manager.install_packages(["a"])).stdout == "a\n"
+
+    block = AKConfig.get().sandbox.profiles["default"].local_subprocess
+    block.package_rules = {"python": "lab.plugins.OnlyLab"}
+
+    with pytest.raises(ValueError, match="only lab"):
+        await manager.install_packages(["a"])
 
 
 @pytest.mark.parametrize("flavor", FLAVORS)

@@ -20,6 +20,7 @@ from ak_sandbox._checks import RuleInput, run_rule
 from ak_sandbox.host.broker.results import add_notice
 from ak_sandbox.host.broker.worker import destroyed_meanwhile
 from ak_sandbox.host.config import idle, profiles, startup
+from ak_sandbox.host.config.cache import cache_of
 from ak_sandbox.host.patching import assign, wrap
 from ak_sandbox.host.types import INSTALL_PROJECT, Manager, ProfileConfig, SandboxConfig
 from ak_sandbox.locks import KeyedLocks
@@ -86,7 +87,7 @@ async def _submit_op(
     payload = payload | _canonical_names(payload, config)
 
     # Before the session is resolved, which can store it or tear down an idle sandbox.
-    decision = _native.authorize(operation, payload, policy, profiles.native(config))
+    decision = _native.authorize(operation, payload, policy, cache_of(self).get(name, config))
     decision.enforce(PermissionAuditContext(name, agent, ak_session_id, target))
     await run_rule(RuleInput.of(decision, payload), decision.timeout)
 

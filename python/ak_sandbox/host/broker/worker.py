@@ -23,6 +23,7 @@ from ak_sandbox.host.broker.bindings import Bindings, MemoryBindings, session_ke
 from ak_sandbox.host.broker.calls import Calls, Ticket
 from ak_sandbox.host.broker.results import add_notice
 from ak_sandbox.host.config import profiles
+from ak_sandbox.host.config.cache import cache_of
 from ak_sandbox.host.patching import assign
 from ak_sandbox.host.types import WorkerCore
 from ak_sandbox.locks import KeyedLocks
@@ -128,7 +129,7 @@ class _Call:
         self._core._check_principal(provider, request)
         self._core._enforce_policy(provider, request)
         config = profiles.named(profiles.sandbox_config(), request.profile)
-        profile = profiles.native(config, provider)
+        profile = cache_of(self._core).get(request.profile, config, provider)
         enforcement = profile.enforcement(provider.capabilities, request.policy)
         decision = _native.authorize(
             request.operation, request.payload, request.policy, profile, (name, provider.capabilities)
