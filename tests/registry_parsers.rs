@@ -227,7 +227,7 @@ fn a_python_page_with_too_much_text_to_keep_or_serve_is_refused() {
         let (query, reason) = ("x".repeat(query), "x".repeat(reason));
         let file = |number| {
             format!(
-                r#"{{"filename": "a-{number}-py3-none-any.whl", "url": "a?{query}", "core-metadata": true,
+                r#"{{"filename": "a-1.{number}-py3-none-any.whl", "url": "a?{query}", "core-metadata": true,
                     "yanked": "{reason}", "requires-python": "{reason}"}}"#
             )
         };
