@@ -1,11 +1,15 @@
 """Lock files, bundles and pnpm, as projects that were made elsewhere have them."""
 
+import asyncio
 import json
+from pathlib import Path
 
 import pytest
+from agentkernel.sandbox.errors import SandboxTimeoutError
 from test_installs import blocked, receipt
 
 from lab import installers
+from lab.servers import wait_until
 
 ALLOW = {"allow": {"node": ["lab-*"]}}
 AGE = {"min_release_age": "7d"}
@@ -49,6 +53,46 @@ async def test_what_is_locked_by_a_tag_stays(gateway, upstream):
 
     assert receipt(await install(manager, "lab-app")) == ["lab-app 1.0.0", "lab-lib 1.0.0"]
     assert "resolved" not in await shell(manager, "cat package-lock.json")
+
+
+async def test_what_is_locked_stays_when_a_new_package_wants_it_by_a_tag(gateway, upstream):
+    for version in ("1.0.0", "2.0.0"):
+        upstream.add_npm("lab-lib", version)
+    upstream.add_npm("lab-app", "1.0.0", dependencies={"lab-lib": "latest"})
+    manager = gateway()
+    await plant(manager, "^1", upstream.lock_entry("lab-lib", "1.0.0"))
+
+    assert receipt(await install(manager, "lab-app")) == ["lab-app 1.0.0", "lab-lib 1.0.0"]
+
+
+@pytest.mark.parametrize("ending", [SandboxTimeoutError, asyncio.CancelledError])
+async def test_an_install_that_is_cut_short_leaves_the_lock_file_as_it_was(gateway, upstream, ending):
+    upstream.add_npm("lab-lib", "1.0.0")
+    stuck = {"python": ["true"], "node": ["sh", "-c", "sleep 600"]}
+    manager = gateway({"timeout": 8} if ending is SandboxTimeoutError else {}, package_installers=stuck)
+    await plant(manager, "^1", upstream.lock_entry("lab-lib", "1.0.0"))
+    lock = Path(manager.list_sessions()[0].sandbox_id, "package-lock.json")
+    before = lock.read_text()
+
+    call = asyncio.create_task(install(manager, "lab-app"))
+    await asyncio.to_thread(wait_until, lambda: lock.read_text() != before)
+    if ending is asyncio.CancelledError:
+        call.cancel()
+    with pytest.raises(ending):
+        await call
+
+    assert lock.read_text() == before
+
+
+async def test_an_older_nested_copy_is_named_beside_one_that_is_wanted_by_a_tag(gateway, upstream):
+    for version, age in [("1.0.0", 30), ("1.1.0", 1), ("2.0.0", 30)]:
+        upstream.add_npm("lab-lib", version, age=age)
+    upstream.add_npm("lab-old", "1.0.0", dependencies={"lab-lib": "^1"})
+    upstream.add_npm("lab-app", "1.0.0", dependencies={"lab-lib": "latest", "lab-old": "1"})
+
+    result = await install(gateway(AGE), "lab-app")
+
+    assert "1.1.0 hidden by min_release_age (7d), so 1.0.0 was installed" in result.notice
 
 
 async def test_a_hidden_release_in_a_lock_file_is_blamed_on_it(gateway, upstream):

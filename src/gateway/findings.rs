@@ -202,12 +202,17 @@ impl Case {
                         release.hidden.is_some() || key(&release.version) == added_key
                     })
                     .collect();
-                let ranges: Vec<_> = self
+                let mut ranges: Vec<_> = self
                     .final_ranges
                     .iter()
                     .map(String::as_str)
                     .filter(|range| protocol.satisfies(range, added))
                     .collect();
+                // A tag admits any version, but one that is on none of these is another copy's.
+                let selects = |range: &&str| protocol.pick(&rivals, &[range]).is_some();
+                if ranges.iter().any(selects) {
+                    ranges.retain(selects);
+                }
                 blame(&rivals, &ranges, &format!(", so {added} was installed"))
             });
         let unmet = |ranges: &[&str]| {

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokio_util::sync::CancellationToken;
+
 use super::build::SandboxBuilder;
 use super::record::Record;
 use super::{Caller, Outcome, Session};
@@ -17,6 +19,8 @@ use crate::text;
 /// The most times that a step is run, as releases are found that must be hidden.
 const MAX_RUNS: usize = 6;
 const MAX_SURVEY_BYTES: usize = 8 * 1024 * 1024;
+/// The time for putting the workspace back after an install that was cut short.
+const RESTORE_SECONDS: f64 = 2.0;
 
 /// An install that goes through the gateway.
 #[derive(Clone)]
@@ -102,6 +106,11 @@ impl Session {
             .await;
         if let Some(builder) = builder {
             builder.finish().await;
+        }
+        if matches!(outcome, Err(Error::Timeout { .. } | Error::Cancelled)) {
+            // The first survey may have edited lock files, which the last one undoes.
+            let limit = Limit::new(RESTORE_SECONDS, CancellationToken::new());
+            drop(self.survey(job, false, &[], &limit).await);
         }
         outcome
     }

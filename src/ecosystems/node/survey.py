@@ -215,9 +215,10 @@ def keeping_times(*paths):
 
 
 def hold_tags(path, is_before):
-    """Gives an address to what a lock file has by a tag, for the length of the install.
+    """Gives an address to what a lock file has from a registry, for the length of the install.
 
-    npm resolves the tag again if there is none, and it writes none, since the gateway's port changes.
+    Without one, npm resolves again whatever is wanted by a tag, also by a package that is yet to come.
+    It writes none itself, since the gateway's port changes.
     """
     with open(path, encoding="utf-8", newline="") as file:
         old = file.read(MAX_FILE_CHARS)
@@ -233,11 +234,7 @@ def hold_tags(path, is_before):
         entry, folder = as_object(entries.get(found[1])), found[1].rpartition("node_modules/")[2]
         name, version = identity(entry, folder)
         address = STAND_IN + tarball_path(name, version)
-        is_held = (
-            (folder in tagged or (path == RECORD and "integrity" in entry))
-            and version
-            and "resolved" not in entry
-        )
+        is_held = (folder in tagged or "integrity" in entry) and version and "resolved" not in entry
         return found[0] + (f'"resolved": {json.dumps(address)},' if is_held else "")
 
     new = re.sub(r'"([^"\n]+)":\s*\{', with_address, new)
