@@ -14,6 +14,11 @@ pub trait Tooling: Send + Sync {
     /// A Python program that reads a [`SurveyRequest`] on its input and prints a [`Survey`].
     fn survey_source(&self) -> &'static str;
 
+    /// Whether the survey before an install edits the workspace, and the one after it puts that back.
+    fn survey_edits_workspace(&self) -> bool {
+        false
+    }
+
     /// Adapts an installer's command line to the sandbox.
     fn adapt(&self, _argv: &mut Vec<String>, _survey: &Survey) {}
 

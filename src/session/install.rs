@@ -107,8 +107,8 @@ impl Session {
         if let Some(builder) = builder {
             builder.finish().await;
         }
-        if matches!(outcome, Err(Error::Timeout { .. } | Error::Cancelled)) {
-            // The first survey may have edited lock files, which the last one undoes.
+        let was_cut_short = matches!(outcome, Err(Error::Timeout { .. } | Error::Cancelled));
+        if was_cut_short && job.ecosystem.tooling().survey_edits_workspace() {
             let limit = Limit::new(RESTORE_SECONDS, CancellationToken::new());
             drop(self.survey(job, false, &[], &limit).await);
         }

@@ -32,6 +32,10 @@ impl Tooling for Npm {
         include_str!("survey.py")
     }
 
+    fn survey_edits_workspace(&self) -> bool {
+        true
+    }
+
     fn upgrades_requested(&self) -> bool {
         true
     }
