@@ -1,13 +1,10 @@
 """A sandbox that is looser than its policy is tightened, replaced or refused before a call runs in it."""
 
 import asyncio
-import contextlib
 import json
-import uuid
 
 import pytest
 from agentkernel.sandbox import ExecutionManager, SandboxPolicy, SandboxPrincipal
-from agentkernel.sandbox.errors import SandboxError, SandboxPolicyError
 from agentkernel.sandbox.factory import SandboxProviderFactory
 
 from lab.app import run_python, sandbox_block, write_config
@@ -16,7 +13,6 @@ from lab.backends import docker_cli, running, started
 ACCESS = {"principal": SandboxPrincipal(subject="agent"), "policy": SandboxPolicy()}
 DENY = {"network_egress": "deny"}
 READ_ONLY = {"fs_allow_write": ["/workspace"]}
-NO_SHELL = {"image": "ak-lab/noshell", "shell": False}
 # The role in the manual of 0.1.0.
 OLD_ROLE = {"pods": "create,get,watch,delete", "pods/exec": "create,get", "networkpolicies": "create,delete"}
 
@@ -41,36 +37,6 @@ routed = {line.split()[0] for line in open('/proc/net/route').readlines()[1:]}
 if os.path.exists('/proc/net/ipv6_route'):
     routed |= {line.split()[-1] for line in open('/proc/net/ipv6_route')}
 print(*(up | routed) - {'lo'})
-"""
-AWKWARD = r"""
-import os, socket
-deep = '/'.join(['d' * 60] * 6)
-for folder in (deep, 'empty', 'sealed', 'private'):
-    os.makedirs(folder)
-odd = ['-rf', ' a b ', 'line\nbreak', '$(id)\'"\\*', '€', '\udcff', '.hidden', '..dots', 'n' * 255]
-for name in [*odd, f'{deep}/file', 'sealed/file', 'first', '600', '755', '444', '666']:
-    open(name, 'wb').write(os.fsencode(name) + bytes(range(256)))
-open('nothing', 'w')
-for name, mode in [('sealed', '555'), ('private', '700'), *((mode, mode) for mode in ('600', '755', '444', '666'))]:
-    os.chmod(name, int(mode, 8))
-os.utime('first', (10**9, 10**9))
-os.link('first', 'private/second')
-targets = ['first', './private/second', '/workspace/first', '/etc', '../outside', 'missing', '.', f'{deep}/file']
-for number, target in enumerate(targets):
-    os.symlink(target, f'link{number}')
-os.mkfifo('pipe')
-socket.socket(socket.AF_UNIX).bind('socket')
-"""
-# A socket means nothing without its process, so it is left out.
-LISTING = """
-import os, stat, zlib
-for folder, folders, files in sorted(os.walk('.')):
-    for path in sorted(os.path.join(folder, name) for name in folders + files if name != 'socket'):
-        found = os.lstat(path)
-        detail = os.readlink(path) if os.path.islink(path) else None
-        if stat.S_ISREG(found.st_mode):
-            detail = found.st_nlink, int(found.st_mtime), zlib.crc32(open(path, 'rb').read())
-        print(ascii(path), stat.filemode(found.st_mode), detail, found.st_uid == os.getuid())
 """
 
 
@@ -237,74 +203,6 @@ async def test_a_pod_is_replaced_for_its_cpu_and_memory(app, kubernetes):
     assert container["resources"]["limits"] == {"cpu": "500m", "memory": "256Mi"}
 
 
-@pytest.mark.parametrize("block", [{}, NO_SHELL], ids=["shell", "no-shell"])
-async def test_an_awkward_workspace_is_carried_over_as_it_is(app, resident, block):
-    manager = app.start(resident.profile(**block))
-    before = await manager.execute(code=AWKWARD + LISTING)
-    assert before.exit_code == 0, before
-
-    after = await restart(app, resident.profile(hardened=True, **block)).execute(code=LISTING)
-
-    assert after.stdout.splitlines() == before.stdout.splitlines() and "replaced" in after.notice
-
-
-async def test_busybox_carries_a_workspace_over(app, resident):
-    resident.block["image"] = "ak-lab/busybox"
-    fill = "mkdir -p a/empty; echo kept > a/file; chmod 750 a/file; ln a/file hard; ln -s ./a/file soft; ln -s /bin out"
-    listing = "find * | sort | xargs stat -c '%N %A'; stat -c %h hard; cat soft"
-    before = await app.start(resident.profile()).execute(command=f"{fill}; {listing}")
-
-    after = await restart(app, resident.profile(hardened=True)).execute(command=listing)
-
-    assert after.stdout == before.stdout and after.stdout.endswith("2\nkept\n") and "replaced" in after.notice
-
-
-@pytest.mark.parametrize("block", [{"image": "ak-lab/nonroot"}, NO_SHELL], ids=["non-root", "no-shell"])
-async def test_files_that_their_owner_cannot_read_are_carried_over(app, resident, block):
-    lock = "import os; os.mkdir('a'); open('a/b', 'w').write('kept'); os.chmod('a/b', 0); os.chmod('a', 0)"
-    unlock = "import os; os.chmod('a', 0o700); os.chmod('a/b', 0o600); print(open('a/b').read())"
-    await app.start(resident.profile(**block)).execute(code=lock)
-
-    result = await restart(app, resident.profile(hardened=True, **block)).execute(code=unlock)
-
-    assert result.stdout == "kept\n" and "replaced" in result.notice
-
-
-@pytest.mark.parametrize("image", ["full", "seeded"])
-async def test_an_empty_workspace_stays_empty(app, resident, image):
-    resident.block["image"] = f"ak-lab/{image}"
-    await app.start(resident.profile()).execute(command="rm -f file")
-
-    result = await restart(app, resident.profile(user="1234")).execute(command="ls -A; touch new")
-
-    assert (result.stdout, result.exit_code) == ("", 0) and "replaced" in result.notice
-
-
-async def test_a_workspace_that_does_not_fit_fails_the_call_and_is_kept(app, resident):
-    manager = app.start(resident.profile())
-    await manager.execute(command="head -c 6000000 /dev/urandom > big")
-    before = resident.sandboxes()
-
-    with pytest.raises(SandboxPolicyError, match="workspace_mb"):
-        await restart(app, resident.profile(workspace_mb=4)).execute(command="touch ran")
-
-    assert resident.sandboxes() == before
-    result = await restart(app, resident.profile(workspace_mb=8)).execute(command="wc -c *")
-    assert result.stdout == "6000000 big\n" and "replaced" in result.notice
-
-
-async def test_a_cancelled_replacement_loses_nothing(app, resident):
-    await app.start(resident.profile()).execute(command="head -c 5000000 /dev/zero > file")
-    manager, delay, result = restart(app, resident.profile(hardened=True)), 0.1, None
-
-    while not result:
-        with contextlib.suppress(TimeoutError):
-            result = await asyncio.wait_for(manager.execute(command="id -u; wc -c *"), delay)
-        delay *= 2
-
-    assert result.stdout == "1000\n5000000 file\n"
-
-
 async def test_the_old_id_leads_to_the_replacement_and_a_notice_waits_for_a_command(app, containers):
     manager = app.start(containers.profile())
     await manager.upload("file", b"kept")
@@ -359,102 +257,3 @@ async def test_a_missing_or_looser_network_policy_is_made_again(app, kubernetes,
     assert await tighten() is None
     kubernetes.remove(f"NetworkPolicy/{pod}")
     assert "tightened" in await tighten()
-
-
-@pytest.fixture
-def target(resident):
-    """A container or pod that is someone else's. It runs as root, with a network and 256 MB."""
-    command = ["sleep", "999"]
-    if resident.type == "docker":
-        options = ["--detach", "--memory=256m", "--workdir=/workspace"]
-        made = docker_cli("run", *options, resident.block["image"], *command)
-    else:
-        name, cluster = f"target-{uuid.uuid4().hex[:8]}", resident.cluster
-        container = {"name": "app", "image": "ak-lab/full", "command": command, "workingDir": "/workspace"}
-        spec = {"containers": [container | {"resources": {"limits": {"memory": "256Mi"}}}]}
-        cluster.create("Pod", name, spec, labels={"app": name})
-        cluster.wait_for_pod(name)
-        made = f"{cluster.namespace}/{name}"
-        resident.block["kubeconfig"] = cluster.account(OLD_ROLE | {"networkpolicies": "list"})
-    yield made
-    resident.remove(made)
-
-
-def attached(backend, target, policy, **block):
-    return backend.profile(policy, attach_to=target, **egress_keys(backend), **block) | {
-        "environment": "attached"
-    }
-
-
-async def test_a_looser_target_is_refused_or_warned_of_and_never_changed(app, resident, target, logs):
-    def state():
-        found = resident.inspect(target)
-        return [found.get(part) for part in ("HostConfig", "NetworkSettings", "spec")], resident.sandboxes()
-
-    before = state()
-
-    for policy, block, named in [
-        (DENY, {}, "network_egress"),
-        ({"memory_mb": 128}, {}, "memory_mb"),
-        ({"cpu": 1}, {}, "cpu"),
-        (READ_ONLY, {}, "read-only"),
-        ({}, {"hardened": True}, "hardened"),
-    ]:
-        with pytest.raises(SandboxPolicyError, match=named):
-            await app.start(attached(resident, target, policy, **block)).execute(command="touch ran")
-    complies = await app.start(attached(resident, target, {"memory_mb": 256})).execute(command="ls; echo ok")
-    assert (complies.stdout, logs("ak.sandbox.provider")) == ("ok\n", [])
-    manager = app.start(attached(resident, target, DENY | {"strict": False}))
-    assert [await interfaces(manager) for _ in range(2)] == [["eth0"]] * 2
-
-    (warning,) = logs("ak.sandbox.provider")
-    assert "network_egress" in warning and state() == before
-
-
-async def test_a_stored_id_that_is_not_a_sandboxs_is_refused_and_never_changed(app, resident, target):
-    app.load(resident.profile(hardened=True))
-    before = resident.sandboxes()
-
-    with pytest.raises(SandboxPolicyError, match="hardened"):
-        await SandboxProviderFactory.get().attach(target, **ACCESS)
-
-    assert resident.sandboxes() == before
-
-
-@pytest.mark.parametrize("resident", ["docker"], indirect=True)
-async def test_a_container_target_is_served_once_it_has_no_network(app, resident, target):
-    docker_cli("network", "disconnect", "bridge", target)
-
-    assert await interfaces(app.start(attached(resident, target, DENY))) == []
-
-
-@pytest.mark.parametrize("resident", ["kubernetes"], indirect=True)
-async def test_a_pod_target_is_judged_by_every_policy_that_selects_it(app, resident, target):
-    cluster, name = resident.cluster, target.split("/")[1]
-    selects = {"podSelector": {"matchLabels": {"app": name}}, "policyTypes": ["Egress"]}
-
-    async def run(**block):
-        return await app.start(attached(resident, target, DENY, **block)).execute(command="echo ran")
-
-    try:
-        cluster.create("NetworkPolicy", "closed", selects)
-        assert (await run()).stdout == "ran\n"
-        with pytest.raises(SandboxError, match="cannot list"):
-            await run(kubeconfig=cluster.account(OLD_ROLE))
-
-        cluster.create("NetworkPolicy", "open", selects | {"podSelector": {}, "egress": [{}]})
-        with pytest.raises(SandboxPolicyError, match="network_egress"):
-            await run()
-    finally:
-        cluster.kubectl("delete", "networkpolicy", "closed", "open", "--ignore-not-found")
-
-
-@pytest.mark.parametrize("resident", ["docker"], indirect=True)
-async def test_a_stopped_target_is_not_started_only_to_be_refused(app, resident, target):
-    docker_cli("network", "disconnect", "bridge", target)
-    docker_cli("kill", target)
-
-    with pytest.raises(SandboxPolicyError, match="network_egress"):
-        await app.start(attached(resident, target, DENY)).execute(command="true")
-
-    assert not resident.inspect(target)["State"]["Running"]

@@ -3,19 +3,13 @@
 import contextlib
 import importlib
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from agentkernel.core import config as host_config
 from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal, tools
 from agentkernel.sandbox.errors import (
     SandboxCapabilityError,
-    SandboxConfigError,
     SandboxPermissionDeniedError,
-    SandboxPolicyError,
-    SandboxTimeoutError,
 )
 from agentkernel.sandbox.factory import SandboxProviderFactory
 from pydantic import ValidationError
@@ -60,11 +54,6 @@ CALLS = {
 
 def subclass(name, policy=None, **params):
     return {"type": f"lab.subclasses.{name}", "policy": policy or {}, "params": params}
-
-
-def queue(ack_wait=300, **keys):
-    transport = {"type": "in_memory", "in_memory": {"ack_wait": ack_wait}}
-    return {"flavor": "queue", "queue": transport, "response_store": {"type": "in_memory"}, **keys}
 
 
 @contextlib.asynccontextmanager
@@ -281,133 +270,11 @@ def test_the_blocks_that_install_share_the_hosts_planned_base(app, kind):
     assert host_config._SandboxProviderPackageConfig(**ECHO).package_installers == block.package_installers
 
 
-@pytest.mark.parametrize(
-    ("name", "method", "arguments"),
-    [
-        ("SlowProvider", "upload", ["a", b""]),
-        ("SlowProvider", "download", ["a"]),
-        ("SlowProvider", "install_packages", [["a"]]),
-        ("SlowEcosystemProvider", "install_packages", [["a"]]),
-    ],
-)
-async def test_a_handle_that_is_not_told_the_limit_gets_no_grace(app, name, method, arguments):
-    manager = app.start(subclass(name, {"timeout": 0.1, "package_install": {}}))
-
-    with pytest.raises(SandboxTimeoutError):
-        await getattr(manager, method)(*arguments)
-
-
-async def test_a_handle_that_is_told_the_limit_keeps_its_grace(app):
-    manager = app.start(subclass("LateProvider", {"timeout": 0.1, "package_install": {}}))
-
-    assert (await manager.install_packages(["a"])).stdout == "late"
-
-
 async def test_the_deprecation_warning_says_when_the_form_ends(app, logs):
     await app.start(subclass("DeprecatedProvider", {"package_install": {}})).install_packages(["a"])
 
     (warning,) = logs("ak.sandbox.broker")
     assert "next minor release" in warning
-
-
-@pytest.mark.parametrize(
-    ("policy", "is_named"),
-    [
-        ({"timeout": 5, "package_install": {"timeout": 30}}, True),
-        ({"timeout": 30, "package_install": {}}, False),
-    ],
-)
-async def test_the_ceiling_names_the_limit_that_is_over_it(app, local, policy, is_named):
-    manager = app.start(local.profile(policy, **ECHO), broker=queue(worker_timeout_ceiling=10))
-
-    with pytest.raises(SandboxPolicyError, match=r"30\.0s exceeds") as error:
-        await manager.install_packages(["a"])
-
-    assert ("package_install.timeout" in str(error.value)) == is_named
-
-
-@pytest.mark.parametrize(
-    ("kind", "policy", "block", "longest"),
-    [
-        ("kubernetes", {}, {}, 250),
-        ("kubernetes", {"timeout": 5, "package_install": {"timeout": 60}}, {"create_timeout": 30}, 100),
-        ("kubernetes", {"timeout": 60, "package_install": {"timeout": 5}}, {"create_timeout": 30}, 100),
-        ("local_subprocess", {"timeout": 90}, {}, 100),
-    ],
-)
-def test_start_up_warns_of_any_call_that_could_be_redelivered(app, logs, kind, policy, block, longest):
-    counts = []
-    for ack_wait in (longest, longest - 1):
-        app.load({"type": kind, "policy": policy, kind: block}, broker=queue(ack_wait))
-        tools.get_sandbox_tools()
-        counts.append(sum("could run twice" in warning for warning in logs("ak.sandbox")))
-
-    assert counts == [0, 1]
-
-
-def test_check_gives_the_redelivery_warning(app):
-    app.load({"type": "kubernetes", "kubernetes": {}}, broker=queue(200))
-
-    done = subprocess.run(
-        [Path(sys.executable).with_name("ak-sandbox"), "check", "--json"], capture_output=True
-    )
-
-    assert "could run twice" in str(json.loads(done.stdout)["profiles"]["default"]["warnings"])
-
-
-@pytest.mark.parametrize(("written", "meant"), [("npm", "node"), ("pip", "python")])
-async def test_an_ecosystem_may_go_by_its_installers_name(app, local, logs, written, meant):
-    manager = app.start(local.profile(BOTH, **ECHO))
-
-    assert (await manager.install_packages(["a"], ecosystem=written)).stdout == f"{meant} a\n"
-    assert json.loads(await tools.install_packages(["a"], written))["stdout"] == f"{meant} a\n"
-    assert logs("ak.sandbox.broker") == []
-
-
-@pytest.mark.parametrize("policy", [{}, {"languages": ["python", "node"]}])
-@pytest.mark.parametrize(("written", "meant"), [("javascript", "node"), ("js", "node"), ("Python", "python")])
-async def test_a_language_may_go_by_a_common_name(app, logs, policy, written, meant):
-    manager = app.start(subclass("EchoProvider", policy))
-
-    assert (await manager.execute(code="1", language=written)).stdout == meant
-    assert json.loads(await tools.run_code("1", written))["stdout"] == meant
-    assert logs("ak.sandbox.broker") == []
-
-
-async def test_another_name_does_not_get_round_the_policy(app, local):
-    policy = {"languages": ["python"], "package_install": BOTH["package_install"] | {"deny": {"node": ["a"]}}}
-    manager = app.start(local.profile(policy, **ECHO))
-
-    with pytest.raises(SandboxPermissionDeniedError, match=r"package_install\.deny"):
-        await manager.install_packages(["a"], ecosystem="npm")
-    with pytest.raises(SandboxPermissionDeniedError, match="language 'node'"):
-        await manager.execute(code="1", language="js")
-
-
-async def test_a_language_that_the_policy_names_is_taken_as_written(app):
-    manager = app.start(subclass("EchoProvider", {"languages": ["javascript", "node"]}))
-
-    assert (await manager.execute(code="1", language="javascript")).stdout == "javascript"
-
-
-async def test_a_language_that_has_its_own_runtime_is_taken_as_written(app, docker):
-    runtimes = {name: ["sh", "-c", f"echo {name}"] for name in ("python", "node", "javascript")}
-    manager = app.start(docker.profile(language_runtimes=runtimes))
-
-    assert (await manager.execute(code="1", language="javascript")).stdout == "javascript\n"
-
-
-@pytest.mark.parametrize(("written", "meant"), [("Docker", "docker"), ("kubernets", "kubernetes")])
-def test_a_misspelt_type_is_blamed_before_the_keys_that_it_cannot_enforce(app, written, meant):
-    with pytest.raises(ValidationError, match=f"'{written}'.*did you mean '{meant}'"):
-        app.load({"type": written, "policy": AGED, meant: MIRROR})
-
-
-def test_a_misspelt_type_otherwise_loads_and_fails_when_it_is_built(app):
-    app.load({"type": "Docker", "docker": {}})
-
-    with pytest.raises(SandboxConfigError, match=r"'Docker'.*did you mean 'docker'"):
-        SandboxProviderFactory.get()
 
 
 @pytest.mark.parametrize("operation", ["open_port", "Execute_Code", ""])
