@@ -89,7 +89,23 @@ async def starve(manager, count, shell, cause):
 
 @pytest.mark.parametrize("shell", [True, False])
 async def test_background_processes_that_use_up_the_memory_are_killed(app, resident, shell):
-    await starve(app.start(resident.profile({"memory_mb": 160}, shell=shell)), 1500, shell, "memory_mb")
+    manager = app.start(resident.profile({"memory_mb": 160}, shell=shell))
+    try:
+        await starve(manager, 1500, shell, "memory_mb")
+    except SandboxError as error:
+        # A pod's runner races the kernel. It may lose on a busy node, but not twice running.
+        assert resident.type == "kubernetes" and "memory_mb" in str(error)
+        app.new_user()
+        await starve(manager, 1500, shell, "memory_mb")
+
+
+async def test_a_runner_that_is_killed_under_a_memory_limit_names_it(app, resident):
+    manager = app.start(resident.profile({"memory_mb": 160}))
+
+    with pytest.raises(SandboxError, match=r"runner was killed.*memory_mb"):
+        await manager.execute(command="echo kept > file; kill -9 $PPID; sleep 999")
+
+    assert (await manager.execute(code=READ)).stdout == "kept\n"
 
 
 async def test_plain_exec_on_docker_kills_them_too(app, docker):

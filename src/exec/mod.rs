@@ -15,4 +15,4 @@ pub use marker::{MARKER_ENV, Marker};
 pub use output::{Output, Stream};
 pub use program::{MAX_ARGUMENT_BYTES, Program};
 pub use streams::{Event, Streams};
-pub use supervise::{Exit, KILL_TIMEOUT, Kill, Process, supervise};
+pub use supervise::{Exit, KILL_TIMEOUT, KILLED, Kill, Process, supervise};

@@ -11,6 +11,9 @@ use crate::text;
 /// How long a kill may take before it counts as unconfirmed.
 pub const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// The exit code of a process that SIGKILL ended.
+pub const KILLED: i32 = 137;
+
 /// How much of each stream a timeout's message quotes.
 const EXCERPT_CHARS: usize = 2000;
 

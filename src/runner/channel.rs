@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::frame::{Decoder, Request, Response, Starved};
 use crate::config::Settings;
 use crate::error::{Error, Result};
-use crate::exec::{Event, Marker, Stream, Streams};
+use crate::exec::{Event, KILLED, Marker, Stream, Streams};
 use crate::text;
 
 const SOURCE: &str =
@@ -60,6 +60,8 @@ pub struct Channel {
     pub marker: Marker,
     /// Set if the runner killed background processes during the last command.
     pub starved: Option<Starved>,
+    /// Whether the runner ended by being killed, as it is when memory runs out.
+    pub was_killed: bool,
     pub(super) opened: Instant,
     /// Whole frames go through a task of their own, so that no deadline can cut one in two.
     pub(super) requests: mpsc::Sender<Bytes>,
@@ -109,6 +111,7 @@ impl Channel {
         let mut channel = Self {
             marker,
             starved: None,
+            was_killed: false,
             opened: Instant::now(),
             requests,
             events,
@@ -137,9 +140,13 @@ impl Channel {
     pub(super) async fn next(&mut self) -> Result<Response> {
         let mut complaint = String::new();
         loop {
-            if let Some(report) = self.decoder.next_response()? {
-                self.last_heard = Instant::now();
-                return Ok(report);
+            match self.decoder.next_response()? {
+                Some(Response::Died) => return Err(self.killed()),
+                Some(report) => {
+                    self.last_heard = Instant::now();
+                    return Ok(report);
+                }
+                None => {}
             }
             match self.events.next().await {
                 Some(Ok(Event::Output(Stream::Stdout, bytes))) => self.decoder.feed(&bytes),
@@ -149,13 +156,20 @@ impl Channel {
                 }
                 ending => {
                     self.has_ended = true;
-                    ending.transpose()?;
+                    if let Some(Event::Exit(KILLED)) = ending.transpose()? {
+                        return Err(self.killed());
+                    }
                     return Err(Error::Backend(
                         format!("the sandbox's runner ended {complaint}").trim_end().into(),
                     ));
                 }
             }
         }
+    }
+
+    fn killed(&mut self) -> Error {
+        self.was_killed = true;
+        Error::Backend("the sandbox's runner was killed".into())
     }
 
     /// Whether [`Self::health`] would answer without a ping, with time to spare.

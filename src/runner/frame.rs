@@ -18,6 +18,8 @@ const GREETING: &[u8] = b"ak-sandbox runner 1";
 pub enum Response {
     /// It has started.
     Hello,
+    /// The process that runs its commands was killed, so it serves no more.
+    Died,
     /// It answers a ping.
     Pong,
     /// The command wrote this.
@@ -130,14 +132,13 @@ impl Decoder {
         // Checked by the header alone, so that garbage cannot make us wait for more of it.
         let is_valid = match kind {
             b'H' => length == GREETING.len(),
-            b'P' => length == 0,
+            b'P' | b'B' => length == 0,
             b'O' | b'E' => length <= MAX_CHUNK_BYTES,
             b'X' | b'A' | b'C' => length == 4,
             b'D' => (4..=MAX_CHUNK_BYTES).contains(&length),
             b'W' => length == 8,
             b'L' => length == 2,
             b'K' | b'S' => length == 1,
-            b'B' => return Err(Error::Backend("the sandbox's runner was killed".into())),
             _ => false,
         };
         if !is_valid {
@@ -149,6 +150,7 @@ impl Decoder {
         let mut body = self.buffer.split_to(length).freeze();
         Ok(Some(match kind {
             b'H' if body == GREETING => Response::Hello,
+            b'B' => Response::Died,
             b'P' => Response::Pong,
             b'O' => Response::Output(Stream::Stdout, body),
             b'E' => Response::Output(Stream::Stderr, body),

@@ -135,7 +135,8 @@ class Server:
             return None
         if time.monotonic() >= self.next_look:
             free = free_memory()
-            if free < MIN_FREE_BYTES and count_processes() >= MANY_PROCESSES:
+            if is_crowded(free):
+                kill_group(self.command)  # One system call, so it stops the growth at once.
                 send(b"S", bytes([BY_MEMORY]))
                 kill_background({os.getpid(), os.getppid()})
             self.next_look = time.monotonic() + min(max(free / BYTES_A_SECOND, 0.01), 60)

@@ -8,6 +8,8 @@ BY_MEMORY, BY_PROCESSES = 8, 9
 MIN_FREE_BYTES, MIN_FREE_PROCESSES = 12 << 20, 4
 # With this many, each is smaller than the runner, which the kernel would then kill first.
 MANY_PROCESSES = 100
+# A crowd goes on growing while the runner waits among it for the processor, so each member widens the margin.
+MARGIN_A_PROCESS = 48 << 10
 # Faster than new processes can take memory.
 BYTES_A_SECOND = 500 << 20
 
@@ -42,6 +44,12 @@ def count_processes():
     return sum(map(str.isdigit, os.listdir("/proc")))
 
 
+def is_crowded(free):
+    """Whether many processes are about to use up the `free` bytes."""
+    count = count_processes() if free < BYTES_A_SECOND else 0
+    return count >= MANY_PROCESSES and free < MIN_FREE_BYTES + count * MARGIN_A_PROCESS
+
+
 def starved_by():
     if free_memory() < MIN_FREE_BYTES:
         return BY_MEMORY
@@ -49,6 +57,13 @@ def starved_by():
         read_cgroup("pids.max", "pids/pids.max"), read_cgroup("pids.current", "pids/pids.current")
     )
     return BY_PROCESSES if processes < MIN_FREE_PROCESSES else 0
+
+
+def kill_group(group):
+    try:  # noqa: SIM105 (contextlib is slow to import)
+        os.killpg(group, signal.SIGKILL)
+    except OSError:
+        pass
 
 
 def kill_background(spared):

@@ -13,7 +13,7 @@ use crate::ecosystems::plan::{Plan, Step};
 use crate::ecosystems::recipe::{Phase, Progress, Recipe};
 use crate::ecosystems::registry::Platform;
 use crate::error::{Error, Result};
-use crate::exec::{Limit, Output, Stream};
+use crate::exec::{KILLED, Limit, Output, Stream};
 use crate::gateway::{BuildFailure, Builder, Built, Order};
 use crate::providers::container::WORKSPACE;
 use crate::providers::{Access, Principal, Provider, Task};
@@ -24,7 +24,6 @@ const MAX_DEPTH: usize = 3;
 const MAX_TOOLS: usize = 256;
 const PART_BYTES: usize = 4 * 1024 * 1024;
 const MAX_ANSWER_BYTES: usize = 1024 * 1024;
-const KILLED: i32 = 137;
 
 /// The builds of one install.
 #[derive(Clone)]

@@ -108,6 +108,9 @@ impl Process for RunnerExec {
             Err(error) => Err(error),
         };
         let starved = self.channel.as_mut().and_then(|channel| channel.starved.take());
+        let was_killed = self.channel.as_ref().is_some_and(|channel| channel.was_killed);
+        let ended = ended
+            .map_err(|error| if was_killed { self.sandbox.blame_memory(error) } else { error });
         match &ended {
             Ok(_) => self.release(),
             Err(error) => self.is_broken = matches!(error, Error::Backend(_)),

@@ -12,7 +12,7 @@ use crate::config::Policy;
 use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::exec::killer::SHELL;
-use crate::exec::{Exit, Limit, Marker, Output, Process, Program};
+use crate::exec::{Exit, KILLED, Limit, Marker, Output, Process, Program};
 use crate::policy::paths::WorkspacePath;
 use crate::providers::{Sandbox, Task, unknown_language};
 use crate::runner::frame::Starved;
@@ -22,7 +22,6 @@ use crate::runner::{ChannelPool, Key};
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(3);
 const REMOVAL_CHECKS: usize = 10;
 const FULL_CHECKS: usize = 4;
-const KILLED: i32 = 137;
 /// What shells and engines exit with when a process is killed, or cannot be started or forked.
 const CODES_OF_STARVATION: [i32; 5] = [2, 126, 128, KILLED, 254];
 const MAX_TRUSTED: usize = 10_000;
@@ -233,6 +232,17 @@ impl ContainerSandbox {
             "background processes had used up the sandbox's {limit}, so they were all killed; its files are kept, so start fewer and try again"
         );
         Exit { notice: Some(notice), ..exit }
+    }
+
+    /// Adds the likely cause to the error of a call whose runner was killed.
+    pub fn blame_memory(&self, error: Error) -> Error {
+        match (error, self.memory_mb) {
+            (Error::Backend(message), Some(limit)) => Error::Backend(format!(
+                "{message}, most likely since the sandbox's processes used up its memory limit of {limit} MB \
+                 (policy.memory_mb); start fewer and try again"
+            )),
+            (error, _) => error,
+        }
     }
 
     /// Waits a little for a container that seems to be going down to be reported so.
