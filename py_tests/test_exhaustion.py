@@ -103,7 +103,7 @@ async def test_a_runner_that_is_killed_under_a_memory_limit_names_it(app, reside
     manager = app.start(resident.profile({"memory_mb": 160}))
 
     with pytest.raises(SandboxError, match=r"runner was killed.*memory_mb"):
-        await manager.execute(command="echo kept > file; kill -9 $PPID; sleep 999")
+        await manager.execute(command="printf kept > file; kill -9 $PPID; sleep 999")
 
     assert (await manager.execute(code=READ)).stdout == "kept\n"
 
