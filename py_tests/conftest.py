@@ -7,9 +7,10 @@ import subprocess
 import pytest
 
 from lab import packages, sharing, tiers
-from lab.app import App
+from lab.app import App, AuditLog
 from lab.backends import LAB, Backend, Docker, docker_cli
 from lab.cluster import Cluster
+from lab.plugins import Desk
 from lab.servers import Handler, serve, unavailable
 
 
@@ -50,6 +51,19 @@ def index():
     with serve(Index) as url:
         files = packages.static_index(url)
         yield url
+
+
+@pytest.fixture
+def desk(monkeypatch):
+    """The approver lab.plugins.Desk, which says yes until its `decide` is set."""
+    monkeypatch.setattr(Desk, "asked", [])
+    monkeypatch.setattr(Desk, "decide", Desk.decide)
+    return Desk
+
+
+@pytest.fixture
+def audit_log(tmp_path):
+    return AuditLog(tmp_path / "audit.jsonl")
 
 
 @pytest.fixture

@@ -72,6 +72,23 @@ impl Error {
         }
     }
 
+    /// Its kind in a word, for where its message must not go.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Config(_) => "config",
+            Self::Capability { .. } => "capability",
+            Self::Policy(_) => "policy",
+            Self::Denied(_) => "denied",
+            Self::Invalid(_) => "invalid",
+            Self::Timeout { .. } => "timeout",
+            Self::Cancelled => "cancelled",
+            Self::Provision(_) => "provision",
+            Self::Gone(_) => "gone",
+            Self::FileNotFound(_) | Self::IsADirectory(_) => "file",
+            Self::Backend(_) => "backend",
+        }
+    }
+
     /// Says that `subject` lacks `capability`.
     pub fn capability(subject: &str, capability: impl Into<String>) -> Self {
         Self::Capability { subject: subject.to_owned(), capability: capability.into() }

@@ -1,9 +1,10 @@
 //! The core of ak-sandbox: everything that decides what an agent may do, and that does it.
 //!
-//! Imports run one way: `py` -> [`session`] -> [`providers`], [`gateway`] -> [`runner`] ->
-//! [`policy`], [`exec`] -> [`config`] -> [`ecosystems`] -> [`error`], [`text`]. Only `py`, behind
+//! Imports run one way: `py` -> [`session`] -> [`audit`], [`providers`], [`gateway`] -> [`runner`] ->
+//! [`policy`], [`exec`] -> [`config`] -> [`ecosystems`] -> [`error`], [`text`], [`trace`]. Only `py`, behind
 //! the `python` feature, knows of Python.
 
+pub mod audit;
 pub mod config;
 pub mod ecosystems;
 pub mod error;
@@ -14,6 +15,7 @@ pub mod providers;
 pub mod runner;
 pub mod session;
 pub mod text;
+pub mod trace;
 
 #[cfg(feature = "python")]
 mod py;

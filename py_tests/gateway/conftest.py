@@ -1,8 +1,12 @@
 import os
 
 import pytest
+from agentkernel.core.config import AKConfig
 
+from ak_sandbox._calls import call
+from ak_sandbox.host import operator
 from lab import installers
+from lab.osv import Osv
 from lab.servers import serve
 from lab.upstream import Upstream
 
@@ -16,6 +20,14 @@ def upstream():
 
 
 @pytest.fixture
+def osv(tmp_path):
+    osv = Osv(tmp_path / "osv")
+    with serve(osv.handler()) as osv.url:
+        yield osv
+        osv.faults.clear()
+
+
+@pytest.fixture
 def cache(tmp_path):
     return tmp_path / "cache"
 
@@ -24,16 +36,31 @@ def cache(tmp_path):
 def gateway(app, local, upstream, cache):
     """Starts an application whose installs go through the gateway to `upstream`."""
 
-    def start(install=None, *, backend=local, policy=None, **block):
+    def start(install=None, *, backend=local, policy=None, sandbox=None, **block):
         install = {"ecosystems": ["python", "node"], "timeout": 60} | (install or {})
         defaults = {
             "package_installers": installers.defaults() if backend.type == local.type else installers.ON_PATH,
             "package_registries": upstream.registries,
             "package_cache_dir": str(cache),
         }
-        return app.start(backend.profile((policy or {}) | {"package_install": install}, **defaults | block))
+        return app.start(
+            backend.profile((policy or {}) | {"package_install": install}, **defaults | block),
+            **sandbox or {},
+        )
 
     return start
+
+
+@pytest.fixture
+def explain():
+    """Gives the versions of a package that the running application's rules hide, with no installer."""
+
+    async def hidden(name, ecosystem="python"):
+        provider, profile = operator.provider("default"), AKConfig.get().sandbox.profiles["default"]
+        found = await call(provider._native.explain, ecosystem, name, operator.policy(profile))
+        return [release["version"] for release in found["releases"] if release["hidden"]]
+
+    return hidden
 
 
 @pytest.fixture(params=["pip", "uv"])

@@ -1,6 +1,7 @@
 """An Agent Kernel application, in this process or in another."""
 
 import asyncio
+import json
 import os
 import subprocess
 import sys
@@ -71,6 +72,18 @@ async def finished(manager, task):
 def reset_host():
     for singleton in (AKConfig, ExecutionManager, SandboxProviderFactory):
         singleton._reset()
+
+
+class AuditLog:
+    def __init__(self, path):
+        self.path, self.keys = path, {"audit_log": str(path)}
+
+    def events(self, name=None):
+        events = map(json.loads, self.path.read_text().splitlines())
+        return [event for event in events if name in (None, event["event"])]
+
+    def outline(self):
+        return [f"{event['event']} {event['outcome']}" for event in self.events()]
 
 
 class App:

@@ -64,20 +64,22 @@ class Fleet:
             "response_store": {"type": "redis", "redis": {"url": urls[1], "prefix": f"{name}:"}},
         }
 
-    def config(self, profile, directory):
+    def config(self, profile, directory, **keys):
         """Writes a config that a stock host also loads, from one profile or a map of them."""
         profiles = {"default": profile} if "type" in profile else profile
-        return write_config(directory, sandbox_block(profiles=profiles, broker=self.broker, enabled=True))
+        return write_config(
+            directory, sandbox_block(profiles=profiles, broker=self.broker, enabled=True, **keys)
+        )
 
-    def start_worker(self, profile, *, stock=False):
+    def start_worker(self, profile, *, stock=False, prelude="", **keys):
         directory = self.directory / f"worker-{len(self.workers)}"
         environment = os.environ | {
-            "AK_CONFIG_PATH_OVERRIDE": str(self.config(profile, directory)),
+            "AK_CONFIG_PATH_OVERRIDE": str(self.config(profile, directory, **keys)),
             "AK_SANDBOX_AUTO_ACTIVATE": "0" if stock else "1",
         }
         with (directory / "log").open("w") as log:
             worker = subprocess.Popen(
-                [sys.executable, "-c", WORKER], cwd=LAB.parent, env=environment, stderr=log
+                [sys.executable, "-c", prelude + WORKER], cwd=LAB.parent, env=environment, stderr=log
             )
         worker.log = (directory / "log").read_text
         self.workers.append(worker)

@@ -1,9 +1,12 @@
 """Rules and providers as operators write them, for configs to name by dotted path."""
 
 import asyncio
+from typing import ClassVar
 
 from agentkernel.sandbox import PackageSpecRule, SandboxResult
 from agentkernel.sandbox.testing import FakeSandbox, FakeSandboxProvider
+
+from ak_sandbox import InstallApprover
 
 
 class OnlyLab(PackageSpecRule):
@@ -35,6 +38,25 @@ class Meddling(PackageSpecRule):
 class Asynchronous(PackageSpecRule):
     async def validate(self, packages):
         raise ValueError("never awaited")
+
+
+class Desk(InstallApprover):
+    """It keeps what it is asked, and answers as `decide` does."""
+
+    asked: ClassVar = []
+
+    @staticmethod
+    async def decide(request):
+        return True
+
+    async def approve(self, request):
+        Desk.asked.append(request)
+        return await Desk.decide(request)
+
+
+class BlockingDesk(InstallApprover):
+    def approve(self, request):
+        return True
 
 
 class OldSandbox(FakeSandbox):

@@ -129,6 +129,11 @@ class Upstream:
         )
         return f"sha512:{digest.hex()}"
 
+    def add_both(self, name, version, needs=(), *, age=100):
+        """The same release for pip and for npm. It needs any version of each of `needs`."""
+        self.add_wheel(name, version, needs, age=age)
+        self.add_npm(name, version, age=age, dependencies=dict.fromkeys(needs, "*"))
+
     def project_page(self, entries):
         if self.serves_json:
             return json.dumps(

@@ -4,6 +4,7 @@
 import agentkernel  # noqa: F401
 
 from ak_sandbox._native import ProcessKiller
+from ak_sandbox.approval import InstallApprover, InstallRequest
 from ak_sandbox.errors import SandboxPermissionDeniedError
 from ak_sandbox.host.activation import activate
 from ak_sandbox.host.tools import install_packages, install_project
@@ -24,6 +25,8 @@ from agentkernel.sandbox.broker.worker import BrokerWorkerCore
 __all__ = [
     "BrokerWorkerCore",
     "ExecutionManager",
+    "InstallApprover",
+    "InstallRequest",
     "NodePackageSpecRule",
     "PackageInstallPolicy",
     "PackageInstaller",

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 
-from ak_sandbox import _native
+from ak_sandbox import _native, _telemetry
 from ak_sandbox.errors import SandboxConfigError
 
 
@@ -18,7 +18,7 @@ async def call[T](
     When cancelled, this returns only once the work has been killed. `undo` disposes of a result
     that arrived too late to be returned.
     """
-    cancellation = _native.Cancellation()
+    cancellation = _native.Cancellation(is_traced := _telemetry.is_tracing())
     future = start(cancellation, *arguments)
     try:
         return await asyncio.shield(future)
@@ -27,6 +27,9 @@ async def call[T](
         if await settle(future) and undo is not None:
             await settle(asyncio.ensure_future(undo(future.result())))
         raise
+    finally:
+        if is_traced:
+            _telemetry.export(cancellation.take_spans())
 
 
 async def settle[T](future: asyncio.Future[T]) -> bool:

@@ -43,11 +43,16 @@ class WorkerCall(NamedTuple):
 
     requester: PermissionAuditContext
     accepted: RuleInput | None
+    approved: tuple[str, list[str]] | None
+    # Whether the request's sender asks the approver about a project, once it is told what that needs.
+    is_asked_by_sender: bool
     # The profile's `package_rules`, which hold whatever the provider's own block says.
     rules: Mapping[str, str]
 
 
 worker_call: ContextVar[WorkerCall | None] = ContextVar("worker_call", default=None)
+# Set for all of a call in the worker, so also while its sandbox is made or removed.
+worker_trail: ContextVar[_native.Trail | None] = ContextVar("worker_trail", default=None)
 
 
 def kind_of(payload: Mapping[str, object], key: str) -> str:

@@ -12,6 +12,7 @@ __all__ = [
     "E2B_TEMPLATE_WITHOUT_KERNEL",
     "ECOSYSTEMS",
     "Answers",
+    "AuditLog",
     "Cancellation",
     "Decision",
     "Enforcement",
@@ -21,6 +22,7 @@ __all__ = [
     "Provider",
     "RuleAnswer",
     "Sandbox",
+    "Trail",
     "authorize",
     "canonical_ecosystem",
     "canonical_language",
@@ -58,7 +60,7 @@ class Caller(Protocol):
     """Who makes a call, the class of its handle, and what the provider declares now."""
 
     @property
-    def requester(self) -> Requester: ...
+    def trail(self) -> Trail: ...
     @property
     def class_name(self) -> str: ...
     @property
@@ -70,6 +72,41 @@ class Claim(TypedDict):
 
     standing: Literal["enforced", "advice", "open"]
     text: str
+
+@type_check_only
+class Span(TypedDict):
+    """`parent` is a place in its call's list, and times are in nanoseconds."""
+
+    name: str
+    parent: int | None
+    start: int
+    end: int
+    fields: dict[str, str | int]
+
+@type_check_only
+class Match(TypedDict):
+    """An advisory that covers a release."""
+
+    id: str
+    severity: str
+    ignored: bool
+
+@type_check_only
+class Verdict(TypedDict):
+    """What the rules make of one release. `rule` is the key that hides it, and `hidden` says why."""
+
+    version: str
+    rule: str | None
+    hidden: str | None
+    advisories: list[Match]
+    has_advisories: bool
+
+@type_check_only
+class Explained(TypedDict):
+    """The releases that satisfy a spec, oldest first, and the one that an installer would try first."""
+
+    releases: list[Verdict]
+    picked: str | None
 
 def authorize(
     operation: object,
@@ -89,7 +126,7 @@ def check_install_policy(_block: BaseModel) -> None: ...
 def check_settings(settings: BaseModel) -> None: ...
 def clip(text: str, limit: int) -> str: ...
 def defaults(provider: str | None = None) -> dict[str, dict[str, Any]]:
-    """The keys and defaults of the blocks `policy`, `package_install`, `settings` and `registry`."""
+    """The keys and defaults of the config's blocks, such as `policy`, `package_install` and `settings`."""
 
 def idle_keys(operation: str, payload: Mapping[str, object], install: BaseModel) -> list[str]:
     """The keys of `package_install` that need not be sent with a request."""
@@ -118,6 +155,11 @@ class Decision:
         """The dotted path of the operator's rule, if that must still accept the specs."""
     @property
     def timeout(self) -> float: ...
+    @property
+    def approver(self) -> tuple[str, float] | None:
+        """The dotted path of the approver that must approve the call, and its seconds."""
+    def enforce_approval(self, answer: object, requester: Requester) -> None:
+        """Raise a denial unless `answer` is `True`. `None` is no answer, and anything but a bool a crash."""
     def enforce(self, requester: Requester) -> None:
         """Raise if the call is refused. A denial also writes its audit record."""
 
@@ -172,8 +214,28 @@ class RuleAnswer:
 
 @final
 class Cancellation:
-    def __new__(cls) -> Self: ...
+    def __new__(cls, is_traced: bool = False) -> Self: ...
     def cancel(self) -> None: ...
+    def take_spans(self) -> list[Span]: ...
+
+@final
+class AuditLog:
+    def __new__(cls, target: str) -> Self:
+        """`target` is a file, or `stderr`."""
+    def require(self) -> None:
+        """Raise unless it can be written."""
+
+@final
+class Trail:
+    """Who makes a call, and where its events go."""
+
+    def __new__(cls, log: AuditLog | None, requester: Requester, subject: str | None = None) -> Self: ...
+    def created(self, sandbox_id: str) -> None: ...
+    def removed(self, sandbox_id: str) -> None: ...
+    def note(self, exit_code: int | None, names: list[tuple[str, object]]) -> None:
+        """Set fields of the call's own event."""
+    def finish(self, operation: str, payload: Mapping[str, object], outcome: str, seconds: float) -> None:
+        """Write the call's own event."""
 
 @final
 class Installer:
@@ -200,9 +262,11 @@ class ProcessKiller:
 @final
 class Provider:
     def __new__(cls, type_name: str, block: str, adapter: object) -> Self: ...
-    def create(self, cancellation: Cancellation, principal: str, policy: BaseModel) -> Future[Sandbox]: ...
+    def create(
+        self, cancellation: Cancellation, trail: Trail, principal: str, policy: BaseModel
+    ) -> Future[Sandbox]: ...
     def attach(
-        self, cancellation: Cancellation, sandbox_id: str, principal: str, policy: BaseModel
+        self, cancellation: Cancellation, trail: Trail, sandbox_id: str, principal: str, policy: BaseModel
     ) -> Future[Sandbox]: ...
     def attach_now(self, sandbox_id: str, principal: str, policy: BaseModel) -> Sandbox | None: ...
     def check_policy(self, policy: BaseModel) -> None: ...
@@ -212,10 +276,27 @@ class Provider:
     def probe_registry(
         self, cancellation: Cancellation, ecosystem: str, policy: BaseModel
     ) -> Future[builtins.list[str]]: ...
+    def explain(
+        self, cancellation: Cancellation, ecosystem: str, spec: str, policy: BaseModel
+    ) -> Future[Explained]: ...
+    def review(
+        self,
+        cancellation: Cancellation,
+        ecosystem: str,
+        installed: builtins.list[tuple[str, str]],
+        policy: BaseModel,
+    ) -> Future[builtins.list[Verdict]]:
+        """What `deny` and the advisories make of each name and version, in their order."""
+    def count_live(self, expiry: float) -> int: ...
     def remove_idle(
-        self, cancellation: Cancellation, policy: BaseModel, seconds: int, spared: builtins.list[str]
+        self,
+        cancellation: Cancellation,
+        trail: Trail,
+        policy: BaseModel,
+        seconds: int,
+        spared: builtins.list[str],
     ) -> Future[object]: ...
-    def destroy(self, cancellation: Cancellation, sandbox_id: str) -> Future[object]: ...
+    def destroy(self, cancellation: Cancellation, trail: Trail, sandbox_id: str) -> Future[object]: ...
 
 @final
 class Sandbox:
@@ -232,10 +313,10 @@ class Sandbox:
         self,
         cancellation: Cancellation,
         caller: Caller,
-        packages: object,
-        ecosystem: str,
+        request: tuple[str, object],
         timeout: float | None,
         rule: Callable[[list[str], RuleAnswer], None] | None,
+        is_approved: bool,
     ) -> Future[dict[str, object]]: ...
     def install_project(
         self,
@@ -244,6 +325,7 @@ class Sandbox:
         payload: Mapping[str, object],
         timeout: float | None,
         rules: dict[str, Callable[[list[str], RuleAnswer], None]],
+        approved: tuple[str, list[str]] | None,
     ) -> Future[dict[str, object]]: ...
     def upload_file(
         self, cancellation: Cancellation, caller: Caller, path: str, content: bytes

@@ -1,15 +1,26 @@
 """The config keys that ak-sandbox adds, as pydantic models. Their defaults and checks are the core's."""
 
+import os
 from typing import Annotated, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    model_validator,
+)
 
 from ak_sandbox import _native, spelling
 from ak_sandbox._calls import as_value_error
-from ak_sandbox.model import Name, PackageInstallPolicy
+from ak_sandbox.model import AdvisoryPolicy, Name, PackageInstallPolicy
 
 _DEFAULTS = _native.defaults()
 _INSTALL, _SETTINGS, _REGISTRY = _DEFAULTS["package_install"], _DEFAULTS["settings"], _DEFAULTS["registry"]
+_SOURCE = _DEFAULTS["package_advisories"]
 
 _FromJson = BeforeValidator(spelling.decode_json)
 _ByEcosystem = BeforeValidator(spelling.keys(spelling.ecosystem))
@@ -21,6 +32,25 @@ Argv = Annotated[list[str], BeforeValidator(spelling.argv)]
 Installers = Annotated[dict[str, Argv], _ByEcosystem]
 Runtimes = Annotated[dict[str, Argv], BeforeValidator(spelling.keys(spelling.language))]
 _AsText = BeforeValidator(lambda value: value if value is None else str(value))
+_Severity = Annotated[str, AfterValidator(str.lower)]
+
+
+class AdvisoryConfig(AdvisoryPolicy):
+    """The `advisories` block, which may also be just its `block`, or `true` for the defaults."""
+
+    block: _Severity = _DEFAULTS["advisories"]["block"]
+    unrated: _Severity = _DEFAULTS["advisories"]["unrated"]
+    ignore: Annotated[list[str], BeforeValidator(spelling.names(lambda name: name))] = _DEFAULTS[
+        "advisories"
+    ]["ignore"]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_word(cls, block: object) -> object:
+        if block is False:
+            raise ValueError("leave the key out to check no advisories")
+        block = spelling.known_keys(block, cls.model_fields)
+        return {} if block in (True, "true") else {"block": block} if isinstance(block, str) else block
 
 
 class PackageInstallConfig(PackageInstallPolicy):
@@ -35,6 +65,9 @@ class PackageInstallConfig(PackageInstallPolicy):
     allow_scripts: PackageList | None = _INSTALL["allow_scripts"]
     # As text, so that the core can say of a bare number that it needs a unit.
     min_release_age: Annotated[str | None, _AsText] = _INSTALL["min_release_age"]
+    min_project_age: Annotated[str | None, _AsText] = _INSTALL["min_project_age"]
+    min_release_age_exempt: PackageList | None = _INSTALL["min_release_age_exempt"]
+    advisories: AdvisoryConfig | None = _INSTALL["advisories"]
 
     @model_validator(mode="before")
     @classmethod
@@ -43,9 +76,7 @@ class PackageInstallConfig(PackageInstallPolicy):
             raise ValueError(
                 "write package_install: {} to permit python installs, or leave the key out to deny them"
             )
-        if problems := spelling.unknown_keys(block, cls.model_fields):
-            raise ValueError(" ".join(problems))
-        return block
+        return spelling.known_keys(block, cls.model_fields)
 
 
 class RegistryConfig(BaseModel):
@@ -64,9 +95,7 @@ class RegistryConfig(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _from_url(cls, entry: object) -> object:
-        entry = spelling.decode_json(entry)
-        if problems := spelling.unknown_keys(entry, cls.model_fields):
-            raise ValueError(" ".join(problems))
+        entry = spelling.known_keys(entry, cls.model_fields)
         return {"url": entry} if isinstance(entry, str) else entry
 
 
@@ -75,6 +104,23 @@ Registries = Annotated[
     Discriminator(lambda value: "list" if isinstance(value, list) else "entry"),
     _FromJson,
 ]
+
+
+class AdvisorySourceConfig(BaseModel):
+    """`package_advisories`, which may also be just its URL or its path."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    url: Name | None = Field(default=_SOURCE["url"], repr=False)
+    credentials_env: Name | None = Field(default=_SOURCE["credentials_env"], repr=False)
+    path: Annotated[Name, AfterValidator(os.path.expanduser)] | None = _SOURCE["path"]
+    max_age: Annotated[str | None, _AsText] = _SOURCE["max_age"]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_place(cls, source: object) -> object:
+        source = spelling.known_keys(source, cls.model_fields)
+        return {"url" if "://" in source else "path": source} if isinstance(source, str) else source
 
 
 class PolicyKeys(BaseModel):
@@ -141,6 +187,7 @@ class GatewayKeys(InstallerKeys):
     """Taken by providers whose sandboxes can reach the registry gateway."""
 
     package_registries: Annotated[dict[str, Registries], _ByEcosystem] = _SETTINGS["package_registries"]
+    package_advisories: AdvisorySourceConfig | None = _SETTINGS["package_advisories"]
     package_cache_dir: Name | None = _SETTINGS["package_cache_dir"]
     package_cache_bytes: int = _SETTINGS["package_cache_bytes"]
     max_package_bytes: int = _SETTINGS["max_package_bytes"]

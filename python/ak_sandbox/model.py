@@ -22,6 +22,16 @@ _DEFAULTS = _native.defaults()
 _INSTALL = _DEFAULTS["package_install"]
 
 
+class AdvisoryPolicy(BaseModel):
+    """Which advisories hide a release."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    block: str = _DEFAULTS["advisories"]["block"]
+    unrated: str = _DEFAULTS["advisories"]["unrated"]
+    ignore: list[str] = _DEFAULTS["advisories"]["ignore"]
+
+
 class PackageInstallPolicy(BaseModel):
     """What a profile lets an agent install."""
 
@@ -33,6 +43,11 @@ class PackageInstallPolicy(BaseModel):
     allow: dict[str, list[str]] | None = _INSTALL["allow"]
     deny: dict[str, list[str]] | None = _INSTALL["deny"]
     min_release_age: str | None = _INSTALL["min_release_age"]
+    min_project_age: str | None = _INSTALL["min_project_age"]
+    min_release_age_exempt: dict[str, list[str]] | None = _INSTALL["min_release_age_exempt"]
+    advisories: AdvisoryPolicy | None = _INSTALL["advisories"]
+    approver: Name | None = _INSTALL["approver"]
+    approver_timeout: float | None = Field(default=_INSTALL["approver_timeout"], allow_inf_nan=False)
     install_scripts: bool | None = _INSTALL["install_scripts"]
     build_from_source: bool | list[str] | dict[str, list[str]] | None = _INSTALL["build_from_source"]
     allow_scripts: dict[str, list[str]] | None = _INSTALL["allow_scripts"]
@@ -63,12 +78,21 @@ class InstalledPackage(BaseModel):
         return {key: value for key, value in serialize(self).items() if key != "built" or value}
 
 
+class ApprovalNeeded(BaseModel):
+    """What the approver must be asked before a project is installed. If it `is_partial`, more may follow."""
+
+    ecosystem: str
+    packages: list[str]
+    is_partial: bool = False
+
+
 class ResultFields(BaseModel):
     """Added to `SandboxResult`."""
 
     installed: list[InstalledPackage] | None = None
     # The names that an install asked for, which its reply lists first.
     requested: list[str] | None = None
+    needs_approval: ApprovalNeeded | None = None
 
 
 class CompletionFields(BaseModel):

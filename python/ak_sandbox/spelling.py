@@ -108,3 +108,11 @@ def unknown_keys(block: object, known: Iterable[str]) -> list[str]:
         if key not in known:
             problems.append(f"unknown key {key!r}; {suggest(key, known, 'keys')}")
     return problems
+
+
+def known_keys(block: object, known: Iterable[str]) -> object:
+    """`block`, decoded. Raise `ValueError` if it has a key that is not `known`."""
+    block = decode_json(block)
+    if problems := unknown_keys(block, known):
+        raise ValueError(" ".join(problems))
+    return block

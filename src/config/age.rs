@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use jiff::{Span, SpanRelativeTo};
+use jiff::{Span, SpanRelativeTo, Timestamp};
 
 use crate::error::{Error, Result};
 use crate::text;
@@ -15,6 +15,13 @@ pub struct Age {
     pub written: String,
     /// With a day as 24 hours.
     pub length: Duration,
+}
+
+impl Age {
+    /// Whether this much time has passed `since`.
+    pub fn has_passed(&self, since: Timestamp) -> bool {
+        since.checked_add(self.length).is_ok_and(|from| from <= Timestamp::now())
+    }
 }
 
 impl From<Age> for String {

@@ -2,6 +2,7 @@
 //!
 //! The pydantic models are only the host's face of these structs, and take their defaults from here.
 
+mod advisories;
 mod age;
 mod lists;
 mod policy;
@@ -9,6 +10,7 @@ mod range;
 mod registries;
 mod settings;
 
+pub use advisories::{AdvisoryPolicy, AdvisorySource, Severity};
 pub use age::Age;
 pub use lists::{Choice, Entry, PackageList};
 pub use policy::{Egress, InstallPolicy, Policy, TimeLimit};

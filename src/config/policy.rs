@@ -2,10 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Age, Choice, PackageList, range};
+use super::{AdvisoryPolicy, Age, Choice, PackageList, range};
 use crate::ecosystems::{self, Ecosystem};
 use crate::error::{Error, Result};
 use crate::text;
+
+const APPROVER_SECONDS: f64 = 300.0;
 
 /// The host's `SandboxPolicy`, with the fields that ak-sandbox adds.
 #[derive(Debug, Clone, Default, Deserialize, Serialize)]
@@ -65,6 +67,17 @@ pub struct InstallPolicy {
     pub deny: Option<PackageList>,
     /// How old a file must be.
     pub min_release_age: Option<Age>,
+    /// How old a package's first release must be.
+    pub min_project_age: Option<Age>,
+    /// The packages and versions that neither age rule holds back.
+    pub min_release_age_exempt: Option<PackageList>,
+    /// Which advisories hide a release.
+    pub advisories: Option<AdvisoryPolicy>,
+    /// The dotted path of the operator's class that must approve each install.
+    pub approver: Option<String>,
+    /// The seconds that it has to answer.
+    #[serde(deserialize_with = "range::optional_seconds")]
+    pub approver_timeout: Option<f64>,
     /// Whether packages may run code as they install. Through the gateway, `None` is no.
     pub install_scripts: Option<bool>,
     /// The packages whose source archives are built in a throw-away sandbox.
@@ -82,6 +95,11 @@ impl Default for InstallPolicy {
             allow: None,
             deny: None,
             min_release_age: None,
+            min_project_age: None,
+            min_release_age_exempt: None,
+            advisories: None,
+            approver: None,
+            approver_timeout: None,
             install_scripts: None,
             build_from_source: None,
             allow_scripts: None,
@@ -90,7 +108,12 @@ impl Default for InstallPolicy {
 }
 
 impl InstallPolicy {
+    /// The keys that came after release 0.1.0 and concern installs from every ecosystem.
+    pub const LATER_KEYS: [&str; 5] =
+        ["min_project_age", "min_release_age_exempt", "advisories", "approver", "approver_timeout"];
+
     pub(super) fn check(&self) -> Result<()> {
+        self.advisories.iter().try_for_each(AdvisoryPolicy::check)?;
         for ecosystem in ecosystems::ALL {
             let (list, problem) = match (ecosystem.recipe(), &self.build_from_source) {
                 (Some(_), _) => (
@@ -114,6 +137,16 @@ impl InstallPolicy {
             ))),
             None => Ok(()),
         }
+    }
+
+    /// The seconds that the approver has to answer.
+    pub fn approver_seconds(&self) -> f64 {
+        self.approver_timeout.unwrap_or(APPROVER_SECONDS)
+    }
+
+    /// Whether a rule goes by the dates of files.
+    pub fn needs_dates(&self) -> bool {
+        self.min_release_age.is_some() || self.min_project_age.is_some()
     }
 
     /// Whether any source archive may be built in a throw-away sandbox.
@@ -149,6 +182,8 @@ impl InstallPolicy {
     pub fn key_that_needs_the_gateway(&self, ecosystem: &str) -> Option<&'static str> {
         let everywhere = [
             ("min_release_age", self.min_release_age.is_some()),
+            ("min_project_age", self.min_project_age.is_some()),
+            ("advisories", self.advisories.is_some()),
             ("install_scripts", self.install_scripts == Some(false)),
         ];
         everywhere

@@ -46,6 +46,10 @@ impl std::fmt::Debug for Registry {
 }
 
 impl Registry {
+    pub(super) fn at(url: String, credentials_env: Option<String>) -> Self {
+        Self { url, credentials_env, ..Self::default() }
+    }
+
     /// The URL that packages' names are joined to.
     pub fn url(&self) -> Result<Url> {
         index_url(&self.url)
@@ -198,6 +202,12 @@ impl Settings {
                      kubernetes or local_subprocess provider, or remove the key",
                     text::name(ecosystem)
                 )));
+            } else if install.advisories.is_some() && self.package_advisories.is_none() {
+                return Err(Error::Config(
+                    "advisories has no built-in source; set package_advisories beside package_registries, \
+                     as {url: ...} or {path: ...}, or remove the key"
+                        .into(),
+                ));
             } else if lacks_scripts() == Some(true) {
                 return Err(Error::Config(format!(
                     "allow_scripts needs package_installers.{ecosystem} to be npm, with no --global or --prefix; change it, or remove the key"

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Registries, range};
+use super::{AdvisorySource, Registries, range};
 use crate::ecosystems::{Installer, check_prefixes};
 use crate::error::{Error, Result};
 use crate::text::{self, pattern};
@@ -24,6 +24,8 @@ pub struct Settings {
     pub package_rules: IndexMap<String, String>,
     /// The indexes of each ecosystem that goes through the gateway.
     pub package_registries: IndexMap<String, Registries>,
+    /// Where the gateway learns of advisories.
+    pub package_advisories: Option<AdvisorySource>,
     /// Where the gateway keeps files. `None` is the user's cache directory.
     pub package_cache_dir: Option<PathBuf>,
     /// The most bytes that it keeps.
@@ -84,6 +86,7 @@ impl Default for Settings {
             package_installers: Installer::stock(),
             package_rules: IndexMap::new(),
             package_registries: IndexMap::new(),
+            package_advisories: None,
             package_cache_dir: None,
             package_cache_bytes: 5120 * MEBIBYTE,
             max_package_bytes: 1024 * MEBIBYTE,
@@ -159,6 +162,7 @@ impl Settings {
                 )));
             }
         }
+        self.package_advisories.iter().try_for_each(AdvisorySource::check)?;
         self.check_container_keys()?;
         self.check_registries()
     }

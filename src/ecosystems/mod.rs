@@ -11,9 +11,11 @@ pub mod python;
 pub mod recipe;
 pub mod registry;
 pub mod tooling;
+mod version;
 
 pub use digest::Digest;
 pub use installer::{Installer, check_prefixes, shell_command};
+pub use version::Version;
 
 use std::sync::Arc;
 
@@ -54,6 +56,12 @@ pub trait Ecosystem: Send + Sync {
 
     /// The spec of exactly one release.
     fn pin(&self, name: &str, version: &str) -> String;
+
+    /// What OSV advisories call it.
+    fn osv_name(&self) -> &'static str;
+
+    /// Reads a version, or a bound of an advisory's range.
+    fn version(&self, text: &str) -> Option<Version>;
 
     /// How its registries speak.
     fn protocol(&self) -> &'static dyn Protocol;

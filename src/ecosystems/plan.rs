@@ -32,6 +32,13 @@ pub struct Plan {
     pub steps: Vec<Step>,
 }
 
+impl Plan {
+    /// What an approver is shown beside `specs`: all of a lock that does not say what is direct.
+    pub fn approved_indirect(&self) -> &[String] {
+        if self.specs.is_empty() { &self.indirect } else { &[] }
+    }
+}
+
 /// One command line of an installer.
 #[derive(Debug, Clone, Default)]
 pub struct Step {

@@ -123,6 +123,14 @@ pub enum Hide {
     Denied(String),
     /// It carries a package that this entry of `deny` covers.
     BundlesDenied(String),
+    /// An advisory covers it.
+    Advisory(Box<Flagged>),
+    /// It carries this release, which an advisory covers.
+    BundlesAdvisory(String, Box<Flagged>),
+    /// Its project's first release is younger than this `min_project_age`.
+    YoungProject(String),
+    /// There is a `min_project_age`, and no file of its project has a date.
+    NoProjectDate,
     /// It is younger than this `min_release_age`.
     TooYoung(String),
     /// There is an age rule, and it has no date.
@@ -146,6 +154,19 @@ pub enum Hide {
     },
     /// What it depends on cannot be read.
     Unreadable,
+}
+
+/// The advisories that hide a release, and the ways round them.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Flagged {
+    /// The id and the severity of the worst of them, the worst first.
+    pub advisories: Vec<(String, String)>,
+    /// How many more there are.
+    pub others: usize,
+    /// The nearest releases that no rule hides: the one before it, and the one after.
+    pub clean: [Option<String>; 2],
+    /// The release that mends it, and the `min_release_age` that hides that one.
+    pub young_fix: Option<(String, String)>,
 }
 
 /// What an installer asks the gateway for.

@@ -262,7 +262,7 @@ impl Install {
                 );
                 Ok(Digest::sha256_of(json!(kept).to_string().as_bytes())?)
             };
-            self.fetcher.read_page(&index, page, self.reading(name), hash).await.ok()
+            self.fetcher.read_page(&index, page, self.reading(name).await.ok()?, hash).await.ok()
         };
         let mut hashes = Vec::new();
         for name in tools {

@@ -23,6 +23,8 @@ use crate::ecosystems::Digest;
 const PARTIAL_PREFIX: &str = "partial-";
 /// Of a build's records. The number is the version of their format.
 const RECORD_PREFIX: &str = "build-1-";
+/// Of the index of an export of advisories, which is never evicted. The number is the version of its format.
+const INDEX_PREFIX: &str = "advisories-1-";
 const MAX_RECORD_BYTES: u64 = 1024 * 1024;
 /// A download that has not grown for this long belongs to a worker that died.
 const ABANDONED_AFTER: Duration = Duration::from_secs(600);
@@ -48,6 +50,10 @@ impl Drop for Turn {
         // A forked child may still have the descriptor.
         let _ = self.file.unlock();
     }
+}
+
+fn make_directory(path: &Path) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
 impl Cache {
@@ -88,7 +94,7 @@ impl Cache {
     /// Before the last attempt, half of the cache is evicted.
     pub fn scratch(&self, may_be_kept: bool, attempt: usize) -> Option<io::Result<NamedTempFile>> {
         let make = |directory: &Path| {
-            fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+            make_directory(directory)?;
             tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempfile_in(directory)
         };
         Some(match (attempt, may_be_kept) {
@@ -116,19 +122,28 @@ impl Cache {
         is_kept
     }
 
-    fn record_path(&self, key: &str) -> io::Result<PathBuf> {
-        Ok(self
-            .directory
-            .join(format!("{RECORD_PREFIX}{}", Digest::sha256_of(key.as_bytes())?.hex())))
+    fn path(&self, prefix: &str, key: &str) -> io::Result<PathBuf> {
+        Ok(self.directory.join(format!("{prefix}{}", Digest::sha256_of(key.as_bytes())?.hex())))
+    }
+
+    /// Unlike a package's file, it has no hash to be checked against, so only the worker's own user is believed.
+    fn open_own(&self, prefix: &str, key: &str) -> Option<File> {
+        let file = File::open(self.path(prefix, key).ok()?).ok()?;
+        (file.metadata().ok()?.uid() == rustix::process::geteuid().as_raw()).then_some(file)
+    }
+
+    /// The index that was last kept under `key`.
+    pub fn index(&self, key: &str) -> Option<File> {
+        self.open_own(INDEX_PREFIX, key)
+    }
+
+    pub fn keep_index(&self, key: &str, index: NamedTempFile) -> io::Result<()> {
+        Ok(index.persist(self.path(INDEX_PREFIX, key)?).map(drop)?)
     }
 
     /// What was last recorded under `key`.
     pub fn record<T: serde::de::DeserializeOwned>(&self, key: &str) -> Option<T> {
-        let file = File::open(self.record_path(key).ok()?).ok()?;
-        // Unlike a file, a record has no hash to be checked against, so only the worker's own user is believed.
-        file.metadata()
-            .ok()
-            .filter(|metadata| metadata.uid() == rustix::process::geteuid().as_raw())?;
+        let file = self.open_own(RECORD_PREFIX, key)?;
         let _ = file.set_modified(SystemTime::now());
         serde_json::from_reader(io::BufReader::new(file.take(MAX_RECORD_BYTES))).ok()
     }
@@ -136,12 +151,13 @@ impl Cache {
     pub fn keep_record(&self, key: &str, value: &impl serde::Serialize) -> io::Result<()> {
         let file = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempfile_in(&self.directory)?;
         fs::write(file.path(), serde_json::to_vec(value)?)?;
-        Ok(file.persist(self.record_path(key)?).map(drop)?)
+        Ok(file.persist(self.path(RECORD_PREFIX, key)?).map(drop)?)
     }
 
     /// The turn to make what `key` records, or `None` while another has it. A worker that dies gives it up.
     pub fn try_turn(&self, key: &str) -> io::Result<Option<Turn>> {
-        let path = self.record_path(key)?.with_extension("turn");
+        let path = self.path(RECORD_PREFIX, key)?.with_extension("turn");
+        make_directory(&self.directory)?;
         let file = File::options().create(true).append(true).open(&path)?;
         match file.try_lock() {
             // The one before has removed the file that was opened.

@@ -4,6 +4,7 @@ use std::io::{Read, SeekFrom};
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use reqwest::header::{
     ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_RANGE, CONTENT_TYPE, HeaderMap, HeaderName,
     HeaderValue, RANGE,
@@ -12,16 +13,18 @@ use reqwest::{Client, Response, StatusCode};
 use tempfile::NamedTempFile;
 use tokio::io::{AsyncSeekExt, AsyncWriteExt, BufWriter};
 use tokio::time::Instant;
+use tracing::Span;
 use url::Url;
 
 use super::budget::Work;
 use super::cache::Cache;
-use super::http::{Fault, Get};
+use super::http::{Fault, Request};
 use super::index::Index;
 use super::refusal::Refusal;
 use super::store::Section;
 use crate::ecosystems::registry::Protocol;
 use crate::exec::Limit;
+use crate::trace;
 
 const RETRIES: u32 = 6;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -31,12 +34,20 @@ const MAX_SILENCE: Duration = Duration::from_secs(60);
 const MIN_SILENCE: Duration = Duration::from_secs(1);
 const WRITE_BUFFER_BYTES: usize = 256 * 1024;
 
+/// A file is taken as it is stored. The others may come compressed.
+#[derive(PartialEq, Eq)]
+pub(super) enum Kind {
+    Page,
+    File,
+    /// The answer to this JSON, which is posted.
+    Query(Bytes),
+}
+
 /// What is asked for.
 pub(super) struct Wanted<'a> {
     pub index: &'a Index,
     pub url: Url,
-    /// Whether it is a page, which may come compressed. A file is taken as it is stored.
-    pub is_page: bool,
+    pub kind: Kind,
     /// Whether it has a hash, which makes it safe to piece together and to keep.
     pub is_verified: bool,
     /// Whether to try again after a fault that may pass.
@@ -70,6 +81,8 @@ pub(super) struct Fetcher {
     pub work: Work,
     /// No retry starts after this, so that the agent hears of the registry and not of a timeout.
     give_up: Option<Instant>,
+    /// The install's, since the installer's requests are served by tasks of their own.
+    span: Span,
 }
 
 impl Fetcher {
@@ -85,7 +98,7 @@ impl Fetcher {
             |left: Duration| (left / 4).clamp(Duration::from_secs(1), Duration::from_secs(10));
         let give_up =
             limit.remaining().map(|left| Instant::now() + left.saturating_sub(margin(left)));
-        Self { client, protocol, indexes, cache, work, give_up }
+        Self { client, protocol, indexes, cache, work, give_up, span: Span::current() }
     }
 
     fn time_left(&self) -> Duration {
@@ -94,6 +107,20 @@ impl Fetcher {
 
     /// Downloads to the first place that has room.
     pub async fn download(&self, wanted: &Wanted<'_>) -> Result<Answer, Refusal> {
+        let kind = match wanted.kind {
+            Kind::Page => "page",
+            Kind::File => "file",
+            Kind::Query(_) => "advisories",
+        };
+        let span = self.span.in_scope(|| trace::span!("sandbox.fetch", kind, bytes = trace::Empty));
+        let answer = trace::within(&span, self.download_anywhere(wanted), |_| "failed").await;
+        if let Ok(Answer::Found(download)) = &answer {
+            span.record("bytes", download.size);
+        }
+        answer
+    }
+
+    async fn download_anywhere(&self, wanted: &Wanted<'_>) -> Result<Answer, Refusal> {
         let mut fault = std::io::ErrorKind::StorageFull.into();
         for attempt in 0.. {
             let (cache, may_be_kept) = (Arc::clone(&self.cache), wanted.is_verified);
@@ -156,9 +183,13 @@ impl Fetcher {
         let mut headers = HeaderMap::new();
         headers.insert(
             ACCEPT_ENCODING,
-            HeaderValue::from_static(if wanted.is_page { "gzip" } else { "identity" }),
+            HeaderValue::from_static(if wanted.kind == Kind::File { "identity" } else { "gzip" }),
         );
-        if wanted.is_page {
+        let (subject, mut body) = (wanted.index.subject, None);
+        if let Kind::Query(query) = &wanted.kind {
+            headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+            body = Some(query.clone());
+        } else if wanted.kind == Kind::Page {
             headers.insert(ACCEPT, HeaderValue::from_static(self.protocol.accept()));
         } else if wanted.is_verified && download.size > 0 {
             headers.extend(
@@ -166,14 +197,15 @@ impl Fetcher {
                     .map(|range| (RANGE, range)),
             );
         }
-        let get = Get {
+        let request = Request {
             client: &self.client,
             index: wanted.index,
             headers,
+            body,
             is_verified: wanted.is_verified,
             timeout,
         };
-        let mut response = get.send(wanted.url.clone()).await?;
+        let mut response = request.send(wanted.url.clone()).await?;
         match response.status() {
             StatusCode::OK => download.size = 0,
             StatusCode::PARTIAL_CONTENT
@@ -181,10 +213,7 @@ impl Fetcher {
                     .starts_with(&format!("bytes {}-", download.size)) => {}
             StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE => {
                 download.size = 0;
-                return Err(Fault::Passing(
-                    "the registry could not resume a download".into(),
-                    None,
-                ));
+                return Err(Fault::Passing(format!("{subject} could not resume a download"), None));
             }
             absent => return Ok(absent),
         }
@@ -197,7 +226,7 @@ impl Fetcher {
         file.seek(SeekFrom::End(0)).await?;
         let mut file = BufWriter::with_capacity(WRITE_BUFFER_BYTES, file);
         let ended = loop {
-            match get.wait(response.chunk(), "the registry's answer was cut short").await {
+            match request.wait(response.chunk(), "cut its answer short").await {
                 Ok(Some(chunk)) => {
                     (wanted.check_size)(download.size + chunk.len() as u64)?;
                     file.write_all(&chunk).await?;

@@ -7,7 +7,7 @@ use reqwest::StatusCode;
 use tokio::sync::OwnedSemaphorePermit;
 use url::Url;
 
-use super::download::{Answer, Download, Wanted};
+use super::download::{Answer, Download, Kind, Wanted};
 use super::http::bad_credentials;
 use super::pages::Listing;
 use super::refusal::Refusal;
@@ -174,7 +174,7 @@ impl Install {
                 .download(&Wanted {
                     index,
                     url,
-                    is_page: false,
+                    kind: Kind::File,
                     is_verified,
                     retries: true,
                     check_size,
@@ -200,7 +200,7 @@ impl Install {
             Answer::Missing => {
                 return Err(Refusal::failure("the registry lists a file that it does not have"));
             }
-            Answer::Forbidden => return Err(bad_credentials(StatusCode::FORBIDDEN)),
+            Answer::Forbidden => return Err(bad_credentials(index, StatusCode::FORBIDDEN)),
         };
         // Servers call a stored .gz file gzip-encoded, and a few really do encode one again.
         let verified = match self.verify(file, download).await? {

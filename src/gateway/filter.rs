@@ -5,6 +5,7 @@ use std::collections::HashMap;
 
 use jiff::Timestamp;
 
+use super::advisories::Advisories;
 use crate::config::InstallPolicy;
 use crate::ecosystems::plan::{Lock, Strictness};
 use crate::ecosystems::registry::{Filter, Hide, Platform, RegistryFile, SourceArchive};
@@ -29,9 +30,14 @@ impl Rules {
     fn by_age(&self, published: Option<Timestamp>) -> Option<Hide> {
         let age = self.policy.min_release_age.as_ref()?;
         let Some(published) = published else { return Some(Hide::NoDate) };
-        let is_old_enough =
-            published.checked_add(age.length).is_ok_and(|from| from <= Timestamp::now());
-        (!is_old_enough).then(|| Hide::TooYoung(age.written.clone()))
+        (!age.has_passed(published)).then(|| Hide::TooYoung(age.written.clone()))
+    }
+
+    /// Why a project whose earliest file is from `first` is hidden, if it is.
+    pub fn by_project_age(&self, first: Option<Timestamp>) -> Option<Hide> {
+        let age = self.policy.min_project_age.as_ref()?;
+        let Some(first) = first else { return Some(Hide::NoProjectDate) };
+        (!age.has_passed(first)).then(|| Hide::YoungProject(age.written.clone()))
     }
 }
 
@@ -51,6 +57,11 @@ pub(super) struct PageFilter<'a> {
     pub dates: HashMap<Digest, Timestamp>,
     /// Set if a file has a hash and no date.
     pub lacks_dates: Cell<bool>,
+    pub advisories: Option<Advisories>,
+    /// The earliest date of the files that it has been applied to.
+    pub first_published: Cell<Option<Timestamp>>,
+    /// Why the whole project is too young, once that is known.
+    pub young_project: Option<Hide>,
 }
 
 impl<'a> PageFilter<'a> {
@@ -71,7 +82,17 @@ impl<'a> PageFilter<'a> {
             no_build: None,
             dates: HashMap::new(),
             lacks_dates: Cell::new(false),
+            advisories: None,
+            first_published: Cell::new(None),
+            young_project: None,
         }
+    }
+
+    fn by_age(&self, file: &RegistryFile) -> Option<Hide> {
+        let mut exemptions = self.rules.policy.min_release_age_exempt.iter();
+        let why = self.young_project.clone().or_else(|| self.rules.by_age(file.published))?;
+        (!exemptions.any(|list| list.includes(self.rules.ecosystem, self.name, &file.version)))
+            .then_some(why)
     }
 
     /// A file whose listed hashes are of another kind than the lock's is checked once it has been fetched.
@@ -124,9 +145,11 @@ impl Filter for PageFilter<'_> {
             .or_else(|| file.hashes.iter().find_map(|hash| self.dates.get(hash)).copied());
         self.lacks_dates
             .update(|lacks| lacks || (file.published.is_none() && !file.hashes.is_empty()));
+        self.first_published.update(|first| first.into_iter().chain(file.published).min());
         file.hidden = (self.denial(self.name, Some(&file.version)).map(Hide::Denied))
+            .or_else(|| self.advisories.as_ref()?.against(&file.version).map(Hide::Advisory))
             .or_else(|| (self.require_hashes && file.hashes.is_empty()).then_some(Hide::NoHash))
-            .or_else(|| self.rules.by_age(file.published))
+            .or_else(|| self.by_age(file))
             .or_else(|| self.by_lock(file))
             .or(own)
             .or_else(|| self.found_hidden.get(&file.version).cloned());

@@ -34,7 +34,7 @@ impl Run {
         let tooling = self.install.rules.ecosystem.tooling();
         let refusals = lock(&self.refusals).clone();
         let matter = refusals.iter().filter(|(name, refusal)| match refusal {
-            Refusal::NothingLeft => false,
+            Refusal::NothingLeft | Refusal::Advisories(_) => false,
             Refusal::NotFound => has_failed,
             Refusal::Hidden(None, _) => has_failed || !lock(&self.wanted).is_dispensable(name),
             _ => true,
@@ -50,6 +50,9 @@ impl Run {
             let finding = Finding::of(name, refusal);
             let locked = &self.install.survey().locked;
             match refusal {
+                Refusal::OutOfScope(_) if self.install.rules.policy.approver.is_some() => {
+                    Finding::not_approved(name)
+                }
                 Refusal::Hidden(Some(version), why)
                     if !matches!(why, Hide::OtherHash(_))
                         && locked.iter().any(|(one, at)| one == name && at == version) =>
@@ -71,7 +74,9 @@ impl Run {
                     ..Finding::new(&name, "its build from source had not finished")
                 },
             );
-        unfinished.chain(hints).chain(matter.map(describe)).collect()
+        let source =
+            self.install.advisory_failure().map(|why| Finding::of("package_advisories", why));
+        source.into_iter().chain(unfinished).chain(hints).chain(matter.map(describe)).collect()
     }
 
     /// All that the agent should know, the most important first. `receipt` is `None` if it could not be read.
@@ -163,30 +168,33 @@ impl Run {
                 case.examine(protocol, &Vec::from_iter(releases.iter().filter(is_telling).cloned()))
             };
             let (found, fallback) = fetcher.with_releases(&listing, examine).await?;
-            certain.extend(found);
-            possible.extend(fallback);
+            certain.extend(found.into_iter().flatten());
+            possible.extend(fallback.into_iter().flatten());
         }
         Ok((certain, possible))
     }
 }
 
 impl Case {
-    /// A hidden release that changed the outcome, and one that may have.
+    /// The hidden releases that changed the outcome, and those that may have.
     fn examine(
         &self,
         protocol: &dyn Protocol,
         releases: &[Release],
-    ) -> (Option<Finding>, Option<Finding>) {
+    ) -> (Option<Vec<Finding>>, Option<Vec<Finding>>) {
         let all: Vec<_> = releases.iter().filter(|release| release.is_usable).collect();
         let kept: Vec<_> = all.iter().copied().filter(|release| release.hidden.is_none()).collect();
         let blame = |among: &[&Release], ranges: &[&str], consequence: &str| {
-            let picked = protocol.pick(among, ranges)?;
-            Some(Finding::hidden(
-                &self.name,
-                &format!("{} hidden", picked.version),
-                picked.hidden.as_ref()?,
-                consequence,
-            ))
+            let finding = |among: &[&Release], consequence| {
+                let Release { version, hidden, .. } = protocol.pick(among, ranges)?;
+                Some(Finding::release(&self.name, version, hidden.as_ref()?, consequence))
+            };
+            let first = finding(among, consequence)?;
+            // An advisory is told of even if another rule hides a newer release.
+            let mut but_for_advisories = among.to_vec();
+            but_for_advisories.retain(|one| matches!(one.hidden, None | Some(Hide::Advisory(_))));
+            let flagged = finding(&but_for_advisories, "").filter(|one| one.block != first.block);
+            Some(Vec::from_iter([first].into_iter().chain(flagged)))
         };
         let key = |version: &String| protocol.version_key(version);
         let older = self
@@ -275,7 +283,7 @@ mod tests {
         let releases: Vec<_> = versions.split(' ').map(release).collect();
         case.examine(ecosystems::named("python").unwrap().protocol(), &releases)
             .0
-            .map(|finding| finding.text)
+            .map(|mut findings| findings.remove(0).text)
     }
 
     #[test]

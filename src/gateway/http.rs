@@ -69,28 +69,30 @@ pub(super) fn without_credentials(mut url: Url) -> Url {
     url
 }
 
-/// A GET, and how long the registry may be silent in it.
-pub(super) struct Get<'a> {
+/// A request, and how long the registry may be silent in it.
+pub(super) struct Request<'a> {
     pub client: &'a Client,
     pub index: &'a Index,
     pub headers: HeaderMap,
+    /// With none it is a GET, and otherwise a POST.
+    pub body: Option<bytes::Bytes>,
     /// Whether a hash will show that the answer is right, so that any connection will do.
     pub is_verified: bool,
     pub timeout: Duration,
 }
 
-impl Get<'_> {
+impl Request<'_> {
     /// Follows redirects. The answer is a success, or says that the file is absent or forbidden.
     pub async fn send(&self, mut url: Url) -> Result<Response, Fault> {
-        let (base, mut rejected) = (&self.index.base, None);
+        let (Index { base, subject, .. }, mut rejected) = (self.index, None);
         for _ in 0..=MAX_REDIRECTS {
             url = without_credentials(url);
             let is_downgrade =
                 !self.is_verified && base.scheme() == "https" && url.scheme() != "https";
             if is_downgrade || !matches!(url.scheme(), "http" | "https") {
-                return Err(Refusal::failure(
-                    "the registry pointed to an address that is not https",
-                )
+                return Err(Refusal::Failure(format!(
+                    "{subject} pointed to an address that is not https"
+                ))
                 .into());
             }
             let login = match url.origin() == base.origin() {
@@ -102,10 +104,14 @@ impl Get<'_> {
                     .map_err(|error| Refusal::failure(error.to_string()))?,
                 false => None,
             };
-            let request = self.client.get(url.clone()).headers(self.headers.clone());
+            let request = match &self.body {
+                Some(body) => self.client.post(url.clone()).body(body.clone()),
+                None => self.client.get(url.clone()),
+            };
+            let request = request.headers(self.headers.clone());
             let request =
                 request.headers(login.iter().map(|login| (AUTHORIZATION, login.clone())).collect());
-            let response = self.wait(request.send(), "the registry cannot be reached").await?;
+            let response = self.wait(request.send(), "cannot be reached").await?;
             let location = response
                 .headers()
                 .get(LOCATION)
@@ -116,17 +122,17 @@ impl Get<'_> {
                 (300..=399, Some(location)) => url = location,
                 // Its token may have expired.
                 (401, _) if rejected.is_none() && login.is_some() => rejected = login,
-                (401, _) => return Err(bad_credentials(status).into()),
+                (401, _) => return Err(bad_credentials(self.index, status).into()),
                 (408 | 429 | 500 | 502.., _) => {
                     return Err(Fault::Passing(
-                        format!("the registry answered {status}"),
+                        format!("{subject} answered {status}"),
                         retry_after(&response),
                     ));
                 }
-                _ => return Err(Refusal::Failure(format!("the registry answered {status}")).into()),
+                _ => return Err(Refusal::Failure(format!("{subject} answered {status}")).into()),
             }
         }
-        Err(Refusal::failure("the registry redirected too many times").into())
+        Err(Refusal::Failure(format!("{subject} redirected too many times")).into())
     }
 
     /// Waits for one step of the request. `failure` is what its error means.
@@ -135,19 +141,23 @@ impl Get<'_> {
         step: impl Future<Output = reqwest::Result<T>>,
         failure: &str,
     ) -> Result<T, Fault> {
+        let subject = self.index.subject;
         let cause = match tokio::time::timeout(self.timeout, step).await {
             Ok(Ok(value)) => return Ok(value),
             // A URL may be signed, or have a token in its path.
-            Ok(Err(error)) => format!("{failure} ({})", text::causes(&error.without_url())),
-            Err(_) => format!("the registry was silent for {:.0} s", self.timeout.as_secs_f64()),
+            Ok(Err(error)) => {
+                format!("{subject} {failure} ({})", text::causes(&error.without_url()))
+            }
+            Err(_) => format!("{subject} was silent for {:.0} s", self.timeout.as_secs_f64()),
         };
         Err(Fault::Passing(cause, None))
     }
 }
 
-pub(super) fn bad_credentials(status: StatusCode) -> Refusal {
+pub(super) fn bad_credentials(index: &Index, status: StatusCode) -> Refusal {
     Refusal::Failure(format!(
-        "the registry answered {status}; the operator must check its credentials"
+        "{} answered {status}; the operator must check its credentials",
+        index.subject
     ))
 }
 

@@ -7,7 +7,7 @@ use url::Url;
 use wildmatch::WildMatch;
 
 use super::credentials::Credentials;
-use super::download::{Answer, Fetcher, Wanted};
+use super::download::{Answer, Fetcher, Kind, Wanted};
 use super::http::without_credentials;
 use super::lock;
 use super::refusal::Refusal;
@@ -21,8 +21,10 @@ const MEBIBYTE: u64 = 1024 * 1024;
 /// After decompression. The largest real pages are tens of megabytes.
 const MAX_PAGE_BYTES: u64 = 128 * MEBIBYTE;
 
-/// One index.
+/// One index, or another service that is reached as one is.
 pub(super) struct Index {
+    /// What a message calls it.
+    pub subject: &'static str,
     pub base: Url,
     pub credentials: Credentials,
     /// The names that come from here and nowhere else. `None` is any name that no index claims.
@@ -35,16 +37,27 @@ pub(super) struct Index {
 
 impl Index {
     pub fn new(registry: &Registry, ecosystem: &dyn Ecosystem) -> Result<Self> {
-        let url = registry.url()?;
         Ok(Self {
-            credentials: Credentials::new(registry, &url)?,
-            base: without_credentials(url),
             packages: registry.patterns(ecosystem)?,
             require_hashes: registry.require_hashes,
             dates_from: registry
                 .dates_from()
                 .map(|dates| Self::new(&dates, ecosystem).map(Box::new))
                 .transpose()?,
+            ..Self::service(registry, "the registry")?
+        })
+    }
+
+    /// An address and its login, with no packages.
+    pub fn service(registry: &Registry, subject: &'static str) -> Result<Self> {
+        let url = registry.url()?;
+        Ok(Self {
+            subject,
+            credentials: Credentials::new(registry, &url)?,
+            base: without_credentials(url),
+            packages: None,
+            require_hashes: true,
+            dates_from: None,
             last_served: Mutex::default(),
         })
     }
@@ -82,6 +95,11 @@ impl StoredPage {
 }
 
 impl Fetcher {
+    /// Whether `name` comes from one index and from nowhere else.
+    pub fn is_pinned(&self, name: &str) -> bool {
+        self.indexes.iter().any(|index| index.claims(name))
+    }
+
     /// The indexes that may be asked for `name`, in order.
     pub fn indexes_for(&self, name: &str) -> Vec<&Arc<Index>> {
         match self.indexes.iter().find(|index| index.claims(name)) {
@@ -134,7 +152,7 @@ impl Fetcher {
         self.download(&Wanted {
             index,
             url,
-            is_page: true,
+            kind: Kind::Page,
             is_verified: false,
             retries,
             check_size: &check_page_size,

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use indexmap::{IndexMap, IndexSet};
 use tokio::sync::Semaphore;
 
+use super::advisories::{Lookup, Match};
 use super::budget::{Allowance, Work};
 use super::build::{Builder, Builds};
 use super::download::Fetcher;
@@ -61,7 +62,8 @@ pub struct Install {
     pub(super) builds: Builds,
     pub(super) requested: Vec<Dependency>,
     pub(super) before: Arc<Before>,
-    pub(super) fetcher: Fetcher,
+    pub(super) fetcher: Arc<Fetcher>,
+    pub(super) advisories: Option<Arc<Lookup>>,
     pub(super) settings: Arc<Settings>,
     pub(super) allowance: Arc<Allowance>,
     pub(super) files: Mutex<HashMap<String, Arc<FileState>>>,
@@ -87,6 +89,7 @@ impl Gateway {
     ) -> Result<Arc<Install>> {
         let InstallRequest { ecosystem, plan, policy, rule, builder, requester } = request;
         let fetcher = self.fetcher(ecosystem, limit).await?;
+        let advisories = self.lookup(ecosystem, &policy, &fetcher)?;
         let (json, allowance) = (survey.await?, fetcher.work.allowance());
         let too_large = |refusal| Error::Provision(Finding::of("the sandbox", &refusal).text);
         allowance.charge(2 * json.len()).map_err(too_large)?;
@@ -106,6 +109,7 @@ impl Gateway {
             requested,
             before: Arc::new(before),
             fetcher,
+            advisories,
             settings: Arc::clone(&self.settings),
             allowance,
             files: Mutex::default(),
@@ -177,7 +181,38 @@ impl Before {
     }
 }
 
+impl Drop for Install {
+    /// Queries that were started ahead of need share the fetcher, and must not keep it at work.
+    fn drop(&mut self) {
+        self.fetcher.work.ended.cancel();
+    }
+}
+
 impl Install {
+    /// How the source of advisories failed, if it has. Nothing more is then served.
+    pub(super) fn advisory_failure(&self) -> Option<&Refusal> {
+        self.advisories.as_ref()?.failure()
+    }
+
+    /// The same, in words.
+    pub fn advisory_failure_text(&self) -> Option<String> {
+        Some(self.advisory_failure()?.clone().into_error("package_advisories").to_string())
+    }
+
+    /// The advisories on each of `installed` that has any. None of them was bad enough to hide it.
+    pub async fn lesser_advisories<'a>(
+        &self,
+        installed: &'a [Installed],
+    ) -> Vec<(&'a Installed, Vec<Match>)> {
+        let (Some(lookup), mut found) = (&self.advisories, Vec::new()) else { return Vec::new() };
+        for line in installed {
+            let version = line.version.clone();
+            let about = lookup.with(&line.name, move |advisories| advisories.about(&version)).await;
+            found.extend(about.ok().filter(|about| !about.is_empty()).map(|about| (line, about)));
+        }
+        found
+    }
+
     /// What the sandbox said of itself before the install.
     pub fn survey(&self) -> &Survey {
         &self.before.survey

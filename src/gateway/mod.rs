@@ -4,6 +4,7 @@
 //! A request from the sandbox gives only a package's name, and selects among the files that the
 //! gateway has itself read on that package's page. Nothing else in it becomes a host or a URL.
 
+mod advisories;
 mod budget;
 mod build;
 mod cache;
@@ -21,6 +22,7 @@ mod pages;
 mod probe;
 mod receipt;
 mod refusal;
+mod review;
 mod run;
 mod scope;
 mod scripts;
@@ -30,6 +32,8 @@ mod store;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+pub use self::advisories::Match;
+use self::advisories::{Lookup, Source};
 pub use self::budget::Budget;
 use self::budget::Work;
 pub use self::build::{BuildFailure, Builder, Built, Order};
@@ -37,11 +41,12 @@ use self::cache::Cache;
 use self::download::Fetcher;
 use self::index::Index;
 pub use self::install::{Install, InstallRequest};
-pub use self::notice::{Finding, notice};
+pub use self::notice::{Block, Finding, notice};
 pub use self::receipt::{Installed, Receipt};
+pub use self::review::{Explained, Verdict};
 pub use self::run::Run;
 pub use self::scope::SpecRule;
-use crate::config::Settings;
+use crate::config::{InstallPolicy, Settings};
 use crate::ecosystems::{self, Ecosystem};
 use crate::error::{Error, Result};
 use crate::exec::Limit;
@@ -52,6 +57,7 @@ pub struct Gateway {
     budget: Arc<Budget>,
     cache: Arc<Cache>,
     indexes: HashMap<&'static str, Vec<Arc<Index>>>,
+    advisories: Option<Source>,
     client: tokio::sync::OnceCell<reqwest::Client>,
 }
 
@@ -70,7 +76,16 @@ impl Gateway {
         }
         let cache =
             Arc::new(Cache::new(settings.package_cache_dir.clone(), settings.package_cache_bytes));
-        Ok(Self { settings, budget, cache, indexes, client: tokio::sync::OnceCell::new() })
+        let advisories = settings.package_advisories.as_ref();
+        let advisories = advisories.map(|config| Source::new(config, &cache)).transpose()?;
+        Ok(Self {
+            settings,
+            budget,
+            cache,
+            indexes,
+            advisories,
+            client: tokio::sync::OnceCell::new(),
+        })
     }
 
     /// The ecosystem called `name`, if its installs go through the gateway.
@@ -89,19 +104,38 @@ impl Gateway {
     }
 
     /// What fetches from the indexes of `ecosystem`, for work that must end within `limit`.
-    async fn fetcher(&self, ecosystem: &'static dyn Ecosystem, limit: &Limit) -> Result<Fetcher> {
+    async fn fetcher(
+        &self,
+        ecosystem: &'static dyn Ecosystem,
+        limit: &Limit,
+    ) -> Result<Arc<Fetcher>> {
         let indexes = self.indexes.get(ecosystem.name()).cloned().unwrap_or_default();
         indexes.iter().try_for_each(|index| index.credentials.check())?;
         let client = self.client.get_or_try_init(http::client).await?.clone();
         let work = Work::new(Arc::clone(&self.budget));
-        Ok(Fetcher::new(
+        Ok(Arc::new(Fetcher::new(
             client,
             ecosystem.protocol(),
             indexes,
             Arc::clone(&self.cache),
             work,
             limit,
-        ))
+        )))
+    }
+
+    /// What looks up advisories with `fetcher`, if `policy` has any blocked.
+    fn lookup(
+        &self,
+        ecosystem: &'static dyn Ecosystem,
+        policy: &InstallPolicy,
+        fetcher: &Arc<Fetcher>,
+    ) -> Result<Option<Arc<Lookup>>> {
+        let Some(policy) = policy.advisories.clone() else { return Ok(None) };
+        let source = self
+            .advisories
+            .clone()
+            .ok_or_else(|| Error::Policy(crate::policy::Reason::NeedsAdvisories.to_string()))?;
+        Ok(Some(Lookup::new(source, ecosystem, policy, Arc::clone(fetcher))))
     }
 }
 

@@ -3,8 +3,8 @@
 use indexmap::IndexSet;
 
 use super::refusal::Refusal;
-use crate::ecosystems::registry::Hide;
-use crate::text;
+use crate::ecosystems::registry::{Flagged, Hide};
+use crate::text::{self, pattern};
 
 /// Past this, findings give only their packages' names, so that a reply has room for the rest.
 const MAX_DETAILED_CHARS: usize = 700;
@@ -20,8 +20,72 @@ pub struct Finding {
     pub text: String,
     /// The way forward, if `text` does not give it.
     pub remedy: Option<&'static str>,
-    /// Whether a package was kept out as unsafe or not permitted, which the operator is warned of.
-    pub is_block: bool,
+    /// The rule that kept the package out, if one did.
+    pub block: Option<Block>,
+}
+
+/// A rule that kept a package out, as the audit log has it.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Block {
+    /// The key that decided, or `dependencies` for a release whose own cannot be vetted.
+    pub rule: &'static str,
+    /// The release, unless it is the whole package.
+    pub version: Option<String>,
+    /// The ids of the worst advisories against it.
+    pub advisories: Vec<String>,
+    /// Whether it is unsafe or not permitted, which the operator is warned of. Others only wait for a date or a wheel.
+    pub is_unsafe: bool,
+}
+
+impl Block {
+    fn by(rule: &'static str, is_unsafe: bool) -> Self {
+        Self { rule, version: None, advisories: Vec::new(), is_unsafe }
+    }
+
+    fn of(why: &Hide) -> Option<Self> {
+        Some(match why {
+            Hide::Denied(_) | Hide::BundlesDenied(_) => Self::by("deny", true),
+            Hide::Advisory(flagged) | Hide::BundlesAdvisory(_, flagged) => Self {
+                advisories: flagged.advisories.iter().map(|(id, _)| id.clone()).collect(),
+                ..Self::by("advisories", true)
+            },
+            Hide::YoungProject(_) => Self::by("min_project_age", true),
+            Hide::NoProjectDate => Self::by("min_project_age", false),
+            Hide::TooYoung(_) | Hide::NoDate => Self::by("min_release_age", false),
+            Hide::NoHash => Self::by("require_hashes", false),
+            Hide::NeedsBuild => Self::by("install_scripts", false),
+            Hide::Direct { .. } => Self::by("dependencies", true),
+            Hide::Unreadable => Self::by("dependencies", false),
+            Hide::BuildFailed(_) | Hide::OtherHash(_) | Hide::NotLocked(_) => return None,
+        })
+    }
+}
+
+/// Such as `advisory MAL-1 (malware)`.
+pub(super) fn name_advisories(Flagged { advisories, others, .. }: &Flagged) -> String {
+    let named =
+        Vec::from_iter(advisories.iter().map(|(id, severity)| format!("{id} ({severity})")));
+    let more = if *others > 0 { format!(" and {others} more") } else { String::new() };
+    format!(
+        "{} {}{more}",
+        if named.len() > 1 { "advisories" } else { "advisory" },
+        named.join(", ")
+    )
+}
+
+/// The releases to take in place of a flagged one.
+fn ways_round(Flagged { clean, young_fix, .. }: &Flagged) -> String {
+    let nearest = match clean {
+        [Some(before), Some(after)] => {
+            format!("the nearest clean releases are {before} and {after}")
+        }
+        [Some(only), None] | [None, Some(only)] => format!("the nearest clean release is {only}"),
+        [None, None] => "no clean release can be installed".into(),
+    };
+    let mended = young_fix
+        .as_ref()
+        .map(|(fix, age)| format!(", and min_release_age ({age}) hides {fix}, which mends it"));
+    format!("{}, and {nearest}", mended.unwrap_or_default())
 }
 
 impl Finding {
@@ -30,7 +94,31 @@ impl Finding {
             package: text::name(package),
             text: text::detail(&text::clip(&text.into(), MAX_FINDING_CHARS)),
             remedy: None,
-            is_block: false,
+            block: None,
+        }
+    }
+
+    /// That `version` is hidden. `consequence` is what came of that.
+    pub(super) fn release(package: &str, version: &str, why: &Hide, consequence: &str) -> Self {
+        let version = if version.len() <= 256 && pattern!(r"^[\w.+!-]+$").is_match(version) {
+            version.to_owned()
+        } else {
+            text::name(version)
+        };
+        let mut finding = Self::hidden(package, &format!("{version} hidden"), why, consequence);
+        finding.block.iter_mut().for_each(|block| block.version = Some(version.clone()));
+        finding
+    }
+
+    /// That a package is neither among those that were approved nor needed by one.
+    pub(super) fn not_approved(package: &str) -> Self {
+        Self {
+            remedy: Some("ask for it too, or remove it from the project's manifest or lock file"),
+            block: Some(Block::by("approver", true)),
+            ..Self::new(
+                package,
+                "not served, since package_install.approver has not approved it and no approved package depends on it",
+            )
         }
     }
 
@@ -43,6 +131,29 @@ impl Finding {
             Hide::BundlesDenied(entry) => {
                 (format!("by package_install.deny ({entry}), which it bundles"), choose_another)
             }
+            Hide::Advisory(flagged) => (
+                format!("by {}", name_advisories(flagged)),
+                match flagged.young_fix {
+                    Some(_) => {
+                        "ask the operator to list the release that mends it under min_release_age_exempt, or wait"
+                    }
+                    None => {
+                        "use a clean release or another package, or tell the user that it is not permitted"
+                    }
+                },
+            ),
+            Hide::BundlesAdvisory(release, flagged) => (
+                format!("by {} against {release}, which it bundles", name_advisories(flagged)),
+                choose_another,
+            ),
+            Hide::YoungProject(age) => (
+                format!("by min_project_age ({age}), since the project's first release is younger"),
+                "check the name, since a new project may squat a mistaken one; the operator can list it under min_release_age_exempt",
+            ),
+            Hide::NoProjectDate => (
+                "by min_project_age, since the registry gives no date".into(),
+                "the operator can set dates_from on the registry",
+            ),
             Hide::TooYoung(age) => (
                 format!("by min_release_age ({age})"),
                 "use an older release, or wait until it is old enough",
@@ -79,21 +190,21 @@ impl Finding {
                 ("since what it depends on cannot be read".into(), "use another release")
             }
         };
-        let is_block =
-            matches!(why, Hide::Denied(_) | Hide::BundlesDenied(_) | Hide::Direct { .. });
+        let others = match why {
+            Hide::Advisory(flagged) => ways_round(flagged),
+            _ => String::new(),
+        };
         Self {
             remedy: Some(remedy),
-            is_block,
-            ..Self::new(package, format!("{what} {reason}{consequence}"))
+            block: Block::of(why),
+            ..Self::new(package, format!("{what} {reason}{consequence}{others}"))
         }
     }
 
     pub(super) fn of(package: &str, refusal: &Refusal) -> Self {
         match refusal {
             Refusal::Hidden(None, why) => Self::hidden(package, "blocked", why, ""),
-            Refusal::Hidden(Some(version), why) => {
-                Self::hidden(package, &format!("{} hidden", text::name(version)), why, "")
-            }
+            Refusal::Hidden(Some(version), why) => Self::release(package, version, why, ""),
             Refusal::NothingLeft => Self::new(package, "hidden by the sandbox's package rules"),
             Refusal::OutOfScope(version) => {
                 let which =
@@ -102,7 +213,7 @@ impl Finding {
                     remedy: Some(
                         "remove it from the project's manifest or lock file, or ask the operator to permit it",
                     ),
-                    is_block: true,
+                    block: Some(Block { version: version.clone(), ..Block::by("allow", true) }),
                     ..Self::new(
                         package,
                         format!(
@@ -116,6 +227,15 @@ impl Finding {
                 package,
                 "the registry does not list a file that was asked for; a lock file may name a release that is gone",
             ),
+            Refusal::Advisories(cause) => Self {
+                remedy: Some("tell the operator, who must mend the source of advisories"),
+                ..Self::new(
+                    package,
+                    format!(
+                        "no release can be checked for advisories, so the install was stopped: {cause}"
+                    ),
+                )
+            },
             Refusal::Limit(text) | Refusal::Failure(text) => Self::new(package, text),
         }
     }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use url::Url;
 
+use super::advisories::{Lookup, Unread, note_clean_releases};
 use super::download::Fetcher;
 use super::filter::{PageFilter, Rules};
 use super::index::{Index, StoredPage};
@@ -62,7 +63,7 @@ impl Listing {
 }
 
 /// Each version, as its best file stands for it: one that is usable, then kept, then last.
-fn releases(files: &[RegistryFile]) -> Vec<Release> {
+pub(super) fn releases(files: &[RegistryFile]) -> Vec<Release> {
     let rank = |file: &RegistryFile| (file.is_usable, file.hidden.is_none());
     let mut best: IndexMap<&str, &RegistryFile> = IndexMap::new();
     for file in files {
@@ -92,12 +93,13 @@ pub(super) struct Reading {
     pub found_hidden: HashMap<String, Hide>,
     pub lock: Option<(Arc<Lock>, Strictness)>,
     pub no_build: Option<Hide>,
+    pub advisories: Option<Unread>,
 }
 
 impl Reading {
-    /// By the policy alone.
+    /// By the policy alone, with no advisories.
     pub fn new(rules: &Arc<Rules>, name: &str, platform: Arc<Platform>) -> Self {
-        let (address, found_hidden, lock, no_build) = Default::default();
+        let (address, found_hidden, lock, no_build, advisories) = Default::default();
         Self {
             rules: Arc::clone(rules),
             name: name.to_owned(),
@@ -106,13 +108,21 @@ impl Reading {
             found_hidden,
             lock,
             no_build,
+            advisories,
         }
+    }
+
+    /// The same, with the advisories of `lookup` if there is one.
+    pub async fn with_advisories(self, lookup: Option<&Lookup>) -> Result<Self, Refusal> {
+        let Some(lookup) = lookup else { return Ok(self) };
+        Ok(Self { advisories: Some(lookup.find(&self.name).await?), ..self })
     }
 }
 
 impl Install {
-    pub(super) fn reading(&self, name: &str) -> Reading {
-        Reading::new(&self.rules, name, Arc::clone(&self.before.platform))
+    pub(super) async fn reading(&self, name: &str) -> Result<Reading, Refusal> {
+        let reading = Reading::new(&self.rules, name, Arc::clone(&self.before.platform));
+        reading.with_advisories(self.advisories.as_deref()).await
     }
 }
 
@@ -129,9 +139,11 @@ impl Fetcher {
         let read = |dated: Option<StoredPage>, may_borrow: bool| {
             let (page, reading, then, ended) =
                 (page.clone(), reading.clone(), then.clone(), self.work.ended.clone());
-            let cost = page.cost() + dated.as_ref().map_or(0, StoredPage::cost);
+            let cost = page.cost()
+                + dated.as_ref().map_or(0, StoredPage::cost)
+                + reading.advisories.as_ref().map_or(0, Unread::cost);
             self.work.read(cost, move || {
-                let Reading { rules, name, platform, address, found_hidden, lock, no_build } = reading;
+                let Reading { rules, name, platform, address, found_hidden, lock, no_build, advisories } = reading;
                 let lock = lock.as_ref().map(|(lock, strictness)| (lock.as_ref(), *strictness));
                 let mut filter = PageFilter { address: &address, found_hidden, lock, no_build, ..PageFilter::new(&rules, &name, &platform, require_hashes) };
                 let parse = |page: &StoredPage, filter: &PageFilter<'_>| {
@@ -142,14 +154,26 @@ impl Fetcher {
                 for file in dated.map(|dated| parse(&dated, &filter)).transpose()?.into_iter().flat_map(|dated| dated.files) {
                     filter.dates.extend(file.hashes.into_iter().filter_map(|hash| Some((hash, file.published?))));
                 }
-                let page = parse(&page, &filter)?;
-                if may_borrow && filter.lacks_dates.get() { Ok(None) } else { then(page).map(Some) }
+                filter.advisories = advisories.as_ref().map(Unread::read).transpose()?;
+                filter.first_published.take();
+                let mut filtered = parse(&page, &filter)?;
+                if may_borrow && filter.lacks_dates.get() {
+                    return Ok(None);
+                }
+                // The project's age is known only once all its files have been seen.
+                filter.young_project = rules.by_project_age(filter.first_published.get());
+                if filter.young_project.is_some() {
+                    drop(filtered);
+                    filtered = parse(&page, &filter)?;
+                }
+                note_clean_releases(&mut filtered.files, protocol);
+                then(filtered).map(Some)
             })
         };
         let mut done = read(None, index.dates_from.is_some()).await?;
         if let (None, Some(dates)) = (&done, &index.dates_from) {
             // With no age rule the dates are only passed on, so an install does not wait for them.
-            let is_needed = reading.rules.policy.min_release_age.is_some();
+            let is_needed = reading.rules.policy.needs_dates();
             let dated = match self.page(dates, &protocol.page_path(&reading.name), is_needed).await
             {
                 Err(Refusal::Failure(cause)) if is_needed => {
@@ -219,16 +243,24 @@ impl Run {
 
     async fn fetch_listing(&self, name: &str) -> Result<Arc<Listing>, Refusal> {
         let (install, _slot) = (&self.install, self.page_slots.acquire().await);
-        let (index, page) = install.fetcher.find_page(name).await?;
+        let (found, reading) = tokio::join!(install.fetcher.find_page(name), install.reading(name));
+        let (reading, (index, page)) = (reading?, found?);
         let reading = Reading {
             address: self.address.get().cloned().unwrap_or_default(),
             found_hidden: lock(&install.found_hidden).get(name).cloned().unwrap_or_default(),
             lock: Some((Arc::clone(&install.plan.lock), self.step.strictness)),
             no_build: install.builds.refusal(name),
-            ..install.reading(name)
+            ..reading
         };
         let (store, own, scope) = (Arc::clone(&self.store), Arc::clone(&index), self.scope.clone());
+        let (protocol, advisories) = (install.fetcher.protocol, install.advisories.clone());
         let keep = move |mut page: Page| {
+            // The newest release is the likeliest to be picked.
+            if let Some(advisories) = &advisories
+                && let Some(newest) = page.files.iter().rfind(|file| file.hidden.is_none())
+            {
+                advisories.prefetch_needs(&protocol.listed_dependencies(newest));
+            }
             if let Some(scope) = &scope {
                 lock(scope).mention(std::mem::take(&mut page.mentions))?;
             }

@@ -1,4 +1,4 @@
-//! `check --live`: whether each index is one, and gives what the rules need.
+//! `check --live`: whether each index is one and gives what the rules need, and whether advisories can be had.
 
 use std::sync::Arc;
 
@@ -20,8 +20,18 @@ impl Gateway {
     /// Fails unless every index of `ecosystem` can serve installs under `policy`. Returns what could not be checked.
     pub async fn probe(&self, ecosystem: &str, policy: InstallPolicy) -> Result<Vec<String>> {
         let Some(ecosystem) = self.serves(ecosystem) else { return Ok(Vec::new()) };
-        // Only what the index gives is in question, so nothing is denied.
-        let rules = Arc::new(Rules { ecosystem, policy: InstallPolicy { deny: None, ..policy } });
+        let fetcher = self.fetcher(ecosystem, &Limit::new(SECONDS, Default::default())).await?;
+        if let Some(lookup) = self.lookup(ecosystem, &policy, &fetcher)? {
+            for name in fetcher.protocol.well_known_packages() {
+                lookup
+                    .find(name)
+                    .await
+                    .map_err(|refusal| refusal.into_error("package_advisories"))?;
+            }
+        }
+        // Only what the index gives is in question, so nothing is denied or exempt.
+        let policy = InstallPolicy { deny: None, min_release_age_exempt: None, ..policy };
+        let rules = Arc::new(Rules { ecosystem, policy });
         let (indexes, mut unchecked) =
             (self.indexes.get(ecosystem.name()).cloned().unwrap_or_default(), Vec::new());
         for (position, index) in indexes.iter().enumerate() {
@@ -110,7 +120,9 @@ impl Fetcher {
             let reading = Reading::new(rules, &name, Arc::default());
             let examine = move |page: Page| {
                 let lacks = page.files.iter().map(|file| {
-                    file.hidden.clone().filter(|why| matches!(why, Hide::NoDate | Hide::NoHash))
+                    file.hidden.clone().filter(|why| {
+                        matches!(why, Hide::NoDate | Hide::NoProjectDate | Hide::NoHash)
+                    })
                 });
                 match lacks.collect::<Option<Vec<_>>>().and_then(|mut all| all.pop()) {
                     Some(why) => {

@@ -8,7 +8,7 @@ pub(super) enum Refusal {
     Hidden(Option<String>, Hide),
     /// Rules hide every release. The findings say which of them mattered.
     NothingLeft,
-    /// Neither `allow` and the operator's rule nor any dependency covers this version, or with none, the name.
+    /// Neither what is permitted or approved nor any dependency covers this version, or with none, the name.
     OutOfScope(Option<String>),
     /// No index has it.
     NotFound,
@@ -16,6 +16,8 @@ pub(super) enum Refusal {
     NotListed,
     /// This limit of ours was passed.
     Limit(String),
+    /// The source of advisories failed in this way, which stops the install.
+    Advisories(String),
     /// The registry, or the worker's disk, failed in this way.
     Failure(String),
 }
@@ -32,6 +34,7 @@ impl Refusal {
             | Self::NothingLeft
             | Self::OutOfScope(_)
             | Self::NotListed
+            | Self::Advisories(_)
             | Self::Limit(_) => 403,
             Self::Failure(_) => 502,
         }

@@ -19,6 +19,7 @@ use super::store::{Section, Store};
 use super::{Install, lock};
 use crate::ecosystems::plan::Step;
 use crate::ecosystems::registry::{Contents, Dependency, Hide, Route};
+use crate::text;
 
 const CONCURRENT_PAGES: usize = 16;
 const MAX_REFUSALS: usize = 4096;
@@ -67,7 +68,7 @@ impl Install {
             has_hidden_more: AtomicBool::new(false),
             allowance,
         };
-        if let Err((name, refusal)) = run.seed().await {
+        if let Err((name, refusal)) = run.seed().await.and(run.ask_advisories().await) {
             run.note(&name, &refusal);
             run.stopped.store(true, Ordering::Relaxed);
         }
@@ -81,10 +82,32 @@ impl Run {
         self.stopped.load(Ordering::Relaxed)
     }
 
+    /// Whether the install must fail even if the installer made do without what was refused.
+    pub fn must_fail(&self) -> bool {
+        self.install.advisory_failure().is_some()
+    }
+
     /// Whether another run would be served differently, and so might do better.
     pub async fn deserves_another(&self, has_failed: bool) -> bool {
-        (has_failed && self.has_hidden_more.load(Ordering::Relaxed))
-            || self.has_refused_too_early().await
+        !self.must_fail()
+            && ((has_failed && self.has_hidden_more.load(Ordering::Relaxed))
+                || self.has_refused_too_early().await)
+    }
+
+    /// Finds out whether the source of advisories works, before the installer starts.
+    async fn ask_advisories(&self) -> Result<(), (String, Refusal)> {
+        let (install, Some(lookup)) = (&self.install, &self.install.advisories) else {
+            return Ok(());
+        };
+        let requested = || install.requested.iter().map(|wanted| wanted.name.clone());
+        lookup.prefetch(requested());
+        // Where names are limited, the sandbox's word alone must not send one out.
+        if self.scope.is_none() {
+            let (ecosystem, locked) = (install.rules.ecosystem, install.survey().locked.iter());
+            lookup.prefetch(locked.map(|(name, _)| ecosystem.normalise(name)));
+        }
+        let Some(name) = requested().find(|name| lookup.covers(name)) else { return Ok(()) };
+        lookup.find(&name).await.map(drop).map_err(|refusal| (name, refusal))
     }
 
     /// Tells the graphs what is asked for, and what the sandbox says that it has.
@@ -154,6 +177,8 @@ impl Run {
         let (install, name) = (&self.install, route.name.as_str());
         if let Some(entry) = install.rules.denial(name, None) {
             return Err(Refusal::Hidden(None, Hide::Denied(entry)));
+        } else if let Some(failure) = install.advisory_failure() {
+            return Err(failure.clone());
         }
         self.admit(name, None).await?;
         let listing = self.listing(name).await?;
@@ -205,6 +230,21 @@ impl Run {
         Ok(("application/octet-stream", verified.content))
     }
 
+    /// Why advisories hide a release for what it carries inside itself, if they do.
+    async fn check_advisories(&self, contents: &Contents) -> Result<Option<Hide>, Refusal> {
+        let Some(lookup) = &self.install.advisories else { return Ok(None) };
+        lookup.prefetch(contents.bundled.iter().map(|(name, _)| name.clone()));
+        lookup.prefetch_needs(&contents.dependencies);
+        for (name, version) in &contents.bundled {
+            let (release, version) = (text::name(&format!("{name}@{version}")), version.clone());
+            let name = self.install.rules.ecosystem.normalise(name);
+            if let Some(flagged) = lookup.with(&name, move |all| all.against(&version)).await? {
+                return Ok(Some(Hide::BundlesAdvisory(release, flagged)));
+            }
+        }
+        Ok(None)
+    }
+
     /// Learns what a release needs, and hides it if that is forbidden. Returns the packages inside it.
     async fn inspect(
         &self,
@@ -223,6 +263,10 @@ impl Run {
             self.scope.clone(),
             Arc::clone(&self.stopped),
         );
+        let flagged = match &contents {
+            Ok(contents) => self.check_advisories(contents).await?,
+            Err(_) => None,
+        };
         let inspect = move || {
             let Contents { dependencies, bundled, .. } = match contents {
                 Err(Refusal::Hidden(_, why)) => return Ok(Err(Direct(owner, why))),
@@ -231,7 +275,8 @@ impl Run {
             let denied = bundled
                 .iter()
                 .find_map(|(name, version)| rules.denial(name, Some(version)))
-                .map(Hide::BundlesDenied);
+                .map(Hide::BundlesDenied)
+                .or(flagged);
             let always = dependencies.iter().filter(|dependency| dependency.only_with.is_empty());
             if let Some(why) =
                 denied.or_else(|| always.clone().find_map(|dependency| dependency.hide_reason()))

@@ -1,5 +1,5 @@
-//! Which names an install is served where `allow` or the operator's rule limits them: those that they
-//! permit, and the true dependencies of those.
+//! Which names an install is served where `allow`, the operator's rule or the approver limits them: those
+//! that they permit, and the true dependencies of those.
 //!
 //! What is installed or locked only says which releases to look up. Their dependencies are read from
 //! the registry, and count only if something permitted needs that release.
@@ -40,13 +40,24 @@ impl Install {
     pub(super) fn limits_names(&self) -> bool {
         let allow = self.rules.policy.allow.as_ref();
         self.rule.is_some()
+            || self.rules.policy.approver.is_some()
             || allow.is_some_and(|allow| allow.entries(self.rules.ecosystem.name()).is_some())
     }
 
     /// A spec of `name` that the agent could have asked for: the name alone, or pinned to one of `versions`.
     async fn permitted_spec(&self, name: &str, versions: Vec<&str>) -> Option<String> {
         let ecosystem = self.rules.ecosystem;
-        if self.rules.policy.allow.iter().any(|allow| !allow.allows(ecosystem, name)) {
+        let is_approved = || {
+            let mut others = self
+                .plan
+                .approved_indirect()
+                .iter()
+                .filter_map(|spec| ecosystem.parse_spec(spec).ok());
+            others.any(|spec| ecosystem.normalise(spec.name) == name)
+        };
+        if self.rules.policy.allow.iter().any(|allow| !allow.allows(ecosystem, name))
+            || (self.rules.policy.approver.is_some() && !is_approved())
+        {
             return None;
         }
         let Some(rule) = &self.rule else { return Some(name.to_owned()) };

@@ -46,6 +46,14 @@ pub fn authorize(operation: &Operation, policy: &Policy, checkpoint: Checkpoint<
     decide(operation, policy, checkpoint).unwrap_or_else(Decision::Refuse)
 }
 
+/// The dotted path of the approver that a permitted `operation` must still pass, and its seconds.
+pub fn approver<'a>(operation: &Operation, policy: &'a Policy) -> Option<(&'a str, f64)> {
+    let is_install =
+        matches!(operation, Operation::InstallPackages { .. } | Operation::InstallProject { .. });
+    let install = policy.package_install.as_ref().filter(|_| is_install)?;
+    Some((install.approver.as_deref()?, install.approver_seconds()))
+}
+
 fn decide(
     operation: &Operation,
     policy: &Policy,
@@ -105,12 +113,11 @@ fn decide_install(
     }
     let specs = specs.as_ref().map_err(|bad| Reason::BadSpec(*bad))?;
     ecosystems::validate(specs, ecosystem).map_err(Reason::BadSpec)?;
-    if let Some(install) = policy
-        .package_install
-        .as_ref()
-        .filter(|_| target.is_some() && !settings.has_gateway(ecosystem))
-    {
-        check_without_gateway(install, ecosystem, specs)?;
+    if let Some(install) = policy.package_install.as_ref().filter(|_| target.is_some()) {
+        match settings.has_gateway(ecosystem) {
+            true => require_advisories(install, settings)?,
+            false => check_without_gateway(install, ecosystem, specs)?,
+        }
     }
     Ok(settings.package_rules.get(ecosystem).cloned().map_or(Decision::Permit, Decision::AskRule))
 }
@@ -137,7 +144,7 @@ fn decide_project(
         .unwrap_or_default();
     require(target, Capability::Ecosystem(ecosystem.to_owned()))?;
     match target.settings.has_gateway(ecosystem) {
-        true => Ok(Decision::Permit),
+        true => require_advisories(install, target.settings).map(|()| Decision::Permit),
         false => Err(Reason::NeedsGateway {
             key: "the rules for a project's dependencies",
             ecosystem: ecosystem.to_owned(),
@@ -193,6 +200,13 @@ fn check_without_gateway(
         })
     };
     specs.iter().position(is_unpinned).map_or(Ok(()), |index| Err(Reason::MustPin { index }))
+}
+
+fn require_advisories(install: &InstallPolicy, settings: &Settings) -> Result<(), Reason> {
+    match (&install.advisories, &settings.package_advisories) {
+        (Some(_), None) => Err(Reason::NeedsAdvisories),
+        _ => Ok(()),
+    }
 }
 
 fn require(target: Target<'_>, capability: Capability) -> Result<(), Reason> {

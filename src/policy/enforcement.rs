@@ -233,6 +233,7 @@ impl Enforcement {
                 Some(format!("{key}: {}", list.as_ref()?.written(ecosystem)?))
             })
             .collect();
+        rules.extend(install.approver.iter().map(|path| format!("approver: {path}")));
         if !self.profile.settings.has_gateway(ecosystem) {
             let rules =
                 if rules.is_empty() { "by the spec rules".into() } else { rules.join("; ") };
@@ -242,9 +243,19 @@ impl Enforcement {
                 ", but not their dependencies",
             );
         }
-        rules.extend(
-            install.min_release_age.iter().map(|age| format!("min_release_age: {}", age.written)),
-        );
+        for (key, age) in [
+            ("min_release_age", &install.min_release_age),
+            ("min_project_age", &install.min_project_age),
+        ] {
+            rules.extend(age.iter().map(|age| format!("{key}: {}", age.written)));
+        }
+        let exempt = install.min_release_age_exempt.iter().filter(|_| install.needs_dates());
+        rules.extend(exempt.filter_map(|list| {
+            Some(format!("min_release_age_exempt: {}", list.written(ecosystem)?))
+        }));
+        rules.extend(install.advisories.iter().map(|advisories| {
+            advisories.describe() + &self.names_without_advisories(ecosystem).unwrap_or_default()
+        }));
         rules.push(format!("install_scripts: {}", install.install_scripts == Some(true)));
         for (key, _) in
             install.keys_by_ecosystem(ecosystem).into_iter().filter(|(_, has_effect)| *has_effect)
@@ -264,6 +275,16 @@ impl Enforcement {
             format!("{ecosystem} installs go through the gateway ({})", rules.join("; ")),
             INSTALL_BY_COMMAND,
         )
+    }
+
+    /// Names that are pinned to an index are never sent to an API, so nothing is known of them.
+    fn names_without_advisories(&self, ecosystem: &str) -> Option<String> {
+        let settings = &self.profile.settings;
+        settings.package_advisories.as_ref()?.api()?;
+        let indexes = settings.package_registries.get(ecosystem)?.as_slice();
+        let pinned =
+            Vec::from_iter(indexes.iter().flat_map(|index| index.packages.clone()).flatten());
+        (!pinned.is_empty()).then(|| format!(", not asked of [{}]", pinned.join(", ")))
     }
 
     pub(super) fn permitted_ecosystems(&self) -> impl Iterator<Item = &String> {

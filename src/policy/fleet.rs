@@ -11,10 +11,11 @@ use crate::ecosystems;
 const HONOURED_POLICY_KEYS: [&str; 2] = ["ecosystems", "timeout"];
 /// Provider keys that a stock worker may ignore: they are tuning, or only installs depend on them.
 /// Any other that is set needs our worker, so a new key is safe until it is listed here.
-const IGNORABLE_SETTINGS: [&str; 14] = [
+const IGNORABLE_SETTINGS: [&str; 15] = [
     "package_installers",
     "package_rules",
     "package_registries",
+    "package_advisories",
     "package_cache_dir",
     "package_cache_bytes",
     "max_package_bytes",
@@ -63,6 +64,7 @@ pub fn idle_keys(operation: &Operation, install: &InstallPolicy) -> Vec<&'static
     install
         .keys_by_ecosystem(ecosystem)
         .into_iter()
+        .chain(InstallPolicy::LATER_KEYS.map(|key| (key, !ecosystem.is_empty())))
         .filter_map(|(key, has_effect)| (!has_effect).then_some(key))
         .collect()
 }

@@ -20,6 +20,19 @@ pub struct Requester {
     pub sandbox_session_id: String,
 }
 
+/// How the operator's approver withheld its approval.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Withheld {
+    /// It said no.
+    No,
+    /// It raised, or gave something other than yes or no.
+    Crash,
+    /// It did not answer in time.
+    Silence,
+    /// The call did not come by way of it.
+    NotAsked,
+}
+
 /// Why a call may not run. Its text is one bounded line that holds no code and no spec.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Reason {
@@ -50,6 +63,8 @@ pub enum Reason {
         /// `allow` or `deny`.
         key: &'static str,
     },
+    /// `package_install.approver` did not approve the install.
+    NotApproved(Withheld),
     /// A spec breaks the baseline or a built-in rule.
     BadSpec(BadSpec),
     /// An argument is not of the right form.
@@ -66,6 +81,8 @@ pub enum Reason {
         /// The ecosystem that has no registry.
         ecosystem: String,
     },
+    /// The policy sets `advisories`, and the worker has no source of them.
+    NeedsAdvisories,
     /// The provider does not declare what the call needs.
     Undeclared {
         /// The provider's class, or its handle's.
@@ -84,6 +101,7 @@ impl Reason {
                 | Self::Malformed(_)
                 | Self::MustPin { .. }
                 | Self::NeedsGateway { .. }
+                | Self::NeedsAdvisories
                 | Self::Undeclared { .. }
         )
     }
@@ -98,6 +116,8 @@ impl Reason {
             | Self::Package { .. } => "the guard".into(),
             Self::BadSpec(BadSpec { rule: None, .. }) | Self::Malformed(_) => "the baseline".into(),
             Self::BadSpec(BadSpec { rule: Some(ecosystem), .. }) => format!("the {ecosystem} rule"),
+            Self::NotApproved(_) => "package_install.approver".into(),
+            Self::NeedsAdvisories => "package_install.advisories".into(),
             Self::MustPin { .. } => "package_install.deny".into(),
             Self::NeedsGateway { key, .. } => format!("package_install.{key}"),
             Self::Undeclared { capability: Capability::Ecosystem(_), .. } => {
@@ -130,7 +150,9 @@ impl Reason {
             Self::BadSpec(BadSpec { index, .. }) | Self::MustPin { index } => {
                 return Error::Invalid(format!("{}: {self}", package(index)));
             }
-            Self::NeedsGateway { .. } => return Error::Policy(self.to_string()),
+            Self::NeedsGateway { .. } | Self::NeedsAdvisories => {
+                return Error::Policy(self.to_string());
+            }
             Self::Undeclared { provider, capability } => {
                 return Error::capability(provider, capability.to_string());
             }
@@ -140,6 +162,7 @@ impl Reason {
             Self::UnknownOperation
             | Self::Language { .. }
             | Self::InstallsOff
+            | Self::NotApproved(_)
             | Self::Ecosystem { .. } => (self.to_string(), String::new()),
         };
         let profile = text::name(&requester.profile);
@@ -167,6 +190,16 @@ impl std::fmt::Display for Reason {
             }
             Self::Ecosystem { asked, permitted } => not_listed("ecosystem", asked, permitted),
             Self::Package { key, .. } => format!("not permitted by package_install.{key}"),
+            Self::NotApproved(how) => format!(
+                "the install is not permitted, since package_install.approver {}",
+                match how {
+                    Withheld::No => "said no",
+                    Withheld::Crash => "failed; tell the operator",
+                    Withheld::Silence => "did not answer within approver_timeout",
+                    Withheld::NotAsked => "has not approved it",
+                }
+            ),
+            Self::NeedsAdvisories => "advisories cannot be enforced, since this worker has no package_advisories; add it to the worker's config".into(),
             Self::BadSpec(BadSpec { why, .. }) | Self::Malformed(why) => (*why).into(),
             Self::MustPin { .. } => "package_install.deny covers some versions of it, so pin one, as in name==1.2.3 (python) or name@1.2.3 (node)".into(),
             Self::NeedsGateway { key, ecosystem } => format!(

@@ -75,6 +75,15 @@ pub(super) fn about_installs(enforcement: &Enforcement) -> Vec<String> {
                 "package_install.deny covers what the agent asks for, but not its dependencies; \
                  set package_registries to cover those too",
             ),
+            (
+                settings.package_advisories.is_some() && install.advisories.is_none(),
+                "package_advisories hides nothing by itself; \
+                 set package_install.advisories, as in {block: high}",
+            ),
+            (
+                install.min_release_age_exempt.is_some() && !install.needs_dates(),
+                "min_release_age_exempt has no effect; set min_release_age or min_project_age",
+            ),
         ]
         .into_iter()
         .filter(|(applies, _)| *applies)

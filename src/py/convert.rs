@@ -83,7 +83,7 @@ pub(super) fn project(payload: &Bound<'_, PyAny>) -> PyResult<ProjectCall> {
         groups.unwrap_or_default(),
         optional_name(&argument("ecosystem")?),
     );
-    Ok(ProjectCall { path, ecosystem, groups, malformed, rules: Vec::new() })
+    Ok(ProjectCall { path, ecosystem, groups, malformed, ..ProjectCall::default() })
 }
 
 /// A request's package list.

@@ -1,12 +1,15 @@
 //! `authorize` for Python. It runs on the calling thread, so its log records do too.
 
 use pyo3::prelude::*;
+use pyo3::types::PyBool;
 
 use super::convert::{self, Model};
 use super::profile::Profile;
 use crate::config::{InstallPolicy, Policy};
 use crate::error::Result;
-use crate::policy::{self, Capabilities, Checkpoint, Operation, Requester, Target};
+use crate::policy::{
+    self, Capabilities, Checkpoint, Operation, Reason, Requester, Target, Withheld,
+};
 
 /// Whether a call may run. Nothing is raised or logged until `enforce` is called.
 #[pyclass(frozen, module = "ak_sandbox._native")]
@@ -16,12 +19,17 @@ pub(super) struct Decision {
     /// The seconds that the call may take.
     #[pyo3(get)]
     timeout: f64,
+    /// The dotted path of the approver that must approve the call, and its seconds, if there is one.
+    #[pyo3(get)]
+    approver: Option<(String, f64)>,
 }
 
 impl Decision {
     pub(super) fn new(operation: Operation, policy: &Policy, checkpoint: Checkpoint<'_>) -> Self {
         let decision = policy::authorize(&operation, policy, checkpoint);
-        Self { timeout: operation.time_limit(policy).seconds, operation, decision }
+        let approver =
+            policy::approver(&operation, policy).map(|(path, seconds)| (path.into(), seconds));
+        Self { timeout: operation.time_limit(policy).seconds, approver, operation, decision }
     }
 }
 
@@ -49,6 +57,17 @@ impl Decision {
             policy::Decision::AskRule(path) => Some(path),
             _ => None,
         }
+    }
+
+    /// Raises unless the approver's `answer` is yes. `None` is no answer; any but a bool is a crash.
+    fn enforce_approval(&self, answer: &Bound<'_, PyAny>, requester: Requester) -> Result<()> {
+        let withheld = match answer.cast::<PyBool>().map(|answer| answer.is_true()) {
+            Ok(true) => return Ok(()),
+            Ok(false) => Withheld::No,
+            Err(_) if answer.is_none() => Withheld::Silence,
+            Err(_) => Withheld::Crash,
+        };
+        Err(Reason::NotApproved(withheld).into_error(&self.operation, &requester))
     }
 
     /// Raises if the call is refused. A denial also writes its audit record.

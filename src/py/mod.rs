@@ -1,6 +1,7 @@
 //! The `ak_sandbox._native` module. Nothing outside this folder knows of Python.
 
 mod adapter;
+mod audit;
 mod convert;
 mod decisions;
 mod errors;
@@ -12,6 +13,7 @@ mod provider;
 mod rule;
 mod runtime;
 mod sandbox;
+mod spans;
 mod text;
 
 use pyo3::prelude::*;
@@ -20,6 +22,8 @@ use pyo3::prelude::*;
 mod native {
     use pyo3::prelude::*;
 
+    #[pymodule_export]
+    use super::audit::{AuditLog, Trail};
     #[pymodule_export]
     use super::decisions::{Decision, authorize, idle_keys, time_limit};
     #[pymodule_export]

@@ -7,7 +7,9 @@ use pyo3::prelude::*;
 use pythonize::pythonize;
 
 use super::convert::{self, Model};
-use crate::config::{self, InstallPolicy, Policy, Registry, Settings};
+use crate::config::{
+    self, AdvisoryPolicy, AdvisorySource, InstallPolicy, Policy, Registry, Settings,
+};
 use crate::error::Result;
 use crate::policy::{self, Capabilities, Redelivery};
 use crate::providers::Backend;
@@ -25,6 +27,8 @@ pub(super) fn defaults<'py>(
         package_install: InstallPolicy,
         settings: Settings,
         registry: Registry,
+        advisories: AdvisoryPolicy,
+        package_advisories: AdvisorySource,
     }
     let settings = default_settings(provider.map(Backend::named).transpose()?);
     Ok(pythonize(py, &Defaults { settings, ..Defaults::default() })?)

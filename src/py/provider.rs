@@ -5,13 +5,15 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 
 use super::adapter::PythonAdapter;
+use super::audit::Trail;
 use super::convert::Model;
 use super::runtime::{Awaitable, Cancellation, ForkLocal, Pythonized, awaitable, inline};
 use super::sandbox::Sandbox;
 use crate::config::{Policy, Settings, from_json};
-use crate::error::Result;
+use crate::ecosystems;
+use crate::error::{Error, Result};
 use crate::gateway::Budget;
-use crate::providers::{Access, Backend, Parts};
+use crate::providers::{Access, Backend, Parts, cancellable};
 use crate::session::Sessions;
 
 /// The memory that all of this process's installs share.
@@ -58,13 +60,15 @@ impl Provider {
         &self,
         py: Python<'py>,
         cancellation: &Cancellation,
+        trail: &Trail,
         principal: &str,
         policy: Model<Policy>,
     ) -> Awaitable<'py> {
         let (factory, sessions, access) =
             (Arc::clone(&self.0), self.0.sessions(py)?, access(principal, policy)?);
+        let trail = trail.0.clone();
         awaitable(py, cancellation, |cancel| async move {
-            let session = sessions.create(Arc::clone(&access), &cancel).await?;
+            let session = sessions.create(Arc::clone(&access), &trail, &cancel).await?;
             Ok(Sandbox::new(factory, access, session))
         })
     }
@@ -74,14 +78,17 @@ impl Provider {
         &self,
         py: Python<'py>,
         cancellation: &Cancellation,
+        trail: &Trail,
         sandbox_id: String,
         principal: &str,
         policy: Model<Policy>,
     ) -> Awaitable<'py> {
         let (factory, sessions, access) =
             (Arc::clone(&self.0), self.0.sessions(py)?, access(principal, policy)?);
+        let trail = trail.0.clone();
         awaitable(py, cancellation, |cancel| async move {
-            let session = sessions.attach(&sandbox_id, Arc::clone(&access), &cancel).await?;
+            let session =
+                sessions.attach(&sandbox_id, Arc::clone(&access), &trail, &cancel).await?;
             Ok(Sandbox::new(factory, access, session))
         })
     }
@@ -122,13 +129,15 @@ impl Provider {
         &self,
         py: Python<'py>,
         cancellation: &Cancellation,
+        trail: &Trail,
         policy: Model<Policy>,
         seconds: u64,
         spared: Vec<String>,
     ) -> Awaitable<'py> {
         let (sessions, period) = (self.0.sessions(py)?, std::time::Duration::from_secs(seconds));
+        let trail = trail.0.clone();
         awaitable(py, cancellation, |cancel| async move {
-            sessions.remove_idle(&policy.0, period, &spared, &cancel).await
+            sessions.remove_idle(&policy.0, period, &spared, &trail, &cancel).await
         })
     }
 
@@ -142,10 +151,55 @@ impl Provider {
     ) -> Awaitable<'py> {
         let sessions = self.0.sessions(py)?;
         awaitable(py, cancellation, |cancel| async move {
-            sessions
-                .probe_registry(&ecosystem, policy.0.package_install.unwrap_or_default(), &cancel)
-                .await
+            let install = policy.0.package_install.unwrap_or_default();
+            cancellable(&cancel, sessions.gateway().probe(&ecosystem, install)).await
         })
+    }
+
+    /// The releases that satisfy `spec`, and what the rules make of each.
+    fn explain<'py>(
+        &self,
+        py: Python<'py>,
+        cancellation: &Cancellation,
+        ecosystem: String,
+        spec: String,
+        policy: Model<Policy>,
+    ) -> Awaitable<'py> {
+        let (sessions, install) =
+            (self.0.sessions(py)?, policy.0.package_install.unwrap_or_default());
+        awaitable(py, cancellation, |cancel| async move {
+            cancellable(&cancel, sessions.gateway().explain(&ecosystem, &spec, install))
+                .await
+                .map(Pythonized)
+        })
+    }
+
+    /// What `deny` and the advisories make of each name and version now.
+    fn review<'py>(
+        &self,
+        py: Python<'py>,
+        cancellation: &Cancellation,
+        ecosystem: &str,
+        installed: Vec<(String, String)>,
+        policy: Model<Policy>,
+    ) -> Awaitable<'py> {
+        let (sessions, install) =
+            (self.0.sessions(py)?, policy.0.package_install.unwrap_or_default());
+        let ecosystem = ecosystems::named(ecosystem).ok_or_else(|| {
+            Error::Invalid(format!("only packages of {} can be checked", ecosystems::names()))
+        })?;
+        awaitable(py, cancellation, |cancel| async move {
+            cancellable(&cancel, sessions.gateway().review(ecosystem, installed, install))
+                .await
+                .map(Pythonized)
+        })
+    }
+
+    /// How many sandboxes this process has used and not seen removed. One idle for `expiry` seconds is left out.
+    fn count_live(&self, py: Python<'_>, expiry: f64) -> Result<usize> {
+        let expiry =
+            std::time::Duration::try_from_secs_f64(expiry).unwrap_or(std::time::Duration::MAX);
+        Ok(self.0.sessions(py)?.count_live(expiry))
     }
 
     /// Removes a sandbox. It finishes even if cancelled.
@@ -153,10 +207,11 @@ impl Provider {
         &self,
         py: Python<'py>,
         cancellation: &Cancellation,
+        trail: &Trail,
         sandbox_id: String,
     ) -> Awaitable<'py> {
-        let sessions = self.0.sessions(py)?;
-        awaitable(py, cancellation, |_| async move { sessions.destroy(&sandbox_id).await })
+        let (sessions, trail) = (self.0.sessions(py)?, trail.0.clone());
+        awaitable(py, cancellation, |_| async move { sessions.destroy(&sandbox_id, &trail).await })
     }
 }
 

@@ -15,7 +15,9 @@ use pyo3::prelude::*;
 use pyo3_async_runtimes::{TaskLocals, generic};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tracing::{Instrument, Span};
 
+use super::spans::{Collected, Spans};
 use crate::error::{Error, Result};
 use crate::exec::KILL_TIMEOUT;
 
@@ -116,16 +118,21 @@ pub(super) fn on_python_thread(action: impl FnOnce() + Send + 'static) {
     }
 }
 
-/// Tells a running call to kill its work and return.
+/// Tells a running call to kill its work and return. It also holds the spans of a call that is traced.
 #[pyclass(frozen, module = "ak_sandbox._native")]
-#[derive(Default)]
-pub(super) struct Cancellation(CancellationToken);
+pub(super) struct Cancellation(CancellationToken, Option<Spans>);
 
 #[pymethods]
 impl Cancellation {
     #[new]
-    fn new() -> Self {
-        Self::default()
+    #[pyo3(signature = (is_traced=false))]
+    fn new(is_traced: bool) -> Self {
+        Self(CancellationToken::new(), is_traced.then(Spans::default))
+    }
+
+    /// The call's spans so far, parents first.
+    fn take_spans(&self) -> Pythonized<Vec<Collected>> {
+        Pythonized(self.1.as_ref().map(Spans::take).unwrap_or_default())
     }
 
     /// Asks the call to stop. Its future ends once it has cleaned up.
@@ -176,7 +183,8 @@ where
     let locals = TaskLocals::with_running_loop(py)?.copy_context(py)?;
     let _inside = threads.tokio.enter();
     let cancel = cancellation.0.clone();
-    let work = AssertUnwindSafe(call(cancel.clone())).catch_unwind();
+    let span = cancellation.1.as_ref().map_or_else(Span::none, Spans::root);
+    let work = AssertUnwindSafe(call(cancel.clone()).instrument(span)).catch_unwind();
     // A task of its own, so that the clean-up finishes even if Python drops the future.
     let task = threads.calls.spawn(async move {
         tokio::pin!(work);

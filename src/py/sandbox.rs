@@ -8,14 +8,15 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
 
+use super::audit::Trail;
 use super::convert::{self, Model};
 use super::decisions::Decision;
 use super::provider::ProviderFactory;
 use super::rule::PythonRule;
 use super::runtime::{Awaitable, Cancellation, ForkLocal, Pythonized, awaitable};
-use crate::policy::{Capabilities, Checkpoint, Requester, Target};
+use crate::policy::{Capabilities, Checkpoint, Target};
 use crate::providers::Access;
-use crate::session::{Call, Caller, ProjectCall, Reply, Session};
+use crate::session::{ApprovalRequest, Call, Caller, ProjectCall, Reply, Session};
 
 /// One live sandbox.
 #[pyclass(frozen, module = "ak_sandbox._native")]
@@ -51,7 +52,7 @@ impl Sandbox {
             let session = match session {
                 Some(session) => session,
                 // A forked child reaches the sandbox over connections of its own.
-                None => sessions.attach(&id, access, &cancel).await?,
+                None => sessions.attach(&id, access, &caller.trail, &cancel).await?,
             };
             session.call(call, &caller, timeout, cancel).await
         })
@@ -103,13 +104,14 @@ impl Sandbox {
         &self,
         cancellation: &Cancellation,
         caller: Caller,
-        packages: &Bound<'py, PyAny>,
-        ecosystem: String,
+        request: (String, Bound<'py, PyAny>),
         timeout: Option<f64>,
         rule: Option<Py<PyAny>>,
+        is_approved: bool,
     ) -> Awaitable<'py> {
-        let rule = rule.map(PythonRule::of);
-        let call = Call::InstallPackages { ecosystem, specs: convert::specs(packages), rule };
+        let (ecosystem, packages) = request;
+        let (rule, specs) = (rule.map(PythonRule::of), convert::specs(&packages));
+        let call = Call::InstallPackages { ecosystem, specs, rule, is_approved };
         self.call(packages.py(), cancellation, caller, call, timeout)
     }
 
@@ -121,10 +123,17 @@ impl Sandbox {
         payload: &Bound<'py, PyAny>,
         timeout: Option<f64>,
         rules: HashMap<String, Py<PyAny>>,
+        approved: Option<(String, Vec<String>)>,
     ) -> Awaitable<'py> {
         let rules =
             rules.into_iter().map(|(ecosystem, ask)| (ecosystem, PythonRule::of(ask))).collect();
-        let call = Call::InstallProject(ProjectCall { rules, ..convert::project(payload)? });
+        let approved = approved.map(|(ecosystem, packages)| ApprovalRequest {
+            ecosystem,
+            packages,
+            is_partial: false,
+        });
+        let call =
+            Call::InstallProject(ProjectCall { rules, approved, ..convert::project(payload)? });
         self.call(payload.py(), cancellation, caller, call, timeout)
     }
 
@@ -163,7 +172,7 @@ impl FromPyObject<'_, '_> for Caller {
 
     fn extract(caller: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         Ok(Self {
-            requester: caller.getattr("requester")?.extract::<Requester>()?,
+            trail: caller.getattr("trail")?.cast::<Trail>()?.get().0.clone(),
             class_name: caller.getattr("class_name")?.extract()?,
             capabilities: caller.getattr("capabilities")?.extract::<Model<Capabilities>>()?.0,
         })

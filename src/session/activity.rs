@@ -22,6 +22,11 @@ pub(super) struct Entry {
 }
 
 impl Entry {
+    /// Whether this worker is using it, or has within `period`.
+    pub fn was_used_within(&self, period: Duration) -> bool {
+        self.calls > 0 || self.used.is_some_and(|since| since.elapsed() < period)
+    }
+
     /// Whether it may have been idle for `period`.
     pub fn may_be_idle(&self, period: Duration) -> bool {
         self.calls == 0 && self.used.max(self.active).is_none_or(|since| since.elapsed() >= period)

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::task::TaskTracker;
+use tracing::{Instrument, Span};
 
 use super::install::Job;
 use super::{Outcome, Session};
@@ -35,6 +36,8 @@ pub(super) struct SandboxBuilder {
     job: Job,
     limit: Limit,
     builds: TaskTracker,
+    /// The install's, since a build runs as a task of its own.
+    span: Span,
 }
 
 impl SandboxBuilder {
@@ -53,6 +56,7 @@ impl SandboxBuilder {
             job: job.clone(),
             limit: limit.child(),
             builds: TaskTracker::new(),
+            span: Span::current(),
         }))
     }
 
@@ -78,7 +82,8 @@ impl SandboxBuilder {
     async fn run(mut self, order: Order) -> Result<Built, BuildFailure> {
         let (access, shared, cancel) =
             (self.access(), Arc::clone(&self.session.shared), self.limit.cancellation().clone());
-        let sandbox = self.provider.create(&access, &cancel).await?;
+        let trail = self.job.trail.clone();
+        let sandbox = shared.make(self.provider.as_ref(), &access, &trail, &cancel).await?;
         let (id, in_use) = (sandbox.id().to_owned(), shared.activity.start_using(sandbox.id()));
         self.job.requester = format!("{} build_of={}", self.job.requester, text::name(&order.name));
         self.job.building.push(order.name.clone());
@@ -87,8 +92,8 @@ impl SandboxBuilder {
         drop(in_use);
         // The usual removal is the one that is tried again.
         match self.provider.destroy(&id).await {
-            Ok(()) => drop(shared.activity.all().remove(&id)),
-            Err(_) => drop(shared.destroy(&id).await),
+            Ok(()) => shared.note_removed(&id, &trail),
+            Err(_) => drop(shared.destroy(&id, &trail).await),
         }
         built
     }
@@ -253,7 +258,10 @@ impl Builder for SandboxBuilder {
     async fn build(&self, order: Order) -> Result<Built, BuildFailure> {
         let builder = Self { limit: self.limit.child(), ..self.clone() };
         let _stop = builder.limit.cancellation().clone().drop_guard();
-        self.builds.spawn(builder.run(order)).await.unwrap_or(Err(BuildFailure::Interrupted))
+        self.builds
+            .spawn(builder.run(order).instrument(self.span.clone()))
+            .await
+            .unwrap_or(Err(BuildFailure::Interrupted))
     }
 }
 

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::Serialize;
 
+use crate::audit::Trail;
 use crate::ecosystems::{BadSpec, Rejection};
 use crate::gateway::{Installed, SpecRule};
-use crate::policy::{Capabilities, Operation, Requester};
+use crate::policy::{Capabilities, Operation};
 use crate::text;
 
 const MAX_EARLIER_CHARS: usize = 64 * 1024;
@@ -32,6 +33,8 @@ pub enum Call {
         specs: Result<Vec<String>, BadSpec>,
         /// The operator's rule, once the caller has seen it accept them. The gateway asks it of other names.
         rule: Option<Arc<dyn SpecRule>>,
+        /// Whether the caller has seen the policy's approver approve them.
+        is_approved: bool,
     },
     /// Install what a project in the workspace needs.
     InstallProject(ProjectCall),
@@ -59,6 +62,19 @@ pub struct ProjectCall {
     pub malformed: Option<Rejection>,
     /// The operator's rule for each ecosystem that has one.
     pub rules: Vec<(String, Arc<dyn SpecRule>)>,
+    /// What the caller has seen the policy's approver approve for this install.
+    pub approved: Option<ApprovalRequest>,
+}
+
+/// What an approver is asked about.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+pub struct ApprovalRequest {
+    /// Where they come from.
+    pub ecosystem: String,
+    /// Their specs.
+    pub packages: Vec<String>,
+    /// Whether more may follow, once the project has been built and says what it needs.
+    pub is_partial: bool,
 }
 
 impl Call {
@@ -85,8 +101,8 @@ impl Call {
 /// Who makes a call, and through which handle.
 #[derive(Debug, Clone, Default)]
 pub struct Caller {
-    /// Who asked.
-    pub requester: Requester,
+    /// Who asked, and where that is recorded.
+    pub trail: Trail,
     /// The handle's class, which a capability error blames.
     pub class_name: String,
     /// What its provider declares now.
@@ -119,6 +135,8 @@ pub struct Outcome {
     pub installed: Option<Vec<Installed>>,
     /// Some of the names that a project asked for.
     pub requested: Option<Vec<String>>,
+    /// Set if a project was not installed since these have to be approved first. The call is then made again.
+    pub needs_approval: Option<ApprovalRequest>,
 }
 
 impl Outcome {

@@ -9,8 +9,9 @@ use crate::config::Policy;
 use crate::error::{Error, Result};
 use crate::exec::{Exit, Limit, Output, Stream, supervise};
 use crate::policy::paths::{FileFault, WorkspacePath};
-use crate::policy::{Checkpoint, Decision, Operation, Target, authorize};
+use crate::policy::{Checkpoint, Decision, Operation, Reason, Target, Withheld, authorize};
 use crate::providers::{Access, Sandbox, Task};
+use crate::trace;
 
 /// The most bytes of code, or of a command, in one call.
 const MAX_SOURCE_BYTES: usize = 16 * 1024 * 1024;
@@ -39,6 +40,10 @@ impl Session {
 
     pub(super) fn policy(&self) -> &Policy {
         &self.access.policy
+    }
+
+    pub(super) fn has_approver(&self) -> bool {
+        self.policy().package_install.as_ref().is_some_and(|install| install.approver.is_some())
     }
 
     pub(super) fn decide(&self, operation: &Operation, caller: &Caller) -> Decision {
@@ -70,18 +75,35 @@ impl Session {
                 )));
             }
             (Decision::Refuse(reason), _) => {
-                return Err(reason.into_error(&operation, &caller.requester));
+                return Err(reason.into_error(&operation, &caller.trail.requester));
             }
+        }
+        if self.has_approver() && matches!(call, Call::InstallPackages { is_approved: false, .. }) {
+            let reason = Reason::NotApproved(Withheld::NotAsked);
+            return Err(reason.into_error(&operation, &caller.trail.requester));
         }
         let limit = Limit::new(
             timeout.unwrap_or_else(|| operation.time_limit(self.policy()).seconds),
             cancel,
         );
         let _in_use = self.shared.activity.start_using(self.id());
-        let mut reply = self.dispatch(call, caller, &limit).await;
+        let (provider, operation) = (self.shared.backend.name, operation.name());
+        let span = match call {
+            Call::InstallPackages { .. } | Call::InstallProject(_) => {
+                trace::span!("sandbox.install", provider, operation, exit_code = trace::Empty)
+            }
+            _ => trace::span!("sandbox.run", provider, operation, exit_code = trace::Empty),
+        };
+        let mut reply =
+            trace::within(&span, self.dispatch(call, caller, &limit), Error::kind).await;
         let take_notice = || self.shared.activity.all().get_mut(self.id())?.notice.take();
         match &mut reply {
-            Ok(Reply::Ran(outcome)) => outcome.add_notice(take_notice()),
+            // Its notice waits for the call that follows the approval.
+            Ok(Reply::Ran(Outcome { needs_approval: Some(_), .. })) => {}
+            Ok(Reply::Ran(outcome)) => {
+                span.record("exit_code", outcome.exit_code);
+                outcome.add_notice(take_notice());
+            }
             // The next call may go to another worker.
             Err(Error::Timeout { message, .. } | Error::FileNotFound(message)) => {
                 if let Some(notice) = take_notice() {
@@ -105,7 +127,7 @@ impl Session {
                 check_source("a command", &command)?;
                 self.execute(Task::Command(command), limit).await.map(Reply::Ran)
             }
-            Call::InstallPackages { ecosystem, specs, rule } => {
+            Call::InstallPackages { ecosystem, specs, rule, .. } => {
                 self.install(&ecosystem, &specs?, rule, caller, limit).await.map(Reply::Ran)
             }
             Call::InstallProject(call) => {

@@ -7,6 +7,7 @@ use tokio_util::sync::CancellationToken;
 use super::build::SandboxBuilder;
 use super::record::Record;
 use super::{Caller, Outcome, Session};
+use crate::audit::Trail;
 use crate::ecosystems::Ecosystem;
 use crate::ecosystems::plan::{Plan, Step};
 use crate::ecosystems::tooling::{Survey, SurveyRequest};
@@ -32,6 +33,7 @@ pub(super) struct Job {
     pub rule: Option<Arc<dyn SpecRule>>,
     /// Who asked, as the log says it.
     pub requester: String,
+    pub trail: Trail,
     /// The packages whose builds it is for, outermost first.
     pub building: Vec<String>,
 }
@@ -87,13 +89,14 @@ impl Session {
             .prefix(ecosystem.name(), &caller.class_name)?
             .to_vec();
         let requester =
-            Record::requester(&caller.requester, &self.access.principal, ecosystem.name());
+            Record::requester(&caller.trail.requester, &self.access.principal, ecosystem.name());
         Ok(Job {
             ecosystem,
             installer,
             plan: Arc::default(),
             rule,
             requester,
+            trail: caller.trail.clone(),
             building: Vec::new(),
         })
     }
@@ -131,12 +134,13 @@ impl Session {
         };
         let install =
             self.shared.gateway.open(request, limit, self.survey(job, true, &[], limit)).await?;
-        let mut record = Record::new(Arc::clone(&install), job.requester.clone());
+        let mut record = Record::new(Arc::clone(&install), job);
         let (mut outcome, mut runs) = (Outcome::default(), Vec::new());
         for step in &job.plan.steps {
             outcome.append(self.take_step(job, step, &record, &mut runs, limit).await?);
+            let is_final = runs.last().is_some_and(|(run, _)| run.must_fail());
             if let Some((notice, fallback)) =
-                step.fallback.as_ref().filter(|_| outcome.exit_code != 0)
+                step.fallback.as_ref().filter(|_| outcome.exit_code != 0 && !is_final)
             {
                 outcome.exit_code = 0;
                 outcome.add_notice(Some(notice.clone()));
@@ -164,12 +168,17 @@ impl Session {
         job.ecosystem.tooling().adapt(&mut argv, record.install.survey());
         let mut runs_left = MAX_RUNS;
         loop {
-            let run = record.install.start(step.clone()).await;
+            let start = async { Ok(record.install.start(step.clone()).await) };
+            let run =
+                limit.bound("reading the install's dependencies and advisories", start).await?;
             let mut outcome = self
                 .run_installer(&argv, &run, limit)
                 .await
                 .inspect_err(|_| record.warn(&run.refusals(true)))?;
             runs_left -= 1;
+            if run.must_fail() && outcome.exit_code == 0 {
+                outcome.exit_code = 1;
+            }
             let may_do_better =
                 limit.run(run.deserves_another(outcome.exit_code != 0)).await == Ok(true);
             if runs_left == 0 || !may_do_better {

@@ -12,7 +12,7 @@ mod record;
 mod removal;
 mod report;
 
-pub use call::{Call, Caller, Outcome, ProjectCall, Reply};
+pub use call::{ApprovalRequest, Call, Caller, Outcome, ProjectCall, Reply};
 pub use handle::Session;
 
 use std::sync::Arc;
@@ -20,11 +20,14 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
 use self::activity::Activity;
-use crate::config::{InstallPolicy, Policy, Settings};
+use crate::audit::Trail;
+use crate::config::{Policy, Settings};
 use crate::error::{Error, Result};
 use crate::gateway::{Budget, Gateway};
-use crate::providers::{Access, Attached, Backend, Found, Parts, Provider, Search, cancellable};
-use crate::text;
+use crate::providers::{
+    Access, Attached, Backend, Found, Parts, Provider, Sandbox, Search, cancellable,
+};
+use crate::{text, trace};
 
 /// One provider's sandboxes, and what they share.
 pub struct Sessions {
@@ -63,20 +66,34 @@ impl Sessions {
     pub async fn create(
         self: Arc<Self>,
         access: Arc<Access>,
+        trail: &Trail,
         cancel: &CancellationToken,
     ) -> Result<Session> {
         if let Some(target) = self.settings.attach_to().map(String::from) {
-            return self.attach(&target, access, cancel).await;
+            return self.attach(&target, access, trail, cancel).await;
         }
         self.check_policy(&access.policy)?;
-        let sandbox = self.provider.create(&access, cancel).await?;
-        drop(self.activity.start_using(sandbox.id()));
+        let sandbox = self.make(self.provider.as_ref(), &access, trail, cancel).await?;
         if cancel.is_cancelled() {
             // Nobody will learn its id.
-            self.destroy(sandbox.id()).await?;
+            self.destroy(sandbox.id(), trail).await?;
             return Err(Error::Cancelled);
         }
         Ok(Session::new(self, sandbox, access))
+    }
+
+    async fn make(
+        &self,
+        provider: &dyn Provider,
+        access: &Access,
+        trail: &Trail,
+        cancel: &CancellationToken,
+    ) -> Result<Arc<dyn Sandbox>> {
+        let span = trace::span!("sandbox.create", provider = self.backend.name);
+        let sandbox = trace::within(&span, provider.create(access, cancel), Error::kind).await?;
+        drop(self.activity.start_using(sandbox.id()));
+        trail.created(sandbox.id());
+        Ok(sandbox)
     }
 
     /// Finds a sandbox again, and sees that it is no looser than the policy. Its id may then be another.
@@ -84,10 +101,27 @@ impl Sessions {
         self: Arc<Self>,
         id: &str,
         access: Arc<Access>,
+        trail: &Trail,
         cancel: &CancellationToken,
     ) -> Result<Session> {
         let _in_use = self.activity.start_using(id);
-        let Attached { sandbox, notice, gap } = self.provider.attach(id, &access, cancel).await?;
+        let span = trace::span!("sandbox.attach", provider = self.backend.name);
+        let attached =
+            trace::within(&span, self.provider.attach(id, &access, cancel), Error::kind).await;
+        let forget = || drop(self.activity.all().remove(id));
+        let Attached { sandbox, notice, gap } = attached.inspect_err(|error| {
+            if matches!(error, Error::Gone(_)) {
+                forget();
+            }
+        })?;
+        if sandbox.id() != id && self.settings.attach_to().is_none() {
+            forget();
+            // Only the worker that replaced it has a notice.
+            if notice.is_some() {
+                trail.created(sandbox.id());
+                trail.removed(id);
+            }
+        }
         if let Some(gap) = gap
             && (access.policy.strict
                 || !self
@@ -119,13 +153,13 @@ impl Sessions {
         .await
     }
 
-    /// Fails unless the indexes of `ecosystem` can serve installs under `policy`. Returns what could not be checked.
-    pub async fn probe_registry(
-        &self,
-        ecosystem: &str,
-        policy: InstallPolicy,
-        cancel: &CancellationToken,
-    ) -> Result<Vec<String>> {
-        cancellable(cancel, self.gateway.probe(ecosystem, policy)).await
+    /// How many sandboxes this worker has used and has not seen removed. One idle for `expiry` counts as removed.
+    pub fn count_live(&self, expiry: std::time::Duration) -> usize {
+        self.activity.all().values().filter(|entry| entry.was_used_within(expiry)).count()
+    }
+
+    /// The provider's gateway, for what needs no sandbox.
+    pub fn gateway(&self) -> &Gateway {
+        &self.gateway
     }
 }

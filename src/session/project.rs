@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 
+use indexmap::IndexSet;
+
 use super::install::Job;
-use super::{Caller, Outcome, ProjectCall, Session};
+use super::{ApprovalRequest, Caller, Outcome, ProjectCall, Session};
 use crate::ecosystems::baseline::MAX_SPECS;
+use crate::ecosystems::plan::Plan;
 use crate::ecosystems::project::{
     self, Needs, Place, Project, Query, Reading, Stop, Workspace, shown,
 };
@@ -20,6 +23,7 @@ use crate::text;
 const MAX_ROUNDS: usize = 300;
 /// How many of the direct dependencies a reply could list first.
 const MAX_REQUESTED: usize = 64;
+const NOT_YET_APPROVED: &str = "the project's dependencies were not installed, since the approver has yet to be asked; call install_project again";
 
 impl Session {
     pub(super) async fn install_project(
@@ -54,6 +58,14 @@ impl Session {
             let Project { mut plan, direct, notices, is_partial } = project;
             self.check_direct(&job, &direct, caller, limit).await?;
             plan.specs = direct.into_iter().map(|(spec, _)| spec).collect();
+            if let Some(request) = self.lacks_approval(ecosystem, &plan, call.approved.as_ref()) {
+                return Ok(Outcome {
+                    exit_code: 1,
+                    notice: Some(NOT_YET_APPROVED.into()),
+                    needs_approval: Some(ApprovalRequest { is_partial, ..request }),
+                    ..Outcome::default()
+                });
+            }
             job.plan = Arc::new(plan);
             let notice = (!notices.is_empty()).then(|| notices.join("; "));
             if !is_partial {
@@ -79,6 +91,25 @@ impl Session {
         }
     }
 
+    /// What the approver must be asked, unless all of `plan` has been `approved`.
+    fn lacks_approval(
+        &self,
+        ecosystem: &dyn Ecosystem,
+        plan: &Plan,
+        approved: Option<&ApprovalRequest>,
+    ) -> Option<ApprovalRequest> {
+        let packages = IndexSet::<_>::from_iter(plan.specs.iter().chain(plan.approved_indirect()));
+        let is_covered = approved.is_some_and(|approved| {
+            approved.ecosystem == ecosystem.name()
+                && packages.is_subset(&IndexSet::<_>::from_iter(&approved.packages))
+        });
+        (self.has_approver() && !is_covered).then(|| ApprovalRequest {
+            ecosystem: ecosystem.name().into(),
+            packages: packages.into_iter().cloned().collect(),
+            is_partial: false,
+        })
+    }
+
     /// The ecosystem to install from, of those that were `found` at `path`.
     fn choose(
         &self,
@@ -102,7 +133,7 @@ impl Session {
         match (usable.as_slice(), found.first().map(|first| check(*first))) {
             ([only], _) => Ok(*only),
             ([], Some((Decision::Refuse(reason), operation))) => {
-                Err(reason.into_error(&operation, &caller.requester))
+                Err(reason.into_error(&operation, &caller.trail.requester))
             }
             ([], _) => Err(project::not_a_project(
                 path,
@@ -197,7 +228,7 @@ impl Session {
                     return Err(reason.into_error_at(
                         Some(&place.to_string()),
                         &operation,
-                        &caller.requester,
+                        &caller.trail.requester,
                     ));
                 }
                 Decision::AskRule(rule) if job.rule.is_none() => {

@@ -2,19 +2,31 @@
 
 use std::sync::Arc;
 
-use crate::gateway::{Finding, Install, Installed};
+use serde_json::json;
+
+use super::install::Job;
+use crate::audit::Trail;
+use crate::gateway::{Finding, Install, Installed, Match};
 use crate::policy::Requester;
 use crate::providers::Principal;
 use crate::text;
 
 const MAX_WARNINGS: usize = 50;
+/// Of one release.
+const MAX_ADVISORIES: usize = 20;
 
 /// Writes its one record when it is dropped, so that it does however the install ends.
 pub(super) struct Record {
     pub install: Arc<Install>,
     requester: String,
+    trail: Trail,
+    ecosystem: &'static str,
+    /// Whether it installs the tools of a build, and not into the agent's sandbox.
+    is_for_build: bool,
     heading: &'static str,
     installed: Vec<Installed>,
+    /// Whether `installed` is all that the install added.
+    is_verified: bool,
 }
 
 impl Record {
@@ -30,16 +42,54 @@ impl Record {
         )
     }
 
-    pub fn new(install: Arc<Install>, requester: String) -> Self {
-        Self { install, requester, heading: "Sandbox install interrupted", installed: Vec::new() }
+    pub fn new(install: Arc<Install>, job: &Job) -> Self {
+        Self {
+            install,
+            requester: job.requester.clone(),
+            trail: job.trail.clone(),
+            ecosystem: job.ecosystem.name(),
+            is_for_build: !job.building.is_empty(),
+            heading: "Sandbox install interrupted",
+            installed: Vec::new(),
+            is_verified: false,
+        }
     }
 
-    /// Warns of the packages that were blocked.
+    /// Records the packages that were blocked, and warns of those that are unsafe or not permitted.
     pub fn warn(&self, findings: &[Finding]) {
-        for Finding { package, text, .. } in
-            findings.iter().filter(|finding| finding.is_block).take(MAX_WARNINGS)
-        {
-            tracing::warn!(target: "ak.sandbox.installs", "Sandbox package blocked: {} package={package} reason={text}", self.requester);
+        let mut warnings = 0..MAX_WARNINGS;
+        for Finding { package, text, block, .. } in findings {
+            let Some(block) = block else { continue };
+            if block.is_unsafe && warnings.next().is_some() {
+                tracing::warn!(target: "ak.sandbox.installs", "Sandbox package blocked: {} package={package} reason={text}", self.requester);
+            }
+            self.trail.write("package_blocked", "denied", || {
+                json!({
+                    "ecosystem": self.ecosystem, "package": package, "version": block.version,
+                    "rule": block.rule, "advisories": block.advisories, "reason": text,
+                })
+            });
+        }
+        if let Some(cause) = self.install.advisory_failure_text() {
+            tracing::error!(target: "ak.sandbox.installs", "Sandbox install stopped: {} reason={cause}", self.requester);
+            self.trail.note("reason", cause);
+        }
+    }
+
+    /// Records the advisories on what was installed.
+    pub fn note_advisories(&self, found: &[(&Installed, Vec<Match>)]) {
+        for (Installed { name, version, .. }, matches) in found {
+            let listed = Vec::from_iter(matches.iter().take(MAX_ADVISORIES).map(Match::to_string));
+            tracing::warn!(
+                target: "ak.sandbox.installs",
+                "Sandbox package has advisories: {} package={name} version={} count={} advisories={}",
+                self.requester, text::name(version), matches.len(), listed.join(", "),
+            );
+            let worst = Vec::from_iter(matches.iter().take(MAX_ADVISORIES));
+            self.trail.note(
+                "advisories",
+                [json!({"name": name, "version": version, "advisories": worst})],
+            );
         }
     }
 
@@ -47,7 +97,7 @@ impl Record {
     pub fn finish(&mut self, exit_code: i32, installed: &[Installed], doubt: Option<&str>) {
         self.heading =
             if exit_code == 0 { "Sandbox packages installed" } else { "Sandbox install failed" };
-        self.installed = installed.to_vec();
+        (self.installed, self.is_verified) = (installed.to_vec(), doubt.is_none());
         if let Some(doubt) = doubt {
             tracing::warn!(target: "ak.sandbox.installs", "Sandbox install not verified: {} reason={doubt}", self.requester);
         }
@@ -56,6 +106,12 @@ impl Record {
 
 impl Drop for Record {
     fn drop(&mut self) {
+        self.trail.note("ecosystem", self.ecosystem);
+        self.trail
+            .note(if self.is_for_build { "build_tools" } else { "installed" }, &self.installed);
+        if !self.is_verified {
+            self.trail.note("served", self.install.served());
+        }
         let json = |lines: &[Installed]| serde_json::to_string(lines).unwrap_or_default();
         tracing::info!(
             target: "ak.sandbox.installs",

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::Sessions;
+use crate::audit::Trail;
 use crate::config::Policy;
 use crate::error::{Error, Result};
 use crate::providers::{Search, cancellable};
@@ -21,23 +22,23 @@ impl Sessions {
     /// Removes a sandbox. It cannot be cancelled, since half of it would be a leak.
     ///
     /// After a failure it goes on trying in the background, for as long as the worker lives.
-    pub async fn destroy(self: &Arc<Self>, id: &str) -> Result<()> {
+    pub async fn destroy(self: &Arc<Self>, id: &str, trail: &Trail) -> Result<()> {
         let began = Instant::now();
-        let mut removed = self.remove(id).await;
+        let mut removed = self.remove(id, trail).await;
         if removed.is_err() && began.elapsed() < QUICK_REFUSAL {
             tokio::time::sleep(FIRST_PAUSE).await;
-            removed = self.remove(id).await;
+            removed = self.remove(id, trail).await;
         }
         if removed.is_err()
             && !self.activity.with(id, |entry| std::mem::replace(&mut entry.is_doomed, true))
         {
-            let (sessions, id) = (Arc::clone(self), id.to_owned());
+            let (sessions, id, trail) = (Arc::clone(self), id.to_owned(), trail.clone());
             tokio::spawn(async move {
                 let mut pause = FIRST_PAUSE;
                 loop {
                     tokio::time::sleep(pause).await;
                     pause = LONGEST_PAUSE.min(pause * 2);
-                    if let Ok(()) | Err(Error::Config(_)) = sessions.remove(&id).await {
+                    if let Ok(()) | Err(Error::Config(_)) = sessions.remove(&id, &trail).await {
                         return;
                     }
                 }
@@ -46,8 +47,16 @@ impl Sessions {
         removed
     }
 
-    async fn remove(&self, id: &str) -> Result<()> {
-        self.provider.destroy(id).await.map(|()| drop(self.activity.all().remove(id)))
+    async fn remove(&self, id: &str, trail: &Trail) -> Result<()> {
+        self.provider.destroy(id).await.map(|()| self.note_removed(id, trail))
+    }
+
+    pub(super) fn note_removed(&self, id: &str, trail: &Trail) {
+        self.activity.all().remove(id);
+        // A target is never removed.
+        if self.settings.attach_to().is_none() {
+            trail.removed(id);
+        }
     }
 
     /// Removes this profile's sandboxes that have been idle for `period`, whichever worker made them.
@@ -57,6 +66,7 @@ impl Sessions {
         policy: &Policy,
         period: Duration,
         spared: &[String],
+        trail: &Trail,
         cancel: &CancellationToken,
     ) -> Result<()> {
         let is_spared = |id: &str| {
@@ -99,7 +109,7 @@ impl Sessions {
                 }
                 entry.may_be_idle(period)
             });
-            if is_idle && self.destroy(&sandbox.id).await.is_ok() {
+            if is_idle && self.destroy(&sandbox.id, trail).await.is_ok() {
                 tracing::info!(target: "ak.sandbox.provider", "Removed sandbox {}, which was idle past its profile's idle_timeout", text::name(&sandbox.name));
             }
         }

@@ -69,6 +69,9 @@ impl Session {
         outcome.add_notice(gateway::notice(&findings));
         let doubt = doubt(job, &receipt, outcome.exit_code != 0);
         let installed = receipt.map(|receipt| receipt.installed).unwrap_or_default();
+        record.note_advisories(
+            &extended.run(install.lesser_advisories(&installed)).await.unwrap_or_default(),
+        );
         record.finish(outcome.exit_code, &installed, doubt.as_deref());
         outcome.installed = Some(installed);
         outcome.add_notice(doubt);

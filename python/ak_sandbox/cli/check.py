@@ -1,6 +1,7 @@
 """`ak-sandbox check`."""
 
 import asyncio
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
@@ -63,6 +64,12 @@ def check(live: bool, path: Path | None, profile: str | None, as_json: bool) -> 
         + list(filter(None, [compat_check.warning()])),
         "errors": [typo.message for typo in found if typo.is_unknown_key],
     }
+    if config.audit_log:
+        is_writable = config.audit_log == "stderr" or _is_writable(Path(config.audit_log))
+        overall["errors"] += (
+            [] if is_writable else [f"audit_log {config.audit_log} cannot be written by this user"]
+        )
+        overall["enforced"] = [f"audit_log: {config.audit_log}"] if is_writable else []
     if not config.profiles:
         overall["errors"].append("the sandbox is enabled but has no profiles; add one under sandbox.profiles")
     is_ok = not any(report["errors"] for report in (overall, *reports.values()))
@@ -83,6 +90,7 @@ async def _examine(config: SandboxConfig, name: str, live: bool) -> _ProfileRepo
         expected = profiles.enforcement(profile)
         report.permitted, report.warnings = [permissions(expected)], startup.warnings(config, expected)
         PackageSpecRuleFactory.validate_config(config.model_copy(update={"profiles": {name: profile}}))
+        startup.load_approver(profile)
         provider = operator.provider(name)
         enforcement = profiles.native(profile, provider).enforcement(provider.capabilities)
         if missing := enforcement.undeclared:
@@ -118,6 +126,16 @@ def _registries(block: object) -> Iterator[str]:
             }
             shown = [f"{key}: {value}" for key, value in keys.items() if value]
             yield "; ".join([f"{ecosystem} from {_host(registry.url)}", *shown])
+    if source := getattr(block, "package_advisories", None):
+        age = f"; max_age: {source.max_age}" if source.max_age else ""
+        yield f"advisories from {source.path or _host(source.url)}{age}"
+
+
+def _is_writable(log: Path) -> bool:
+    """It makes no file, which the application's own user might then be unable to write."""
+    if log.exists():
+        return not log.is_dir() and os.access(log, os.W_OK)
+    return log.parent.is_dir() and os.access(log.parent, os.W_OK | os.X_OK)
 
 
 def _host(url: str) -> str:

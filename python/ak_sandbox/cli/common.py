@@ -15,6 +15,7 @@ from ak_sandbox.host.config import profiles
 from ak_sandbox.host.types import SandboxConfig
 
 PROBLEM_FOUND = 1
+BAD_USAGE = 2
 BAD_CONFIG = 3
 
 

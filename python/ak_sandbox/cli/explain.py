@@ -3,29 +3,33 @@
 import asyncio
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
 from ak_sandbox import _native, spelling
+from ak_sandbox._calls import call
 from ak_sandbox._checks import RuleInput, run_rule
 from ak_sandbox.cli import common
 from ak_sandbox.errors import SandboxError
 from ak_sandbox.host import operator
 from ak_sandbox.host.config import profiles
 from ak_sandbox.host.types import ProfileConfig
+from ak_sandbox.providers.base import NativeProvider
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("specs", metavar="SPEC...", nargs=-1, required=True)
 @click.option("--ecosystem", default="python", show_default=True, help="Where the packages come from.")
+@click.option("--live", is_flag=True, help="Also ask the registry and the advisories, and list each release.")
 @common.options
 def explain(
-    specs: tuple[str, ...], ecosystem: str, path: Path | None, profile: str | None, as_json: bool
+    specs: tuple[str, ...], ecosystem: str, live: bool, path: Path | None, profile: str | None, as_json: bool
 ) -> None:
     """Say whether a profile accepts each spec, and which rule decides.
 
-    No registry is asked, so dependencies and release dates are not checked. It exits with 1 if any
-    spec is refused.
+    Only --live asks the registry, and it then shows the rule that hides each release. Dependencies are
+    not checked, and no approver is asked. It exits with 1 if any spec is refused.
     """
     config = common.load(path, profile, as_json, falls_back_to_local=True)
     name = profile or config.default_profile
@@ -33,7 +37,11 @@ def explain(
         operator.provider(name)
     except Exception as error:
         common.fail([str(error)], as_json, common.BAD_CONFIG)
-    verdicts = [_explain(spec, spelling.ecosystem(ecosystem), name, config.profiles[name]) for spec in specs]
+    asked = (spelling.ecosystem(ecosystem), name, config.profiles[name])
+    verdicts = [_explain(spec, *asked) for spec in specs]
+    for verdict in verdicts:
+        if live and verdict["accepted"]:
+            verdict |= _explain_releases(verdict["spec"], *asked)
     is_ok = all(verdict["accepted"] for verdict in verdicts)
     if as_json:
         common.print_json({"ok": is_ok, "profile": name, "specs": verdicts})
@@ -41,10 +49,12 @@ def explain(
         label, colour = ("accepted", "green") if verdict["accepted"] else ("refused", "red")
         by_rule = f" by {verdict['rule']}:" if verdict["rule"] else ":"
         common.print_row(label, f"{verdict['spec']!r}{by_rule} {verdict['reason']}", colour)
+        for release in verdict.get("releases", ()):
+            _print_release(release)
     sys.exit(0 if is_ok else common.PROBLEM_FOUND)
 
 
-def _explain(spec: str, ecosystem: str, name: str, profile: ProfileConfig) -> dict[str, object]:
+def _explain(spec: str, ecosystem: str, name: str, profile: ProfileConfig) -> dict[str, Any]:
     """Decide as the worker would."""
     provider, payload = operator.provider(name), {"packages": [spec], "ecosystem": ecosystem}
     target = (type(provider).__name__, provider.capabilities)
@@ -59,4 +69,36 @@ def _explain(spec: str, ecosystem: str, name: str, profile: ProfileConfig) -> di
     if refusal is not None:
         return {"spec": spec, "accepted": False, "rule": refusal[0], "reason": refusal[1]}
     reason = "it passes the guard and the spec rules" + (f", with {decision.rule}" if decision.rule else "")
+    if decision.approver:
+        reason += f", and {decision.approver[0]} must then approve it"
     return {"spec": spec, "accepted": True, "rule": None, "reason": reason}
+
+
+def _explain_releases(spec: str, ecosystem: str, name: str, profile: ProfileConfig) -> dict[str, Any]:
+    """What the registry and the advisories change of a verdict."""
+    common.progress(f"asking about {_native.printable(spec)}")
+    try:
+        if not isinstance(provider := operator.provider(name), NativeProvider):
+            raise SandboxError("the profile's provider has no registry gateway to ask")
+        found = asyncio.run(call(provider._native.explain, ecosystem, spec, operator.policy(profile)))
+    except (SandboxError, ValueError) as error:
+        return {"accepted": False, "reason": str(error), "releases": [], "picked": None}
+    releases, picked = found["releases"], found["picked"]
+    if picked is not None:
+        unasked = "" if releases[0]["has_advisories"] else "; no advisories were checked"
+        return {"reason": f"an installer would try {picked} first{unasked}", **found}
+    rules = ", ".join(sorted({release["rule"] for release in releases if release["rule"]}))
+    reason = "no release that satisfies it is left" if rules else "the registry has no release to pick for it"
+    return {"accepted": False, "rule": rules or None, "reason": reason, **found}
+
+
+def _print_release(release: "_native.Verdict") -> None:
+    others = [
+        f"{one['id']} ({one['severity']}{', ignored' if one['ignored'] else ''})"
+        for one in release["advisories"]
+        if one["id"] not in (release["hidden"] or "")
+    ]
+    said = (release["hidden"] or "served") + (f"; it has {', '.join(others)}" if others else "")
+    common.print_row(
+        "", f"{release['version']:<14} {click.style(said, fg='red' if release['hidden'] else None)}"
+    )

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
         """The `sandbox` block."""
 
         deployment: str | None = None
+        audit_log: str | None = None
         typos: tuple[Typo, ...] = ()
         profiles: dict[str, ProfileConfig]  # type: ignore[assignment]
 

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 from typing import ClassVar, NamedTuple, Self
 
 from agentkernel.sandbox import (
@@ -14,9 +15,10 @@ from agentkernel.sandbox import (
 )
 from pydantic import BaseModel
 
-from ak_sandbox import _native
+from ak_sandbox import _native, _telemetry
 from ak_sandbox._calls import call
-from ak_sandbox._checks import RuleInput, for_core, kind_of, run_rule, worker_call
+from ak_sandbox._checks import RuleInput, for_core, kind_of, run_rule, worker_call, worker_trail
+from ak_sandbox.approval import Approval, Approved
 from ak_sandbox.model import declared_ecosystems, derive
 from ak_sandbox.packages import PackageInstaller
 from ak_sandbox.permission import PermissionAuditContext
@@ -27,6 +29,7 @@ DEPLOYMENT_LABEL = "agentkernel.io/deployment"
 
 class _Caller(NamedTuple):
     requester: PermissionAuditContext
+    trail: _native.Trail
     class_name: str
     capabilities: SandboxCapabilities
 
@@ -39,6 +42,9 @@ class NativeSandbox(Sandbox):
     is cancelled, is killed.
     """
 
+    # Who it was acquired for.
+    _principal = SandboxPrincipal(subject="agent")
+
     def __init__(self, native: _native.Sandbox, provider: "NativeProvider") -> None:
         self.id = native.id
         self._native = native
@@ -46,10 +52,11 @@ class NativeSandbox(Sandbox):
 
     def _caller(self) -> _Caller:
         worker = worker_call.get()
-        direct = PermissionAuditContext(self._provider._profile_name, "", "", None)
-        return _Caller(
-            worker.requester if worker else direct, type(self).__name__, self._provider.capabilities
-        )
+        requester = worker.requester if worker else self._provider._requester()
+        return _Caller(requester, self._provider._trail(), type(self).__name__, self._provider.capabilities)
+
+    def _approval(self, decision: _native.Decision, caller: _Caller) -> Approval:
+        return Approval(decision, caller.requester, self._principal)
 
     async def execute_code(
         self, code: str, language: str = "python", timeout: float | None = None
@@ -75,11 +82,14 @@ class NativeSandbox(Sandbox):
             packages = asked.packages  # The copy that the rule sees.
             if worker is None or worker.accepted != asked:
                 timeout = await run_rule(asked, decision.timeout if timeout is None else timeout)
+        request = (kind_of(payload, "ecosystem"), packages)
+        if decision.approver and (worker is None or worker.approved != request):
+            request = await self._approval(decision, caller).ask(request[0], list(packages))
         arguments = (
-            packages,
-            kind_of(payload, "ecosystem"),
+            request,
             timeout,
             asked and for_core(asked.rule, asked.ecosystem),
+            bool(decision.approver),
         )
         return SandboxResult.model_validate(await call(self._native.install_packages, caller, *arguments))
 
@@ -94,8 +104,16 @@ class NativeSandbox(Sandbox):
         worker, payload = worker_call.get(), {"path": path, "ecosystem": ecosystem, "groups": groups}
         paths = {**getattr(self._provider._block, "package_rules", {}), **(worker.rules if worker else {})}
         rules = {name: for_core(rule, name) for name, rule in paths.items()}
-        fields = await call(self._native.install_project, self._caller(), payload, timeout, rules)
-        return SandboxResult.model_validate(fields)
+        caller = self._caller()
+
+        async def attempt(approved: Approved | None, _is_all: bool = True) -> SandboxResult:
+            fields = await call(self._native.install_project, caller, payload, timeout, rules, approved)
+            return SandboxResult.model_validate(fields)
+
+        decision = self._native.authorize(caller, "install_project", payload)
+        if decision.approver is None or (worker and worker.is_asked_by_sender):
+            return await attempt(worker.approved if worker else None)
+        return await self._approval(decision, caller).install_project(attempt)
 
     async def upload_file(self, path: str, content: bytes) -> None:
         """Write a file in the workspace."""
@@ -119,6 +137,8 @@ class NativeProvider(SandboxProvider):
     # Whether it can find its own sandboxes. The services of the others remove idle ones themselves.
     _lists_sandboxes: ClassVar[bool] = False
     _profile_name = ""
+    _idle_timeout = 0
+    _audit_log: _native.AuditLog | None = None
 
     def __init__(self, config: BaseModel, **facts: object) -> None:
         """`facts` are what the native provider needs beside its config block."""
@@ -144,8 +164,27 @@ class NativeProvider(SandboxProvider):
         provider = cls(
             block, **{name: facts[name] for name in facts if name in built_in and (takes_any or name in own)}
         )
-        provider._profile_name = labels.get(PROFILE_LABEL, "")
+        provider._profile_name, provider._idle_timeout = labels.get(PROFILE_LABEL, ""), idle_timeout
+        _telemetry.providers.add(provider)
         return provider
+
+    def _requester(self) -> PermissionAuditContext:
+        """Who is said to ask for work that no request is behind."""
+        return PermissionAuditContext(self._profile_name, "", "", None)
+
+    def _trail(self) -> _native.Trail:
+        return worker_trail.get() or _native.Trail(self._audit_log, self._requester())
+
+    def _live_sandboxes(self) -> tuple[str, int]:
+        """Its profile, and how many of its sandboxes this process has in use."""
+        # A service that removes idle sandboxes itself does not say when.
+        expiry = math.inf if self._lists_sandboxes or self._idle_timeout <= 0 else self._idle_timeout
+        return self._profile_name, self._native.count_live(expiry)
+
+    def _handle(self, native: _native.Sandbox, principal: SandboxPrincipal) -> Sandbox:
+        handle = self.sandbox_class(native, self)
+        handle._principal = principal
+        return handle
 
     @classmethod
     def _built_in(cls) -> type["NativeProvider"]:
@@ -171,9 +210,13 @@ class NativeProvider(SandboxProvider):
     async def create(self, *, principal: SandboxPrincipal, policy: SandboxPolicy) -> Sandbox:
         """Make a sandbox. A call that fails or is cancelled leaves nothing behind."""
         native = await call(
-            self._native.create, _to_json(principal), policy, undo=lambda made: self.destroy(made.id)
+            self._native.create,
+            self._trail(),
+            _to_json(principal),
+            policy,
+            undo=lambda made: self.destroy(made.id),
         )
-        return self.sandbox_class(native, self)
+        return self._handle(native, principal)
 
     async def attach(self, sandbox_id: str, *, principal: SandboxPrincipal, policy: SandboxPolicy) -> Sandbox:
         """Find a sandbox again. `SandboxGoneError` means that it really no longer exists.
@@ -181,8 +224,10 @@ class NativeProvider(SandboxProvider):
         One that is looser than `policy` is tightened, refused, or replaced by one with another id.
         """
         wanted = (sandbox_id, _to_json(principal), policy)
-        native = self._native.attach_now(*wanted) or await call(self._native.attach, *wanted)
-        return self.sandbox_class(native, self)
+        # The short cut makes no span.
+        at_once = None if _telemetry.is_tracing() else self._native.attach_now(*wanted)
+        native = at_once or await call(self._native.attach, self._trail(), *wanted)
+        return self._handle(native, principal)
 
     def check_policy(self, policy: SandboxPolicy) -> None:
         """Raise what `create` would raise of `policy`, without reaching the backend."""
@@ -194,11 +239,11 @@ class NativeProvider(SandboxProvider):
 
     async def remove_idle(self, policy: SandboxPolicy, seconds: int, spared: list[str]) -> None:
         """Remove this profile's sandboxes that have been idle for `seconds`, but for those that `spared` names."""
-        await call(self._native.remove_idle, policy, seconds, spared)
+        await call(self._native.remove_idle, self._trail(), policy, seconds, spared)
 
     async def destroy(self, sandbox_id: str) -> None:
         """Remove a sandbox. One that does not exist is no error. After a failure it is tried again."""
-        await call(self._native.destroy, sandbox_id)
+        await call(self._native.destroy, self._trail(), sandbox_id)
 
 
 def _fields(capabilities: SandboxCapabilities) -> dict[str, object]:

@@ -59,6 +59,20 @@ impl Ecosystem for Node {
         format!("{name}@{version}")
     }
 
+    fn osv_name(&self) -> &'static str {
+        "npm"
+    }
+
+    /// Advisories write bounds such as `4.17`, which mean `4.17.0`.
+    fn version(&self, text: &str) -> Option<super::Version> {
+        let zeros = match pattern!(r"^\d+(\.\d+)?$").captures(text) {
+            Some(short) if short.get(1).is_some() => ".0",
+            Some(_) => ".0.0",
+            None => "",
+        };
+        Version::parse(format!("{text}{zeros}")).ok().map(super::Version::new)
+    }
+
     fn protocol(&self) -> &'static dyn Protocol {
         &index::NpmRegistry
     }

@@ -67,6 +67,14 @@ impl Ecosystem for Python {
         format!("{name}=={version}")
     }
 
+    fn osv_name(&self) -> &'static str {
+        "PyPI"
+    }
+
+    fn version(&self, text: &str) -> Option<super::Version> {
+        Version::from_str(text).ok().map(super::Version::new)
+    }
+
     fn protocol(&self) -> &'static dyn Protocol {
         &index::SimpleIndex
     }

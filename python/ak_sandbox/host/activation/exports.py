@@ -8,6 +8,7 @@ from importlib.util import module_from_spec
 import agentkernel.sandbox
 
 from ak_sandbox._native import ProcessKiller
+from ak_sandbox.approval import InstallApprover, InstallRequest
 from ak_sandbox.errors import SandboxPermissionDeniedError
 from ak_sandbox.model import PackageInstallPolicy
 from ak_sandbox.packages import PackageInstaller
@@ -20,7 +21,7 @@ from ak_sandbox.rules import (
 )
 
 _NAMES: dict[str, tuple[type, ...]] = {
-    "": (PackageSpecRule, PackageInstallPolicy),
+    "": (PackageSpecRule, PackageInstallPolicy, InstallApprover, InstallRequest),
     # The queue client looks errors up here by name.
     ".errors": (SandboxPermissionDeniedError,),
     ".model": (PackageInstallPolicy,),

@@ -4,15 +4,17 @@ import asyncio
 import logging
 import time
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import cast
 
 from agentkernel.sandbox import Sandbox, SandboxFile, SandboxProvider, SandboxResult, SandboxSession
 from agentkernel.sandbox.broker.base import ExecutionRequest
 from agentkernel.sandbox.broker.worker import BrokerWorkerCore
 from agentkernel.sandbox.factory import SandboxProviderFactory
 
-from ak_sandbox import _native, legacy
-from ak_sandbox._checks import RuleInput, WorkerCall, kind_of, run_rule, worker_call
+from ak_sandbox import _native, _telemetry, legacy
+from ak_sandbox._checks import RuleInput, WorkerCall, kind_of, run_rule, worker_call, worker_trail
+from ak_sandbox.approval import Approval, Approved
 from ak_sandbox.errors import (
     SandboxCapabilityError,
     SandboxConfigError,
@@ -21,6 +23,7 @@ from ak_sandbox.errors import (
 )
 from ak_sandbox.host.broker.bindings import Bindings, MemoryBindings, session_key, session_name
 from ak_sandbox.host.broker.calls import Calls, Ticket
+from ak_sandbox.host.broker.entries import Entry
 from ak_sandbox.host.broker.results import add_notice
 from ak_sandbox.host.config import profiles
 from ak_sandbox.host.config.cache import cache_of
@@ -33,6 +36,8 @@ from ak_sandbox.providers.base import NativeSandbox
 _log = logging.getLogger("ak.sandbox.broker")
 
 BACKSTOP_GRACE_SECONDS = 10.0
+# The key of a payload that has what its sender has had approved. Without it, the worker asks.
+APPROVED = "approved"
 
 # The host's `process` keeps only an error's text, so this carries the rest out to its caller.
 error_args: ContextVar[list[str] | None] = ContextVar("error_args", default=None)
@@ -64,22 +69,65 @@ def destroyed_meanwhile(session: SandboxSession) -> SandboxGoneError:
 
 async def _run(self: WorkerCore, request: ExecutionRequest) -> tuple[SandboxResult, SandboxSession]:
     """Check one request and execute it. Return the result and the updated sandbox session."""
-    provider = SandboxProviderFactory.get(request.profile)
-    if provider is None:
-        raise SandboxConfigError("sandbox capability is disabled")
-    call = _Call(self, provider, request)
+    session, is_destroy = request.sandbox_session, request.operation == "destroy"
+    who = replace(
+        PermissionAuditContext.of(request), sandbox_session_id=session_name(session.sandbox_session_id)
+    )
+    entry = Entry(
+        request.operation,
+        request.payload,
+        who,
+        None if is_destroy else request.principal.subject,
+        time.monotonic(),
+    )
+    token = worker_trail.set(entry.trail)
     try:
-        result = await call.run()
+        with entry, _telemetry.below_caller(request.payload):
+            # Nothing runs that could not be recorded, but a sandbox is never kept for that.
+            if entry.log is not None and not is_destroy:
+                entry.log.require()
+            result = entry.result = await _Call(self, request, entry).run()
     except SandboxCapabilityError as error:
         error_args.set([name for name in (error.subject, error.capability) if name])
         raise
-    result.sandbox_session_id = request.sandbox_session.sandbox_session_id
-    return result, request.sandbox_session
+    finally:
+        worker_trail.reset(token)
+    result.sandbox_session_id = session.sandbox_session_id
+    return result, session
+
+
+def check(core: WorkerCore, request: ExecutionRequest) -> _native.Decision:
+    """Raise unless this worker's provider may carry `request` out. Its sandbox session is only named."""
+    provider = _provider(request)
+    name, warned = type(provider).__name__, state_of(core).warned
+    core._check_principal(provider, request)
+    core._enforce_policy(provider, request)
+    config = profiles.named(profiles.sandbox_config(), request.profile)
+    profile = cache_of(core).get(request.profile, config, provider)
+    enforcement = profile.enforcement(provider.capabilities, request.policy)
+    decision = _native.authorize(
+        request.operation, request.payload, request.policy, profile, (name, provider.capabilities)
+    )
+    # A denial writes one record and no other.
+    missing = None if decision.is_denial else enforcement.undeclared
+    if missing and (name, request.profile) not in warned:
+        warned.add((name, request.profile))
+        _log.warning("Sandbox provider %s (profile %s) %s", name, request.profile, missing)
+    decision.enforce(PermissionAuditContext.of(request))
+    enforcement.require()
+    return decision
+
+
+def _provider(request: ExecutionRequest) -> SandboxProvider:
+    provider = SandboxProviderFactory.get(request.profile)
+    if provider is None:
+        raise SandboxConfigError("sandbox capability is disabled")
+    return provider
 
 
 class _Call:
-    def __init__(self, core: WorkerCore, provider: SandboxProvider, request: ExecutionRequest) -> None:
-        self._core, self._provider, self._request = core, provider, request
+    def __init__(self, core: WorkerCore, request: ExecutionRequest, entry: Entry) -> None:
+        self._core, self._provider, self._request, self._entry = core, _provider(request), request, entry
         self._state = state_of(core)
         self._session = request.sandbox_session
         self._key = session_key(self._session, request.ak_session_id)
@@ -100,6 +148,7 @@ class _Call:
             previous = await self._find()
             sandbox, recreated = await core._acquire(self._provider, request, self._is_attached)
             session.status, session.sandbox_id, session.last_used_at = "active", sandbox.id, time.time()
+            self._entry.sandbox_id = sandbox.id
             if ticket.is_void:
                 await self._dispose()
                 raise destroyed_meanwhile(session)
@@ -125,25 +174,17 @@ class _Call:
 
     async def _check(self) -> tuple[WorkerCall, float]:
         """Raise unless the request may run. Return what the handle is told, and the seconds that are left."""
-        request, provider, name = self._request, self._provider, type(self._provider).__name__
-        self._core._check_principal(provider, request)
-        self._core._enforce_policy(provider, request)
-        config = profiles.named(profiles.sandbox_config(), request.profile)
-        profile = cache_of(self._core).get(request.profile, config, provider)
-        enforcement = profile.enforcement(provider.capabilities, request.policy)
-        decision = _native.authorize(
-            request.operation, request.payload, request.policy, profile, (name, provider.capabilities)
-        )
-        requester = PermissionAuditContext.of(request)
-        # A denial writes one record and no other.
-        missing = None if decision.is_denial else enforcement.undeclared
-        if missing and (name, request.profile) not in self._state.warned:
-            self._state.warned.add((name, request.profile))
-            _log.warning("Sandbox provider %s (profile %s) %s", name, request.profile, missing)
-        decision.enforce(requester)
-        enforcement.require()
-        asked = RuleInput.of(decision, request.payload)
-        return WorkerCall(requester, asked, profiles.rules(config)), await run_rule(asked, decision.timeout)
+        request, payload = self._request, self._request.payload
+        decision, requester = check(self._core, request), PermissionAuditContext.of(request)
+        asked = RuleInput.of(decision, payload)
+        timeout = await run_rule(asked, decision.timeout)
+        approved = cast(Approved | None, tuple(payload.get(APPROVED) or ()) or None)
+        if decision.approver and request.operation == "install_packages":
+            wanted = (kind_of(payload, "ecosystem"), payload["packages"])
+            if approved != wanted:
+                approved = await Approval(decision, requester, request.principal).ask(*wanted)
+        rules = profiles.rules(profiles.named(profiles.sandbox_config(), request.profile))
+        return WorkerCall(requester, asked, approved, APPROVED in payload, rules), timeout
 
     async def _run(self, sandbox: Sandbox, checked: WorkerCall, timeout: float) -> SandboxResult:
         operation = self._request.operation
@@ -165,6 +206,7 @@ class _Call:
             # A call in flight may be about to make one.
             async with self._state.locks.hold(self._key):
                 await self._find()
+        self._entry.sandbox_id = self._session.sandbox_id
         await self._dispose()
         return SandboxResult()
 

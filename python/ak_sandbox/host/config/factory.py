@@ -6,10 +6,10 @@ from agentkernel.sandbox import SandboxProvider
 from agentkernel.sandbox.factory import SandboxProviderFactory
 
 from ak_sandbox.errors import SandboxConfigError
-from ak_sandbox.host.config import checks, profiles
+from ak_sandbox.host.config import audit_log, checks, profiles
 from ak_sandbox.host.patching import wrap
 from ak_sandbox.host.types import ProfileConfig
-from ak_sandbox.providers.base import DEPLOYMENT_LABEL, PROFILE_LABEL
+from ak_sandbox.providers.base import DEPLOYMENT_LABEL, PROFILE_LABEL, NativeProvider
 
 
 def _build(
@@ -34,6 +34,11 @@ def _build(
         raise SandboxConfigError(f"sandbox profile '{profile_name}': {error}") from error
     built = ours or original(cls, profile_name, profile)
     checks.check(profile, built)
+    log = audit_log.of(profiles.sandbox_config())
+    if isinstance(built, NativeProvider):
+        built._audit_log = log
+    elif log is not None and profile.environment != "attached":
+        audit_log.record_sandboxes(built, profile_name, log)
     return built
 
 

@@ -1,9 +1,10 @@
 """Adds our keys to the host's config models."""
 
-from typing import Self, cast
+import os
+from typing import Annotated, Self, cast
 
 from agentkernel.core import config as host
-from pydantic import BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from _ak_sandbox_autoload import ENABLED_WITH_US
 from ak_sandbox._calls import as_value_error
@@ -23,8 +24,14 @@ class _ProfileKeys(BaseModel):
         return self
 
 
+def _absolute(target: str) -> str:
+    """So that the log stays where it is if the application changes its directory."""
+    return target if target == "stderr" else os.path.abspath(os.path.expanduser(target))
+
+
 class _SandboxKeys(BaseModel):
     deployment: Name | None = None
+    audit_log: Annotated[Name, AfterValidator(_absolute)] | None = None
     typos: tuple[Typo, ...] = Field(default=(), exclude=True, repr=False)
 
     @model_validator(mode="before")

@@ -5,11 +5,11 @@ import weakref
 
 from agentkernel.pipeline.transport.base import QueueTransportFactory
 
-from ak_sandbox import _native
+from ak_sandbox import _native, approval
 from ak_sandbox.errors import SandboxConfigError
 from ak_sandbox.host import compat_check
-from ak_sandbox.host.config import checks, profiles, typos
-from ak_sandbox.host.types import SandboxConfig, WorkerCore
+from ak_sandbox.host.config import audit_log, checks, profiles, typos
+from ak_sandbox.host.types import ProfileConfig, SandboxConfig, WorkerCore
 from ak_sandbox.rules import PackageSpecRuleFactory
 
 _log = logging.getLogger("ak.sandbox")
@@ -22,7 +22,7 @@ _checked: weakref.WeakValueDictionary[int, SandboxConfig] = weakref.WeakValueDic
 
 
 def check(config: SandboxConfig) -> None:
-    """Resolve the operator's rules and providers, and log each profile's warnings."""
+    """Resolve the operator's classes, try the audit log, and log each profile's warnings."""
     PackageSpecRuleFactory.validate_config(config)
     if id(config) in _checked:
         return
@@ -30,8 +30,11 @@ def check(config: SandboxConfig) -> None:
     for name, profile in config.profiles.items():
         try:
             checks.check(profile)
+            load_approver(profile)
         except SandboxConfigError as error:
             raise SandboxConfigError(f"sandbox profile '{name}': {error}") from error
+    if log := audit_log.of(config):
+        log.require()
     _checked[id(config)] = config
     if changed := compat_check.warning():
         _log.warning("Sandbox host: %s", changed)
@@ -40,6 +43,12 @@ def check(config: SandboxConfig) -> None:
     for name, profile in config.profiles.items():
         for warning in warnings(config, profiles.enforcement(profile)):
             _log.warning("Sandbox profile '%s': %s", name, warning)
+
+
+def load_approver(profile: ProfileConfig) -> None:
+    """Raise `SandboxConfigError` if the profile has an approver that does not load."""
+    if (install := profile.policy.package_install) and install.approver:
+        approval.load(install.approver)
 
 
 def warnings(config: SandboxConfig, enforcement: _native.Enforcement) -> list[str]:

@@ -16,6 +16,12 @@ _BARE_KEYS = {
 }
 
 
+_BARE_INSTALL_KEYS = {
+    "advisories": "has no value, so no advisory is checked; write advisories: {block: high}",
+    "approver": "has no value, so nobody is asked; write the dotted path of your InstallApprover",
+}
+
+
 def find(config: SandboxConfig) -> Iterator[Typo]:
     """All that a loaded config has. Keys under `params` need the provider's class, so are found only now."""
     yield from config.typos
@@ -37,9 +43,15 @@ def as_written(sandbox: dict[str, object]) -> Iterator[Typo]:
         yield from _unknown(path, profile, host._SandboxProfileConfig)
         yield from _unknown(f"{path}.policy", policy, host._SandboxPolicyConfig)
         yield from _in_provider_blocks(path, profile)
-        for key, effect in _BARE_KEYS.items():
-            if isinstance(policy, dict) and policy.get(key, ...) is None:
-                yield Typo(f"{path}.policy.{key} {effect}", is_unknown_key=False)
+        yield from _bare(f"{path}.policy", policy, _BARE_KEYS)
+        install = policy.get("package_install") if isinstance(policy, dict) else None
+        yield from _bare(f"{path}.policy.package_install", install, _BARE_INSTALL_KEYS)
+
+
+def _bare(path: str, block: object, effects: dict[str, str]) -> Iterator[Typo]:
+    for key, effect in effects.items():
+        if isinstance(block, dict) and block.get(key, ...) is None:
+            yield Typo(f"{path}.{key} {effect}", is_unknown_key=False)
 
 
 def _in_provider_blocks(path: str, parent: dict[str, object]) -> Iterator[Typo]:

@@ -68,6 +68,8 @@ def _needed_of_install(request: ExecutionRequest) -> PackageInstallPolicy | None
 def _mark(request: ExecutionRequest) -> str:
     profile = profiles.sandbox_config().profiles.get(request.profile)
     need = profile and profiles.native(profile).needs_our_worker(request.operation, request.payload)
+    if request.operation != "destroy" and profiles.sandbox_config().audit_log:
+        need = need or "a deployment with audit_log"
     if request.operation == "destroy" and not request.sandbox_session.sandbox_id:
         need = "destroying a sandbox whose id is not known yet"
     return f" [ak-sandbox: {need} needs a worker that has ak-sandbox; upgrade this worker]" if need else ""
@@ -75,8 +77,10 @@ def _mark(request: ExecutionRequest) -> str:
 
 def _provider_keys(request: ExecutionRequest) -> list[str]:
     """The keys that a worker must not ignore. Release 0.1.0 refuses a request that has any."""
-    profile = profiles.sandbox_config().profiles.get(request.profile)
-    required = profiles.native(profile).required_keys if profile and request.operation != "destroy" else []
+    config = profiles.sandbox_config()
+    if (profile := config.profiles.get(request.profile)) is None or request.operation == "destroy":
+        return []
+    required = profiles.native(profile).required_keys + (["audit_log"] if config.audit_log else [])
     return [key for key in required if key not in _KEYS_OF_FIRST_RELEASE]
 
 
@@ -88,7 +92,7 @@ def refusal(request: ExecutionRequest, unknown: list[str]) -> str | None:
         return f"this worker cannot enforce {', '.join(unknown[:8])}; upgrade its ak-sandbox to the agent's version"
     needed = cast(Policy, request.policy).provider_keys
     if needed and (lacking := sorted(set(needed) - set(_provider_keys(request)))):
-        return f"this worker's profile does not set {', '.join(map(_native.printable, lacking[:8]))}; give it the agent's config and version"
+        return f"this worker's config does not set {', '.join(map(_native.printable, lacking[:8]))}; give it the agent's config and version"
     return None
 
 

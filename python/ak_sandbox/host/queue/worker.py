@@ -13,12 +13,14 @@ from agentkernel.sandbox.broker.wire import BrokerWireCodec
 
 from ak_sandbox.errors import SandboxPolicyError
 from ak_sandbox.host.broker.bindings import session_key
+from ak_sandbox.host.broker.entries import refusals
 from ak_sandbox.host.broker.worker import error_args, state_of
 from ak_sandbox.host.config import idle, profiles, startup
 from ak_sandbox.host.patching import assign, wrap
 from ak_sandbox.host.queue import queue_compat
 from ak_sandbox.host.queue.inventory import Inventory
 from ak_sandbox.host.types import Completion, SandboxConfig
+from ak_sandbox.permission import PermissionAuditContext
 
 _log = logging.getLogger("ak.sandbox.broker.worker")
 
@@ -48,6 +50,9 @@ async def _process_request(self: QueueBrokerWorker, message: QueueMessage) -> No
         return  # Only the acknowledgement was lost.
     session = request.sandbox_session
     if (refusal := queue_compat.refusal(request, unknown)) is not None:
+        who = PermissionAuditContext.of(request)
+        with contextlib.suppress(SandboxPolicyError), refusals(request.operation, request.payload, who):
+            raise SandboxPolicyError(refusal)
         completion = ExecutionCompletion(
             task_id=request.task_id,
             status="failed",

@@ -1,0 +1,114 @@
+"""The approver, the audit log and spans, across a queue."""
+
+import asyncio
+import json
+
+import pytest
+from agentkernel.sandbox.errors import SandboxConfigError, SandboxPolicyError
+
+import test_fleet
+from ak_sandbox.host.queue import queue_compat
+from lab import installers, telemetry
+from lab.app import run_python, unchecked_request
+from lab.backends import LAB
+from lab.fleet import Fleet
+from lab.servers import serve
+from lab.upstream import Upstream
+
+services = test_fleet.services
+
+
+@pytest.fixture
+def fleet(services, tmp_path):
+    """It has one partition, so that whatever holds up its worker holds up every user."""
+    fleet = Fleet(services, tmp_path / "fleet", partitions=1)
+    yield fleet
+    fleet.stop()
+
+
+async def test_the_approver_is_asked_once_and_holds_up_no_worker(
+    app, fleet, local, desk, audit_log, tmp_path
+):
+    upstream, answer = Upstream(), asyncio.Event()
+    desk.decide = lambda _: answer.wait()
+    with serve(upstream.handler()) as upstream.url:
+        upstream.add_wheel("lab-app", "1.0")
+        block = installers.block(python=installers.UV) | {"package_cache_dir": str(tmp_path)}
+        policy = {"package_install": {"approver": "lab.plugins.Desk"}}
+        profile = local.profile(policy, package_registries=upstream.registries, **block)
+        fleet.start_worker(profile, **audit_log.keys)
+        manager = app.start(profile, broker=fleet.broker, **audit_log.keys)
+        installs = [asyncio.create_task(manager.install_packages(["lab-app"]))]
+        app.new_user()
+        await manager.upload("requirements.txt", b"lab-app==1.0")
+        installs.append(asyncio.create_task(manager.install_project()))
+        while len(desk.asked) < 2:
+            await asyncio.sleep(0.02)
+
+        app.new_user()
+        assert (await manager.execute(command="echo served")).stdout == "served\n"
+        answer.set()
+        results = await asyncio.gather(*installs)
+
+    assert [[line.name for line in result.installed] for result in results] == [["lab-app"]] * 2
+    assert [request.packages for request in desk.asked] == [["lab-app"], ["lab-app==1.0"]]
+    assert [event["outcome"] for event in audit_log.events("install_project")] == [
+        "needs_approval",
+        "succeeded",
+    ]
+    (install,) = audit_log.events("install_packages")
+    assert (install["ak_session_id"], install["sandbox_session_id"]) == (
+        app.conversations[0].id,
+        "default:default",
+    )
+    await app.close()
+
+
+@pytest.mark.parametrize(("stock", "error"), [(True, SandboxConfigError), (False, SandboxPolicyError)])
+async def test_a_worker_with_no_audit_log_refuses_an_agent_that_has_one(
+    app, fleet, local, audit_log, stock, error
+):
+    fleet.start_worker(local.profile(), stock=stock)
+    manager = app.start(local.profile(), broker=fleet.broker, **audit_log.keys)
+
+    with pytest.raises(error, match="audit_log"):
+        await manager.execute(command="true")
+    await app.close()
+
+
+def test_the_new_keys_are_sent_only_with_an_install(app, local):
+    """Release 0.1.0 refuses a policy in which a field that it does not know is not null."""
+    app.load(local.profile())
+    keys = {
+        "advisories": {},
+        "min_project_age": "1d",
+        "min_release_age_exempt": {},
+        "approver": "a.B",
+        "approver_timeout": 1,
+    }
+
+    def sent(operation):
+        request = queue_compat.outgoing(
+            unchecked_request(operation, {"packages": ["a"]}, package_install=keys), None
+        )
+        return request.policy.package_install.model_dump(exclude_none=True).keys() & keys.keys()
+
+    assert (sent("execute_command"), sent("install_packages")) == (set(), set(keys))
+
+
+def test_a_workers_spans_are_children_of_the_agents(fleet, local, tmp_path):
+    profile, spans = local.profile() | {"scope": "per_call"}, tmp_path / "spans"
+    prelude = f"from lab import telemetry; telemetry.start({str(spans)!r})\n"
+    fleet.start_worker(profile, prelude=prelude)
+    fleet.config(profile, tmp_path / "agent")
+    agent = """
+import asyncio
+from agentkernel.sandbox import tools
+with telemetry.tracer.start_as_current_span("tool"):
+    print(asyncio.run(tools.run_command("true")))
+"""
+
+    run = run_python(prelude + agent, tmp_path / "agent", PYTHONPATH=str(LAB.parent))
+
+    assert json.loads(run.stdout)["exit_code"] == 0
+    assert set(telemetry.read(spans)) == {"tool", "tool > sandbox.create", "tool > sandbox.run"}

@@ -1,0 +1,117 @@
+//! The file that events are appended to, by any number of processes.
+//!
+//! It is opened for each line, so it may be moved, truncated or removed at any time.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use crate::error::{Error, Result};
+
+/// A process that was stopped while it held the file's lock is not waited for any longer.
+const LOCK_TIMEOUT: Duration = Duration::from_millis(100);
+const LOCK_POLL: Duration = Duration::from_micros(200);
+const MAX_UNWRITTEN_BYTES: usize = 8 * 1024 * 1024;
+
+/// The audit log.
+#[derive(Debug)]
+pub struct Log {
+    /// `None` is standard error.
+    path: Option<PathBuf>,
+    /// Lines that wait for the file to be writable again.
+    unwritten: Mutex<VecDeque<String>>,
+}
+
+impl Log {
+    /// The log at `target`, which is a file or `stderr`. Nothing is opened yet.
+    pub fn new(target: &str) -> Self {
+        let absolute = || std::path::absolute(target).unwrap_or_else(|_| target.into());
+        Self { path: (target != "stderr").then(absolute), unwritten: Mutex::default() }
+    }
+
+    /// Fails unless the log can be opened, and has every line so far.
+    pub fn require(&self) -> Result<()> {
+        self.flush(&mut self.unwritten()).map_err(|error| {
+            Error::Config(format!(
+                "sandbox.audit_log cannot be written ({error}); the operator must make its folder, or mend its permissions or its disk"
+            ))
+        })
+    }
+
+    /// Appends `line`, or keeps it for later.
+    pub(super) fn append(&self, line: String) {
+        let mut unwritten = self.unwritten();
+        unwritten.push_back(line);
+        let Err(error) = self.flush(&mut unwritten) else { return };
+        let line = match unwritten.iter().map(String::len).sum() {
+            0..=MAX_UNWRITTEN_BYTES => unwritten.back().cloned(),
+            _ => unwritten.pop_back(),
+        };
+        drop(unwritten);
+        tracing::error!(target: "ak.sandbox.audit", "Sandbox audit log cannot be written ({error}): {}", line.unwrap_or_default());
+    }
+
+    fn unwritten(&self) -> MutexGuard<'_, VecDeque<String>> {
+        self.unwritten.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn flush(&self, lines: &mut VecDeque<String>) -> io::Result<()> {
+        let mut file = match &self.path {
+            Some(path) => open(File::options().append(true).create(true).mode(0o640), path)?,
+            None => io::stderr().as_fd().try_clone_to_owned()?.into(),
+        };
+        if lines.is_empty() {
+            return Ok(());
+        }
+        let is_locked = self.path.is_some() && lock(&file);
+        let mut start = if is_locked && self.ends_mid_line() { "\n" } else { "" };
+        let mut write = || {
+            while let Some(line) = lines.front() {
+                // One write, so that it cannot mingle with another process's.
+                file.write_all(format!("{}{line}\n", std::mem::take(&mut start)).as_bytes())?;
+                lines.pop_front();
+            }
+            Ok(())
+        };
+        let written = write();
+        if is_locked {
+            // A forked child may still have the descriptor.
+            let _ = file.unlock();
+        }
+        written
+    }
+
+    /// Whether a full disk or a crash has left part of a line, which must not spoil the next.
+    fn ends_mid_line(&self) -> bool {
+        let last_byte = || {
+            let (file, mut byte) =
+                (open(File::options().read(true), self.path.as_ref()?).ok()?, [0]);
+            file.read_exact_at(&mut byte, file.metadata().ok()?.len().checked_sub(1)?).ok()?;
+            Some(byte)
+        };
+        last_byte().is_some_and(|byte| byte != *b"\n")
+    }
+}
+
+/// A named pipe that nobody reads is an error, and is not waited for.
+fn open(options: &mut std::fs::OpenOptions, path: &PathBuf) -> io::Result<File> {
+    options.custom_flags(rustix::fs::OFlags::NONBLOCK.bits() as i32).open(path)
+}
+
+/// Appending is not atomic on a network file system, so writers take turns.
+fn lock(file: &File) -> bool {
+    let deadline = Instant::now() + LOCK_TIMEOUT;
+    loop {
+        match file.try_lock() {
+            Err(std::fs::TryLockError::WouldBlock) if Instant::now() < deadline => {
+                std::thread::sleep(LOCK_POLL)
+            }
+            locked => return locked.is_ok(),
+        }
+    }
+}

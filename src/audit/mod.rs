@@ -1,0 +1,113 @@
+//! The audit log's events: who did what, and what came of it. `docs/audit.md` has the format.
+
+mod log;
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+use sha2::{Digest, Sha256};
+
+pub use self::log::Log;
+use crate::policy::Requester;
+use crate::text;
+
+const FORMAT_VERSION: u8 = 1;
+const MAX_NAME_CHARS: usize = 512;
+
+/// Writes the events of one call, or of work that nobody asked for. With no log it does nothing.
+#[derive(Debug, Clone, Default)]
+pub struct Trail {
+    /// Where events go.
+    pub log: Option<Arc<Log>>,
+    /// Who asked.
+    pub requester: Requester,
+    /// The agent's name, or the user's, that the call runs as.
+    pub subject: Option<String>,
+    /// Fields for the call's own event, which is written last.
+    pub notes: Arc<Mutex<Map<String, Value>>>,
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    v: u8,
+    time: String,
+    event: &'a str,
+    profile: Option<String>,
+    agent: Option<String>,
+    subject: Option<String>,
+    ak_session_id: Option<String>,
+    sandbox_session_id: Option<String>,
+    outcome: &'a str,
+    #[serde(flatten)]
+    fields: Value,
+}
+
+/// A name from a request, bounded.
+pub fn name(text: &str) -> Option<String> {
+    (!text.is_empty()).then(|| text::clip(text, MAX_NAME_CHARS).into_owned())
+}
+
+/// All that the log has of code, a command or a file's contents.
+pub fn summary(content: &[u8]) -> Value {
+    json!({"bytes": content.len(), "sha256": hex::encode(Sha256::digest(content))})
+}
+
+impl Trail {
+    /// Writes one event. `fields` gives a JSON object.
+    pub fn write(&self, event: &str, outcome: &str, fields: impl FnOnce() -> Value) {
+        let Some(log) = &self.log else { return };
+        let Requester { profile, agent, ak_session_id, sandbox_session_id } = &self.requester;
+        let line = Line {
+            v: FORMAT_VERSION,
+            time: format!("{:.6}", jiff::Timestamp::now()),
+            event: &text::clip(event, MAX_NAME_CHARS),
+            profile: name(profile),
+            agent: name(agent),
+            subject: self.subject.as_deref().and_then(name),
+            ak_session_id: name(ak_session_id),
+            sandbox_session_id: name(sandbox_session_id),
+            outcome,
+            fields: fields(),
+        };
+        let json = serde_json::to_string(&line).unwrap_or_default();
+        // JSON lets these stand, but some readers take them for the end of a line.
+        let escape = |found: &regex::Captures<'_>| {
+            let code = found.get_match().as_str().chars().next().map_or(0, u32::from);
+            format!("\\u{code:04x}")
+        };
+        log.append(
+            text::pattern!(r"[\x7f-\x{9f}\x{2028}\x{2029}]")
+                .replace_all(&json, escape)
+                .into_owned(),
+        );
+    }
+
+    /// Writes that a sandbox has been made.
+    pub fn created(&self, id: &str) {
+        self.write("sandbox_created", "succeeded", || json!({"sandbox_id": name(id)}));
+    }
+
+    /// Writes that a sandbox has been removed.
+    pub fn removed(&self, id: &str) {
+        self.write("sandbox_removed", "succeeded", || json!({"sandbox_id": name(id)}));
+    }
+
+    /// Sets a field of the call's own event. A list is added to the one that is there, and null replaces nothing.
+    pub fn note(&self, key: &str, value: impl Serialize) {
+        if self.log.is_some() {
+            let mut notes = self.notes.lock().unwrap_or_else(PoisonError::into_inner);
+            match (notes.entry(key).or_insert(Value::Null), json!(value)) {
+                (Value::Array(earlier), Value::Array(more)) => earlier.extend(more),
+                (_, Value::Null) => {}
+                (field, value) => *field = value,
+            }
+        }
+    }
+
+    /// Writes the call's own event, with its notes.
+    pub fn finish(&self, operation: &str, outcome: &str) {
+        let notes = std::mem::take(&mut *self.notes.lock().unwrap_or_else(PoisonError::into_inner));
+        self.write(operation, outcome, || notes.into());
+    }
+}

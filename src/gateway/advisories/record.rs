@@ -1,0 +1,152 @@
+//! An OSV record, cut down to what a decision needs.
+
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::config::Severity;
+use crate::ecosystems::Ecosystem;
+use crate::text::pattern;
+
+/// The weakness "Embedded Malicious Code".
+const MALICIOUS_CODE: &str = "CWE-506";
+
+/// What one record says of one package. A package's entries are kept as JSON, one after another.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(super) struct Entry {
+    pub id: String,
+    pub aliases: Vec<String>,
+    pub severity: Option<Severity>,
+    pub versions: Vec<String>,
+    pub ranges: Vec<Vec<Event>>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Event {
+    Introduced(String),
+    Fixed(String),
+    LastAffected(String),
+    Limit(String),
+}
+
+/// Databases write `null` for what they leave out, so most fields are options.
+#[derive(Deserialize)]
+pub(super) struct Record {
+    id: String,
+    withdrawn: Option<String>,
+    aliases: Option<Vec<String>>,
+    summary: Option<String>,
+    severity: Option<Vec<Score>>,
+    affected: Option<Vec<Affected>>,
+    #[serde(default)]
+    database_specific: Value,
+}
+
+#[derive(Deserialize)]
+struct Score {
+    score: String,
+}
+
+#[derive(Deserialize)]
+struct Affected {
+    package: Option<Package>,
+    severity: Option<Vec<Score>>,
+    versions: Option<Vec<String>>,
+    ranges: Option<Vec<Range>>,
+    #[serde(default)]
+    database_specific: Value,
+}
+
+#[derive(Deserialize)]
+struct Package {
+    ecosystem: String,
+    name: String,
+}
+
+#[derive(Deserialize)]
+struct Range {
+    #[serde(rename = "type")]
+    kind: String,
+    events: Vec<HashMap<String, Option<String>>>,
+}
+
+impl Record {
+    /// Whether it stands, and yet does not say what it affects.
+    pub fn is_stub(&self) -> bool {
+        self.affected.is_none() && !self.is_withdrawn()
+    }
+
+    /// Whether it names any package of `ecosystem`.
+    pub fn is_about(&self, ecosystem: &dyn Ecosystem) -> bool {
+        let mut packages = self.affected.iter().flatten().filter_map(|one| one.package.as_ref());
+        packages.any(|package| package.ecosystem == ecosystem.osv_name())
+    }
+
+    fn is_withdrawn(&self) -> bool {
+        self.withdrawn.as_ref().is_some_and(|time| !time.is_empty())
+    }
+
+    fn is_malware(&self) -> bool {
+        let mut ids = self.aliases.iter().flatten().chain([&self.id]);
+        let weaknesses = self.database_specific.get("cwe_ids").and_then(Value::as_array);
+        // Older records say so only in their titles.
+        let title = pattern!(r"(?i)^(embedded )?(malware|malicious (code|package)) in ");
+        ids.any(|id| id.starts_with("MAL-"))
+            || weaknesses.is_some_and(|all| all.iter().any(|one| one == MALICIOUS_CODE))
+            || self.summary.as_ref().is_some_and(|summary| title.is_match(summary))
+    }
+
+    /// What it says of each package of `ecosystem`, by normalised name.
+    pub fn entries(mut self, ecosystem: &dyn Ecosystem) -> Vec<(String, Entry)> {
+        if self.is_withdrawn() {
+            return Vec::new();
+        }
+        let overall = rate(&self.severity, &self.database_specific)
+            .max(self.is_malware().then_some(Severity::Malware));
+        let affected = self.affected.take().into_iter().flatten();
+        let entry = |affected: Affected| {
+            let package = affected.package.filter(|one| one.ecosystem == ecosystem.osv_name())?;
+            let ranges = affected.ranges.into_iter().flatten().filter(|range| range.kind != "GIT");
+            let entry = Entry {
+                id: self.id.clone(),
+                aliases: self.aliases.clone().unwrap_or_default(),
+                severity: overall.max(rate(&affected.severity, &affected.database_specific)),
+                versions: affected.versions.unwrap_or_default(),
+                ranges: ranges.map(Range::events).collect(),
+            };
+            Some((ecosystem.normalise(&package.name), entry))
+        };
+        affected.filter_map(entry).collect()
+    }
+}
+
+impl Range {
+    fn events(self) -> Vec<Event> {
+        let kinds: [(_, fn(_) -> _); 4] = [
+            ("introduced", Event::Introduced),
+            ("fixed", Event::Fixed),
+            ("last_affected", Event::LastAffected),
+            ("limit", Event::Limit),
+        ];
+        let read = |mut event: HashMap<String, Option<String>>| {
+            kinds.map(|(key, kind)| event.remove(key)?.filter(|at| !at.is_empty()).map(kind))
+        };
+        self.events.into_iter().flat_map(read).flatten().collect()
+    }
+}
+
+/// The worst of the CVSS vectors and the database's own word.
+fn rate(scores: &Option<Vec<Score>>, database_specific: &Value) -> Option<Severity> {
+    let by_vector = scores.iter().flatten().filter_map(|one| {
+        Some(match one.score.parse::<cvss::Cvss>().ok()?.score() {
+            9.0.. => Severity::Critical,
+            7.0.. => Severity::High,
+            4.0.. => Severity::Moderate,
+            _ => Severity::Low,
+        })
+    });
+    let word = database_specific.get("severity").and_then(Value::as_str).map(str::to_lowercase);
+    by_vector.chain(word.and_then(|word| serde_json::from_value(word.into()).ok())).max()
+}

@@ -1,0 +1,165 @@
+//! The rules applied with no sandbox, for `explain --live` and `audit`.
+
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use serde::Serialize;
+
+use super::advisories::Match;
+use super::filter::Rules;
+use super::notice::name_advisories;
+use super::pages::{Reading, releases};
+use super::refusal::Refusal;
+use super::{Finding, Gateway};
+use crate::config::InstallPolicy;
+use crate::ecosystems::registry::{Page, Release};
+use crate::ecosystems::{self, Ecosystem};
+use crate::error::{Error, Result};
+use crate::exec::Limit;
+use crate::text;
+
+const EXPLAIN_SECONDS: f64 = 60.0;
+/// For a list of releases, on top of that for each hundred of them.
+const REVIEW_SECONDS: f64 = 10.0;
+
+/// What the rules make of one release.
+#[derive(Debug, Clone, Serialize)]
+pub struct Verdict {
+    /// Its version.
+    pub version: String,
+    /// The key that hides it, if one does.
+    pub rule: Option<&'static str>,
+    /// Why it is hidden, if it is.
+    pub hidden: Option<String>,
+    /// Every advisory that covers it, the worst first.
+    pub advisories: Vec<Match>,
+    /// Whether advisories were looked up.
+    pub has_advisories: bool,
+}
+
+/// What the registry has of one spec.
+#[derive(Debug, Clone, Serialize)]
+pub struct Explained {
+    /// The releases that satisfy it, oldest first.
+    pub releases: Vec<Verdict>,
+    /// The one that an installer would try first, if any is left.
+    pub picked: Option<String>,
+}
+
+impl Refusal {
+    /// The error of a command that was asked about `subject`.
+    pub(super) fn into_error(self, subject: &str) -> Error {
+        Error::Provision(match self {
+            Self::Advisories(cause) => format!("package_advisories cannot be used: {cause}"),
+            other => format!("{}: {}", text::name(subject), Finding::of(subject, &other).text),
+        })
+    }
+}
+
+impl Gateway {
+    /// Asks the registry and the advisories about `spec`. Any platform's files count.
+    pub async fn explain(
+        &self,
+        ecosystem: &str,
+        spec: &str,
+        policy: InstallPolicy,
+    ) -> Result<Explained> {
+        let ecosystem = self.serves(ecosystem).ok_or_else(|| {
+            Error::Config(format!(
+                "the profile has no package_registries.{} to ask",
+                text::name(ecosystem)
+            ))
+        })?;
+        ecosystems::validate(&[spec], ecosystem.name())?;
+        let fetcher =
+            self.fetcher(ecosystem, &Limit::new(EXPLAIN_SECONDS, Default::default())).await?;
+        let (protocol, lookup) = (fetcher.protocol, self.lookup(ecosystem, &policy, &fetcher)?);
+        let wanted = protocol.dependency(spec, &Default::default()).unwrap_or_default();
+        let rules = Arc::new(Rules { ecosystem, policy });
+        let explain = async {
+            let (index, page) = fetcher.find_page(&wanted.name).await?;
+            let reading = Reading::new(&rules, &wanted.name, Arc::default());
+            let reading = reading.with_advisories(lookup.as_deref()).await?;
+            let (wanted, unread) = (wanted.clone(), reading.advisories.clone());
+            let has_advisories = lookup.as_ref().is_some_and(|lookup| lookup.covers(&wanted.name));
+            let describe = move |page: Page| {
+                let advisories = unread.as_ref().map(|unread| unread.read()).transpose()?;
+                let mut releases = releases(&page.files);
+                releases.retain(|release| {
+                    wanted.range.is_empty() || protocol.satisfies(&wanted.range, &release.version)
+                });
+                let kept =
+                    Vec::from_iter(releases.iter().filter(|release| release.hidden.is_none()));
+                let picked = protocol.pick(&kept, &[&wanted.range]).map(|one| one.version.clone());
+                let verdict = |Release { version, hidden, .. }| {
+                    let about =
+                        advisories.as_ref().map(|all| all.about(&version)).unwrap_or_default();
+                    let finding =
+                        hidden.map(|why| Finding::hidden(&wanted.name, "hidden", &why, ""));
+                    let rule = finding.as_ref().and_then(|one| Some(one.block.as_ref()?.rule));
+                    let hidden = finding.map(|finding| finding.text);
+                    Verdict { version, rule, hidden, advisories: about, has_advisories }
+                };
+                Ok(Explained { releases: releases.into_iter().map(verdict).collect(), picked })
+            };
+            fetcher.read_page(&index, page, reading, describe).await
+        };
+        explain.await.map_err(|refusal: Refusal| refusal.into_error(&wanted.name))
+    }
+
+    /// What `deny` and the advisories make of each name and version now, in their order. No registry is asked.
+    pub async fn review(
+        &self,
+        ecosystem: &'static dyn Ecosystem,
+        installed: Vec<(String, String)>,
+        policy: InstallPolicy,
+    ) -> Result<Vec<Verdict>> {
+        let seconds = EXPLAIN_SECONDS + REVIEW_SECONDS * installed.len() as f64 / 100.0;
+        let mut by_name: IndexMap<String, Vec<(usize, String)>> = IndexMap::new();
+        for (place, (name, version)) in installed.into_iter().enumerate() {
+            by_name.entry(ecosystem.normalise(&name)).or_default().push((place, version));
+        }
+        let fetcher = self.fetcher(ecosystem, &Limit::new(seconds, Default::default())).await?;
+        let (rules, mut verdicts) = (Rules { ecosystem, policy }, Vec::new());
+        // A lookup remembers its answers, so each takes only some of the names.
+        for names in Vec::from_iter(by_name).chunks(200) {
+            let lookup = self.lookup(ecosystem, &rules.policy, &fetcher)?;
+            lookup
+                .iter()
+                .for_each(|lookup| lookup.prefetch(names.iter().map(|(name, _)| name.clone())));
+            for (name, versions) in names {
+                let advisories = match &lookup {
+                    Some(lookup) => Some(lookup.with(name, std::convert::identity).await),
+                    None => None,
+                };
+                let advisories =
+                    advisories.transpose().map_err(|refusal| refusal.into_error(name))?;
+                let has_advisories = lookup.as_ref().is_some_and(|lookup| lookup.covers(name));
+                for (place, version) in versions {
+                    let flagged = advisories.as_ref().and_then(|all| all.against(version));
+                    let about =
+                        advisories.as_ref().map(|all| all.about(version)).unwrap_or_default();
+                    let (rule, hidden) = match (rules.denial(name, Some(version)), flagged) {
+                        (Some(entry), _) => {
+                            (Some("deny"), Some(format!("package_install.deny ({entry})")))
+                        }
+                        (_, Some(flagged)) => (Some("advisories"), Some(name_advisories(&flagged))),
+                        _ => (None, None),
+                    };
+                    verdicts.push((
+                        *place,
+                        Verdict {
+                            version: version.clone(),
+                            rule,
+                            hidden,
+                            advisories: about,
+                            has_advisories,
+                        },
+                    ));
+                }
+            }
+        }
+        verdicts.sort_by_key(|(place, _)| *place);
+        Ok(verdicts.into_iter().map(|(_, verdict)| verdict).collect())
+    }
+}

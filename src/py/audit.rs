@@ -1,0 +1,127 @@
+//! The audit log for Python, whose worker and manager know when a call begins and ends.
+
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+
+use super::convert;
+use super::runtime::ForkLocal;
+use crate::audit::{self, Log};
+use crate::ecosystems;
+use crate::error::Result;
+use crate::policy::{Operation, Requester};
+
+/// Content of this size is hashed while other Python threads run.
+const LARGE_BYTES: usize = 64 * 1024;
+
+/// The log that `sandbox.audit_log` names.
+#[pyclass(frozen, module = "ak_sandbox._native")]
+pub(super) struct AuditLog {
+    target: String,
+    log: ForkLocal<Arc<Log>>,
+}
+
+impl AuditLog {
+    fn log(&self, py: Python<'_>) -> Result<Arc<Log>> {
+        self.log.get_or_make(py, || Ok(Arc::new(Log::new(&self.target))))
+    }
+}
+
+#[pymethods]
+impl AuditLog {
+    #[new]
+    fn new(target: String) -> Self {
+        Self { log: ForkLocal::new(Arc::new(Log::new(&target))), target }
+    }
+
+    /// Raises unless it can be written.
+    fn require(&self, py: Python<'_>) -> Result<()> {
+        self.log(py)?.require()
+    }
+}
+
+/// Who makes a call, and where its events go.
+#[pyclass(frozen, module = "ak_sandbox._native")]
+pub(super) struct Trail(pub audit::Trail);
+
+#[pymethods]
+impl Trail {
+    #[new]
+    #[pyo3(signature = (log, requester, subject=None))]
+    fn new(
+        py: Python<'_>,
+        log: Option<&AuditLog>,
+        requester: Requester,
+        subject: Option<&Bound<'_, PyAny>>,
+    ) -> Result<Self> {
+        let (log, subject) = (log.map(|log| log.log(py)).transpose()?, subject.map(convert::name));
+        Ok(Self(audit::Trail { log, requester, subject, notes: Arc::default() }))
+    }
+
+    /// Writes that a sandbox has been made.
+    fn created(&self, sandbox_id: &Bound<'_, PyAny>) {
+        self.0.created(&convert::name(sandbox_id));
+    }
+
+    /// Writes that a sandbox has been removed.
+    fn removed(&self, sandbox_id: &Bound<'_, PyAny>) {
+        self.0.removed(&convert::name(sandbox_id));
+    }
+
+    /// Notes what a call that ended knows: its `exit_code`, and each of `names`.
+    fn note(&self, exit_code: Option<i64>, names: Vec<(String, Option<Bound<'_, PyAny>>)>) {
+        exit_code.into_iter().for_each(|code| self.0.note("exit_code", code));
+        for (key, value) in names {
+            value
+                .into_iter()
+                .for_each(|value| self.0.note(&key, audit::name(&convert::name(&value))));
+        }
+    }
+
+    /// Writes the call's own event. `payload` is the request's, with the `content` of a download.
+    fn finish(
+        &self,
+        operation: &Bound<'_, PyAny>,
+        payload: &Bound<'_, PyAny>,
+        outcome: &str,
+        seconds: f64,
+    ) -> PyResult<()> {
+        let (py, trail, operation) =
+            (payload.py(), &self.0, convert::operation(operation, payload)?);
+        let argument =
+            |key| Some(payload.call_method1("get", (key,)).ok()?).filter(|one| !one.is_none());
+        match &operation {
+            Operation::ExecuteCode { language } => trail.note("language", audit::name(language)),
+            Operation::InstallPackages { ecosystem, specs } => {
+                trail.note("ecosystem", audit::name(ecosystem));
+                // One that is not a spec may be a URL with a password.
+                let valid =
+                    specs.iter().filter(|specs| ecosystems::validate(specs, ecosystem).is_ok());
+                valid.for_each(|specs| trail.note("packages", specs));
+            }
+            _ => {}
+        }
+        if matches!(operation, Operation::InstallPackages { .. } | Operation::InstallProject { .. })
+        {
+            trail.note("installed", ());
+        }
+        argument("path")
+            .iter()
+            .for_each(|path| trail.note("path", audit::name(&convert::name(path))));
+        for key in ["code", "command", "content"] {
+            let Some(value) = argument(key) else { continue };
+            let bytes = value
+                .extract::<PyBackedBytes>()
+                .map_or_else(|_| convert::name(&value).into(), bytes::Bytes::from_owner);
+            let summarise = || audit::summary(&bytes);
+            trail.note(
+                key,
+                if bytes.len() < LARGE_BYTES { summarise() } else { py.detach(summarise) },
+            );
+        }
+        trail.note("seconds", (seconds * 1000.0).round() / 1000.0);
+        trail.finish(operation.name(), outcome);
+        Ok(())
+    }
+}
