@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -37,7 +38,7 @@ def test_a_config_example_loads_with_no_warning(app, logs, example):
     assert tools.get_sandbox_tools() and logs("ak.sandbox") == []
 
 
-async def test_the_examples_of_a_rule_and_a_provider_work():
+async def test_the_examples_of_a_rule_an_approver_and_a_provider_work():
     names = {}
     for example in blocks(ROOT / "docs/extending.md", "python"):
         exec(example, names)
@@ -48,6 +49,8 @@ async def test_the_examples_of_a_rule_and_a_provider_work():
 
     with pytest.raises(ValueError, match="package 1: pin"):
         names["Pinned"]().validate(["a==1", "b"])
+    asker = SimpleNamespace(principal=SimpleNamespace(groups=["data-science"]))
+    assert await names["Desk"]().approve(asker) is True
     assert await names["AcmeSandbox"].install_packages(Echo(), ["a>=1"]) == "pip install 'a>=1'"
 
 
@@ -58,6 +61,7 @@ def test_the_reference_has_every_key():
         *config.KubernetesKeys.model_fields,
         *config.DockerKeys.model_fields,
         "deployment",
+        "audit_log",
     }
     keys |= {f"package_install.{key}" for key in config.PackageInstallConfig.model_fields}
 

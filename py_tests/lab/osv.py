@@ -35,13 +35,14 @@ def write_exports(folder, records):
 class Osv:
     """Both kinds of source, with the same records.
 
-    `faults` maps a package's name to a status, a body, or "hang". The API gives two records a page, after a
-    page that has only a token.
+    `faults` maps a package's name to a status, a body, or "hang". The API gives `page_size` records a page, after
+    a page that has only a token, or with `None`, all at once.
     """
 
     def __init__(self, folder):
         self.folder, self.url, self.records = folder, None, []
         self.asked, self.faults, self.delay, self.authorization = [], {}, 0, None
+        self.page_size = 2
         self.publish()
 
     def publish(self, *records):
@@ -57,11 +58,14 @@ class Osv:
         found = [
             one for one in self.records if query["package"] in [entry["package"] for entry in one["affected"]]
         ]
+        if self.page_size is None:
+            return {"vulns": found}
         if "page_token" not in query:
             return {"next_page_token": "0"} if found else {}
         start = int(query["page_token"])
-        more = {"next_page_token": str(start + 2)} if found[start + 2 :] else {}
-        return {"vulns": found[start : start + 2]} | more
+        end = start + self.page_size
+        more = {"next_page_token": str(end)} if found[end:] else {}
+        return {"vulns": found[start:end]} | more
 
     def handler(osv):
         class Request(Handler):
