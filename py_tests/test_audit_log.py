@@ -12,7 +12,12 @@ from datetime import UTC, datetime
 
 import pytest
 from agentkernel.sandbox import ExecutionManager
-from agentkernel.sandbox.errors import SandboxConfigError, SandboxError, SandboxTimeoutError
+from agentkernel.sandbox.errors import (
+    SandboxConfigError,
+    SandboxError,
+    SandboxPolicyError,
+    SandboxTimeoutError,
+)
 
 from ak_sandbox import SandboxPermissionDeniedError
 from lab.app import AuditLog, run_python
@@ -40,6 +45,9 @@ async def test_every_operation_has_one_event_with_no_content(app, local, audit_l
     for error, failing in [
         (SandboxPermissionDeniedError, manager.install_packages(["lab-bad"])),
         (ValueError, manager.install_packages(["https://user:secret@mirror.example.com/a.whl"])),
+        (SandboxConfigError, manager.execute(command="true", profile="admin")),
+        (SandboxError, manager.execute(command="true", sandbox_session_id="other")),
+        (SandboxPolicyError, manager.install_project("https://user:secret@mirror.example.com/a.git")),
         (FileNotFoundError, manager.download("absent")),
         (SandboxTimeoutError, manager.execute(command="echo secret; sleep 99")),
         (TimeoutError, asyncio.wait_for(manager.execute(command="sleep 99"), 0.5)),
@@ -57,6 +65,9 @@ async def test_every_operation_has_one_event_with_no_content(app, local, audit_l
         "install_packages succeeded",
         "install_packages denied",
         "install_packages rejected",
+        "execute_command failed",
+        "execute_command failed",
+        "install_project failed",
         "download_file failed",
         "execute_command timed_out",
         "execute_command cancelled",
@@ -65,7 +76,7 @@ async def test_every_operation_has_one_event_with_no_content(app, local, audit_l
     ]
     created, code, command, upload, download, install, denied, *_ = events = audit_log.events()
     who = {"v": 1, "profile": "default", "agent": "agent", "sandbox_session_id": "default:default"}
-    for event in events:
+    for event in events[:8] + events[10:]:
         assert event.items() >= (who | {"ak_session_id": app.conversations[0].id}).items()
         assert abs((datetime.now(UTC) - datetime.fromisoformat(event["time"])).total_seconds()) < 600
     assert (code["code"], code["language"], code["sandbox_id"]) == (
@@ -76,6 +87,7 @@ async def test_every_operation_has_one_event_with_no_content(app, local, audit_l
     assert (command["command"], command["exit_code"]) == (summary(b"echo secret; exit 3"), 3)
     assert upload["content"] == download["content"] == summary(b"secret") and upload["path"] == "a\n\u2028b"
     assert (install["packages"], install["installed"]) == (["lab-app"], None)
+    assert denied["subject"] == "agent"
     assert "package_install.deny" in denied["reason"] and "secret" not in audit_log.path.read_text()
 
 
@@ -107,7 +119,9 @@ async def test_a_container_that_is_replaced_and_then_left_idle_is_followed(app, 
         ("sandbox_removed", first),
         ("sandbox_removed", second),
     ]
-    assert audit_log.events()[-1]["ak_session_id"] is None
+    await app.close()
+    replaced, idle = audit_log.events("sandbox_removed")
+    assert (replaced["replaced_by"], idle["ak_session_id"]) == (second, None)
 
 
 WRITER = """

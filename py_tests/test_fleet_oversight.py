@@ -4,7 +4,7 @@ import asyncio
 import json
 
 import pytest
-from agentkernel.sandbox.errors import SandboxConfigError, SandboxPolicyError
+from agentkernel.sandbox.errors import SandboxConfigError, SandboxError, SandboxPolicyError
 
 import test_fleet
 from ak_sandbox.host.queue import queue_compat
@@ -73,6 +73,9 @@ async def test_a_worker_with_no_audit_log_refuses_an_agent_that_has_one(
 
     with pytest.raises(error, match="audit_log"):
         await manager.execute(command="true")
+    with pytest.raises(SandboxError):
+        await manager.upload("large", bytes(2**21))
+    assert audit_log.outline() == ["upload_file failed"]  # No worker has seen that one.
     await app.close()
 
 

@@ -84,12 +84,16 @@ async def test_a_release_that_is_cached_or_locked_is_hidden_once_it_is_flagged(
     )
 
 
-async def test_a_release_that_bundles_a_flagged_one_is_hidden(gateway, upstream, osv):
+@pytest.mark.parametrize(
+    "declared",
+    [{"dependencies": {"lab-lib": "*"}, "bundleDependencies": ["lab-lib"]}, {}],
+    ids=["declared", "undeclared"],
+)
+async def test_a_release_that_bundles_a_flagged_one_is_hidden(gateway, upstream, osv, declared):
     for version in ("1.0.0", "2.0.0"):
         inner = {"node_modules/lab-lib/package.json": json.dumps({"name": "lab-lib", "version": version})}
-        upstream.add_npm(
-            "lab-app", version, dependencies={"lab-lib": "*"}, bundleDependencies=["lab-lib"], members=inner
-        )
+        fixture = {"test/node_modules/lab-lib/package.json": json.dumps({"version": "2.0.0"})}
+        upstream.add_npm("lab-app", version, members=inner | ({} if declared else fixture), **declared)
     osv.publish(record("MAL-1", "lab-lib", versions=["2.0.0"]))
 
     result = await gateway(ON, **osv.source("api")).install_packages(["lab-app"], ecosystem="node")
@@ -223,3 +227,51 @@ async def test_bounds_that_cannot_be_read_and_local_versions(gateway, upstream, 
     assert await explain("lab-listed") == ["0.dev1"]
     assert await explain("lab-open") == ["1.0", "1.0+cpu", "2.0"]
     assert await explain("lab-local") == ["0.dev1", "1.0", "1.0+cpu"]
+
+
+@pytest.mark.parametrize(
+    ("events", "listed", "hidden"),
+    [
+        ("introduced 2, fixed 3, introduced 1, fixed 2", [], "1 2"),
+        ("last_affected 2, introduced 2", [], "2"),
+        ("fixed 2, introduced 2", [], ""),
+        ("introduced 1, fixed 2, introduced 2.x, fixed 4", [], "1 2 3"),
+        ("introduced 1, fixed 2019-09-12, introduced 4", ["1"], "1 4 5"),
+    ],
+)
+async def test_bounds_that_are_equal_or_unreadable_in_part(
+    gateway, upstream, osv, explain, events, listed, hidden
+):
+    for version in "12345":
+        upstream.add_wheel("lab-lib", version)
+    odd = record("ODD", "lab-odd", summary="\ud800") | {"severity": [{"score": 7.5}, {}]}
+    odd["affected"] += [{"package": {}, "ranges": [{"type": "GIT", "events": None}]}]
+    osv.publish(record("MAL-1", "lab-lib", *events.split(", "), versions=listed), odd)
+    gateway(ON, **osv.source("exports"))
+
+    assert await explain("lab-lib") == hidden.split()
+
+
+@pytest.mark.parametrize("kind", ["api", "exports"])
+async def test_a_name_in_another_case_is_covered(gateway, upstream, osv, explain, kind):
+    upstream.add_npm("Lab-Lib", "1.0.0")
+    osv.publish(record("MAL-1", "lab-lib", "introduced 0"))
+    gateway(ON, **osv.source(kind))
+
+    assert await explain("Lab-Lib", "node") == ["1.0.0"]
+
+
+async def test_malware_behind_another_advisory_is_named_and_a_pre_release_can_be_the_clean_one(
+    gateway, upstream, osv
+):
+    for version in ("0.1b0", "0.2b0", "0.3b0"):
+        upstream.add_wheel("lab-lib", version)
+    osv.publish(
+        record("MAL-1", "lab-lib", versions=["0.2b0"]),
+        record("GHSA-1", "lab-lib", versions=["0.3b0"], severity="HIGH"),
+    )
+
+    result = await gateway(ON, **osv.source("exports"), **UV).install_packages(["lab-lib"])
+
+    assert receipt(result) == ["lab-lib 0.1b0"] and "GHSA-1" in result.notice
+    assert "0.2b0 hidden by advisory MAL-1 (malware), and the nearest clean release is 0.1b0" in result.notice

@@ -46,16 +46,18 @@ def node_order(versions):
     return {version: place for place, version in enumerate(json.loads(ordered))}
 
 
-def random_range(rng, pool):
+def random_range(rng, pool, order):
     ending = rng.choice(["fixed", "last_affected"])
     kinds = [
         "introduced",
         *rng.choices(["introduced", ending, ending, "limit"], [3, 3, 3, 1], k=rng.randrange(6)),
     ]
     special = {"introduced": "0", "limit": "*"}
+    # The schema does not say in which order two events at one version come.
+    bounds = rng.sample(list({order[version]: version for version in pool}.values()), len(kinds))
     events = [
-        {kind: special[kind] if kind in special and rng.random() < 0.2 else rng.choice(pool)}
-        for kind in kinds
+        {kind: special[kind] if kind in special and rng.random() < 0.2 else bound}
+        for kind, bound in zip(kinds, bounds, strict=True)
     ]
     rng.shuffle(events)
     return {"type": rng.choice(["ECOSYSTEM", "ECOSYSTEM", "SEMVER", "GIT"]), "events": events}
@@ -88,8 +90,10 @@ def is_affected(version, affected, order):
 )
 async def test_ranges_hide_what_the_schema_says(gateway, upstream, osv, explain, seed, ecosystem, make, sort):
     rng, cases = random.Random(seed), {}
-    for number in range(PACKAGES):
-        name, pool = f"lab-{number}", sorted({make(rng) for _ in range(RELEASES)})
+    pools = [sorted({make(rng) for _ in range(RELEASES)}) for _ in range(PACKAGES)]
+    order = sort(sorted(set().union(*pools)))
+    for number, pool in enumerate(pools):
+        name = f"lab-{number}"
         for version in pool:
             if ecosystem == "python":
                 upstream.list_file(name, f"lab_{number}-{version}-py3-none-any.whl", b"")
@@ -99,12 +103,11 @@ async def test_ranges_hide_what_the_schema_says(gateway, upstream, osv, explain,
             {
                 "package": {"ecosystem": NAMES[ecosystem], "name": name},
                 "versions": rng.sample(pool, rng.choice([0, 0, 2])),
-                "ranges": [random_range(rng, pool) for _ in range(rng.randrange(3))],
+                "ranges": [random_range(rng, pool, order) for _ in range(rng.randrange(3))],
             }
             for _ in range(rng.randint(1, 2))
         ]
         cases[name] = (pool, entries)
-    order = sort(sorted({version for pool, _ in cases.values() for version in pool}))
     osv.publish(
         *(record(f"MAL-{name}", name) | {"affected": entries} for name, (_, entries) in cases.items())
     )

@@ -16,6 +16,7 @@ from test_installs import blocked, receipt
 
 from lab.app import run_python, unchecked_request
 from lab.osv import record
+from lab.projects import put
 from lab.servers import free_port
 
 STOPPED = "no release can be checked for advisories, so the install was stopped"
@@ -35,6 +36,7 @@ def flip_a_bit(export):
 EXPORT_FAULTS = {
     "missing": (lambda export: export.unlink(), "PyPI/all.zip is missing"),
     "stale": (lambda export: os.utime(export, (0, time.time() - 3 * 86400)), "older than max_age (2d)"),
+    "from the future": (lambda export: os.utime(export, (0, time.time() + 3 * 86400)), "in the future"),
     "cut short": (lambda export: export.write_bytes(export.read_bytes()[:-30]), "not a whole zip file"),
     "a web page": (lambda export: export.write_text("<html>"), "not a whole zip file"),
     "a pipe": (lambda export: (export.unlink(), os.mkfifo(export)), "corrupt"),
@@ -129,6 +131,36 @@ async def test_a_failure_for_a_dependency_that_could_be_done_without_still_stops
     result = await gateway(ON, **osv.source("api")).install_packages(["lab-app"], ecosystem=ecosystem)
 
     assert STOPPED in blocked(result)
+
+
+async def test_a_failure_for_a_builds_tool_stops_it_too(gateway, upstream, osv, docker):
+    upstream.add_wheel("lab-tool", "1.0")
+    upstream.add_wheel("lab-app", "1.0")
+    upstream.add_buildable("lab-app", "2.0", tools=["lab-tool"])
+    osv.faults["lab-tool"] = 400
+    manager = gateway(ON | {"build_from_source": True}, backend=docker, **osv.source("api"))
+
+    assert STOPPED in blocked(await manager.install_packages(["lab-app"]))
+
+
+async def test_the_name_of_a_projects_own_workspace_is_never_sent(gateway, upstream, osv):
+    upstream.add_npm("lab-lib", "1.0.0")
+    root, own = (
+        {"workspaces": ["own"], "dependencies": {"lab-lib": "*"}},
+        {"name": "lab-own", "version": "1.0.0"},
+    )
+    lock = {"": root, "own": own, "node_modules/lab-own": {"resolved": "own", "link": True}}
+    manager = gateway(ON, **osv.source("api"))
+    await put(
+        manager,
+        {
+            "package.json": root,
+            "own/package.json": own,
+            "package-lock.json": {"lockfileVersion": 3, "packages": lock},
+        },
+    )
+
+    assert (receipt(await manager.install_project()), osv.asked) == (["lab-lib 1.0.0"], ["lab-lib"])
 
 
 async def test_answers_are_used_for_max_age(gateway, upstream, osv, explain, monkeypatch):

@@ -115,6 +115,8 @@ async def test_it_is_not_asked_about_what_another_check_refuses(app, local, desk
         with pytest.raises(error):
             await manager.install_packages([spec], ecosystem=ecosystem)
 
+    with pytest.raises(SandboxError, match="other"):
+        await manager.install_packages(["lab-app"], sandbox_session_id="other")
     assert desk.asked == []
 
 
@@ -240,3 +242,31 @@ async def test_it_guards_another_partys_provider(app, desk):
 def test_one_that_does_not_load_stops_the_start_up(app, local, path, reason):
     with pytest.raises(SandboxConfigError, match=f"profile 'default': approver .*{reason}"):
         app.start(local.profile({"package_install": {"approver": path}}))
+
+
+async def test_a_projects_build_tools_are_shown_and_then_served(gateway, upstream, desk, audit_log):
+    for name in ("lab-tool", "lab-lib"):
+        upstream.add_wheel(name, "1.0")
+    manager = gateway(DESK, sandbox=audit_log.keys, **UV)
+    await put(manager, packages.project_with_backend("mine", "1.0", tools=["lab-tool"], requires=["lab-lib"]))
+
+    assert receipt(await manager.install_project()) == ["lab-lib 1.0"]
+    assert questions(desk) == [("python", ["lab-tool"]), ("python", ["lab-lib"])]
+    assert audit_log.events("install_project")[-1]["packages"] == ["lab-tool", "lab-lib"]
+
+
+async def test_npm_may_move_an_earlier_installs_dependency_aside_or_override_one(
+    app, gateway, upstream, desk
+):
+    upstream.add_npm("lab-app", "1.0.0", dependencies={"lab-lib": "^1"})
+    for version in ("1.0.0", "2.0.0"):
+        upstream.add_npm("lab-lib", version)
+    manager = gateway(DESK)
+    await manager.install_packages(["lab-app"], ecosystem="node")
+    assert "lab-lib 2.0.0" in receipt(await manager.install_packages(["lab-lib@2"], ecosystem="node"))
+
+    app.new_user()
+    await put(
+        manager, {"package.json": {"dependencies": {"lab-app": "*"}, "overrides": {"lab-lib": "2.0.0"}}}
+    )
+    assert receipt(await manager.install_project()) == ["lab-app 1.0.0", "lab-lib 2.0.0"]

@@ -6,13 +6,10 @@ import json
 import logging
 
 import pytest
-from agentkernel.core.config import AKConfig
-from agentkernel.sandbox.errors import SandboxProvisionError
 from click.testing import CliRunner
 from test_advisories import ON, UV, publish_app
 
 from ak_sandbox.cli import main
-from ak_sandbox.host import operator
 from lab.app import reset_host
 from lab.osv import record
 from lab.servers import wait_until
@@ -65,10 +62,9 @@ async def test_it_says_who_installed_what_is_flagged_today(app, gateway, upstrea
     for spec, ecosystem in [("lab-app", "python"), ("lab-lib==1.0.0", "python"), ("lab-lib", "node")]:
         app.new_user()
         await manager.install_packages([spec], ecosystem=ecosystem)
-    assert await cli("audit", "--json") == (
-        0,
-        {"ok": True, "checked": 5, "blocked": [], "warnings": [], "errors": []},
-    )
+    code, report = await cli("audit", "--json")
+    assert (code, report["checked"], report["blocked"], report["warnings"]) == (0, 5, [], [])
+    audit_log.path.rename(f"{audit_log.path}.1")
 
     osv.publish(record("MAL-1", "lab-lib", versions=["1.1.0"]))
     gateway(ON | {"deny": {"python": ["lab-mid"]}}, sandbox=audit_log.keys, **osv.source(kind))
@@ -113,14 +109,19 @@ async def test_an_install_that_was_cut_short_counts_for_all_that_it_was_served(
 def event(**fields):
     line = {"v": 1, "time": "t", "event": "install_packages", "profile": "default", "outcome": "succeeded"}
     installed = {"ecosystem": "python", "installed": [{"name": "lab-lib", "version": "1.0", "hash": "x"}]}
-    return json.dumps(line | installed | fields) + "\n"
+    return json.dumps(line | installed | fields, separators=(",", ":")) + "\n"
 
 
 async def test_rotated_damaged_and_foreign_logs(gateway, osv, cli, tmp_path):
     osv.publish(record("MAL-1", "lab-lib", "introduced 0"))
-    gateway(ON, **osv.source("exports"))
+    gateway(ON | {"deny": {"python": ["lab-asked<2"]}}, **osv.source("exports"))
     (old := tmp_path / "audit.1.gz").write_bytes(gzip.compress(event(agent="old", profile="gone").encode()))
-    log = event(agent="\x1b[2Jnew") + '{"v":1,"ti\n\n[]\n' + event(installed=None)
+    log = (
+        "text "
+        + event(agent="\x1b[2Jnew")
+        + '{"v":1,"ti\n\n{"v":0}\n'
+        + event(installed=None, sandbox_id="s", packages=["lab-asked==1"])
+    )
 
     code, text = await cli("audit", old, "-", input=log)
 
@@ -129,9 +130,14 @@ async def test_rotated_damaged_and_foreign_logs(gateway, osv, cli, tmp_path):
         "2 lines are not events",
         "1 installs did not go through the gateway",
         "the profile is gone",
+        '"lab-asked==1" (python',
     ):
         assert warning in text
-    for log, reason in [(event(v=2), "later format"), ("INFO started\n", "none of its lines")]:
+    for log, reason in [
+        (event(v=2), "later format"),
+        (event(event="x") + event()[:90], "1 installs' lines are damaged"),
+        ("INFO started\n", "none of its lines"),
+    ]:
         code, text = await cli("audit", "-", input=log)
         assert code == 1 and reason in text
     assert (await cli("audit"))[0] == 2
@@ -162,6 +168,8 @@ async def test_explain_live_shows_each_release_with_the_rule_that_hides_it(gatew
         2,
     )
     assert not absent["accepted"] and "no such package" in absent["reason"]
+    osv.publish(record("MAL-2", "lab-removed", "introduced 0"))
+    assert "covered by MAL-2 (malware)" in (await cli("explain", "--live", "lab-removed"))[1]
     code, text = await cli("explain", "--live", "lab-lib")
     assert (
         code == 0 and "served; it has GHSA-1 (low)" in text and "hidden by advisory MAL-1 (malware)" in text
@@ -192,8 +200,34 @@ async def test_check_names_every_rule_and_tries_the_source(gateway, upstream, os
         f"audit_log: {audit_log.path}",
     ]:
         assert claim in text
-    osv.faults["pip"] = 400
-    with pytest.raises(SandboxProvisionError, match="package_advisories cannot be used: it answered 400"):
-        await operator.provider("default").probe_registry(
-            "python", operator.policy(AKConfig.get().sandbox.profiles["default"])
+    osv.faults["ak-sandbox-check"] = 400
+    code, text = await cli("check", "--live")
+    assert (
+        code == 1
+        and "failed: the python advisories can be read: package_advisories cannot be used: it answered 400"
+        in text
+    )
+
+
+async def test_a_release_whose_script_ran_or_whose_sandbox_was_replaced_is_still_found(
+    app, gateway, upstream, osv, audit_log, cli
+):
+    upstream.add_npm("lab-lib", "1.0.0", scripts={"postinstall": "exit 1"})
+    manager = gateway(
+        ON | {"allow_scripts": {"node": ["lab-lib"]}}, sandbox=audit_log.keys, **osv.source("exports")
+    )
+    assert (await manager.install_packages(["lab-lib"], ecosystem="node")).installed == []
+    with audit_log.path.open("a") as log:
+        log.write(
+            event(
+                event="sandbox_removed", sandbox_id=manager.list_sessions()[0].sandbox_id, replaced_by="new"
+            )
         )
+    osv.publish(record("MAL-1", "lab-lib", "introduced 0"))
+
+    code, report = await cli("audit", "--json")
+
+    assert (code, [(row["how"], row["sandbox_id"], row["is_removed"]) for row in report["blocked"]]) == (
+        1,
+        [("served", "new", False)],
+    )

@@ -8,14 +8,18 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
+
+use indexmap::IndexSet;
 
 use crate::error::{Error, Result};
 
 /// A process that was stopped while it held the file's lock is not waited for any longer.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(100);
 const LOCK_POLL: Duration = Duration::from_micros(200);
+const MAX_REMOVED: usize = 10_000;
 const MAX_UNWRITTEN_BYTES: usize = 8 * 1024 * 1024;
 
 /// The audit log.
@@ -25,13 +29,18 @@ pub struct Log {
     path: Option<PathBuf>,
     /// Lines that wait for the file to be writable again.
     unwritten: Mutex<VecDeque<String>>,
+    /// The ids of the last sandboxes whose removal it has.
+    removed: Mutex<IndexSet<String>>,
+    /// Set while another process keeps the file's lock, which is then not waited for again.
+    is_lock_stuck: AtomicBool,
 }
 
 impl Log {
     /// The log at `target`, which is a file or `stderr`. Nothing is opened yet.
     pub fn new(target: &str) -> Self {
         let absolute = || std::path::absolute(target).unwrap_or_else(|_| target.into());
-        Self { path: (target != "stderr").then(absolute), unwritten: Mutex::default() }
+        let (unwritten, removed, is_lock_stuck) = Default::default();
+        Self { path: (target != "stderr").then(absolute), unwritten, removed, is_lock_stuck }
     }
 
     /// Fails unless the log can be opened, and has every line so far.
@@ -56,6 +65,14 @@ impl Log {
         tracing::error!(target: "ak.sandbox.audit", "Sandbox audit log cannot be written ({error}): {}", line.unwrap_or_default());
     }
 
+    pub(super) fn is_first_removal(&self, id: &str) -> bool {
+        let mut removed = self.removed.lock().unwrap_or_else(PoisonError::into_inner);
+        if removed.len() >= MAX_REMOVED {
+            removed.drain(..MAX_REMOVED / 2);
+        }
+        removed.insert(id.to_owned())
+    }
+
     fn unwritten(&self) -> MutexGuard<'_, VecDeque<String>> {
         self.unwritten.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -68,7 +85,10 @@ impl Log {
         if lines.is_empty() {
             return Ok(());
         }
-        let is_locked = self.path.is_some() && lock(&file);
+        let timeout =
+            if self.is_lock_stuck.load(Ordering::Relaxed) { Duration::ZERO } else { LOCK_TIMEOUT };
+        let is_locked = self.path.is_some() && lock(&file, timeout);
+        self.is_lock_stuck.store(!is_locked, Ordering::Relaxed);
         let mut start = if is_locked && self.ends_mid_line() { "\n" } else { "" };
         let mut write = || {
             while let Some(line) = lines.front() {
@@ -104,8 +124,8 @@ fn open(options: &mut std::fs::OpenOptions, path: &PathBuf) -> io::Result<File> 
 }
 
 /// Appending is not atomic on a network file system, so writers take turns.
-fn lock(file: &File) -> bool {
-    let deadline = Instant::now() + LOCK_TIMEOUT;
+fn lock(file: &File, timeout: Duration) -> bool {
+    let deadline = Instant::now() + timeout;
     loop {
         match file.try_lock() {
             Err(std::fs::TryLockError::WouldBlock) if Instant::now() < deadline => {

@@ -48,6 +48,11 @@ pub fn name(text: &str) -> Option<String> {
     (!text.is_empty()).then(|| text::clip(text, MAX_NAME_CHARS).into_owned())
 }
 
+/// Whether `text`, which should be a path or a spec, may be an address with a password in it.
+pub fn may_hold_a_login(text: &str) -> bool {
+    text::pattern!(r"://|:[^/]*@").is_match(text)
+}
+
 /// All that the log has of code, a command or a file's contents.
 pub fn summary(content: &[u8]) -> Value {
     json!({"bytes": content.len(), "sha256": hex::encode(Sha256::digest(content))})
@@ -90,7 +95,20 @@ impl Trail {
 
     /// Writes that a sandbox has been removed.
     pub fn removed(&self, id: &str) {
-        self.write("sandbox_removed", "succeeded", || json!({"sandbox_id": name(id)}));
+        // An agent that comes back to an idle sandbox destroys it, though it has gone.
+        if self.log.as_ref().is_some_and(|log| log.is_first_removal(id)) {
+            self.write("sandbox_removed", "succeeded", || json!({"sandbox_id": name(id)}));
+        }
+    }
+
+    /// Writes that sandbox `new` has taken the place, and the workspace, of `old`.
+    pub fn replaced(&self, old: &str, new: &str) {
+        self.created(new);
+        self.write(
+            "sandbox_removed",
+            "succeeded",
+            || json!({"sandbox_id": name(old), "replaced_by": name(new)}),
+        );
     }
 
     /// Sets a field of the call's own event. A list is added to the one that is there, and null replaces nothing.

@@ -16,6 +16,8 @@ pub struct Plan {
     pub upgrades: bool,
     /// Specs that the installer is also given, and that no rule has accepted yet.
     pub indirect: Vec<String>,
+    /// Specs that an approver has approved for earlier installs into the same sandbox.
+    pub approved_earlier: Vec<String>,
     /// Specs that limit a package's version, if anything needs the package.
     pub constraints: Vec<String>,
     /// Names whose pages the installer reads, though it installs none of their files.
@@ -33,9 +35,10 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// What an approver is shown beside `specs`: all of a lock that does not say what is direct.
-    pub fn approved_indirect(&self) -> &[String] {
-        if self.specs.is_empty() { &self.indirect } else { &[] }
+    /// What an approver is shown beside `specs`: builds' tools, and all of a lock that does not say what is direct.
+    pub fn others_to_approve(&self) -> impl Iterator<Item = &String> {
+        let locked = self.indirect.iter().filter(|_| self.specs.is_empty());
+        locked.chain(self.steps.iter().flat_map(|step| &step.tools))
     }
 }
 
@@ -50,6 +53,8 @@ pub struct Step {
     pub documents: BTreeMap<String, Vec<u8>>,
     /// Options whose value is the address of one of those, each with its path.
     pub document_options: Vec<(&'static str, &'static str)>,
+    /// The specs that the installer fetches by itself, to build the project.
+    pub tools: Vec<String>,
     /// How closely it is held to the lock.
     pub strictness: Strictness,
     /// The notice to give, and the step to take, if this one fails.

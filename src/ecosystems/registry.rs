@@ -63,6 +63,16 @@ pub trait Protocol: Send + Sync {
         platform: &Platform,
     ) -> io::Result<Contents>;
 
+    /// The most memory that [`Self::undeclared_bundles`] takes, or `None` if files can have none.
+    fn bundle_search_cost(&self) -> Option<u64> {
+        None
+    }
+
+    /// The releases that a file would install from inside itself, though its page tells of none.
+    fn undeclared_bundles(&self, _content: &mut dyn Read) -> Vec<(String, String)> {
+        Vec::new()
+    }
+
     /// Reads the metadata file that a registry has beside a file.
     fn read_metadata(&self, content: &mut dyn Read, platform: &Platform) -> io::Result<Contents>;
 
@@ -167,6 +177,13 @@ pub struct Flagged {
     pub clean: [Option<String>; 2],
     /// The release that mends it, and the `min_release_age` that hides that one.
     pub young_fix: Option<(String, String)>,
+}
+
+impl Flagged {
+    /// Whether the worst of them is malware.
+    pub fn is_malware(&self) -> bool {
+        self.advisories.first().is_some_and(|(_, severity)| severity == "malware")
+    }
 }
 
 /// What an installer asks the gateway for.

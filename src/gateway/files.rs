@@ -265,15 +265,25 @@ impl Install {
             .work
             .stream(move || Ok(size.and_then(|size| protocol.read_cost(&described, size))))
             .await?;
-        let reader = cost.and(content).map(|content| content.reader(&self.fetcher.work.ended));
+        // Every file is then unpacked once more, so only advisories pay for it.
+        let search =
+            protocol.bundle_search_cost().filter(|_| self.advisories.is_some() && size.is_some());
+        let reader =
+            cost.or(search).and(content).map(|content| content.reader(&self.fetcher.work.ended));
         let listed_cost = 32 * file.details.len() as u64;
         let read = move || {
-            let read = reader.map(|mut reader| protocol.read_file(&file, &mut reader, &platform));
+            let read = reader.map(|mut reader| match cost {
+                Some(_) => protocol.read_file(&file, &mut reader, &platform),
+                None => Ok(Contents {
+                    bundled: protocol.undeclared_bundles(&mut reader),
+                    ..Contents::default()
+                }),
+            });
             let mut contents = read.transpose().map_err(|_| unreadable(&file))?.unwrap_or_default();
             contents.dependencies.extend(protocol.listed_dependencies(&file));
             Ok(contents)
         };
-        self.fetcher.work.read(cost.unwrap_or(0).max(listed_cost), read).await
+        self.fetcher.work.read(cost.or(search).unwrap_or(0).max(listed_cost), read).await
     }
 
     /// What `file` depends on, with its metadata file: the registry's, or else one made from the file.

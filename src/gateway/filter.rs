@@ -1,6 +1,6 @@
 //! Which files of a package an install's policy hides.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
 use jiff::Timestamp;
@@ -58,6 +58,8 @@ pub(super) struct PageFilter<'a> {
     /// Set if a file has a hash and no date.
     pub lacks_dates: Cell<bool>,
     pub advisories: Option<Advisories>,
+    /// What they made of the last version, since a release can have a hundred files.
+    pub last_flagged: RefCell<Option<(String, Option<Hide>)>>,
     /// The earliest date of the files that it has been applied to.
     pub first_published: Cell<Option<Timestamp>>,
     /// Why the whole project is too young, once that is known.
@@ -83,9 +85,20 @@ impl<'a> PageFilter<'a> {
             dates: HashMap::new(),
             lacks_dates: Cell::new(false),
             advisories: None,
+            last_flagged: RefCell::default(),
             first_published: Cell::new(None),
             young_project: None,
         }
+    }
+
+    fn by_advisories(&self, version: &str) -> Option<Hide> {
+        let (advisories, mut last) = (self.advisories.as_ref()?, self.last_flagged.borrow_mut());
+        last.take_if(|(earlier, _)| earlier != version);
+        last.get_or_insert_with(|| {
+            (version.to_owned(), advisories.against(version).map(Hide::Advisory))
+        })
+        .1
+        .clone()
     }
 
     fn by_age(&self, file: &RegistryFile) -> Option<Hide> {
@@ -147,7 +160,7 @@ impl Filter for PageFilter<'_> {
             .update(|lacks| lacks || (file.published.is_none() && !file.hashes.is_empty()));
         self.first_published.update(|first| first.into_iter().chain(file.published).min());
         file.hidden = (self.denial(self.name, Some(&file.version)).map(Hide::Denied))
-            .or_else(|| self.advisories.as_ref()?.against(&file.version).map(Hide::Advisory))
+            .or_else(|| self.by_advisories(&file.version))
             .or_else(|| (self.require_hashes && file.hashes.is_empty()).then_some(Hide::NoHash))
             .or_else(|| self.by_age(file))
             .or_else(|| self.by_lock(file))

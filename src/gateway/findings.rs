@@ -50,8 +50,8 @@ impl Run {
             let finding = Finding::of(name, refusal);
             let locked = &self.install.survey().locked;
             match refusal {
-                Refusal::OutOfScope(_) if self.install.rules.policy.approver.is_some() => {
-                    Finding::not_approved(name)
+                Refusal::OutOfScope(version) if self.install.rules.policy.approver.is_some() => {
+                    Finding::not_approved(name, version.as_deref())
                 }
                 Refusal::Hidden(Some(version), why)
                     if !matches!(why, Hide::OtherHash(_))
@@ -190,11 +190,21 @@ impl Case {
                 Some(Finding::release(&self.name, version, hidden.as_ref()?, consequence))
             };
             let first = finding(among, consequence)?;
-            // An advisory is told of even if another rule hides a newer release.
-            let mut but_for_advisories = among.to_vec();
-            but_for_advisories.retain(|one| matches!(one.hidden, None | Some(Hide::Advisory(_))));
-            let flagged = finding(&but_for_advisories, "").filter(|one| one.block != first.block);
-            Some(Vec::from_iter([first].into_iter().chain(flagged)))
+            // An advisory, and above all malware, is told of even if a newer release is hidden for something else.
+            let kinds: [fn(&Hide) -> bool; 3] = [
+                |why| matches!(why, Hide::Advisory(_)),
+                |why| matches!(why, Hide::Advisory(flagged) if flagged.is_malware()),
+                |why| matches!(why, Hide::BundlesAdvisory(..)),
+            ];
+            let mut findings = vec![first];
+            for is_of_kind in kinds {
+                let mut rivals = among.to_vec();
+                rivals.retain(|one| one.hidden.as_ref().is_none_or(is_of_kind));
+                let is_new =
+                    |found: &Finding| findings.iter().all(|told| told.block != found.block);
+                findings.extend(finding(&rivals, "").filter(is_new));
+            }
+            Some(findings)
         };
         let key = |version: &String| protocol.version_key(version);
         let older = self

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use indexmap::{IndexMap, IndexSet};
 use tokio::sync::Semaphore;
 
-use super::advisories::{Lookup, Match};
+use super::advisories::{Lookup, Match, SourceFailure};
 use super::budget::{Allowance, Work};
 use super::build::{Builder, Builds};
 use super::download::Fetcher;
@@ -41,6 +41,8 @@ pub struct InstallRequest {
     pub rule: Option<Arc<dyn SpecRule>>,
     /// What builds source archives, if the policy has that done.
     pub builder: Option<Arc<dyn Builder>>,
+    /// Where a failure of the source of advisories is noted.
+    pub source_failure: SourceFailure,
     /// Who asked, as the log says it.
     pub requester: String,
 }
@@ -87,9 +89,10 @@ impl Gateway {
         limit: &Limit,
         survey: impl Future<Output = Result<Vec<u8>>>,
     ) -> Result<Arc<Install>> {
-        let InstallRequest { ecosystem, plan, policy, rule, builder, requester } = request;
+        let InstallRequest { ecosystem, plan, policy, rule, builder, source_failure, requester } =
+            request;
         let fetcher = self.fetcher(ecosystem, limit).await?;
-        let advisories = self.lookup(ecosystem, &policy, &fetcher)?;
+        let advisories = self.lookup(ecosystem, &policy, &fetcher, source_failure)?;
         let (json, allowance) = (survey.await?, fetcher.work.allowance());
         let too_large = |refusal| Error::Provision(Finding::of("the sandbox", &refusal).text);
         allowance.charge(2 * json.len()).map_err(too_large)?;

@@ -32,8 +32,8 @@ mod store;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub use self::advisories::Match;
 use self::advisories::{Lookup, Source};
+pub use self::advisories::{Match, SourceFailure};
 pub use self::budget::Budget;
 use self::budget::Work;
 pub use self::build::{BuildFailure, Builder, Built, Order};
@@ -129,13 +129,14 @@ impl Gateway {
         ecosystem: &'static dyn Ecosystem,
         policy: &InstallPolicy,
         fetcher: &Arc<Fetcher>,
+        failure: SourceFailure,
     ) -> Result<Option<Arc<Lookup>>> {
         let Some(policy) = policy.advisories.clone() else { return Ok(None) };
         let source = self
             .advisories
             .clone()
             .ok_or_else(|| Error::Policy(crate::policy::Reason::NeedsAdvisories.to_string()))?;
-        Ok(Some(Lookup::new(source, ecosystem, policy, Arc::clone(fetcher))))
+        Ok(Some(Lookup::new(source, ecosystem, policy, Arc::clone(fetcher), failure)))
     }
 }
 

@@ -111,13 +111,19 @@ impl Finding {
     }
 
     /// That a package is neither among those that were approved nor needed by one.
-    pub(super) fn not_approved(package: &str) -> Self {
+    pub(super) fn not_approved(package: &str, version: Option<&str>) -> Self {
+        let which = version.map_or("it".into(), |version| format!("version {version}"));
         Self {
             remedy: Some("ask for it too, or remove it from the project's manifest or lock file"),
-            block: Some(Block::by("approver", true)),
+            block: Some(Block {
+                version: version.map(String::from),
+                ..Block::by("approver", true)
+            }),
             ..Self::new(
                 package,
-                "not served, since package_install.approver has not approved it and no approved package depends on it",
+                format!(
+                    "not served, since package_install.approver has not approved {which} and no approved package depends on it"
+                ),
             )
         }
     }

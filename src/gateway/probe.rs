@@ -1,4 +1,4 @@
-//! `check --live`: whether each index is one and gives what the rules need, and whether advisories can be had.
+//! `check --live`: whether each index is one, and gives what the rules need.
 
 use std::sync::Arc;
 
@@ -20,15 +20,6 @@ impl Gateway {
     /// Fails unless every index of `ecosystem` can serve installs under `policy`. Returns what could not be checked.
     pub async fn probe(&self, ecosystem: &str, policy: InstallPolicy) -> Result<Vec<String>> {
         let Some(ecosystem) = self.serves(ecosystem) else { return Ok(Vec::new()) };
-        let fetcher = self.fetcher(ecosystem, &Limit::new(SECONDS, Default::default())).await?;
-        if let Some(lookup) = self.lookup(ecosystem, &policy, &fetcher)? {
-            for name in fetcher.protocol.well_known_packages() {
-                lookup
-                    .find(name)
-                    .await
-                    .map_err(|refusal| refusal.into_error("package_advisories"))?;
-            }
-        }
         // Only what the index gives is in question, so nothing is denied or exempt.
         let policy = InstallPolicy { deny: None, min_release_age_exempt: None, ..policy };
         let rules = Arc::new(Rules { ecosystem, policy });

@@ -73,11 +73,22 @@ impl Gateway {
         ecosystems::validate(&[spec], ecosystem.name())?;
         let fetcher =
             self.fetcher(ecosystem, &Limit::new(EXPLAIN_SECONDS, Default::default())).await?;
-        let (protocol, lookup) = (fetcher.protocol, self.lookup(ecosystem, &policy, &fetcher)?);
+        let (protocol, lookup) =
+            (fetcher.protocol, self.lookup(ecosystem, &policy, &fetcher, Default::default())?);
         let wanted = protocol.dependency(spec, &Default::default()).unwrap_or_default();
         let rules = Arc::new(Rules { ecosystem, policy });
         let explain = async {
-            let (index, page) = fetcher.find_page(&wanted.name).await?;
+            let (index, page) = match (fetcher.find_page(&wanted.name).await, &lookup) {
+                // Registries remove malware, so the advisory is all that is left of it.
+                (Err(Refusal::NotFound), Some(lookup)) => {
+                    let ids = lookup.with(&wanted.name, |all| all.blocking().join(", ")).await?;
+                    let flagged = Refusal::Failure(format!(
+                        "the registry no longer has it, and it is covered by {ids}"
+                    ));
+                    return Err(if ids.is_empty() { Refusal::NotFound } else { flagged });
+                }
+                (found, _) => found?,
+            };
             let reading = Reading::new(&rules, &wanted.name, Arc::default());
             let reading = reading.with_advisories(lookup.as_deref()).await?;
             let (wanted, unread) = (wanted.clone(), reading.advisories.clone());
@@ -91,6 +102,11 @@ impl Gateway {
                 let kept =
                     Vec::from_iter(releases.iter().filter(|release| release.hidden.is_none()));
                 let picked = protocol.pick(&kept, &[&wanted.range]).map(|one| one.version.clone());
+                if picked.is_none()
+                    && protocol.pick(&Vec::from_iter(&releases), &[&wanted.range]).is_none()
+                {
+                    return Err(Refusal::failure("the registry has no release that satisfies it"));
+                }
                 let verdict = |Release { version, hidden, .. }| {
                     let about =
                         advisories.as_ref().map(|all| all.about(&version)).unwrap_or_default();
@@ -123,7 +139,7 @@ impl Gateway {
         let (rules, mut verdicts) = (Rules { ecosystem, policy }, Vec::new());
         // A lookup remembers its answers, so each takes only some of the names.
         for names in Vec::from_iter(by_name).chunks(200) {
-            let lookup = self.lookup(ecosystem, &rules.policy, &fetcher)?;
+            let lookup = self.lookup(ecosystem, &rules.policy, &fetcher, Default::default())?;
             lookup
                 .iter()
                 .for_each(|lookup| lookup.prefetch(names.iter().map(|(name, _)| name.clone())));

@@ -104,7 +104,12 @@ impl Run {
         // Where names are limited, the sandbox's word alone must not send one out.
         if self.scope.is_none() {
             let (ecosystem, locked) = (install.rules.ecosystem, install.survey().locked.iter());
-            lookup.prefetch(locked.map(|(name, _)| ecosystem.normalise(name)));
+            // One with no version is a link to a folder of the project's own.
+            lookup.prefetch(
+                locked
+                    .filter(|(_, version)| !version.is_empty())
+                    .map(|(name, _)| ecosystem.normalise(name)),
+            );
         }
         let Some(name) = requested().find(|name| lookup.covers(name)) else { return Ok(()) };
         lookup.find(&name).await.map(drop).map_err(|refusal| (name, refusal))
@@ -148,6 +153,9 @@ impl Run {
             }
             if let Some(scope) = &scope {
                 lock(scope).mention(install.plan.looked_up.clone())?;
+                for dependency in install.plan.approved_earlier.iter().filter_map(parse) {
+                    lock(scope).want(dependency)?;
+                }
             }
             Ok(direct)
         };

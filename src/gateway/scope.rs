@@ -45,15 +45,19 @@ impl Install {
     }
 
     /// A spec of `name` that the agent could have asked for: the name alone, or pinned to one of `versions`.
-    async fn permitted_spec(&self, name: &str, versions: Vec<&str>) -> Option<String> {
+    ///
+    /// An approver's yes covers any version of a name that `is_dependency` of what it approved, as an override needs.
+    async fn permitted_spec(
+        &self,
+        name: &str,
+        versions: Vec<&str>,
+        is_dependency: bool,
+    ) -> Option<String> {
         let ecosystem = self.rules.ecosystem;
         let is_approved = || {
-            let mut others = self
-                .plan
-                .approved_indirect()
-                .iter()
-                .filter_map(|spec| ecosystem.parse_spec(spec).ok());
-            others.any(|spec| ecosystem.normalise(spec.name) == name)
+            let mut others =
+                self.plan.others_to_approve().filter_map(|spec| ecosystem.parse_spec(spec).ok());
+            is_dependency || others.any(|spec| ecosystem.normalise(spec.name) == name)
         };
         if self.rules.policy.allow.iter().any(|allow| !allow.allows(ecosystem, name))
             || (self.rules.policy.approver.is_some() && !is_approved())
@@ -198,7 +202,16 @@ impl Run {
         versions: Vec<&str>,
     ) -> Result<bool, Refusal> {
         let (install, scope) = (&self.install, Arc::clone(scope));
-        let spec = install.permitted_spec(name, versions).await;
+        let is_dependency = {
+            let (scope, name) = (Arc::clone(&scope), name.to_owned());
+            let only_by_others = move || {
+                let scope = lock(&scope);
+                Ok(scope.needs(&name, None) && scope.edges(&name).all(|edge| edge.owner.is_some()))
+            };
+            install.rules.policy.approver.is_some()
+                && install.fetcher.work.read(0, only_by_others).await?
+        };
+        let spec = install.permitted_spec(name, versions, is_dependency).await;
         match spec
             .and_then(|spec| install.fetcher.protocol.dependency(&spec, &install.before.platform))
         {

@@ -14,6 +14,8 @@ use crate::policy::{Operation, Requester};
 
 /// Content of this size is hashed while other Python threads run.
 const LARGE_BYTES: usize = 64 * 1024;
+/// Above what a project may name.
+const MAX_SPECS: usize = 20_000;
 
 /// The log that `sandbox.audit_log` names.
 #[pyclass(frozen, module = "ak_sandbox._native")]
@@ -93,22 +95,26 @@ impl Trail {
             |key| Some(payload.call_method1("get", (key,)).ok()?).filter(|one| !one.is_none());
         match &operation {
             Operation::ExecuteCode { language } => trail.note("language", audit::name(language)),
-            Operation::InstallPackages { ecosystem, specs } => {
-                trail.note("ecosystem", audit::name(ecosystem));
-                // One that is not a spec may be a URL with a password.
-                let valid =
-                    specs.iter().filter(|specs| ecosystems::validate(specs, ecosystem).is_ok());
-                valid.for_each(|specs| trail.note("packages", specs));
+            Operation::InstallPackages { .. } | Operation::InstallProject { .. } => {
+                let ecosystem = argument("ecosystem").map(|name| convert::name(&name));
+                let is_plain = |spec: &String| {
+                    let ecosystem = ecosystem.as_deref().unwrap_or(ecosystems::DEFAULT);
+                    ecosystems::validate(&[spec], ecosystem).is_ok()
+                        && !audit::may_hold_a_login(spec)
+                };
+                let specs =
+                    argument("packages").and_then(|specs| specs.extract::<Vec<String>>().ok());
+                let specs =
+                    specs.filter(|specs| specs.len() <= MAX_SPECS && specs.iter().all(is_plain));
+                trail.note("packages", specs);
+                trail.note("ecosystem", ecosystem.as_deref().and_then(audit::name));
+                trail.note("installed", ());
             }
             _ => {}
         }
-        if matches!(operation, Operation::InstallPackages { .. } | Operation::InstallProject { .. })
-        {
-            trail.note("installed", ());
+        if let Some(path) = argument("path").map(|path| convert::name(&path)) {
+            trail.note("path", audit::name(&path).filter(|_| !audit::may_hold_a_login(&path)));
         }
-        argument("path")
-            .iter()
-            .for_each(|path| trail.note("path", audit::name(&convert::name(path))));
         for key in ["code", "command", "content"] {
             let Some(value) = argument(key) else { continue };
             let bytes = value

@@ -15,6 +15,8 @@ pub(super) struct Entry {
     /// When anyone is last known to have used it, or it was first found in a state that tells nothing.
     pub active: Option<Instant>,
     pub notice: Option<String>,
+    /// The specs that an approver has approved for it, by ecosystem.
+    pub approved: HashMap<&'static str, indexmap::IndexSet<String>>,
     /// Whether the operator has been warned that it is looser than its policy.
     pub is_warned_of: bool,
     /// Whether its removal has failed and is being tried again.

@@ -42,10 +42,6 @@ impl Session {
         &self.access.policy
     }
 
-    pub(super) fn has_approver(&self) -> bool {
-        self.policy().package_install.as_ref().is_some_and(|install| install.approver.is_some())
-    }
-
     pub(super) fn decide(&self, operation: &Operation, caller: &Caller) -> Decision {
         let settings = &self.shared.settings;
         let target =

@@ -13,7 +13,7 @@ use crate::ecosystems::plan::{Plan, Step};
 use crate::ecosystems::tooling::{Survey, SurveyRequest};
 use crate::error::{Error, Result};
 use crate::exec::{Limit, Output, Program, Stream};
-use crate::gateway::{self, Builder, InstallRequest, Run, SpecRule};
+use crate::gateway::{self, Builder, InstallRequest, Run, SourceFailure, SpecRule};
 use crate::providers::Task;
 use crate::text;
 
@@ -34,6 +34,7 @@ pub(super) struct Job {
     /// Who asked, as the log says it.
     pub requester: String,
     pub trail: Trail,
+    pub source_failure: SourceFailure,
     /// The packages whose builds it is for, outermost first.
     pub building: Vec<String>,
 }
@@ -67,6 +68,7 @@ impl Session {
             specs: specs.to_vec(),
             steps: vec![Step::new(specs)],
             upgrades,
+            approved_earlier: self.note_approved(ecosystem, specs, caller),
             ..Plan::default()
         };
         let mut job = Job { plan: Arc::new(plan), ..self.job(ecosystem, rule, caller)? };
@@ -97,6 +99,7 @@ impl Session {
             rule,
             requester,
             trail: caller.trail.clone(),
+            source_failure: SourceFailure::default(),
             building: Vec::new(),
         })
     }
@@ -130,6 +133,7 @@ impl Session {
             policy: self.policy().package_install.clone().unwrap_or_default(),
             rule: job.rule.clone(),
             builder,
+            source_failure: job.source_failure.clone(),
             requester: job.requester.clone(),
         };
         let install =

@@ -3,6 +3,7 @@
 //! [`Sessions`] acquires and removes a provider's sandboxes, and [`Session`] runs calls in one.
 
 mod activity;
+mod approval;
 mod build;
 mod call;
 mod handle;
@@ -118,8 +119,7 @@ impl Sessions {
             forget();
             // Only the worker that replaced it has a notice.
             if notice.is_some() {
-                trail.created(sandbox.id());
-                trail.removed(id);
+                trail.replaced(id, sandbox.id());
             }
         }
         if let Some(gap) = gap

@@ -2,12 +2,9 @@
 
 use std::sync::Arc;
 
-use indexmap::IndexSet;
-
 use super::install::Job;
 use super::{ApprovalRequest, Caller, Outcome, ProjectCall, Session};
 use crate::ecosystems::baseline::MAX_SPECS;
-use crate::ecosystems::plan::Plan;
 use crate::ecosystems::project::{
     self, Needs, Place, Project, Query, Reading, Stop, Workspace, shown,
 };
@@ -66,6 +63,7 @@ impl Session {
                     ..Outcome::default()
                 });
             }
+            plan.approved_earlier = self.note_approved(ecosystem, &plan.specs, caller);
             job.plan = Arc::new(plan);
             let notice = (!notices.is_empty()).then(|| notices.join("; "));
             if !is_partial {
@@ -89,25 +87,6 @@ impl Session {
             }
             (workspace.is_built, workspace.survey) = (true, None);
         }
-    }
-
-    /// What the approver must be asked, unless all of `plan` has been `approved`.
-    fn lacks_approval(
-        &self,
-        ecosystem: &dyn Ecosystem,
-        plan: &Plan,
-        approved: Option<&ApprovalRequest>,
-    ) -> Option<ApprovalRequest> {
-        let packages = IndexSet::<_>::from_iter(plan.specs.iter().chain(plan.approved_indirect()));
-        let is_covered = approved.is_some_and(|approved| {
-            approved.ecosystem == ecosystem.name()
-                && packages.is_subset(&IndexSet::<_>::from_iter(&approved.packages))
-        });
-        (self.has_approver() && !is_covered).then(|| ApprovalRequest {
-            ecosystem: ecosystem.name().into(),
-            packages: packages.into_iter().cloned().collect(),
-            is_partial: false,
-        })
     }
 
     /// The ecosystem to install from, of those that were `found` at `path`.

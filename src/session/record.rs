@@ -25,8 +25,6 @@ pub(super) struct Record {
     is_for_build: bool,
     heading: &'static str,
     installed: Vec<Installed>,
-    /// Whether `installed` is all that the install added.
-    is_verified: bool,
 }
 
 impl Record {
@@ -51,7 +49,6 @@ impl Record {
             is_for_build: !job.building.is_empty(),
             heading: "Sandbox install interrupted",
             installed: Vec::new(),
-            is_verified: false,
         }
     }
 
@@ -70,7 +67,7 @@ impl Record {
                 })
             });
         }
-        if let Some(cause) = self.install.advisory_failure_text() {
+        if let Some(cause) = self.install.advisory_failure_text().filter(|_| !self.is_for_build) {
             tracing::error!(target: "ak.sandbox.installs", "Sandbox install stopped: {} reason={cause}", self.requester);
             self.trail.note("reason", cause);
         }
@@ -97,7 +94,7 @@ impl Record {
     pub fn finish(&mut self, exit_code: i32, installed: &[Installed], doubt: Option<&str>) {
         self.heading =
             if exit_code == 0 { "Sandbox packages installed" } else { "Sandbox install failed" };
-        (self.installed, self.is_verified) = (installed.to_vec(), doubt.is_none());
+        self.installed = installed.to_vec();
         if let Some(doubt) = doubt {
             tracing::warn!(target: "ak.sandbox.installs", "Sandbox install not verified: {} reason={doubt}", self.requester);
         }
@@ -109,8 +106,13 @@ impl Drop for Record {
         self.trail.note("ecosystem", self.ecosystem);
         self.trail
             .note(if self.is_for_build { "build_tools" } else { "installed" }, &self.installed);
-        if !self.is_verified {
-            self.trail.note("served", self.install.served());
+        // Such a file may still have run, as a build's tool or by a script, or be missing from a receipt that was cut short.
+        let is_in_receipt =
+            |served: &Installed| self.installed.iter().any(|line| line.hash == served.hash);
+        let others =
+            Vec::from_iter(self.install.served().into_iter().filter(|line| !is_in_receipt(line)));
+        if !others.is_empty() {
+            self.trail.note("served", others);
         }
         let json = |lines: &[Installed]| serde_json::to_string(lines).unwrap_or_default();
         tracing::info!(

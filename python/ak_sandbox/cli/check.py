@@ -100,6 +100,11 @@ async def _examine(config: SandboxConfig, name: str, live: bool) -> _ProfileRepo
         if isinstance(provider, NativeProvider):
             provider.check_policy(operator.policy(profile))
             report.registries = list(_registries(provider._block))
+            exports = getattr(getattr(provider._block, "package_advisories", None), "path", None)
+            if exports and not any(Path(exports).glob("*/all.zip")):
+                report.warnings.append(
+                    f"{exports} has no export on this machine, so installs here would stop"
+                )
         for claim in enforcement.claims:
             getattr(report, claim["standing"]).append(claim["text"])
         if live:

@@ -88,7 +88,7 @@ def _explain_releases(spec: str, ecosystem: str, name: str, profile: ProfileConf
         unasked = "" if releases[0]["has_advisories"] else "; no advisories were checked"
         return {"reason": f"an installer would try {picked} first{unasked}", **found}
     rules = ", ".join(sorted({release["rule"] for release in releases if release["rule"]}))
-    reason = "no release that satisfies it is left" if rules else "the registry has no release to pick for it"
+    reason = "no release that satisfies it is left"
     return {"accepted": False, "rule": rules or None, "reason": reason, **found}
 
 

@@ -1,7 +1,9 @@
 """What an audit log says was installed, and by whom."""
 
+import glob
 import gzip
 import json
+import os
 import sys
 import zlib
 from collections import defaultdict
@@ -18,7 +20,7 @@ _LISTS = {"installed": "installed", "build_tools": "build tool", "served": "serv
 
 
 class Release(NamedTuple):
-    """A release, under the rules of one profile."""
+    """A release, under the rules of one profile. With no version, `name` is a spec that was asked for."""
 
     ecosystem: str
     name: str
@@ -28,7 +30,7 @@ class Release(NamedTuple):
 
 @dataclass(frozen=True)
 class Install:
-    """Who got a release. `how` is `served` where the install left no receipt that could be believed."""
+    """Who got a release. `how` says which list of its install had it."""
 
     how: str
     time: str
@@ -45,57 +47,87 @@ class History:
     """The installs of some logs."""
 
     releases: dict[Release, list[Install]] = field(default_factory=lambda: defaultdict(list))
-    _removed: set[str] = field(default_factory=set)
-    _events: int = 0
+    # The times of the first event and of the last.
+    period: list[str] = field(default_factory=list)
+    # Lines that were installs' events, and cannot be read.
+    damaged: int = 0
+    # Each sandbox that was removed, and the one that took over its workspace if any did.
+    _removed: dict[str, str | None] = field(default_factory=dict)
     _unreadable: int = 0
     _without_receipt: int = 0
 
     def of(self, release: Release) -> list[Install]:
-        """Who got `release`, earliest first."""
-        installs = sorted(self.releases[release], key=lambda install: install.time)
-        return [replace(one, is_removed=one.sandbox_id in self._removed) for one in installs]
+        """Who got `release`, earliest first, and which sandbox has it now."""
+        return [self._follow(one) for one in sorted(self.releases[release], key=lambda one: one.time)]
+
+    def _follow(self, install: Install) -> Install:
+        sandbox_id, seen = install.sandbox_id or "", set()
+        while sandbox_id not in seen and (successor := self._removed.get(sandbox_id)):
+            seen.add(sandbox_id)
+            sandbox_id = successor
+        return replace(install, sandbox_id=sandbox_id or None, is_removed=sandbox_id in self._removed)
 
     def warnings(self) -> list[str]:
         """What the logs leave unknown."""
         counts = {
             "lines are not events, and were skipped": self._unreadable,
-            "installs did not go through the gateway, so what they added is not known": self._without_receipt,
+            "installs did not go through the gateway, so only what they asked for is known": self._without_receipt,
         }
-        return [f"{count} {what}" for what, count in counts.items() if count]
+        return [f"{count} {what}" for what, count in counts.items() if count] + ["there is no event"] * (
+            not self.period
+        )
 
     def add(self, lines: Iterable[bytes], profile: str | None) -> None:
         """Read one log. Raise `ValueError` if it is not one of a format that this release knows."""
-        events, unreadable = self._events, self._unreadable
+        has_events, unreadable = False, self._unreadable
         for line in filter(bytes.strip, lines):
             try:
-                event = json.loads(line)
-                version = event["v"]
-                if version == _FORMAT_VERSION and profile in (None, event["profile"]):
-                    self._take(event)
-                self._events += 1
+                # On standard error, other text may come before an event.
+                event = json.loads(line[max(line.find(b'{"v":'), 0) :])
+                is_later = event["v"] > _FORMAT_VERSION and "event" in event
+                if not is_later:
+                    self._take(event, profile)
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 self._unreadable += 1
+                self.damaged += b'"event":"install_' in line
                 continue
-            if version != _FORMAT_VERSION:
+            if is_later:
                 raise ValueError("it has events of a later format; upgrade ak-sandbox")
-        if self._events == events and self._unreadable > unreadable:
+            has_events = True
+        if not has_events and self._unreadable > unreadable:
             raise ValueError("none of its lines is an event of an audit log")
 
-    def _take(self, event: dict[str, Any]) -> None:
-        if event["event"] == "sandbox_removed":
-            self._removed.add(event["sandbox_id"])
-        if not event["event"].startswith("install_"):
+    def _take(self, event: dict[str, Any], profile: str | None) -> None:
+        kind, time = event["event"], str(event["time"])
+        self.period = [min([time, *self.period]), max([time, *self.period])]
+        if kind == "sandbox_removed":
+            self._removed[event["sandbox_id"]] = event.get("replaced_by") or self._removed.get(
+                event["sandbox_id"]
+            )
+        if not kind.startswith("install_") or profile not in (None, event["profile"]):
             return
-        self._without_receipt += event.get("installed") is None and event["outcome"] == "succeeded"
-        who = {key: event.get(key) for key in _WHO}
-        seen = set()
-        for key, how in _LISTS.items():
-            install = Install(how, str(event["time"]), **who, is_removed=False)
-            for line in event.get(key) or ():
+        lists = {how: event.get(key) or () for key, how in _LISTS.items()}
+        if (
+            event.get("installed") is None
+            and event.get("sandbox_id")
+            and event["outcome"] != "needs_approval"
+        ):
+            self._without_receipt += 1
+            lists["requested"] = [{"name": spec, "version": ""} for spec in event.get("packages") or ()]
+        who, seen = {key: event.get(key) for key in _WHO}, set()
+        for how, lines in lists.items():
+            install = Install(how, time, **who, is_removed=False)
+            for line in lines:
                 fields = (event["ecosystem"], line["name"], line["version"], event["profile"] or "")
                 if (release := Release(*map(sys.intern, fields))) not in seen:
                     seen.add(release)
                     self.releases[release].append(install)
+
+
+def with_rotated(log: str) -> list[str]:
+    """`log`, after the files that rotation has made of it, such as `audit.jsonl.1` and `audit.jsonl-20260301.gz`."""
+    rotated = sorted(glob.glob(f"{glob.escape(log)}[.-][0-9]*"))
+    return rotated + [log] * (os.path.exists(log) or not rotated)
 
 
 def read(logs: Iterable[str], profile: str | None) -> History:

@@ -5,9 +5,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from typing import NamedTuple, cast
 
-from agentkernel.sandbox import Sandbox, SandboxResult
+from agentkernel.sandbox import Sandbox, SandboxPolicy, SandboxResult
 
 from ak_sandbox import _native
+from ak_sandbox._calls import call
 from ak_sandbox.cli.common import progress
 from ak_sandbox.cli.sample import PRINCIPAL, install_sample
 from ak_sandbox.host import operator
@@ -34,6 +35,9 @@ async def try_profile(name: str, profile: ProfileConfig) -> AsyncIterator[Trial]
     for ecosystem in registries:
         probe = partial(cast(NativeProvider, provider).probe_registry, ecosystem, policy)
         yield await _attempt(f"the {ecosystem} registry answers", probe)
+        if profile.policy.package_install and profile.policy.package_install.advisories:
+            ask_source = partial(_ask_advisories, cast(NativeProvider, provider), ecosystem, policy)
+            yield await _attempt(f"the {ecosystem} advisories can be read", ask_source)
 
     progress(f"{name}: starting a sandbox, which may pull its image")
     try:
@@ -56,6 +60,11 @@ async def try_profile(name: str, profile: ProfileConfig) -> AsyncIterator[Trial]
     finally:
         if profile.environment != "attached":
             await provider.destroy(sandbox.id)
+
+
+async def _ask_advisories(provider: NativeProvider, ecosystem: str, policy: SandboxPolicy) -> list[str]:
+    (verdict,) = await call(provider._native.review, ecosystem, [("ak-sandbox-check", "1.0.0")], policy)
+    return [] if verdict["has_advisories"] else ["the API was not asked, since names are pinned to an index"]
 
 
 async def _ask_for_help(sandbox: Sandbox, prefix: list[str], *, has_shell: bool) -> SandboxResult:

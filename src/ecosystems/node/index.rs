@@ -120,7 +120,17 @@ impl Protocol for NpmRegistry {
         content: &mut dyn Content,
         _: &Platform,
     ) -> io::Result<Contents> {
-        tarball::read(content)
+        tarball::read(content, |_| true)
+    }
+
+    fn bundle_search_cost(&self) -> Option<u64> {
+        Some(tarball::READ_COST)
+    }
+
+    /// Not those deeper down, which are tests' fixtures.
+    fn undeclared_bundles(&self, content: &mut dyn Read) -> Vec<(String, String)> {
+        let is_installed = |path: &str| pattern!(r"^[^/]+/node_modules/").is_match(path);
+        tarball::read(content, is_installed).unwrap_or_default().bundled
     }
 
     fn read_metadata(&self, _: &mut dyn Read, _: &Platform) -> io::Result<Contents> {

@@ -30,7 +30,8 @@ struct Entry<'a> {
     link: bool,
 }
 
-pub(super) fn read(content: impl Read) -> io::Result<Contents> {
+/// It looks only at the members whose paths are wanted.
+pub(super) fn read(content: impl Read, is_wanted: fn(&str) -> bool) -> io::Result<Contents> {
     let mut archive =
         tar::Archive::new(flate2::read::GzDecoder::new(content).take(MAX_UNPACKED_BYTES));
     let (mut contents, mut long_path) = (Contents::default(), None);
@@ -50,7 +51,9 @@ pub(super) fn read(content: impl Read) -> io::Result<Contents> {
         let path = long_path
             .take()
             .unwrap_or_else(|| String::from_utf8_lossy(&entry.path_bytes()).into_owned());
-        if pattern!(r"^[^/]+/npm-shrinkwrap\.json$").is_match(&path) {
+        if !is_wanted(&path) {
+            continue;
+        } else if pattern!(r"^[^/]+/npm-shrinkwrap\.json$").is_match(&path) {
             let text = read_text(&mut entry, MAX_MEMBER_BYTES)?;
             read_lock(&serde_json::from_str(&text)?, 0, &mut contents.dependencies)
                 .ok_or(io::ErrorKind::InvalidData)?;

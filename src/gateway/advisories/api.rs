@@ -125,7 +125,9 @@ fn read_answer(
     for record in records.into_iter().flatten() {
         let record =
             serde_json::from_str::<Record>(record.get()).ok().filter(|one| !one.is_stub())?;
-        for (_, entry) in record.entries(ecosystem).iter().filter(|(about, _)| about == name) {
+        for (_, entry) in
+            record.entries(ecosystem).iter().filter(|(about, _)| about.eq_ignore_ascii_case(name))
+        {
             serde_json::to_writer(&mut *entries, entry).ok()?;
         }
     }

@@ -21,6 +21,7 @@ use crate::text;
 const MAX_RECORD_BYTES: u64 = 16 * 1024 * 1024;
 /// How long another worker is given to index the export, before this one does so too.
 const TURN_TIMEOUT: Duration = Duration::from_secs(120);
+const MAX_CLOCK_SKEW: jiff::SignedDuration = jiff::SignedDuration::from_hours(24);
 const TURN_POLL: Duration = Duration::from_millis(50);
 
 /// What was last made of the export: its index, or what is wrong with its contents.
@@ -94,6 +95,9 @@ impl Export {
                 "was written at {written}, which is older than max_age ({})",
                 self.max_age.written
             ));
+        }
+        if written.duration_since(jiff::Timestamp::now()) > MAX_CLOCK_SKEW {
+            return Err(format!("is dated {written}, in the future, so its age cannot be told"));
         }
         let (now, is_damaged) = (state(&metadata), self.is_damaged.swap(false, Ordering::Relaxed));
         if let Some((_, table)) = known.as_ref().filter(|(then, _)| *then == now && !is_damaged) {

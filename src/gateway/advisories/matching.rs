@@ -1,11 +1,12 @@
 //! Which advisories cover a version of one package, as the OSV schema evaluates them.
 
-use std::cmp::{Ordering, Reverse};
+use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use serde::Serialize;
 
-use super::record::{Entry, Event};
+use super::range::{Range, order};
+use super::record::Entry;
 use crate::config::{AdvisoryPolicy, Severity};
 use crate::ecosystems::registry::Flagged;
 use crate::ecosystems::{Ecosystem, Version};
@@ -39,9 +40,6 @@ pub struct Match {
     pub severity: &'static str,
     /// Whether `ignore` names it.
     pub ignored: bool,
-    /// Whether the policy hides the release for it.
-    #[serde(skip)]
-    pub blocks: bool,
 }
 
 impl std::fmt::Display for Match {
@@ -59,76 +57,14 @@ struct Affected {
     ranges: Vec<Range>,
 }
 
-#[derive(Default)]
-struct Range {
-    starts_affected: bool,
-    /// Sorted.
-    changes: Vec<(Version, Change)>,
-    /// With none, there is no limit.
-    limits: Vec<Version>,
-    has_unreadable_bound: bool,
-}
-
-enum Change {
-    Introduced,
-    Fixed,
-    LastAffected,
-}
-
-fn order(one: &Version, other: &Version) -> Ordering {
-    one.partial_cmp(other).unwrap_or(Ordering::Equal)
-}
-
-impl Range {
-    /// A bound that cannot be read is taken in the way that covers the most.
-    fn new(events: Vec<Event>, ecosystem: &dyn Ecosystem) -> Self {
-        let (mut range, mut is_unlimited) = (Self::default(), false);
-        for event in events {
-            let (bound, change) = match event {
-                Event::Introduced(bound) if bound == "0" => {
-                    range.starts_affected = true;
-                    continue;
-                }
-                Event::Limit(bound) => {
-                    match ecosystem.version(&bound) {
-                        Some(limit) => range.limits.push(limit),
-                        None => is_unlimited = true,
-                    }
-                    continue;
-                }
-                Event::Introduced(bound) => (bound, Change::Introduced),
-                Event::Fixed(bound) => (bound, Change::Fixed),
-                Event::LastAffected(bound) => (bound, Change::LastAffected),
-            };
-            match ecosystem.version(&bound) {
-                Some(version) => range.changes.push((version, change)),
-                None => {
-                    range.has_unreadable_bound = true;
-                    range.starts_affected |= matches!(change, Change::Introduced);
-                }
-            }
-        }
-        range.changes.sort_by(|(one, _), (other, _)| order(one, other));
-        range.limits.retain(|_| !is_unlimited);
-        range
-    }
-
-    fn covers(&self, version: &Version) -> bool {
-        let last = self.changes.iter().rev().find(|(bound, change)| match change {
-            Change::Introduced | Change::Fixed => version >= bound,
-            Change::LastAffected => version > bound,
-        });
-        (self.limits.is_empty() || self.limits.iter().any(|limit| version < limit))
-            && last.map_or(self.starts_affected, |(_, change)| matches!(change, Change::Introduced))
-    }
-}
-
 impl Affected {
     fn new(entry: Entry, ecosystem: &dyn Ecosystem) -> Self {
-        let mut ranges =
-            Vec::from_iter(entry.ranges.into_iter().map(|events| Range::new(events, ecosystem)));
-        // The list says exactly what such a range leaves open.
-        ranges.retain(|range| !range.has_unreadable_bound || entry.versions.is_empty());
+        let has_list = !entry.versions.is_empty();
+        let ranges = entry
+            .ranges
+            .into_iter()
+            .map(|events| Range::new(events, ecosystem, has_list))
+            .collect();
         let (mut versions, mut unreadable_versions) = (Vec::new(), Vec::new());
         for written in entry.versions {
             match ecosystem.version(&written) {
@@ -137,7 +73,7 @@ impl Affected {
             }
         }
         versions.sort_by(order);
-        Self { id: entry.id, versions, unreadable_versions, ranges }
+        Self { id: text::name(&entry.id), versions, unreadable_versions, ranges }
     }
 
     /// A version that cannot be read is in every range.
@@ -209,32 +145,51 @@ impl Advisories {
 
     /// The advisories that cover `version`, the worst first.
     pub fn about(&self, version: &str) -> Vec<Match> {
-        if self.all.is_empty() {
-            return Vec::new();
-        }
-        // `2.0+cpu` is a build of `2.0`, and has its faults.
-        let spellings = [Some(version), version.split_once('+').map(|(public, _)| public)];
-        let readings =
-            Vec::from_iter(spellings.into_iter().filter_map(|text| self.ecosystem.version(text?)));
-        let found = |advisory: &Advisory| {
-            let record = advisory.records.iter().find(|one| one.covers(version, &readings))?;
-            Some(Match {
-                id: text::name(&record.id),
-                severity: if advisory.is_rated { advisory.rank.name() } else { "unrated" },
-                ignored: advisory.is_ignored,
-                blocks: advisory.blocks,
-            })
+        let found = |(advisory, record): (&Advisory, &Affected)| Match {
+            id: record.id.clone(),
+            severity: advisory.severity(),
+            ignored: advisory.is_ignored,
         };
-        self.all.iter().filter_map(found).collect()
+        self.covering(version, |_| true).map(found).collect()
     }
 
     /// Those that hide `version`, if any do.
     pub fn against(&self, version: &str) -> Option<Box<Flagged>> {
-        let mut blocking = self.about(version).into_iter().filter(|found| found.blocks);
-        let named = blocking.by_ref().take(MAX_NAMED).map(|one| (one.id, one.severity.into()));
-        let advisories = Vec::from_iter(named);
+        let mut blocking = self.covering(version, |advisory| advisory.blocks);
+        let named = blocking.by_ref().take(MAX_NAMED);
+        let advisories = Vec::from_iter(
+            named.map(|(advisory, record)| (record.id.clone(), advisory.severity().into())),
+        );
         (!advisories.is_empty()).then(|| {
             Box::new(Flagged { advisories, others: blocking.count(), ..Flagged::default() })
         })
+    }
+
+    /// The ids of all that hide any version.
+    pub fn blocking(&self) -> Vec<String> {
+        let blocking = self.all.iter().filter(|advisory| advisory.blocks).take(MAX_NAMED);
+        blocking
+            .filter_map(|one| Some(format!("{} ({})", one.records.first()?.id, one.severity())))
+            .collect()
+    }
+
+    fn covering<'a>(
+        &'a self,
+        version: &'a str,
+        is_wanted: fn(&Advisory) -> bool,
+    ) -> impl Iterator<Item = (&'a Advisory, &'a Affected)> {
+        // `2.0+cpu` is a build of `2.0`, and has its faults.
+        let spellings = [Some(version), version.split_once('+').map(|(public, _)| public)];
+        let spellings = spellings.into_iter().flatten().filter(|_| !self.all.is_empty());
+        let readings = Vec::from_iter(spellings.filter_map(|text| self.ecosystem.version(text)));
+        self.all.iter().filter(move |advisory| is_wanted(advisory)).filter_map(move |advisory| {
+            Some((advisory, advisory.records.iter().find(|one| one.covers(version, &readings))?))
+        })
+    }
+}
+
+impl Advisory {
+    fn severity(&self) -> &'static str {
+        if self.is_rated { self.rank.name() } else { "unrated" }
     }
 }

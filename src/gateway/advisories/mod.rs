@@ -4,6 +4,7 @@ mod api;
 mod export;
 mod matching;
 mod nearest;
+mod range;
 mod record;
 mod table;
 
@@ -96,6 +97,10 @@ impl Unread {
     }
 }
 
+/// How the source failed, if it has. An install shares it with those of its builds, so that all stop.
+#[derive(Clone, Default)]
+pub struct SourceFailure(Arc<OnceLock<Refusal>>);
+
 type Answered = Arc<OnceCell<Result<Bytes, Refusal>>>;
 
 /// One install's view of the source, which stays the same while the install lasts.
@@ -109,7 +114,7 @@ pub(super) struct Lookup {
     answers: Mutex<HashMap<String, Answered>>,
     queries: Semaphore,
     prefetches: Arc<Semaphore>,
-    failure: OnceLock<Refusal>,
+    failure: SourceFailure,
 }
 
 impl Lookup {
@@ -118,6 +123,7 @@ impl Lookup {
         ecosystem: &'static dyn Ecosystem,
         policy: AdvisoryPolicy,
         fetcher: Arc<Fetcher>,
+        failure: SourceFailure,
     ) -> Arc<Self> {
         Arc::new(Self {
             source,
@@ -129,13 +135,13 @@ impl Lookup {
             answers: Mutex::default(),
             queries: Semaphore::new(CONCURRENT_QUERIES),
             prefetches: Arc::new(Semaphore::new(CONCURRENT_PREFETCHES)),
-            failure: OnceLock::new(),
+            failure,
         })
     }
 
     /// How the source failed when it was needed, if it has.
     pub fn failure(&self) -> Option<&Refusal> {
-        self.failure.get()
+        self.failure.0.get()
     }
 
     /// Whether anything can be known of `name`. One that is pinned to an index is never sent to an API.
@@ -147,9 +153,9 @@ impl Lookup {
     pub async fn find(&self, name: &str) -> Result<Unread, Refusal> {
         let entries = match (&self.source.0, self.failure()) {
             (_, Some(failure)) => return Err(failure.clone()),
-            (Kind::Api(api), _) => self.ask(api, name).await,
+            (Kind::Api(api), _) => self.ask_in_either_case(api, name).await,
             (Kind::Exports(exports), _) => match exports.get(self.ecosystem.name()) {
-                Some(export) => self.read(export, name).await,
+                Some(export) => self.read(export, &name.to_lowercase()).await,
                 None => Err(Refusal::failure("it has no export of this ecosystem")),
             },
         };
@@ -158,7 +164,7 @@ impl Lookup {
                 Refusal::Failure(cause) | Refusal::Limit(cause) => Refusal::Advisories(cause),
                 other => other,
             };
-            self.failure.get_or_init(|| failure).clone()
+            self.failure.0.get_or_init(|| failure).clone()
         })?;
         Ok(Unread { entries, ecosystem: self.ecosystem, policy: Arc::clone(&self.policy) })
     }
@@ -202,6 +208,15 @@ impl Lookup {
     pub fn prefetch_needs(self: &Arc<Self>, dependencies: &[Dependency]) {
         let always = dependencies.iter().filter(|one| one.only_with.is_empty() && !one.is_passive);
         self.prefetch(always.map(|dependency| dependency.name.clone()));
+    }
+
+    /// A mirror may serve a package under its name in any case.
+    async fn ask_in_either_case(&self, api: &Api, name: &str) -> Result<Bytes, Refusal> {
+        let (entries, lower) = (self.ask(api, name).await?, name.to_lowercase());
+        match lower == name {
+            true => Ok(entries),
+            false => Ok([entries, self.ask(api, &lower).await?].concat().into()),
+        }
     }
 
     async fn ask(&self, api: &Api, name: &str) -> Result<Bytes, Refusal> {

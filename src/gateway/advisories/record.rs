@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use crate::config::Severity;
 use crate::ecosystems::Ecosystem;
@@ -37,16 +38,16 @@ pub(super) struct Record {
     id: String,
     withdrawn: Option<String>,
     aliases: Option<Vec<String>>,
-    summary: Option<String>,
+    summary: Option<Box<RawValue>>,
     severity: Option<Vec<Score>>,
     affected: Option<Vec<Affected>>,
-    #[serde(default)]
-    database_specific: Value,
+    database_specific: Option<Box<RawValue>>,
 }
 
 #[derive(Deserialize)]
 struct Score {
-    score: String,
+    #[serde(default)]
+    score: Value,
 }
 
 #[derive(Deserialize)]
@@ -55,11 +56,11 @@ struct Affected {
     severity: Option<Vec<Score>>,
     versions: Option<Vec<String>>,
     ranges: Option<Vec<Range>>,
-    #[serde(default)]
-    database_specific: Value,
+    database_specific: Option<Box<RawValue>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default)]
 struct Package {
     ecosystem: String,
     name: String,
@@ -69,7 +70,7 @@ struct Package {
 struct Range {
     #[serde(rename = "type")]
     kind: String,
-    events: Vec<HashMap<String, Option<String>>>,
+    events: Option<Vec<HashMap<String, Option<String>>>>,
 }
 
 impl Record {
@@ -90,15 +91,16 @@ impl Record {
 
     fn is_malware(&self) -> bool {
         let mut ids = self.aliases.iter().flatten().chain([&self.id]);
-        let weaknesses = self.database_specific.get("cwe_ids").and_then(Value::as_array);
+        let (details, summary) = (prose(&self.database_specific), prose(&self.summary));
+        let weaknesses = details.get("cwe_ids").and_then(Value::as_array);
         // Older records say so only in their titles.
         let title = pattern!(r"(?i)^(embedded )?(malware|malicious (code|package)) in ");
         ids.any(|id| id.starts_with("MAL-"))
             || weaknesses.is_some_and(|all| all.iter().any(|one| one == MALICIOUS_CODE))
-            || self.summary.as_ref().is_some_and(|summary| title.is_match(summary))
+            || summary.as_str().is_some_and(|summary| title.is_match(summary))
     }
 
-    /// What it says of each package of `ecosystem`, by normalised name.
+    /// What it says of each package of `ecosystem`, by its normalised name in lower case.
     pub fn entries(mut self, ecosystem: &dyn Ecosystem) -> Vec<(String, Entry)> {
         if self.is_withdrawn() {
             return Vec::new();
@@ -116,7 +118,7 @@ impl Record {
                 versions: affected.versions.unwrap_or_default(),
                 ranges: ranges.map(Range::events).collect(),
             };
-            Some((ecosystem.normalise(&package.name), entry))
+            Some((ecosystem.normalise(&package.name).to_lowercase(), entry))
         };
         affected.filter_map(entry).collect()
     }
@@ -133,20 +135,29 @@ impl Range {
         let read = |mut event: HashMap<String, Option<String>>| {
             kinds.map(|(key, kind)| event.remove(key)?.filter(|at| !at.is_empty()).map(kind))
         };
-        self.events.into_iter().flat_map(read).flatten().collect()
+        self.events.into_iter().flatten().flat_map(read).flatten().collect()
     }
 }
 
+/// A field of free form. What cannot be read of it must not spoil the record.
+fn prose(field: &Option<Box<RawValue>>) -> Value {
+    field.as_ref().and_then(|raw| serde_json::from_str(raw.get()).ok()).unwrap_or_default()
+}
+
 /// The worst of the CVSS vectors and the database's own word.
-fn rate(scores: &Option<Vec<Score>>, database_specific: &Value) -> Option<Severity> {
+fn rate(
+    scores: &Option<Vec<Score>>,
+    database_specific: &Option<Box<RawValue>>,
+) -> Option<Severity> {
     let by_vector = scores.iter().flatten().filter_map(|one| {
-        Some(match one.score.parse::<cvss::Cvss>().ok()?.score() {
+        Some(match one.score.as_str()?.parse::<cvss::Cvss>().ok()?.score() {
             9.0.. => Severity::Critical,
             7.0.. => Severity::High,
             4.0.. => Severity::Moderate,
             _ => Severity::Low,
         })
     });
-    let word = database_specific.get("severity").and_then(Value::as_str).map(str::to_lowercase);
+    let word =
+        prose(database_specific).get("severity").and_then(Value::as_str).map(str::to_lowercase);
     by_vector.chain(word.and_then(|word| serde_json::from_value(word.into()).ok())).max()
 }

@@ -14,6 +14,9 @@ from ak_sandbox.errors import SandboxPermissionDeniedError, SandboxTimeoutError
 from ak_sandbox.host.config import audit_log, profiles
 from ak_sandbox.permission import PermissionAuditContext
 
+# The key of a payload that has what its sender has had approved. Without it, the worker asks.
+APPROVED = "approved"
+
 _OUTCOMES = {
     SandboxPermissionDeniedError: "denied",
     SandboxTimeoutError: "timed_out",
@@ -60,6 +63,10 @@ class Entry:
         self.trail.note(self.result.exit_code if self.result and is_program else None, list(names.items()))
         if self._operation == "download_file" and self.result and self.result.output_files:
             payload = {**payload, "content": self.result.output_files[0].content}
+        # What the approver is about to be asked of a project, or has approved.
+        needed, approved = getattr(self.result, "needs_approval", None), payload.get(APPROVED)
+        if isinstance(about := (needed.ecosystem, needed.packages) if needed else approved, tuple | list):
+            payload = {**payload, **dict(zip(("ecosystem", "packages"), about, strict=False))}
         self.trail.finish(self._operation, payload, outcome, seconds)
 
     def _outcome(self, error: BaseException | None) -> str:

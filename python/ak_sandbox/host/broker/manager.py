@@ -1,10 +1,10 @@
 """A request's course through `ExecutionManager`, on the agent's side."""
 
+import contextlib
 import logging
+import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import cast
 
 from agentkernel.core.base import Session
 from agentkernel.sandbox import (
@@ -18,23 +18,21 @@ from agentkernel.sandbox import (
 from agentkernel.sandbox.broker.base import BrokerOperation, ExecutionRequest
 
 from ak_sandbox import _native, _telemetry
-from ak_sandbox._checks import RuleInput, kind_of, run_rule
-from ak_sandbox.approval import Approval, Approved
-from ak_sandbox.host.broker import worker
-from ak_sandbox.host.broker.entries import refusals
+from ak_sandbox._checks import RuleInput, run_rule
+from ak_sandbox.host.broker import approvals
+from ak_sandbox.host.broker.entries import Entry, refusals
 from ak_sandbox.host.broker.results import add_notice
-from ak_sandbox.host.broker.worker import APPROVED, destroyed_meanwhile
+from ak_sandbox.host.broker.worker import destroyed_meanwhile
 from ak_sandbox.host.config import idle, profiles, startup
 from ak_sandbox.host.config.cache import cache_of
 from ak_sandbox.host.patching import assign, wrap
-from ak_sandbox.host.types import INSTALL_PROJECT, Manager, ProfileConfig, SandboxConfig, WorkerCore
+from ak_sandbox.host.types import INSTALL_PROJECT, Manager, ProfileConfig, SandboxConfig
 from ak_sandbox.locks import KeyedLocks
 from ak_sandbox.model import PolicyFields
 from ak_sandbox.permission import PermissionAuditContext
 
 _log = logging.getLogger("ak.sandbox")
 
-_DAY_SECONDS = 24 * 3600
 
 _resolving = KeyedLocks()
 # On a queue, a call that was sent behind its session's destroy would make a sandbox that nothing knows.
@@ -86,72 +84,37 @@ async def _submit_op(
 ) -> SandboxResult | SandboxTask:
     """Check an operation, have it approved if it must be, and submit it."""
     idle.start_unless_queued(self._config)  # A forked child has no thread yet.
-    name = self._resolve_profile_name(profile, sandbox_session_id)
+    began, name, subject = time.monotonic(), profile or self._config.default_profile, None
     agent, ak_session_id = self._current_agent_name(), self._current_session_id()
-    who = PermissionAuditContext(name, agent, ak_session_id, sandbox_session_id or f"default:{name}")
-    config = profiles.named(self._config, name)
-    policy = self._policy_from(config)
-    payload = payload | _canonical_names(payload, config) | _telemetry.carrier()
+
+    def requester() -> PermissionAuditContext:
+        return PermissionAuditContext(name, agent, ak_session_id, sandbox_session_id or f"default:{name}")
+
+    # Before the session is resolved, which can store it or tear down an idle sandbox.
+    try:
+        name = self._resolve_profile_name(profile, sandbox_session_id)
+        who, config = requester(), profiles.named(self._config, name)
+        policy = self._policy_from(config)
+        payload = payload | _canonical_names(payload, config) | _telemetry.carrier()
+        decision = _native.authorize(operation, payload, policy, cache_of(self).get(name, config))
+        decision.enforce(who)
+        await run_rule(RuleInput.of(decision, payload), decision.timeout)
+        approval = (
+            await approvals.prepare(self, decision, operation, payload, policy, who)
+            if decision.approver
+            else None
+        )
+    except BaseException:
+        # A call that gets as far as a worker is recorded there.
+        with contextlib.suppress(Exception):
+            subject = (await self._resolve_principal()).subject if self._config.audit_log else None
+        with Entry(operation, payload, requester(), subject, began):
+            raise
 
     async def send(more: dict[str, object], wait: float | None) -> SandboxResult | SandboxTask:
         return await _send(self, operation, payload | more, policy, who, sandbox_session_id, wait)
 
-    # Before the session is resolved, which can store it or tear down an idle sandbox.
-    # A call that gets as far as a worker is recorded there.
-    with refusals(operation, payload, who):
-        decision = _native.authorize(operation, payload, policy, cache_of(self).get(name, config))
-        decision.enforce(who)
-        await run_rule(RuleInput.of(decision, payload), decision.timeout)
-        if decision.approver:
-            principal = await self._resolve_principal()
-            _check_as_worker(self, operation, payload, policy, who, principal)
-    if not decision.approver:
-        return await send({}, wait)
-
-    # Asked here and not in the worker, where a slow answer would hold up a queue's other users.
-    approval = _RecordedApproval(decision, who, principal, operation, payload)
-    if operation != INSTALL_PROJECT:
-        approved = await approval.ask(kind_of(payload, "ecosystem"), cast(list[str], payload["packages"]))
-        return await send({APPROVED: approved}, wait)
-    # An attempt that may end in a question must not become a task, which nobody would answer for.
-    until_read = decision.timeout + WorkerCore.BACKSTOP_GRACE_SECONDS
-    return await approval.install_project(
-        lambda approved, is_all: send({APPROVED: approved}, wait if is_all else min(until_read, _DAY_SECONDS))
-    )
-
-
-@dataclass(frozen=True)
-class _RecordedApproval(Approval):
-    operation: str
-    payload: dict[str, object]
-
-    async def ask(self, ecosystem: str, packages: list[str]) -> Approved:
-        with refusals(self.operation, self.payload, self.requester, self.principal.subject):
-            return await super().ask(ecosystem, packages)
-
-
-def _check_as_worker(
-    self: Manager,
-    operation: BrokerOperation,
-    payload: dict[str, object],
-    policy: SandboxPolicy,
-    who: PermissionAuditContext,
-    principal: SandboxPrincipal,
-) -> None:
-    """Raise what a worker in this process would, so that nobody is asked about an install that cannot run."""
-    if isinstance(core := getattr(self._broker, "_worker", None), WorkerCore):
-        request = ExecutionRequest.model_construct(
-            task_id="",
-            operation=operation,
-            payload=payload,
-            profile=who.profile,
-            principal=principal,
-            policy=policy,
-            sandbox_session=SandboxSession.model_construct(sandbox_session_id=who.sandbox_session_id),
-            ak_session_id=who.ak_session_id,
-            agent=who.agent,
-        )
-        worker.check(core, request)
+    return await (send({}, wait) if approval is None else approval.send(send, wait))
 
 
 async def _send(
@@ -164,29 +127,33 @@ async def _send(
     wait: float | None,
 ) -> SandboxResult | SandboxTask:
     """Submit an operation that has been checked, and keep its sandbox session however it ends."""
-    name, agent, ak_session_id, target = who.profile, who.agent, who.ak_session_id, who.sandbox_session_id
-    config = profiles.named(self._config, name)
-    # Stored at once, so that parallel calls resolve to the same session.
-    async with _resolving.hold((target, "" if config.scope == "per_runtime" else ak_session_id)):
-        session, is_ephemeral, notice = await self._resolve_session(name, sandbox_session_id, config)
-        if not is_ephemeral:
-            self._write_session(session)
-    # Outside a conversation, only a `per_runtime` session has anywhere to be stored.
-    was_stored = not is_ephemeral and (config.scope == "per_runtime" or Session.current() is not None)
-    principal = await self._resolve_principal()
-    is_going = (session.sandbox_session_id, session.created_at) in _destroying
-    if is_going or (was_stored and self._find_session(session.sandbox_session_id) is None):
-        raise destroyed_meanwhile(session)
+    config = profiles.named(self._config, who.profile)
+    with refusals(operation, payload, who):
+        # Stored at once, so that parallel calls resolve to the same session.
+        async with _resolving.hold(
+            (who.sandbox_session_id, "" if config.scope == "per_runtime" else who.ak_session_id)
+        ):
+            session, is_ephemeral, notice = await self._resolve_session(
+                who.profile, sandbox_session_id, config
+            )
+            if not is_ephemeral:
+                self._write_session(session)
+        # Outside a conversation, only a `per_runtime` session has anywhere to be stored.
+        was_stored = not is_ephemeral and (config.scope == "per_runtime" or Session.current() is not None)
+        principal = await self._resolve_principal()
+        is_going = (session.sandbox_session_id, session.created_at) in _destroying
+        if is_going or (was_stored and self._find_session(session.sandbox_session_id) is None):
+            raise destroyed_meanwhile(session)
     request = ExecutionRequest(
         task_id=uuid.uuid4().hex,
         operation=operation,
         payload=payload,
-        profile=name,
+        profile=who.profile,
         principal=principal,
         policy=policy,
         sandbox_session=session,
-        ak_session_id=ak_session_id,
-        agent=agent,
+        ak_session_id=who.ak_session_id,
+        agent=who.agent,
         wait_deadline=self._deadline(wait),
     )
     is_pending = False

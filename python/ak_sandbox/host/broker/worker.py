@@ -23,7 +23,7 @@ from ak_sandbox.errors import (
 )
 from ak_sandbox.host.broker.bindings import Bindings, MemoryBindings, session_key, session_name
 from ak_sandbox.host.broker.calls import Calls, Ticket
-from ak_sandbox.host.broker.entries import Entry
+from ak_sandbox.host.broker.entries import APPROVED, Entry
 from ak_sandbox.host.broker.results import add_notice
 from ak_sandbox.host.config import profiles
 from ak_sandbox.host.config.cache import cache_of
@@ -36,8 +36,6 @@ from ak_sandbox.providers.base import NativeSandbox
 _log = logging.getLogger("ak.sandbox.broker")
 
 BACKSTOP_GRACE_SECONDS = 10.0
-# The key of a payload that has what its sender has had approved. Without it, the worker asks.
-APPROVED = "approved"
 
 # The host's `process` keeps only an error's text, so this carries the rest out to its caller.
 error_args: ContextVar[list[str] | None] = ContextVar("error_args", default=None)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import cast
 
 from agentkernel.core.config import _ExecutionBrokerConfig
@@ -12,14 +13,23 @@ from agentkernel.sandbox.broker.queue import QueueExecutionBroker
 from agentkernel.sandbox.errors import ExecutionBrokerError
 
 from ak_sandbox.errors import SandboxCapabilityError
+from ak_sandbox.host.broker.entries import Entry
 from ak_sandbox.host.patching import wrap
 from ak_sandbox.host.queue import queue_compat
 from ak_sandbox.host.types import Completion, ProfileConfig
+from ak_sandbox.permission import PermissionAuditContext
 
 # The host brings back only its own exception classes.
 _BUILT_IN_ERRORS = {error.__name__: error for error in (ValueError, FileNotFoundError, IsADirectoryError)}
 
-_submitted: ContextVar[SandboxSession] = ContextVar("submitted")
+
+@dataclass
+class _Submitted:
+    session: SandboxSession
+    is_answered: bool = False
+
+
+_submitted: ContextVar[_Submitted] = ContextVar("submitted")
 
 
 async def _submit(
@@ -28,13 +38,26 @@ async def _submit(
     request: ExecutionRequest,
     wait: float | None = None,
 ) -> SandboxResult | SandboxTask:
-    token = _submitted.set(request.sandbox_session)
+    submitted, began = _Submitted(request.sandbox_session), time.monotonic()
+    token = _submitted.set(submitted)
     try:
         outcome = await original(
             self,
             queue_compat.outgoing(request, cast(_ExecutionBrokerConfig, self._config).worker_timeout_ceiling),
             wait,
         )
+    except Exception:
+        if submitted.is_answered:
+            raise
+        # No worker has seen it, so none has recorded it.
+        with Entry(
+            request.operation,
+            request.payload,
+            PermissionAuditContext.of(request),
+            request.principal.subject,
+            began,
+        ):
+            raise
     finally:
         _submitted.reset(token)
     if isinstance(outcome, SandboxTask):
@@ -52,9 +75,10 @@ def _unwrap(
     original: Callable[..., SandboxResult], self: QueueExecutionBroker, completion: Completion
 ) -> SandboxResult:
     """Note which sandbox the worker used, however the call ended, and raise its error typed."""
-    used, session = queue_compat.restore(completion).sandbox_session, _submitted.get(None)
-    if session is not None:
-        session.sandbox_id, session.last_used_at = used.sandbox_id, time.time()
+    used, submitted = queue_compat.restore(completion).sandbox_session, _submitted.get(None)
+    if submitted is not None:
+        submitted.is_answered = True
+        submitted.session.sandbox_id, submitted.session.last_used_at = used.sandbox_id, time.time()
     if completion.error_type == SandboxCapabilityError.__name__:
         raise queue_compat.capability_error(completion)
     if completion.error_type in _BUILT_IN_ERRORS:

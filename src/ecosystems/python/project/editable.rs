@@ -50,21 +50,32 @@ pub(super) fn steps(collector: &Collector<'_>) -> Reading<Vec<Step>> {
             "{} could not be built, so its folder was put on Python's path, without what a build would generate or compile",
             project.place
         );
-        steps.push(Step {
-            fallback: Some((notice, Box::new(link))),
-            ..build(workspace, &project.folder)
-        });
+        steps.push(Step { fallback: Some((notice, Box::new(link))), ..build(collector, project) });
     }
     steps.extend((!links.documents.is_empty()).then_some(links));
     Ok(steps)
 }
 
-/// The step that installs `folder` by its own build backend.
-pub(super) fn build(workspace: &Workspace, folder: &str) -> Step {
+/// The step that installs `project` by its own build backend.
+pub(super) fn build(collector: &Collector<'_>, project: &Pyproject) -> Step {
+    let named = project.build_requires.clone().unwrap_or_else(|| vec!["setuptools".into()]);
+    let parse =
+        |line: &String| Requirement::parse(line, &project.place, collector.platform).ok()?;
+    let mut tools = Vec::new();
+    for tool in named.iter().filter_map(parse) {
+        tools.push(tool.spec());
+        // These backends ask for one more once they run.
+        tools.extend(match tool.name.as_str() {
+            "setuptools" => Some("wheel".into()),
+            "hatchling" => Some("editables".into()),
+            _ => None,
+        });
+    }
     let variables = [("PYTHONSAFEPATH", ""), ("PIP_USE_PEP517", "1")];
     Step {
         variables: variables.map(|(name, value)| (name.into(), value.into())).into(),
-        ..Step::new(["--no-deps", "--editable", &url(workspace, folder)])
+        tools,
+        ..Step::new(["--no-deps", "--editable", &url(collector.workspace, &project.folder)])
     }
 }
 

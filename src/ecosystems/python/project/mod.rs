@@ -154,10 +154,8 @@ fn assemble(collector: &Collector<'_>, pins: Option<Pins>) -> Reading<Project> {
     let own_folders = collector.locals.keys().cloned().collect();
     let unknown = Vec::from_iter(collector.locals.values().filter(|local| local.needs_build));
     if !unknown.is_empty() {
-        let steps = unknown
-            .iter()
-            .map(|local| editable::build(collector.workspace, &local.project.folder))
-            .collect();
+        let steps =
+            unknown.iter().map(|local| editable::build(collector, &local.project)).collect();
         let notice = format!(
             "{} gives its dependencies only when it is built, and that failed; mend the build, or name a requirements file to install only that",
             Vec::from_iter(unknown.iter().take(4).map(|local| local.project.place.to_string()))

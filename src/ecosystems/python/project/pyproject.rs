@@ -94,6 +94,8 @@ pub(super) struct Pyproject {
     pub index: Option<Place>,
     /// Whether it names a way to be built, or has settings for the default one.
     pub has_backend: bool,
+    /// What it names to be built with, if it does.
+    pub build_requires: Option<Vec<String>>,
     /// Whether a build would do more than point to its code.
     pub has_real_build: bool,
     /// Whether it was built to learn what it needs, and so is installed already.
@@ -148,6 +150,9 @@ impl Pyproject {
                 .or_else(|| workspace_root.as_ref()?.index.clone()),
             uv,
             workspace_root,
+            build_requires: build_system
+                .as_ref()
+                .map(|system| system.requires.iter().map(|line| line.get_ref().clone()).collect()),
             has_backend: build_system.is_some() || tool.setuptools.is_some(),
             has_real_build: setup.is_some()
                 || tool
