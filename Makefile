@@ -12,10 +12,18 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 WORKERS := 4
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: demo check test lint quick-lint format bench soak install
+.PHONY: demo dist check test lint quick-lint format bench soak install
 
+# Only root can install bubblewrap. Anyone else is told how, and gets the demo with no isolation.
 demo: install
-	cd examples/demo && $(BIN)/python app.py
+	@command -v bwrap >/dev/null || test "$$(id -u)" != 0 || ! command -v apt-get >/dev/null || py_tests/lab/apt.sh bubblewrap || true
+	$(BIN)/python examples/demo/run.py
+
+# It takes ARGS="x86_64-unknown-linux-gnu" for fewer wheels.
+dist: PROFILE := release
+dist: $(VENV)/.base
+	$(BIN)/uv pip install --quiet --group dist
+	PROFILE=$(PROFILE) scripts/dist $(ARGS)
 
 check: quick-lint install
 	cargo test --locked
@@ -53,10 +61,10 @@ soak: install $(VENV)/.dev
 # A real wheel, since an editable install leaves out the .pth file that activates the package.
 # Checkouts may share the build folder, and maturin packs the library from there after cargo has unlocked it.
 install: $(VENV)/.base
-	rm -rf dist
+	rm -rf $(VENV)/wheel
 	mkdir -p $(TARGET)
-	flock --close $(TARGET)/wheel.lock $(BIN)/maturin build --quiet --locked --profile $(PROFILE) --compression-level 1 --out dist
-	$(BIN)/uv pip install --quiet --reinstall-package ak-sandbox dist/*.whl
+	flock --close $(TARGET)/wheel.lock $(BIN)/maturin build --quiet --locked --profile $(PROFILE) --compression-level 1 --out $(VENV)/wheel
+	$(BIN)/uv pip install --quiet --reinstall-package ak-sandbox $(VENV)/wheel/*.whl
 
 $(VENV)/.base: pyproject.toml
 	python=$$(scripts/find-python 3.12 3.13) && { test -x $(BIN)/python || "$$python" -m venv $(VENV); }

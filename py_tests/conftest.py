@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import logging
 import random
 import shutil
@@ -8,7 +9,7 @@ import pytest
 
 from lab import packages, sharing, tiers
 from lab.app import App, AuditLog
-from lab.backends import LAB, Backend, Docker, docker_cli
+from lab.backends import LAB, Backend, Bubblewrap, Docker, docker_cli
 from lab.cluster import Cluster
 from lab.plugins import Desk
 from lab.servers import Handler, serve, unavailable
@@ -125,6 +126,20 @@ async def docker(engine, app):
         yield backend
 
 
+@functools.cache
+def bubblewrap_problem():
+    command = "bwrap --unshare-all --ro-bind / / --proc /proc true"
+    return subprocess.run(command, shell=True, capture_output=True, text=True).stderr
+
+
+@pytest.fixture
+async def bubblewrap(app, workdir):
+    if bubblewrap_problem():
+        unavailable(f"bubblewrap does not run here: {bubblewrap_problem()}")
+    async with leaving_nothing(Bubblewrap("bubblewrap", {"workdir": str(workdir)}), app) as backend:
+        yield backend
+
+
 @pytest.fixture
 async def kubernetes(cluster, app):
     async with leaving_nothing(cluster.backend(), app) as backend:
@@ -145,5 +160,7 @@ def backend_fixture(name, *choices):
 
 _resident = backend_fixture("resident", "docker", "kubernetes")
 _containers = backend_fixture("containers", "docker", "kubernetes", "docker-plain", "kubernetes-plain")
-_backend = backend_fixture("backend", "local", "docker", "kubernetes", "docker-plain", "kubernetes-plain")
-_provider = backend_fixture("each_provider", "local", "docker", "kubernetes")
+_backend = backend_fixture(
+    "backend", "local", "bubblewrap", "docker", "kubernetes", "docker-plain", "kubernetes-plain"
+)
+_provider = backend_fixture("each_provider", "local", "bubblewrap", "docker", "kubernetes")

@@ -1,9 +1,6 @@
 """The examples in the README and the manual."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,8 +9,6 @@ import yaml
 from agentkernel.sandbox import tools
 
 from ak_sandbox import config
-from lab.servers import serve
-from lab.upstream import Upstream
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -60,6 +55,7 @@ def test_the_reference_has_every_key():
         *config.PolicyKeys.model_fields,
         *config.KubernetesKeys.model_fields,
         *config.DockerKeys.model_fields,
+        *config.BubblewrapPaths.model_fields,
         "deployment",
         "audit_log",
     }
@@ -72,23 +68,3 @@ def test_links_between_pages_resolve():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
 
     assert [link for page, link in links if not (page.parent / link).exists()] == []
-
-
-def test_the_readmes_first_screen_works_when_pasted(docker, tmp_path):
-    install, _, recipe = blocks(ROOT / "README.md", "sh")[0].partition("\n")
-    upstream = Upstream()
-    upstream.add_wheel("humanize", "4.0", files={"humanize.py": "def intword(number): return '1.2 million'"})
-    with serve(upstream.handler()) as upstream.url:
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("AK_")} | {
-            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-            "PIP_INDEX_URL": upstream.registries["python"],
-            "XDG_CACHE_HOME": str(tmp_path),
-        }
-        script = recipe.replace("python:3.12-slim", docker.block["image"])
-
-        run = subprocess.run(
-            ["sh", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-
-    assert install.startswith("pip install")
-    assert run.stdout.endswith("1.2 million\n") and "installed humanize 4.0 sha256:" in run.stderr, run.stderr

@@ -15,12 +15,14 @@ from pydantic_ai.models.function import FunctionModel
 
 # Each step: the tool, its arguments, and what its reply should hold.
 STEPS = [
-    ("install_packages", {"packages": ["humanize>=4"]}, "Successfully installed"),
+    ("install_packages", {"packages": ["humanize>=4"]}, '"name": "humanize"'),
     ("run_code", {"code": "import humanize; print(humanize.intword(1_200_000))"}, "1.2 million"),
-    ("install_packages", {"packages": ["humanize", "--index-url=elsewhere"]}, "package 1: "),
-    ("install_packages", {"packages": ["left-pad"], "ecosystem": "node"}, "not permitted"),
+    ("run_command", {"command": "pip install --retries 0 six >&2"}, "No matching distribution"),
+    ("install_packages", {"packages": ["reqeusts"]}, "not permitted"),
     ("destroy_sandbox_session", {"sandbox_session_id": "default:default"}, "destroyed"),
 ]
+if "--has-network" in sys.argv:
+    del STEPS[2]
 replies = []
 
 

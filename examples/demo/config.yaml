@@ -2,11 +2,13 @@ sandbox:
   enabled: requires-ak-sandbox
   profiles:
     default:
-      type: local_subprocess
+      type: bubblewrap
       policy:
+        network_egress: deny
         package_install:
-          ecosystems: [python]
           timeout: 300
-      local_subprocess:
-        package_installers:
-          python: [pip, install]
+          deny: {python: [reqeusts]}
+      bubblewrap:
+        package_installers: {python: [pip, install]}
+        # run.py puts the index that this machine's pip uses here.
+        package_registries: {python: "https://mirror.example.com/simple/"}

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,6 +33,17 @@ class Backend:
     def has_file(self, sandbox_id, name):
         """Looks in the workspace without the provider, which runs one call at a time."""
         return Path(sandbox_id, name).exists()
+
+
+class Bubblewrap(Backend):
+    def sandboxes(self):
+        return {path.name for path in Path(self.block["workdir"]).iterdir()}
+
+    def has_file(self, sandbox_id, name):
+        return Path(self.block["workdir"], sandbox_id, "workspace", name).exists()
+
+    def remove(self, sandbox_id):
+        shutil.rmtree(Path(self.block["workdir"], sandbox_id))
 
 
 def docker_cli(*arguments, check=True, **options):

@@ -8,6 +8,7 @@ import pytest
 NEEDS = {
     "engine": "engine",
     "docker": "engine",
+    "bubblewrap": "bubblewrap",
     "cluster": "cluster",
     "kubernetes": "cluster",
     "services": "queue",

@@ -24,6 +24,7 @@ __all__ = [
     "Sandbox",
     "Trail",
     "authorize",
+    "can_limit_resources",
     "canonical_ecosystem",
     "canonical_language",
     "check_install_policy",
@@ -119,6 +120,9 @@ def authorize(
 
     `provider` is the name of the provider's class, and what it declares.
     """
+
+def can_limit_resources() -> bool:
+    """Whether this process can limit the memory and the CPU of a bubblewrap sandbox."""
 
 def canonical_ecosystem(name: object) -> str | None: ...
 def canonical_language(name: object) -> str | None: ...

@@ -32,6 +32,8 @@ Argv = Annotated[list[str], BeforeValidator(spelling.argv)]
 Installers = Annotated[dict[str, Argv], _ByEcosystem]
 Runtimes = Annotated[dict[str, Argv], BeforeValidator(spelling.keys(spelling.language))]
 _AsText = BeforeValidator(lambda value: value if value is None else str(value))
+_Variables = Annotated[dict[str, Annotated[str, BeforeValidator(spelling.variable)]], _FromJson]
+_Path = Annotated[Name, AfterValidator(os.path.expanduser)]
 _Severity = Annotated[str, AfterValidator(str.lower)]
 
 
@@ -113,7 +115,7 @@ class AdvisorySourceConfig(BaseModel):
 
     url: Name | None = Field(default=_SOURCE["url"], repr=False)
     credentials_env: Name | None = Field(default=_SOURCE["credentials_env"], repr=False)
-    path: Annotated[Name, AfterValidator(os.path.expanduser)] | None = _SOURCE["path"]
+    path: _Path | None = _SOURCE["path"]
     max_age: Annotated[str | None, _AsText] = _SOURCE["max_age"]
 
     @model_validator(mode="before")
@@ -200,14 +202,40 @@ class LocalKeys(GatewayKeys):
     package_installers: Installers = _native.defaults("local_subprocess")["settings"]["package_installers"]
 
 
-class ContainerKeys(GatewayKeys):
-    """Taken by `docker` and `kubernetes`."""
+class RunnerKeys(GatewayKeys):
+    """Taken by providers whose calls go through the resident runner."""
 
     language_runtimes: Runtimes = _SETTINGS["language_runtimes"]
-    shell: bool = _SETTINGS["shell"]
-    resident_runner: bool = _SETTINGS["resident_runner"]
     runner_idle_timeout: float = _SETTINGS["runner_idle_timeout"]
     runner_max_age: float = _SETTINGS["runner_max_age"]
+
+
+class BubblewrapKeys(RunnerKeys):
+    """Taken by `bubblewrap`."""
+
+    env: _Variables = Field(default=_SETTINGS["env"], repr=False)
+    pids_limit: int | None = _SETTINGS["pids_limit"]
+    hardened: bool = True
+
+    @model_validator(mode="after")
+    def _is_hardened(self) -> Self:
+        if not self.hardened:
+            raise ValueError("bubblewrap is always hardened; remove hardened: false")
+        return self
+
+
+class BubblewrapPaths(BaseModel):
+    """The keys that only `bubblewrap` has."""
+
+    workdir: _Path | None = None
+    read_only_paths: Annotated[list[_Path], BeforeValidator(spelling.entries)] = []
+
+
+class ContainerKeys(RunnerKeys):
+    """Taken by `docker` and `kubernetes`."""
+
+    shell: bool = _SETTINGS["shell"]
+    resident_runner: bool = _SETTINGS["resident_runner"]
     hardened: bool = _SETTINGS["hardened"]
     user: Annotated[str | None, _AsText] = _SETTINGS["user"]
     workspace_mb: int | None = _SETTINGS["workspace_mb"]
@@ -216,9 +244,7 @@ class ContainerKeys(GatewayKeys):
 class DockerKeys(ContainerKeys):
     """Added to `docker`."""
 
-    env: Annotated[dict[str, Annotated[str, BeforeValidator(spelling.variable)]], _FromJson] = Field(
-        default=_SETTINGS["env"], repr=False
-    )
+    env: _Variables = Field(default=_SETTINGS["env"], repr=False)
     pids_limit: int | None = _SETTINGS["pids_limit"]
 
 

@@ -76,7 +76,7 @@ impl Profile {
         let problem = match (can_build, self.settings.network_policy) {
             _ if !install.has_builds() => return Ok(()),
             (false, _) => {
-                "which this provider cannot make; use docker or kubernetes, or remove the key"
+                "which this provider cannot make; use bubblewrap, docker or kubernetes, or remove the key"
             }
             (_, Some(false)) => {
                 "so set kubernetes.network_policy if the cluster enforces NetworkPolicies, or remove the key"

@@ -198,7 +198,7 @@ impl Settings {
             };
             if let Some(key) = key.filter(|_| !self.has_gateway(ecosystem)) {
                 return Err(Error::Config(format!(
-                    "{key} is enforced by the registry gateway; set package_registries.{} in the block of a docker, \
+                    "{key} is enforced by the registry gateway; set package_registries.{} in the block of a bubblewrap, docker, \
                      kubernetes or local_subprocess provider, or remove the key",
                     text::name(ecosystem)
                 )));

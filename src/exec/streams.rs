@@ -5,10 +5,13 @@ use std::pin::Pin;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
-use tokio::io::AsyncWrite;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::io::ReaderStream;
 
 use super::{Output, Stream};
 use crate::error::{Error, Result};
+
+const CHUNK_BYTES: usize = 64 * 1024;
 
 /// Something that a process did.
 #[derive(Debug)]
@@ -30,6 +33,20 @@ pub struct Streams {
 }
 
 impl Streams {
+    /// The events of one output pipe, if there is one.
+    pub fn read<R: AsyncRead>(
+        stream: Stream,
+        pipe: Option<R>,
+    ) -> impl futures_util::Stream<Item = Result<Event>> {
+        let chunks = futures_util::stream::iter(pipe)
+            .flat_map(|pipe| ReaderStream::with_capacity(pipe, CHUNK_BYTES));
+        chunks.map(move |chunk| {
+            chunk
+                .map(|bytes| Event::Output(stream, bytes))
+                .map_err(|error| Error::Backend(error.to_string()))
+        })
+    }
+
     /// Copies output until the process exits, and gives its exit code.
     pub async fn copy(
         events: &mut BoxStream<'static, Result<Event>>,

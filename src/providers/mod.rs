@@ -1,8 +1,10 @@
 //! The backends. Each supplies sandboxes and their processes; `session` does the rest.
 
+pub mod bubblewrap;
 pub mod cloud;
 pub mod container;
 pub mod docker;
+mod idle;
 pub mod kubernetes;
 pub mod local;
 
@@ -25,6 +27,7 @@ use crate::text;
 /// Every backend.
 static BACKENDS: &[&Backend] = &[
     &local::BACKEND,
+    &bubblewrap::BACKEND,
     &docker::BACKEND,
     &kubernetes::BACKEND,
     &cloud::e2b::BACKEND,
@@ -171,6 +174,11 @@ pub async fn cancellable<T>(
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
     cancel.run_until_cancelled(work).await.ok_or(Error::Cancelled)?
+}
+
+/// Runs file-system work off the runtime's own threads.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Error::Backend(error.to_string()))
 }
 
 /// What [`Provider::find`] looks for.

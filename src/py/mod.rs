@@ -31,7 +31,9 @@ mod native {
     #[pymodule_export]
     use super::killer::ProcessKiller;
     #[pymodule_export]
-    use super::profile::{Enforcement, Profile, check_install_policy, check_settings, defaults};
+    use super::profile::{
+        Enforcement, Profile, can_limit_resources, check_install_policy, check_settings, defaults,
+    };
     #[pymodule_export]
     use super::provider::Provider;
     #[pymodule_export]

@@ -185,3 +185,9 @@ impl Enforcement {
         )
     }
 }
+
+/// Whether this process can limit the memory and the CPU of a bubblewrap sandbox.
+#[pyfunction]
+pub(super) fn can_limit_resources() -> bool {
+    crate::providers::bubblewrap::can_limit_resources()
+}

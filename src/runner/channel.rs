@@ -75,8 +75,8 @@ pub struct Channel {
 }
 
 impl Channel {
-    /// The command line that starts a runner.
-    pub fn argv(settings: &Settings, paths: &Paths<'_>) -> Vec<String> {
+    /// What follows `python -c` to start a runner.
+    pub fn arguments(settings: &Settings, paths: &Paths<'_>) -> Vec<String> {
         // The source comes on stdin, so that `pkill -f` finds nothing to match.
         let loader = format!(
             "import os\nb=b''\nwhile len(b)<{0}:b+=os.read(0,{0}-len(b))or os._exit(1)\nexec(b)",
@@ -84,18 +84,16 @@ impl Channel {
         );
         let idle_seconds =
             (settings.runner_idle_timeout.ceil() as u64).saturating_add(RUNNER_MARGIN_SECONDS);
-        let mut argv = settings.isolated_python();
-        argv.extend([
+        vec![
             loader,
             idle_seconds.to_string(),
             paths.workspace.into(),
             paths.scratch.into(),
             paths.stamp.into(),
-        ]);
-        argv
+        ]
     }
 
-    /// Waits for the runner that [`Channel::argv`] started on `streams`, or says why it did not start.
+    /// Waits for the runner that [`Channel::arguments`] started on `streams`, or says why it did not start.
     pub async fn open(streams: Streams, marker: Marker) -> Result<Self, NotStarted> {
         let Streams { events, mut stdin } = streams;
         let (requests, mut queued) = mpsc::channel::<Bytes>(QUEUED_FRAMES);

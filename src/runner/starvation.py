@@ -2,6 +2,7 @@
 
 import _signal as signal
 import os
+import resource
 
 BY_MEMORY, BY_PROCESSES = 8, 9
 # About what it takes to start Python.
@@ -50,13 +51,26 @@ def is_crowded(free):
     return count >= MANY_PROCESSES and free < MIN_FREE_BYTES + count * MARGIN_A_PROCESS
 
 
+def free_threads():
+    """What is left of the user's own limit, which is bubblewrap's. A high one is not worth the count."""
+    limit, count = resource.getrlimit(resource.RLIMIT_NPROC)[0], 0
+    if not 0 < limit <= 1 << 14:
+        return float("inf")
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:  # noqa: SIM105 (contextlib is slow to import)
+            count += len(os.listdir(f"/proc/{pid}/task"))
+        except OSError:
+            pass
+    return limit - count
+
+
 def starved_by():
     if free_memory() < MIN_FREE_BYTES:
         return BY_MEMORY
     processes = headroom(
         read_cgroup("pids.max", "pids/pids.max"), read_cgroup("pids.current", "pids/pids.current")
     )
-    return BY_PROCESSES if processes < MIN_FREE_PROCESSES else 0
+    return BY_PROCESSES if min(processes, free_threads()) < MIN_FREE_PROCESSES else 0
 
 
 def kill_group(group):

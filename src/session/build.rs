@@ -47,7 +47,7 @@ impl SandboxBuilder {
             session.policy().package_install.as_ref().is_some_and(|install| install.has_builds());
         let Some(recipe) = job.ecosystem.recipe().filter(|_| has_builds) else { return Ok(None) };
         let provider = session.shared.for_builds.clone().ok_or_else(|| {
-            Error::Policy("build_from_source cannot be enforced, since this worker's provider has no sealed sandbox to build in; use docker or kubernetes".into())
+            Error::Policy("build_from_source cannot be enforced, since this worker's provider has no sealed sandbox to build in; use bubblewrap, docker or kubernetes".into())
         })?;
         Ok(Some(Self {
             session: session.clone(),

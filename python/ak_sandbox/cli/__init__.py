@@ -5,12 +5,14 @@ import click
 from ak_sandbox.cli.audit import audit
 from ak_sandbox.cli.check import check
 from ak_sandbox.cli.explain import explain
+from ak_sandbox.cli.init import init
 from ak_sandbox.cli.run import run
 from ak_sandbox.cli.sandboxes import gc, ps
 
 
 @click.group(
-    commands=[check, explain, run, ps, gc, audit], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[init, check, explain, run, ps, gc, audit],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="ak-sandbox")
 def main() -> None:

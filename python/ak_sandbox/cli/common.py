@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from ak_sandbox.host import operator
 from ak_sandbox.host.config import profiles
+from ak_sandbox.host.provider_config import config_path
 from ak_sandbox.host.types import SandboxConfig
 
 PROBLEM_FOUND = 1
@@ -58,7 +59,7 @@ def _without_source(error: Exception) -> str:
     if mark is None:
         return str(error)
     return (
-        f"{profiles.config_path()}, line {mark.line + 1}: {getattr(error, 'problem', '')}; check the "
+        f"{config_path()}, line {mark.line + 1}: {getattr(error, 'problem', '')}; check the "
         "indentation, and look for tabs, non-breaking spaces and pasted Markdown fences"
     )
 

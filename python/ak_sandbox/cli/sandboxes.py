@@ -18,7 +18,7 @@ from ak_sandbox.rules import provider_key
 @click.command()
 @common.options
 def ps(path: Path | None, profile: str | None, as_json: bool) -> None:
-    """List this deployment's containers and pods."""
+    """List this deployment's containers, pods and bubblewrap sandboxes."""
     config = common.load(path, profile, as_json)
     _finish(config, *asyncio.run(_find(config, profile)), as_json)
 

@@ -19,6 +19,7 @@ from agentkernel.sandbox.factory import SandboxProviderFactory
 from ak_sandbox.errors import SandboxConfigError
 from ak_sandbox.host.activation import activate
 from ak_sandbox.host.config import profiles
+from ak_sandbox.host.provider_config import config_path
 from ak_sandbox.host.types import Manager, ProfileConfig, SandboxConfig
 
 _WITHOUT_CONFIG = {
@@ -37,9 +38,9 @@ def load(path: Path | None, *, falls_back_to_local: bool = False) -> SandboxConf
     AKConfig.warn_if_missing = False
     config = AKConfig.get()
     if not config.sandbox.enabled:
-        if not falls_back_to_local or profiles.config_path().exists():
+        if not falls_back_to_local or config_path().exists():
             raise SandboxConfigError(
-                f"no sandbox is enabled by {profiles.config_path()} or the AK_ variables; "
+                f"no sandbox is enabled by {config_path()} or the AK_ variables; "
                 "set sandbox.enabled: requires-ak-sandbox, or name the file with --config"
             )
         config.sandbox = SandboxConfig.model_validate(

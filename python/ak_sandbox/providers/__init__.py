@@ -1,6 +1,7 @@
 """The providers. Each also works by dotted path, with its block's keys under `params`."""
 
 from ak_sandbox.providers.base import NativeProvider
+from ak_sandbox.providers.bubblewrap import BubblewrapSandbox, BubblewrapSandboxProvider
 from ak_sandbox.providers.cloud import (
     DaytonaSandbox,
     DaytonaSandboxProvider,
@@ -17,6 +18,7 @@ BY_TYPE: dict[str, type[NativeProvider]] = {
     provider.type_name: provider
     for provider in (
         LocalSubprocessSandboxProvider,
+        BubblewrapSandboxProvider,
         DockerSandboxProvider,
         KubernetesSandboxProvider,
         E2BSandboxProvider,
@@ -26,6 +28,8 @@ BY_TYPE: dict[str, type[NativeProvider]] = {
 }
 
 __all__ = [
+    "BubblewrapSandbox",
+    "BubblewrapSandboxProvider",
     "DaytonaSandbox",
     "DaytonaSandboxProvider",
     "DockerSandbox",

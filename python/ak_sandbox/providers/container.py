@@ -1,4 +1,4 @@
-"""What the Docker and Kubernetes providers share."""
+"""What the Docker, Kubernetes and bubblewrap providers share."""
 
 from typing import Any, cast
 
@@ -6,7 +6,7 @@ from agentkernel.sandbox import SandboxPolicy
 from pydantic import BaseModel
 
 from ak_sandbox._calls import call
-from ak_sandbox.config import ContainerKeys
+from ak_sandbox.config import RunnerKeys
 from ak_sandbox.providers.base import NativeProvider
 
 
@@ -17,10 +17,10 @@ class ContainerProvider(NativeProvider):
 
     @classmethod
     def _configured_capabilities(cls, block: BaseModel) -> dict[str, object]:
-        keys = cast(ContainerKeys, block)
+        keys = cast(RunnerKeys, block)
         return super()._configured_capabilities(block) | {
             "languages": list(keys.language_runtimes),
-            "shell": keys.shell,
+            "shell": getattr(keys, "shell", True),
         }
 
     async def find_sandboxes(self, policy: SandboxPolicy) -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ use crate::policy::Gap;
 use crate::providers::{Access, Attached, Sandbox, cancellable, tightened};
 use crate::text;
 
-/// What Docker and Kubernetes each do in their own way.
+/// What each backend does in its own way.
 #[async_trait]
 pub trait Lifecycle: Sync {
     /// How long a container whose runner answers is trusted not to have been loosened.

@@ -1,4 +1,4 @@
-//! What Docker and Kubernetes share: everything above "start this argv and give me its streams".
+//! What Docker, Kubernetes and bubblewrap share: everything above "start this argv and give me its streams".
 
 mod kill;
 pub(super) mod lifecycle;
@@ -73,6 +73,15 @@ pub(super) trait Container: Send + Sync {
     fn max_argument_bytes(&self) -> usize;
 
     async fn exec(&self, exec: Exec) -> Result<Streams>;
+
+    /// Runs `python -c` with these `arguments` and an input, if it has an interpreter to fork, which is quicker.
+    async fn fork_python(
+        &self,
+        _arguments: &[String],
+        _marker: &Marker,
+    ) -> Option<Result<Streams>> {
+        None
+    }
 
     /// Fails unless the container is running, and with [`Error::Gone`] only if it really is.
     async fn check(&self) -> Result<()>;

@@ -64,8 +64,14 @@ impl RunnerExec {
     }
 
     async fn open(sandbox: &ContainerSandbox) -> Result<Result<Box<Channel>, NotStarted>> {
-        let (marker, argv) = (Marker::fresh(), Channel::argv(sandbox.settings(), &PATHS));
-        let streams = sandbox.container.exec(sandbox.launch(&argv, &marker, true, false)).await?;
+        let (marker, arguments) = (Marker::fresh(), Channel::arguments(sandbox.settings(), &PATHS));
+        let streams = match sandbox.container.fork_python(&arguments, &marker).await {
+            Some(forked) => forked?,
+            None => {
+                let argv = [sandbox.settings().isolated_python(), arguments].concat();
+                sandbox.container.exec(sandbox.launch(&argv, &marker, true, false)).await?
+            }
+        };
         Ok(Channel::open(streams, marker).await.map(Box::new))
     }
 

@@ -5,8 +5,6 @@ use futures_util::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Status;
 use kube::api::{AttachParams, DeleteParams};
-use tokio::io::AsyncRead;
-use tokio_util::io::ReaderStream;
 
 use super::api::{Cluster, Fault, PodId};
 use super::{comply, readiness};
@@ -68,8 +66,8 @@ impl Container for PodContainer {
             fault => Error::Backend(format!("could not exec in pod '{}': {fault}", self.id)),
         })?;
         let output = stream::select(
-            read(Stream::Stdout, process.stdout()),
-            read(Stream::Stderr, process.stderr()),
+            Streams::read(Stream::Stdout, process.stdout()),
+            Streams::read(Stream::Stderr, process.stderr()),
         );
         let (stdin, status) = (process.stdin(), process.take_status());
         let exit = stream::once(async move {
@@ -100,19 +98,6 @@ impl Container for PodContainer {
             Err(fault) => Err(Error::Backend(fault.to_string())),
         }
     }
-}
-
-fn read<R: AsyncRead>(
-    stream: Stream,
-    pipe: Option<R>,
-) -> impl futures_util::Stream<Item = Result<Event>> {
-    stream::iter(pipe).flat_map(|pipe| ReaderStream::with_capacity(pipe, PIPE_BYTES)).map(
-        move |chunk| {
-            chunk
-                .map(|bytes| Event::Output(stream, bytes))
-                .map_err(|error| Error::Backend(error.to_string()))
-        },
-    )
 }
 
 /// A close with no status is a lost connection, never a success.

@@ -14,13 +14,13 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::environment::Environment;
-use super::idle::InUse;
 use super::kill::{self, Selection};
 use super::watchdog::{Watchdog, Watched};
 use crate::error::{Error, Result};
 use crate::exec::{
     Exit, Kill, MARKER_ENV, MAX_CONNECTIONS, Marker, Output, Process, Program, Stream,
 };
+use crate::providers::idle::InUse;
 use crate::text;
 
 /// How long output may trail the exit before it is taken for a background process's.

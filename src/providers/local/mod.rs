@@ -3,7 +3,6 @@
 mod child;
 mod environment;
 mod files;
-mod idle;
 mod kill;
 mod watchdog;
 
@@ -13,7 +12,6 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use serde::Deserialize;
-use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
 
 use self::child::LocalProcess;
@@ -21,7 +19,10 @@ use self::environment::Environment;
 use self::files::Transfer;
 use self::kill::Selection;
 use self::watchdog::Watchdog;
-use super::{Access, Attached, Backend, Found, Provider, Sandbox, Search, Task, unknown_language};
+use super::{
+    Access, Attached, Backend, Found, Provider, Sandbox, Search, Task, blocking, idle,
+    unknown_language,
+};
 use crate::config::Settings;
 use crate::ecosystems::Installer;
 use crate::error::{Error, Result};
@@ -81,8 +82,7 @@ impl LocalProvider {
 
     /// How the names of this profile's directories start.
     fn prefix(&self) -> String {
-        let labels = Sha256::digest(serde_json::json!(self.config.identity_labels).to_string());
-        format!("{DIRECTORY_PREFIX}{}-", hex::encode(labels).chars().take(12).collect::<String>())
+        idle::prefix(DIRECTORY_PREFIX, &self.config.identity_labels)
     }
 
     fn sandbox(&self, directory: &Path) -> Arc<dyn Sandbox> {
@@ -196,9 +196,4 @@ impl Sandbox for LocalSandbox {
             Arc::clone(&self.watchdog),
         )))
     }
-}
-
-/// Runs file-system work off the runtime's own threads.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Error::Backend(error.to_string()))
 }

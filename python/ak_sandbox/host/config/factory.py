@@ -20,7 +20,7 @@ def _build(
 ) -> SandboxProvider:
     profiles.retry_imports()
     provider = profiles.provider_class(profile)
-    if provider is not None and profile.type == provider.type_name:
+    if provider is not None and profile.type == provider.type_name != "bubblewrap":
         cls._require_block(profile_name, profile, profile.type)
     labels = {PROFILE_LABEL: profile_name, DEPLOYMENT_LABEL: profiles.deployment(profiles.sandbox_config())}
     try:

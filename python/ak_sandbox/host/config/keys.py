@@ -11,12 +11,15 @@ from ak_sandbox._calls import as_value_error
 from ak_sandbox.config import PackageInstallConfig, PolicyKeys, ProviderPackageConfig
 from ak_sandbox.host.config import checks, typos
 from ak_sandbox.host.patching import add_fields, assign, rebuild
+from ak_sandbox.host.provider_config import BubblewrapBlock
 from ak_sandbox.host.types import ProfileConfig, Typo
 from ak_sandbox.model import Name
 from ak_sandbox.providers import BY_TYPE
 
 
 class _ProfileKeys(BaseModel):
+    bubblewrap: BubblewrapBlock | None = None
+
     @model_validator(mode="after")
     def _check_profile(self) -> Self:
         with as_value_error():
@@ -32,6 +35,7 @@ def _absolute(target: str) -> str:
 class _SandboxKeys(BaseModel):
     deployment: Name | None = None
     audit_log: Annotated[Name, AfterValidator(_absolute)] | None = None
+    bubblewrap: BubblewrapBlock | None = None
     typos: tuple[Typo, ...] = Field(default=(), exclude=True, repr=False)
 
     @model_validator(mode="before")
@@ -39,7 +43,15 @@ class _SandboxKeys(BaseModel):
     def _read_as_written(cls, sandbox: object) -> object:
         if not isinstance(sandbox, dict):
             return sandbox
-        enabled = {"enabled": True} if sandbox.get("enabled") == ENABLED_WITH_US else {}
+        enabled: dict[str, object] = {"enabled": True} if sandbox.get("enabled") == ENABLED_WITH_US else {}
+        # The host's short form, with `type` and no profiles, passes on only the blocks that it knows.
+        if sandbox.get("type") == "bubblewrap" and not sandbox.get("profiles"):
+            keys = {
+                key: sandbox[key]
+                for key in ("type", "scope", "environment", "bubblewrap")
+                if sandbox.get(key)
+            }
+            enabled |= {"profiles": {sandbox.get("default_profile", "default"): keys}}
         return sandbox | enabled | {"typos": tuple(typos.as_written(sandbox))}
 
 

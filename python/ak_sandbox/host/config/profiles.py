@@ -1,11 +1,9 @@
 """Reads the host's profile models."""
 
 import hashlib
-import os
 import pkgutil
 import socket
 import sys
-from pathlib import Path
 from typing import cast
 
 from agentkernel.core.config import AKConfig
@@ -14,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from ak_sandbox import _native
 from ak_sandbox.errors import SandboxConfigError
+from ak_sandbox.host.provider_config import config_path
 from ak_sandbox.host.types import ProfileConfig, SandboxConfig
 from ak_sandbox.providers import BY_TYPE
 from ak_sandbox.providers.base import NativeProvider
@@ -26,11 +25,6 @@ _not_importable: set[str] = set()
 def sandbox_config() -> SandboxConfig:
     """The loaded `sandbox` block."""
     return cast(SandboxConfig, AKConfig.get().sandbox)
-
-
-def config_path() -> Path:
-    """The file that the host reads its config from."""
-    return Path(os.environ.get(AKConfig.yaml_file_env_var, AKConfig.yaml_file_default))
 
 
 def deployment(config: SandboxConfig) -> str:

@@ -1,12 +1,20 @@
-//! How long a local sandbox has been idle, in a way that any process can tell.
+//! How long a sandbox that is a directory has been idle, in a way that any process can tell.
 //!
 //! A call holds a shared lock on the directory, which goes if its worker dies, and sets the directory's time as it ends.
 
+use std::collections::BTreeMap;
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 
-use crate::providers::Found;
+use async_trait::async_trait;
+use sha2::{Digest, Sha256};
+
+use super::{Found, Sandbox, Task};
+use crate::error::Result;
+use crate::exec::{Exit, Kill, Limit, Output, Process};
+use crate::policy::paths::WorkspacePath;
 
 /// Held for as long as a call runs.
 pub(super) struct InUse(Option<File>);
@@ -30,6 +38,47 @@ impl Drop for InUse {
     fn drop(&mut self) {
         self.touch();
     }
+}
+
+/// A sandbox whose every call marks `directory` as in use.
+pub(super) struct Stamped {
+    pub directory: PathBuf,
+    pub sandbox: Arc<dyn Sandbox>,
+}
+
+impl Sandbox for Stamped {
+    fn id(&self) -> &str {
+        self.sandbox.id()
+    }
+
+    fn class_name(&self) -> &'static str {
+        self.sandbox.class_name()
+    }
+
+    fn locate(&self, path: &str) -> Result<WorkspacePath> {
+        self.sandbox.locate(path)
+    }
+
+    fn process(self: Arc<Self>, task: Task, limit: &Limit) -> Result<Box<dyn Process>> {
+        Ok(Box::new((Arc::clone(&self.sandbox).process(task, limit)?, InUse::new(&self.directory))))
+    }
+}
+
+#[async_trait]
+impl Process for (Box<dyn Process>, InUse) {
+    async fn run(&mut self, output: &mut Output) -> Result<Exit> {
+        self.0.run(output).await
+    }
+
+    async fn kill(&mut self) -> Kill {
+        self.0.kill().await
+    }
+}
+
+/// How the names of the directories of a profile with these `labels` start.
+pub(super) fn prefix(start: &str, labels: &BTreeMap<String, String>) -> String {
+    let labels = Sha256::digest(serde_json::json!(labels).to_string());
+    format!("{start}{}-", hex::encode(labels).chars().take(12).collect::<String>())
 }
 
 /// The sandboxes in `workdir` whose names start with `prefix`. It blocks.

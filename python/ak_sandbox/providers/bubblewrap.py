@@ -1,0 +1,72 @@
+"""The `bubblewrap` provider."""
+
+import os
+import site
+import sys
+import sysconfig
+from pathlib import Path
+
+from agentkernel.sandbox import IsolationTier, SandboxCapabilities
+from pydantic import BaseModel
+
+from ak_sandbox import _native
+from ak_sandbox.host.provider_config import BubblewrapBlock, config_path
+from ak_sandbox.providers.base import NativeSandbox
+from ak_sandbox.providers.container import ContainerProvider
+
+
+class BubblewrapSandbox(NativeSandbox):
+    """A directory on this machine, whose name is the sandbox's id, and the processes that are confined to it."""
+
+
+class BubblewrapSandboxProvider(ContainerProvider):
+    """Confines each sandbox with the system's `bwrap`. It needs no daemon and no image."""
+
+    type_name = "bubblewrap"
+    config_model = BubblewrapBlock
+    sandbox_class = BubblewrapSandbox
+    capabilities = SandboxCapabilities(
+        isolation=IsolationTier.OS_POLICY,
+        shell=True,
+        files=True,
+        package_install=True,
+        attach=True,
+        policy_network=True,
+        policy_filesystem=True,
+        policy_resources=True,
+    )
+
+    def __init__(self, config: BaseModel, *, labels: dict[str, str] | None = None) -> None:
+        prefix, library = Path(sys.base_prefix).resolve(), Path(os.__file__).resolve().parent
+        packages = [Path(folder) for folder in site.getsitepackages([str(prefix)]) if os.path.isdir(folder)]
+        python = {
+            "executable": os.path.realpath(getattr(sys, "_base_executable", sys.executable)),
+            "prefix": str(prefix),
+            "library": str(library),
+            "packages": str(packages[0].resolve()) if packages else None,
+            "pip": list(map(str, find_pip())),
+        }
+        own = [
+            os.getcwd(),
+            config_path().parent,
+            sys.prefix,
+            getattr(config, "package_cache_dir", None),
+            *sys.path,
+        ]
+        private = [Path(folder).resolve() for folder in own if folder]
+        private_paths = [str(folder) for folder in private if not folder.is_relative_to(library)]
+        super().__init__(config, python=python, private_paths=private_paths, identity_labels=labels or {})
+
+    @classmethod
+    def _configured_capabilities(cls, block: BaseModel) -> dict[str, object]:
+        return super()._configured_capabilities(block) | {"policy_resources": _native.can_limit_resources()}
+
+
+def find_pip() -> list[Path]:
+    """The folders of a pip that this Python can run, or else its wheel, which starts more slowly."""
+    for folder in map(Path, [*site.getsitepackages(), *site.getsitepackages([sys.base_prefix])]):
+        if (folder / "pip/__main__.py").is_file():
+            return [folder / "pip", *folder.glob("pip-*.dist-info")]
+    bundled = Path(os.__file__).parent / "ensurepip/_bundled"
+    shared = Path(sysconfig.get_config_var("WHEEL_PKG_DIR") or bundled)
+    return [wheel for folder in (shared, bundled) for wheel in folder.glob("pip-*.whl")][:1]

@@ -1,0 +1,138 @@
+//! Starts programs in a live sandbox, by way of its first process.
+
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::{StreamExt, stream};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::net::unix::pipe::{Receiver, Sender};
+
+use super::directory::Directory;
+use crate::error::{Error, Result};
+use crate::exec::{MAX_ARGUMENT_BYTES, Marker, Stream};
+use crate::providers::container::{Container, Event, Exec, Streams};
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// The first byte of a request, as `init.py` reads it.
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub(super) enum Request {
+    /// The sandbox lives for as long as this connection does.
+    Attach = b'A',
+    KillEverything = b'K',
+    Exec = b'E',
+    Runner = b'R',
+}
+
+/// Sends a request that has no more to it, and waits for its echo.
+pub(super) async fn ask(connection: &mut UnixStream, request: Request) -> io::Result<()> {
+    let exchange = async {
+        connection.write_u8(request as u8).await?;
+        connection.read_u8().await.map(drop)
+    };
+    tokio::time::timeout(ANSWER_TIMEOUT, exchange).await?
+}
+
+pub(super) struct Jail(pub Directory);
+
+impl Jail {
+    async fn start(
+        &self,
+        request: Request,
+        marker: Option<&Marker>,
+        argv: &[String],
+        has_input: bool,
+    ) -> io::Result<Streams> {
+        let mut connection = self.0.connect()?;
+        let ((input, stdin), (stdout, output), (stderr, errors)) =
+            (io::pipe()?, io::pipe()?, io::pipe()?);
+        let theirs = [input.as_fd(), output.as_fd(), errors.as_fd()];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+        let mut rights = SendAncillaryBuffer::new(&mut space);
+        rights.push(SendAncillaryMessage::ScmRights(&theirs));
+        // A new connection has room for a byte.
+        rustix::net::sendmsg(
+            &connection,
+            &[IoSlice::new(&[request as u8])],
+            &mut rights,
+            SendFlags::NOSIGNAL,
+        )?;
+        let fields =
+            [&[marker.map_or(0, Marker::lock_limit).to_string()], argv].concat().join("\0");
+        // If it could not be started, its exit code says so.
+        let _ = connection
+            .write_all(&[&(fields.len() as u32).to_be_bytes(), fields.as_bytes()].concat())
+            .await;
+        let read = |stream, pipe: io::PipeReader| {
+            Receiver::from_owned_fd(pipe.into()).map(|pipe| Streams::read(stream, Some(pipe)))
+        };
+        let output = stream::select(read(Stream::Stdout, stdout)?, read(Stream::Stderr, stderr)?);
+        let exit = stream::once(async move {
+            let code = connection.read_i32().await;
+            code.map(Event::Exit)
+                .map_err(|_| Error::Backend("the sandbox's processes were ended".into()))
+        });
+        Ok(Streams {
+            events: output.chain(exit).fuse().boxed(),
+            stdin: match has_input {
+                true => Box::pin(Sender::from_owned_fd(OwnedFd::from(stdin))?),
+                false => Box::pin(tokio::io::sink()),
+            },
+        })
+    }
+
+    fn unreachable(&self, error: io::Error) -> Error {
+        match self.0.workspace().exists() {
+            true => Error::Backend(format!(
+                "could not start a program in the sandbox ({error}); try again"
+            )),
+            false => self.0.gone(),
+        }
+    }
+}
+
+#[async_trait]
+impl Container for Jail {
+    fn id(&self) -> &str {
+        self.0.id()
+    }
+
+    fn class_name(&self) -> &'static str {
+        "BubblewrapSandbox"
+    }
+
+    fn max_argument_bytes(&self) -> usize {
+        MAX_ARGUMENT_BYTES
+    }
+
+    async fn exec(&self, exec: Exec) -> Result<Streams> {
+        self.start(Request::Exec, None, &exec.argv, exec.stdin)
+            .await
+            .map_err(|error| self.unreachable(error))
+    }
+
+    async fn fork_python(&self, arguments: &[String], marker: &Marker) -> Option<Result<Streams>> {
+        let started = self.start(Request::Runner, Some(marker), arguments, true).await;
+        Some(started.map_err(|error| self.unreachable(error)))
+    }
+
+    async fn check(&self) -> Result<()> {
+        match (self.0.workspace().exists(), self.0.is_running()) {
+            (false, _) => Err(self.0.gone()),
+            (_, false) => Err(Error::Backend(
+                "the sandbox's processes were ended; the next call starts it again".into(),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    async fn kill_everything(&self) -> bool {
+        async { ask(&mut self.0.connect()?, Request::KillEverything).await }.await.is_ok()
+    }
+}

@@ -1,0 +1,140 @@
+//! `bubblewrap`: a directory for each sandbox, and namespaces round its processes. It needs no daemon.
+
+mod cgroup;
+mod diagnosis;
+mod directory;
+mod exec;
+mod launch;
+mod mounts;
+mod provider;
+mod seccomp;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+use self::provider::BubblewrapProvider;
+use super::Backend;
+use super::container::{Limits, SCRATCH};
+use crate::config::{Egress, Policy, Settings};
+use crate::error::{Error, Result};
+use crate::policy::{Claim, Gap, Standing};
+
+/// The `bubblewrap` backend.
+pub static BACKEND: Backend = Backend {
+    name: "bubblewrap",
+    default_settings: || Settings { hardened: true, ..Settings::default() },
+    has_own_env: false,
+    has_builds: true,
+    gaps,
+    claims,
+    build: |parts| {
+        let config: Config = parts.config()?;
+        config.check()?;
+        Ok(Arc::new(BubblewrapProvider::new(Arc::new(config), Arc::clone(&parts.settings))))
+    },
+};
+
+/// The `bubblewrap` block, less the keys in [`Settings`], and what the application tells the provider about itself.
+#[derive(Debug, Deserialize)]
+struct Config {
+    /// Where sandboxes' directories are.
+    workdir: Option<PathBuf>,
+    /// More of the machine that sandboxes may read.
+    read_only_paths: Vec<PathBuf>,
+    python: Python,
+    /// The application's own folders, which are hidden even if they lie among the system's.
+    private_paths: Vec<PathBuf>,
+    /// What tells this profile's directories from other deployments'.
+    #[serde(default)]
+    identity_labels: BTreeMap<String, String>,
+}
+
+/// The interpreter that the application's environment was made from.
+#[derive(Debug, Deserialize)]
+struct Python {
+    executable: PathBuf,
+    prefix: PathBuf,
+    /// Its standard library.
+    library: PathBuf,
+    /// The folder of its packages, where the sandbox has only pip.
+    packages: Option<PathBuf>,
+    /// pip's folders, or its wheel.
+    pip: Vec<PathBuf>,
+}
+
+impl Config {
+    fn check(&self) -> Result<()> {
+        match self
+            .read_only_paths
+            .iter()
+            .find(|path| !path.is_absolute() || path.parent().is_none())
+        {
+            Some(path) => Err(Error::Config(format!(
+                "read_only_paths takes absolute paths below the root, and {path:?} is not one"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Not the temporary directory, which a restart or a service's private one would empty.
+    fn workdir(&self) -> PathBuf {
+        let default = || {
+            let state = std::env::var_os("XDG_STATE_HOME")
+                .map(PathBuf::from)
+                .filter(|path| path.is_absolute());
+            let is_writable =
+                |home: &PathBuf| rustix::fs::access(home, rustix::fs::Access::WRITE_OK).is_ok();
+            match state
+                .or_else(|| Some(std::env::home_dir().filter(is_writable)?.join(".local/state")))
+            {
+                Some(state) => state.join("ak-sandbox/sandboxes"),
+                None => {
+                    format!("/var/tmp/ak-sandboxes-{}", rustix::process::geteuid().as_raw()).into()
+                }
+            }
+        };
+        let workdir = self.workdir.clone().unwrap_or_else(default);
+        std::path::absolute(&workdir).unwrap_or(workdir)
+    }
+}
+
+/// Whether this process can limit a sandbox's memory and CPU.
+pub fn can_limit_resources() -> bool {
+    cgroup::Parents::find().is_some()
+}
+
+fn gaps(policy: &Policy) -> Vec<Gap> {
+    Vec::from_iter((policy.network_egress == Egress::Allowlist).then(|| Gap {
+        problem: "bubblewrap cannot enforce a network egress allowlist".into(),
+        remedy: "use 'deny' or 'allow'",
+    }))
+}
+
+fn claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
+    let limits = Limits::new(settings, policy);
+    let variables =
+        Vec::from_iter(settings.env.keys().map(|name| crate::text::name(name))).join(", ");
+    let enforced = [
+        Some("a user that is not root, no capabilities, a seccomp filter, and of this machine only its programs, read-only".into()),
+        Some(format!("pids_limit: {}", limits.pids.unwrap_or(Settings::DEFAULT_PIDS))),
+        Some(format!("{SCRATCH} holds {} MB, in memory", limits.sizes.scratch)),
+        (!variables.is_empty()).then(|| format!("env, in new sandboxes: {variables}")),
+    ];
+    let open = [
+        Some("the workspace and the home folder can fill the disk; put workdir on a file system of its own"),
+        (limits.egress != Egress::Deny)
+            .then_some("the sandbox shares this machine's network, its loopback included; set network_egress: deny"),
+        match can_limit_resources() {
+            true => limits.memory_mb.is_none().then_some("memory is not limited; set policy.memory_mb"),
+            false => Some("memory and CPU cannot be limited, since this user has no control group to make others in"),
+        },
+    ];
+    let enforced =
+        enforced.into_iter().flatten().map(|text: String| Claim::new(Standing::Enforced, text));
+    enforced
+        .chain(open.into_iter().flatten().map(|text| Claim::new(Standing::Open, text)))
+        .collect()
+}

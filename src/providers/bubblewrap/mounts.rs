@@ -1,0 +1,156 @@
+//! What a sandbox sees of the machine: its programs, a Python, and nothing of the application's.
+
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::io;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use super::Config;
+
+pub(super) const HOME: &str = "/home/sandbox";
+/// Where the files of [`write_files`] are.
+pub(super) const OWN: &str = "/opt/ak-sandbox";
+
+/// Not all of `/usr`, since applications are kept in `/usr/src` and logins in `/usr/local/etc`.
+const SYSTEM: &str = "/bin /sbin /lib /lib32 /lib64 /usr/bin /usr/sbin /usr/lib /usr/lib32 /usr/lib64 /usr/libexec /usr/share \
+    /usr/include /usr/local/bin /usr/local/lib /usr/local/lib64 /usr/local/libexec /usr/local/include \
+    /etc/alternatives /etc/ld.so.cache /etc/fonts /etc/os-release /etc/mime.types";
+const FOR_NETWORK: &str = "/etc/resolv.conf /etc/services /etc/protocols /etc/ssl/certs /etc/ssl/cert.pem \
+    /etc/pki/tls/certs /etc/pki/tls/cert.pem /etc/pki/ca-trust/extracted /usr/local/share/ca-certificates";
+const IN_ETC: [&str; 3] = ["passwd", "group", "hosts"];
+
+/// bwrap's arguments.
+#[derive(Default)]
+pub(super) struct Arguments(pub Vec<OsString>);
+
+impl Arguments {
+    pub fn words(&mut self, words: &str) {
+        self.0.extend(words.split_whitespace().map(OsString::from));
+    }
+
+    pub fn option(&mut self, name: &str, first: impl AsRef<OsStr>, second: impl AsRef<OsStr>) {
+        self.0.extend([name.as_ref(), first.as_ref(), second.as_ref()].map(OsString::from));
+    }
+
+    /// An option that takes one path.
+    pub fn at(&mut self, name: &str, path: impl AsRef<OsStr>) {
+        self.0.extend([name.as_ref(), path.as_ref()].map(OsString::from));
+    }
+
+    /// Makes the folders above `path`. bwrap would make them for its own user alone.
+    fn parents(&mut self, path: &Path) {
+        if let Some(parent) = path.parent().filter(|parent| parent.parent().is_some()) {
+            self.at("--dir", parent);
+        }
+    }
+
+    pub fn read_only(&mut self, source: impl AsRef<OsStr>, target: impl AsRef<Path>) {
+        self.parents(target.as_ref());
+        self.option("--ro-bind", source, target.as_ref());
+    }
+}
+
+/// The folders in which any Python under `prefix` has packages.
+fn package_folders(prefix: &Path) -> impl Iterator<Item = PathBuf> {
+    let libraries = ["lib", "lib64"].map(|lib| prefix.join(lib));
+    let pythons =
+        libraries.into_iter().flat_map(|lib| fs::read_dir(lib).into_iter().flatten().flatten());
+    let pythons = pythons.filter(|entry| entry.file_name().to_string_lossy().starts_with("python"));
+    pythons
+        .flat_map(|python| ["site-packages", "dist-packages"].map(|name| python.path().join(name)))
+}
+
+/// The system's part of the root, which is the same for all of a provider's sandboxes. It blocks.
+pub(super) fn system(config: &Config, workdir: &Path, has_network: bool) -> Arguments {
+    let (python, mut arguments, mut visible) =
+        (&config.python, Arguments::default(), Vec::<PathBuf>::new());
+    let listed =
+        SYSTEM.split_whitespace().chain(FOR_NETWORK.split_whitespace().filter(|_| has_network));
+    let of_python = ["lib", "lib64", "include"].map(|folder| python.prefix.join(folder));
+    let wanted = listed.map(PathBuf::from).chain(of_python).chain([python.executable.clone()]);
+    for path in wanted.chain(config.read_only_paths.iter().cloned()) {
+        if !path.exists() || visible.iter().any(|tree| path.starts_with(tree)) {
+            continue;
+        }
+        // As /bin is a link to usr/bin on most systems.
+        match fs::read_link(&path).ok().filter(|_| path.is_dir() && !path.starts_with("/etc")) {
+            Some(target) if !config.read_only_paths.contains(&path) => {
+                arguments.parents(&path);
+                arguments.option("--symlink", target, &path);
+            }
+            _ => arguments.read_only(&path, &path),
+        }
+        visible.push(path);
+    }
+    let prefixes = [Path::new("/usr"), Path::new("/usr/local"), &python.prefix];
+    let private = prefixes.into_iter().flat_map(package_folders);
+    let private = private.chain(config.private_paths.iter().cloned()).chain([workdir.to_owned()]);
+    let mut hidden = Vec::from_iter(private.filter_map(|path| path.canonicalize().ok()));
+    // What the operator has listed is meant to be seen, and the interpreter must be.
+    let needed = [&python.executable, &python.library].into_iter().chain(&config.read_only_paths);
+    let needed = Vec::from_iter(needed);
+    hidden.retain(|path| {
+        path.is_dir()
+            && visible.iter().any(|tree| path.starts_with(tree) && path != tree)
+            && !needed.iter().any(|needed| needed.starts_with(path))
+    });
+    hidden.sort();
+    hidden.dedup_by(|below, above| below.starts_with(above));
+    for folder in hidden {
+        arguments.at("--tmpfs", &folder);
+        if python.packages.as_ref() == Some(&folder) {
+            for path in &python.pip {
+                arguments.option(
+                    "--ro-bind",
+                    path,
+                    folder.join(path.file_name().unwrap_or_default()),
+                );
+            }
+            arguments.option("--symlink", format!("{OWN}/pip.pth"), folder.join("pip.pth"));
+        }
+        arguments.at("--remount-ro", &folder);
+    }
+    arguments.words("--dir /etc");
+    for name in IN_ETC {
+        arguments.option("--symlink", format!("{OWN}/{name}"), format!("/etc/{name}"));
+    }
+    arguments
+}
+
+/// Writes the few files that a sandbox gets in place of the machine's. It blocks.
+pub(super) fn write_files(
+    folder: &Path,
+    config: &Config,
+    (user, group): (u32, u32),
+) -> io::Result<()> {
+    let (bin, python) = (folder.join("bin"), &config.python);
+    fs::create_dir_all(&bin)?;
+    let wheels = python.pip.iter().filter(|path| path.extension().is_some_and(|end| end == "whl"));
+    let wheels = Vec::from_iter(wheels.filter_map(|wheel| wheel.file_name()?.to_str()));
+    let pip = format!(
+        "#!{OWN}/bin/python\nimport runpy\nrunpy.run_module('pip', run_name='__main__', alter_sys=True)\n"
+    );
+    for (name, content) in [
+        ("passwd", format!("sandbox:x:{user}:{group}::{HOME}:/bin/sh\n")),
+        ("group", format!("sandbox:x:{group}:\n")),
+        ("hosts", "127.0.0.1 localhost sandbox\n::1 localhost\n".into()),
+        ("pip.pth", wheels.join("\n")),
+        ("init.py", include_str!("init.py").into()),
+        ("bin/pip", pip),
+    ] {
+        fs::write(folder.join(name), content)?;
+        // Whatever the application's umask is.
+        fs::set_permissions(folder.join(name), fs::Permissions::from_mode(0o755))?;
+    }
+    for (name, target) in [
+        ("python", &*python.executable),
+        ("python3", &python.executable),
+        ("pip3", Path::new("pip")),
+    ] {
+        symlink(target, bin.join(name))?;
+    }
+    [folder, &bin]
+        .iter()
+        .try_for_each(|folder| fs::set_permissions(folder, fs::Permissions::from_mode(0o755)))
+}

@@ -1,0 +1,268 @@
+//! Makes, finds and removes bubblewrap sandboxes. Their processes are started again whenever they have ended.
+
+use std::collections::HashMap;
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::io::AsyncReadExt;
+use tokio::net::UnixStream;
+use tokio::process::Child;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Config;
+use super::diagnosis::Machine;
+use super::directory::{Directory, PREFIX, Started};
+use super::exec::{Jail, Request, ask};
+use super::launch::Launch;
+use crate::config::Settings;
+use crate::error::{Error, Result};
+use crate::providers::container::lifecycle::{self, Inspected, Lifecycle};
+use crate::providers::container::{Container, Limits, MEBIBYTE, Observed, Sandboxes, Shortfall};
+use crate::providers::idle::{self, Stamped};
+use crate::providers::{Access, Attached, Found, Provider, Sandbox, Search, blocking};
+use crate::text;
+
+const MAX_COMPLAINT_BYTES: u64 = 4096;
+const COMPLAINT_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The connections that keep sandboxes' processes alive, each held by a task.
+type Attachments = Mutex<HashMap<String, AbortOnDropHandle<()>>>;
+
+#[derive(Clone)]
+pub(super) struct BubblewrapProvider {
+    config: Arc<Config>,
+    sandboxes: Sandboxes,
+    attachments: Arc<Attachments>,
+}
+
+impl Started {
+    /// How it is looser than `limits`, in those that this machine can enforce.
+    fn shortfalls(&self, limits: &Limits) -> Vec<Shortfall> {
+        let mut unmet = limits.shortfalls(&Observed {
+            holds_egress: !self.has_network,
+            cpu: self.cpu,
+            memory_bytes: self.memory_mb.map(|size| size * MEBIBYTE),
+            pids: Some(self.pids),
+            ..Observed::default()
+        });
+        unmet.retain(|shortfall| match shortfall {
+            Shortfall::Egress => limits.egress == crate::config::Egress::Deny,
+            Shortfall::Cpu | Shortfall::Memory => super::can_limit_resources(),
+            other => *other == Shortfall::Pids,
+        });
+        unmet
+    }
+}
+
+impl BubblewrapProvider {
+    pub fn new(config: Arc<Config>, settings: Arc<Settings>) -> Self {
+        Self { config, sandboxes: Sandboxes::new(settings), attachments: Arc::default() }
+    }
+
+    fn directory(&self, id: &str) -> Option<Directory> {
+        Directory::new(&self.config.workdir(), id)
+    }
+
+    /// How the ids of this profile's sandboxes start.
+    fn prefix(&self) -> String {
+        idle::prefix(PREFIX, &self.config.identity_labels)
+    }
+
+    fn attachments(&self) -> MutexGuard<'_, HashMap<String, AbortOnDropHandle<()>>> {
+        self.attachments.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Holds `connection` until the sandbox's processes end, or this provider does.
+    fn hold(&self, id: &str, mut connection: UnixStream) {
+        let holder = tokio::spawn(async move { drop(connection.read_u8().await) });
+        let mut attachments = self.attachments();
+        attachments.retain(|_, holder| !holder.is_finished());
+        attachments.insert(id.to_owned(), AbortOnDropHandle::new(holder));
+    }
+
+    /// Sees that its processes run, under no less than `limits`. Gives those that it had to be started again for.
+    async fn bring_up(self, directory: Directory, limits: Limits) -> Result<Vec<Shortfall>> {
+        let failed = |error| directory.failure("open the sandbox", &error);
+        let _turn = directory.take_turn().await.map_err(failed)?.ok_or_else(|| directory.gone())?;
+        if !directory.workspace().exists() || !directory.home().exists() {
+            return Err(directory.gone());
+        }
+        let mut unmet = Vec::new();
+        if let (Ok(mut connection), Some(started)) = (directory.connect(), directory.started()) {
+            unmet = started.shortfalls(&limits);
+            if unmet.is_empty() && ask(&mut connection, Request::Attach).await.is_ok() {
+                self.hold(directory.id(), connection);
+                return Ok(unmet);
+            }
+        }
+        directory.stop().await.map_err(failed)?;
+        self.sandboxes.forget(directory.id());
+        let (provider, place) = (self.clone(), directory.clone());
+        let spawn = move || {
+            let (config, settings) = (&provider.config, &provider.sandboxes.settings);
+            Launch { config, settings, limits: &limits, directory: &place }.spawn()
+        };
+        let (mut bwrap, connection) = blocking(spawn).await??;
+        let mut connection = connection
+            .set_nonblocking(true)
+            .and_then(|()| UnixStream::from_std(connection))
+            .map_err(failed)?;
+        if ask(&mut connection, Request::Attach).await.is_err() {
+            let said = complaint(&mut bwrap).await;
+            drop((bwrap.kill().await, directory.stop().await));
+            return Err(Machine::this().explain(&said));
+        }
+        drop(bwrap.stderr.take());
+        tokio::spawn(async move { bwrap.wait().await });
+        self.hold(directory.id(), connection);
+        Ok(unmet)
+    }
+
+    /// [`Self::bring_up`] as a task of its own, so that a caller who gives up leaves nothing half-started.
+    async fn ensure_running(
+        &self,
+        directory: &Directory,
+        limits: &Limits,
+    ) -> Result<Vec<Shortfall>> {
+        let task = tokio::spawn(self.clone().bring_up(directory.clone(), limits.clone()));
+        task.await.map_err(|error| Error::Backend(error.to_string()))?
+    }
+
+    fn stamped(&self, sandbox: Arc<dyn Sandbox>) -> Arc<dyn Sandbox> {
+        Arc::new(Stamped { directory: self.config.workdir().join(sandbox.id()), sandbox })
+    }
+}
+
+/// What bwrap, or the program that it started, said before it exited.
+async fn complaint(bwrap: &mut Child) -> String {
+    let mut said = Vec::new();
+    if let Some(stderr) = bwrap.stderr.take() {
+        let mut stderr = stderr.take(MAX_COMPLAINT_BYTES);
+        let _ = tokio::time::timeout(COMPLAINT_TIMEOUT, stderr.read_to_end(&mut said)).await;
+    }
+    match String::from_utf8_lossy(&said).trim() {
+        "" => "bwrap: it did not answer".into(),
+        said => said.into(),
+    }
+}
+
+#[async_trait]
+impl Lifecycle for BubblewrapProvider {
+    /// Nothing can loosen its namespaces, and a runner that answers is in the same ones.
+    const TRUSTED_FOR: Duration = Duration::MAX;
+
+    fn sandboxes(&self) -> &Sandboxes {
+        &self.sandboxes
+    }
+
+    fn identity(&self, _: &Access) -> Result<String> {
+        Ok(String::new())
+    }
+
+    async fn make(
+        &self,
+        _: &str,
+        access: &Access,
+        _: &CancellationToken,
+    ) -> Result<Option<Arc<dyn Container>>> {
+        let Some(directory) =
+            self.directory(&format!("{}{}", self.prefix(), uuid::Uuid::new_v4().simple()))
+        else {
+            return Ok(None);
+        };
+        let (place, limits) =
+            (directory.clone(), Limits::new(&self.sandboxes.settings, &access.policy));
+        let make = async {
+            blocking(move || place.make().map_err(|error| place.failure("make a sandbox", &error)))
+                .await??;
+            self.ensure_running(&directory, &limits).await
+        };
+        if let Err(error) = make.await {
+            drop(directory.remove().await);
+            return Err(error);
+        }
+        Ok(Some(Arc::new(Jail(directory))))
+    }
+
+    async fn inspect(&self, id: &str, _: &Access, limits: &Limits) -> Result<Inspected> {
+        let gone = || Error::Gone(format!("sandbox '{}' does not exist", text::name(id)));
+        let directory = self.directory(id).ok_or_else(gone)?;
+        Ok(Inspected {
+            tightened: self.ensure_running(&directory, limits).await?,
+            container: Arc::new(Jail(directory)),
+            is_ours: true,
+            unmet: Vec::new(),
+            needs_replacing: false,
+            has_lost_files: false,
+        })
+    }
+
+    async fn remove(&self, id: &str) -> Result<bool> {
+        let Some(directory) = self.directory(id) else { return Ok(false) };
+        // Not let go of before, since processes that are ending by themselves cannot be waited for.
+        let removed = directory.remove().await;
+        self.attachments().remove(id);
+        removed
+    }
+}
+
+#[async_trait]
+impl Provider for BubblewrapProvider {
+    async fn create(
+        &self,
+        access: &Access,
+        cancel: &CancellationToken,
+    ) -> Result<Arc<dyn Sandbox>> {
+        lifecycle::create(self, access, cancel).await.map(|sandbox| self.stamped(sandbox))
+    }
+
+    async fn attach(
+        &self,
+        id: &str,
+        access: &Access,
+        cancel: &CancellationToken,
+    ) -> Result<Attached> {
+        let attached = lifecycle::attach(self, id, access, cancel).await?;
+        Ok(Attached { sandbox: self.stamped(attached.sandbox), ..attached })
+    }
+
+    fn attach_now(&self, id: &str, access: &Access) -> Option<Arc<dyn Sandbox>> {
+        lifecycle::attach_now(self, id, access).map(|sandbox| self.stamped(sandbox))
+    }
+
+    async fn destroy(&self, id: &str) -> Result<()> {
+        lifecycle::destroy(self, id).await
+    }
+
+    fn for_builds(&self) -> Option<Arc<dyn Provider>> {
+        Some(Arc::new(Self::new(
+            Arc::clone(&self.config),
+            Arc::new(self.sandboxes.settings.for_builds()),
+        )))
+    }
+
+    /// The interpreter, and the system's libraries as their cache stands for them.
+    async fn image(&self, _: &str, _: &Access) -> Result<String> {
+        let Config { python, read_only_paths, .. } = self.config.as_ref();
+        let state =
+            |path: &std::path::Path| path.metadata().ok().map(|file| (file.len(), file.mtime()));
+        let libraries = state("/etc/ld.so.cache".as_ref());
+        Ok(format!(
+            "{:?}",
+            (&python.executable, state(&python.executable), libraries, read_only_paths)
+        ))
+    }
+
+    async fn find(&self, search: &Search<'_>) -> Result<Vec<Found>> {
+        let (workdir, prefix) = (self.config.workdir(), self.prefix());
+        let mut found = blocking(move || idle::list(&workdir, &prefix)).await?;
+        found.retain_mut(|sandbox| {
+            sandbox.id.clone_from(&sandbox.name);
+            (search.is_wanted)(&sandbox.id)
+        });
+        Ok(found)
+    }
+}
