@@ -10,11 +10,12 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from agentkernel.sandbox import ExecutionManager
+from agentkernel.sandbox import ExecutionManager, SandboxPolicy, SandboxPrincipal
 from agentkernel.sandbox.errors import SandboxError, SandboxPolicyError, SandboxProvisionError
 from pydantic import ValidationError
 
 from ak_sandbox import _native
+from ak_sandbox.host import operator
 from lab.app import sandbox_block, write_config
 from lab.backends import started
 from lab.projects import SEALED, output
@@ -159,21 +160,40 @@ async def test_with_egress_it_has_the_machines_network_until_the_policy_is_tight
     assert subprocess.run(["pgrep", "-fx", sleeper]).returncode == 1
 
 
-async def test_the_applications_folder_is_hidden_among_listed_ones(app, bubblewrap, tmp_path, monkeypatch):
-    shared = Path(tempfile.mkdtemp(dir="/var/tmp"))
-    try:
-        shared.chmod(0o755)
-        (shared / "application").mkdir()
-        for path in ("data", "application/secret"):
-            (shared / path).write_text("text")
-        monkeypatch.syspath_prepend(shared / "application")
-        manager = app.start(bubblewrap.profile(read_only_paths=[str(shared)]))
+async def test_the_applications_folder_is_hidden_among_listed_ones_until_those_are_taken_away(
+    app, bubblewrap, tmp_path, monkeypatch
+):
+    release, link = tmp_path / "release", tmp_path / "current"
+    (release / "application/data").mkdir(parents=True)
+    link.symlink_to(release)
+    for path in ("shared", "application/secret", "application/data/listed"):
+        (release / path).write_text("text")
+    monkeypatch.syspath_prepend(release / "application")
+    manager = app.start(bubblewrap.profile(read_only_paths=[str(link), str(link / "application/data")]))
 
-        listed = await output(manager, f"cd {shared}; touch new 2>/dev/null; find . -type f")
-    finally:
-        shutil.rmtree(shared)
+    listed = await output(manager, f"cd {link}; touch new 2>/dev/null; find . -type f | sort")
+    app.load(bubblewrap.profile())
+    after = await ExecutionManager.get().execute(command=f"ls {link}")
 
-    assert listed == "./data"
+    assert listed.split() == ["./application/data/listed", "./shared"]
+    assert after.exit_code != 0 and "read_only_paths" in after.notice
+
+
+async def test_a_restart_for_one_limit_keeps_the_others_and_an_earlier_handle_stays_out(app, bubblewrap):
+    app.load(bubblewrap.profile())
+    first, principal = operator.provider("default"), SandboxPrincipal(subject="test")
+    second = type(first)(first._block.model_copy(update={"pids_limit": 99}))
+    handle = await first.create(principal=principal, policy=SandboxPolicy(network_egress="deny"))
+
+    other = await second.attach(handle.id, principal=principal, policy=SandboxPolicy())
+
+    result = await other.execute_command(
+        "readlink /proc/self/ns/net; grep -c 'processes *99 ' /proc/self/limits"
+    )
+    assert result.stdout.split()[0] != os.readlink("/proc/self/ns/net") and result.stdout.endswith("\n1\n")
+    with pytest.raises(SandboxError, match="try again"):
+        await handle.execute_command("true")
+    await first.destroy(handle.id)
 
 
 async def test_its_first_process_outlasts_whatever_is_done_inside(app, bubblewrap):

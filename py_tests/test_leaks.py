@@ -132,7 +132,7 @@ async def test_only_this_deployments_idle_sandboxes_are_removed(app, each_provid
     spared = {"another deployment's": await make(app.start(profiles=lasting, deployment=f"{DEPLOYMENT}-2"))}
     earlier = app.start(profiles=lasting)
     spared |= {name: await make(earlier, name) for name in ("patient", "unlimited")}
-    if each_provider.type != "local_subprocess":
+    if each_provider.type in ("docker", "kubernetes"):
         spared["target"] = await make(earlier)
         profiles["attached"] = each_provider.profile(attach_to=spared["target"]) | {"environment": "attached"}
     spared["in another worker's call"] = await make(earlier)

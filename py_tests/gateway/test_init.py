@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ def machine(tmp_path, upstream):
     """Runs a shell line on a machine whose pip and npm use `upstream`."""
     upstream.add_wheel("pip", "1.0")
     upstream.add_wheel("humanize", "4.0", files={"humanize.py": "def intword(number): return '1.2 million'"})
+    upstream.add_npm("is-number", "1.0.0")
     (tmp_path / "bin").mkdir()
     kept = {name: value for name, value in os.environ.items() if not re.match("AK_|PIP_|UV_|XDG_|npm_", name)}
     defaults = kept | {
@@ -123,3 +125,27 @@ def test_the_demo(machine, bubblewrap, tmp_path, works):
         run.stdout + run.stderr
     )
     assert ("No matching distribution" in run.stdout, "isolates NOTHING" in run.stdout) == (works, not works)
+
+
+def test_a_personal_node_a_silent_extra_index_and_other_kinds_of_login(
+    machine, bubblewrap, upstream, tmp_path
+):
+    (tmp_path / "bin/node").write_text(f'#!/bin/sh\nexec {Path(shutil.which("node")).resolve()} "$@"')
+    (tmp_path / "bin/node").chmod(0o755)
+    (tmp_path / "bin/deploy.sh").write_text("token")
+    extras = f"{upstream.url}/private/ {upstream.url}/a1b2c3d4e5f6g7h8secret/simple/"
+    with_login = upstream.registries["node"].replace("//", "//me:secret@")
+
+    run = machine(
+        "ak-sandbox init; cat config.yaml", PIP_EXTRA_INDEX_URL=extras, npm_config_registry=with_login
+    )
+
+    profile = profile_of(run.stdout)
+    assert "secret" not in run.stdout + run.stderr and "may hold a token" in run.stderr
+    assert (
+        profile["policy"]["package_install"]["min_release_age"] == "7d"
+        and "min_release_age_exempt" in run.stderr
+    )
+    if Path(shutil.which("node")).resolve().is_relative_to("/usr"):
+        assert profile["bubblewrap"]["package_registries"]["node"][0]["credentials_env"] == "NODE_INDEX_LOGIN"
+    assert "deploy.sh" not in machine(f"ak-sandbox run ls {tmp_path}/bin").stdout

@@ -100,6 +100,11 @@ async def _examine(config: SandboxConfig, name: str, live: bool) -> _ProfileRepo
         if isinstance(provider, NativeProvider):
             provider.check_policy(operator.policy(profile))
             report.registries = list(_registries(provider._block))
+            for shown in getattr(provider._block, "read_only_paths", ()):
+                if os.path.exists(shown):
+                    report.open.append(f"sandboxes can read {shown}")
+                else:
+                    report.warnings.append(f"{shown}, under read_only_paths, does not exist")
             exports = getattr(getattr(provider._block, "package_advisories", None), "path", None)
             if exports and not any(Path(exports).glob("*/all.zip")):
                 report.warnings.append(

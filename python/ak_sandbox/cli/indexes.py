@@ -1,7 +1,9 @@
 """The indexes that this machine's own pip and npm use, as those programs tell them."""
 
 import ast
+import contextlib
 import json
+import netrc
 import os
 import re
 import subprocess
@@ -22,6 +24,8 @@ class Index:
     url: str
     login: str | None = field(default=None, repr=False)
     packages: list[str] | None = None
+    # Whether its path or its query may be a secret.
+    has_token: bool = False
 
     @classmethod
     def at(cls, url: str, packages: list[str] | None = None) -> "Index":
@@ -29,7 +33,12 @@ class Index:
         parts = urlsplit(url.strip())
         _, has_login, host = parts.netloc.rpartition("@")
         login = unquote(f"{parts.username}:{parts.password or ''}") if has_login else None
-        return cls(parts._replace(netloc=host, query="", fragment="").geturl(), login, packages)
+        # pip also takes logins from ~/.netrc.
+        with contextlib.suppress(OSError, netrc.NetrcParseError):
+            if login is None and (known := netrc.netrc().hosts.get(parts.hostname or "")):
+                login = f"{known[0]}:{known[2]}"
+        has_token = bool(parts.query or re.search(r"/(?=\w*\d)(?=\w*[A-Za-z])\w{16,}(/|$)", parts.path))
+        return cls(parts._replace(netloc=host, query="", fragment="").geturl(), login, packages, has_token)
 
 
 def _output(*argv: str | Path) -> str:
@@ -66,23 +75,29 @@ def of_pip() -> list[Index]:
 def of_npm() -> list[Index]:
     """npm's registries for scopes, and then its main one. Empty if there is no npm."""
     settings = json.loads(_output("npm", "config", "list", "--json") or "{}")
-    scoped = [
-        Index.at(url, [f"{key.removesuffix(':registry')}/*"])
+    # npm does not show its logins, or an address that has one.
+    places = (settings.get("globalconfig"), settings.get("userconfig"), ".npmrc") if settings else ()
+    text = "\n".join(
+        Path(place).read_text(errors="replace") for place in places if place and os.access(place, os.R_OK)
+    )
+    written = dict(re.findall(r"(?m)^\s*((?:@[^:\s]+:)?registry)\s*=\s*[\"']?([^\s\"']+)", text))
+    if settings and (url := os.environ.get("npm_config_registry", os.environ.get("NPM_CONFIG_REGISTRY"))):  # noqa: SIM112
+        written["registry"] = url
+    shown = {
+        key: url
         for key, url in settings.items()
-        if key.endswith(":registry")
+        if key.endswith("registry") and isinstance(url, str) and ":***@" not in url
+    }
+    urls = {key: os.path.expandvars(url) for key, url in written.items()} | shown
+    indexes = [
+        Index.at(url, [f"{key.removesuffix(':registry')}/*"])
+        for key, url in urls.items()
+        if key.startswith("@")
     ]
-    indexes = scoped + ([Index.at(settings["registry"])] if settings.get("registry") else [])
-    # npm does not show its logins.
-    files = [
-        Path(path) for path in (".npmrc", settings.get("userconfig"), settings.get("globalconfig")) if path
-    ]
-    text = "\n".join(file.read_text(errors="replace") for file in files if os.access(file, os.R_OK))
+    indexes += [Index.at(urls["registry"])] if "registry" in urls else []
     for place, key, value in re.findall(r"(?m)^\s*(//\S+?):(_authToken|_auth|_password)\s*=\s*(\S+)", text):
         for index in indexes:
             address = "//" + index.url.partition("//")[2].rstrip("/") + "/"
             if index.login is None and address.startswith(place):
                 index.login = os.path.expandvars(value.strip("\"'")) if key == "_authToken" else ""
-    # npm may show an address with its password blotted out.
-    for index in indexes:
-        index.login = "" if (index.login or "").endswith(":***") else index.login
     return indexes

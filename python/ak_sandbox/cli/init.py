@@ -6,6 +6,7 @@ import os
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import click
 from agentkernel.sandbox import SandboxPolicy
@@ -68,13 +69,18 @@ def init(only_prints: bool, path: Path | None) -> None:
 async def try_bubblewrap() -> Machine:
     """Raise unless a bubblewrap sandbox starts."""
     keys: dict[str, object] = {}
-    node = Path(shutil.which("node") or "/usr/bin/node").resolve().parent
-    if not node.is_relative_to("/usr") and node.name == "bin":
-        # As nvm installs it. Its `etc` may hold a login.
-        keys = {
-            "read_only_paths": [str(node), str(node.parent / "lib/node_modules")],
-            "env": {"PATH": f"{node}:/usr/bin:/bin"},
-        }
+    programs = [Path(found) for name in ("node", "npm") if (found := shutil.which(name))]
+    if len(programs) == 2 and not all(program.resolve().is_relative_to("/usr") for program in programs):
+        # As nvm installs them. Nothing else in their folder is shown.
+        package = programs[1].resolve().parents[1]
+        shown = [*programs, *([package] if package.name == "npm" else [])]
+        path = [
+            *dict.fromkeys(str(program.parent) for program in programs),
+            "/usr/local/bin",
+            "/usr/bin",
+            "/bin",
+        ]
+        keys = {"read_only_paths": list(map(str, shown)), "env": {"PATH": ":".join(path)}}
     provider = BubblewrapSandboxProvider(BubblewrapBlock.model_validate(keys))
     sandbox = await provider.create(principal=PRINCIPAL, policy=_PROBE)
     try:
@@ -106,6 +112,11 @@ def entries(ecosystem: str, found: list[indexes.Index], advice: list[str]) -> li
     """The entries of `package_registries`. A login that is known is put in this process's variables."""
     listed = []
     for number, index in enumerate(found, 1):
+        if index.has_token:
+            advice.append(
+                f"the {ecosystem} index at {urlsplit(index.url).hostname} was left out, since its address may hold a token; give package_registries by an AK_ variable"
+            )
+            continue
         entry: dict[str, object] = {"url": index.url} | (
             {"packages": index.packages} if index.packages else {}
         )
@@ -119,33 +130,45 @@ def entries(ecosystem: str, found: list[indexes.Index], advice: list[str]) -> li
     return listed
 
 
-async def _lack_of_dates(registries: dict[str, list[dict[str, object]]]) -> str | None:
-    """Why an age rule cannot be set, if it cannot."""
-    block = {"package_registries": registries, "package_installers": _INSTALLERS}
+async def _lack_of_dates(ecosystem: str, entry: dict[str, object]) -> str | None:
+    """Why an index is not known to give dates, if it is not."""
+    common.progress(f"asking {entry['url']} for dates")
+    block = {"package_registries": {ecosystem: entry}, "package_installers": _INSTALLERS}
     provider = DockerSandboxProvider(DockerBlock.model_validate(block))  # Its gateway needs no engine.
     policy = SandboxPolicy.model_validate({"package_install": {"min_release_age": "7d"}})
-    for ecosystem in registries:
-        common.progress(f"asking the {ecosystem} index for dates")
-        try:
-            await provider.probe_registry(ecosystem, policy)
-        except SandboxError as error:
-            return f"{ecosystem}: {error}"
-    return None
+    try:
+        return next(iter(await provider.probe_registry(ecosystem, policy)), None)
+    except SandboxError as error:
+        return str(error)
+
+
+async def _age_rule(registries: dict[str, list[dict[str, object]]], advice: list[str]) -> str:
+    """The main indexes decide, since a private one seldom has a package to ask about."""
+    for ecosystem, listed in registries.items():
+        if lack := await _lack_of_dates(ecosystem, listed[-1]):
+            advice.append(
+                f"there is no age rule, since the {ecosystem} index is not known to give dates: {lack}"
+            )
+            return "# min_release_age: 7d  # it needs an index that gives dates"
+    for ecosystem, entry in ((name, entry) for name, listed in registries.items() for entry in listed[:-1]):
+        if await _lack_of_dates(ecosystem, entry):
+            advice.append(f"if {entry['url']} gives no dates, list its packages under min_release_age_exempt")
+    return "min_release_age: 7d  # most malware is found within days"
 
 
 async def _compose() -> tuple[str, list[str]]:
     """The config's text, and what else the operator should know."""
     advice: list[str] = []
     machine, found = await _find_machine(advice), {"python": indexes.of_pip()}
-    if not found["python"]:
-        raise SandboxError("pip names no http index here; install pip, or set PIP_INDEX_URL")
-    if machine.has_npm and (npm := indexes.of_npm()):
-        found["node"] = npm
-    registries = {ecosystem: entries(ecosystem, listed, advice) for ecosystem, listed in found.items()}
-    age = "min_release_age: 7d  # most malware is found within days"
-    if lack := await _lack_of_dates(registries):
-        advice.append(f"there is no age rule, since {lack}")
-        age = "# min_release_age: 7d  # it needs an index that gives dates"
+    found["node"] = indexes.of_npm() if machine.has_npm else []
+    registries = {name: usable for name, listed in found.items() if (usable := entries(name, listed, advice))}
+    if "python" not in registries:
+        raise SandboxError(
+            "\n".join(
+                [*advice, "pip names no index that can be written down; install pip, or set PIP_INDEX_URL"]
+            )
+        )
+    age = await _age_rule(registries, advice)
     memory = (
         "memory_mb: 2048"
         if machine.can_limit_memory

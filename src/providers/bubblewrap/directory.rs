@@ -35,6 +35,7 @@ pub(super) struct Started {
     pub cpu: Option<f64>,
     pub memory_mb: Option<i64>,
     pub pids: i64,
+    pub paths: Vec<PathBuf>,
     pub groups: Option<Parents>,
 }
 
@@ -53,6 +54,31 @@ impl Drop for Turn {
     fn drop(&mut self) {
         // A forked child may still have the descriptor.
         let _ = self.0.unlock();
+    }
+}
+
+/// One start of a sandbox's processes. It does not reach a later one, which may be under other limits.
+pub(super) struct Run(File);
+
+impl Run {
+    /// A path of the first process's socket. Its real one may be too long for an address.
+    pub fn socket(&self) -> String {
+        format!("/proc/self/fd/{}/socket", self.0.as_raw_fd())
+    }
+
+    /// Whether its first process is there to take connections.
+    pub fn is_live(&self) -> bool {
+        self.connect().map_or_else(|error| error.kind() == io::ErrorKind::WouldBlock, |_| true)
+    }
+
+    /// Connects to its first process, without waiting.
+    pub fn connect(&self) -> io::Result<tokio::net::UnixStream> {
+        use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket =
+            rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+        rustix::net::connect(&socket, &SocketAddrUnix::new(self.socket())?)?;
+        tokio::net::UnixStream::from_std(socket.into())
     }
 }
 
@@ -143,10 +169,8 @@ impl Directory {
         }
     }
 
-    /// Calls `action` with a path of the first process's socket. Its real one may be too long for an address.
-    pub fn with_socket<T>(&self, action: impl FnOnce(&str) -> io::Result<T>) -> io::Result<T> {
-        let run = File::open(self.run())?;
-        action(&format!("/proc/self/fd/{}/socket", run.as_raw_fd()))
+    pub fn open_run(&self) -> io::Result<Run> {
+        File::open(self.run()).map(Run)
     }
 
     /// Makes `run/` empty, and gives its path.
@@ -176,19 +200,8 @@ impl Directory {
         (namespace.ino() == info.pid_namespace).then_some(process)
     }
 
-    /// Whether its first process is there to take connections.
-    pub fn is_running(&self) -> bool {
-        self.connect().map_or_else(|error| error.kind() == io::ErrorKind::WouldBlock, |_| true)
-    }
-
-    /// Connects to its first process, without waiting.
-    pub fn connect(&self) -> io::Result<tokio::net::UnixStream> {
-        use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket =
-            rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
-        self.with_socket(|path| Ok(rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?))?;
-        tokio::net::UnixStream::from_std(socket.into())
+    fn is_running(&self) -> bool {
+        self.open_run().is_ok_and(|run| run.is_live())
     }
 
     /// Ends all its processes, and waits for that. The caller has the turn.

@@ -12,7 +12,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe::{Receiver, Sender};
 
-use super::directory::Directory;
+use super::directory::{Directory, Run};
 use crate::error::{Error, Result};
 use crate::exec::{MAX_ARGUMENT_BYTES, Marker, Stream};
 use crate::providers::container::{Container, Event, Exec, Streams};
@@ -39,7 +39,11 @@ pub(super) async fn ask(connection: &mut UnixStream, request: Request) -> io::Re
     tokio::time::timeout(ANSWER_TIMEOUT, exchange).await?
 }
 
-pub(super) struct Jail(pub Directory);
+/// A sandbox, as its processes were started one time.
+pub(super) struct Jail {
+    pub directory: Directory,
+    pub run: Run,
+}
 
 impl Jail {
     async fn start(
@@ -49,7 +53,7 @@ impl Jail {
         argv: &[String],
         has_input: bool,
     ) -> io::Result<Streams> {
-        let mut connection = self.0.connect()?;
+        let mut connection = self.run.connect()?;
         let ((input, stdin), (stdout, output), (stderr, errors)) =
             (io::pipe()?, io::pipe()?, io::pipe()?);
         let theirs = [input.as_fd(), output.as_fd(), errors.as_fd()];
@@ -88,11 +92,11 @@ impl Jail {
     }
 
     fn unreachable(&self, error: io::Error) -> Error {
-        match self.0.workspace().exists() {
+        match self.directory.workspace().exists() {
             true => Error::Backend(format!(
                 "could not start a program in the sandbox ({error}); try again"
             )),
-            false => self.0.gone(),
+            false => self.directory.gone(),
         }
     }
 }
@@ -100,7 +104,7 @@ impl Jail {
 #[async_trait]
 impl Container for Jail {
     fn id(&self) -> &str {
-        self.0.id()
+        self.directory.id()
     }
 
     fn class_name(&self) -> &'static str {
@@ -123,8 +127,8 @@ impl Container for Jail {
     }
 
     async fn check(&self) -> Result<()> {
-        match (self.0.workspace().exists(), self.0.is_running()) {
-            (false, _) => Err(self.0.gone()),
+        match (self.directory.workspace().exists(), self.run.is_live()) {
+            (false, _) => Err(self.directory.gone()),
             (_, false) => Err(Error::Backend(
                 "the sandbox's processes were ended; the next call starts it again".into(),
             )),
@@ -133,6 +137,6 @@ impl Container for Jail {
     }
 
     async fn kill_everything(&self) -> bool {
-        async { ask(&mut self.0.connect()?, Request::KillEverything).await }.await.is_ok()
+        async { ask(&mut self.run.connect()?, Request::KillEverything).await }.await.is_ok()
     }
 }

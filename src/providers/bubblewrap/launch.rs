@@ -73,6 +73,7 @@ impl Launch<'_> {
             cpu: limits.cpu.filter(|_| groups.is_some()),
             memory_mb: limits.memory_mb.filter(|_| groups.is_some()),
             pids,
+            paths: config.read_only_paths.clone(),
             groups: groups.clone(),
         })?;
         groups.iter().try_for_each(|parents| parents.make(directory.id(), limits))?;
@@ -86,8 +87,9 @@ impl Launch<'_> {
             fs::write(run.join(format!("seccomp-{number}")), filter)?;
         }
         // Connected first, since the first process exits as soon as nobody is.
-        let (listener, connection) = directory
-            .with_socket(|path| Ok((UnixListener::bind(path)?, UnixStream::connect(path)?)))?;
+        let run = directory.open_run()?;
+        let (listener, connection) =
+            (UnixListener::bind(run.socket())?, UnixStream::connect(run.socket())?);
         let numbers = [ids.0.into(), ids.1.into(), pids, i64::from(limits.egress != Egress::Deny)];
         let mut command = Command::new(SHELL);
         command.args(["-c", SCRIPT, "ak-sandbox"]).arg(bwrap).arg(format!("{OWN}/bin/python"));
@@ -106,7 +108,7 @@ impl Launch<'_> {
     fn arguments(&self, is_root: bool, groups: Option<&Parents>) -> Arguments {
         let Self { config, settings, limits, directory } = self;
         let has_network = limits.egress != Egress::Deny;
-        let mut arguments = mounts::system(config, &config.workdir(), has_network);
+        let mut arguments = Arguments::default();
         arguments.words(
             "--unshare-ipc --unshare-pid --unshare-uts --unshare-cgroup-try --hostname sandbox",
         );
@@ -122,6 +124,7 @@ impl Launch<'_> {
         for (folder, size) in [(SCRATCH, limits.sizes.scratch), ("/dev/shm", limits.sizes.shm)] {
             arguments.words(&format!("--perms 1777 --size {} --tmpfs {folder}", size * MEBIBYTE));
         }
+        mounts::add_system(&mut arguments, config, has_network);
         arguments.option("--bind", directory.workspace(), WORKSPACE);
         arguments.option("--bind", directory.home(), HOME);
         arguments.read_only(directory.run().join("files"), OWN);

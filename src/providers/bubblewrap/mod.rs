@@ -118,7 +118,7 @@ fn claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
     let variables =
         Vec::from_iter(settings.env.keys().map(|name| crate::text::name(name))).join(", ");
     let enforced = [
-        Some("a user that is not root, no capabilities, a seccomp filter, and of this machine only its programs, read-only".into()),
+        Some("a user that is not root, no capabilities, a seccomp filter, and of this machine only its programs and any read_only_paths".into()),
         Some(format!("pids_limit: {}", limits.pids.unwrap_or(Settings::DEFAULT_PIDS))),
         Some(format!("{SCRATCH} holds {} MB, in memory", limits.sizes.scratch)),
         (!variables.is_empty()).then(|| format!("env, in new sandboxes: {variables}")),

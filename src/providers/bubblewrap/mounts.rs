@@ -14,10 +14,11 @@ pub(super) const OWN: &str = "/opt/ak-sandbox";
 
 /// Not all of `/usr`, since applications are kept in `/usr/src` and logins in `/usr/local/etc`.
 const SYSTEM: &str = "/bin /sbin /lib /lib32 /lib64 /usr/bin /usr/sbin /usr/lib /usr/lib32 /usr/lib64 /usr/libexec /usr/share \
-    /usr/include /usr/local/bin /usr/local/lib /usr/local/lib64 /usr/local/libexec /usr/local/include \
-    /etc/alternatives /etc/ld.so.cache /etc/fonts /etc/os-release /etc/mime.types";
-const FOR_NETWORK: &str = "/etc/resolv.conf /etc/services /etc/protocols /etc/ssl/certs /etc/ssl/cert.pem \
-    /etc/pki/tls/certs /etc/pki/tls/cert.pem /etc/pki/ca-trust/extracted /usr/local/share/ca-certificates";
+    /usr/include /usr/local/bin /usr/local/lib /usr/local/lib64 /usr/local/libexec /usr/local/share /usr/local/include \
+    /etc/alternatives /etc/ld.so.cache /etc/fonts /etc/os-release /etc/mime.types /etc/services /etc/protocols \
+    /etc/maven/m2.conf /etc/maven/logging";
+const FOR_NETWORK: &str = "/etc/resolv.conf /etc/ssl/certs /etc/ssl/cert.pem /etc/pki/tls/certs /etc/pki/tls/cert.pem \
+    /etc/pki/ca-trust/extracted";
 const IN_ETC: [&str; 3] = ["passwd", "group", "hosts"];
 
 /// bwrap's arguments.
@@ -61,40 +62,70 @@ fn package_folders(prefix: &Path) -> impl Iterator<Item = PathBuf> {
         .flat_map(|python| ["site-packages", "dist-packages"].map(|name| python.path().join(name)))
 }
 
-/// The system's part of the root, which is the same for all of a provider's sandboxes. It blocks.
-pub(super) fn system(config: &Config, workdir: &Path, has_network: bool) -> Arguments {
-    let (python, mut arguments, mut visible) =
-        (&config.python, Arguments::default(), Vec::<PathBuf>::new());
-    let listed =
+/// Debian's Java keeps files that it cannot start without in `/etc`.
+fn java_folders() -> impl Iterator<Item = PathBuf> {
+    let entries = fs::read_dir("/etc").into_iter().flatten().flatten();
+    entries
+        .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"java-"))
+        .map(|entry| entry.path())
+}
+
+/// A part of the machine that a sandbox sees at `path`.
+struct Tree {
+    path: PathBuf,
+    real: PathBuf,
+}
+
+/// Adds the machine's programs, the interpreter and what the operator has listed, and gives them.
+fn show(arguments: &mut Arguments, config: &Config, has_network: bool) -> Vec<Tree> {
+    let system =
         SYSTEM.split_whitespace().chain(FOR_NETWORK.split_whitespace().filter(|_| has_network));
-    let of_python = ["lib", "lib64", "include"].map(|folder| python.prefix.join(folder));
-    let wanted = listed.map(PathBuf::from).chain(of_python).chain([python.executable.clone()]);
-    for path in wanted.chain(config.read_only_paths.iter().cloned()) {
-        if !path.exists() || visible.iter().any(|tree| path.starts_with(tree)) {
-            continue;
+    let python = ["lib", "lib64", "include"].map(|folder| config.python.prefix.join(folder));
+    let paths = system
+        .map(PathBuf::from)
+        .chain(java_folders())
+        .chain(python)
+        .chain([config.python.executable.clone()]);
+    let paths = paths.chain(config.read_only_paths.iter().cloned());
+    let mut all = Vec::from_iter(
+        paths.filter_map(|path| Some(Tree { real: path.canonicalize().ok()?, path })),
+    );
+    all.sort_by(|one, other| one.path.cmp(&other.path));
+    all.dedup_by(|below, above| below.path.starts_with(&above.path));
+    for Tree { path, real } in &all {
+        // As /bin is a link to /usr/bin on most systems.
+        if path != real
+            && all.iter().any(|tree| tree.path == tree.real && real.starts_with(&tree.path))
+        {
+            arguments.parents(path);
+            arguments.option("--symlink", real, path);
+        } else {
+            arguments.read_only(real, path);
         }
-        // As /bin is a link to usr/bin on most systems.
-        match fs::read_link(&path).ok().filter(|_| path.is_dir() && !path.starts_with("/etc")) {
-            Some(target) if !config.read_only_paths.contains(&path) => {
-                arguments.parents(&path);
-                arguments.option("--symlink", target, &path);
-            }
-            _ => arguments.read_only(&path, &path),
-        }
-        visible.push(path);
     }
-    let prefixes = [Path::new("/usr"), Path::new("/usr/local"), &python.prefix];
-    let private = prefixes.into_iter().flat_map(package_folders);
-    let private = private.chain(config.private_paths.iter().cloned()).chain([workdir.to_owned()]);
-    let mut hidden = Vec::from_iter(private.filter_map(|path| path.canonicalize().ok()));
-    // What the operator has listed is meant to be seen, and the interpreter must be.
-    let needed = [&python.executable, &python.library].into_iter().chain(&config.read_only_paths);
-    let needed = Vec::from_iter(needed);
-    hidden.retain(|path| {
-        path.is_dir()
-            && visible.iter().any(|tree| path.starts_with(tree) && path != tree)
-            && !needed.iter().any(|needed| needed.starts_with(path))
+    let bound = Vec::from_iter(
+        all.iter().filter(|tree| tree.path == tree.real).map(|tree| tree.path.clone()),
+    );
+    all.retain(|tree| {
+        tree.path == tree.real || !bound.iter().any(|path| tree.real.starts_with(path))
     });
+    all
+}
+
+/// Empties every Python's packages and the application's folders, wherever they lie in `trees`.
+fn hide(arguments: &mut Arguments, config: &Config, trees: &[Tree]) {
+    let python = &config.python;
+    let prefixes = [Path::new("/usr"), Path::new("/usr/local"), &python.prefix];
+    let private =
+        prefixes.into_iter().flat_map(package_folders).chain(config.private_paths.iter().cloned());
+    let private = private.chain([config.workdir()]).filter_map(|path| path.canonicalize().ok());
+    let mut hidden = Vec::new();
+    for real in private.filter(|path| path.is_dir()) {
+        let is_needed = python.executable.starts_with(&real) || python.library.starts_with(&real);
+        for tree in trees.iter().filter(|tree| tree.real != real && !is_needed) {
+            hidden.extend(real.strip_prefix(&tree.real).map(|below| tree.path.join(below)));
+        }
+    }
     hidden.sort();
     hidden.dedup_by(|below, above| below.starts_with(above));
     for folder in hidden {
@@ -109,13 +140,22 @@ pub(super) fn system(config: &Config, workdir: &Path, has_network: bool) -> Argu
             }
             arguments.option("--symlink", format!("{OWN}/pip.pth"), folder.join("pip.pth"));
         }
+        // What the operator has listed is meant to be seen.
+        let listed =
+            config.read_only_paths.iter().filter(|path| path.starts_with(&folder) && path.exists());
+        listed.for_each(|path| arguments.read_only(path, path));
         arguments.at("--remount-ro", &folder);
     }
+}
+
+/// Adds the machine's part of the root. It blocks.
+pub(super) fn add_system(arguments: &mut Arguments, config: &Config, has_network: bool) {
+    let trees = show(arguments, config, has_network);
+    hide(arguments, config, &trees);
     arguments.words("--dir /etc");
     for name in IN_ETC {
         arguments.option("--symlink", format!("{OWN}/{name}"), format!("/etc/{name}"));
     }
-    arguments
 }
 
 /// Writes the few files that a sandbox gets in place of the machine's. It blocks.
@@ -150,6 +190,10 @@ pub(super) fn write_files(
     ] {
         symlink(target, bin.join(name))?;
     }
+    // As `python3.12`.
+    let named =
+        python.executable.file_name().map(|name| bin.join(name)).filter(|link| !link.is_symlink());
+    named.iter().try_for_each(|link| symlink(&python.executable, link))?;
     [folder, &bin]
         .iter()
         .try_for_each(|folder| fs::set_permissions(folder, fs::Permissions::from_mode(0o755)))

@@ -40,7 +40,7 @@ pub(super) struct BubblewrapProvider {
 
 impl Started {
     /// How it is looser than `limits`, in those that this machine can enforce.
-    fn shortfalls(&self, limits: &Limits) -> Vec<Shortfall> {
+    fn shortfalls(&self, limits: &Limits, config: &Config) -> Vec<Shortfall> {
         let mut unmet = limits.shortfalls(&Observed {
             holds_egress: !self.has_network,
             cpu: self.cpu,
@@ -53,7 +53,19 @@ impl Started {
             Shortfall::Cpu | Shortfall::Memory => super::can_limit_resources(),
             other => *other == Shortfall::Pids,
         });
+        let shows_more = self.paths.iter().any(|path| !config.read_only_paths.contains(path));
+        unmet.extend(shows_more.then_some(Shortfall::Paths));
         unmet
+    }
+
+    /// Makes `limits` no looser than these, which another worker may still count on.
+    fn tighten(&self, limits: &mut Limits) {
+        if !self.has_network {
+            limits.egress = crate::config::Egress::Deny;
+        }
+        limits.cpu = limits.cpu.into_iter().chain(self.cpu).reduce(f64::min);
+        limits.memory_mb = limits.memory_mb.into_iter().chain(self.memory_mb).min();
+        limits.pids = Some(limits.pids.unwrap_or(Settings::DEFAULT_PIDS).min(self.pids));
     }
 }
 
@@ -84,19 +96,26 @@ impl BubblewrapProvider {
     }
 
     /// Sees that its processes run, under no less than `limits`. Gives those that it had to be started again for.
-    async fn bring_up(self, directory: Directory, limits: Limits) -> Result<Vec<Shortfall>> {
+    async fn bring_up(
+        self,
+        directory: Directory,
+        mut limits: Limits,
+    ) -> Result<(Jail, Vec<Shortfall>)> {
         let failed = |error| directory.failure("open the sandbox", &error);
         let _turn = directory.take_turn().await.map_err(failed)?.ok_or_else(|| directory.gone())?;
         if !directory.workspace().exists() || !directory.home().exists() {
             return Err(directory.gone());
         }
         let mut unmet = Vec::new();
-        if let (Ok(mut connection), Some(started)) = (directory.connect(), directory.started()) {
-            unmet = started.shortfalls(&limits);
+        if let (Ok(run), Some(started)) = (directory.open_run(), directory.started())
+            && let Ok(mut connection) = run.connect()
+        {
+            unmet = started.shortfalls(&limits, &self.config);
             if unmet.is_empty() && ask(&mut connection, Request::Attach).await.is_ok() {
                 self.hold(directory.id(), connection);
-                return Ok(unmet);
+                return Ok((Jail { directory, run }, unmet));
             }
+            started.tighten(&mut limits);
         }
         directory.stop().await.map_err(failed)?;
         self.sandboxes.forget(directory.id());
@@ -118,7 +137,7 @@ impl BubblewrapProvider {
         drop(bwrap.stderr.take());
         tokio::spawn(async move { bwrap.wait().await });
         self.hold(directory.id(), connection);
-        Ok(unmet)
+        Ok((Jail { run: directory.open_run().map_err(failed)?, directory }, unmet))
     }
 
     /// [`Self::bring_up`] as a task of its own, so that a caller who gives up leaves nothing half-started.
@@ -126,7 +145,7 @@ impl BubblewrapProvider {
         &self,
         directory: &Directory,
         limits: &Limits,
-    ) -> Result<Vec<Shortfall>> {
+    ) -> Result<(Jail, Vec<Shortfall>)> {
         let task = tokio::spawn(self.clone().bring_up(directory.clone(), limits.clone()));
         task.await.map_err(|error| Error::Backend(error.to_string()))?
     }
@@ -151,7 +170,7 @@ async fn complaint(bwrap: &mut Child) -> String {
 
 #[async_trait]
 impl Lifecycle for BubblewrapProvider {
-    /// Nothing can loosen its namespaces, and a runner that answers is in the same ones.
+    /// Its limits change only with a new start, which ends its runners.
     const TRUSTED_FOR: Duration = Duration::MAX;
 
     fn sandboxes(&self) -> &Sandboxes {
@@ -180,19 +199,20 @@ impl Lifecycle for BubblewrapProvider {
                 .await??;
             self.ensure_running(&directory, &limits).await
         };
-        if let Err(error) = make.await {
+        let made = make.await;
+        if made.is_err() {
             drop(directory.remove().await);
-            return Err(error);
         }
-        Ok(Some(Arc::new(Jail(directory))))
+        Ok(Some(Arc::new(made?.0)))
     }
 
     async fn inspect(&self, id: &str, _: &Access, limits: &Limits) -> Result<Inspected> {
         let gone = || Error::Gone(format!("sandbox '{}' does not exist", text::name(id)));
         let directory = self.directory(id).ok_or_else(gone)?;
+        let (jail, tightened) = self.ensure_running(&directory, limits).await?;
         Ok(Inspected {
-            tightened: self.ensure_running(&directory, limits).await?,
-            container: Arc::new(Jail(directory)),
+            container: Arc::new(jail),
+            tightened,
             is_ours: true,
             unmet: Vec::new(),
             needs_replacing: false,

@@ -84,6 +84,7 @@ pub enum Shortfall {
     User,
     Hardened,
     Workspace,
+    Paths,
 }
 
 impl Shortfall {
@@ -97,6 +98,7 @@ impl Shortfall {
             Self::User => "user",
             Self::Hardened => "hardened",
             Self::Workspace => "workspace_mb",
+            Self::Paths => "read_only_paths",
         };
         Vec::from_iter(shortfalls.iter().map(key)).join(", ")
     }

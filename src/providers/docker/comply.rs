@@ -142,9 +142,11 @@ impl Described {
             // A tmpfs keeps its size, and would no longer fit.
             Shortfall::Memory => self.workspace_tmpfs().is_none(),
             Shortfall::Cpu | Shortfall::Pids => true,
-            Shortfall::ReadOnly | Shortfall::User | Shortfall::Hardened | Shortfall::Workspace => {
-                false
-            }
+            Shortfall::ReadOnly
+            | Shortfall::User
+            | Shortfall::Hardened
+            | Shortfall::Workspace
+            | Shortfall::Paths => false,
         };
         if !shortfalls.iter().all(can_be_changed) {
             return Ok(true);
