@@ -17,8 +17,8 @@ def measure():
     ):
         apps = {"stock": stock, "bubblewrap": ours}
         interleaved(apps, 1, "grow", 1)
-        yield from against_stock(
-            "No-op command", medians(interleaved(apps, 150, "no_op")), {"bubblewrap": 25}
-        )
+        for how, rounds, count in (("15 in a row", 10, 15), ("each after one of stock's", 150, 1)):
+            no_op = medians(interleaved(apps, rounds, "no_ops", count))
+            yield from against_stock(f"No-op command, {how}", no_op, {"bubblewrap": 25})
         first = medians(interleaved(apps, 15, "first_command"))
         yield from against_stock("Create and first command", first, {"bubblewrap": 8})

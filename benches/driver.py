@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -40,6 +41,17 @@ class Measures:
 
     async def no_op(self):
         return await timed(self.command(0))
+
+    async def no_ops(self, count):
+        """The median of that many in a row."""
+        return statistics.median([await self.no_op() for _ in range(count)])
+
+    async def code(self, code):
+        """What it printed, and the worker's peak growth meanwhile."""
+        with PeakGrowth() as growth:
+            result = await self.manager.execute(code=code, sandbox_session_id=self.users[0])
+        assert result.exit_code == 0, result
+        return result.stdout, growth.megabytes
 
     async def sleeps(self):
         """The seconds taken, and how many calls failed."""

@@ -8,7 +8,17 @@ import pytest
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "py_tests"))
 
-BENCHMARKS = ["core", "containers", "bubblewrap", "gateway", "projects", "advisories", "junk_pages", "fleet"]
+BENCHMARKS = [
+    "core",
+    "containers",
+    "bubblewrap",
+    "egress",
+    "gateway",
+    "projects",
+    "advisories",
+    "junk_pages",
+    "fleet",
+]
 
 for name in sys.argv[1:] or BENCHMARKS:
     if name not in BENCHMARKS:

@@ -237,9 +237,8 @@ async def test_memory_and_cpu_are_limited_where_the_machine_can(app, bubblewrap)
 async def test_limits_that_the_machine_cannot_enforce_fail_closed(app, bubblewrap, monkeypatch):
     monkeypatch.setattr(_native, "can_limit_resources", lambda: False)
 
-    for policy, reason in [({"memory_mb": 160}, "resources"), ({"network_egress": "allowlist"}, "allowlist")]:
-        with pytest.raises(SandboxPolicyError, match=reason):
-            await app.start(bubblewrap.profile(policy)).execute(command="true")
+    with pytest.raises(SandboxPolicyError, match="resources"):
+        await app.start(bubblewrap.profile({"memory_mb": 160})).execute(command="true")
 
     assert bubblewrap.sandboxes() == set()
 

@@ -64,7 +64,11 @@ def test_check_tells_what_is_enforced_from_what_is_advice_and_touches_nothing(ap
     ("profile", "code", "message"),
     [
         ({"policy": {"langauges": []}}, 1, "did you mean 'languages'?"),
-        ({"policy": {"network_egress": "allowlist"}}, 1, "cannot enforce a network egress allowlist"),
+        (
+            {"policy": {"network_egress": "allowlist"}, "docker": {"resident_runner": False}},
+            1,
+            "cannot enforce a network egress allowlist",
+        ),
         ({"identity": {"mode": "user"}}, 1, "principal_user"),
         ({"docker": {"package_rules": {"python": "nowhere.Rule"}}}, 1, "nowhere.Rule"),
         ({"docker": None}, 1, "config block is missing"),

@@ -4,7 +4,7 @@ import json
 import subprocess
 
 import pytest
-from agentkernel.sandbox.errors import SandboxPolicyError, SandboxProvisionError, SandboxTimeoutError
+from agentkernel.sandbox.errors import SandboxProvisionError, SandboxTimeoutError
 
 from ak_sandbox import ProcessKiller
 from lab.backends import docker_cli, running, started
@@ -40,16 +40,6 @@ async def test_the_policy_becomes_the_containers_settings(app, docker):
     ]
     assert settings == ["none", 500_000_000, 128 * 2**20, "runc", False]
     assert container["Config"]["Labels"]["agentkernel.io/profile"] == "default"
-
-
-async def test_an_allowlist_fails_closed_unless_strict_is_off(app, docker, logs):
-    allowlist = {"network_egress": "allowlist", "network_allow": ["mirror.example.com"]}
-    with pytest.raises(SandboxPolicyError, match="allowlist"):
-        await started(app.start(docker.profile(allowlist)))
-
-    await started(app.start(docker.profile(allowlist | {"strict": False})))
-
-    assert "strict=false" in logs("ak.sandbox.provider")[0]
 
 
 async def test_an_unknown_runtime_is_named(app, docker):

@@ -129,7 +129,10 @@ async def test_a_network_policy_comes_before_its_pod_and_goes_with_it(
     ("policy", "block"),
     [
         (DENY, {}),
-        ({"network_egress": "allowlist", "network_allow": ["mirror.example.com"]}, {"network_policy": True}),
+        (
+            {"network_egress": "allowlist", "network_allow": ["mirror.example.com"]},
+            {"network_policy": True, "resident_runner": False},
+        ),
     ],
 )
 async def test_egress_that_cannot_be_enforced_fails_closed(app, kubernetes, policy, block):

@@ -7,13 +7,15 @@ use ak_sandbox::config::{Egress, Policy, Profile, Settings, from_json};
 use ak_sandbox::policy::{Capabilities, Enforcement, Operation, Standing, needs_our_worker};
 use ak_sandbox::providers::Backend;
 
-fn on_docker(network_egress: Egress, strict: bool) -> Enforcement {
+fn without_runner(network_egress: Egress, strict: bool) -> Enforcement {
     let policy = Policy { network_egress, strict, ..Policy::default() };
+    let settings = Arc::new(Settings { resident_runner: false, ..Settings::default() });
     Enforcement {
-        backend_claims: Vec::new(),
-        gaps: Some((Backend::named("docker").unwrap().gaps)(&policy)),
+        proxy: None,
+        backend_claims: None,
+        gaps: Some((Backend::named("docker").unwrap().gaps)(&settings, &policy)),
         capabilities: Some(Capabilities { policy_network: true, ..Capabilities::default() }),
-        profile: Profile { policy, ..Profile::default() },
+        profile: Profile { policy, settings, ..Profile::default() },
     }
 }
 
@@ -28,10 +30,10 @@ fn a_gap_is_an_error_under_strict_and_never_claimed_as_enforced() {
             .standing
             == Standing::Enforced
     };
-    assert!(on_docker(Egress::Allowlist, true).require().is_err());
-    assert!(on_docker(Egress::Allowlist, false).require().is_ok());
-    assert!(!holds_egress(on_docker(Egress::Allowlist, false)));
-    assert!(holds_egress(on_docker(Egress::Deny, false)));
+    assert!(without_runner(Egress::Allowlist, true).require().is_err());
+    assert!(without_runner(Egress::Allowlist, false).require().is_ok());
+    assert!(!holds_egress(without_runner(Egress::Allowlist, false)));
+    assert!(holds_egress(without_runner(Egress::Deny, false)));
 }
 
 #[test]

@@ -4,7 +4,7 @@
 mod common;
 
 use ak_sandbox::exec::Stream;
-use ak_sandbox::runner::frame::{Decoder, MAX_CHUNK_BYTES, Response};
+use ak_sandbox::runner::frame::{Decoder, MAX_CHUNK_BYTES, Response, Traffic};
 use proptest::prelude::*;
 
 fn frame(kind: u8, body: &[u8]) -> Vec<u8> {
@@ -31,6 +31,21 @@ fn valid_frame() -> impl Strategy<Value = (Vec<u8>, Response)> {
     prop_oneof![
         Just((frame(b'P', b""), Response::Pong)),
         any::<i32>().prop_map(|code| (frame(b'X', &code.to_be_bytes()), Response::Exit(code))),
+        any::<(u32, u32, Vec<u8>)>().prop_flat_map(|(id, count, bytes)| {
+            let kinds = [
+                (b'A', Vec::new(), Traffic::Opened),
+                (b'D', bytes.clone(), Traffic::Data(bytes.into())),
+                (b'W', count.to_be_bytes().to_vec(), Traffic::Delivered(count)),
+                (b'F', Vec::new(), Traffic::Finished),
+                (b'C', Vec::new(), Traffic::Closed),
+            ];
+            prop::sample::select(Vec::from(kinds.map(|(kind, rest, traffic)| {
+                (
+                    frame(kind, &[&id.to_be_bytes()[..], &rest].concat()),
+                    Response::Connection(id, traffic),
+                )
+            })))
+        }),
         any::<Vec<u8>>()
             .prop_map(|body| (frame(b'E', &body), Response::Output(Stream::Stderr, body.into()))),
     ]

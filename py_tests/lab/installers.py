@@ -12,24 +12,24 @@ PYTHON = ["pip-oldest", "pip-newest", "uv"]
 NODE = ["npm-oldest", "npm-newest"]
 
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-_DIRECTORY = Path(os.environ.get("AK_LAB_DIR") or _CACHE / "ak-lab") / "installers"
+DIRECTORY = Path(os.environ.get("AK_LAB_DIR") or _CACHE / "ak-lab") / "installers"
 
 
 def argv(name):
     """The command of one of PYTHON or NODE, or of `pnpm`."""
     if name == "uv":
         return UV
-    if not (_DIRECTORY / name / "version").exists():
+    if not (DIRECTORY / name / "version").exists():
         unavailable(f"{name} is not installed; py_tests/lab/installers.sh installs it")
     tool = name.partition("-")[0]
-    return [str(_DIRECTORY / name / "bin" / tool), "add" if tool == "pnpm" else "install"]
+    return [str(DIRECTORY / name / "bin" / tool), "add" if tool == "pnpm" else "install"]
 
 
 def defaults():
     """The oldest pip, if it is installed, and what is on PATH, unless AK_TEST_INSTALLERS is `oldest` or `newest`."""
     if not (age := os.environ.get("AK_TEST_INSTALLERS")):
         # A local sandbox's own pip compiles itself on its first run, which takes longer than most tests.
-        is_installed = (_DIRECTORY / "pip-oldest" / "version").exists()
+        is_installed = (DIRECTORY / "pip-oldest" / "version").exists()
         return ON_PATH | ({"python": argv("pip-oldest")} if is_installed else {})
     assert age in ("oldest", "newest"), "AK_TEST_INSTALLERS is oldest or newest"
     return {"python": argv(f"pip-{age}"), "node": argv(f"npm-{age}")}

@@ -6,6 +6,7 @@ import http.server
 import os
 import random
 import socket
+import ssl
 import threading
 import time
 
@@ -63,16 +64,18 @@ class _Server(http.server.ThreadingHTTPServer):
     request_queue_size = 128
 
     def handle_error(self, request, address):
-        with contextlib.suppress(ConnectionError):  # Tests make clients hang up.
+        with contextlib.suppress(ConnectionError, ssl.SSLError):  # Tests make clients hang up.
             raise
 
 
 @contextlib.contextmanager
-def serve(handler):
+def serve(handler, address=("127.0.0.1", 0), tls=None):
     """Serves `handler` on loopback, and yields the URL."""
-    with _Server(("127.0.0.1", 0), handler) as server:
+    with _Server(address, handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield f"http{'s' if tls else ''}://{address[0]}:{server.server_port}"
         finally:
             server.shutdown()

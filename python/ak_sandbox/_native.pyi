@@ -24,6 +24,7 @@ __all__ = [
     "Sandbox",
     "Trail",
     "authorize",
+    "bubblewrap_programs",
     "can_limit_resources",
     "canonical_ecosystem",
     "canonical_language",
@@ -120,6 +121,9 @@ def authorize(
 
     `provider` is the name of the provider's class, and what it declares.
     """
+
+def bubblewrap_programs() -> list[tuple[str, str]]:
+    """The name and the source of each program that a bubblewrap sandbox starts with."""
 
 def can_limit_resources() -> bool:
     """Whether this process can limit the memory and the CPU of a bubblewrap sandbox."""

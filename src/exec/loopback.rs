@@ -1,4 +1,4 @@
-//! A service of the worker that a program reaches on its sandbox's loopback, while it runs.
+//! A service of the worker that a program reaches on its sandbox's loopback.
 
 use std::sync::Arc;
 
@@ -16,11 +16,14 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 /// One connection from the sandbox.
 pub type Connection = Box<dyn Duplex>;
 
-/// What listens.
-pub trait Loopback: Send + Sync {
+/// What serves connections.
+pub trait Service: Send + Sync {
+    /// Serves one connection. The future is dropped if the client goes, or the way to it does.
+    fn serve(self: Arc<Self>, connection: Connection) -> BoxFuture<'static, ()>;
+}
+
+/// A service that listens only while one program runs.
+pub trait Loopback: Service {
     /// Tells `program` of the service at `port`.
     fn announce(&self, program: &mut super::Program, port: u16);
-
-    /// Serves one connection. The future is dropped when the program ends.
-    fn serve(self: Arc<Self>, connection: Connection) -> BoxFuture<'static, ()>;
 }

@@ -10,7 +10,7 @@ mod streams;
 mod supervise;
 
 pub use limit::{Interruption, Limit};
-pub use loopback::{Connection, Loopback, MAX_CONNECTIONS};
+pub use loopback::{Connection, Loopback, MAX_CONNECTIONS, Service};
 pub use marker::{MARKER_ENV, Marker};
 pub use output::{Output, Stream};
 pub use program::{MAX_ARGUMENT_BYTES, Program};

@@ -1,6 +1,5 @@
 //! One request to an index. Its credentials go to its own origin and nowhere else.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use reqwest::header::{AUTHORIZATION, HeaderMap, LOCATION, RETRY_AFTER};
@@ -17,17 +16,7 @@ const MAX_REDIRECTS: usize = 8;
 /// A client with the system's trust store and the usual proxy variables.
 pub(super) async fn client() -> Result<Client> {
     let build = || {
-        let mut roots = rustls::RootCertStore::empty();
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        // ring, as for Docker and Kubernetes. It is deprecated for lacking post-quantum key exchange.
-        #[allow(deprecated)]
-        let tls = rustls::ClientConfig::builder_with_provider(Arc::new(
-            rustls::crypto::ring::default_provider(),
-        ))
-        .with_safe_default_protocol_versions()
-        .map_err(|error| error.to_string())?
-        .with_root_certificates(roots)
-        .with_no_client_auth();
+        let tls = crate::tls::client_config().map_err(|error| error.to_string())?;
         Client::builder()
             .tls_backend_preconfigured(tls)
             // Followed by hand, to decide at each step where the credentials go.

@@ -16,7 +16,7 @@ use percent_encoding::percent_decode_str;
 
 use super::store::Reader;
 use super::{Finding, Run};
-use crate::exec::{Connection, Loopback, Program};
+use crate::exec::{Connection, Loopback, Program, Service};
 
 const BUFFER_BYTES: usize = 64 * 1024;
 const CHUNK_BYTES: u64 = 256 * 1024;
@@ -40,7 +40,9 @@ impl Loopback for Run {
         program.env.extend(self.step.variables.iter().cloned());
         program.env.extend(["no_proxy", "NO_PROXY"].map(|name| (name.into(), "127.0.0.1".into())));
     }
+}
 
+impl Service for Run {
     fn serve(self: Arc<Self>, connection: Connection) -> BoxFuture<'static, ()> {
         let service = hyper::service::service_fn(move |request| {
             let run = Arc::clone(&self);

@@ -2,8 +2,9 @@
 
 use serde::Serialize;
 
+use super::egress::Rules;
 use super::{Capabilities, Capability, Redelivery, warnings};
-use crate::config::{Choice, Egress, InstallPolicy, Policy, Profile};
+use crate::config::{Choice, Egress, InstallPolicy, Policy, Profile, Settings};
 use crate::error::{Error, Result};
 use crate::text;
 
@@ -60,6 +61,9 @@ impl Claim {
     }
 }
 
+/// Gives what a backend says of a block and a policy.
+pub type Claims = fn(&Settings, &Policy) -> Vec<Claim>;
+
 /// A profile, and what is known of its provider.
 #[derive(Debug, Clone)]
 pub struct Enforcement {
@@ -69,8 +73,10 @@ pub struct Enforcement {
     pub capabilities: Option<Capabilities>,
     /// What the backend cannot hold of the policy, or `None` if the provider is not ours.
     pub gaps: Option<Vec<Gap>>,
+    /// The rules of the egress proxy, if that serves its sandboxes.
+    pub proxy: Option<Rules>,
     /// What the backend says of its own keys and limits.
-    pub backend_claims: Vec<Claim>,
+    pub backend_claims: Option<Claims>,
 }
 
 impl Enforcement {
@@ -131,6 +137,7 @@ impl Enforcement {
     /// Settings that load, but may not do what the operator expects. Each names its remedy.
     pub fn warnings(&self, queue: Option<&Redelivery>) -> Vec<String> {
         let mut found = warnings::about_installs(self);
+        found.extend(self.proxy.iter().flat_map(|rules| rules.problems.clone()));
         found.extend(queue.and_then(|queue| queue.warning(&self.profile)));
         found
     }
@@ -146,7 +153,12 @@ impl Enforcement {
                 None => policy.strict || policy.network_egress == Egress::Deny,
             };
         let is_target = self.profile.is_attached;
-        let is_sealed = holds_egress && !is_target && policy.network_egress == Egress::Deny;
+        // A pod reaches its listed networks with no proxy between, and a registry may be in one.
+        let is_proxied = self.proxy.is_some()
+            && (self.profile.settings.network_policy.is_none()
+                || policy.allowlist().networks.is_empty());
+        let is_sealed =
+            holds_egress && !is_target && (policy.network_egress == Egress::Deny || is_proxied);
         let gap = self.gaps.iter().flatten().next().map(|gap| format!(", but {}", gap.problem));
         let mut claims = vec![
             claim(
@@ -199,12 +211,17 @@ impl Enforcement {
                     .iter()
                     .map(|ecosystem| self.install_claim(install, ecosystem, is_sealed)),
             ),
-            None => claims.push(claim(is_sealed, "installs are denied".into(), INSTALL_BY_COMMAND)),
+            None => claims.push(claim(
+                is_sealed && !is_proxied,
+                "installs are denied".into(),
+                INSTALL_BY_COMMAND,
+            )),
         }
+        claims.extend(self.proxy.iter().flat_map(Rules::claims));
         claims.extend(
             self.backend_claims
                 .iter()
-                .cloned()
+                .flat_map(|claims| claims(&self.profile.settings, policy))
                 .map(|own| if is_target { self.about_target(own) } else { own }),
         );
         claims

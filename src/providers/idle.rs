@@ -15,6 +15,7 @@ use super::{Found, Sandbox, Task};
 use crate::error::Result;
 use crate::exec::{Exit, Kill, Limit, Output, Process};
 use crate::policy::paths::WorkspacePath;
+use crate::runner::{Channel, NotStarted, Resident};
 
 /// Held for as long as a call runs.
 pub(super) struct InUse(Option<File>);
@@ -46,6 +47,7 @@ pub(super) struct Stamped {
     pub sandbox: Arc<dyn Sandbox>,
 }
 
+#[async_trait]
 impl Sandbox for Stamped {
     fn id(&self) -> &str {
         self.sandbox.id()
@@ -57,6 +59,20 @@ impl Sandbox for Stamped {
 
     fn locate(&self, path: &str) -> Result<WorkspacePath> {
         self.sandbox.locate(path)
+    }
+
+    async fn start_resident(
+        &self,
+        resident: &Resident,
+    ) -> Result<Result<Box<Channel>, NotStarted>> {
+        self.sandbox.start_resident(resident).await
+    }
+
+    fn with_env(&self, env: Vec<(String, String)>) -> Result<Arc<dyn Sandbox>> {
+        Ok(Arc::new(Self {
+            directory: self.directory.clone(),
+            sandbox: self.sandbox.with_env(env)?,
+        }))
     }
 
     fn process(self: Arc<Self>, task: Task, limit: &Limit) -> Result<Box<dyn Process>> {

@@ -21,7 +21,8 @@ use crate::config::{Policy, Settings};
 use crate::error::{Error, Result};
 use crate::exec::{Limit, Process, Program};
 use crate::policy::paths::WorkspacePath;
-use crate::policy::{Capability, Claim, Gap};
+use crate::policy::{Capability, Claims, Gap};
+use crate::runner::{Channel, NotStarted, Resident};
 use crate::text;
 
 /// Every backend.
@@ -45,15 +46,22 @@ pub struct Backend {
     pub has_own_env: bool,
     /// Whether its providers have [`Provider::for_builds`].
     pub has_builds: bool,
+    /// Whether it holds an allowlist with the egress proxy.
+    pub has_proxy: bool,
     /// What it cannot hold of a policy, beyond what its capabilities say.
-    pub gaps: fn(&Policy) -> Vec<Gap>,
+    pub gaps: fn(&Settings, &Policy) -> Vec<Gap>,
     /// What `check` says of its own keys and limits.
-    pub claims: fn(&Settings, &Policy) -> Vec<Claim>,
+    pub claims: Claims,
     /// Builds a provider. It reaches no backend.
     pub build: fn(&Parts) -> Result<Arc<dyn Provider>>,
 }
 
 impl Backend {
+    /// Whether the egress proxy serves its sandboxes under `policy`.
+    pub fn uses_proxy(&self, settings: &Settings, policy: &Policy) -> bool {
+        self.has_proxy && policy.needs_proxy(settings)
+    }
+
     /// The backend whose `type` is `name`.
     pub fn named(name: &str) -> Result<&'static Self> {
         let found = BACKENDS.iter().copied().find(|backend| backend.name == name);
@@ -205,6 +213,7 @@ pub struct Found {
 }
 
 /// One live sandbox.
+#[async_trait]
 pub trait Sandbox: Send + Sync {
     /// The id that [`Provider::attach`] takes.
     fn id(&self) -> &str;
@@ -218,6 +227,19 @@ pub trait Sandbox: Send + Sync {
     /// How long past a limit to wait for a backend that keeps the limit itself.
     fn grace(&self) -> Duration {
         Duration::ZERO
+    }
+
+    /// Starts a program that stays, or says why it did not start. Only a backend that has a proxy can.
+    async fn start_resident(
+        &self,
+        _resident: &Resident,
+    ) -> Result<Result<Box<Channel>, NotStarted>> {
+        Err(Error::capability(self.class_name(), "policy_network"))
+    }
+
+    /// The same sandbox, with more variables for the agent's programs. Only a backend that has a proxy can.
+    fn with_env(&self, _env: Vec<(String, String)>) -> Result<Arc<dyn Sandbox>> {
+        Err(Error::capability(self.class_name(), "policy_network"))
     }
 
     /// Prepares `task` without starting it. `limit` is for backends that take a timeout too.

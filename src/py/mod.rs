@@ -32,7 +32,8 @@ mod native {
     use super::killer::ProcessKiller;
     #[pymodule_export]
     use super::profile::{
-        Enforcement, Profile, can_limit_resources, check_install_policy, check_settings, defaults,
+        Enforcement, Profile, bubblewrap_programs, can_limit_resources, check_install_policy,
+        check_settings, defaults,
     };
     #[pymodule_export]
     use super::provider::Provider;

@@ -10,7 +10,8 @@ use super::convert::{self, Model};
 use crate::config::{
     self, AdvisoryPolicy, AdvisorySource, InstallPolicy, Policy, Registry, Settings,
 };
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::policy::egress::Rules;
 use crate::policy::{self, Capabilities, Redelivery};
 use crate::providers::Backend;
 
@@ -65,6 +66,11 @@ impl Profile {
         stock
     }
 
+    fn proxy(&self, policy: &Policy) -> Option<Rules> {
+        let settings = &self.profile.settings;
+        self.backend?.uses_proxy(settings, policy).then(|| Rules::new(policy, settings))
+    }
+
     pub(super) fn settings(&self) -> &Settings {
         &self.profile.settings
     }
@@ -95,7 +101,12 @@ impl Profile {
 
     /// Raises if the profile asks for something that cannot be honoured.
     fn check(&self) -> Result<()> {
-        self.profile.check(self.backend.is_some_and(|backend| backend.has_builds))
+        let policy = &self.profile.policy;
+        // With strict off it is a warning, and the proxy still refuses.
+        match self.proxy(policy).and_then(|rules| rules.problems.into_iter().next()) {
+            Some(problem) if policy.strict => Err(Error::Config(problem)),
+            _ => self.profile.check(self.backend.is_some_and(|backend| backend.has_builds)),
+        }
     }
 
     /// What a provider with `capabilities` holds of `policy`, which defaults to the profile's own.
@@ -110,11 +121,9 @@ impl Profile {
             profile.policy = policy;
         }
         Enforcement(policy::Enforcement {
-            gaps: self.backend.map(|backend| (backend.gaps)(&profile.policy)),
-            backend_claims: self
-                .backend
-                .map(|backend| (backend.claims)(&profile.settings, &profile.policy))
-                .unwrap_or_default(),
+            gaps: self.backend.map(|backend| (backend.gaps)(&profile.settings, &profile.policy)),
+            proxy: self.proxy(&profile.policy),
+            backend_claims: self.backend.map(|backend| backend.claims),
             capabilities: capabilities.map(|Model(capabilities)| capabilities),
             profile,
         })
@@ -190,4 +199,10 @@ impl Enforcement {
 #[pyfunction]
 pub(super) fn can_limit_resources() -> bool {
     crate::providers::bubblewrap::can_limit_resources()
+}
+
+/// The name and the source of each program that a bubblewrap sandbox starts with.
+#[pyfunction]
+pub(super) fn bubblewrap_programs() -> Vec<(&'static str, &'static str)> {
+    crate::providers::bubblewrap::PROGRAMS.into()
 }

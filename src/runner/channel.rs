@@ -13,11 +13,16 @@ use tokio_util::task::AbortOnDropHandle;
 use super::frame::{Decoder, Request, Response, Starved};
 use crate::config::Settings;
 use crate::error::{Error, Result};
-use crate::exec::{Event, KILLED, Marker, Stream, Streams};
+use crate::exec::{Event, KILLED, MAX_CONNECTIONS, Marker, Stream, Streams};
 use crate::text;
 
-const SOURCE: &str =
-    concat!(include_str!("relay.py"), include_str!("starvation.py"), include_str!("runner.py"));
+/// The runner's source.
+pub const RUNNER: &str = concat!(
+    include_str!("frames.py"),
+    include_str!("relay.py"),
+    include_str!("starvation.py"),
+    include_str!("runner.py")
+);
 const START_TIMEOUT: Duration = Duration::from_secs(20);
 const PING_TIMEOUT: Duration = Duration::from_secs(3);
 /// A channel that has been quiet for longer is pinged before it is used, as connection pools do.
@@ -43,6 +48,51 @@ pub struct Paths<'a> {
     pub scratch: &'a str,
     /// The file that records the start and the end of each call.
     pub stamp: &'a str,
+}
+
+/// A program that speaks the runner's frames.
+#[derive(Clone)]
+pub struct Resident {
+    source: &'static str,
+    /// Python's magic number and the marshalled code, or nothing.
+    bytecode: Bytes,
+    arguments: Vec<String>,
+}
+
+impl Resident {
+    pub(super) fn new(source: &'static str, arguments: impl IntoIterator<Item = String>) -> Self {
+        Self { source, bytecode: Bytes::new(), arguments: arguments.into_iter().collect() }
+    }
+
+    /// The same program, which starts sooner in the Python that made `bytecode` of it.
+    pub fn compiled(self, bytecode: Bytes) -> Self {
+        Self { bytecode, ..self }
+    }
+
+    /// What follows `python -c` to start it.
+    pub fn arguments(&self) -> Vec<String> {
+        // The program comes on stdin, so that `pkill -f` finds nothing to match.
+        let (split, length) = (self.bytecode.len(), self.bytecode.len() + self.source.len());
+        let mut loader = format!(
+            "import os\nb=b''\nwhile len(b)<{length}:b+=os.read(0,{length}-len(b))or os._exit(1)\n"
+        );
+        if split > 0 {
+            loader += &format!(
+                "import marshal,_frozen_importlib_external as i\nb=marshal.loads(b[4:])if b[:4]==i.MAGIC_NUMBER else b[{split}:]\n"
+            );
+        }
+        std::iter::once(loader + "exec(b)").chain(self.arguments.iter().cloned()).collect()
+    }
+
+    /// The runner. In a sandbox that `is_sealed`, it ends any link that it finds.
+    pub fn runner(settings: &Settings, paths: &Paths<'_>, is_sealed: bool) -> Self {
+        let idle_seconds =
+            (settings.runner_idle_timeout.ceil() as u64).saturating_add(RUNNER_MARGIN_SECONDS);
+        let numbers = [idle_seconds, MAX_CONNECTIONS as u64, is_sealed.into()]
+            .map(|number| number.to_string());
+        let paths = [paths.workspace, paths.scratch, paths.stamp].map(String::from);
+        Self::new(RUNNER, numbers.into_iter().chain(paths))
+    }
 }
 
 /// Why a runner did not start.
@@ -75,30 +125,17 @@ pub struct Channel {
 }
 
 impl Channel {
-    /// What follows `python -c` to start a runner.
-    pub fn arguments(settings: &Settings, paths: &Paths<'_>) -> Vec<String> {
-        // The source comes on stdin, so that `pkill -f` finds nothing to match.
-        let loader = format!(
-            "import os\nb=b''\nwhile len(b)<{0}:b+=os.read(0,{0}-len(b))or os._exit(1)\nexec(b)",
-            SOURCE.len()
-        );
-        let idle_seconds =
-            (settings.runner_idle_timeout.ceil() as u64).saturating_add(RUNNER_MARGIN_SECONDS);
-        vec![
-            loader,
-            idle_seconds.to_string(),
-            paths.workspace.into(),
-            paths.scratch.into(),
-            paths.stamp.into(),
-        ]
-    }
-
-    /// Waits for the runner that [`Channel::arguments`] started on `streams`, or says why it did not start.
-    pub async fn open(streams: Streams, marker: Marker) -> Result<Self, NotStarted> {
+    /// Waits for `resident`, which was started on `streams`, or says why it did not start.
+    pub async fn open(
+        resident: &Resident,
+        streams: Streams,
+        marker: Marker,
+    ) -> Result<Self, NotStarted> {
+        let program = Bytes::from([&resident.bytecode, resident.source.as_bytes()].concat());
         let Streams { events, mut stdin } = streams;
         let (requests, mut queued) = mpsc::channel::<Bytes>(QUEUED_FRAMES);
         let writer = tokio::spawn(async move {
-            let mut next = Some(Bytes::from_static(SOURCE.as_bytes()));
+            let mut next = Some(program);
             while let Some(bytes) = next {
                 if stdin.write_all(&bytes).await.is_err() || stdin.flush().await.is_err() {
                     return;

@@ -4,7 +4,7 @@ use super::channel::{Channel, RUNNER_MARGIN_SECONDS};
 use super::frame::{MAX_CHUNK_BYTES, Request, Response, garbled};
 use super::tunnel::Tunnel;
 use crate::error::{Error, Result};
-use crate::exec::{Limit, MARKER_ENV, Marker, Output, Program};
+use crate::exec::{Limit, MARKER_ENV, MAX_CONNECTIONS, Marker, Output, Program};
 
 impl Channel {
     /// Sends the command, once, and copies its output until it exits.
@@ -24,7 +24,7 @@ impl Channel {
                 ));
             };
             service.announce(&mut program, port);
-            tunnel = Some(Tunnel::new(service, self.requests.clone()));
+            tunnel = Some(Tunnel::new(service, self.requests.clone(), MAX_CONNECTIONS));
         }
         let description = describe(&program, marker, limit);
         let (requests, stdin) = (self.requests.clone(), &program.stdin);

@@ -1,5 +1,8 @@
 //! The resident runner's wire format: a kind byte, a big-endian length, and that many bytes.
 //!
+//! A connection on the sandbox's loopback is a stream with a number. Each side may send [`WINDOW_BYTES`]
+//! of it ahead of the other's acknowledgements, and may finish sending while it still receives.
+//!
 //! The runner is part of the sandbox, so what it sends is bounded and checked here.
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
@@ -10,8 +13,11 @@ use crate::exec::Stream;
 /// The most data in one frame, in either direction.
 pub const MAX_CHUNK_BYTES: usize = 64 * 1024;
 
+/// How much of a stream may be unacknowledged, in each direction.
+pub const WINDOW_BYTES: usize = 256 * 1024;
+
 const HEADER_BYTES: usize = 5;
-const GREETING: &[u8] = b"ak-sandbox runner 1";
+const GREETING: &[u8] = b"ak-sandbox runner 2";
 
 /// A frame from the runner.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -67,6 +73,8 @@ pub enum Traffic {
     Data(Bytes),
     /// This many of our bytes reached the client.
     Delivered(u32),
+    /// The client will send no more, and may still read.
+    Finished,
     /// It has ended.
     Closed,
 }
@@ -82,10 +90,14 @@ pub enum Request<'a> {
     Input(&'a [u8]),
     /// Kill the command and its descendants.
     Kill,
-    /// Listen on the loopback until the next command ends.
+    /// Listen on the loopback: a runner until its next command ends, and a link until another takes over.
     Listen,
     /// Send this on a connection.
     Data(u32, &'a [u8]),
+    /// This many of a client's bytes have been passed on.
+    Delivered(u32, u32),
+    /// Tell a client, once all is sent, that no more will come.
+    Finish(u32),
     /// Close a connection once all is sent.
     Close(u32),
 }
@@ -108,6 +120,8 @@ impl Request<'_> {
             Self::Kill => frame(b'K', &[]),
             Self::Listen => frame(b'L', &[]),
             Self::Data(id, chunk) => frame(b'D', &[&id.to_be_bytes(), chunk]),
+            Self::Delivered(id, count) => frame(b'W', &[&id.to_be_bytes(), &count.to_be_bytes()]),
+            Self::Finish(id) => frame(b'F', &[&id.to_be_bytes()]),
             Self::Close(id) => frame(b'C', &[&id.to_be_bytes()]),
         }
     }
@@ -134,7 +148,7 @@ impl Decoder {
             b'H' => length == GREETING.len(),
             b'P' | b'B' => length == 0,
             b'O' | b'E' => length <= MAX_CHUNK_BYTES,
-            b'X' | b'A' | b'C' => length == 4,
+            b'X' | b'A' | b'F' | b'C' => length == 4,
             b'D' => (4..=MAX_CHUNK_BYTES).contains(&length),
             b'W' => length == 8,
             b'L' => length == 2,
@@ -161,6 +175,7 @@ impl Decoder {
             b'A' => Response::Connection(body.get_u32(), Traffic::Opened),
             b'D' => Response::Connection(body.get_u32(), Traffic::Data(body)),
             b'W' => Response::Connection(body.get_u32(), Traffic::Delivered(body.get_u32())),
+            b'F' => Response::Connection(body.get_u32(), Traffic::Finished),
             b'C' => Response::Connection(body.get_u32(), Traffic::Closed),
             _ => return Err(garbled()),
         }))

@@ -4,8 +4,10 @@
 mod channel;
 mod command;
 pub mod frame;
+mod link;
 mod pool;
 mod tunnel;
 
-pub use channel::{Channel, NotStarted, Paths};
+pub use channel::{Channel, NotStarted, Paths, RUNNER, Resident};
+pub use link::Link;
 pub use pool::{ChannelPool, Key, Slot};

@@ -1,85 +1,130 @@
-"""The runner's end of the registry gateway: relays connections on the loopback over its frames."""
+"""Relays connections on the sandbox's loopback as numbered streams. tunnel.rs is the other end."""
 
+# ruff: noqa: F821 (frames.py is sent ahead of this file)
 import _socket as socket
 import select
 
-MAX_CONNECTIONS = 64
+# How much of a stream may be unacknowledged, in each direction.
+WINDOW = 256 << 10
+
+
+def listen_at(address, family=socket.AF_INET):
+    """A listening socket, or None if `address` cannot be had."""
+    listener = socket.socket(family)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen(256)
+    except OSError:
+        listener.close()
+        return None
+    listener.setblocking(False)
+    return listener
+
+
+class Stream:
+    def __init__(self, name, client):
+        self.name, self.client, self.unsent = name, client, bytearray()
+        self.credit, self.unacknowledged = WINDOW, 0
+        self.is_reading, self.is_writing, self.is_finishing, self.is_closing = True, True, False, False
+
+    def events(self):
+        can_read = self.is_reading and self.credit > 0
+        return (select.POLLIN if can_read else 0) | (select.POLLOUT if self.unsent else 0)
+
+    def write(self):
+        if self.unsent:
+            sent = self.client.send(self.unsent)
+            del self.unsent[:sent]
+            self.unacknowledged += sent
+        if self.unacknowledged >= WINDOW // 4:
+            send(b"W", self.name + self.unacknowledged.to_bytes(4, "big"))
+            self.unacknowledged = 0
+        if self.is_finishing and self.is_writing and not self.unsent:
+            self.is_writing = False
+            self.client.shutdown(socket.SHUT_WR)
+
+    def read(self):
+        if self.events() & select.POLLIN:
+            received = self.client.recv(min(self.credit, CHUNK - 4))
+            self.credit -= len(received)
+            self.is_reading = bool(received)
+            send(b"D" if received else b"F", self.name + received)
+        elif self.is_writing:
+            self.client.getpeername()  # It fails once the client has reset the connection.
 
 
 class Relay:
-    """Listens only from the request to do so until the call ends."""
-
-    def __init__(self, send):
-        self.send, self.listener, self.count = send, None, 0
-        self.sockets, self.unsent, self.closing = {}, {}, set()
-        self.handlers = {b"L": self.listen, b"D": self.take_data, b"C": self.take_close}
+    def __init__(self, max_streams):
+        self.max_streams, self.listener, self.count, self.streams = max_streams, None, 0, {}
+        self.handlers = {b"L": self.listen}
+        self.handlers.update(
+            {kind: lambda body, kind=kind: self.take(kind, body) for kind in (b"D", b"W", b"F", b"C")}
+        )
 
     def listen(self, _):
-        try:
-            self.listener = socket.socket()
-            self.listener.bind(("127.0.0.1", 0))
-            self.listener.listen(128)
-            self.listener.setblocking(False)
-            port = self.listener.getsockname()[1]
-        except OSError:
-            self.listener, port = None, 0
-        self.send(b"L", port.to_bytes(2, "big"))
+        self.listener = self.listener or listen_at(("127.0.0.1", 0))
+        send(b"L", (self.listener.getsockname()[1] if self.listener else 0).to_bytes(2, "big"))
 
     def watched(self):
-        if self.listener and len(self.sockets) < MAX_CONNECTIONS:
+        if self.listener and len(self.streams) < self.max_streams:
             yield self.listener.fileno(), select.POLLIN, self.accept
-        for name, connection in self.sockets.items():
-            events = select.POLLIN | (select.POLLOUT if self.unsent[name] else 0)
-            yield connection.fileno(), events, lambda _, name=name: self.pump(name)
+        for stream in self.streams.values():
+            # With no events it still wakes on a reset, but also, for ever, once both sides have finished.
+            if stream.events() or stream.is_writing:
+                yield (
+                    stream.client.fileno(),
+                    stream.events(),
+                    lambda _, s=stream: self.pump(s, s.write, s.read),
+                )
 
     def accept(self, _):
         try:
-            connection = socket.socket(fileno=self.listener._accept()[0])
+            client = socket.socket(fileno=self.listener._accept()[0])
         except OSError:
             return False
-        connection.setblocking(False)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.count += 1
+        client.setblocking(False)
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # Only a probe tells a client that has gone from one that has finished sending.
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 15)
+        self.count = (self.count + 1) % (1 << 32)
         name = self.count.to_bytes(4, "big")
-        self.sockets[name], self.unsent[name] = connection, bytearray()
-        self.send(b"A", name)
+        self.streams[name] = Stream(name, client)
+        send(b"A", name)
         return True
 
-    def take_data(self, body):
-        """The worker sends only so much more than has been acknowledged, which bounds `unsent`."""
-        if body[:4] in self.sockets:
-            self.unsent[body[:4]] += memoryview(body)[4:]
-            self.pump(body[:4])
+    def take(self, kind, body):
+        stream = self.streams.get(body[:4])
+        if stream is None:
+            return
+        if kind == b"D":
+            stream.unsent += memoryview(body)[4:]
+        elif kind == b"W":
+            stream.credit += int.from_bytes(body[4:], "big")
+        else:
+            stream.is_finishing, stream.is_closing = True, kind == b"C"
+        self.pump(stream, stream.write)
 
-    def take_close(self, name):
-        if name in self.sockets:
-            self.closing.add(name)
-            self.pump(name)
-
-    def pump(self, name):
-        """Move what can be moved in both directions. Return whether the connection has ended."""
-        connection, unsent, received = self.sockets[name], self.unsent[name], None
-        try:
-            if unsent:
-                sent = connection.send(unsent)
-                del unsent[:sent]
-                self.send(b"W", name + sent.to_bytes(4, "big"))
-            received = connection.recv(16384)
-        except BlockingIOError:
-            pass
-        except OSError:
-            received = b""
-        if received:
-            self.send(b"D", name + received)
-        if received != b"" and (unsent or name not in self.closing):
+    def pump(self, stream, *steps):
+        """Take those of `steps` that need no waiting. Return whether the stream has ended."""
+        if stream.name not in self.streams:
+            return True
+        has_failed = False
+        for step in steps:
+            try:
+                step()
+            except BlockingIOError:
+                pass
+            except OSError:
+                has_failed = True
+        if not has_failed and (stream.unsent or not stream.is_closing):
             return False
-        self.sockets.pop(name).close()
-        del self.unsent[name]
-        self.closing.discard(name)
-        self.send(b"C", name)
+        self.streams.pop(stream.name).client.close()
+        send(b"C", stream.name)
         return True
 
     def close(self):
-        for connection in filter(None, (self.listener, *self.sockets.values())):
-            connection.close()
-        self.listener, self.sockets, self.unsent, self.closing = None, {}, {}, set()
+        for held in filter(None, (self.listener, *(stream.client for stream in self.streams.values()))):
+            held.close()
+        self.listener, self.streams = None, {}

@@ -6,7 +6,7 @@ It is two processes. The server runs commands, as their subreaper, so that every
 stays its own. When a call leaves processes behind, the server hands their pipes to its parent and
 exits, and the parent forks a new one: so no later kill can reach them, and they can go on writing.
 
-relay.py and starvation.py are sent ahead of this file, and it uses their names.
+frames.py, relay.py and starvation.py are sent ahead of this file, and it uses their names.
 """
 
 # ruff: noqa: F821
@@ -18,13 +18,11 @@ import select
 import sys
 import time
 
-CHUNK = 65536
 PIPE_CAPACITY = 1 << 20
 RLIMIT_LOCKS = 10
-PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 15, 36
-# So that `pkill python` in a command does not end the runner.
-IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-IDLE_SECONDS, WORKSPACE, SCRATCH, USED_STAMP = int(sys.argv[1]), *sys.argv[2:5]
+PR_SET_CHILD_SUBREAPER = 36
+IDLE_SECONDS, MAX_STREAMS, IS_SEALED = map(int, sys.argv[1:4])
+WORKSPACE, SCRATCH, USED_STAMP = sys.argv[4:7]
 
 try:
     import ctypes
@@ -34,23 +32,6 @@ except (ImportError, OSError, AttributeError):
 
     def prctl(*arguments):
         return -1
-
-
-def send(kind, body=b""):
-    frame = memoryview(kind + len(body).to_bytes(4, "big") + body)
-    while frame:
-        frame = frame[os.write(1, frame) :]
-
-
-def receive(size):
-    """Never reads ahead, since the next frame may be for the next server."""
-    data = b""
-    while len(data) < size:
-        chunk = os.read(0, size - len(data))
-        if not chunk:
-            raise EOFError
-        data += chunk
-    return data
 
 
 def reap(command=None):
@@ -90,7 +71,7 @@ class Server:
         self.parent, self.environment, self.has_background = parent, environment, has_background
         self.is_subreaper = prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
         self.handlers = {b"P": lambda _: send(b"P"), b"R": self.run, b"I": self.take_input, b"K": self.kill}
-        self.relay = Relay(send)
+        self.relay = Relay(MAX_STREAMS)
         self.handlers.update(self.relay.handlers)
         self.command, self.outputs, self.input, self.backlog, self.input_left = None, {}, None, bytearray(), 0
         self.wakeup, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -118,13 +99,9 @@ class Server:
         signal.alarm(IDLE_SECONDS)
         try:
             while True:
-                poll, actions = select.poll(), {}
-                for descriptor, events, action in self.watched():
-                    poll.register(descriptor, events)
-                    actions[descriptor] = action
-                for descriptor, _ in poll.poll(self.watch_memory()):
+                for descriptor, action in ready(self.watched(), self.watch_memory()):
                     # An action that opens or closes descriptors makes the rest of the list stale.
-                    if actions[descriptor](descriptor):
+                    if action(descriptor):
                         break
         finally:
             self.give_up()
@@ -143,8 +120,7 @@ class Server:
         return max(self.next_look - time.monotonic(), 0) * 1000
 
     def take_request(self, _):
-        header = receive(5)
-        self.handlers[header[:1]](receive(int.from_bytes(header[1:], "big")))
+        handle_request(self.handlers)
         if self.command is None:
             signal.alarm(IDLE_SECONDS)
         return True
@@ -314,17 +290,6 @@ def stamp(content):
     write_file(USED_STAMP, content)
 
 
-def write_file(path, content):
-    try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK, 0o666)
-        try:
-            os.write(descriptor, content)
-        finally:
-            os.close(descriptor)
-    except OSError:
-        pass
-
-
 def keep_pipes(pipes, server=None):
     """Discard what background processes write, until `server` exits or, with none, until they all have."""
     while server or pipes:
@@ -352,10 +317,11 @@ def main():
     # Python has changed its own copy, to set a locale.
     with open("/proc/self/environ", "rb") as file:
         environment = dict(entry.split(b"=", 1) for entry in file.read().split(b"\0") if entry.find(b"=") > 0)
-    prctl(PR_SET_NAME, b"ak-runner", 0, 0, 0)
-    for number in IGNORED:
-        signal.signal(number, signal.SIG_IGN)
-    send(b"H", b"ak-sandbox runner 1")
+    if IS_SEALED:
+        # Another worker may still serve it under an earlier policy.
+        for held in displace_link(b"-"):
+            held.close()
+    greet(b"ak-runner")
     # The first process, its sleep and the runner are always there.
     pipes, status, has_background = set(), 0, count_processes() > 3
     while status == 0:

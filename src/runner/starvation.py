@@ -80,9 +80,21 @@ def kill_group(group):
         pass
 
 
+def links():
+    """The egress proxy's relays. Any process can take their name, so only the first few count."""
+    found = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{pid}/comm", "rb") as file:
+                found += [int(pid)] if file.read() == b"ak-link\n" else []
+        except OSError:
+            pass
+    return found[:2]
+
+
 def kill_background(spared):
-    """Kill all but `spared` and the first process's session, which no call can join. Return how many."""
-    killed = set()
+    """Kill all but `spared`, links and the first process's session, which no call can join. Return how many."""
+    spared, killed = {*spared, *links()}, set()
     for _ in range(20):
         found = set()
         for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):

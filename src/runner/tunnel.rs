@@ -1,101 +1,151 @@
-//! Our end of the connections that the runner accepts on the sandbox's loopback.
+//! Our end of the connections that a relay accepts on the sandbox's loopback.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
-use tokio::sync::{Semaphore, mpsc};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::sync::{Notify, Semaphore, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::channel::Channel;
-use super::frame::{MAX_CHUNK_BYTES, Request, Traffic, garbled};
+use super::frame::{MAX_CHUNK_BYTES, Request, Traffic, WINDOW_BYTES, garbled};
 use crate::error::Result;
-use crate::exec::{Loopback, MAX_CONNECTIONS};
+use crate::exec::Service;
 
-/// How much may be on its way to one connection. It bounds the runner's memory, and keeps a
-/// client that does not read from holding up the others.
-const WINDOW_BYTES: usize = 512 * 1024;
-/// Requests are small, so a client that is this far ahead of its answers is cut off.
-const QUEUED_CHUNKS: usize = 16;
+/// Smaller amounts are acknowledged together, so a short exchange needs no such frame.
+const ACKNOWLEDGED_BYTES: usize = WINDOW_BYTES / 4;
 
-struct Peer {
-    inbound: mpsc::Sender<Bytes>,
-    window: Arc<Semaphore>,
-    _task: AbortOnDropHandle<()>,
+/// What a client has sent, and the service has yet to take.
+#[derive(Default)]
+struct Inbox {
+    bytes: Vec<u8>,
+    unacknowledged: usize,
+    is_finished: bool,
 }
 
-/// Dropping it ends every connection, and whatever the gateway was doing for them.
-pub(super) struct Tunnel {
-    service: Arc<dyn Loopback>,
+/// One connection. Its windows bound both sides' memory, and keep a slow one from holding up the others.
+struct Stream {
+    id: u32,
     requests: mpsc::Sender<Bytes>,
-    peers: HashMap<u32, Peer>,
+    inbox: Mutex<Inbox>,
+    has_news: Notify,
+    /// How much more the relay will take.
+    window: Semaphore,
+}
+
+/// Dropping it ends every connection, and whatever the service was doing for them.
+pub(super) struct Tunnel {
+    service: Arc<dyn Service>,
+    requests: mpsc::Sender<Bytes>,
+    max_streams: usize,
+    streams: HashMap<u32, (Arc<Stream>, AbortOnDropHandle<()>)>,
 }
 
 impl Tunnel {
-    pub fn new(service: Arc<dyn Loopback>, requests: mpsc::Sender<Bytes>) -> Self {
-        Self { service, requests, peers: HashMap::new() }
+    pub fn new(
+        service: Arc<dyn Service>,
+        requests: mpsc::Sender<Bytes>,
+        max_streams: usize,
+    ) -> Self {
+        Self { service, requests, max_streams, streams: HashMap::new() }
     }
 
     /// Never waits, so that the channel is always being read.
     pub fn handle(&mut self, id: u32, traffic: Traffic) -> Result<()> {
-        match (traffic, self.peers.get(&id)) {
-            (Traffic::Opened, None) if self.peers.len() < MAX_CONNECTIONS => self.open(id),
-            (Traffic::Data(bytes), Some(peer)) => {
-                if peer.inbound.try_send(bytes).is_err() {
-                    peer.window.close();
-                }
+        match (traffic, self.streams.get(&id).map(|(stream, _)| stream)) {
+            (Traffic::Opened, None) if self.streams.len() < self.max_streams => self.open(id),
+            (Traffic::Data(bytes), Some(stream)) => stream.receive(&bytes, false)?,
+            (Traffic::Finished, Some(stream)) => stream.receive(&[], true)?,
+            (Traffic::Delivered(count), Some(stream)) => {
+                let room = WINDOW_BYTES.saturating_sub(stream.window.available_permits());
+                stream.window.add_permits(room.min(count as usize));
             }
-            (Traffic::Delivered(count), Some(peer)) => {
-                peer.window.add_permits(
-                    (count as usize)
-                        .min(WINDOW_BYTES.saturating_sub(peer.window.available_permits())),
-                );
-            }
-            (Traffic::Closed, Some(_)) => drop(self.peers.remove(&id)),
+            (Traffic::Closed, Some(_)) => drop(self.streams.remove(&id)),
             _ => return Err(garbled()),
         }
         Ok(())
     }
 
     fn open(&mut self, id: u32) {
-        let (ours, theirs) = tokio::io::duplex(2 * MAX_CHUNK_BYTES);
-        let (inbound, queued) = mpsc::channel(QUEUED_CHUNKS);
-        let window = Arc::new(Semaphore::new(WINDOW_BYTES));
-        let serve = Arc::clone(&self.service).serve(Box::new(theirs));
-        let relay = relay(id, ours, queued, Arc::clone(&window), self.requests.clone());
-        let task = tokio::spawn(async move { tokio::join!(serve, relay).0 });
-        self.peers.insert(id, Peer { inbound, window, _task: AbortOnDropHandle::new(task) });
+        let stream = Arc::new(Stream {
+            id,
+            requests: self.requests.clone(),
+            inbox: Mutex::default(),
+            has_news: Notify::new(),
+            window: Semaphore::new(WINDOW_BYTES),
+        });
+        let task = tokio::spawn(Arc::clone(&stream).serve(Arc::clone(&self.service)));
+        self.streams.insert(id, (stream, AbortOnDropHandle::new(task)));
     }
 }
 
-async fn relay(
-    id: u32,
-    stream: DuplexStream,
-    mut inbound: mpsc::Receiver<Bytes>,
-    window: Arc<Semaphore>,
-    requests: mpsc::Sender<Bytes>,
-) {
-    let (mut reader, mut writer) = tokio::io::split(stream);
-    let to_service = async {
-        while let Some(bytes) = inbound.recv().await {
-            let _ = writer.write_all(&bytes).await;
+impl Stream {
+    fn inbox(&self) -> MutexGuard<'_, Inbox> {
+        self.inbox.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn receive(&self, bytes: &[u8], is_last: bool) -> Result<()> {
+        let mut inbox = self.inbox();
+        if inbox.is_finished || inbox.unacknowledged + bytes.len() > WINDOW_BYTES {
+            return Err(garbled());
         }
-    };
-    let to_sandbox = async {
+        // A copy, since a small frame would keep the decoder's whole buffer alive.
+        inbox.bytes.extend_from_slice(bytes);
+        inbox.unacknowledged += bytes.len();
+        inbox.is_finished = is_last;
+        self.has_news.notify_one();
+        Ok(())
+    }
+
+    async fn serve(self: Arc<Self>, service: Arc<dyn Service>) {
+        let (ours, theirs) = tokio::io::duplex(MAX_CHUNK_BYTES);
+        let (reader, writer) = tokio::io::split(ours);
+        let served =
+            async { tokio::join!(service.serve(Box::new(theirs)), self.to_sandbox(reader)) };
+        let fed = async {
+            self.to_service(writer).await;
+            std::future::pending().await
+        };
+        tokio::select! {
+            _ = served => Channel::send(&self.requests, Request::Close(self.id)).await,
+            () = fed => {}
+        }
+    }
+
+    async fn to_service(&self, mut service: impl AsyncWrite + Unpin) {
+        let (mut passed, mut is_finished) = (0, false);
+        while !is_finished {
+            self.has_news.notified().await;
+            let bytes = {
+                let mut inbox = self.inbox();
+                is_finished = inbox.is_finished;
+                std::mem::take(&mut inbox.bytes)
+            };
+            for chunk in bytes.chunks(MAX_CHUNK_BYTES) {
+                // A service that has stopped reading may still be answering.
+                let _ = service.write_all(chunk).await;
+                passed += chunk.len();
+                if passed >= ACKNOWLEDGED_BYTES {
+                    self.inbox().unacknowledged -= passed;
+                    let count = std::mem::take(&mut passed) as u32;
+                    Channel::send(&self.requests, Request::Delivered(self.id, count)).await;
+                }
+            }
+        }
+        let _ = service.shutdown().await;
+    }
+
+    async fn to_sandbox(&self, mut service: impl AsyncRead + Unpin) {
         let mut chunk = Vec::with_capacity(MAX_CHUNK_BYTES);
-        while let Ok(count @ 1..) = reader.read_buf(&mut chunk).await {
-            let Ok(permits) = window.acquire_many(count as u32).await else { return };
+        while let Ok(count @ 1..) = service.read_buf(&mut chunk).await {
+            let Ok(permits) = self.window.acquire_many(count as u32).await else { return };
             permits.forget();
-            Channel::send(&requests, Request::Data(id, &chunk)).await;
+            Channel::send(&self.requests, Request::Data(self.id, &chunk)).await;
             chunk.clear();
         }
-    };
-    tokio::select! {
-        () = to_service => {}
-        () = to_sandbox => {}
+        Channel::send(&self.requests, Request::Finish(self.id)).await;
     }
-    Channel::send(&requests, Request::Close(id)).await;
 }
 
 #[cfg(test)]
@@ -103,50 +153,135 @@ mod tests {
     use std::time::Duration;
 
     use futures_util::future::BoxFuture;
+    use proptest::prelude::*;
 
     use super::*;
     use crate::exec::Connection;
 
-    /// Sends each client more than a window of bytes.
+    /// Sends each client more than a window of bytes, and reads nothing.
     struct Flood;
 
-    impl Loopback for Flood {
-        fn announce(&self, _: &mut crate::exec::Program, _: u16) {}
-
+    impl Service for Flood {
         fn serve(self: Arc<Self>, mut connection: Connection) -> BoxFuture<'static, ()> {
             Box::pin(async move { drop(connection.write_all(&vec![0; 4 * WINDOW_BYTES]).await) })
         }
     }
 
-    /// The bytes of data that are sent before the tunnel falls silent.
-    async fn sent(frames: &mut mpsc::Receiver<Bytes>) -> usize {
-        let mut total = 0;
+    /// Answers with all that a client sent, once it has finished.
+    struct Echo;
+
+    impl Service for Echo {
+        fn serve(self: Arc<Self>, mut connection: Connection) -> BoxFuture<'static, ()> {
+            Box::pin(async move {
+                let mut all = Vec::new();
+                connection.read_to_end(&mut all).await.unwrap();
+                connection.write_all(&all).await.unwrap();
+            })
+        }
+    }
+
+    /// The kind, stream and body of each frame that is sent before the tunnel falls silent.
+    async fn sent(frames: &mut mpsc::Receiver<Bytes>) -> Vec<(u8, u8, Bytes)> {
+        let mut sent = Vec::new();
         while let Ok(Some(frame)) =
             tokio::time::timeout(Duration::from_secs(1), frames.recv()).await
         {
-            total += frame.len().saturating_sub(9);
+            sent.push((frame[0], frame[8], frame.slice(9..)));
         }
-        total
+        sent
+    }
+
+    fn data(frames: &[(u8, u8, Bytes)], id: u8) -> Vec<u8> {
+        let wanted = frames.iter().filter(|(kind, stream, _)| (*kind, *stream) == (b'D', id));
+        wanted.flat_map(|(_, _, body)| body.to_vec()).collect()
     }
 
     #[tokio::test(start_paused = true)]
     async fn no_more_than_a_window_is_unacknowledged_whatever_the_runner_claims() {
         let (requests, mut frames) = mpsc::channel(1);
-        let mut tunnel = Tunnel::new(Arc::new(Flood), requests);
+        let mut tunnel = Tunnel::new(Arc::new(Flood), requests, 2);
 
         tunnel.handle(1, Traffic::Opened).unwrap();
-        assert_eq!(sent(&mut frames).await, WINDOW_BYTES);
+        assert_eq!(data(&sent(&mut frames).await, 1).len(), WINDOW_BYTES);
         tunnel.handle(1, Traffic::Delivered(u32::MAX)).unwrap();
-        assert_eq!(sent(&mut frames).await, WINDOW_BYTES);
+        assert_eq!(data(&sent(&mut frames).await, 1).len(), WINDOW_BYTES);
+        // The stalled stream does not hold up another.
+        tunnel.handle(2, Traffic::Opened).unwrap();
+        assert_eq!(data(&sent(&mut frames).await, 2).len(), WINDOW_BYTES);
     }
 
     #[tokio::test]
-    async fn unknown_repeated_and_too_many_connections_are_errors() {
-        let mut tunnel = Tunnel::new(Arc::new(Flood), mpsc::channel(1).0);
+    async fn what_the_protocol_forbids_is_an_error() {
+        let mut tunnel = Tunnel::new(Arc::new(Flood), mpsc::channel(1).0, 2);
+        let bytes = |count| Traffic::Data(vec![0; count].into());
 
         assert!(tunnel.handle(0, Traffic::Closed).is_err());
-        (0..MAX_CONNECTIONS as u32).for_each(|id| tunnel.handle(id, Traffic::Opened).unwrap());
+        (0..2).for_each(|id| tunnel.handle(id, Traffic::Opened).unwrap());
         assert!(tunnel.handle(0, Traffic::Opened).is_err());
-        assert!(tunnel.handle(u32::MAX, Traffic::Opened).is_err());
+        assert!(tunnel.handle(2, Traffic::Opened).is_err());
+        tunnel.handle(0, bytes(WINDOW_BYTES)).unwrap();
+        assert!(tunnel.handle(0, bytes(1)).is_err());
+        tunnel.handle(1, Traffic::Finished).unwrap();
+        assert!(tunnel.handle(1, bytes(1)).is_err());
+    }
+
+    fn paused<T>(test: impl Future<Output = T>) -> T {
+        let runtime =
+            tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+        runtime.unwrap().block_on(test)
+    }
+
+    fn any_traffic() -> impl Strategy<Value = Traffic> {
+        prop_oneof![
+            Just(Traffic::Opened),
+            (0..MAX_CHUNK_BYTES).prop_map(|count| Traffic::Data(vec![0; count].into())),
+            any::<u32>().prop_map(Traffic::Delivered),
+            Just(Traffic::Finished),
+            Just(Traffic::Closed),
+        ]
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 64, failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn streams_keep_their_bytes_apart_and_answer_after_a_half_close(
+            chunks in prop::collection::vec((0..3u8, any::<Vec<u8>>()), 0..40),
+        ) {
+            let frames = paused(async {
+                let (requests, mut frames) = mpsc::channel(1);
+                let mut tunnel = Tunnel::new(Arc::new(Echo), requests, 3);
+                (0..3).for_each(|id| tunnel.handle(id, Traffic::Opened).unwrap());
+                for (id, chunk) in &chunks {
+                    tunnel.handle((*id).into(), Traffic::Data(chunk.clone().into())).unwrap();
+                    tokio::task::yield_now().await;
+                }
+                (0..3).for_each(|id| tunnel.handle(id, Traffic::Finished).unwrap());
+                sent(&mut frames).await
+            });
+            for id in 0..3 {
+                let given = chunks.iter().filter(|(stream, _)| *stream == id).flat_map(|(_, chunk)| chunk.clone());
+                prop_assert_eq!(data(&frames, id), Vec::from_iter(given));
+                let kinds = Vec::from_iter(frames.iter().filter(|frame| frame.1 == id).map(|frame| frame.0));
+                prop_assert!(kinds.ends_with(b"FC"));
+            }
+        }
+
+        #[test]
+        fn no_traffic_passes_the_bounds(traffic in prop::collection::vec((0..4u32, any_traffic()), 0..200)) {
+            paused(async {
+                let (requests, _unread) = mpsc::channel(1);
+                let mut tunnel = Tunnel::new(Arc::new(Flood), requests, 3);
+                for (id, traffic) in traffic {
+                    let _ = tunnel.handle(id, traffic);
+                    tokio::task::yield_now().await;
+                    assert!(tunnel.streams.len() <= 3);
+                    for (stream, _) in tunnel.streams.values() {
+                        assert!(stream.inbox().bytes.len() <= WINDOW_BYTES);
+                        assert!(stream.window.available_permits() <= WINDOW_BYTES + MAX_CHUNK_BYTES);
+                    }
+                }
+            });
+        }
     }
 }

@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::egress::Route;
+
 /// Past this, the idle ones are forgotten. That only makes the next search for idle sandboxes slower.
 const MAX_SANDBOXES: usize = 20_000;
 
@@ -17,6 +19,8 @@ pub(super) struct Entry {
     pub notice: Option<String>,
     /// The specs that an approver has approved for it, by ecosystem.
     pub approved: HashMap<&'static str, indexmap::IndexSet<String>>,
+    /// Its egress proxy, under an allowlist.
+    pub route: Option<Arc<Route>>,
     /// Whether the operator has been warned that it is looser than its policy.
     pub is_warned_of: bool,
     /// Whether its removal has failed and is being tried again.

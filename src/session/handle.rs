@@ -21,7 +21,7 @@ const MAX_SOURCE_BYTES: usize = 16 * 1024 * 1024;
 pub struct Session {
     pub(super) shared: Arc<Sessions>,
     pub(super) access: Arc<Access>,
-    sandbox: Arc<dyn Sandbox>,
+    pub(super) sandbox: Arc<dyn Sandbox>,
 }
 
 impl Session {
@@ -90,9 +90,24 @@ impl Session {
             }
             _ => trace::span!("sandbox.run", provider, operation, exit_code = trace::Empty),
         };
-        let mut reply =
-            trace::within(&span, self.dispatch(call, caller, &limit), Error::kind).await;
-        let take_notice = || self.shared.activity.all().get_mut(self.id())?.notice.take();
+        let is_transfer = matches!(call, Call::UploadFile { .. } | Call::DownloadFile(_));
+        let route = self.route(&caller.trail).filter(|_| !is_transfer);
+        let notices =
+            route.as_ref().map(|route| (&route.proxy.notices, route.proxy.notices.mark()));
+        let work = async {
+            let Some(route) = &route else { return self.dispatch(call, caller, &limit).await };
+            // Past its limit the call starts nothing, and gives the usual error.
+            let session =
+                limit.run(self.through(route)).await.unwrap_or_else(|_| Ok(self.clone()))?;
+            session.dispatch(call, caller, &limit).await
+        };
+        let mut reply = trace::within(&span, work, Error::kind).await;
+        let take_notice = || {
+            let own =
+                self.shared.activity.all().get_mut(self.id()).and_then(|entry| entry.notice.take());
+            let of_egress = notices.and_then(|(notices, mark)| notices.since(mark));
+            own.into_iter().chain(of_egress).reduce(|first, second| format!("{first}; {second}"))
+        };
         match &mut reply {
             // Its notice waits for the call that follows the approval.
             Ok(Reply::Ran(Outcome { needs_approval: Some(_), .. })) => {}

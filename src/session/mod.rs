@@ -6,6 +6,7 @@ mod activity;
 mod approval;
 mod build;
 mod call;
+mod egress;
 mod handle;
 mod install;
 mod project;
@@ -59,7 +60,9 @@ impl Sessions {
 
     /// Fails if [`Self::create`] would refuse `policy`.
     pub fn check_policy(&self, policy: &Policy) -> Result<()> {
-        (self.backend.gaps)(policy).iter().try_for_each(|gap| gap.accept(policy))?;
+        (self.backend.gaps)(&self.settings, policy)
+            .iter()
+            .try_for_each(|gap| gap.accept(policy))?;
         self.provider.check_policy(policy)
     }
 

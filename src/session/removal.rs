@@ -89,6 +89,8 @@ impl Sessions {
         .await?;
         let listed = listed.into_inner().unwrap_or_else(PoisonError::into_inner);
         self.activity.all().retain(|id, entry| {
+            // If it is still in use, another worker serves it, perhaps under a newer policy.
+            entry.route = entry.route.take().filter(|_| entry.was_used_within(period));
             listed.contains(id) || entry.is_doomed || !entry.may_be_idle(period)
         });
         for sandbox in

@@ -1,5 +1,8 @@
 """The `bubblewrap` provider."""
 
+import functools
+import importlib.util
+import marshal
 import os
 import site
 import sys
@@ -45,6 +48,7 @@ class BubblewrapSandboxProvider(ContainerProvider):
             "library": str(library),
             "packages": str(packages[0].resolve()) if packages else None,
             "pip": list(map(str, find_pip())),
+            **_bytecode(),
         }
         own = [
             os.getcwd(),
@@ -60,6 +64,14 @@ class BubblewrapSandboxProvider(ContainerProvider):
     @classmethod
     def _configured_capabilities(cls, block: BaseModel) -> dict[str, object]:
         return super()._configured_capabilities(block) | {"policy_resources": _native.can_limit_resources()}
+
+
+@functools.cache
+def _bytecode() -> dict[str, str]:
+    def compiled(name: str, source: str) -> bytes:
+        return importlib.util.MAGIC_NUMBER + marshal.dumps(compile(source, name, "exec", optimize=2))
+
+    return {name: compiled(name, source).hex() for name, source in _native.bubblewrap_programs()}
 
 
 def find_pip() -> list[Path]:

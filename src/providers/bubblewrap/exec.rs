@@ -43,6 +43,7 @@ pub(super) async fn ask(connection: &mut UnixStream, request: Request) -> io::Re
 pub(super) struct Jail {
     pub directory: Directory,
     pub run: Run,
+    pub runner_bytecode: bytes::Bytes,
 }
 
 impl Jail {
@@ -124,6 +125,10 @@ impl Container for Jail {
     async fn fork_python(&self, arguments: &[String], marker: &Marker) -> Option<Result<Streams>> {
         let started = self.start(Request::Runner, Some(marker), arguments, true).await;
         Some(started.map_err(|error| self.unreachable(error)))
+    }
+
+    fn runner_bytecode(&self) -> bytes::Bytes {
+        self.runner_bytecode.clone()
     }
 
     async fn check(&self) -> Result<()> {

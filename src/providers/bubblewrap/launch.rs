@@ -16,7 +16,7 @@ use super::cgroup::Parents;
 use super::directory::{Directory, Started};
 use super::mounts::{self, Arguments, HOME, OWN};
 use super::{Config, diagnosis, seccomp};
-use crate::config::{Egress, Settings};
+use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::exec::killer::SHELL;
 use crate::providers::container::{Limits, MEBIBYTE, SCRATCH, WORKSPACE};
@@ -26,7 +26,7 @@ const INNER_ID: u32 = 1000;
 /// The shell opens the descriptors and joins the control groups. To do that here would take a fork of the application.
 const SCRIPT: &str = r#"bwrap=$1 python=$2 user=$3 group=$4 pids=$5 network=$6; shift 6
 for group_folder; do echo $$ >"$group_folder/cgroup.procs" || exit; done
-exec "$bwrap" --args 3 -- "$python" -I -S /opt/ak-sandbox/init.py "$user" "$group" "$pids" "$network" \
+exec "$bwrap" --args 3 -- "$python" -I -S /opt/ak-sandbox/init.pyc "$user" "$group" "$pids" "$network" \
   3<run/arguments 4<run/seccomp-0 5<run/seccomp-1 6>run/info"#;
 
 static FILTERS: LazyLock<Result<[Vec<u8>; 2], String>> =
@@ -69,7 +69,7 @@ impl Launch<'_> {
             (limits.memory_mb.is_some() || limits.cpu.is_some()).then(Parents::find).flatten();
         let pids = limits.pids.unwrap_or(Settings::DEFAULT_PIDS);
         directory.record(&Started {
-            has_network: limits.egress != Egress::Deny,
+            has_network: limits.has_network,
             cpu: limits.cpu.filter(|_| groups.is_some()),
             memory_mb: limits.memory_mb.filter(|_| groups.is_some()),
             pids,
@@ -90,7 +90,7 @@ impl Launch<'_> {
         let run = directory.open_run()?;
         let (listener, connection) =
             (UnixListener::bind(run.socket())?, UnixStream::connect(run.socket())?);
-        let numbers = [ids.0.into(), ids.1.into(), pids, i64::from(limits.egress != Egress::Deny)];
+        let numbers = [ids.0.into(), ids.1.into(), pids, i64::from(limits.has_network)];
         let mut command = Command::new(SHELL);
         command.args(["-c", SCRIPT, "ak-sandbox"]).arg(bwrap).arg(format!("{OWN}/bin/python"));
         command.args(numbers.map(|number| number.to_string()));
@@ -107,7 +107,7 @@ impl Launch<'_> {
 
     fn arguments(&self, is_root: bool, groups: Option<&Parents>) -> Arguments {
         let Self { config, settings, limits, directory } = self;
-        let has_network = limits.egress != Egress::Deny;
+        let has_network = limits.has_network;
         let mut arguments = Arguments::default();
         arguments.words(
             "--unshare-ipc --unshare-pid --unshare-uts --unshare-cgroup-try --hostname sandbox",

@@ -13,12 +13,13 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use serde::Deserialize;
 
 use self::provider::BubblewrapProvider;
 use super::Backend;
 use super::container::{Limits, SCRATCH};
-use crate::config::{Egress, Policy, Settings};
+use crate::config::{Policy, Settings};
 use crate::error::{Error, Result};
 use crate::policy::{Claim, Gap, Standing};
 
@@ -28,7 +29,8 @@ pub static BACKEND: Backend = Backend {
     default_settings: || Settings { hardened: true, ..Settings::default() },
     has_own_env: false,
     has_builds: true,
-    gaps,
+    has_proxy: true,
+    gaps: Gap::without_proxy,
     claims,
     build: |parts| {
         let config: Config = parts.config()?;
@@ -63,6 +65,19 @@ struct Python {
     packages: Option<PathBuf>,
     /// pip's folders, or its wheel.
     pip: Vec<PathBuf>,
+    /// Each of [`PROGRAMS`] as this Python compiled it: its magic number, and then the marshalled code.
+    #[serde(deserialize_with = "from_hex")]
+    init: Bytes,
+    #[serde(deserialize_with = "from_hex")]
+    runner: Bytes,
+}
+
+/// The programs that every sandbox starts with. To compile them there would take a fifth of its start.
+pub const PROGRAMS: [(&str, &str); 2] =
+    [("init", include_str!("init.py")), ("runner", crate::runner::RUNNER)];
+
+fn from_hex<'de, D: serde::Deserializer<'de>>(field: D) -> Result<Bytes, D::Error> {
+    hex::decode(String::deserialize(field)?).map(Bytes::from).map_err(serde::de::Error::custom)
 }
 
 impl Config {
@@ -106,13 +121,6 @@ pub fn can_limit_resources() -> bool {
     cgroup::Parents::find().is_some()
 }
 
-fn gaps(policy: &Policy) -> Vec<Gap> {
-    Vec::from_iter((policy.network_egress == Egress::Allowlist).then(|| Gap {
-        problem: "bubblewrap cannot enforce a network egress allowlist".into(),
-        remedy: "use 'deny' or 'allow'",
-    }))
-}
-
 fn claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
     let limits = Limits::new(settings, policy);
     let variables =
@@ -125,7 +133,7 @@ fn claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
     ];
     let open = [
         Some("the workspace and the home folder can fill the disk; put workdir on a file system of its own"),
-        (limits.egress != Egress::Deny)
+        limits.has_network
             .then_some("the sandbox shares this machine's network, its loopback included; set network_egress: deny"),
         match can_limit_resources() {
             true => limits.memory_mb.is_none().then_some("memory is not limited; set policy.memory_mb"),

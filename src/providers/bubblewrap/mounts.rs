@@ -16,9 +16,9 @@ pub(super) const OWN: &str = "/opt/ak-sandbox";
 const SYSTEM: &str = "/bin /sbin /lib /lib32 /lib64 /usr/bin /usr/sbin /usr/lib /usr/lib32 /usr/lib64 /usr/libexec /usr/share \
     /usr/include /usr/local/bin /usr/local/lib /usr/local/lib64 /usr/local/libexec /usr/local/share /usr/local/include \
     /etc/alternatives /etc/ld.so.cache /etc/fonts /etc/os-release /etc/mime.types /etc/services /etc/protocols \
-    /etc/maven/m2.conf /etc/maven/logging";
-const FOR_NETWORK: &str = "/etc/resolv.conf /etc/ssl/certs /etc/ssl/cert.pem /etc/pki/tls/certs /etc/pki/tls/cert.pem \
-    /etc/pki/ca-trust/extracted";
+    /etc/maven/m2.conf /etc/maven/logging \
+    /etc/ssl/certs /etc/ssl/cert.pem /etc/pki/tls/certs/ca-bundle.crt /etc/pki/tls/cert.pem /etc/pki/ca-trust/extracted";
+const FOR_NETWORK: &str = "/etc/resolv.conf /etc/pki/tls/certs";
 const IN_ETC: [&str; 3] = ["passwd", "group", "hosts"];
 
 /// bwrap's arguments.
@@ -171,14 +171,19 @@ pub(super) fn write_files(
     let pip = format!(
         "#!{OWN}/bin/python\nimport runpy\nrunpy.run_module('pip', run_name='__main__', alter_sys=True)\n"
     );
-    for (name, content) in [
+    // A .pyc file's header has twelve more bytes, which are not read when it is run.
+    let (magic, code) = python.init.split_at_checked(4).unwrap_or_default();
+    let init = ("init.pyc", [magic, &[0; 12], code].concat());
+    let texts = [
         ("passwd", format!("sandbox:x:{user}:{group}::{HOME}:/bin/sh\n")),
         ("group", format!("sandbox:x:{group}:\n")),
         ("hosts", "127.0.0.1 localhost sandbox\n::1 localhost\n".into()),
         ("pip.pth", wheels.join("\n")),
-        ("init.py", include_str!("init.py").into()),
         ("bin/pip", pip),
-    ] {
+    ];
+    for (name, content) in
+        texts.map(|(name, text)| (name, text.into_bytes())).into_iter().chain([init])
+    {
         fs::write(folder.join(name), content)?;
         // Whatever the application's umask is.
         fs::set_permissions(folder.join(name), fs::Permissions::from_mode(0o755))?;

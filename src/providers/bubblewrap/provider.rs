@@ -49,7 +49,7 @@ impl Started {
             ..Observed::default()
         });
         unmet.retain(|shortfall| match shortfall {
-            Shortfall::Egress => limits.egress == crate::config::Egress::Deny,
+            Shortfall::Egress => !limits.has_network,
             Shortfall::Cpu | Shortfall::Memory => super::can_limit_resources(),
             other => *other == Shortfall::Pids,
         });
@@ -60,9 +60,7 @@ impl Started {
 
     /// Makes `limits` no looser than these, which another worker may still count on.
     fn tighten(&self, limits: &mut Limits) {
-        if !self.has_network {
-            limits.egress = crate::config::Egress::Deny;
-        }
+        limits.has_network &= self.has_network;
         limits.cpu = limits.cpu.into_iter().chain(self.cpu).reduce(f64::min);
         limits.memory_mb = limits.memory_mb.into_iter().chain(self.memory_mb).min();
         limits.pids = Some(limits.pids.unwrap_or(Settings::DEFAULT_PIDS).min(self.pids));
@@ -106,14 +104,14 @@ impl BubblewrapProvider {
         if !directory.workspace().exists() || !directory.home().exists() {
             return Err(directory.gone());
         }
-        let mut unmet = Vec::new();
+        let (mut unmet, runner_bytecode) = (Vec::new(), self.config.python.runner.clone());
         if let (Ok(run), Some(started)) = (directory.open_run(), directory.started())
             && let Ok(mut connection) = run.connect()
         {
             unmet = started.shortfalls(&limits, &self.config);
             if unmet.is_empty() && ask(&mut connection, Request::Attach).await.is_ok() {
                 self.hold(directory.id(), connection);
-                return Ok((Jail { directory, run }, unmet));
+                return Ok((Jail { directory, run, runner_bytecode }, unmet));
             }
             started.tighten(&mut limits);
         }
@@ -137,7 +135,7 @@ impl BubblewrapProvider {
         drop(bwrap.stderr.take());
         tokio::spawn(async move { bwrap.wait().await });
         self.hold(directory.id(), connection);
-        Ok((Jail { run: directory.open_run().map_err(failed)?, directory }, unmet))
+        Ok((Jail { run: directory.open_run().map_err(failed)?, directory, runner_bytecode }, unmet))
     }
 
     /// [`Self::bring_up`] as a task of its own, so that a caller who gives up leaves nothing half-started.

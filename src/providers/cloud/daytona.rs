@@ -34,6 +34,7 @@ pub static BACKEND: Backend = Backend {
     default_settings: Settings::default,
     has_own_env: false,
     has_builds: false,
+    has_proxy: false,
     gaps,
     claims,
     build: |parts| Ok(Arc::new(DaytonaProvider::new(parts.config()?, Arc::clone(&parts.adapter)))),
@@ -108,7 +109,7 @@ fn possible_networks(policy: &Policy) -> Vec<String> {
         .collect()
 }
 
-fn gaps(policy: &Policy) -> Vec<Gap> {
+fn gaps(_: &Settings, policy: &Policy) -> Vec<Gap> {
     Vec::from_iter((possible_networks(policy).len() < policy.allowlist().networks.len()).then(
         || Gap {
             problem: "daytona allows at most 10 networks, all IPv4".into(),

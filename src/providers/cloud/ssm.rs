@@ -45,7 +45,8 @@ pub static BACKEND: Backend = Backend {
     default_settings: Settings::default,
     has_own_env: false,
     has_builds: false,
-    gaps: |_| Vec::new(),
+    has_proxy: false,
+    gaps: |_, _| Vec::new(),
     claims: |_, _| Vec::new(),
     build: |parts| Ok(Arc::new(SsmProvider::new(Arc::clone(&parts.adapter)))),
 };

@@ -19,6 +19,8 @@ const MIN_RESERVE_MB: i64 = 32;
 #[derive(Debug, Clone, PartialEq)]
 pub struct Limits {
     pub egress: Egress,
+    /// Whether it is on a network, where a backend has only that choice.
+    pub has_network: bool,
     pub networks: Vec<IpNet>,
     pub cpu: Option<f64>,
     pub memory_mb: Option<i64>,
@@ -112,6 +114,7 @@ impl Limits {
         let sizes = Sizes::new(memory_mb, settings.workspace_mb);
         Self {
             egress: policy.network_egress,
+            has_network: policy.network_egress != Egress::Deny && !policy.needs_proxy(settings),
             networks: policy.allowlist().networks,
             cpu: policy.cpu.filter(|cores| *cores > 0.0),
             memory_mb,

@@ -83,6 +83,11 @@ pub(super) trait Container: Send + Sync {
         None
     }
 
+    /// The runner as the worker's Python compiled it, if the container is likely to have that Python.
+    fn runner_bytecode(&self) -> bytes::Bytes {
+        bytes::Bytes::new()
+    }
+
     /// Fails unless the container is running, and with [`Error::Gone`] only if it really is.
     async fn check(&self) -> Result<()>;
 

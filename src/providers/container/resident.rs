@@ -10,12 +10,34 @@ use super::plain::PlainExec;
 use super::{ContainerSandbox, SCRATCH, USED_STAMP, WORKSPACE, kill};
 use crate::error::{Error, Result};
 use crate::exec::{Exit, Kill, Limit, Marker, Output, Process, Program};
-use crate::runner::{Channel, NotStarted, Paths, Slot};
+use crate::runner::{Channel, NotStarted, Paths, Resident, Slot};
 
 const PATHS: Paths<'static> = Paths { workspace: WORKSPACE, scratch: SCRATCH, stamp: USED_STAMP };
 
 /// Just over the time that the runner gives its own kill.
 const RUNNER_KILL_TIMEOUT: Duration = Duration::from_millis(1500);
+
+/// Starts `resident` in the sandbox, and once more if its connection may have been lost.
+pub(super) async fn open_channel(
+    sandbox: &ContainerSandbox,
+    resident: &Resident,
+) -> Result<Result<Box<Channel>, NotStarted>> {
+    let open = async || -> Result<_> {
+        let marker = Marker::fresh();
+        let streams = match sandbox.container.fork_python(&resident.arguments(), &marker).await {
+            Some(forked) => forked?,
+            None => {
+                let argv = [sandbox.settings().isolated_python(), resident.arguments()].concat();
+                sandbox.container.exec(sandbox.launch(&argv, &marker, true, false)).await?
+            }
+        };
+        Ok(Channel::open(resident, streams, marker).await.map(Box::new))
+    };
+    match open().await? {
+        Err(failure) if failure.may_pass => open().await,
+        opened => Ok(opened),
+    }
+}
 
 pub(super) struct RunnerExec {
     sandbox: Arc<ContainerSandbox>,
@@ -47,10 +69,9 @@ impl RunnerExec {
             }
             _ => {}
         }
-        let mut opened = Self::open(sandbox).await?;
-        if opened.as_ref().is_err_and(|failure| failure.may_pass) {
-            opened = Self::open(sandbox).await?;
-        }
+        let runner = Resident::runner(sandbox.settings(), &PATHS, sandbox.is_sealed)
+            .compiled(sandbox.container.runner_bytecode());
+        let opened = open_channel(sandbox, &runner).await?;
         if let Err(failure) = &opened {
             tracing::info!(
                 target: "ak.sandbox.provider",
@@ -61,18 +82,6 @@ impl RunnerExec {
             sandbox.pool().put(sandbox.key.clone(), Slot::Unavailable);
         }
         Ok(opened)
-    }
-
-    async fn open(sandbox: &ContainerSandbox) -> Result<Result<Box<Channel>, NotStarted>> {
-        let (marker, arguments) = (Marker::fresh(), Channel::arguments(sandbox.settings(), &PATHS));
-        let streams = match sandbox.container.fork_python(&arguments, &marker).await {
-            Some(forked) => forked?,
-            None => {
-                let argv = [sandbox.settings().isolated_python(), arguments].concat();
-                sandbox.container.exec(sandbox.launch(&argv, &marker, true, false)).await?
-            }
-        };
-        Ok(Channel::open(streams, marker).await.map(Box::new))
     }
 
     fn release(&mut self) {

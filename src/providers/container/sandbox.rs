@@ -4,19 +4,20 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use async_trait::async_trait;
+
 use super::plain::PlainExec;
-use super::resident::RunnerExec;
+use super::resident::{RunnerExec, open_channel};
 use super::transfer::Transfer;
 use super::{Container, Exec, Limits, POLL_INTERVAL, Streams, Toolbox, WORKSPACE, run_helper};
-use crate::config::Policy;
-use crate::config::Settings;
+use crate::config::{Egress, Policy, Settings};
 use crate::error::{Error, Result};
 use crate::exec::killer::SHELL;
 use crate::exec::{Exit, KILLED, Limit, Marker, Output, Process, Program};
 use crate::policy::paths::WorkspacePath;
 use crate::providers::{Sandbox, Task, unknown_language};
 use crate::runner::frame::Starved;
-use crate::runner::{ChannelPool, Key};
+use crate::runner::{Channel, ChannelPool, Key, NotStarted, Resident};
 
 /// How long a container that is going down may take to say so.
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(3);
@@ -71,6 +72,9 @@ impl Sandboxes {
             toolbox: Toolbox::for_settings(&self.settings),
             shared: self.clone(),
             memory_mb: policy.memory_mb,
+            is_sealed: policy.network_egress != Egress::Allow
+                && !policy.needs_proxy(&self.settings),
+            env: Vec::new(),
         })
     }
 
@@ -102,12 +106,17 @@ impl Sandboxes {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct ContainerSandbox {
     pub container: Arc<dyn Container>,
     pub key: Key,
     pub toolbox: Toolbox,
     shared: Sandboxes,
     memory_mb: Option<i64>,
+    /// Whether its egress is limited, and no proxy serves it.
+    pub is_sealed: bool,
+    /// Variables for every program but those of an install through the gateway.
+    env: Vec<(String, String)>,
 }
 
 impl ContainerSandbox {
@@ -261,7 +270,10 @@ impl ContainerSandbox {
         state
     }
 
-    fn start(self: Arc<Self>, program: Program, limit: &Limit) -> Box<dyn Process> {
+    fn start(self: Arc<Self>, mut program: Program, limit: &Limit) -> Box<dyn Process> {
+        if !program.needs_runner {
+            program.env.splice(..0, self.env.iter().cloned());
+        }
         if self.is_owned() && self.settings().resident_runner {
             Box::new(RunnerExec::new(self, program, limit))
         } else {
@@ -270,6 +282,7 @@ impl ContainerSandbox {
     }
 }
 
+#[async_trait]
 impl Sandbox for ContainerSandbox {
     fn id(&self) -> &str {
         self.container.id()
@@ -281,6 +294,17 @@ impl Sandbox for ContainerSandbox {
 
     fn locate(&self, path: &str) -> Result<WorkspacePath> {
         WorkspacePath::new(path, WORKSPACE)
+    }
+
+    async fn start_resident(
+        &self,
+        resident: &Resident,
+    ) -> Result<Result<Box<Channel>, NotStarted>> {
+        open_channel(self, resident).await
+    }
+
+    fn with_env(&self, env: Vec<(String, String)>) -> Result<Arc<dyn Sandbox>> {
+        Ok(Arc::new(Self { env, ..self.clone() }))
     }
 
     fn process(self: Arc<Self>, task: Task, limit: &Limit) -> Result<Box<dyn Process>> {

@@ -6,7 +6,7 @@ use bollard::models::{
 
 use super::engine::{Engine, Fault};
 use super::spec::HARDENED_LABEL;
-use crate::config::{Egress, Settings};
+use crate::config::Settings;
 use crate::providers::container::{
     Limits, MEBIBYTE, Observed, POLL_INTERVAL, SANDBOX_LABEL, Shortfall, WORKSPACE,
 };
@@ -102,8 +102,8 @@ impl Described {
         let by_quota = set(host.cpu_quota)
             .map(|quota| quota as f64 / set(host.cpu_period).unwrap_or(100_000) as f64);
         limits.shortfalls(&Observed {
-            // An allowlist is a gap of the whole backend, and is reported as that.
-            holds_egress: limits.egress != Egress::Deny
+            // An allowlist with no proxy is a gap of the whole backend, and is reported as that.
+            holds_egress: limits.has_network
                 || (!self.shares_a_network()
                     && !self.would_reconnect()
                     && self.networks().next().is_none()),

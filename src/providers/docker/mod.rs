@@ -39,7 +39,8 @@ pub static BACKEND: Backend = Backend {
     default_settings: Settings::default,
     has_own_env: false,
     has_builds: true,
-    gaps: spec::gaps,
+    has_proxy: true,
+    gaps: Gap::without_proxy,
     claims: spec::claims,
     build: |parts| Ok(Arc::new(DockerProvider::new(parts.config()?, Arc::clone(&parts.settings)))),
 };

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use bollard::models::{ContainerCreateBody, HostConfig};
 
 use super::Config;
-use crate::config::{Egress, Policy, Settings};
-use crate::policy::{Claim, Gap, Standing};
+use crate::config::{Policy, Settings};
+use crate::policy::{Claim, Standing};
 use crate::providers::container::{Limits, MEBIBYTE, SANDBOX_LABEL, SCRATCH, Toolbox, WORKSPACE};
 use crate::text::pattern;
 
@@ -24,13 +24,6 @@ pub(super) fn labels(config: &Config) -> HashMap<String, String> {
         .into_iter()
         .chain([(SANDBOX_LABEL.into(), "true".into())])
         .collect()
-}
-
-pub(super) fn gaps(policy: &Policy) -> Vec<Gap> {
-    Vec::from_iter((policy.network_egress == Egress::Allowlist).then(|| Gap {
-        problem: "docker cannot enforce a network egress allowlist".into(),
-        remedy: "use 'deny' or 'allow'",
-    }))
 }
 
 pub(super) fn claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
@@ -80,7 +73,7 @@ pub(super) fn container(
             .then(|| (WORKSPACE.into(), tmpfs(limits.sizes.workspace))),
     );
     in_memory.extend(limits.is_read_only.then(|| (SCRATCH.into(), tmpfs(limits.sizes.scratch))));
-    let mut env = if limits.egress == Egress::Deny { Vec::new() } else { proxies };
+    let mut env = if limits.has_network { proxies } else { Vec::new() };
     env.extend(limits.is_read_only.then(|| format!("HOME={SCRATCH}")));
     env.retain(|entry| {
         entry.split_once('=').is_none_or(|(name, _)| !settings.env.contains_key(name))
@@ -101,7 +94,7 @@ pub(super) fn container(
         host_config: Some(HostConfig {
             runtime: Some(config.runtime.clone())
                 .filter(|name| !matches!(name.as_str(), "" | "docker")),
-            network_mode: (limits.egress == Egress::Deny).then(|| "none".into()),
+            network_mode: (!limits.has_network).then(|| "none".into()),
             nano_cpus: limits.cpu.map(|cores| (cores * 1e9) as i64),
             memory,
             // Memory and swap together.

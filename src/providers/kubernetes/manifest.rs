@@ -186,14 +186,13 @@ fn resources(policy: &Policy) -> Value {
     json!({"requests": amounts, "limits": amounts})
 }
 
-pub(super) fn gaps(policy: &Policy) -> Vec<Gap> {
-    Vec::from_iter(policy.allowlist().domains.first().map(|domain| Gap {
-        problem: format!(
-            "a NetworkPolicy cannot allow a domain name, such as '{}'",
-            text::name(domain)
-        ),
-        remedy: "use CIDRs",
-    }))
+/// A NetworkPolicy holds a list of networks by itself.
+pub(super) fn gaps(settings: &Settings, policy: &Policy) -> Vec<Gap> {
+    if policy.allowlist().domains.is_empty() {
+        Vec::new()
+    } else {
+        Gap::without_proxy(settings, policy)
+    }
 }
 
 /// The pod's egress rules, if it has any.

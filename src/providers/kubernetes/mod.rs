@@ -43,6 +43,7 @@ pub static BACKEND: Backend = Backend {
     default_settings: Settings::default,
     has_own_env: true,
     has_builds: true,
+    has_proxy: true,
     gaps: manifest::gaps,
     claims: manifest::claims,
     build: |parts| {

@@ -42,7 +42,8 @@ pub static BACKEND: Backend = Backend {
     },
     has_own_env: false,
     has_builds: false,
-    gaps: |_| Vec::new(),
+    has_proxy: false,
+    gaps: |_, _| Vec::new(),
     claims: |_, _| Vec::new(),
     build: |parts| Ok(Arc::new(LocalProvider::new(parts.config()?, Arc::clone(&parts.settings)))),
 };

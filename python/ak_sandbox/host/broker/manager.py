@@ -34,6 +34,8 @@ from ak_sandbox.permission import PermissionAuditContext
 _log = logging.getLogger("ak.sandbox")
 
 
+_CACHE_KEY = Session.Keys.NON_VOLATILE_CACHE.value
+_POLICY_FIELDS = set(PolicyFields.model_fields)
 _resolving = KeyedLocks()
 # On a queue, a call that was sent behind its session's destroy would make a sandbox that nothing knows.
 _destroying: list[tuple[str, float]] = []
@@ -222,8 +224,15 @@ async def _destroy_backend(self: Manager, session: SandboxSession) -> None:
     session.status, session.sandbox_id = "closed", None
 
 
+def _nv_registry(original: Callable[..., object], self: Manager) -> object:
+    """The conversation's sessions and tasks. The host's way there formats its whole cache for a debug record."""
+    conversation = Session.current()
+    cache = dict(conversation.get_all()).get(_CACHE_KEY) if conversation else None
+    return (None if cache is None else cache.get(self._REGISTRY_KEY)) or original(self)
+
+
 def _policy_from(original: Callable[..., SandboxPolicy], profile: ProfileConfig) -> SandboxPolicy:
-    ours = profile.policy.model_dump(include=set(PolicyFields.model_fields))
+    ours = profile.policy.model_dump(include=_POLICY_FIELDS)
     return SandboxPolicy(**(vars(original(profile)) | ours))
 
 
@@ -243,5 +252,6 @@ def hook() -> None:
         _destroy_backend=_destroy_backend,
     )
     wrap(ExecutionManager, "__init__", _init)
+    wrap(ExecutionManager, "_nv_registry", _nv_registry)
     wrap(ExecutionManager, "_policy_from", _policy_from)
     wrap(ExecutionManager, "_write_session", _write_session)

@@ -1,0 +1,47 @@
+//! Why the proxy did not carry a request.
+
+use hyper::StatusCode;
+
+use super::MAX_CONNECTIONS;
+use crate::policy::egress::Refusal;
+
+/// Its text goes to the agent and to the audit log, so it has no path, header or login.
+#[derive(Debug, Clone, thiserror::Error)]
+pub(super) enum Failure {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error(
+        "the proxy takes CONNECT host:port or a request for an http:// URL, and this was neither"
+    )]
+    Malformed,
+    #[error("the sandbox already has {MAX_CONNECTIONS} connections open, so close some")]
+    TooMany,
+    #[error("the operator's audit log cannot be written")]
+    Unrecorded,
+    #[error("{0}")]
+    Unreachable(String),
+}
+
+impl Failure {
+    pub fn unreachable(what: &str, error: &(dyn std::error::Error + 'static)) -> Self {
+        Self::Unreachable(format!("{what} ({})", crate::text::causes(error)))
+    }
+
+    pub fn status(&self) -> StatusCode {
+        match self {
+            Self::Refused(_) => StatusCode::FORBIDDEN,
+            Self::Malformed => StatusCode::BAD_REQUEST,
+            Self::TooMany | Self::Unrecorded => StatusCode::SERVICE_UNAVAILABLE,
+            Self::Unreachable(_) => StatusCode::BAD_GATEWAY,
+        }
+    }
+
+    /// Its word in the audit log.
+    pub fn outcome(&self) -> &'static str {
+        match self {
+            Self::Refused(_) | Self::TooMany | Self::Unrecorded => "denied",
+            Self::Malformed => "rejected",
+            Self::Unreachable(_) => "failed",
+        }
+    }
+}

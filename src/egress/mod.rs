@@ -1,0 +1,119 @@
+//! The egress proxy: what a sandbox with no network reaches on its loopback, under an allowlist.
+//!
+//! [`Rules`] give every verdict. Here are the connections: HTTP, tunnels, dialling and their records.
+
+mod dial;
+mod failure;
+mod http;
+mod notices;
+mod record;
+mod resolve;
+mod tunnel;
+mod upstream;
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use hyper_util::client::proxy::matcher::Matcher;
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
+
+pub use self::notices::Notices;
+use self::resolve::Resolver;
+use crate::audit::Trail;
+use crate::config::{Policy, Settings};
+use crate::exec::{Connection, Service};
+use crate::policy::egress::Rules;
+
+/// The most connections that one sandbox may have open.
+const MAX_CONNECTIONS: usize = 128;
+/// A sandbox's requests start at least this far apart, after a burst. It bounds what one adds to the audit log.
+const REQUEST_INTERVAL: Duration = Duration::from_millis(4);
+const BURST: Duration = Duration::from_secs(4);
+
+/// One sandbox's proxy.
+pub struct Proxy {
+    sandbox_id: String,
+    rules: Rules,
+    /// The worker's own proxy variables.
+    upstreams: Matcher,
+    resolver: Resolver,
+    /// Of the latest call.
+    trail: Mutex<Trail>,
+    /// What the agent has yet to be told.
+    pub notices: Notices,
+    slots: Semaphore,
+    /// When the requests so far will have been paid for.
+    paid_until: Mutex<Instant>,
+}
+
+impl Proxy {
+    /// The proxy of a sandbox under `policy`.
+    pub fn new(sandbox_id: &str, policy: &Policy, settings: &Settings) -> Self {
+        Self {
+            sandbox_id: sandbox_id.into(),
+            rules: Rules::new(policy, settings),
+            upstreams: Matcher::from_env(),
+            resolver: Resolver::default(),
+            trail: Mutex::default(),
+            notices: Notices::default(),
+            slots: Semaphore::new(MAX_CONNECTIONS),
+            paid_until: Mutex::new(Instant::now()),
+        }
+    }
+
+    /// Records connections from now on as those of whoever `trail` names.
+    pub fn act_for(&self, trail: &Trail) {
+        self.trail.lock().unwrap_or_else(PoisonError::into_inner).clone_from(trail);
+    }
+
+    async fn pace(&self) {
+        let ahead = {
+            let mut paid_until = self.paid_until.lock().unwrap_or_else(PoisonError::into_inner);
+            *paid_until = Instant::now().max(*paid_until) + REQUEST_INTERVAL;
+            paid_until.duration_since(Instant::now())
+        };
+        if let Some(pause) = ahead.checked_sub(BURST) {
+            tokio::time::sleep(pause).await;
+        }
+    }
+}
+
+impl Service for Proxy {
+    fn serve(self: Arc<Self>, connection: Connection) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            let slot = self.slots.try_acquire();
+            let mode = if slot.is_ok() { http::Mode::Proxy } else { http::Mode::Full };
+            http::serve(Arc::clone(&self), connection, mode).await;
+        })
+    }
+}
+
+/// The variables that point a sandbox's programs to the proxy at `port`.
+pub fn variables(port: u16, policy: &Policy, settings: &Settings) -> Vec<(String, String)> {
+    let mut direct = Vec::from(["localhost", "127.0.0.1", "::1"].map(String::from));
+    if settings.network_policy.is_some() {
+        // A pod reaches its listed networks itself. httpx fails on an IPv6 CIDR here.
+        direct.extend(policy.allowlist().networks.iter().filter_map(|network| {
+            match network.prefix_len() == network.max_prefix_len() {
+                true => Some(network.addr().to_string()),
+                false => network.addr().is_ipv4().then(|| network.to_string()),
+            }
+        }));
+        direct.extend(
+            ["no_proxy", "NO_PROXY"].iter().find_map(|name| settings.env.get(*name).cloned()),
+        );
+    }
+    let url = format!("http://127.0.0.1:{port}");
+    [
+        ("http_proxy", url.clone()),
+        ("https_proxy", url),
+        ("all_proxy", String::new()),
+        ("no_proxy", direct.join(",")),
+    ]
+    .into_iter()
+    .flat_map(|(name, value)| [(name.to_uppercase(), value.clone()), (name.to_owned(), value)])
+    .chain([("NODE_USE_ENV_PROXY".into(), "1".into())])
+    .collect()
+}

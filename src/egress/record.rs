@@ -1,0 +1,111 @@
+//! One connection's event in the audit log.
+
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+use tokio_util::io::{InspectReader, InspectWriter};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Proxy;
+use super::failure::Failure;
+use crate::audit::{self, Trail};
+use crate::exec::Connection;
+use crate::policy::egress::Endpoint;
+
+/// A connection that lasts this long also has an event while it is open, in case the worker is killed.
+const LONG: Duration = Duration::from_secs(5);
+
+/// Writes its event when it is dropped, so that it does however the connection ends.
+pub(super) struct Record {
+    pub proxy: Arc<Proxy>,
+    /// `None` if the request named nothing that could be read.
+    endpoint: Option<Endpoint>,
+    /// The address that was dialled, or else one that was refused.
+    pub address: OnceLock<IpAddr>,
+    trail: Trail,
+    id: uuid::Uuid,
+    began: Instant,
+    sent: AtomicU64,
+    received: AtomicU64,
+    failure: OnceLock<Failure>,
+    timer: OnceLock<AbortOnDropHandle<()>>,
+}
+
+impl Record {
+    pub fn new(proxy: &Arc<Proxy>, endpoint: Option<Endpoint>) -> Arc<Self> {
+        let (address, sent, received, failure, timer) = Default::default();
+        let trail = proxy.trail.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let (proxy, id, began) = (Arc::clone(proxy), uuid::Uuid::new_v4(), Instant::now());
+        Arc::new(Self {
+            proxy,
+            endpoint,
+            address,
+            trail,
+            id,
+            began,
+            sent,
+            received,
+            failure,
+            timer,
+        })
+    }
+
+    /// Fails if the event could not be written.
+    pub fn require(&self) -> Result<(), Failure> {
+        self.trail.log.iter().try_for_each(|log| log.require()).map_err(|_| Failure::Unrecorded)
+    }
+
+    /// Counts what passes on `server`, and lasts as long as that does.
+    pub fn follow(self: &Arc<Self>, server: Connection) -> Connection {
+        let (reads, writes, record) = (Arc::clone(self), Arc::clone(self), Arc::downgrade(self));
+        let timer = tokio::spawn(async move {
+            tokio::time::sleep(LONG).await;
+            record.upgrade().inspect(|record| record.write("open"));
+        });
+        drop(self.timer.set(AbortOnDropHandle::new(timer)));
+        let server = InspectReader::new(server, move |bytes| {
+            reads.received.fetch_add(bytes.len() as u64, Relaxed);
+        });
+        Box::new(InspectWriter::new(server, move |bytes| {
+            writes.sent.fetch_add(bytes.len() as u64, Relaxed);
+        }))
+    }
+
+    /// Notes `failure` for the log and for the agent, and gives its words.
+    pub fn fail(&self, failure: &Failure) -> String {
+        let to =
+            self.endpoint.as_ref().map(|endpoint| format!(" to {endpoint}")).unwrap_or_default();
+        let verb =
+            if matches!(failure, Failure::Unreachable(_)) { "failed" } else { "was refused" };
+        let text = format!("a connection{to} {verb}, since {failure}");
+        self.proxy.notices.add(text.clone());
+        drop(self.failure.set(failure.clone()));
+        text
+    }
+
+    fn write(&self, outcome: &str) {
+        self.trail.write("egress", outcome, || {
+            json!({
+                "sandbox_id": audit::name(&self.proxy.sandbox_id),
+                "connection": self.id.simple().to_string(),
+                "host": self.endpoint.as_ref().map(|endpoint| endpoint.host.to_string()),
+                "port": self.endpoint.as_ref().map(|endpoint| endpoint.port),
+                "address": self.address.get(),
+                "bytes_sent": self.sent.load(Relaxed),
+                "bytes_received": self.received.load(Relaxed),
+                "seconds": self.began.elapsed().as_millis() as f64 / 1e3,
+                "reason": self.failure.get().map(Failure::to_string),
+            })
+        });
+    }
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        let unfailed = if self.timer.get().is_some() { "succeeded" } else { "cancelled" };
+        self.write(self.failure.get().map_or(unfailed, Failure::outcome));
+    }
+}

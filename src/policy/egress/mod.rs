@@ -1,0 +1,73 @@
+//! An egress allowlist: what its entries mean, and which connections it permits.
+
+mod addresses;
+mod endpoint;
+mod rules;
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+pub use self::endpoint::{Endpoint, Host};
+pub use self::rules::{Refusal, Rules};
+use super::Gap;
+use crate::config::{Egress, Policy, Settings};
+
+/// What a sandbox may connect to, in the two kinds of entry that a backend's own firewall treats differently.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Allowlist {
+    /// Networks, with a bare address as a network of one.
+    pub networks: Vec<IpNet>,
+    /// Everything else.
+    pub domains: Vec<String>,
+}
+
+impl Policy {
+    /// The entries of `network_allow`. Unless egress is an allowlist, there are none.
+    pub fn allowlist(&self) -> Allowlist {
+        let mut allowed = Allowlist::default();
+        for entry in self.network_allow.iter().filter(|_| self.network_egress == Egress::Allowlist)
+        {
+            let entry = entry.trim();
+            match entry.parse::<IpNet>().or_else(|_| entry.parse::<IpAddr>().map(IpNet::from)) {
+                Ok(network) => allowed.networks.push(network.trunc()),
+                Err(_) if entry.is_empty() => {}
+                Err(_) => allowed.domains.push(entry.to_owned()),
+            }
+        }
+        allowed
+    }
+
+    /// Whether a container under this policy gets the egress proxy.
+    pub fn needs_proxy(&self, settings: &Settings) -> bool {
+        let is_wanted = match settings.network_policy {
+            // A NetworkPolicy holds a list of networks by itself, and a proxy would come between them and the pod.
+            Some(is_enforced) => is_enforced && !self.allowlist().domains.is_empty(),
+            None => true,
+        };
+        self.network_egress == Egress::Allowlist
+            && is_wanted
+            && Gap::without_proxy(settings, self).is_empty()
+    }
+}
+
+impl Gap {
+    /// Why the egress proxy cannot serve a container that has an allowlist.
+    pub fn without_proxy(settings: &Settings, policy: &Policy) -> Vec<Self> {
+        let (case, remedy) = match settings.attach_to() {
+            _ if policy.network_egress != Egress::Allowlist => return Vec::new(),
+            Some(_) => (
+                "in an attach_to target",
+                "use 'deny' or 'allow', or on Kubernetes list only networks",
+            ),
+            None if !settings.resident_runner => {
+                ("without the runner", "remove resident_runner: false")
+            }
+            None => return Vec::new(),
+        };
+        vec![Self {
+            problem: format!("the provider cannot enforce a network egress allowlist {case}"),
+            remedy,
+        }]
+    }
+}

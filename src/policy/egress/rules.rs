@@ -1,0 +1,207 @@
+//! The egress proxy's verdicts. They are pure: the proxy resolves and dials.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use ipnet::IpNet;
+
+use super::addresses::is_special;
+use super::endpoint::{Endpoint, Host, split_port};
+use crate::config::{Policy, Settings};
+use crate::policy::{Claim, Standing};
+use crate::text;
+
+/// Why a connection is not permitted.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    /// No entry has its host.
+    #[error("it is not in the profile's network_allow")]
+    NotListed,
+    /// An entry has its host, with another port.
+    #[error("the profile's network_allow has that host only with another port")]
+    OtherPort,
+    /// Its address needs a listed network.
+    #[error(
+        "its address is private, special or the worker's own, and no network in the profile's network_allow covers it"
+    )]
+    SpecialAddress,
+    /// It would go round the gateway.
+    #[error("it is a package registry, which only the install tools may use")]
+    Registry,
+    /// TLS was meant for another host.
+    #[error("the TLS server name was missing, or was not that host")]
+    ServerName,
+    /// What was sent in place of TLS's first message.
+    #[error("the client did not begin with a ClientHello of TLS 1.2 or later")]
+    NotTls,
+    /// A request in a tunnel was meant for another host.
+    #[error("a request's Host header was not that host")]
+    HostHeader,
+}
+
+#[derive(Debug, Clone)]
+enum Hosts {
+    Name(String),
+    /// The names that end with this, which starts with a dot.
+    Below(String),
+    Network(IpNet),
+}
+
+#[derive(Debug, Clone)]
+struct Entry {
+    written: String,
+    hosts: Hosts,
+    port: Option<u16>,
+}
+
+fn network(written: &str) -> Option<IpNet> {
+    written.parse().or_else(|_| written.parse::<IpAddr>().map(IpNet::from)).ok()
+}
+
+impl Entry {
+    /// The error is how to write it instead.
+    fn parse(written: &str) -> Result<Self, &'static str> {
+        const FORMS: &str = "write a name, *.name, an address or a CIDR, with :port if you wish, and no scheme or path";
+        let (hosts, port) = match network(written) {
+            Some(_) => (written, None),
+            None => split_port(written).ok_or(FORMS)?,
+        };
+        let unbracketed = hosts.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+        let name = |written| match Host::parse(written) {
+            Some(Host::Name(name)) => Ok(name),
+            _ => Err(FORMS),
+        };
+        let hosts = match (network(unbracketed.unwrap_or(hosts)), hosts.strip_prefix("*.")) {
+            (Some(network), _) => Hosts::Network(network),
+            (None, None) => Hosts::Name(name(hosts)?),
+            (None, Some(parent)) => match name(parent)? {
+                parent if parent.contains('.') => Hosts::Below(format!(".{parent}")),
+                _ => return Err("a wildcard needs two labels after it, as in *.example.com"),
+            },
+        };
+        Ok(Self { written: written.into(), hosts, port })
+    }
+
+    fn has_host(&self, host: &Host) -> bool {
+        match (&self.hosts, host) {
+            (Hosts::Name(listed), Host::Name(name)) => listed == name,
+            (Hosts::Below(parent), Host::Name(name)) => name.ends_with(parent),
+            (Hosts::Network(network), Host::Address(address)) => network.contains(address),
+            _ => false,
+        }
+    }
+
+    fn has(&self, endpoint: &Endpoint) -> bool {
+        self.has_host(&endpoint.host) && self.port.is_none_or(|port| port == endpoint.port)
+    }
+
+    /// Whether it opens `address` though that is special. `0.0.0.0/0` means only the internet.
+    fn opens(&self, address: IpAddr) -> bool {
+        matches!(self.hosts, Hosts::Network(network) if network.prefix_len() > 0 && network.contains(&address))
+    }
+}
+
+/// What the proxy permits under one policy.
+#[derive(Debug, Clone, Default)]
+pub struct Rules {
+    entries: Vec<Entry>,
+    registries: Vec<Endpoint>,
+    /// What is wrong with the list, with remedies. The proxy permits nothing on account of those.
+    pub problems: Vec<String>,
+}
+
+impl Rules {
+    /// The rules of `policy`, beside the registries of `settings`.
+    pub fn new(policy: &Policy, settings: &Settings) -> Self {
+        let mut rules = Self::default();
+        for written in
+            policy.network_allow.iter().map(|entry| entry.trim()).filter(|entry| !entry.is_empty())
+        {
+            match Entry::parse(written) {
+                Ok(entry) => rules.entries.push(entry),
+                Err(remedy) if written.contains('@') => {
+                    rules.problems.push(format!("a network_allow entry has a login; {remedy}"));
+                }
+                Err(remedy) => rules.problems.push(format!(
+                    "network_allow entry '{}' is not valid; {remedy}",
+                    text::name(written)
+                )),
+            }
+        }
+        for (ecosystem, registries) in &settings.package_registries {
+            let indexes = registries
+                .as_slice()
+                .iter()
+                .flat_map(|index| [Some(index.clone()), index.dates_from()]);
+            for registry in indexes.flatten().filter_map(|index| Endpoint::of(&index.url().ok()?)) {
+                let reaches =
+                    |entry: &&Entry| entry.has(&registry) && rules.is_open(&registry, &[]);
+                rules.problems.extend(rules.entries.iter().find(reaches).map(|entry| {
+                    format!(
+                        "network_allow entry '{}' covers {registry} of package_registries.{}, which sandboxes must \
+                         reach only through the gateway; narrow the entry, or remove it",
+                        text::name(&entry.written),
+                        text::name(ecosystem),
+                    )
+                }));
+                rules.registries.push(registry);
+            }
+        }
+        rules
+    }
+
+    /// Whether `endpoint` is listed. Only then may its name be resolved.
+    pub fn check(&self, endpoint: &Endpoint) -> Result<(), Refusal> {
+        if self.registries.contains(endpoint) {
+            Err(Refusal::Registry)
+        } else if self.entries.iter().any(|entry| entry.has(endpoint)) {
+            Ok(())
+        } else if self.entries.iter().any(|entry| entry.has_host(&endpoint.host)) {
+            Err(Refusal::OtherPort)
+        } else {
+            Err(Refusal::NotListed)
+        }
+    }
+
+    /// Whether a listed endpoint may be dialled at `address`. `own` are the worker's addresses.
+    pub fn check_address(&self, address: IpAddr, port: u16, own: &[IpAddr]) -> Result<(), Refusal> {
+        let endpoint = Endpoint { host: Host::Address(address.to_canonical()), port };
+        if self.registries.contains(&endpoint) {
+            Err(Refusal::Registry)
+        } else if self.is_open(&endpoint, own) {
+            Ok(())
+        } else {
+            Err(Refusal::SpecialAddress)
+        }
+    }
+
+    fn is_open(&self, endpoint: &Endpoint, own: &[IpAddr]) -> bool {
+        let Host::Address(address) = endpoint.host else { return true };
+        !(is_special(address) || own.contains(&address))
+            || self.entries.iter().any(|entry| entry.opens(address) && entry.has(endpoint))
+    }
+
+    /// The names of the registries at `port`, whose addresses a listed network may cover.
+    pub fn registry_names(&self, port: u16) -> impl Iterator<Item = &str> {
+        self.registries.iter().filter_map(move |registry| match &registry.host {
+            Host::Name(name) if registry.port == port => Some(name.as_str()),
+            _ => None,
+        })
+    }
+
+    /// What `check` says that the list leaves open.
+    pub fn claims(&self) -> Vec<Claim> {
+        let listed =
+            Vec::from_iter(self.entries.iter().map(|entry| entry.written.as_str())).join(", ");
+        let reach = (!listed.is_empty())
+            .then(|| format!("a sandbox can send anything to [{listed}], and run any code that it gets from there"));
+        let opened = [
+            (Ipv4Addr::LOCALHOST, "the worker's own loopback"),
+            (Ipv4Addr::new(169, 254, 169, 254), "the cloud's metadata service"),
+        ];
+        let opened = opened.into_iter().filter_map(|(address, what)| {
+            let entry = self.entries.iter().find(|entry| entry.opens(address.into()))?;
+            Some(format!("network_allow entry '{}' opens {what}", entry.written))
+        });
+        reach.into_iter().chain(opened).map(|text| Claim::new(Standing::Open, text)).collect()
+    }
+}

@@ -1,0 +1,76 @@
+"""The frames of frame.rs, on the standard streams. This is the first part of every resident program."""
+
+import _signal as signal
+import _socket as socket
+import os
+import select
+
+CHUNK = 65536
+# So that `pkill python` in a command does not end the program.
+IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+# The link that holds the egress proxy's port listens at this abstract address.
+LINK_ADDRESS = "\0ak-sandbox-link-1"
+
+
+def send(kind, body=b""):
+    frame = memoryview(kind + len(body).to_bytes(4, "big") + body)
+    while frame:
+        frame = frame[os.write(1, frame) :]
+
+
+def receive(size):
+    """Never reads ahead, since the next frame may be for another process."""
+    data = b""
+    while len(data) < size:
+        chunk = os.read(0, size - len(data))
+        if not chunk:
+            raise EOFError
+        data += chunk
+    return data
+
+
+def handle_request(handlers):
+    header = receive(5)
+    handlers[header[:1]](receive(int.from_bytes(header[1:], "big")))
+
+
+def ready(watched, milliseconds=None):
+    """Wait for the `watched` events. Return each descriptor that has one, with its action."""
+    poll, actions = select.poll(), {}
+    for descriptor, events, action in watched:
+        poll.register(descriptor, events)
+        actions[descriptor] = action
+    return [(descriptor, actions[descriptor]) for descriptor, _ in poll.poll(milliseconds)]
+
+
+def greet(name):
+    for number in IGNORED:
+        signal.signal(number, signal.SIG_IGN)
+    write_file("/proc/self/comm", name)
+    send(b"H", b"ak-sandbox runner 2")
+
+
+def write_file(path, content):
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK, 0o666)
+        try:
+            os.write(descriptor, content)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        pass
+
+
+def displace_link(rules):
+    """Ask the link that listens now for its sockets. It exits unless it serves the same `rules`."""
+    caller = socket.socket(socket.AF_UNIX)
+    try:
+        caller.settimeout(1)
+        caller.connect(LINK_ADDRESS)
+        caller.send(rules)
+        rights = caller.recvmsg(1, socket.CMSG_SPACE(8))[1]
+        return [socket.socket(fileno=held) for _, _, data in rights for held in memoryview(data).cast("i")]
+    except OSError:
+        return []
+    finally:
+        caller.close()

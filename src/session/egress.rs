@@ -1,0 +1,104 @@
+//! Keeps a sandbox's egress proxy reachable from inside it, across calls.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use sha2::{Digest, Sha256};
+use tokio::sync::Mutex;
+
+use super::Session;
+use crate::audit::Trail;
+use crate::egress::{self, Proxy};
+use crate::error::{Error, Result};
+use crate::providers::Sandbox;
+use crate::runner::{Link, NotStarted};
+use crate::text;
+
+/// How long an image that cannot run the relay is not asked to again.
+const RETRY_PAUSE: Duration = Duration::from_secs(30);
+
+/// One sandbox's proxy, and the link to it. Dropping it ends every connection.
+pub(super) struct Route {
+    pub proxy: Arc<Proxy>,
+    /// The `network_allow` that it was made for.
+    allowed: Vec<String>,
+    state: Mutex<State>,
+}
+
+enum State {
+    Closed,
+    Open(Link),
+    Failed(String, Instant),
+}
+
+impl Route {
+    /// The proxy's port in the sandbox, or why it has none.
+    async fn port(&self, sandbox: &dyn Sandbox) -> Result<Result<u16, String>> {
+        let mut state = self.state.lock().await;
+        match &mut *state {
+            State::Open(link) => match link.listen().await {
+                Some(port) => return Ok(Ok(port)),
+                None => *state = State::Closed,
+            },
+            State::Failed(cause, since) if since.elapsed() < RETRY_PAUSE => {
+                return Ok(Err(cause.clone()));
+            }
+            _ => {}
+        }
+        let rules = hex::encode(Sha256::digest(self.allowed.join("\0")));
+        let channel = match sandbox.start_resident(&Link::resident(&rules)).await? {
+            Ok(channel) => channel,
+            Err(NotStarted { cause, may_pass: true }) => return Ok(Err(cause)),
+            Err(NotStarted { cause, .. }) => {
+                let cause = format!("{cause}; the image needs Python 3.8 or later");
+                *state = State::Failed(cause.clone(), Instant::now());
+                return Ok(Err(cause));
+            }
+        };
+        let mut link = Link::new(channel, Arc::clone(&self.proxy) as _);
+        let port = link.listen().await.ok_or_else(|| "it could not listen on the loopback".into());
+        *state = State::Open(link);
+        Ok(port)
+    }
+}
+
+impl Session {
+    /// The sandbox's route under this call's policy. One of another policy is ended.
+    pub(super) fn route(&self, trail: &Trail) -> Option<Arc<Route>> {
+        let (policy, settings) = (self.policy(), &self.shared.settings);
+        let is_needed = self.shared.backend.uses_proxy(settings, policy);
+        let route = self.shared.activity.with(self.id(), |entry| {
+            entry.route.take_if(|route| !is_needed || route.allowed != policy.network_allow);
+            let new = || {
+                let proxy = Arc::new(Proxy::new(self.id(), policy, settings));
+                Arc::new(Route {
+                    proxy,
+                    allowed: policy.network_allow.clone(),
+                    state: Mutex::new(State::Closed),
+                })
+            };
+            is_needed.then(|| Arc::clone(entry.route.get_or_insert_with(new)))
+        })?;
+        route.proxy.act_for(trail);
+        Some(route)
+    }
+
+    /// This session, with programs that are pointed to the proxy. If that cannot be reached, they have no way out.
+    pub(super) async fn through(&self, route: &Route) -> Result<Self> {
+        let cause = match route.port(self.sandbox.as_ref()).await {
+            Ok(Ok(port)) => {
+                let variables = egress::variables(port, self.policy(), &self.shared.settings);
+                return Ok(Self { sandbox: self.sandbox.with_env(variables)?, ..self.clone() });
+            }
+            Ok(Err(cause)) => cause,
+            // The call itself will tell a sandbox that has gone from one that is full.
+            Err(Error::Backend(cause)) => cause,
+            Err(error) => return Err(error),
+        };
+        tracing::warn!(target: "ak.sandbox.provider", "Sandbox {} has no egress proxy: {cause}", text::name(self.id()));
+        route.proxy.notices.add(format!(
+            "no host can be reached, since the sandbox's proxy did not start ({cause})"
+        ));
+        Ok(self.clone())
+    }
+}
