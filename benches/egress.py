@@ -1,17 +1,19 @@
 """The egress proxy, beside a container with an open network. The server is this process, on the engine's bridge."""
 
+import contextlib
+import ipaddress
 import json
+import os
 import statistics
 import tempfile
 from pathlib import Path
-
-import pytest
 
 from containers import interleaved
 from driver import application
 from lab.backends import Bubblewrap, Docker, docker_cli
 from lab.outside import make_certificate
 from lab.servers import Handler, serve
+from swe_rex import LAB_NETWORK
 
 MEGABYTES, BLOCK = 500, bytes(10**6)
 
@@ -50,13 +52,26 @@ class Site(Handler):
         self.reply(200, b"ok")
 
 
+@contextlib.contextmanager
+def engine_network():
+    """The lab's engine has its bridge in a network of its own, which the server and the workers must share."""
+    if "/ak-lab/" not in os.environ.get("DOCKER_HOST", ""):
+        yield
+        return
+    with open("/proc/self/ns/net") as ours, open(LAB_NETWORK) as engines:
+        os.setns(engines)
+        try:
+            yield
+        finally:
+            os.setns(ours)
+
+
 def measure():
-    bridge = json.loads(docker_cli("network", "inspect", "bridge"))[0]["IPAM"]["Config"]
-    if not (address := bridge and bridge[0].get("Gateway")):
-        pytest.skip("the engine's bridge has no address on this machine")
+    bridge = json.loads(docker_cli("network", "inspect", "bridge"))[0]["IPAM"]["Config"][0]
+    address = bridge.get("Gateway") or str(ipaddress.ip_network(bridge["Subnet"])[1])
     docker = Docker("docker", {"image": "ak-lab/full"})
     allowlist = {"network_egress": "allowlist", "network_allow": [address]}
-    with tempfile.TemporaryDirectory() as folder:
+    with engine_network(), tempfile.TemporaryDirectory() as folder:
         tls, certificate = make_certificate(Path(folder), f"IP:{address}")
         with (
             serve(Site, (address, 0), tls) as url,
