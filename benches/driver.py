@@ -96,14 +96,14 @@ async def timed(call):
 
 
 @contextlib.contextmanager
-def application(profile, *, stock=False):
+def application(profile, *, stock=False, profiles=33):
     """Starts a driver, and yields a function that asks it for a measure."""
     with tempfile.TemporaryDirectory() as directory:
         config = {
             "sandbox": {
                 "enabled": True,
                 "broker": {"flavor": "embedded"},
-                "profiles": dict.fromkeys(["default", *map(str, range(32))], profile),
+                "profiles": dict.fromkeys(["default", *map(str, range(profiles - 1))], profile),
             }
         }
         Path(directory, "config.yaml").write_text(json.dumps(config))

@@ -21,7 +21,7 @@ ROUNDS = int(os.environ.get("ROUNDS", "5"))
 CACHED_FILES = 100_000
 
 
-def mirror(upstream, directory):
+def mirror(upstream, directory, specs=SPECS):
     """Copies the real wheels, so that both kinds of install read the same local index."""
     version = docker_cli("run", "--rm", "ak-lab/full", "python", "-V").split()[1]
     download = [
@@ -33,7 +33,7 @@ def mirror(upstream, directory):
         "--dest",
         directory,
     ]
-    subprocess.run([sys.executable, "-m", "pip", *download, *SPECS], check=True)
+    subprocess.run([sys.executable, "-m", "pip", *download, *specs], check=True)
     for wheel in directory.iterdir():
         upstream.list_file(wheel.name.split("-")[0].replace("_", "-").lower(), wheel.name, wheel.read_bytes())
 
@@ -69,7 +69,10 @@ async def rows(app, upstream, scratch):
 
     def through_gateway(cache):
         registries = {"python": upstream.registries["python"]}
-        return docker.profile(policy, package_registries=registries, package_cache_dir=str(scratch / cache))
+        # With no store, so that the gateway's own cost shows.
+        return docker.profile(
+            policy, package_registries=registries, package_cache_dir=str(scratch / cache), package_store=False
+        )
 
     async def serve_inside(manager):
         """A direct install gets the best case: the same files, from the sandbox's own loopback."""

@@ -160,6 +160,7 @@ fn a_list_that_covers_a_registry_is_a_problem_and_the_registry_is_refused() {
     for (entry, is_problem) in [
         ("mirror.example.com", true),
         ("*.example.com:443", true),
+        ("mirror.example.com:80", true),
         ("dates.example.net", true),
         ("10.0.0.0/8", true),
         ("mirror.example.com:8443", false),
@@ -167,11 +168,24 @@ fn a_list_that_covers_a_registry_is_a_problem_and_the_registry_is_refused() {
         ("0.0.0.0/0", false),
     ] {
         let rules = Rules::new(&policy(&[entry]), &settings);
-        assert_eq!(rules.problems.len(), usize::from(is_problem), "{entry}");
+        assert_eq!(!rules.problems.is_empty(), is_problem, "{entry}");
         assert!(!rules.problems.concat().contains("secret"));
         assert_eq!(rules.check(&at("mirror.example.com.:443")), Err(Refusal::Registry));
         assert_eq!(rules.check_address([10, 0, 0, 5].into(), 8080, &[]), Err(Refusal::Registry));
     }
+}
+
+#[test]
+fn check_names_an_entry_that_opens_the_workers_loopback_or_a_metadata_service() {
+    for (entry, opened) in [
+        ("127.0.0.7", "loopback"),
+        ("::1", "loopback"),
+        ("fd00::/8", "metadata"),
+        ("168.63.0.0/16", "metadata"),
+    ] {
+        assert!(rules(&[entry]).claims()[1].text.contains(opened), "{entry}");
+    }
+    assert_eq!(rules(&["10.0.0.0/8", "0.0.0.0/0"]).claims().len(), 1);
 }
 
 #[test]

@@ -37,6 +37,10 @@ fn platform() -> Platform {
 struct Lab(Platform);
 
 impl Filter for Lab {
+    fn serves_skeletons(&self) -> bool {
+        false
+    }
+
     fn platform(&self) -> &Platform {
         &self.0
     }

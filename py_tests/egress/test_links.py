@@ -1,6 +1,7 @@
 """Connections that outlast calls, workers and policies, and those that are many or slow."""
 
 import asyncio
+import socket
 
 import pytest
 from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal
@@ -100,6 +101,42 @@ async def test_connections_are_limited_and_stalled_ones_hold_up_nothing(app, bub
 
     assert result.stdout.splitlines() == ["timed out"] * 4 + ["503", "hello"]
     assert "128 connections" in result.notice
+
+
+async def test_clients_that_have_gone_do_not_use_up_the_limit(app, bubblewrap, outside, run):
+    manager, stuck = (
+        app.start(bubblewrap.profile(outside.policy())),
+        socket.create_server((ADDRESS, 0), backlog=512),
+    )
+
+    with stuck:
+        result = await run(
+            manager,
+            f"""
+            for _ in range(150):
+                connect({stuck.getsockname()[1]}).close()
+            for _ in range(150):
+                with proxy() as client:
+                    client.sendall(b'GET http://{NAME}:{stuck.getsockname()[1]}/ HTTP/1.1\\r\\n\\r\\n')
+                    time.sleep(0.005)
+            print(connect(LINES).recv(5).decode())
+            """,
+        )
+
+    assert result.stdout == "hello\n"
+
+
+async def test_every_sealed_call_ends_another_workers_proxy(app, bubblewrap, outside, daemon):
+    manager = app.start(bubblewrap.profile(outside.policy()))
+    await daemon(manager)
+    sandbox_id, principal = await started(manager), SandboxPrincipal(subject="a")
+    provider = SandboxProviderFactory.get("default")
+    other = type(provider)(provider._block)
+    sealed = await other.attach(sandbox_id, principal=principal, policy=SandboxPolicy(network_egress="deny"))
+
+    for _ in range(2):
+        assert (await sealed.execute_command(f"sleep 0.3; {ASK}")).stdout == "False False\n"
+        assert (await manager.execute(command=ASK)).stdout == "False True\n"
 
 
 async def test_a_relay_that_was_killed_is_started_again_on_the_same_port(app, sealed, outside, daemon):

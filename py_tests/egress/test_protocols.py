@@ -5,6 +5,7 @@ import json
 import os
 import select
 import socket
+import struct
 
 import pytest
 
@@ -87,6 +88,49 @@ async def test_what_is_not_a_proxy_request_is_refused_and_never_quoted(manager, 
     assert result.stdout.split() == ["400"] * 8 + ["431"] and outside.requests == []
     assert {event["outcome"] for event in audit_log.events("egress")} == {"rejected"}
     assert "secret" not in result.notice + audit_log.path.read_text()
+
+
+async def test_a_body_is_sent_whole_or_not_at_all(manager, outside, run):
+    class Refusing(Handler):
+        def handle_expect_100(self):
+            return True
+
+        def do_PUT(self):
+            self.reply(413, Connection="close")
+
+    with serve(Refusing, (ADDRESS, 0)) as url:
+        result = await run(
+            manager,
+            f"""
+            request = urllib.request.Request(f'http://{{NAME}}:{{HTTP}}/', iter([b'a ', b'query']), method='GET')
+            print(json.loads(get(request))['body'])
+            for expect in ['Expect: 100-continue\\r\\n'] + [''] * 10:
+                client = proxy()
+                client.sendall(f'PUT {url}/ HTTP/1.1\\r\\n{{expect}}Content-Length: 5000000\\r\\n\\r\\n'.encode())
+                attempt(client.sendall, bytes(0 if expect else 5000000))
+                print(head(client).split()[1])
+            """,
+        )
+
+    assert result.stdout.splitlines() == ["a query"] + ["413"] * 11
+
+
+async def test_a_servers_reset_reaches_the_client(manager, run, audit_log):
+    class Resetting(Handler):
+        def handle(self):
+            self.wfile.write(b"part")
+            self.rfile.read(1)
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.connection.close()
+
+    with serve(Resetting, (ADDRESS, 0)) as url:
+        port = url.rpartition(":")[2]
+        result = await run(
+            manager, f"c = connect({port}); print(c.recv(4), c.send(b'.'), attempt(c.recv, 1))"
+        )
+
+    assert result.stdout.startswith("b'part' 1") and "reset" in result.stdout
+    assert [event["outcome"] for event in audit_log.events("egress")] == ["failed"]
 
 
 async def test_a_host_that_is_down_is_a_502_with_a_notice(manager, run, audit_log):

@@ -119,4 +119,7 @@ class App:
                 for session in manager.list_sessions():
                     await manager.destroy_session(session.sandbox_session_id)
             await manager._broker.close()
+        for provider in list(SandboxProviderFactory._cache.values()):
+            if hasattr(provider, "shut_down"):
+                await provider.shut_down()
         reset_host()

@@ -178,6 +178,7 @@ class Profile:
         provider: str | None,
         scope: str,
         environment: str,
+        identity: str,
         policy: BaseModel,
         settings: BaseModel | None,
         rules: dict[str, str],
@@ -296,6 +297,11 @@ class Provider:
     ) -> Future[builtins.list[Verdict]]:
         """What `deny` and the advisories make of each name and version, in their order."""
     def count_live(self, expiry: float) -> int: ...
+    def set_profile(
+        self, policy: BaseModel | None, rules: Mapping[str, Callable[[list[str], RuleAnswer], None]]
+    ) -> None: ...
+    def warm(self, trail: Trail, policy: BaseModel, idle_timeout: int) -> None: ...
+    def shut_down(self, cancellation: Cancellation) -> Future[None]: ...
     def remove_idle(
         self,
         cancellation: Cancellation,

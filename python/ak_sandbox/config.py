@@ -208,6 +208,9 @@ class RunnerKeys(GatewayKeys):
     language_runtimes: Runtimes = _SETTINGS["language_runtimes"]
     runner_idle_timeout: float = _SETTINGS["runner_idle_timeout"]
     runner_max_age: float = _SETTINGS["runner_max_age"]
+    package_store: bool = _SETTINGS["package_store"]
+    preinstall: Annotated[PackageList, _FromJson] = _SETTINGS["preinstall"]
+    warm_pool: int = _SETTINGS["warm_pool"]
 
 
 class BubblewrapKeys(RunnerKeys):

@@ -123,6 +123,17 @@ impl Trail {
         }
     }
 
+    /// A trail of the same requester, with notes of its own.
+    pub fn apart(&self) -> Self {
+        Self { notes: Arc::default(), ..self.clone() }
+    }
+
+    /// Writes an event that has the notes of `other`, and leaves those as they are.
+    pub fn repeat(&self, other: &Self, event: &str, outcome: &str) {
+        let notes = other.notes.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        self.write(event, outcome, || notes.into());
+    }
+
     /// Writes the call's own event, with its notes.
     pub fn finish(&self, operation: &str, outcome: &str) {
         let notes = std::mem::take(&mut *self.notes.lock().unwrap_or_else(PoisonError::into_inner));

@@ -54,6 +54,8 @@ pub struct Profile {
     pub scope: Scope,
     /// Whether it uses an environment that exists apart from us.
     pub is_attached: bool,
+    /// Whether its sandboxes are made as the user.
+    pub acts_as_user: bool,
     /// What it permits.
     pub policy: Policy,
     /// Its provider's block.
@@ -63,6 +65,11 @@ pub struct Profile {
 impl Profile {
     /// Refuses combinations that cannot be honoured. `can_build` is whether its provider has sandboxes for builds.
     pub fn check(&self, can_build: bool) -> Result<()> {
+        if self.acts_as_user && self.settings.warm_pool > 0 {
+            return Err(Error::Config(
+                "warm_pool makes sandboxes before their user is known, so it cannot be set with identity.mode: user; remove one of them".into(),
+            ));
+        }
         let Some(install) = &self.policy.package_install else { return Ok(()) };
         if self.is_attached {
             return Err(Error::Config(

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
@@ -12,6 +13,7 @@ use crate::error::{Error, Result};
 use crate::text::{self, pattern};
 
 const MEBIBYTE: u64 = 1024 * 1024;
+const MAX_WARM_POOL: u64 = 256;
 const BUILD_WORKSPACE_MB: i64 = 2048;
 
 /// The keys that ak-sandbox adds to provider blocks, and the two of the host's that all providers read.
@@ -37,6 +39,13 @@ pub struct Settings {
     /// The most bytes of files in one install.
     #[serde(deserialize_with = "range::positive")]
     pub max_install_bytes: u64,
+    /// Whether what is compiled from a package is kept, for other sandboxes.
+    pub package_store: bool,
+    /// The specs of each ecosystem that are installed in every new sandbox.
+    pub preinstall: IndexMap<String, Vec<String>>,
+    /// How many sandboxes wait to be claimed.
+    #[serde(deserialize_with = "range::count")]
+    pub warm_pool: u64,
     /// The argv prefix of each language, in a container.
     pub language_runtimes: IndexMap<String, Vec<String>>,
     /// Whether a container's image has /bin/sh.
@@ -91,6 +100,9 @@ impl Default for Settings {
             package_cache_bytes: 5120 * MEBIBYTE,
             max_package_bytes: 1024 * MEBIBYTE,
             max_install_bytes: 4096 * MEBIBYTE,
+            package_store: true,
+            preinstall: IndexMap::new(),
+            warm_pool: 0,
             language_runtimes: [("python".into(), vec!["python".into(), "-c".into()])].into(),
             shell: true,
             resident_runner: true,
@@ -115,6 +127,9 @@ impl Settings {
     /// Far above what a build or a test run starts.
     pub const DEFAULT_PIDS: i64 = 4096;
 
+    /// How long a sandbox waits in the pool before it is made again, under the advisories and the image of that time.
+    pub const MAX_WARM_AGE: Duration = Duration::from_secs(600);
+
     /// Whether `user`, as an image or a container gives it, is root.
     pub fn is_root(user: &str) -> bool {
         pattern!(r"^(root|0*)(:|$)").is_match(user)
@@ -130,6 +145,7 @@ impl Settings {
         let mut settings = self.clone();
         settings.env.retain(|name, _| name == "PATH");
         settings.automount_service_account_token = Some(false);
+        (settings.preinstall, settings.warm_pool) = Default::default();
         settings.workspace_mb = settings.workspace_mb.or(Some(BUILD_WORKSPACE_MB));
         settings
     }
@@ -182,6 +198,11 @@ impl Settings {
             "hardened mounts no token; remove automount_service_account_token"
         } else if self.env.iter().any(is_bad_variable) {
             "env has a name that is empty or has =, or holds a NUL character"
+        } else if self.warm_pool > MAX_WARM_POOL {
+            "warm_pool is at most 256"
+        } else if self.attach_to().is_some() && (self.warm_pool > 0 || !self.preinstall.is_empty())
+        {
+            "warm_pool and preinstall are for new sandboxes, and attach_to makes none; remove one of them"
         } else {
             return Ok(());
         };

@@ -105,6 +105,9 @@ pub trait Filter {
     /// Where that sandbox reaches the gateway.
     fn address(&self) -> &str;
 
+    /// Whether the installer may be served skeletons, and so must be told no hashes.
+    fn serves_skeletons(&self) -> bool;
+
     /// What becomes of a source archive of `version`.
     fn source_archive(&self, version: &str) -> SourceArchive;
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::registry::Platform;
+use super::registry::{Content, Platform};
 
 /// One ecosystem's installers.
 pub trait Tooling: Send + Sync {
@@ -17,6 +17,11 @@ pub trait Tooling: Send + Sync {
     /// Whether the survey before an install edits the workspace, and the one after it puts that back.
     fn survey_edits_workspace(&self) -> bool {
         false
+    }
+
+    /// How its packages are unpacked apart from the installer, if they can be.
+    fn unpacking(&self) -> Option<&'static dyn Unpacking> {
+        None
     }
 
     /// Adapts an installer's command line to the sandbox.
@@ -53,6 +58,38 @@ pub trait Tooling: Send + Sync {
 
     /// A tiny package, and a registry at `url` that has it.
     fn sample(&self, url: &str) -> std::io::Result<Sample>;
+}
+
+/// Takes the bulk of a package off an installer's hands, so that work done for one sandbox serves the next.
+pub trait Unpacking: Send + Sync {
+    /// A Python program that reads an [`UnpackRequest`] on its input, and gets its files from the gateway.
+    fn source(&self) -> &'static str;
+
+    /// What the installer is given in place of a file, if that is worth it. It has `key`, for the program to ask by.
+    fn skeleton(
+        &self,
+        filename: &str,
+        content: &mut dyn Content,
+        key: &str,
+    ) -> std::io::Result<Option<Vec<u8>>>;
+}
+
+/// What the program of an [`Unpacking`] is told.
+#[derive(Debug, Clone, serde::Serialize)]
+#[serde(untagged)]
+pub enum UnpackRequest<'a> {
+    /// Complete every package whose skeleton has been installed.
+    Unpack {
+        /// The installer's argv prefix.
+        installer: &'a [String],
+        /// Whether to compile there and then what the store lacks.
+        must_compile: bool,
+    },
+    /// Send back what the store keeps of one file.
+    Compile {
+        /// Its key.
+        compile: &'a str,
+    },
 }
 
 /// What a survey is told.
@@ -94,6 +131,8 @@ pub struct Survey {
     pub scopes: Vec<String>,
     /// Those of the names asked for that come with the language.
     pub built_in: Vec<String>,
+    /// Whether its installer is one whose packages an [`Unpacking`] can complete.
+    pub can_unpack: bool,
     /// The install scripts of the project and its workspaces.
     pub own_scripts: Vec<String>,
 }

@@ -52,7 +52,7 @@ pub(super) async fn dial(
     let via = proxy.upstreams.intercept(&url);
     let found = match (&endpoint.host, &via) {
         (Host::Address(address), _) => {
-            check_not_a_registry(proxy, *address, endpoint.port).await?;
+            check_not_a_registry(proxy, *address, endpoint.port, via.is_some()).await?;
             vec![*address]
         }
         (Host::Name(name), Some(_)) => {
@@ -86,21 +86,32 @@ pub(super) async fn dial(
 }
 
 /// A registry that is configured by name can be in a listed network.
-async fn check_not_a_registry(proxy: &Proxy, address: IpAddr, port: u16) -> Result<(), Refusal> {
-    let lookups = proxy
-        .rules
-        .registry_names(port)
-        .map(|name| proxy.resolver.addresses(name, QUICK_RESOLVE_TIMEOUT));
-    match join_all(lookups)
-        .await
-        .into_iter()
-        .flatten()
-        .flatten()
-        .any(|found| found.to_canonical() == address)
+async fn check_not_a_registry(
+    proxy: &Proxy,
+    address: IpAddr,
+    port: u16,
+    is_behind_proxy: bool,
+) -> Result<(), Failure> {
+    let timeout = if is_behind_proxy { QUICK_RESOLVE_TIMEOUT } else { RESOLVE_TIMEOUT };
+    for found in join_all(
+        proxy.rules.registry_names(port).map(|name| proxy.resolver.addresses(name, timeout)),
+    )
+    .await
     {
-        true => Err(Refusal::Registry),
-        false => Ok(()),
+        match found {
+            Ok(found) if found.iter().any(|found| found.to_canonical() == address) => {
+                return Err(Refusal::Registry.into());
+            }
+            Err(error) if !is_behind_proxy => {
+                return Err(Failure::unreachable(
+                    "it could not be told from a package registry's address",
+                    &error,
+                ));
+            }
+            _ => {}
+        }
     }
+    Ok(())
 }
 
 async fn permitted(

@@ -14,6 +14,10 @@ pub(super) enum Failure {
         "the proxy takes CONNECT host:port or a request for an http:// URL, and this was neither"
     )]
     Malformed,
+    #[error(
+        "its request could not be read ({0}); percent-encode its URL, and keep its headers under 64 KiB"
+    )]
+    Unreadable(String),
     #[error("the sandbox already has {MAX_CONNECTIONS} connections open, so close some")]
     TooMany,
     #[error("the operator's audit log cannot be written")]
@@ -30,7 +34,7 @@ impl Failure {
     pub fn status(&self) -> StatusCode {
         match self {
             Self::Refused(_) => StatusCode::FORBIDDEN,
-            Self::Malformed => StatusCode::BAD_REQUEST,
+            Self::Malformed | Self::Unreadable(_) => StatusCode::BAD_REQUEST,
             Self::TooMany | Self::Unrecorded => StatusCode::SERVICE_UNAVAILABLE,
             Self::Unreachable(_) => StatusCode::BAD_GATEWAY,
         }
@@ -40,7 +44,7 @@ impl Failure {
     pub fn outcome(&self) -> &'static str {
         match self {
             Self::Refused(_) | Self::TooMany | Self::Unrecorded => "denied",
-            Self::Malformed => "rejected",
+            Self::Malformed | Self::Unreadable(_) => "rejected",
             Self::Unreachable(_) => "failed",
         }
     }

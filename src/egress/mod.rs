@@ -4,6 +4,7 @@
 
 mod dial;
 mod failure;
+mod forward;
 mod http;
 mod notices;
 mod record;
@@ -11,12 +12,13 @@ mod resolve;
 mod tunnel;
 mod upstream;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use hyper_util::client::proxy::matcher::Matcher;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 use tokio::time::Instant;
 
 pub use self::notices::Notices;
@@ -30,6 +32,7 @@ use crate::policy::egress::Rules;
 const MAX_CONNECTIONS: usize = 128;
 /// A sandbox's requests start at least this far apart, after a burst. It bounds what one adds to the audit log.
 const REQUEST_INTERVAL: Duration = Duration::from_millis(4);
+const EVICTION_TIMEOUT: Duration = Duration::from_secs(1);
 const BURST: Duration = Duration::from_secs(4);
 
 /// One sandbox's proxy.
@@ -44,6 +47,7 @@ pub struct Proxy {
     /// What the agent has yet to be told.
     pub notices: Notices,
     slots: Semaphore,
+    half_closed: Mutex<VecDeque<oneshot::Sender<()>>>,
     /// When the requests so far will have been paid for.
     paid_until: Mutex<Instant>,
 }
@@ -59,6 +63,7 @@ impl Proxy {
             trail: Mutex::default(),
             notices: Notices::default(),
             slots: Semaphore::new(MAX_CONNECTIONS),
+            half_closed: Mutex::default(),
             paid_until: Mutex::new(Instant::now()),
         }
     }
@@ -66,6 +71,31 @@ impl Proxy {
     /// Records connections from now on as those of whoever `trail` names.
     pub fn act_for(&self, trail: &Trail) {
         self.trail.lock().unwrap_or_else(PoisonError::into_inner).clone_from(trail);
+    }
+
+    /// A client that has gone looks like one that has only finished sending, so at the limit the oldest of those is cut.
+    async fn slot(&self) -> Option<SemaphorePermit<'_>> {
+        if let Ok(slot) = self.slots.try_acquire() {
+            return Some(slot);
+        }
+        std::iter::from_fn(|| self.half_closed().pop_front())
+            .find_map(|tunnel| tunnel.send(()).ok())?;
+        tokio::time::timeout(EVICTION_TIMEOUT, self.slots.acquire()).await.ok()?.ok()
+    }
+
+    /// For a tunnel whose client has finished sending: ends when its place is needed.
+    async fn eviction(&self) {
+        let (evict, evicted) = oneshot::channel();
+        {
+            let mut tunnels = self.half_closed();
+            tunnels.retain(|tunnel| !tunnel.is_closed());
+            tunnels.push_back(evict);
+        }
+        let _ = evicted.await;
+    }
+
+    fn half_closed(&self) -> MutexGuard<'_, VecDeque<oneshot::Sender<()>>> {
+        self.half_closed.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     async fn pace(&self) {
@@ -81,11 +111,11 @@ impl Proxy {
 }
 
 impl Service for Proxy {
-    fn serve(self: Arc<Self>, connection: Connection) -> BoxFuture<'static, ()> {
+    fn serve(self: Arc<Self>, connection: Connection) -> BoxFuture<'static, std::io::Result<()>> {
         Box::pin(async move {
-            let slot = self.slots.try_acquire();
-            let mode = if slot.is_ok() { http::Mode::Proxy } else { http::Mode::Full };
-            http::serve(Arc::clone(&self), connection, mode).await;
+            let slot = self.slot().await;
+            let mode = if slot.is_some() { http::Mode::Proxy } else { http::Mode::Full };
+            http::serve(Arc::clone(&self), connection, mode).await
         })
     }
 }

@@ -86,6 +86,11 @@ impl Record {
         text
     }
 
+    /// Notes for the log that the server broke the connection off. The client sees that for itself.
+    pub fn note_cut(&self, error: &(dyn std::error::Error + 'static)) {
+        drop(self.failure.set(Failure::unreachable("it was cut short", error)));
+    }
+
     fn write(&self, outcome: &str) {
         self.trail.write("egress", outcome, || {
             json!({

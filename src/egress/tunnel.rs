@@ -1,5 +1,9 @@
 //! Copies a tunnel's bytes both ways, once its TLS has been seen to be meant for the right host.
 
+use std::io;
+use std::pin::pin;
+
+use futures_util::future::{Either, select};
 use rustls::server::Acceptor;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
@@ -19,30 +23,42 @@ pub(super) async fn splice(
     server: Connection,
     endpoint: Option<&Endpoint>,
     record: &Record,
-) {
+) -> io::Result<()> {
     let ((mut from_client, mut to_client), (from_server, mut to_server)) =
         (tokio::io::split(client), tokio::io::split(server));
     let up = async {
         let opening = match endpoint {
-            Some(endpoint) => read_opening(&mut from_client, endpoint).await.map_err(Some)?,
+            Some(endpoint) => read_opening(&mut from_client, endpoint).await?,
             None => Vec::new(),
         };
         // A server that has stopped reading may still be answering.
         let _ = copy(opening.as_slice().chain(from_client), &mut to_server).await;
-        Ok(())
+        Ok::<_, Refusal>(())
     };
     // It starts at once, since in some protocols the server speaks first.
-    let down = async { copy(from_server, &mut to_client).await.map_err(|_| None) };
-    if let Err(Some(refusal)) = tokio::try_join!(up, down) {
-        record.fail(&Refusal::into(refusal));
-        let _ = to_client.write_all(&ALERT).await;
-    }
+    let down = copy(from_server, &mut to_client);
+    let refusal = match select(pin!(up), pin!(down)).await {
+        Either::Left((Ok(()), down)) => {
+            return tokio::select! {
+                ended = down => ended,
+                () = record.proxy.eviction() => Err(io::ErrorKind::ConnectionAborted.into()),
+            };
+        }
+        Either::Left((Err(refusal), _)) => refusal,
+        Either::Right((Ok(()), up)) => match up.await {
+            Ok(()) => return Ok(()),
+            Err(refusal) => refusal,
+        },
+        Either::Right((Err(error), _)) => {
+            record.note_cut(&error);
+            return Err(error);
+        }
+    };
+    record.fail(&refusal.into());
+    to_client.write_all(&ALERT).await
 }
 
-async fn copy(
-    from: impl AsyncRead + Unpin,
-    to: &mut (impl AsyncWrite + Unpin),
-) -> std::io::Result<()> {
+async fn copy(from: impl AsyncRead + Unpin, to: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
     tokio::io::copy_buf(&mut BufReader::with_capacity(BUFFER_BYTES, from), to).await?;
     to.shutdown().await
 }

@@ -19,7 +19,8 @@ pub type Connection = Box<dyn Duplex>;
 /// What serves connections.
 pub trait Service: Send + Sync {
     /// Serves one connection. The future is dropped if the client goes, or the way to it does.
-    fn serve(self: Arc<Self>, connection: Connection) -> BoxFuture<'static, ()>;
+    /// After an error the client is reset, so that it does not take what it has had for all.
+    fn serve(self: Arc<Self>, connection: Connection) -> BoxFuture<'static, std::io::Result<()>>;
 }
 
 /// A service that listens only while one program runs.

@@ -26,6 +26,8 @@ pub struct Program {
     pub loopback: Option<Arc<dyn Loopback>>,
     /// Whether it is part of an install through the gateway, which in a container needs the runner.
     pub needs_runner: bool,
+    /// Whether its sandbox must have no egress proxy, so that a runner first ends any that it finds.
+    pub is_sealed: bool,
 }
 
 impl Program {

@@ -60,6 +60,7 @@ pub(super) struct PageFilter<'a> {
     pub advisories: Option<Advisories>,
     /// What they made of the last version, since a release can have a hundred files.
     pub last_flagged: RefCell<Option<(String, Option<Hide>)>>,
+    pub serves_skeletons: bool,
     /// The earliest date of the files that it has been applied to.
     pub first_published: Cell<Option<Timestamp>>,
     /// Why the whole project is too young, once that is known.
@@ -88,6 +89,7 @@ impl<'a> PageFilter<'a> {
             last_flagged: RefCell::default(),
             first_published: Cell::new(None),
             young_project: None,
+            serves_skeletons: false,
         }
     }
 
@@ -136,6 +138,10 @@ impl Filter for PageFilter<'_> {
 
     fn address(&self) -> &str {
         self.address
+    }
+
+    fn serves_skeletons(&self) -> bool {
+        self.serves_skeletons
     }
 
     fn source_archive(&self, version: &str) -> SourceArchive {

@@ -13,6 +13,7 @@ use super::build::{Builder, Builds};
 use super::download::Fetcher;
 use super::files::FileState;
 use super::filter::Rules;
+use super::parcels::Parcels;
 use super::receipt::{Installed, Receipt, Served};
 use super::refusal::Refusal;
 use super::{Finding, Gateway, SpecRule, lock};
@@ -41,6 +42,8 @@ pub struct InstallRequest {
     pub rule: Option<Arc<dyn SpecRule>>,
     /// What builds source archives, if the policy has that done.
     pub builder: Option<Arc<dyn Builder>>,
+    /// Whether packages may be unpacked apart from the installer, where the sandbox and the plan allow.
+    pub may_unpack: bool,
     /// Where a failure of the source of advisories is noted.
     pub source_failure: SourceFailure,
     /// Who asked, as the log says it.
@@ -62,6 +65,8 @@ pub struct Install {
     pub(super) rule: Option<Arc<dyn SpecRule>>,
     pub(super) plan: Arc<Plan>,
     pub(super) builds: Builds,
+    /// Set if the installer is served skeletons.
+    pub(super) parcels: Option<Parcels>,
     pub(super) requested: Vec<Dependency>,
     pub(super) before: Arc<Before>,
     pub(super) fetcher: Arc<Fetcher>,
@@ -89,8 +94,16 @@ impl Gateway {
         limit: &Limit,
         survey: impl Future<Output = Result<Vec<u8>>>,
     ) -> Result<Arc<Install>> {
-        let InstallRequest { ecosystem, plan, policy, rule, builder, source_failure, requester } =
-            request;
+        let InstallRequest {
+            ecosystem,
+            plan,
+            policy,
+            rule,
+            builder,
+            may_unpack,
+            source_failure,
+            requester,
+        } = request;
         let fetcher = self.fetcher(ecosystem, limit).await?;
         let advisories = self.lookup(ecosystem, &policy, &fetcher, source_failure)?;
         let (json, allowance) = (survey.await?, fetcher.work.allowance());
@@ -104,8 +117,19 @@ impl Gateway {
             .iter()
             .filter_map(|spec| fetcher.protocol.dependency(spec, &before.platform))
             .collect();
+        let rules = Rules { ecosystem, policy };
+        // An installer that builds runs what it has just fetched, and one with a lock checks hashes itself.
+        let is_plain = !rules.permits_scripts()
+            && plan.lock.hashes.values().flat_map(HashMap::values).all(Vec::is_empty)
+            && plan.own_folders.is_empty()
+            && plan.steps.iter().all(|step| step.tools.is_empty());
+        let unpacking = ecosystem
+            .tooling()
+            .unpacking()
+            .filter(|_| may_unpack && is_plain && before.survey.can_unpack);
         Ok(Arc::new(Install {
-            rules: Arc::new(Rules { ecosystem, policy }),
+            rules: Arc::new(rules),
+            parcels: unpacking.map(Parcels::new),
             rule,
             plan,
             builds: Builds::new(builder),

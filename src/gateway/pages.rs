@@ -94,6 +94,7 @@ pub(super) struct Reading {
     pub lock: Option<(Arc<Lock>, Strictness)>,
     pub no_build: Option<Hide>,
     pub advisories: Option<Unread>,
+    pub serves_skeletons: bool,
 }
 
 impl Reading {
@@ -109,6 +110,7 @@ impl Reading {
             lock,
             no_build,
             advisories,
+            serves_skeletons: false,
         }
     }
 
@@ -143,9 +145,9 @@ impl Fetcher {
                 + dated.as_ref().map_or(0, StoredPage::cost)
                 + reading.advisories.as_ref().map_or(0, Unread::cost);
             self.work.read(cost, move || {
-                let Reading { rules, name, platform, address, found_hidden, lock, no_build, advisories } = reading;
+                let Reading { rules, name, platform, address, found_hidden, lock, no_build, advisories, serves_skeletons } = reading;
                 let lock = lock.as_ref().map(|(lock, strictness)| (lock.as_ref(), *strictness));
-                let mut filter = PageFilter { address: &address, found_hidden, lock, no_build, ..PageFilter::new(&rules, &name, &platform, require_hashes) };
+                let mut filter = PageFilter { address: &address, found_hidden, lock, no_build, serves_skeletons, ..PageFilter::new(&rules, &name, &platform, require_hashes) };
                 let parse = |page: &StoredPage, filter: &PageFilter<'_>| {
                     protocol.read_page(&name, page.load(&ended)?, filter).ok_or_else(|| {
                         Refusal::failure("the registry's page for it cannot be read, or lists over 100,000 files, or has too much text to serve")
@@ -250,6 +252,7 @@ impl Run {
             found_hidden: lock(&install.found_hidden).get(name).cloned().unwrap_or_default(),
             lock: Some((Arc::clone(&install.plan.lock), self.step.strictness)),
             no_build: install.builds.refusal(name),
+            serves_skeletons: install.parcels.is_some(),
             ..reading
         };
         let (store, own, scope) = (Arc::clone(&self.store), Arc::clone(&index), self.scope.clone());

@@ -226,6 +226,7 @@ impl Run {
             Err(refusal) => Err(refusal.clone()),
         };
         let (bundled, verified) = (self.inspect(name, &file.version, contents).await?, verified?);
+        let skeleton = if is_download { self.skeleton(&file, &verified).await } else { None };
         if is_download {
             let line = Installed {
                 name: name.to_owned(),
@@ -235,7 +236,7 @@ impl Run {
             };
             install.note_served(Served { line, bundled, has_scripts: file.has_scripts })?;
         }
-        Ok(("application/octet-stream", verified.content))
+        Ok(("application/octet-stream", skeleton.unwrap_or(verified.content)))
     }
 
     /// Why advisories hide a release for what it carries inside itself, if they do.

@@ -4,8 +4,8 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
-use futures_util::stream;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::{Frame, Incoming};
@@ -19,7 +19,6 @@ use super::{Finding, Run};
 use crate::exec::{Connection, Loopback, Program, Service};
 
 const BUFFER_BYTES: usize = 64 * 1024;
-const CHUNK_BYTES: u64 = 256 * 1024;
 
 type Body = UnsyncBoxBody<Bytes, std::io::Error>;
 
@@ -43,7 +42,7 @@ impl Loopback for Run {
 }
 
 impl Service for Run {
-    fn serve(self: Arc<Self>, connection: Connection) -> BoxFuture<'static, ()> {
+    fn serve(self: Arc<Self>, connection: Connection) -> BoxFuture<'static, std::io::Result<()>> {
         let service = hyper::service::service_fn(move |request| {
             let run = Arc::clone(&self);
             async move { Ok::<_, Infallible>(run.respond(&request).await) }
@@ -52,7 +51,7 @@ impl Service for Run {
             .max_buf_size(BUFFER_BYTES)
             .serve_connection(TokioIo::new(connection), service);
         // A connection that fails is the installer's to report.
-        Box::pin(async move { drop(served.await) })
+        Box::pin(async move { served.await.or(Ok(())) })
     }
 }
 
@@ -111,10 +110,5 @@ fn whole(status: u16, kind: &str, body: Bytes) -> Response<Body> {
 }
 
 fn chunks(reader: Reader) -> Body {
-    let next = |mut reader: Reader| async move {
-        let (chunk, reader) =
-            tokio::task::spawn_blocking(move || (reader.read_up_to(CHUNK_BYTES), reader)).await?;
-        chunk.map(|chunk| (!chunk.is_empty()).then(|| (Frame::data(chunk.into()), reader)))
-    };
-    StreamBody::new(stream::try_unfold(reader, next)).boxed_unsync()
+    StreamBody::new(reader.chunks().map_ok(Frame::data)).boxed_unsync()
 }

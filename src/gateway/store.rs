@@ -11,6 +11,7 @@ use super::cache::Cache;
 use super::lock;
 use super::refusal::Refusal;
 
+const CHUNK_BYTES: u64 = 256 * 1024;
 const MAX_STORE_BYTES: u64 = 2 * 1024 * 1024 * 1024;
 
 /// Part of an open file. Any number of readers may share it.
@@ -45,6 +46,16 @@ pub(super) struct Reader {
 }
 
 impl Reader {
+    /// What is left, read off the async threads.
+    pub fn chunks(self) -> impl futures_util::Stream<Item = io::Result<bytes::Bytes>> {
+        futures_util::stream::try_unfold(self, |mut reader| async move {
+            let (chunk, reader) =
+                tokio::task::spawn_blocking(move || (reader.read_up_to(CHUNK_BYTES), reader))
+                    .await?;
+            chunk.map(|chunk| (!chunk.is_empty()).then(|| (chunk.into(), reader)))
+        })
+    }
+
     /// The next `count` bytes, or as many as are left.
     pub fn read_up_to(&mut self, count: u64) -> io::Result<Vec<u8>> {
         let mut bytes =

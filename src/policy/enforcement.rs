@@ -154,7 +154,7 @@ impl Enforcement {
             };
         let is_target = self.profile.is_attached;
         // A pod reaches its listed networks with no proxy between, and a registry may be in one.
-        let is_proxied = self.proxy.is_some()
+        let is_proxied = self.proxy.as_ref().is_some_and(|rules| !rules.has_every_address())
             && (self.profile.settings.network_policy.is_none()
                 || policy.allowlist().networks.is_empty());
         let is_sealed =
@@ -212,12 +212,19 @@ impl Enforcement {
                     .map(|ecosystem| self.install_claim(install, ecosystem, is_sealed)),
             ),
             None => claims.push(claim(
-                is_sealed && !is_proxied,
+                is_sealed && self.proxy.as_ref().is_none_or(Rules::is_empty),
                 "installs are denied".into(),
                 INSTALL_BY_COMMAND,
             )),
         }
         claims.extend(self.proxy.iter().flat_map(Rules::claims));
+        let settings = &self.profile.settings;
+        let preinstalled = (settings.preinstall.iter()).map(|(ecosystem, specs)| {
+            format!("preinstall, in new sandboxes: {ecosystem} [{}]", specs.join(", "))
+        });
+        let pool = (settings.warm_pool > 0)
+            .then(|| format!("warm_pool: {} in each worker", settings.warm_pool));
+        claims.extend(preinstalled.chain(pool).map(|text| Claim::new(Standing::Enforced, text)));
         claims.extend(
             self.backend_claims
                 .iter()
@@ -287,9 +294,12 @@ impl Enforcement {
                 list.and_then(|list| list.written(ecosystem)).unwrap_or_else(|| "true".into())
             ));
         }
+        let has_hosts = is_sealed && self.proxy.as_ref().is_some_and(|proxy| !proxy.is_empty());
+        let proviso =
+            if has_hosts { ", unless a host in network_allow serves packages" } else { "" };
         claim(
             is_sealed,
-            format!("{ecosystem} installs go through the gateway ({})", rules.join("; ")),
+            format!("{ecosystem} installs go through the gateway ({}){proviso}", rules.join("; ")),
             INSTALL_BY_COMMAND,
         )
     }

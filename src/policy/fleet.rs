@@ -11,7 +11,9 @@ use crate::ecosystems;
 const HONOURED_POLICY_KEYS: [&str; 2] = ["ecosystems", "timeout"];
 /// Provider keys that a stock worker may ignore: they are tuning, or only installs depend on them.
 /// Any other that is set needs our worker, so a new key is safe until it is listed here.
-const IGNORABLE_SETTINGS: [&str; 15] = [
+const IGNORABLE_SETTINGS: [&str; 17] = [
+    "package_store",
+    "warm_pool",
     "package_installers",
     "package_rules",
     "package_registries",

@@ -7,6 +7,7 @@ mod enforcement;
 mod fleet;
 mod operation;
 pub mod paths;
+pub mod preinstall;
 mod reason;
 mod warnings;
 

@@ -17,12 +17,18 @@ pub struct Redelivery {
 impl Redelivery {
     pub(super) fn warning(&self, profile: &Profile) -> Option<String> {
         let (limit, create) = (profile.policy.longest_call(), profile.settings.create_timeout);
-        let longest = create.unwrap_or(0.0) + limit.seconds + self.backstop_seconds;
+        let preinstall = if profile.settings.preinstall.is_empty() {
+            0.0
+        } else {
+            profile.policy.install_limit().seconds
+        };
+        let longest = create.unwrap_or(0.0) + preinstall + limit.seconds + self.backstop_seconds;
         let parts = if create.is_some() {
             format!("create_timeout and {}", limit.key)
         } else {
             limit.key.into()
         };
+        let parts = if preinstall > 0.0 { format!("preinstall and {parts}") } else { parts };
         (longest > self.seconds).then(|| {
             format!(
                 "a call may take {longest} s by {parts}, with the backstop, but the queue delivers it again after \

@@ -161,11 +161,13 @@ pub struct Attached {
     pub notice: Option<String>,
     /// How it is looser than the policy, if it is and could not be changed.
     pub gap: Option<Gap>,
+    /// Whether what was installed in it has just been lost. The notice then says so.
+    pub has_lost_packages: bool,
 }
 
 impl From<Arc<dyn Sandbox>> for Attached {
     fn from(sandbox: Arc<dyn Sandbox>) -> Self {
-        Self { sandbox, notice: None, gap: None }
+        Self { sandbox, notice: None, gap: None, has_lost_packages: false }
     }
 }
 
@@ -185,7 +187,9 @@ pub async fn cancellable<T>(
 }
 
 /// Runs file-system work off the runtime's own threads.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(|error| Error::Backend(error.to_string()))
 }
 

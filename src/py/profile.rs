@@ -84,6 +84,7 @@ impl Profile {
         provider: Option<&str>,
         scope: &str,
         environment: &str,
+        identity: &str,
         policy: Model<Policy>,
         settings: Option<Model<Settings>>,
         rules: HashMap<String, String>,
@@ -93,6 +94,7 @@ impl Profile {
         let profile = config::Profile {
             scope: config::from_json(&serde_json::json!(scope).to_string())?,
             is_attached: environment == "attached",
+            acts_as_user: identity == "user",
             policy: policy.0,
             settings: Arc::new(settings),
         };
@@ -102,6 +104,7 @@ impl Profile {
     /// Raises if the profile asks for something that cannot be honoured.
     fn check(&self) -> Result<()> {
         let policy = &self.profile.policy;
+        policy::preinstall::policy(policy, &self.profile.settings)?;
         // With strict off it is a warning, and the proxy still refuses.
         match self.proxy(policy).and_then(|rules| rules.problems.into_iter().next()) {
             Some(problem) if policy.strict => Err(Error::Config(problem)),

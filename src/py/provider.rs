@@ -1,36 +1,45 @@
 //! A provider, as the Python classes hold it.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, PoisonError, RwLock};
+use std::time::Duration;
 
 use pyo3::prelude::*;
 
 use super::adapter::PythonAdapter;
 use super::audit::Trail;
 use super::convert::Model;
-use super::runtime::{Awaitable, Cancellation, ForkLocal, Pythonized, awaitable, inline};
+use super::rule::PythonRule;
+use super::runtime::{
+    Awaitable, Cancellation, ForkLocal, Pythonized, WORKER, awaitable, in_runtime, inline,
+};
 use super::sandbox::Sandbox;
 use crate::config::{Policy, Settings, from_json};
 use crate::ecosystems;
 use crate::error::{Error, Result};
-use crate::gateway::Budget;
 use crate::providers::{Access, Backend, Parts, cancellable};
-use crate::session::Sessions;
-
-/// The memory that all of this process's installs share.
-static BUDGET: ForkLocal<Arc<Budget>> = ForkLocal::empty();
+use crate::session::{OwnProfile, Sessions};
 
 /// Builds the provider once in each process, since a forked child cannot use its parent's.
 pub(super) struct ProviderFactory {
     backend: &'static Backend,
     pub parts: Parts,
+    own: Arc<RwLock<OwnProfile>>,
     built: ForkLocal<Arc<Sessions>>,
 }
 
 impl ProviderFactory {
     pub(super) fn sessions(&self, py: Python<'_>) -> Result<Arc<Sessions>> {
-        let budget = BUDGET.get_or_make(py, || Ok(Arc::default()))?;
-        self.built
-            .get_or_make(py, || Sessions::new(self.backend, &self.parts, budget).map(Arc::new))
+        let worker = WORKER.get_or_make(py, || Ok(Default::default()))?;
+        let build = || Sessions::new(self.backend, &self.parts, Arc::clone(&self.own), &worker);
+        self.built.get_or_make(py, || build().map(Arc::new))
+    }
+}
+
+impl Drop for ProviderFactory {
+    /// Its pool would otherwise keep itself filled.
+    fn drop(&mut self) {
+        self.built.take().inspect(|sessions| sessions.background.stop.cancel());
     }
 }
 
@@ -48,11 +57,48 @@ impl Provider {
         let factory = ProviderFactory {
             backend: Backend::named(type_name)?,
             parts: Parts { block, settings: Arc::new(settings), adapter },
+            own: Arc::default(),
             built: ForkLocal::empty(),
         };
         // Built once now, so that a bad block fails at start-up.
         factory.sessions(py)?;
         Ok(Self(Arc::new(factory)))
+    }
+
+    /// Sets the policy and the rules that the operator's own packages are held to.
+    fn set_profile(&self, policy: Option<Model<Policy>>, rules: HashMap<String, Py<PyAny>>) {
+        let rules =
+            rules.into_iter().map(|(ecosystem, ask)| (ecosystem, PythonRule::of(ask))).collect();
+        *self.0.own.write().unwrap_or_else(PoisonError::into_inner) =
+            OwnProfile { policy: policy.map(|Model(policy)| policy), rules };
+    }
+
+    /// Starts to keep this process's pool filled. An `idle_timeout` of 0 or less is none.
+    fn warm(
+        &self,
+        py: Python<'_>,
+        trail: &Trail,
+        policy: Model<Policy>,
+        idle_timeout: i64,
+    ) -> Result<()> {
+        let idle_timeout = u64::try_from(idle_timeout).ok().filter(|seconds| *seconds > 0);
+        let sessions = self.0.sessions(py)?;
+        in_runtime(py, || {
+            sessions.warm(
+                policy.0,
+                idle_timeout.map_or(Duration::MAX, Duration::from_secs),
+                &trail.0,
+            )
+        })
+    }
+
+    /// Stops its background work for good, and removes the sandboxes of that.
+    fn shut_down<'py>(&self, py: Python<'py>, cancellation: &Cancellation) -> Awaitable<'py> {
+        let sessions = self.0.sessions(py)?;
+        awaitable(py, cancellation, |_| async move {
+            sessions.background.shut_down().await;
+            Ok(())
+        })
     }
 
     /// Makes a sandbox.
@@ -134,7 +180,7 @@ impl Provider {
         seconds: u64,
         spared: Vec<String>,
     ) -> Awaitable<'py> {
-        let (sessions, period) = (self.0.sessions(py)?, std::time::Duration::from_secs(seconds));
+        let (sessions, period) = (self.0.sessions(py)?, Duration::from_secs(seconds));
         let trail = trail.0.clone();
         awaitable(py, cancellation, |cancel| async move {
             sessions.remove_idle(&policy.0, period, &spared, &trail, &cancel).await
@@ -197,8 +243,7 @@ impl Provider {
 
     /// How many sandboxes this process has used and not seen removed. One idle for `expiry` seconds is left out.
     fn count_live(&self, py: Python<'_>, expiry: f64) -> Result<usize> {
-        let expiry =
-            std::time::Duration::try_from_secs_f64(expiry).unwrap_or(std::time::Duration::MAX);
+        let expiry = Duration::try_from_secs_f64(expiry).unwrap_or(Duration::MAX);
         Ok(self.0.sessions(py)?.count_live(expiry))
     }
 

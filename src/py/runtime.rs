@@ -20,10 +20,14 @@ use tracing::{Instrument, Span};
 use super::spans::{Collected, Spans};
 use crate::error::{Error, Result};
 use crate::exec::KILL_TIMEOUT;
+use crate::session::Worker;
 
 const MAX_WORKER_THREADS: usize = 4;
 /// How long exit waits for the Python thread, which a logging handler could hold up.
 const PYTHON_THREAD_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// How long it waits for the sandboxes of background work to be removed.
+const BACKGROUND_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A value that belongs to the process that made it.
 ///
@@ -38,6 +42,10 @@ impl<T> ForkLocal<T> {
 
     pub(super) fn new(value: T) -> Self {
         Self(Mutex::new(Some((std::process::id(), value))))
+    }
+
+    pub(super) fn take(&mut self) -> Option<T> {
+        self.with(|slot| slot.take().map(|(_, value)| value))
     }
 
     fn with<R>(&self, action: impl FnOnce(&mut Option<(u32, T)>) -> R) -> R {
@@ -79,6 +87,7 @@ struct Threads {
     exiting: CancellationToken,
 }
 
+pub(super) static WORKER: ForkLocal<Worker> = ForkLocal::empty();
 static THREADS: ForkLocal<&'static Threads> = ForkLocal::empty();
 
 thread_local! {
@@ -163,6 +172,26 @@ pub(super) fn inline<T>(py: Python<'_>, work: impl FnOnce() -> Option<T>) -> Opt
     work()
 }
 
+/// This process's threads, which are started if need be.
+fn threads(py: Python<'_>) -> Result<&'static Threads> {
+    let start = || {
+        Threads::start()
+            .map_err(|error| Error::Backend(format!("could not start threads: {error}")))
+    };
+    let threads = THREADS.get_or_make(py, start)?;
+    match threads.exiting.is_cancelled() {
+        true => Err(Error::Backend("the interpreter is exiting".into())),
+        false => Ok(threads),
+    }
+}
+
+/// Runs `work`, which may spawn tasks and must not block, on this thread.
+pub(super) fn in_runtime(py: Python<'_>, work: impl FnOnce()) -> Result<()> {
+    let _inside = threads(py)?.tokio.enter();
+    work();
+    Ok(())
+}
+
 /// Starts `call` on tokio, and gives a future of the running event loop for its result.
 pub(super) fn awaitable<'py, T, F>(
     py: Python<'py>,
@@ -173,13 +202,7 @@ where
     F: Future<Output = Result<T>> + Send + 'static,
     T: for<'a> IntoPyObject<'a> + Send + 'static,
 {
-    let threads = THREADS.get_or_make(py, || {
-        Threads::start()
-            .map_err(|error| Error::Backend(format!("could not start threads: {error}")))
-    })?;
-    if threads.exiting.is_cancelled() {
-        return Err(Error::Backend("the interpreter is exiting".into()).into());
-    }
+    let threads = threads(py)?;
     let locals = TaskLocals::with_running_loop(py)?.copy_context(py)?;
     let _inside = threads.tokio.enter();
     let cancel = cancellation.0.clone();
@@ -224,12 +247,15 @@ pub(super) fn shut_down(py: Python<'_>) {
     let Some(threads) = THREADS.get(py).filter(|threads| !threads.exiting.is_cancelled()) else {
         return;
     };
+    let worker = WORKER.get(py).unwrap_or_default();
     py.detach(|| {
         threads.exiting.cancel();
         threads.calls.close();
         let timeout = KILL_TIMEOUT + Duration::from_secs(1);
         threads.tokio.block_on(async {
-            let _ = tokio::time::timeout(timeout, threads.calls.wait()).await;
+            let calls = tokio::time::timeout(timeout, threads.calls.wait());
+            let _ =
+                tokio::join!(calls, tokio::time::timeout(BACKGROUND_TIMEOUT, worker.shut_down()));
         });
         let (stopped, wait) = mpsc::channel();
         drop(threads.python_thread.send(Job::Stop(stopped)));

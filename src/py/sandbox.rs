@@ -173,6 +173,7 @@ impl FromPyObject<'_, '_> for Caller {
     fn extract(caller: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         Ok(Self {
             trail: caller.getattr("trail")?.cast::<Trail>()?.get().0.clone(),
+            is_ahead_of_need: false,
             class_name: caller.getattr("class_name")?.extract()?,
             capabilities: caller.getattr("capabilities")?.extract::<Model<Capabilities>>()?.0,
         })

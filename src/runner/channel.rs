@@ -84,12 +84,11 @@ impl Resident {
         std::iter::once(loader + "exec(b)").chain(self.arguments.iter().cloned()).collect()
     }
 
-    /// The runner. In a sandbox that `is_sealed`, it ends any link that it finds.
-    pub fn runner(settings: &Settings, paths: &Paths<'_>, is_sealed: bool) -> Self {
+    /// The runner.
+    pub fn runner(settings: &Settings, paths: &Paths<'_>) -> Self {
         let idle_seconds =
             (settings.runner_idle_timeout.ceil() as u64).saturating_add(RUNNER_MARGIN_SECONDS);
-        let numbers = [idle_seconds, MAX_CONNECTIONS as u64, is_sealed.into()]
-            .map(|number| number.to_string());
+        let numbers = [idle_seconds, MAX_CONNECTIONS as u64].map(|number| number.to_string());
         let paths = [paths.workspace, paths.scratch, paths.stamp].map(String::from);
         Self::new(RUNNER, numbers.into_iter().chain(paths))
     }

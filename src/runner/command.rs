@@ -77,6 +77,7 @@ fn describe(program: &Program, marker: &Marker, limit: &Limit) -> Vec<String> {
     [
         marker.lock_limit().to_string(),
         seconds.to_string(),
+        u8::from(program.is_sealed).to_string(),
         program.stdin.len().to_string(),
         (program.env.len() + 1).to_string(),
     ]
@@ -102,7 +103,7 @@ mod tests {
 
         let fields = describe(&program, &marker, &Limit::new(f64::INFINITY, Default::default()));
 
-        assert_eq!(fields[1..], ["0", "3", "2", "AK_EXEC_ID=m", "A=b=c", "echo", ""]);
-        assert_eq!(Request::Run(&fields[5..]).encode(), &b"R\0\0\0\x0bA=b=c\0echo\0"[..]);
+        assert_eq!(fields[1..], ["0", "0", "3", "2", "AK_EXEC_ID=m", "A=b=c", "echo", ""]);
+        assert_eq!(Request::Run(&fields[6..]).encode(), &b"R\0\0\0\x0bA=b=c\0echo\0"[..]);
     }
 }

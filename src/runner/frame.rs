@@ -100,6 +100,8 @@ pub enum Request<'a> {
     Finish(u32),
     /// Close a connection once all is sent.
     Close(u32),
+    /// The same, with a reset.
+    Reset(u32),
 }
 
 impl Request<'_> {
@@ -122,6 +124,7 @@ impl Request<'_> {
             Self::Data(id, chunk) => frame(b'D', &[&id.to_be_bytes(), chunk]),
             Self::Delivered(id, count) => frame(b'W', &[&id.to_be_bytes(), &count.to_be_bytes()]),
             Self::Finish(id) => frame(b'F', &[&id.to_be_bytes()]),
+            Self::Reset(id) => frame(b'Z', &[&id.to_be_bytes()]),
             Self::Close(id) => frame(b'C', &[&id.to_be_bytes()]),
         }
     }

@@ -16,6 +16,8 @@ PORT, MAX_STREAMS, SILENCE_SECONDS, RULES = *map(int, sys.argv[1:4]), sys.argv[4
 
 
 class Link(Relay):
+    refuses_excess = True
+
     def __init__(self):
         super().__init__(MAX_STREAMS)
         self.control = None

@@ -3,6 +3,7 @@
 # ruff: noqa: F821 (frames.py is sent ahead of this file)
 import _socket as socket
 import select
+import sys
 
 # How much of a stream may be unacknowledged, in each direction.
 WINDOW = 256 << 10
@@ -55,11 +56,14 @@ class Stream:
 
 
 class Relay:
+    # Whether a client past the limit is closed at once, or waits its turn.
+    refuses_excess = False
+
     def __init__(self, max_streams):
         self.max_streams, self.listener, self.count, self.streams = max_streams, None, 0, {}
         self.handlers = {b"L": self.listen}
         self.handlers.update(
-            {kind: lambda body, kind=kind: self.take(kind, body) for kind in (b"D", b"W", b"F", b"C")}
+            {kind: lambda body, kind=kind: self.take(kind, body) for kind in (b"D", b"W", b"F", b"C", b"Z")}
         )
 
     def listen(self, _):
@@ -67,7 +71,7 @@ class Relay:
         send(b"L", (self.listener.getsockname()[1] if self.listener else 0).to_bytes(2, "big"))
 
     def watched(self):
-        if self.listener and len(self.streams) < self.max_streams:
+        if self.listener and (self.refuses_excess or len(self.streams) < self.max_streams):
             yield self.listener.fileno(), select.POLLIN, self.accept
         for stream in self.streams.values():
             # With no events it still wakes on a reset, but also, for ever, once both sides have finished.
@@ -82,6 +86,9 @@ class Relay:
         try:
             client = socket.socket(fileno=self.listener._accept()[0])
         except OSError:
+            return False
+        if len(self.streams) >= self.max_streams:
+            client.close()
             return False
         client.setblocking(False)
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -102,6 +109,11 @@ class Relay:
             stream.unsent += memoryview(body)[4:]
         elif kind == b"W":
             stream.credit += int.from_bytes(body[4:], "big")
+        elif kind == b"Z":
+            stream.is_closing = True
+            stream.client.setsockopt(
+                socket.SOL_SOCKET, socket.SO_LINGER, (1).to_bytes(4, sys.byteorder) + bytes(4)
+            )
         else:
             stream.is_finishing, stream.is_closing = True, kind == b"C"
         self.pump(stream, stream.write)

@@ -21,8 +21,8 @@ import time
 PIPE_CAPACITY = 1 << 20
 RLIMIT_LOCKS = 10
 PR_SET_CHILD_SUBREAPER = 36
-IDLE_SECONDS, MAX_STREAMS, IS_SEALED = map(int, sys.argv[1:4])
-WORKSPACE, SCRATCH, USED_STAMP = sys.argv[4:7]
+IDLE_SECONDS, MAX_STREAMS = map(int, sys.argv[1:3])
+WORKSPACE, SCRATCH, USED_STAMP = sys.argv[3:6]
 
 try:
     import ctypes
@@ -126,7 +126,10 @@ class Server:
         return True
 
     def run(self, body):
-        lock_limit, seconds, input_size, count, *fields = body.split(b"\0")
+        lock_limit, seconds, is_sealed, input_size, count, *fields = body.split(b"\0")
+        # Another worker may still serve the sandbox under an earlier policy.
+        for held in displace_link(b"-") if int(is_sealed) else ():
+            held.close()
         environment = dict(self.environment)
         prepare(environment, int(lock_limit))
         for name, value in (entry.split(b"=", 1) for entry in fields[: int(count)]):
@@ -317,10 +320,6 @@ def main():
     # Python has changed its own copy, to set a locale.
     with open("/proc/self/environ", "rb") as file:
         environment = dict(entry.split(b"=", 1) for entry in file.read().split(b"\0") if entry.find(b"=") > 0)
-    if IS_SEALED:
-        # Another worker may still serve it under an earlier policy.
-        for held in displace_link(b"-"):
-            held.close()
     greet(b"ak-runner")
     # The first process, its sleep and the runner are always there.
     pipes, status, has_background = set(), 0, count_processes() > 3

@@ -101,14 +101,28 @@ impl Stream {
     async fn serve(self: Arc<Self>, service: Arc<dyn Service>) {
         let (ours, theirs) = tokio::io::duplex(MAX_CHUNK_BYTES);
         let (reader, writer) = tokio::io::split(ours);
-        let served =
-            async { tokio::join!(service.serve(Box::new(theirs)), self.to_sandbox(reader)) };
+        let (mut serve, mut copy) =
+            (service.serve(Box::new(theirs)), std::pin::pin!(self.to_sandbox(reader)));
+        let served = async {
+            let ended = tokio::select! {
+                biased;
+                ended = &mut serve => {
+                    copy.await;
+                    ended
+                }
+                () = &mut copy => {
+                    Channel::send(&self.requests, Request::Finish(self.id)).await;
+                    serve.await
+                }
+            };
+            if ended.is_ok() { Request::Close(self.id) } else { Request::Reset(self.id) }
+        };
         let fed = async {
             self.to_service(writer).await;
             std::future::pending().await
         };
         tokio::select! {
-            _ = served => Channel::send(&self.requests, Request::Close(self.id)).await,
+            last = served => Channel::send(&self.requests, last).await,
             () = fed => {}
         }
     }
@@ -144,7 +158,6 @@ impl Stream {
             Channel::send(&self.requests, Request::Data(self.id, &chunk)).await;
             chunk.clear();
         }
-        Channel::send(&self.requests, Request::Finish(self.id)).await;
     }
 }
 
@@ -162,8 +175,11 @@ mod tests {
     struct Flood;
 
     impl Service for Flood {
-        fn serve(self: Arc<Self>, mut connection: Connection) -> BoxFuture<'static, ()> {
-            Box::pin(async move { drop(connection.write_all(&vec![0; 4 * WINDOW_BYTES]).await) })
+        fn serve(
+            self: Arc<Self>,
+            mut connection: Connection,
+        ) -> BoxFuture<'static, std::io::Result<()>> {
+            Box::pin(async move { connection.write_all(&vec![0; 4 * WINDOW_BYTES]).await })
         }
     }
 
@@ -171,11 +187,14 @@ mod tests {
     struct Echo;
 
     impl Service for Echo {
-        fn serve(self: Arc<Self>, mut connection: Connection) -> BoxFuture<'static, ()> {
+        fn serve(
+            self: Arc<Self>,
+            mut connection: Connection,
+        ) -> BoxFuture<'static, std::io::Result<()>> {
             Box::pin(async move {
                 let mut all = Vec::new();
                 connection.read_to_end(&mut all).await.unwrap();
-                connection.write_all(&all).await.unwrap();
+                connection.write_all(&all).await
             })
         }
     }
@@ -263,7 +282,7 @@ mod tests {
                 let given = chunks.iter().filter(|(stream, _)| *stream == id).flat_map(|(_, chunk)| chunk.clone());
                 prop_assert_eq!(data(&frames, id), Vec::from_iter(given));
                 let kinds = Vec::from_iter(frames.iter().filter(|frame| frame.1 == id).map(|frame| frame.0));
-                prop_assert!(kinds.ends_with(b"FC"));
+                prop_assert!(kinds.ends_with(b"C"));
             }
         }
 

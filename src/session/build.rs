@@ -9,7 +9,6 @@ use tracing::{Instrument, Span};
 
 use super::install::Job;
 use super::{Outcome, Session};
-use crate::config::{Egress, Policy};
 use crate::ecosystems::plan::{Plan, Step};
 use crate::ecosystems::recipe::{Phase, Progress, Recipe};
 use crate::ecosystems::registry::Platform;
@@ -17,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::exec::{KILLED, Limit, Output, Stream};
 use crate::gateway::{BuildFailure, Builder, Built, Order};
 use crate::providers::container::WORKSPACE;
-use crate::providers::{Access, Principal, Provider, Task};
+use crate::providers::{Access, Provider, Task};
 use crate::text;
 
 /// A build, a build of one of its tools, and a build of one of that one's.
@@ -67,35 +66,18 @@ impl SandboxBuilder {
         self.builds.wait().await;
     }
 
-    /// The worker's own identity is used, since a user who could reach the build could change it for all others.
     fn access(&self) -> Arc<Access> {
-        let policy = Policy {
-            network_egress: Egress::Deny,
-            network_allow: Vec::new(),
-            fs_allow_write: vec![WORKSPACE.into()],
-            strict: true,
-            ..self.session.policy().clone()
-        };
-        Arc::new(Access { principal: Principal::default(), policy })
+        self.session.throwaway_access(true)
     }
 
     async fn run(mut self, order: Order) -> Result<Built, BuildFailure> {
         let (access, shared, cancel) =
             (self.access(), Arc::clone(&self.session.shared), self.limit.cancellation().clone());
-        let trail = self.job.trail.clone();
-        let sandbox = shared.make(self.provider.as_ref(), &access, &trail, &cancel).await?;
-        let (id, in_use) = (sandbox.id().to_owned(), shared.activity.start_using(sandbox.id()));
+        let (trail, provider) = (self.job.trail.clone(), Arc::clone(&self.provider));
         self.job.requester = format!("{} build_of={}", self.job.requester, text::name(&order.name));
         self.job.building.push(order.name.clone());
-        self.session = Session::new(Arc::clone(&shared), sandbox, access);
-        let built = self.build_here(order).await;
-        drop(in_use);
-        // The usual removal is the one that is tried again.
-        match self.provider.destroy(&id).await {
-            Ok(()) => shared.note_removed(&id, &trail),
-            Err(_) => drop(shared.destroy(&id, &trail).await),
-        }
-        built
+        let build = |session| async move { Self { session, ..self }.build_here(order).await };
+        shared.in_throwaway(provider.as_ref(), access, &trail, &cancel, build).await?
     }
 
     async fn build_here(&self, order: Order) -> Result<Built, BuildFailure> {

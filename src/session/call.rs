@@ -107,6 +107,8 @@ pub struct Caller {
     pub class_name: String,
     /// What its provider declares now.
     pub capabilities: Capabilities,
+    /// Whether it prepares a sandbox that nobody is waiting for.
+    pub is_ahead_of_need: bool,
 }
 
 /// The answer to a [`Call`].

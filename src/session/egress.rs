@@ -10,6 +10,7 @@ use super::Session;
 use crate::audit::Trail;
 use crate::egress::{self, Proxy};
 use crate::error::{Error, Result};
+use crate::exec::Limit;
 use crate::providers::Sandbox;
 use crate::runner::{Link, NotStarted};
 use crate::text;
@@ -84,8 +85,13 @@ impl Session {
     }
 
     /// This session, with programs that are pointed to the proxy. If that cannot be reached, they have no way out.
-    pub(super) async fn through(&self, route: &Route) -> Result<Self> {
-        let cause = match route.port(self.sandbox.as_ref()).await {
+    pub(super) async fn through(&self, route: Option<&Route>, limit: &Limit) -> Result<Self> {
+        let Some(route) = route else { return Ok(self.clone()) };
+        // Past its limit the call starts nothing, and gives the usual error.
+        let Ok(port) = limit.run(route.port(self.sandbox.as_ref())).await else {
+            return Ok(self.clone());
+        };
+        let cause = match port {
             Ok(Ok(port)) => {
                 let variables = egress::variables(port, self.policy(), &self.shared.settings);
                 return Ok(Self { sandbox: self.sandbox.with_env(variables)?, ..self.clone() });

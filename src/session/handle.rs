@@ -95,11 +95,7 @@ impl Session {
         let notices =
             route.as_ref().map(|route| (&route.proxy.notices, route.proxy.notices.mark()));
         let work = async {
-            let Some(route) = &route else { return self.dispatch(call, caller, &limit).await };
-            // Past its limit the call starts nothing, and gives the usual error.
-            let session =
-                limit.run(self.through(route)).await.unwrap_or_else(|_| Ok(self.clone()))?;
-            session.dispatch(call, caller, &limit).await
+            self.through(route.as_deref(), &limit).await?.dispatch(call, caller, &limit).await
         };
         let mut reply = trace::within(&span, work, Error::kind).await;
         let take_notice = || {

@@ -37,6 +37,8 @@ pub(super) struct Job {
     pub source_failure: SourceFailure,
     /// The packages whose builds it is for, outermost first.
     pub building: Vec<String>,
+    /// Whether nobody waits for it, so that it should leave nothing for a first import to do.
+    pub is_ahead_of_need: bool,
 }
 
 impl Job {
@@ -101,6 +103,7 @@ impl Session {
             trail: caller.trail.clone(),
             source_failure: SourceFailure::default(),
             building: Vec::new(),
+            is_ahead_of_need: caller.is_ahead_of_need,
         })
     }
 
@@ -133,6 +136,7 @@ impl Session {
             policy: self.policy().package_install.clone().unwrap_or_default(),
             rule: job.rule.clone(),
             builder,
+            may_unpack: self.shared.has_store() && job.building.is_empty(),
             source_failure: job.source_failure.clone(),
             requester: job.requester.clone(),
         };
@@ -179,6 +183,7 @@ impl Session {
                 .run_installer(&argv, &run, limit)
                 .await
                 .inspect_err(|_| record.warn(&run.refusals(true)))?;
+            outcome.append(self.unpack(job, &record.install, limit).await?);
             runs_left -= 1;
             if run.must_fail() && outcome.exit_code == 0 {
                 outcome.exit_code = 1;

@@ -4,20 +4,27 @@
 
 mod activity;
 mod approval;
+mod background;
 mod build;
 mod call;
 mod egress;
 mod handle;
 mod install;
+mod pool;
+mod preinstall;
 mod project;
 mod record;
 mod removal;
 mod report;
+mod throwaway;
+mod unpack;
 
+pub use background::{Background, Worker};
 pub use call::{ApprovalRequest, Call, Caller, Outcome, ProjectCall, Reply};
 pub use handle::Session;
+pub use preinstall::OwnProfile;
 
-use std::sync::Arc;
+use std::sync::{Arc, RwLock};
 
 use tokio_util::sync::CancellationToken;
 
@@ -25,7 +32,7 @@ use self::activity::Activity;
 use crate::audit::Trail;
 use crate::config::{Policy, Settings};
 use crate::error::{Error, Result};
-use crate::gateway::{Budget, Gateway};
+use crate::gateway::Gateway;
 use crate::providers::{
     Access, Attached, Backend, Found, Parts, Provider, Sandbox, Search, cancellable,
 };
@@ -40,13 +47,23 @@ pub struct Sessions {
     settings: Arc<Settings>,
     gateway: Gateway,
     activity: Arc<Activity>,
+    own: Arc<RwLock<OwnProfile>>,
+    pool: pool::Pool,
+    compiler: unpack::Compiler,
+    /// Its pool's and its store's work.
+    pub background: Background,
 }
 
 impl Sessions {
     /// Builds a provider of `backend`. It reaches nothing until a sandbox is needed.
-    pub fn new(backend: &'static Backend, parts: &Parts, budget: Arc<Budget>) -> Result<Self> {
+    pub fn new(
+        backend: &'static Backend,
+        parts: &Parts,
+        own: Arc<RwLock<OwnProfile>>,
+        worker: &Worker,
+    ) -> Result<Self> {
         let settings = Arc::clone(&parts.settings);
-        let gateway = Gateway::new(Arc::clone(&settings), budget)?;
+        let gateway = Gateway::new(Arc::clone(&settings), Arc::clone(&worker.budget))?;
         let provider = (backend.build)(parts)?;
         Ok(Self {
             backend,
@@ -55,6 +72,10 @@ impl Sessions {
             settings,
             gateway,
             activity: Arc::default(),
+            own,
+            pool: pool::Pool::default(),
+            compiler: unpack::Compiler::default(),
+            background: Background::new(worker),
         })
     }
 
@@ -76,14 +97,29 @@ impl Sessions {
         if let Some(target) = self.settings.attach_to().map(String::from) {
             return self.attach(&target, access, trail, cancel).await;
         }
+        match self.claim(&access, trail).await {
+            Some(session) if !cancel.is_cancelled() => Ok(session),
+            Some(session) => self.destroy(session.id(), trail).await.and(Err(Error::Cancelled)),
+            None => Ok(self.prepare(access, trail, false, cancel).await?.0),
+        }
+    }
+
+    /// Makes a sandbox with the operator's packages in it. Gives the trails of those installs too.
+    async fn prepare(
+        self: &Arc<Self>,
+        access: Arc<Access>,
+        trail: &Trail,
+        is_ahead_of_need: bool,
+        cancel: &CancellationToken,
+    ) -> Result<(Session, Vec<Trail>)> {
         self.check_policy(&access.policy)?;
         let sandbox = self.make(self.provider.as_ref(), &access, trail, cancel).await?;
-        if cancel.is_cancelled() {
+        let session = Session::new(Arc::clone(self), sandbox, access);
+        match session.preinstall(trail, is_ahead_of_need, cancel).await {
+            Ok(installs) if !cancel.is_cancelled() => Ok((session, installs)),
             // Nobody will learn its id.
-            self.destroy(sandbox.id(), trail).await?;
-            return Err(Error::Cancelled);
+            ended => self.destroy(session.id(), trail).await.and(ended).and(Err(Error::Cancelled)),
         }
-        Ok(Session::new(self, sandbox, access))
     }
 
     async fn make(
@@ -113,11 +149,12 @@ impl Sessions {
         let attached =
             trace::within(&span, self.provider.attach(id, &access, cancel), Error::kind).await;
         let forget = || drop(self.activity.all().remove(id));
-        let Attached { sandbox, notice, gap } = attached.inspect_err(|error| {
-            if matches!(error, Error::Gone(_)) {
-                forget();
-            }
-        })?;
+        let Attached { sandbox, mut notice, gap, has_lost_packages } =
+            attached.inspect_err(|error| {
+                if matches!(error, Error::Gone(_)) {
+                    forget();
+                }
+            })?;
         if sandbox.id() != id && self.settings.attach_to().is_none() {
             forget();
             // Only the worker that replaced it has a notice.
@@ -133,11 +170,19 @@ impl Sessions {
         {
             gap.accept(&access.policy)?;
         }
+        let session = Session::new(Arc::clone(&self), Arc::clone(&sandbox), access);
+        if has_lost_packages && !self.settings.preinstall.is_empty() {
+            let said = match session.preinstall(trail, false, cancel).await {
+                Ok(_) => "the preinstalled packages are there again".into(),
+                Err(error) => error.to_string(),
+            };
+            notice = notice.map(|notice| format!("{notice}; {said}"));
+        }
         if let Some(notice) = notice {
             tracing::info!(target: "ak.sandbox.provider", "Sandbox {}: {notice}", text::name(id));
             self.activity.with(sandbox.id(), |entry| entry.notice = Some(notice));
         }
-        Ok(Session::new(self, sandbox, access))
+        Ok(session)
     }
 
     /// [`Self::attach`], if that takes no waiting.

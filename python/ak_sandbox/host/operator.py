@@ -18,7 +18,7 @@ from agentkernel.sandbox.factory import SandboxProviderFactory
 
 from ak_sandbox.errors import SandboxConfigError
 from ak_sandbox.host.activation import activate
-from ak_sandbox.host.config import profiles
+from ak_sandbox.host.config import pools, profiles
 from ak_sandbox.host.provider_config import config_path
 from ak_sandbox.host.types import Manager, ProfileConfig, SandboxConfig
 
@@ -46,6 +46,7 @@ def load(path: Path | None, *, falls_back_to_local: bool = False) -> SandboxConf
         config.sandbox = SandboxConfig.model_validate(
             {"enabled": True, "profiles": {"default": _WITHOUT_CONFIG}}
         )
+    pools.leave_out(profiles.sandbox_config())
     return profiles.sandbox_config()
 
 

@@ -1,11 +1,14 @@
 """What the Docker, Kubernetes and bubblewrap providers share."""
 
+from collections.abc import Mapping
 from typing import Any, cast
 
 from agentkernel.sandbox import SandboxPolicy
 from pydantic import BaseModel
 
+from ak_sandbox import _native
 from ak_sandbox._calls import call
+from ak_sandbox._checks import for_core
 from ak_sandbox.config import RunnerKeys
 from ak_sandbox.providers.base import NativeProvider
 
@@ -15,6 +18,15 @@ class ContainerProvider(NativeProvider):
 
     _lists_sandboxes = True
 
+    def __init__(self, config: BaseModel, **facts: object) -> None:
+        super().__init__(config, **facts)
+        self._set_profile(None, {})
+
+    def _set_profile(self, policy: SandboxPolicy | None, rules: Mapping[str, str]) -> None:
+        """Set what `preinstall` is held to. With no `policy`, that is the request's."""
+        paths = {**cast(RunnerKeys, self._block).package_rules, **rules}
+        self._native.set_profile(policy, {name: for_core(path, name) for name, path in paths.items()})
+
     @classmethod
     def _configured_capabilities(cls, block: BaseModel) -> dict[str, object]:
         keys = cast(RunnerKeys, block)
@@ -22,6 +34,14 @@ class ContainerProvider(NativeProvider):
             "languages": list(keys.language_runtimes),
             "shell": getattr(keys, "shell", True),
         }
+
+    def warm(self, policy: SandboxPolicy) -> None:
+        """Start to keep `warm_pool` sandboxes ready in this process, for requests under `policy`."""
+        self._native.warm(_native.Trail(self._audit_log, self._requester()), policy, self._idle_timeout)
+
+    async def shut_down(self) -> None:
+        """Remove the pool's sandboxes, and start no more background work. The process's exit does this too."""
+        await call(self._native.shut_down)
 
     async def find_sandboxes(self, policy: SandboxPolicy) -> list[dict[str, Any]]:
         """The `id`, `name`, `state` and `idle_seconds` of each sandbox that has this provider's labels."""

@@ -85,8 +85,8 @@ impl Protocol for SimpleIndex {
             return None;
         }
         let bodies = vec![
-            ("text/html", html(&kept).ok()?),
-            ("application/vnd.pypi.simple.v1+json", json(name, &kept)?),
+            ("text/html", html(&kept, filter).ok()?),
+            ("application/vnd.pypi.simple.v1+json", json(name, &kept, filter)?),
         ];
         Some(Page {
             base,
@@ -167,9 +167,9 @@ fn offer_builds(name: &str, links: &mut Vec<Link>, filter: &dyn Filter) {
     });
 }
 
-/// The hash that an installer is told. A wheel that is yet to be built has none.
-fn hash(file: &RegistryFile) -> Option<&Digest> {
-    file.hashes.first().filter(|_| file.archive.is_none())
+/// The hash that an installer is told. A wheel that is yet to be built has none, and nor has a skeleton.
+fn hash<'a>(file: &'a RegistryFile, filter: &dyn Filter) -> Option<&'a Digest> {
+    file.hashes.first().filter(|_| file.archive.is_none() && !filter.serves_skeletons())
 }
 
 fn is_wheel(file: &RegistryFile) -> bool {
@@ -184,10 +184,10 @@ fn served_size(Link { file, requires_python, yanked }: &Link) -> usize {
 }
 
 /// For a pip before 22.2, which reads no JSON.
-fn html(links: &[&Link]) -> io::Result<Vec<u8>> {
+fn html(links: &[&Link], filter: &dyn Filter) -> io::Result<Vec<u8>> {
     let mut html = b"<!DOCTYPE html>\n<html><body>\n".to_vec();
     for Link { file, requires_python, yanked } in links {
-        let fragment = hash(file).map(|digest| format!("#{}", digest.joined_by('=')));
+        let fragment = hash(file, filter).map(|digest| format!("#{}", digest.joined_by('=')));
         write!(html, "<a href=\"{}{}\"", file.filename, fragment.unwrap_or_default())?;
         for (attribute, value) in [
             ("data-core-metadata", &is_wheel(file).then(|| "true".to_owned())),
@@ -209,7 +209,7 @@ fn html(links: &[&Link]) -> io::Result<Vec<u8>> {
     Ok(html)
 }
 
-fn json(name: &str, links: &[&Link]) -> Option<Vec<u8>> {
+fn json(name: &str, links: &[&Link], filter: &dyn Filter) -> Option<Vec<u8>> {
     #[derive(Serialize)]
     struct Document<'a> {
         meta: BTreeMap<&'a str, &'a str>,
@@ -233,7 +233,7 @@ fn json(name: &str, links: &[&Link]) -> Option<Vec<u8>> {
     let files = links.iter().map(|Link { file, requires_python, yanked }| File {
         filename: &file.filename,
         url: &file.filename,
-        hashes: hash(file),
+        hashes: hash(file, filter),
         core_metadata: is_wheel(file),
         upload_time: file.published.map(|time| format!("{time:.6}")),
         requires_python: requires_python.as_deref(),

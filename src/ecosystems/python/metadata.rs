@@ -18,7 +18,7 @@ const MAX_MEMBERS: usize = 8;
 const MAX_EXTRAS: usize = 1000;
 const MAX_NAME_BYTES: usize = 256;
 /// The most that is read of a zip file, its directory included, which is held in memory.
-const MAX_ZIP_BYTES: u64 = 32 * MEBIBYTE;
+pub(super) const MAX_ZIP_BYTES: u64 = 32 * MEBIBYTE;
 const MAX_UNPACKED_BYTES: u64 = 2048 * MEBIBYTE;
 /// What pip and uv build with when a source archive names nothing.
 const DEFAULT_BUILD_TOOLS: [&str; 2] = ["setuptools", "wheel"];
@@ -241,9 +241,9 @@ fn read_tar(content: &mut dyn Content, requirements: &mut Requirements<'_>) -> i
 }
 
 /// A reader that fails after `left` bytes, wherever they are read from.
-struct Metered<R> {
-    inner: R,
-    left: u64,
+pub(super) struct Metered<R> {
+    pub inner: R,
+    pub left: u64,
 }
 
 impl<R: Read> Read for Metered<R> {

@@ -6,6 +6,7 @@ mod marker;
 mod metadata;
 mod project;
 mod recipe;
+mod skeleton;
 pub mod spec;
 mod tooling;
 mod versions;

@@ -3,6 +3,7 @@
 It runs with -I -S on Python 3.8 or later, and runs no code of any package: not even a .pth file.
 """
 
+# ruff: noqa: F821 (folders.py is sent ahead of this file)
 import glob
 import json
 import os
@@ -12,56 +13,15 @@ import sys
 
 OVERLAY = os.path.expanduser("~/.ak-sandbox/venv")
 DESTINATION_OPTIONS = ("--target", "-t", "--prefix", "--root", "--python", "--user")
-MAX_METADATA_CHARS = 8 << 20
-
-
-def site_folders():
-    """Where `site` would look, in its order."""
-    folders = []
-
-    def add(folder, known=None, **_):
-        folders.append(folder)
-        for path in sorted(glob.glob(os.path.join(glob.escape(folder), "*.pth"))):
-            lines = (line.strip() for line in read_lines(path))
-            folders.extend(
-                os.path.join(folder, line) for line in lines if line and not line.startswith(("#", "import"))
-            )
-        return known
-
-    site.addsitedir = add
-    site.execsitecustomize = site.execusercustomize = lambda: None
-    site.check_enableusersite = lambda: not os.environ.get("PYTHONNOUSERSITE")
-    site.main()
-    return folders
-
-
-def installer_folders(installer):
-    """Where an installer that is told a place, or that belongs to another environment, may write."""
-    named = [token.rpartition("=")[2] for token in installer[1:]]
-    named += [os.environ.get(name, "") for name in ("PIP_TARGET", "PIP_PREFIX", "UV_PYTHON", "VIRTUAL_ENV")]
-    folders = []
-    for place in filter(os.path.exists, [*named, shutil.which(installer[0]) or ""]):
-        if os.path.isdir(place):
-            folders.append(place)
-        else:
-            place = os.path.dirname(os.path.dirname(place))
-        if os.path.isdir(place) and (place in named or os.path.exists(os.path.join(place, "pyvenv.cfg"))):
-            for depth in ("", "local"):
-                folders += glob.glob(os.path.join(glob.escape(place), depth, "lib/python*/*-packages"))
-    return folders
-
-
-def read_lines(path):
-    if not os.path.isfile(path):
-        return
-    try:
-        with open(path, encoding="utf-8", errors="replace") as file:
-            left = MAX_METADATA_CHARS
-            while line := file.readline(left):
-                left -= len(line)
-                yield line
-    except OSError:
-        return
+# With any of these, pip may write where `package_folders` does not look, or check what a skeleton changes.
+UNPACKING_BLOCKERS = (
+    "PIP_TARGET",
+    "PIP_PREFIX",
+    "PIP_ROOT",
+    "PIP_PYTHON",
+    "PIP_REQUIRE_HASHES",
+    "PIP_CONSTRAINT",
+)
 
 
 def read_headers(path):
@@ -92,7 +52,7 @@ def editable_folder(info):
 
 
 def packages(folders, with_requirements):
-    for folder in dict.fromkeys(map(os.path.realpath, folders)):
+    for folder in folders:
         for info in sorted(glob.glob(os.path.join(glob.escape(folder), "*.*-info"))):
             candidates = [os.path.join(info, "METADATA"), os.path.join(info, "PKG-INFO"), info]
             path = next(filter(os.path.isfile, candidates), None)
@@ -183,6 +143,17 @@ def prepare(installer, folders):
     return {"PIP_PYTHON": python, "PIP_USER": "", "UV_PYTHON": python, "UV_SYSTEM_PYTHON": ""}
 
 
+def can_unpack(installer):
+    """Whether the installer is a plain pip of this interpreter, so that what it installs can be found again."""
+    program = shutil.which(installer[0]) or ""
+    if installer in (["pip", "install"], ["pip3", "install"]):
+        program = next(read_lines(program), "")[2:].strip()
+    elif installer[1:] != ["-m", "pip", "install"]:
+        return False
+    is_ours = os.path.realpath(program) == os.path.realpath(sys.executable)
+    return is_ours and not any(map(os.environ.get, UNPACKING_BLOCKERS))
+
+
 def is_built_in(name):
     from importlib.machinery import PathFinder
 
@@ -198,8 +169,11 @@ def main():
         survey["platform"] = {**platform(), "installer": "uv" if runs_uv(installer) else "pip"}
         survey["variables"] = prepare(installer, folders)
         survey["built_in"] = list(filter(is_built_in, request["names"]))
-    on_path = filter(None, os.environ.get("PYTHONPATH", "").split(":"))
-    survey["installed"] = list(packages([*installer_folders(installer), *on_path, *folders], is_before))
+        survey["can_unpack"] = can_unpack(installer)
+    folders = package_folders(installer, folders)
+    for info in pending(folders):
+        discard(info)
+    survey["installed"] = list(packages(folders, is_before))
     sys.stdout.write(json.dumps(survey))
 
 

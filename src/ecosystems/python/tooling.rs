@@ -3,7 +3,7 @@
 use std::io;
 
 use crate::ecosystems::Digest;
-use crate::ecosystems::tooling::{Sample, Survey, Tooling};
+use crate::ecosystems::tooling::{Sample, Survey, Tooling, Unpacking};
 use crate::text::pattern;
 
 /// Modules that models ask for by the name that they import, and the distributions that have them.
@@ -53,7 +53,11 @@ impl Tooling for PipAndUv {
     }
 
     fn survey_source(&self) -> &'static str {
-        include_str!("survey.py")
+        concat!(include_str!("folders.py"), include_str!("survey.py"))
+    }
+
+    fn unpacking(&self) -> Option<&'static dyn Unpacking> {
+        Some(&super::skeleton::Wheels)
     }
 
     fn adapt(&self, argv: &mut Vec<String>, survey: &Survey) {

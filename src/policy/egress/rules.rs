@@ -1,6 +1,6 @@
 //! The egress proxy's verdicts. They are pure: the proxy resolves and dials.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 
@@ -9,6 +9,10 @@ use super::endpoint::{Endpoint, Host, split_port};
 use crate::config::{Policy, Settings};
 use crate::policy::{Claim, Standing};
 use crate::text;
+
+const MAX_ENTRY_CHARS: usize = 300;
+/// Of AWS and most others, of Azure, and of Alibaba.
+const METADATA: &str = "169.254.169.254 169.254.170.2 fd00:ec2::254 168.63.129.16 100.100.100.200";
 
 /// Why a connection is not permitted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -122,8 +126,8 @@ impl Rules {
                     rules.problems.push(format!("a network_allow entry has a login; {remedy}"));
                 }
                 Err(remedy) => rules.problems.push(format!(
-                    "network_allow entry '{}' is not valid; {remedy}",
-                    text::name(written)
+                    "network_allow entry {} is not valid; {remedy}",
+                    text::quote(written, MAX_ENTRY_CHARS)
                 )),
             }
         }
@@ -132,14 +136,22 @@ impl Rules {
                 .as_slice()
                 .iter()
                 .flat_map(|index| [Some(index.clone()), index.dates_from()]);
-            for registry in indexes.flatten().filter_map(|index| Endpoint::of(&index.url().ok()?)) {
+            let endpoints = indexes.flatten().filter_map(|index| Endpoint::of(&index.url().ok()?));
+            // A site on one of the web's two ports is usually on the other too.
+            let on_both = |endpoint: Endpoint| {
+                let other =
+                    [(80, 443), (443, 80)].into_iter().find(|(port, _)| *port == endpoint.port);
+                let other = other.map(|(_, port)| Endpoint { port, ..endpoint.clone() });
+                std::iter::once(endpoint).chain(other)
+            };
+            for registry in endpoints.flat_map(on_both) {
                 let reaches =
                     |entry: &&Entry| entry.has(&registry) && rules.is_open(&registry, &[]);
                 rules.problems.extend(rules.entries.iter().find(reaches).map(|entry| {
                     format!(
-                        "network_allow entry '{}' covers {registry} of package_registries.{}, which sandboxes must \
+                        "network_allow entry {:?} covers {registry} of package_registries.{}, which sandboxes must \
                          reach only through the gateway; narrow the entry, or remove it",
-                        text::name(&entry.written),
+                        entry.written,
                         text::name(ecosystem),
                     )
                 }));
@@ -188,19 +200,39 @@ impl Rules {
         })
     }
 
+    /// Whether it permits nothing.
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// Whether it permits any address on the internet, and so any registry's.
+    pub fn has_every_address(&self) -> bool {
+        self.entries.iter().any(
+            |entry| matches!(entry.hosts, Hosts::Network(network) if network.prefix_len() == 0),
+        )
+    }
+
     /// What `check` says that the list leaves open.
     pub fn claims(&self) -> Vec<Claim> {
         let listed =
             Vec::from_iter(self.entries.iter().map(|entry| entry.written.as_str())).join(", ");
         let reach = (!listed.is_empty())
             .then(|| format!("a sandbox can send anything to [{listed}], and run any code that it gets from there"));
-        let opened = [
-            (Ipv4Addr::LOCALHOST, "the worker's own loopback"),
-            (Ipv4Addr::new(169, 254, 169, 254), "the cloud's metadata service"),
+        let places = [
+            ("127.0.0.0/8 0.0.0.0 ::1 ::", "the worker's own loopback"),
+            (METADATA, "a cloud's metadata service"),
         ];
-        let opened = opened.into_iter().filter_map(|(address, what)| {
-            let entry = self.entries.iter().find(|entry| entry.opens(address.into()))?;
-            Some(format!("network_allow entry '{}' opens {what}", entry.written))
+        let opened = places.into_iter().filter_map(|(networks, what)| {
+            let overlaps = |entry: &&Entry| {
+                networks.split(' ').filter_map(network).any(|place| {
+                    entry.opens(place.addr())
+                        || matches!(entry.hosts, Hosts::Network(listed) if place.contains(&listed))
+                })
+            };
+            Some(format!(
+                "network_allow entry {:?} opens {what}",
+                self.entries.iter().find(overlaps)?.written
+            ))
         });
         reach.into_iter().chain(opened).map(|text| Claim::new(Standing::Open, text)).collect()
     }

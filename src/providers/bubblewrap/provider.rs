@@ -169,7 +169,9 @@ async fn complaint(bwrap: &mut Child) -> String {
 #[async_trait]
 impl Lifecycle for BubblewrapProvider {
     /// Its limits change only with a new start, which ends its runners.
-    const TRUSTED_FOR: Duration = Duration::MAX;
+    fn trusted_for(&self, _: &str) -> Duration {
+        Duration::MAX
+    }
 
     fn sandboxes(&self) -> &Sandboxes {
         &self.sandboxes

@@ -264,6 +264,7 @@ impl Provider for DaytonaProvider {
             })??;
             let (notice, gap) = (hold_egress(&sdk, &reply, policy).await?, excess(&reply, policy));
             Ok(Attached {
+                has_lost_packages: false,
                 sandbox: RemoteSandbox::from_reply(reply, sdk.clone(), Arc::new(Daytona))?,
                 notice,
                 gap,

@@ -17,7 +17,7 @@ use crate::text;
 #[async_trait]
 pub trait Lifecycle: Sync {
     /// How long a container whose runner answers is trusted not to have been loosened.
-    const TRUSTED_FOR: Duration;
+    fn trusted_for(&self, id: &str) -> Duration;
 
     fn sandboxes(&self) -> &Sandboxes;
 
@@ -76,7 +76,7 @@ pub fn attach_now<L: Lifecycle>(
     let (sandboxes, identity) = (provider.sandboxes(), provider.identity(access).ok()?);
     let limits = Limits::new(&sandboxes.settings, &access.policy);
     sandboxes
-        .is_trusted(id, &limits, L::TRUSTED_FOR)
+        .is_trusted(id, &limits, provider.trusted_for(id))
         .then(|| sandboxes.resume_now(id, &identity, &access.policy))?
 }
 
@@ -88,7 +88,7 @@ pub async fn attach<L: Lifecycle>(
 ) -> Result<Attached> {
     let (sandboxes, identity) = (provider.sandboxes(), provider.identity(access)?);
     let limits = Limits::new(&sandboxes.settings, &access.policy);
-    if sandboxes.is_trusted(id, &limits, L::TRUSTED_FOR)
+    if sandboxes.is_trusted(id, &limits, provider.trusted_for(id))
         && let Some(sandbox) = cancel
             .run_until_cancelled(sandboxes.resume(id, &identity, &access.policy))
             .await
@@ -101,7 +101,8 @@ pub async fn attach<L: Lifecycle>(
     let mut notices = Vec::from_iter(found.has_lost_files.then(|| {
         "the sandbox had stopped, and was started again; its workspace was in memory, so its files and packages are gone".to_owned()
     }));
-    let mut gap = None;
+    let (mut gap, has_lost_packages) =
+        (None, found.has_lost_files || (found.is_ours && found.needs_replacing));
     if found.is_ours && found.needs_replacing {
         container = replace(provider, container.as_ref(), access, cancel).await?;
         notices.push(format!(
@@ -129,7 +130,12 @@ pub async fn attach<L: Lifecycle>(
         sandboxes.trust(container.id(), limits);
     }
     let notice = (!notices.is_empty()).then(|| notices.join("; "));
-    Ok(Attached { sandbox: sandboxes.open(container, &identity, &access.policy), notice, gap })
+    Ok(Attached {
+        sandbox: sandboxes.open(container, &identity, &access.policy),
+        notice,
+        gap,
+        has_lost_packages,
+    })
 }
 
 /// Container `id`, or if that is gone, the one that has replaced it.

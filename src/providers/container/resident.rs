@@ -69,7 +69,7 @@ impl RunnerExec {
             }
             _ => {}
         }
-        let runner = Resident::runner(sandbox.settings(), &PATHS, sandbox.is_sealed)
+        let runner = Resident::runner(sandbox.settings(), &PATHS)
             .compiled(sandbox.container.runner_bytecode());
         let opened = open_channel(sandbox, &runner).await?;
         if let Err(failure) = &opened {

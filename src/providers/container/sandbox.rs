@@ -114,7 +114,7 @@ pub(super) struct ContainerSandbox {
     shared: Sandboxes,
     memory_mb: Option<i64>,
     /// Whether its egress is limited, and no proxy serves it.
-    pub is_sealed: bool,
+    is_sealed: bool,
     /// Variables for every program but those of an install through the gateway.
     env: Vec<(String, String)>,
 }
@@ -271,6 +271,7 @@ impl ContainerSandbox {
     }
 
     fn start(self: Arc<Self>, mut program: Program, limit: &Limit) -> Box<dyn Process> {
+        program.is_sealed = self.is_sealed;
         if !program.needs_runner {
             program.env.splice(..0, self.env.iter().cloned());
         }

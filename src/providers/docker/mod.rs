@@ -1,5 +1,6 @@
 //! `docker`: a container for each sandbox.
 
+mod changes;
 mod comply;
 mod container;
 mod endpoint;
@@ -67,6 +68,7 @@ pub struct DockerProvider {
     has_warned_of_volumes: AtomicBool,
     /// The restarts that have been looked into: a container's id, and when it started.
     restarts: Mutex<HashSet<(String, String)>>,
+    changes: changes::Changes,
 }
 
 impl DockerProvider {
@@ -79,6 +81,7 @@ impl DockerProvider {
             skips_entry_point: AtomicBool::new(false),
             has_warned_of_volumes: AtomicBool::new(false),
             restarts: Mutex::default(),
+            changes: changes::Changes::default(),
         }
     }
 
@@ -90,8 +93,9 @@ impl DockerProvider {
 
 #[async_trait]
 impl Lifecycle for DockerProvider {
-    /// Anyone with the engine can loosen a running container, and looking costs about as much as a call.
-    const TRUSTED_FOR: Duration = Duration::from_secs(1);
+    fn trusted_for(&self, id: &str) -> Duration {
+        self.changes.trusted_for(id)
+    }
 
     fn sandboxes(&self) -> &Sandboxes {
         &self.sandboxes
@@ -138,6 +142,7 @@ impl Lifecycle for DockerProvider {
 
     async fn inspect(&self, id: &str, access: &Access, limits: &Limits) -> Result<Inspected> {
         let engine = self.engine(api_timeout(&access.policy)).await?;
+        self.changes.watch(&engine);
         let describe = async || {
             engine
                 .inspect(id)

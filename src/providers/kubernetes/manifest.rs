@@ -105,7 +105,7 @@ pub(super) fn pod(
         "spec": {
             "restartPolicy": "Never",
             // The cluster's own bound on a pod that every worker has forgotten.
-            "activeDeadlineSeconds": config.idle_timeout.saturating_mul(2),
+            "activeDeadlineSeconds": config.idle_timeout.saturating_mul(2).saturating_add(seconds_before_use(settings, policy)),
             "terminationGracePeriodSeconds": 5,
             "serviceAccountName": config.service_account,
             "automountServiceAccountToken": if settings.hardened { Some(false) } else { settings.automount_service_account_token },
@@ -125,6 +125,17 @@ pub(super) fn pod(
             Shortfall::list(undone)
         ))),
     }
+}
+
+/// How long a pod may run before an agent has it. That must not come out of its lifetime, which cannot be raised later.
+fn seconds_before_use(settings: &Settings, policy: &Policy) -> i64 {
+    let installing = if settings.preinstall.is_empty() {
+        0.0
+    } else {
+        policy.install_limit().seconds.min(3600.0)
+    };
+    let waiting = if settings.warm_pool == 0 { 0.0 } else { Settings::MAX_WARM_AGE.as_secs_f64() };
+    (installing + waiting).ceil() as i64
 }
 
 /// Selects the pods that this provider makes.

@@ -147,7 +147,9 @@ impl KubernetesProvider {
 #[async_trait]
 impl Lifecycle for KubernetesProvider {
     /// A pod's limits cannot be loosened, and its NetworkPolicy is looked at whenever a runner's channel opens.
-    const TRUSTED_FOR: Duration = Duration::MAX;
+    fn trusted_for(&self, _: &str) -> Duration {
+        Duration::MAX
+    }
 
     fn sandboxes(&self) -> &Sandboxes {
         &self.sandboxes

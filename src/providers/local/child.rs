@@ -139,7 +139,7 @@ async fn listen(program: &mut Program) -> io::Result<Option<AbortOnDropHandle<()
         futures_util::stream::poll_fn(move |context| listener.poll_accept(context).map(Result::ok));
     let serve = connections.for_each_concurrent(MAX_CONNECTIONS, move |(connection, _)| {
         let _ = connection.set_nodelay(true);
-        Arc::clone(&service).serve(Box::new(connection))
+        futures_util::FutureExt::map(Arc::clone(&service).serve(Box::new(connection)), drop)
     });
     Ok(Some(AbortOnDropHandle::new(tokio::spawn(serve))))
 }

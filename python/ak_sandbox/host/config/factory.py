@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from agentkernel.sandbox import SandboxProvider
+from agentkernel.sandbox import ExecutionManager, SandboxProvider
 from agentkernel.sandbox.factory import SandboxProviderFactory
 
 from ak_sandbox.errors import SandboxConfigError
@@ -10,6 +10,7 @@ from ak_sandbox.host.config import audit_log, checks, profiles
 from ak_sandbox.host.patching import wrap
 from ak_sandbox.host.types import ProfileConfig
 from ak_sandbox.providers.base import DEPLOYMENT_LABEL, PROFILE_LABEL, NativeProvider
+from ak_sandbox.providers.container import ContainerProvider
 
 
 def _build(
@@ -35,6 +36,8 @@ def _build(
     built = ours or original(cls, profile_name, profile)
     checks.check(profile, built)
     log = audit_log.of(profiles.sandbox_config())
+    if isinstance(built, ContainerProvider):
+        built._set_profile(ExecutionManager._policy_from(profile), profiles.rules(profile))
     if isinstance(built, NativeProvider):
         built._audit_log = log
     elif log is not None and profile.environment != "attached":

@@ -12,7 +12,7 @@ from agentkernel.core.config import AKConfig
 from agentkernel.sandbox import ExecutionManager
 from agentkernel.sandbox.factory import SandboxProviderFactory
 
-from ak_sandbox.host.config import profiles
+from ak_sandbox.host.config import pools, profiles
 from ak_sandbox.host.types import ProfileConfig, SandboxConfig
 from ak_sandbox.providers.base import NativeProvider
 from ak_sandbox.rules import provider_key
@@ -90,7 +90,7 @@ _current: _Remover | None = None
 
 
 def start(config: SandboxConfig, spared: Spared = tuple) -> None:
-    """Start the thread, unless this process has one for `config`. `spared` gives the ids to leave alone."""
+    """Start the thread and the pools, unless this process has them for `config`. `spared` gives the ids to leave alone."""
     global _current
     if _current is not None and _current.config is config and _current.process == os.getpid():
         return
@@ -98,6 +98,7 @@ def start(config: SandboxConfig, spared: Spared = tuple) -> None:
         if _current is None or _current.config is not config or _current.process != os.getpid():
             _stop(0)
             _current = _Remover(config, spared)
+            pools.start(config)
 
 
 def start_unless_queued(config: SandboxConfig) -> None:

@@ -110,7 +110,13 @@ def native(profile: ProfileConfig, built: SandboxProvider | None = None) -> _nat
 def for_core(profile: ProfileConfig, type_name: str | None, settings: BaseModel | None) -> _native.Profile:
     """`native`, given the type and the block of our provider, or neither for another party's."""
     return _native.Profile(
-        type_name, profile.scope, profile.environment, profile.policy, settings, rules(profile)
+        type_name,
+        profile.scope,
+        profile.environment,
+        profile.identity.mode,
+        profile.policy,
+        settings,
+        rules(profile),
     )
 
 

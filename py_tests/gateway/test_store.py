@@ -1,0 +1,181 @@
+"""Installs whose modules are unpacked apart from pip, with bytecode from the store. pip alone is the oracle."""
+
+import io
+import json
+import zipfile
+
+import pytest
+
+from lab import packages
+from lab.servers import wait_until
+
+# Every file of every lab package, with what pip has recorded. Bytecode is left out.
+LISTING = """
+import glob, hashlib, json, os, site, sysconfig
+found = {}
+for root in {site.USER_BASE, sysconfig.get_path('purelib'), sysconfig.get_path('scripts'), sysconfig.get_path('data') + '/share'}:
+    for path in glob.glob(root + '/**/*', recursive=True):
+        if 'lab' in path.removeprefix(root) and '/pip/' not in path and '__pycache__' not in path and os.path.isfile(path):
+            lines = [line for line in open(path, 'rb') if b'__pycache__' not in line]
+            found[path] = [oct(os.stat(path).st_mode), hashlib.sha256(b''.join(lines)).hexdigest()]
+print(json.dumps(found))
+"""
+# Whether a module's bytecode is there, and is taken as it is.
+IS_COMPILED = """
+import importlib.util, os
+spec = importlib.util.find_spec('lab_big')
+written = os.path.exists(spec.cached) and os.stat(spec.cached).st_ino
+import lab_big
+print(written == os.stat(spec.cached).st_ino, lab_big.where() == spec.origin, lab_big.VERSION)
+"""
+
+
+def modules(name, version, **more):
+    """Enough files for a wheel to be worth unpacking."""
+    module = name.replace("-", "_")
+    where = "def where():\n    return where.__code__.co_filename\ndef main():\n    print(VERSION)\n"
+    return {
+        f"{module}/__init__.py": f"VERSION = {version!r}\n{where}",
+        **{f"{module}/part_{number}/v{version[0]}.py": f"N = {number}" for number in range(45)},
+        **more,
+    }
+
+
+def add_big(upstream, name, version, requires=(), **more):
+    module = name.replace("-", "_")
+    info, data = f"{module}-{version}.dist-info", f"{module}-{version}.data"
+    files = modules(name, version) | {
+        f"{module}/broken.py": "print 'old'",
+        f'{module}/dätä, "odd".txt': "text",
+        f"{info}/entry_points.txt": f"[console_scripts]\n{name} = {module}:main\n",
+        f"{data}/scripts/{name}-tool": "#!python\nprint('tool')",
+        f"{data}/data/share/{name}.txt": "shared",
+        "lab_common/owner.py": f"OWNER = {name!r}",
+    }
+    filename, content = packages.wheel(name, version, requires, files | more)
+    buffer = io.BytesIO(content)
+    with zipfile.ZipFile(buffer, "a", zipfile.ZIP_DEFLATED) as wheel:
+        # It is executable, and the wheel's own RECORD leaves it out.
+        entry = zipfile.ZipInfo(f"{module}/bin/helper")
+        entry.external_attr = 0o100755 << 16
+        wheel.writestr(entry, "#!/bin/sh\n")
+    return upstream.list_file(name, filename, buffer.getvalue())
+
+
+@pytest.fixture
+def start(gateway, upstream):
+    for version in ("1.0", "2.0"):
+        add_big(upstream, "lab-big", version, ["lab-base", "lab-small"])
+    add_big(upstream, "lab-base", "1.0")
+    upstream.add_wheel("lab-small", "1.0", ["lab-base"], files={"lab_common/owner.py": "OWNER = 'small'"})
+    upstream.add_wheel("lab-last", "1.0", ["lab-big"], files={"lab_common/owner.py": "OWNER = 'last'"})
+    return lambda backend, install=None, **keys: gateway(
+        install, backend=backend, policy={"network_egress": "deny", "strict": False}, **keys
+    )
+
+
+async def output(manager, **program):
+    result = await manager.execute(**program)
+    assert result.exit_code == 0, result
+    return result.stdout
+
+
+def stored(cache):
+    return len([path for path in cache.glob("build-1-*") if not path.suffix])
+
+
+@pytest.mark.parametrize("each_provider", ["bubblewrap", "docker", "kubernetes"], indirect=True)
+async def test_the_outcome_is_pips_own_at_every_step(app, start, each_provider, cache):
+    async def history(manager):
+        steps = []
+        for specs in (["lab-big==1.0", "lab-last"], ["lab-big==2.0"]):
+            result = await manager.install_packages(specs)
+            files = json.loads(await output(manager, code=LISTING))
+            steps.append(
+                (result.exit_code, result.notice, result.installed, result.stdout.splitlines()[-1], files)
+            )
+        steps.append(await output(manager, command="lab-big && pip check"))
+        await output(
+            manager, command="pip uninstall -qy --break-system-packages lab-big lab-base lab-small lab-last"
+        )
+        return [*steps, await output(manager, code=LISTING)]
+
+    expected = await history(start(each_provider, package_store=False))
+    await app.close()
+    manager = start(each_provider)
+    first = await history(manager)
+    wait_until(lambda: stored(cache) == 3)
+    app.new_user()
+
+    assert first == expected and len(expected[0][-1]) > 100 and expected[-1] == "{}\n"
+    assert await history(manager) == expected
+
+
+@pytest.mark.parametrize("block", [{}, {"hardened": True}, {"hardened": True, "image": "ak-lab/venv"}])
+async def test_a_second_sandbox_gets_bytecode_that_the_first_could_not_touch(
+    app, start, docker, cache, block
+):
+    manager = start(docker, **block)
+    await manager.install_packages(["lab-big"])
+    first = await output(manager, code=IS_COMPILED)
+    await output(manager, code="import lab_big; open(lab_big.__file__, 'a').write('VERSION = 0')")
+    await output(manager, code="import lab_big")
+    wait_until(lambda: stored(cache) == 2)
+    app.new_user()
+
+    await manager.install_packages(["lab-big"])
+
+    assert (first, await output(manager, code=IS_COMPILED)) == ("False True 2.0\n", "True True 2.0\n")
+
+
+async def test_todays_rules_hold_for_what_the_store_has(app, start, bubblewrap, cache):
+    await start(bubblewrap).install_packages(["lab-big"])
+    wait_until(lambda: stored(cache) == 2)
+    await app.close()
+
+    result = await start(bubblewrap, {"deny": {"python": ["lab-base"]}}).install_packages(["lab-big"])
+
+    assert result.exit_code != 0 and "lab-base" in result.notice and result.installed == []
+
+
+@pytest.mark.parametrize(
+    ("install", "block"),
+    [
+        ({}, {"package_installers": {"python": ["pip", "install", "--no-deps"], "node": ["npm"]}}),
+        ({"install_scripts": True}, {}),
+        ({}, {"env": {"PYTHONDONTWRITEBYTECODE": "1"}}),
+    ],
+)
+async def test_where_the_store_does_not_apply_the_install_itself_compiles(start, bubblewrap, install, block):
+    manager = start(bubblewrap, install, **block)
+
+    await manager.install_packages(["lab-big"])
+
+    assert await output(manager, code=IS_COMPILED) == "True True 2.0\n"
+
+
+@pytest.mark.parametrize("path", ["../../../../../workspace/lab-escaped", "/workspace/lab-escaped"])
+async def test_a_wheels_path_cannot_leave_its_folder(start, bubblewrap, upstream, path):
+    add_big(upstream, "lab-evil", "1.0", **{path: "x"})
+    manager = start(bubblewrap)
+
+    result = await manager.install_packages(["lab-evil"])
+
+    assert result.exit_code != 0 and await output(manager, command="ls /workspace") == ""
+
+
+async def test_a_package_that_does_not_fit_is_not_left_half_there(start, docker, upstream):
+    filename, content = packages.wheel("lab-huge", "1.0", files=modules("lab-huge", "1.0"))
+    buffer = io.BytesIO(content)
+    with zipfile.ZipFile(buffer, "a", zipfile.ZIP_DEFLATED) as wheel:
+        wheel.writestr("lab_huge/zeros", bytes(120 << 20))
+    upstream.list_file("lab-huge", filename, buffer.getvalue())
+    manager = start(docker, hardened=True)
+    manager._config.profiles["default"].policy.memory_mb = 256
+
+    result = await manager.install_packages(["lab-huge", "lab-base"])
+
+    assert result.exit_code != 0 and "No space left" in result.stderr
+    assert [line.name for line in result.installed] == ["lab-base"]
+    assert not any("huge" in path for path in json.loads(await output(manager, code=LISTING)))
+    assert (await manager.install_packages(["lab-big"])).exit_code == 0

@@ -1,0 +1,90 @@
+"""Where a sandbox's Python packages are. It is sent ahead of survey.py and of unpack.py."""
+
+import contextlib
+import csv
+import glob
+import os
+import shutil
+import site
+
+MAX_METADATA_CHARS = 8 << 20
+# In the record of a package whose files are still to be unpacked. skeleton.rs puts it there.
+PENDING = "AK_SANDBOX_PENDING"
+
+
+def site_folders():
+    """Where `site` would look, in its order."""
+    folders = []
+
+    def add(folder, known=None, **_):
+        folders.append(folder)
+        for path in sorted(glob.glob(os.path.join(glob.escape(folder), "*.pth"))):
+            lines = (line.strip() for line in read_lines(path))
+            folders.extend(
+                os.path.join(folder, line) for line in lines if line and not line.startswith(("#", "import"))
+            )
+        return known
+
+    site.addsitedir = add
+    site.execsitecustomize = site.execusercustomize = lambda: None
+    site.check_enableusersite = lambda: not os.environ.get("PYTHONNOUSERSITE")
+    site.main()
+    return folders
+
+
+def installer_folders(installer):
+    """Where an installer that is told a place, or that belongs to another environment, may write."""
+    named = [token.rpartition("=")[2] for token in installer[1:]]
+    named += [os.environ.get(name, "") for name in ("PIP_TARGET", "PIP_PREFIX", "UV_PYTHON", "VIRTUAL_ENV")]
+    folders = []
+    for place in filter(os.path.exists, [*named, shutil.which(installer[0]) or ""]):
+        if os.path.isdir(place):
+            folders.append(place)
+        else:
+            place = os.path.dirname(os.path.dirname(place))
+        if os.path.isdir(place) and (place in named or os.path.exists(os.path.join(place, "pyvenv.cfg"))):
+            for depth in ("", "local"):
+                folders += glob.glob(os.path.join(glob.escape(place), depth, "lib/python*/*-packages"))
+    return folders
+
+
+def read_lines(path):
+    if not os.path.isfile(path):
+        return
+    try:
+        with open(path, encoding="utf-8", errors="replace") as file:
+            left = MAX_METADATA_CHARS
+            while line := file.readline(left):
+                left -= len(line)
+                yield line
+    except OSError:
+        return
+
+
+def package_folders(installer, sites):
+    on_path = filter(None, os.environ.get("PYTHONPATH", "").split(":"))
+    return list(dict.fromkeys(map(os.path.realpath, [*installer_folders(installer), *on_path, *sites])))
+
+
+def pending(folders):
+    """The `.dist-info` folder of each package that is still to be unpacked."""
+    patterns = (os.path.join(glob.escape(folder), "*.dist-info", PENDING) for folder in folders)
+    return [os.path.dirname(mark) for pattern in patterns for mark in glob.glob(pattern)]
+
+
+def read_record(info):
+    return [row for row in csv.reader(read_lines(os.path.join(info, "RECORD"))) if row]
+
+
+def discard(info, unrecorded=()):
+    """Remove a package that was not unpacked whole, so that it does not pass for installed."""
+    root = os.path.dirname(info)
+    with contextlib.suppress(csv.Error):
+        for name in [*unrecorded, *(row[0] for row in read_record(info))]:
+            path = os.path.join(root, name)
+            with contextlib.suppress(OSError, ValueError):
+                os.unlink(path)
+            with contextlib.suppress(OSError, ValueError):
+                shutil.rmtree(os.path.join(os.path.dirname(path), "__pycache__"), ignore_errors=True)
+                os.removedirs(os.path.dirname(path))
+    shutil.rmtree(info, ignore_errors=True)

@@ -1,0 +1,152 @@
+//! Carries one plain HTTP request to its server, on a connection of its own.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use http_body_util::{BodyExt, BodyStream, StreamBody};
+use hyper::body::Incoming;
+use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::{Request, Response, StatusCode, Version};
+use hyper_util::rt::TokioIo;
+use tokio::io::AsyncWrite;
+use tokio::sync::Notify;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::dial::{Purpose, Server, dial};
+use super::failure::Failure;
+use super::http::{BUFFER_BYTES, Body, Sequel, established};
+use super::record::Record;
+use super::tunnel::splice;
+use crate::policy::egress::Endpoint;
+
+/// How long a body waits for a server that may not know `Expect`, as curl has it.
+const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_HEADERS: usize = 1000;
+/// Not `transfer-encoding`, which says how the body is coded. hyper does the chunking again by it.
+const HOP_BY_HOP: [&str; 8] = [
+    "connection",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "upgrade",
+];
+
+pub(super) async fn forward(
+    record: &Arc<Record>,
+    endpoint: &Endpoint,
+    mut request: Request<Incoming>,
+) -> Result<(Response<Body>, Option<Sequel>), Failure> {
+    let Server { connection, proxy_login } = dial(record, endpoint, Purpose::Request).await?;
+    let (client, wants_websocket) =
+        (hyper::upgrade::on(&mut request), strip_hop_by_hop(request.headers_mut()));
+    let authority = endpoint.to_string();
+    let host = authority.strip_suffix(":80").unwrap_or(&authority);
+    let origin = proxy_login.as_ref().map(|_| format!("http://{host}")).unwrap_or_default();
+    let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
+    *request.uri_mut() = format!("{origin}{}{query}", request.uri().path())
+        .parse()
+        .map_err(|_| Failure::Malformed)?;
+    *request.version_mut() = Version::HTTP_11;
+    let headers = request.headers_mut();
+    headers.insert(header::HOST, host.parse().map_err(|_| Failure::Malformed)?);
+    headers.extend(proxy_login.flatten().map(|login| (header::PROXY_AUTHORIZATION, login)));
+
+    let failed = |error: hyper::Error| Failure::unreachable("it gave no HTTP answer", &error);
+    let (reader, writer) = tokio::io::split(connection);
+    let (mut sender, connection) = hyper::client::conn::http1::Builder::new()
+        .preserve_header_case(true)
+        .title_case_headers(true)
+        .allow_obsolete_multiline_headers_in_responses(true)
+        .allow_spaces_after_header_name_in_responses(true)
+        .max_headers(MAX_HEADERS)
+        .max_buf_size(BUFFER_BYTES)
+        .handshake(TokioIo::new(tokio::io::join(reader, Lossy(writer))))
+        .await
+        .map_err(failed)?;
+    let driver = AbortOnDropHandle::new(tokio::spawn(connection.with_upgrades()));
+    let mut response = sender.send_request(await_continue(request)).await.map_err(failed)?;
+    let (is_websocket, record) =
+        (strip_hop_by_hop(response.headers_mut()) && wants_websocket, Arc::clone(record));
+    *response.version_mut() = Version::HTTP_11;
+    if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+        let note_cut = move |error| {
+            // The server's connection lasts as long as the body does.
+            let _ = &driver;
+            record.note_cut(&error);
+            error
+        };
+        return Ok((response.map(|body| body.map_err(note_cut).boxed_unsync()), None));
+    } else if !is_websocket {
+        return Err(Failure::Unreachable(
+            "it switched to a protocol that was not asked for".into(),
+        ));
+    }
+    let server = Box::new(TokioIo::new(hyper::upgrade::on(&mut response).await.map_err(failed)?));
+    let (_, sequel) =
+        established(client, |client| async move { splice(client, server, None, &record).await });
+    Ok((response.map(|_| Body::default()), sequel))
+}
+
+/// hyper tells a client to go on when its body is first read, so that waits until the server has said so.
+fn await_continue(mut request: Request<Incoming>) -> Request<Body> {
+    if !request.headers().contains_key(header::EXPECT) {
+        return request.map(BodyExt::boxed_unsync);
+    }
+    let said = Arc::new(Notify::new());
+    let heard = Arc::clone(&said);
+    hyper::ext::on_informational(&mut request, move |_| said.notify_one());
+    request.map(|body| {
+        let wait = async move { tokio::time::timeout(CONTINUE_TIMEOUT, heard.notified()).await };
+        StreamBody::new(wait.map(|_| BodyStream::new(body)).flatten_stream()).boxed_unsync()
+    })
+}
+
+/// Drops what cannot be written, so that what the server answered before it hung up is still read.
+struct Lossy<W>(W);
+
+impl<W: AsyncWrite + Unpin> AsyncWrite for Lossy<W> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(context, bytes).map(|written| written.or(Ok(bytes.len())))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(context).map(|_| Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(context)
+    }
+}
+
+/// Removes the headers that are meant for one hop. Those of a WebSocket upgrade stay, and it says whether there was one.
+fn strip_hop_by_hop(headers: &mut HeaderMap) -> bool {
+    let is_websocket = headers
+        .get(header::UPGRADE)
+        .is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"));
+    let values = headers.get_all(header::CONNECTION).into_iter().flat_map(HeaderValue::to_str);
+    let named = Vec::from_iter(
+        values.flat_map(|value| value.split(',')).map(|name| name.trim().to_owned()),
+    );
+    if headers.contains_key(header::TRANSFER_ENCODING) {
+        headers.remove(header::CONTENT_LENGTH);
+    }
+    for name in named.iter().map(String::as_str).chain(HOP_BY_HOP) {
+        headers.remove(name);
+    }
+    if is_websocket {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+        headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
+    }
+    is_websocket
+}

@@ -1,0 +1,98 @@
+//! Installs the operator's packages into a new sandbox.
+
+use std::collections::HashMap;
+use std::sync::{Arc, PoisonError};
+
+use tokio_util::sync::CancellationToken;
+
+use super::{Caller, Outcome, Session};
+use crate::audit::{self, Trail};
+use crate::config::Policy;
+use crate::error::{Error, Result};
+use crate::exec::Limit;
+use crate::gateway::SpecRule;
+use crate::policy::preinstall;
+use crate::providers::Access;
+use crate::text;
+
+/// What the worker's own config says of a profile. A request's policy may lack rules that its operation does not need.
+#[derive(Clone, Default)]
+pub struct OwnProfile {
+    /// `None` for a provider that was built by itself, which goes by each request's.
+    pub policy: Option<Policy>,
+    /// The operator's rule for each ecosystem that has one.
+    pub rules: HashMap<String, Arc<dyn SpecRule>>,
+}
+
+impl Session {
+    /// Gives the trail of each ecosystem's install, whose event has been written.
+    pub(super) async fn preinstall(
+        &self,
+        trail: &Trail,
+        is_ahead_of_need: bool,
+        cancel: &CancellationToken,
+    ) -> Result<Vec<Trail>> {
+        let (shared, mut trails) = (&self.shared, Vec::new());
+        if shared.settings.preinstall.is_empty() {
+            return Ok(trails);
+        }
+        let own = shared.own.read().unwrap_or_else(PoisonError::into_inner).clone();
+        let ruling =
+            preinstall::policy(own.policy.as_ref().unwrap_or(self.policy()), &shared.settings)?;
+        let limit = Limit::new(ruling.install_limit().seconds, cancel.clone());
+        let policy = Policy { package_install: ruling.package_install, ..self.policy().clone() };
+        let access = Arc::new(Access { policy, principal: self.access.principal.clone() });
+        let session = Self { access, ..self.clone() };
+        let _in_use = shared.activity.start_using(self.id());
+        for (ecosystem, specs) in
+            shared.settings.preinstall.iter().filter(|(_, specs)| !specs.is_empty())
+        {
+            let caller = Caller { trail: trail.apart(), is_ahead_of_need, ..Caller::default() };
+            let rule = own.rules.get(ecosystem).cloned();
+            let installed = session.install_unasked(ecosystem, specs, rule, &caller, &limit).await;
+            let trail = caller.trail;
+            trail.note("preinstall", true);
+            trail.note("ecosystem", ecosystem);
+            trail.note("packages", specs);
+            trail.note("sandbox_id", audit::name(self.id()));
+            trail.repeat(
+                &trail,
+                "install_packages",
+                if installed.is_ok() { "succeeded" } else { "failed" },
+            );
+            installed.map_err(|error| match error {
+                Error::Cancelled => error,
+                error => Error::Provision(format!(
+                    "the sandbox's preinstall.{} failed, which the operator must mend: {}",
+                    text::name(ecosystem),
+                    text::detail(&error.to_string())
+                )),
+            })?;
+            trails.push(trail);
+        }
+        Ok(trails)
+    }
+
+    async fn install_unasked(
+        &self,
+        ecosystem: &str,
+        specs: &[String],
+        rule: Option<Arc<dyn SpecRule>>,
+        caller: &Caller,
+        limit: &Limit,
+    ) -> Result<()> {
+        if let Some(rule) = &rule {
+            limit
+                .bound("the package rule", async {
+                    rule.check(specs.to_vec()).await.map_err(Error::Policy)
+                })
+                .await?;
+        }
+        let route = self.route(&caller.trail);
+        let session = self.through(route.as_deref(), limit).await?;
+        match session.install(ecosystem, specs, rule, caller, limit).await? {
+            Outcome { exit_code: 0, .. } => Ok(()),
+            Outcome { notice, stderr, .. } => Err(Error::Provision(notice.unwrap_or(stderr))),
+        }
+    }
+}
