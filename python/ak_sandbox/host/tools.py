@@ -11,7 +11,8 @@ from ak_sandbox import _native
 from ak_sandbox.errors import SandboxConfigError
 from ak_sandbox.host.config import idle, profiles, startup
 from ak_sandbox.host.patching import assign, wrap
-from ak_sandbox.host.types import Manager
+from ak_sandbox.host.types import Manager, ProfileConfig
+from ak_sandbox.rules import provider_key
 
 _log = logging.getLogger("ak.sandbox.tools")
 
@@ -115,6 +116,11 @@ def permissions(enforcement: _native.Enforcement) -> str:
     return f"languages: {runs}; package ecosystems: {', '.join(ecosystems) or 'none (no installs)'}"
 
 
+def _preinstalled(profile: ProfileConfig) -> str:
+    lists = cast(dict[str, list[str]], provider_key(profile, "preinstall") or {})
+    return "".join(f"; already installed for {name}: {specs}" for name, specs in lists.items())
+
+
 def _get_sandbox_tools(original: Callable[[], list[SystemTool]]) -> list[SystemTool]:
     config = profiles.sandbox_config()
     startup.check(config)
@@ -145,7 +151,7 @@ def _get_sandbox_tools(original: Callable[[], list[SystemTool]]) -> list[SystemT
         guidance += ["One more tool:" if len(added) == 1 else "More tools:", *added]
     guidance.append("What each profile permits:")
     guidance += [
-        f"- '{name}': {permissions(profiles.enforcement(profile))}"
+        f"- '{name}': {permissions(profiles.enforcement(profile))}{_preinstalled(profile)}"
         for name, profile in config.profiles.items()
     ]
     # The host puts the first tool's description into the system prompt.
