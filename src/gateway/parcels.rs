@@ -3,7 +3,7 @@
 //! What is compiled is kept in the cache, by the file's hash and the image. Only a [`Compilation`] adds to it,
 //! and that serves a sandbox which no agent has used. An agent's sandbox gets a [`Delivery`], which only sends.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
 use std::sync::{Arc, Mutex};
 
@@ -13,6 +13,7 @@ use indexmap::IndexSet;
 use serde_json::json;
 use tempfile::NamedTempFile;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::cache::{Cache, Turn};
@@ -27,17 +28,40 @@ use crate::exec::{Connection, Loopback, Program, Service};
 /// Each holds a file open. Any more are served whole.
 const MAX_PARCELS: usize = 200;
 const KEY_BYTES: usize = 32;
+/// In place of a key, it asks for the next file that the installer has been served a skeleton of.
+const NEXT: char = '*';
 const PORT_VARIABLE: &str = "AK_PARCELS_PORT";
 
 /// The files whose skeletons one install has been served, by their keys.
 pub(super) struct Parcels {
     unpacking: &'static dyn Unpacking,
     files: Mutex<HashMap<String, Verified>>,
+    /// The packages that have had one. A second is a sign of backtracking, so it is unpacked only if it is installed.
+    names: Mutex<HashSet<String>>,
+    /// The keys that are yet to be sent ahead of need.
+    queue: Mutex<VecDeque<String>>,
+    has_more: Notify,
 }
 
 impl Parcels {
     pub fn new(unpacking: &'static dyn Unpacking) -> Self {
-        Self { unpacking, files: Mutex::default() }
+        let (files, names, queue, has_more) = Default::default();
+        Self { unpacking, files, names, queue, has_more }
+    }
+
+    /// Waits until `look` finds something, or until the installer has `ended` and it does not.
+    async fn wait_for<T>(
+        &self,
+        ended: &CancellationToken,
+        look: impl Fn() -> Option<T>,
+    ) -> Option<T> {
+        loop {
+            let (more, has_ended) = (self.has_more.notified(), ended.is_cancelled());
+            match look() {
+                None if !has_ended => drop(ended.run_until_cancelled(more).await),
+                found => return found,
+            }
+        }
     }
 }
 
@@ -54,6 +78,7 @@ impl Run {
     /// What to serve in place of `verified`. Whatever goes wrong, the installer gets the whole file.
     pub(super) async fn skeleton(
         &self,
+        name: &str,
         file: &RegistryFile,
         verified: &Verified,
     ) -> Option<Section> {
@@ -74,23 +99,29 @@ impl Run {
         };
         let cost = fetcher.protocol.read_cost(file, verified.content.length)?;
         let skeleton = fetcher.work.read(cost, make).await.ok()??;
-        lock(&parcels.files).insert(key, verified.clone());
+        lock(&parcels.files).insert(key.clone(), verified.clone());
+        lock(&parcels.queue).extend(lock(&parcels.names).insert(name.to_owned()).then_some(key));
+        parcels.has_more.notify_waiters();
         Some(skeleton)
     }
 }
 
 impl Install {
-    /// The program that completes the skeletons served so far, if there are any.
-    pub fn unpacking(&self) -> Option<&'static dyn Unpacking> {
-        self.parcels
-            .as_ref()
-            .filter(|parcels| !lock(&parcels.files).is_empty())
-            .map(|parcels| parcels.unpacking)
+    /// The program that completes skeletons, once one has been served. `None` if the installer has `ended` with none.
+    pub async fn unpacking(&self, ended: &CancellationToken) -> Option<&'static dyn Unpacking> {
+        let parcels = self.parcels.as_ref()?;
+        parcels
+            .wait_for(ended, || (!lock(&parcels.files).is_empty()).then_some(parcels.unpacking))
+            .await
     }
 
     /// What that program fetches from, in a sandbox of `image`.
-    pub fn delivery(self: &Arc<Self>, image: Option<String>) -> Delivery {
-        Delivery { install: Arc::clone(self), image, uncompiled: Mutex::default() }
+    pub fn delivery(
+        self: &Arc<Self>,
+        image: Option<String>,
+        installer_ended: CancellationToken,
+    ) -> Delivery {
+        Delivery { install: Arc::clone(self), image, installer_ended, uncompiled: Mutex::default() }
     }
 }
 
@@ -98,6 +129,7 @@ impl Install {
 pub struct Delivery {
     install: Arc<Install>,
     image: Option<String>,
+    installer_ended: CancellationToken,
     uncompiled: Mutex<IndexSet<Digest>>,
 }
 
@@ -108,9 +140,15 @@ impl Delivery {
     }
 
     async fn deliver(&self, mut connection: Connection) -> Option<()> {
-        let (key, fetcher) = (read_key(&mut connection).await.ok()?, &self.install.fetcher);
-        let Verified { content, digest } =
-            lock(&self.install.parcels.as_ref()?.files).get(&key)?.clone();
+        let (mut key, fetcher) = (read_key(&mut connection).await.ok()?, &self.install.fetcher);
+        let parcels = self.install.parcels.as_ref()?;
+        if key.starts_with(NEXT) {
+            let next = parcels.wait_for(&self.installer_ended, || lock(&parcels.queue).pop_front());
+            let Some(next) = next.await else { return Some(()) };
+            connection.write_all(next.as_bytes()).await.ok()?;
+            key = next;
+        }
+        let Verified { content, digest } = lock(&parcels.files).get(&key)?.clone();
         let (cache, ended) = (Arc::clone(&fetcher.cache), fetcher.work.ended.clone());
         let record = self.image.as_ref().map(|image| record_key(&digest, image));
         let find =

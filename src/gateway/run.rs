@@ -226,7 +226,7 @@ impl Run {
             Err(refusal) => Err(refusal.clone()),
         };
         let (bundled, verified) = (self.inspect(name, &file.version, contents).await?, verified?);
-        let skeleton = if is_download { self.skeleton(&file, &verified).await } else { None };
+        let skeleton = if is_download { self.skeleton(name, &file, &verified).await } else { None };
         if is_download {
             let line = Installed {
                 name: name.to_owned(),

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use tokio_util::sync::CancellationToken;
 
 use super::build::SandboxBuilder;
@@ -179,11 +180,12 @@ impl Session {
             let start = async { Ok(record.install.start(step.clone()).await) };
             let run =
                 limit.bound("reading the install's dependencies and advisories", start).await?;
-            let mut outcome = self
-                .run_installer(&argv, &run, limit)
-                .await
-                .inspect_err(|_| record.warn(&run.refusals(true)))?;
-            outcome.append(self.unpack(job, &record.install, limit).await?);
+            let ended = CancellationToken::new();
+            let installer = self.run_installer(&argv, &run, limit).inspect(|_| ended.cancel());
+            let (ran, unpacked) =
+                tokio::join!(installer, self.unpack(job, &record.install, ended.clone(), limit));
+            let mut outcome = ran.inspect_err(|_| record.warn(&run.refusals(true)))?;
+            outcome.append(unpacked?);
             runs_left -= 1;
             if run.must_fail() && outcome.exit_code == 0 {
                 outcome.exit_code = 1;

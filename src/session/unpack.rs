@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use tokio_util::sync::CancellationToken;
+
 use super::install::Job;
 use super::{Outcome, Session, Sessions};
 use crate::audit::Trail;
@@ -53,14 +55,16 @@ impl Sessions {
 }
 
 impl Session {
-    /// Follows a run of the installer, even one that failed half-way.
+    /// Goes beside one run of the installer, and completes what that has installed by the time that it has `ended`.
     pub(super) async fn unpack(
         &self,
         job: &Job,
         install: &Arc<Install>,
+        ended: CancellationToken,
         limit: &Limit,
     ) -> Result<Outcome> {
-        let (Some(unpacking), Some(provider)) = (install.unpacking(), &self.shared.for_builds)
+        let (Some(unpacking), Some(provider)) =
+            (install.unpacking(&ended).await, &self.shared.for_builds)
         else {
             return Ok(Outcome::default());
         };
@@ -69,7 +73,7 @@ impl Session {
             .await
             .ok()
             .and_then(Result::ok);
-        let delivery = Arc::new(install.delivery(image.clone()));
+        let delivery = Arc::new(install.delivery(image.clone(), ended));
         let request =
             UnpackRequest::Unpack { installer: &job.installer, must_compile: job.is_ahead_of_need };
         let outcome =

@@ -7,7 +7,10 @@ import os
 import shutil
 import site
 
+OVERLAY = os.path.expanduser("~/.ak-sandbox/venv")
 MAX_METADATA_CHARS = 8 << 20
+# Where files wait, in a folder of packages, until pip has finished.
+STAGING = ".ak-sandbox-staging"
 # In the record of a package whose files are still to be unpacked. skeleton.rs puts it there.
 PENDING = "AK_SANDBOX_PENDING"
 
@@ -59,6 +62,12 @@ def read_lines(path):
                 yield line
     except OSError:
         return
+
+
+def is_writable(folder):
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    return os.access(folder, os.W_OK)
 
 
 def package_folders(installer, sites):

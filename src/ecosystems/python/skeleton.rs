@@ -9,7 +9,7 @@ use crate::ecosystems::registry::Content;
 use crate::ecosystems::tooling::Unpacking;
 
 /// With fewer, pip is as quick by itself.
-const MIN_MODULES: usize = 40;
+const MIN_MODULES: usize = 10;
 const MAX_KEPT_BYTES: u64 = 8 * 1024 * 1024;
 /// `folders.py` has the same name.
 const PENDING: &str = "AK_SANDBOX_PENDING";

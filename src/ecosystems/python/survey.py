@@ -11,7 +11,6 @@ import shutil
 import site
 import sys
 
-OVERLAY = os.path.expanduser("~/.ak-sandbox/venv")
 DESTINATION_OPTIONS = ("--target", "-t", "--prefix", "--root", "--python", "--user")
 # With any of these, pip may write where `package_folders` does not look, or check what a skeleton changes.
 UNPACKING_BLOCKERS = (
@@ -94,12 +93,6 @@ def platform():
     }
 
 
-def is_writable(folder):
-    while not os.path.exists(folder):
-        folder = os.path.dirname(folder)
-    return os.access(folder, os.W_OK)
-
-
 def make_overlay(folders):
     """An environment in the home directory that also sees the image's packages. The runner puts it on PATH."""
     import venv
@@ -173,6 +166,8 @@ def main():
     folders = package_folders(installer, folders)
     for info in pending(folders):
         discard(info)
+    for folder in folders:
+        shutil.rmtree(os.path.join(folder, STAGING), ignore_errors=True)
     survey["installed"] = list(packages(folders, is_before))
     sys.stdout.write(json.dumps(survey))
 

@@ -1,5 +1,6 @@
 """Writes the files of the wheels that pip was given skeletons of, or compiles one wheel for the store.
 
+While pip runs, it unpacks each wheel into a folder of its own. Once pip has finished, it moves them into place.
 It runs with -I -S on Python 3.8 or later, and runs no code of any package. gateway/parcels.rs is the other end.
 """
 
@@ -10,8 +11,10 @@ import json
 import marshal
 import os
 import shutil
+import site
 import socket
 import sys
+import sysconfig
 import tempfile
 import warnings
 import zipfile
@@ -19,6 +22,9 @@ from importlib.util import MAGIC_NUMBER, cache_from_source
 
 BLOCK = 1 << 20
 MAX_PROCESSES = 4
+KEY_BYTES = 32
+# Asks for whichever wheel comes next. The answer starts with its key, and is empty once pip has finished.
+NEXT = "*" * KEY_BYTES
 # Beyond this a file is data that only looks like a module, and Python can compile it if it is ever imported.
 MAX_SOURCE_BYTES = 8 << 20
 
@@ -76,6 +82,66 @@ def compile_for_store(key):
     sys.exit(0 if stream.read(1) else "the worker did not take the bytecode")
 
 
+def stage(stream, folder, must_compile):
+    """Unpack the wheel that `stream` has into `folder`, which then exists only if it is whole."""
+    partial, made = folder + ".partial", set()
+
+    def create(name):
+        path = os.path.join(partial, name)
+        if (parent := os.path.dirname(path)) not in made:
+            os.makedirs(parent, exist_ok=True)
+            made.add(parent)
+        return open(path, "wb")
+
+    try:
+        wheel, bytecode = receive(stream), receive(stream)
+        is_stored = bytecode is not None and bytecode.comment == MAGIC_NUMBER
+        stored = set(bytecode.namelist()) if is_stored else ()
+        for member in left_out(wheel):
+            name, mode, code = member.filename, member.external_attr >> 16, None
+            with create(name) as file, wheel.open(member) as source:
+                shutil.copyfileobj(source, file, BLOCK)
+                file.flush()
+                status = os.fstat(file.fileno())
+                if mode & 0o170000 == 0o100000 and mode & 0o111:
+                    os.fchmod(file.fileno(), status.st_mode | 0o111)
+            if name in stored:
+                code = bytecode.read(name)
+            elif must_compile and not is_stored and name.endswith(".py"):
+                code = compiled(wheel, member)
+            if code:
+                facts = (0, int(status.st_mtime), status.st_size)
+                with create(cache_from_source(name)) as file:
+                    file.write(
+                        MAGIC_NUMBER + b"".join((n & 0xFFFFFFFF).to_bytes(4, "little") for n in facts) + code
+                    )
+        os.rename(partial, folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def stage_as_they_come(staging, must_compile):
+    def work():
+        while key := (stream := ask(NEXT)).read(KEY_BYTES).decode():
+            # One that fails is tried again, if pip installs it.
+            with contextlib.suppress(Exception), stream:
+                stage(stream, os.path.join(staging, key), must_compile)
+
+    os.nice(5)  # Nothing can finish before pip does.
+    children = []
+    with contextlib.suppress(OSError):
+        for _ in range(min(len(os.sched_getaffinity(0)), MAX_PROCESSES) - 1):
+            if (child := os.fork()) == 0:
+                try:
+                    work()
+                finally:
+                    os._exit(0)
+            children.append(child)
+    work()
+    for child in children:
+        os.waitpid(child, 0)
+
+
 class Package:
     """One whose skeleton pip has installed."""
 
@@ -84,84 +150,58 @@ class Package:
         self.key, self.installed_at = "".join(read_lines(self.mark)), os.stat(self.mark).st_mtime_ns
         self.record = {row[0]: row for row in read_record(info)}
         self.record.pop(os.path.relpath(self.mark, self.root), None)
-        self.folders = set()
 
-    def create(self, name, mode):
-        """Open a new file. Return None where a package that pip installed later has one."""
-        path = os.path.join(self.root, name)
-        if (folder := os.path.dirname(path)) not in self.folders:
-            os.makedirs(folder, exist_ok=True)
-            self.folders.add(folder)
-        self.record.setdefault(name, [name, "", ""])
-        while True:
-            try:
-                return open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb")
-            except FileExistsError:
-                if os.lstat(path).st_mtime_ns > self.installed_at:
-                    return None
-                os.unlink(path)
-
-    def unpack(self, owners, must_compile):
-        stream = ask(self.key)
-        wheel, bytecode = receive(stream), receive(stream)
-        is_stored = bytecode is not None and bytecode.comment == MAGIC_NUMBER
-        stored = set(bytecode.namelist()) if is_stored else ()
-        for member in left_out(wheel):
-            name, mode = member.filename, member.external_attr >> 16
-            file = self.create(name, 0o666) if owners.get((self.root, name), self) is self else None
-            if file is None:
-                continue
-            with file, wheel.open(member) as source:
-                shutil.copyfileobj(source, file, BLOCK)
-                file.flush()
-                status = os.fstat(file.fileno())
-                if mode & 0o170000 == 0o100000 and mode & 0o111:
-                    os.fchmod(file.fileno(), status.st_mode | 0o111)
-            if name in stored:
-                self.write_bytecode(name, status, bytecode.read(name))
-            elif must_compile and not is_stored and name.endswith(".py"):
-                self.write_bytecode(name, status, compiled(wheel, member))
+    def complete(self, staged, moved):
+        """Move its files into place, and add their paths to `moved`."""
+        for folder, _, files in os.walk(staged):
+            for name in (os.path.join(folder, file)[len(staged) + 1 :] for file in files):
+                self.record.setdefault(name, [name, "", ""])
+        self.merge(staged, self.root, moved)
         with open(os.path.join(self.info, "RECORD"), "w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows(sorted(self.record.values()))
         os.unlink(self.mark)
 
-    def write_bytecode(self, name, source, code):
-        facts = (0, int(source.st_mtime), source.st_size)
-        header = MAGIC_NUMBER + b"".join((fact & 0xFFFFFFFF).to_bytes(4, "little") for fact in facts)
-        if file := code and self.create(cache_from_source(name), 0o666):
-            with file:
-                file.write(header + code)
+    def merge(self, source, target, moved):
+        for entry in list(os.scandir(source)):
+            path = os.path.join(target, entry.name)
+            if not os.path.lexists(path):
+                shutil.move(entry.path, path)
+                moved.add(path)
+            elif entry.is_dir():
+                self.merge(entry.path, path, moved)
+            # Of two packages with one file, the one that pip installed later has it.
+            elif is_within(path, moved) or os.lstat(path).st_mtime_ns <= self.installed_at:
+                os.unlink(path)
+                shutil.move(entry.path, path)
+                moved.add(path)
+
+
+def is_within(path, places):
+    return path in places or (path != "/" and is_within(os.path.dirname(path), places))
+
+
+def likely_destination():
+    """Where pip will install. If it is wrong, files are copied in place of being renamed."""
+    overlay, own = os.path.join(OVERLAY, "site"), sysconfig.get_path("purelib")
+    return overlay if os.path.exists(overlay) else own if is_writable(own) else site.getusersitepackages()
 
 
 def unpack_all(installer, must_compile):
-    packages = [Package(info) for info in pending(package_folders(installer, site_folders()))]
-    # Of two packages with one file, the one that pip installed later has it.
-    packages.sort(key=lambda package: package.installed_at)
-    owners = {(package.root, name): package for package in packages for name in package.record}
-    packages.sort(key=lambda package: -len(package.record))
-    queue, feed = os.pipe()
-    os.write(feed, b"".join(number.to_bytes(2, "big") for number in range(len(packages))))
-    os.close(feed)
-
-    def work():
-        has_failed = False
-        while number := os.read(queue, 2):
-            package = packages[int.from_bytes(number, "big")]
-            try:
-                package.unpack(owners, must_compile)
-            except Exception as error:
-                has_failed, name = True, os.path.basename(package.info).rpartition(".")[0]
-                discard(package.info, package.record)
-                print(f"ERROR: could not unpack {name}: {error}", file=sys.stderr, flush=True)
-        return has_failed
-
-    children = []
-    with contextlib.suppress(OSError):
-        for _ in range(min(len(os.sched_getaffinity(0)), MAX_PROCESSES, len(packages)) - 1):
-            if (child := os.fork()) == 0:
-                os._exit(work())
-            children.append(child)
-    sys.exit(any([work(), *(os.waitpid(child, 0)[1] for child in children)]))
+    site_folders()
+    staging, moved, has_failed = os.path.join(likely_destination(), STAGING), set(), False
+    stage_as_they_come(staging, must_compile)
+    packages = map(Package, pending(package_folders(installer, site_folders())))
+    for package in sorted(packages, key=lambda package: package.installed_at):
+        try:
+            if not os.path.isdir(staged := os.path.join(staging, os.path.basename(package.key))):
+                stage(ask(package.key), staged, must_compile)
+            package.complete(staged, moved)
+        except Exception as error:
+            has_failed, name = True, os.path.basename(package.info).rpartition(".")[0]
+            discard(package.info, package.record)
+            print(f"ERROR: could not unpack {name}: {error}", file=sys.stderr)
+    shutil.rmtree(staging, ignore_errors=True)
+    sys.exit(has_failed)
 
 
 def main():
