@@ -208,6 +208,8 @@ class RunnerKeys(GatewayKeys):
     language_runtimes: Runtimes = _SETTINGS["language_runtimes"]
     runner_idle_timeout: float = _SETTINGS["runner_idle_timeout"]
     runner_max_age: float = _SETTINGS["runner_max_age"]
+    shell: Annotated[bool | list[str], BeforeValidator(spelling.flag_or_argv)] = _SETTINGS["shell"]
+    stateful: bool = _SETTINGS["stateful"]
     package_store: bool = _SETTINGS["package_store"]
     preinstall: Annotated[PackageList, _FromJson] = _SETTINGS["preinstall"]
     warm_pool: int = _SETTINGS["warm_pool"]
@@ -224,6 +226,8 @@ class BubblewrapKeys(RunnerKeys):
     def _is_hardened(self) -> Self:
         if not self.hardened:
             raise ValueError("bubblewrap is always hardened; remove hardened: false")
+        if self.shell is False:
+            raise ValueError("bubblewrap has this machine's shell; remove shell: false")
         return self
 
 
@@ -237,7 +241,6 @@ class BubblewrapPaths(BaseModel):
 class ContainerKeys(RunnerKeys):
     """Taken by `docker` and `kubernetes`."""
 
-    shell: bool = _SETTINGS["shell"]
     resident_runner: bool = _SETTINGS["resident_runner"]
     hardened: bool = _SETTINGS["hardened"]
     user: Annotated[str | None, _AsText] = _SETTINGS["user"]

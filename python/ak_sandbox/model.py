@@ -93,6 +93,8 @@ class ResultFields(BaseModel):
     # The names that an install asked for, which its reply lists first.
     requested: list[str] | None = None
     needs_approval: ApprovalNeeded | None = None
+    # The workspace's paths of the figures that code showed, or of an upload that is not where its path says.
+    files: list[str] | None = None
 
 
 class CompletionFields(BaseModel):

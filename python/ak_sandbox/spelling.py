@@ -58,6 +58,11 @@ def entries(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def flag_or_argv(value: object) -> object:
+    """A string that does not spell true or false is a command line."""
+    return argv(value) if isinstance(choice(value), list) else value
+
+
 def choice(value: object) -> object:
     """A string that does not spell true or false is a list of one."""
     is_flag = isinstance(value, str) and value.lower() in (

@@ -24,6 +24,8 @@ pub struct Trail {
     pub requester: Requester,
     /// The agent's name, or the user's, that the call runs as.
     pub subject: Option<String>,
+    /// How far the call has got, for an agent that polls.
+    pub progress: Arc<Mutex<Option<String>>>,
     /// Fields for the call's own event, which is written last.
     pub notes: Arc<Mutex<Map<String, Value>>>,
 }

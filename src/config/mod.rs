@@ -15,7 +15,7 @@ pub use age::Age;
 pub use lists::{Choice, Entry, PackageList};
 pub use policy::{Egress, InstallPolicy, Policy, TimeLimit};
 pub use registries::{Registries, Registry};
-pub use settings::Settings;
+pub use settings::{Settings, Shell};
 
 use std::sync::Arc;
 

@@ -16,6 +16,31 @@ const MEBIBYTE: u64 = 1024 * 1024;
 const MAX_WARM_POOL: u64 = 256;
 const BUILD_WORKSPACE_MB: i64 = 2048;
 
+/// The `shell` key.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(untagged)]
+pub enum Shell {
+    /// Whether the image has /bin/sh.
+    Present(bool),
+    /// It has, and commands are appended to this argv.
+    Argv(Vec<String>),
+}
+
+impl Shell {
+    /// Whether the image has /bin/sh.
+    pub fn is_present(&self) -> bool {
+        *self != Self::Present(false)
+    }
+
+    /// What a command is appended to.
+    pub fn argv(&self) -> Vec<String> {
+        match self {
+            Self::Present(_) => vec!["/bin/sh".into(), "-c".into()],
+            Self::Argv(argv) => argv.clone(),
+        }
+    }
+}
+
 /// The keys that ak-sandbox adds to provider blocks, and the two of the host's that all providers read.
 #[derive(Debug, Clone, Deserialize, Serialize)]
 #[serde(default)]
@@ -48,8 +73,10 @@ pub struct Settings {
     pub warm_pool: u64,
     /// The argv prefix of each language, in a container.
     pub language_runtimes: IndexMap<String, Vec<String>>,
-    /// Whether a container's image has /bin/sh.
-    pub shell: bool,
+    /// What runs a container's commands.
+    pub shell: Shell,
+    /// Whether a container's Python code runs in one interpreter that stays.
+    pub stateful: bool,
     /// Whether a container's calls go through a runner that stays in it.
     pub resident_runner: bool,
     /// The seconds after which an unused runner's channel is closed.
@@ -104,7 +131,8 @@ impl Default for Settings {
             preinstall: IndexMap::new(),
             warm_pool: 0,
             language_runtimes: [("python".into(), vec!["python".into(), "-c".into()])].into(),
-            shell: true,
+            shell: Shell::Present(true),
+            stateful: false,
             resident_runner: true,
             runner_idle_timeout: 60.0,
             runner_max_age: 300.0,
@@ -198,6 +226,20 @@ impl Settings {
             "hardened mounts no token; remove automount_service_account_token"
         } else if self.env.iter().any(is_bad_variable) {
             "env has a name that is empty or has =, or holds a NUL character"
+        } else if self.shell.argv().len() < 2
+            || self.shell.argv().iter().any(|word| word.trim().is_empty() || word.contains('\0'))
+        {
+            "shell is true, false, or a program and the option that takes a command, as in [bash, -lc]"
+        } else if self.stateful && (self.attach_to().is_some() || !self.resident_runner) {
+            "stateful needs the runner, which attach_to and resident_runner: false go without; remove one of them"
+        } else if self.stateful
+            && self
+                .language_runtimes
+                .get("python")
+                .and_then(|argv| argv.last())
+                .is_none_or(|last| last != "-c")
+        {
+            "stateful needs language_runtimes.python to end with -c"
         } else if self.warm_pool > MAX_WARM_POOL {
             "warm_pool is at most 256"
         } else if self.attach_to().is_some() && (self.warm_pool > 0 || !self.preinstall.is_empty())

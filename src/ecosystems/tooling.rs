@@ -56,8 +56,21 @@ pub trait Tooling: Send + Sync {
     /// What the agent may have meant by a `name` that did not install.
     fn hint(&self, name: &str, survey: &Survey) -> Option<String>;
 
+    /// How to know its installers when an agent runs one itself.
+    fn by_hand(&self) -> ByHand;
+
     /// A tiny package, and a registry at `url` that has it.
     fn sample(&self, url: &str) -> std::io::Result<Sample>;
+}
+
+/// An installer that an agent runs itself, where no registry can be reached.
+pub struct ByHand {
+    /// Finds it in a command, or in code.
+    pub command: &'static regex::Regex,
+    /// The variables with which it fails at once.
+    pub without_retries: &'static [(&'static str, &'static str)],
+    /// Finds that failure in its output.
+    pub failure: &'static regex::Regex,
 }
 
 /// Takes the bulk of a package off an installer's hands, so that work done for one sandbox serves the next.

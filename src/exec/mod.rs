@@ -6,6 +6,7 @@ mod loopback;
 mod marker;
 mod output;
 mod program;
+pub mod python;
 mod streams;
 mod supervise;
 

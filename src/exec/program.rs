@@ -26,6 +26,8 @@ pub struct Program {
     pub loopback: Option<Arc<dyn Loopback>>,
     /// Whether it is part of an install through the gateway, which in a container needs the runner.
     pub needs_runner: bool,
+    /// Whether `stdin` is code for a stateful sandbox's interpreter, which `argv` would start.
+    pub is_for_interpreter: bool,
     /// Whether its sandbox must have no egress proxy, so that a runner first ends any that it finds.
     pub is_sealed: bool,
 }
@@ -34,6 +36,18 @@ impl Program {
     /// A program with no input.
     pub fn new<S: Into<String>>(argv: impl IntoIterator<Item = S>) -> Self {
         Self { argv: argv.into_iter().map(Into::into).collect(), ..Self::default() }
+    }
+
+    /// Runs an agent's code, as [`Self::for_source`] does.
+    pub fn for_code(
+        runtime: &[String],
+        language: &str,
+        source: &str,
+        max_argument: usize,
+    ) -> Result<Self> {
+        let is_python = language == "python" && runtime.last().is_some_and(|option| option == "-c");
+        let script = is_python.then(|| super::python::script(source));
+        Self::for_source(runtime, language, script.as_deref().unwrap_or(source), max_argument)
     }
 
     /// Runs `source` as the last argument of `runtime`.

@@ -37,6 +37,8 @@ impl From<i32> for Exit {
 pub enum Kill {
     /// Nothing that the call started is running.
     Confirmed,
+    /// The same, and this is what became of the sandbox's variables.
+    Interrupted(&'static str),
     /// Something may be, for this reason.
     Unconfirmed(String),
 }
@@ -66,8 +68,9 @@ pub async fn supervise(
     let kill = tokio::time::timeout(KILL_TIMEOUT, process.kill()).await.unwrap_or_else(|_| {
         Kill::Unconfirmed(format!("no answer within {} s", KILL_TIMEOUT.as_secs()))
     });
-    let doubt = match kill {
+    let fate = match kill {
         Kill::Confirmed => None,
+        Kill::Interrupted(fate) => Some(fate.to_owned()),
         Kill::Unconfirmed(reason) => {
             let doubt =
                 format!("the kill could not be confirmed ({reason}), so it may still be running");
@@ -75,23 +78,23 @@ pub async fn supervise(
             Some(doubt)
         }
     };
-    Err(match (ending, doubt) {
-        (Ok(Error::Backend(message)), Some(doubt)) => Error::Backend(format!("{message}; {doubt}")),
-        (Ok(Error::Timeout { cause, .. }), doubt) => timed_out(limit, doubt, output, cause),
+    Err(match (ending, fate) {
+        (Ok(Error::Backend(message)), Some(fate)) => Error::Backend(format!("{message}; {fate}")),
+        (Ok(Error::Timeout { cause, .. }), fate) => timed_out(limit, fate, output, cause),
         (Ok(error), _) => error,
         (Err(Interruption::Cancelled), _) => Error::Cancelled,
-        (Err(Interruption::Expired), doubt) => timed_out(limit, doubt, output, None),
+        (Err(Interruption::Expired), fate) => timed_out(limit, fate, output, None),
     })
 }
 
 fn timed_out(
     limit: &Limit,
-    doubt: Option<String>,
+    fate: Option<String>,
     output: &mut Output,
     cause: Option<Opaque>,
 ) -> Error {
     let (stdout, stderr) = (output.text(Stream::Stdout), output.text(Stream::Stderr));
-    let fate = doubt.unwrap_or_else(|| "it was killed".into());
+    let fate = fate.unwrap_or_else(|| "it was killed".into());
     let mut message = format!("sandbox work exceeded timeout {}s; {fate}", limit.seconds());
     // Quoted, because the host writes this message into its log.
     for (name, so_far) in [("stdout", &stdout), ("stderr", &stderr)] {

@@ -48,6 +48,8 @@ pub struct InstallRequest {
     pub source_failure: SourceFailure,
     /// Who asked, as the log says it.
     pub requester: String,
+    /// Where it says how far it has got.
+    pub progress: Arc<Mutex<Option<String>>>,
 }
 
 /// What the sandbox said of itself before the install.
@@ -84,6 +86,7 @@ pub struct Install {
     pub(super) answers: tokio::sync::Mutex<HashMap<String, bool>>,
     served: Mutex<IndexMap<(String, String), Served>>,
     requester: String,
+    progress: Arc<Mutex<Option<String>>>,
 }
 
 impl Gateway {
@@ -103,6 +106,7 @@ impl Gateway {
             may_unpack,
             source_failure,
             requester,
+            progress,
         } = request;
         let fetcher = self.fetcher(ecosystem, limit).await?;
         let advisories = self.lookup(ecosystem, &policy, &fetcher, source_failure)?;
@@ -146,6 +150,7 @@ impl Gateway {
             chosen: Mutex::default(),
             answers: tokio::sync::Mutex::default(),
             served: Mutex::default(),
+            progress,
             requester,
         }))
     }
@@ -255,6 +260,11 @@ impl Install {
         let Installed { name, version, hash, .. } = served.line.clone();
         self.allowance.charge(served.size())?;
         if lock(&self.served).insert((name.clone(), hash.clone()), served).is_none() {
+            let count = lock(&self.served).len();
+            *lock(&self.progress) = Some(format!(
+                "files fetched: {count}, the latest of {name} {}",
+                crate::text::name(&version)
+            ));
             tracing::info!(
                 target: "ak.sandbox.installs.files",
                 "Sandbox package served: {} package={name} version={version} hash={hash}",

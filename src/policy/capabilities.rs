@@ -14,6 +14,9 @@ pub struct Capabilities {
     pub shell: bool,
     /// The languages that it runs.
     pub languages: Vec<String>,
+    /// Whether variables last from one call to the next.
+    #[serde(default)]
+    pub stateful: bool,
     /// Whether it moves files.
     pub files: bool,
     /// Whether it installs anything.

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::egress::Rules;
 use super::{Capabilities, Capability, Redelivery, warnings};
-use crate::config::{Choice, Egress, InstallPolicy, Policy, Profile, Settings};
+use crate::config::{Choice, Egress, InstallPolicy, Policy, Profile, Settings, Shell};
 use crate::error::{Error, Result};
 use crate::text;
 
@@ -224,7 +224,16 @@ impl Enforcement {
         });
         let pool = (settings.warm_pool > 0)
             .then(|| format!("warm_pool: {} in each worker", settings.warm_pool));
-        claims.extend(preinstalled.chain(pool).map(|text| Claim::new(Standing::Enforced, text)));
+        let stateful = settings.stateful.then(|| "stateful: python keeps its variables".into());
+        let shell = matches!(settings.shell, Shell::Argv(_))
+            .then(|| format!("shell: {}", settings.shell.argv().join(" ")));
+        claims.extend(
+            preinstalled
+                .chain(pool)
+                .chain(stateful)
+                .chain(shell)
+                .map(|text| Claim::new(Standing::Enforced, text)),
+        );
         claims.extend(
             self.backend_claims
                 .iter()

@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::Operation;
-use crate::config::{InstallPolicy, Profile, Settings};
+use crate::config::{InstallPolicy, Profile, Settings, Shell};
 use crate::ecosystems;
 
 /// The keys of `package_install` that a stock worker honours. Any other that is set needs our worker.
@@ -76,7 +76,9 @@ pub fn required_keys(settings: &Settings, stock: &Settings) -> Vec<String> {
     let mut settings = settings.clone();
     // A stock worker mounts the token too.
     settings.automount_service_account_token.take_if(|is_mounted| *is_mounted);
-    changed_keys(&settings, stock, &IGNORABLE_SETTINGS)
+    let mut keys = changed_keys(&settings, stock, &IGNORABLE_SETTINGS);
+    keys.extend(matches!(settings.shell, Shell::Argv(_)).then(|| "shell".into()));
+    keys
 }
 
 fn about_install(ecosystem: &str, profile: &Profile, stock: &Settings) -> Option<&'static str> {

@@ -5,6 +5,7 @@ mod capabilities;
 pub mod egress;
 mod enforcement;
 mod fleet;
+mod guidance;
 mod operation;
 pub mod paths;
 pub mod preinstall;

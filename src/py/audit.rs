@@ -58,7 +58,13 @@ impl Trail {
         subject: Option<&Bound<'_, PyAny>>,
     ) -> Result<Self> {
         let (log, subject) = (log.map(|log| log.log(py)).transpose()?, subject.map(convert::name));
-        Ok(Self(audit::Trail { log, requester, subject, notes: Arc::default() }))
+        Ok(Self(audit::Trail { log, requester, subject, ..Default::default() }))
+    }
+
+    /// How far its call has got, if that is known.
+    #[getter]
+    fn progress(&self) -> Option<String> {
+        self.0.progress.lock().ok()?.clone()
     }
 
     /// Writes that a sandbox has been made.

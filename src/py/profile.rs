@@ -123,13 +123,20 @@ impl Profile {
         if let Some(Model(policy)) = policy {
             profile.policy = policy;
         }
-        Enforcement(policy::Enforcement {
-            gaps: self.backend.map(|backend| (backend.gaps)(&profile.settings, &profile.policy)),
-            proxy: self.proxy(&profile.policy),
-            backend_claims: self.backend.map(|backend| backend.claims),
-            capabilities: capabilities.map(|Model(capabilities)| capabilities),
-            profile,
-        })
+        Enforcement(
+            policy::Enforcement {
+                gaps: self
+                    .backend
+                    .map(|backend| (backend.gaps)(&profile.settings, &profile.policy)),
+                proxy: self.proxy(&profile.policy),
+                backend_claims: self.backend.map(|backend| backend.claims),
+                capabilities: capabilities.map(|Model(capabilities)| capabilities),
+                profile,
+            },
+            self.backend
+                .filter(|backend| backend.has_proxy)
+                .map(|_| crate::providers::container::WORKSPACE),
+        )
     }
 
     /// What a stock worker would get wrong about a request, if anything.
@@ -149,9 +156,9 @@ impl Profile {
     }
 }
 
-/// What a provider really holds of a policy.
+/// What a provider really holds of a policy, and its workspace if that is always the same.
 #[pyclass(frozen, module = "ak_sandbox._native")]
-pub(super) struct Enforcement(policy::Enforcement);
+pub(super) struct Enforcement(policy::Enforcement, Option<&'static str>);
 
 #[pymethods]
 impl Enforcement {
@@ -182,6 +189,12 @@ impl Enforcement {
     #[getter]
     fn undeclared(&self) -> Option<String> {
         self.0.undeclared()
+    }
+
+    /// What else the model should know of the profile.
+    #[getter]
+    fn guidance(&self) -> Vec<String> {
+        self.0.guidance(self.1)
     }
 
     /// Each setting in words, and whether it is enforced.

@@ -74,6 +74,11 @@ impl Sandbox {
         Ok(Decision::new(convert::operation(operation, payload)?, &self.access.policy, checkpoint))
     }
 
+    /// Where in the workspace an absolute `path` outside it is taken to mean.
+    fn relocation(&self, py: Python<'_>, path: &str) -> Option<String> {
+        self.session.get(py)?.relocation(path)
+    }
+
     /// Runs code.
     fn execute_code<'py>(
         &self,

@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::frame::{Decoder, Request, Response, Starved};
+use super::frame::{Decoder, Interpreter, Request, Response, Starved};
 use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::exec::{Event, KILLED, MAX_CONNECTIONS, Marker, Stream, Streams};
@@ -21,6 +21,7 @@ pub const RUNNER: &str = concat!(
     include_str!("frames.py"),
     include_str!("relay.py"),
     include_str!("starvation.py"),
+    include_str!("cell.py"),
     include_str!("runner.py")
 );
 const START_TIMEOUT: Duration = Duration::from_secs(20);
@@ -48,6 +49,8 @@ pub struct Paths<'a> {
     pub scratch: &'a str,
     /// The file that records the start and the end of each call.
     pub stamp: &'a str,
+    /// The interpreter's socket, the file of its id and exit code, and the file in `~` that says that there has been one.
+    pub interpreter: [&'a str; 3],
 }
 
 /// A program that speaks the runner's frames.
@@ -89,8 +92,8 @@ impl Resident {
         let idle_seconds =
             (settings.runner_idle_timeout.ceil() as u64).saturating_add(RUNNER_MARGIN_SECONDS);
         let numbers = [idle_seconds, MAX_CONNECTIONS as u64].map(|number| number.to_string());
-        let paths = [paths.workspace, paths.scratch, paths.stamp].map(String::from);
-        Self::new(RUNNER, numbers.into_iter().chain(paths))
+        let own = [paths.workspace, paths.scratch, paths.stamp].map(String::from);
+        Self::new(RUNNER, numbers.into_iter().chain(own).chain(paths.interpreter.map(String::from)))
     }
 }
 
@@ -109,6 +112,8 @@ pub struct Channel {
     pub marker: Marker,
     /// Set if the runner killed background processes during the last command.
     pub starved: Option<Starved>,
+    /// Set if the last command found no interpreter to run it, or was the end of one.
+    pub interpreter: Option<Interpreter>,
     /// Whether the runner ended by being killed, as it is when memory runs out.
     pub was_killed: bool,
     pub(super) opened: Instant,
@@ -145,6 +150,7 @@ impl Channel {
         let mut channel = Self {
             marker,
             starved: None,
+            interpreter: None,
             was_killed: false,
             opened: Instant::now(),
             requests,

@@ -40,6 +40,7 @@ impl Channel {
                 match self.next().await? {
                     Response::Output(stream, bytes) => output.write(stream, &bytes)?,
                     Response::Starved(starved) => self.starved = Some(starved),
+                    Response::Interpreter(found) => self.interpreter = Some(found),
                     Response::Exit(code) => return Ok(code),
                     Response::Connection(id, traffic) => {
                         tunnel.as_mut().ok_or_else(garbled)?.handle(id, traffic)?
@@ -59,8 +60,10 @@ impl Channel {
         let requests = self.requests.clone();
         let answer = async {
             loop {
-                if let Response::Killed(is_confirmed) = self.next().await? {
-                    return Ok(is_confirmed);
+                match self.next().await? {
+                    Response::Killed(is_confirmed) => return Ok(is_confirmed),
+                    Response::Interpreter(found) => self.interpreter = Some(found),
+                    _ => {}
                 }
             }
         };

@@ -36,10 +36,23 @@ pub enum Response {
     Killed(bool),
     /// It has killed every background process, since they left no room for another.
     Starved(Starved),
+    /// The code was not run, or its interpreter has gone.
+    Interpreter(Interpreter),
     /// It listens on this port of the loopback, or at 0, could not.
     Listening(u16),
     /// Something happened on the connection with this number.
     Connection(u32, Traffic),
+}
+
+/// What a call found of a stateful sandbox's interpreter.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Interpreter {
+    /// There is none, so nothing was run.
+    Absent,
+    /// It is running another call, so nothing was run.
+    Busy,
+    /// It ended during the call.
+    Ended,
 }
 
 /// What background processes had used up.
@@ -84,7 +97,7 @@ pub enum Traffic {
 pub enum Request<'a> {
     /// Answer, to show that you are alive.
     Ping,
-    /// Start a command, described by these fields.
+    /// Start a command, described by these fields. With no argv, its input is code for the interpreter.
     Run(&'a [String]),
     /// More of the command's input.
     Input(&'a [u8]),
@@ -155,7 +168,7 @@ impl Decoder {
             b'D' => (4..=MAX_CHUNK_BYTES).contains(&length),
             b'W' => length == 8,
             b'L' => length == 2,
-            b'K' | b'S' => length == 1,
+            b'K' | b'S' | b'V' => length == 1,
             _ => false,
         };
         if !is_valid {
@@ -174,6 +187,11 @@ impl Decoder {
             b'X' => Response::Exit(body.get_i32()),
             b'K' => Response::Killed(body.get_u8() == 1),
             b'S' => Response::Starved(Starved::from_code(body.get_u8()).ok_or_else(garbled)?),
+            b'V' => Response::Interpreter(match body.get_u8() {
+                0 => Interpreter::Absent,
+                1 => Interpreter::Busy,
+                _ => Interpreter::Ended,
+            }),
             b'L' => Response::Listening(body.get_u16()),
             b'A' => Response::Connection(body.get_u32(), Traffic::Opened),
             b'D' => Response::Connection(body.get_u32(), Traffic::Data(body)),

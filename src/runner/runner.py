@@ -6,7 +6,7 @@ It is two processes. The server runs commands, as their subreaper, so that every
 stays its own. When a call leaves processes behind, the server hands their pipes to its parent and
 exits, and the parent forks a new one: so no later kill can reach them, and they can go on writing.
 
-frames.py, relay.py and starvation.py are sent ahead of this file, and it uses their names.
+frames.py, relay.py, starvation.py and cell.py are sent ahead of this file, and it uses their names.
 """
 
 # ruff: noqa: F821
@@ -19,10 +19,10 @@ import sys
 import time
 
 PIPE_CAPACITY = 1 << 20
-RLIMIT_LOCKS = 10
 PR_SET_CHILD_SUBREAPER = 36
 IDLE_SECONDS, MAX_STREAMS = map(int, sys.argv[1:3])
 WORKSPACE, SCRATCH, USED_STAMP = sys.argv[3:6]
+INTERPRETER_PATHS = sys.argv[6:9]
 
 try:
     import ctypes
@@ -74,21 +74,29 @@ class Server:
         self.relay = Relay(MAX_STREAMS)
         self.handlers.update(self.relay.handlers)
         self.command, self.outputs, self.input, self.backlog, self.input_left = None, {}, None, bytearray(), 0
+        self.cell = None
         self.wakeup, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGALRM, self.give_up)
 
+    def is_idle(self):
+        return self.command is None and self.cell is None
+
     def give_up(self, *_):
         """The worker has gone, or has been silent for longer than it ever would be."""
-        kill_descendants(30)
-        os._exit(1)
+        try:
+            self.kill_call(30)
+        finally:
+            os._exit(1)
 
     def watched(self):
         """Each descriptor to wait for, with its events and what to do then."""
         # With no events it still wakes on a hang-up.
         yield 0, select.POLLIN if len(self.backlog) < 4 * CHUNK else 0, self.take_request
         yield self.wakeup, select.POLLIN, self.check_exit
+        if self.cell:
+            yield self.cell.connection.fileno(), select.POLLIN, lambda _: self.finish(self.cell.finish())
         for pipe in self.outputs:
             yield pipe, select.POLLIN, self.forward
         if self.backlog:
@@ -108,12 +116,13 @@ class Server:
 
     def watch_memory(self):
         """Kill a crowd of processes before the kernel kills the container. Return the milliseconds to wait."""
-        if self.command is None:
+        if self.is_idle():
             return None
         if time.monotonic() >= self.next_look:
             free = free_memory()
             if is_crowded(free):
-                kill_group(self.command)  # One system call, so it stops the growth at once.
+                # One system call, so it stops the growth at once.
+                kill_group(self.command or self.cell.recorded(0) or 1 << 30)
                 send(b"S", bytes([BY_MEMORY]))
                 kill_background({os.getpid(), os.getppid()})
             self.next_look = time.monotonic() + min(max(free / BYTES_A_SECOND, 0.01), 60)
@@ -121,7 +130,7 @@ class Server:
 
     def take_request(self, _):
         handle_request(self.handlers)
-        if self.command is None:
+        if self.is_idle():
             signal.alarm(IDLE_SECONDS)
         return True
 
@@ -138,7 +147,7 @@ class Server:
                 del environment[name]
         argv = fields[int(count) :]
         signal.alarm(int(seconds))
-        if self.has_background:
+        if self.has_background and argv:
             self.relieve()
         self.input_left, self.next_look = int(input_size), time.monotonic() + 0.02
         stdin, self.input = os.pipe() if self.input_left else (os.open(os.devnull, os.O_RDONLY), None)
@@ -148,24 +157,35 @@ class Server:
             os.set_blocking(descriptor, False)
         streams = (stdin, child_stdout, child_stderr)
         try:
-            self.command = os.posix_spawnp(
-                argv[0],
-                argv,
-                environment,
-                file_actions=[(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)],
-                setsid=True,
-                setsigdef=(*IGNORED, signal.SIGPIPE, signal.SIGXFSZ),
-            )
+            if argv:
+                self.spawn(argv, environment, streams)
+            else:
+                self.cell = Cell(INTERPRETER_PATHS, streams, environment, int(lock_limit), self.input_left)
+            stamp(b"running")
+        except UnavailableError as cause:
+            send(b"V", bytes(cause.args))
+            self.end_call()
+            send(b"X", bytes(4))
         except OSError as error:
-            send(b"E", b"could not start %.200s: %s\n" % (argv[0], error.strerror.encode()))
+            send(
+                b"E", b"could not start %.200s: %s\n" % ((argv or [b"the code"])[0], error.strerror.encode())
+            )
             self.end_call()
             send(b"X", (127 if isinstance(error, FileNotFoundError) else 126).to_bytes(4, "big"))
-        else:
-            # So that the command, and not the container or the runner, goes when memory runs out.
-            write_file(f"/proc/{self.command}/oom_score_adj", b"1000")
-            stamp(b"running")
         for descriptor in streams:
             os.close(descriptor)
+
+    def spawn(self, argv, environment, streams):
+        self.command = os.posix_spawnp(
+            argv[0],
+            argv,
+            environment,
+            file_actions=[(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)],
+            setsid=True,
+            setsigdef=(*IGNORED, signal.SIGPIPE, signal.SIGXFSZ),
+        )
+        # So that the command, and not the container or the runner, goes when memory runs out.
+        write_file(f"/proc/{self.command}/oom_score_adj", b"1000")
 
     def relieve(self):
         cause = starved_by()
@@ -230,33 +250,48 @@ class Server:
         _, status = reap(self.command)
         if status is None:
             return False
+        return self.finish(os.WEXITSTATUS(status) if os.WIFEXITED(status) else 128 + os.WTERMSIG(status))
+
+    def finish(self, code):
         self.drain(0.05)
-        if self.has_background or reap()[0]:
+        # The interpreter may fill the memory, since the kernel kills that first.
+        if not self.cell and (self.has_background or reap()[0]):
             self.relieve()
         leaves_something = bool(self.outputs) or reap()[0]
         if leaves_something:
             pipes = b"".join(pipe.to_bytes(4, sys.byteorder) for pipe in self.outputs)
             self.parent.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, pipes)] if pipes else [])
-        code = os.WEXITSTATUS(status) if os.WIFEXITED(status) else 128 + os.WTERMSIG(status)
         send(b"X", code.to_bytes(4, "big"))
         self.end_call()
         if leaves_something:
             os._exit(0)
         return True
 
+    def kill_call(self, seconds):
+        if self.cell is None:
+            return kill_descendants(seconds) and self.is_subreaper
+        # So that the interpreter does not wait for its output to be read.
+        self.close_streams()
+        return self.cell.interrupt()
+
     def kill(self, _):
-        is_confirmed = self.command is None or (kill_descendants(1) and self.is_subreaper)
+        is_confirmed = self.is_idle() or self.kill_call(1)
         if is_confirmed:
             self.end_call()
         send(b"K", bytes([is_confirmed]))
 
-    def end_call(self):
-        for pipe in self.outputs:
-            os.close(pipe)
+    def close_streams(self):
+        while self.outputs:
+            os.close(self.outputs.popitem()[0])
         self.close_input()
+
+    def end_call(self):
+        self.close_streams()
+        if self.cell:
+            self.cell.close()
         self.relay.close()
         stamp(b"")
-        self.command, self.outputs = None, {}
+        self.command = self.cell = None
         signal.alarm(IDLE_SECONDS)
 
 

@@ -113,6 +113,7 @@ pub struct Caller {
 
 /// The answer to a [`Call`].
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[allow(clippy::large_enum_variant)] // There is one for each call, and it is moved once.
 pub enum Reply {
     /// A program ran.
     Ran(Outcome),
@@ -133,6 +134,10 @@ pub struct Outcome {
     pub exit_code: i32,
     /// Something that the agent should know, such as that output was cut.
     pub notice: Option<String>,
+    /// The workspace's paths of the figures that the code showed.
+    pub files: Option<Vec<String>>,
+    /// Those of them that fit a result.
+    pub output_files: Vec<super::program::Figure>,
     /// The receipt of an install through the gateway.
     pub installed: Option<Vec<Installed>>,
     /// Some of the names that a project asked for.

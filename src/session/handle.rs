@@ -53,6 +53,15 @@ impl Session {
         self.sandbox.locate(path)
     }
 
+    /// Where in the workspace an absolute `path` outside it is taken to mean.
+    pub fn relocation(&self, path: &str) -> Option<String> {
+        let (meant, below) = (
+            self.locate(path).ok()?,
+            self.locate(path.strip_prefix('/')?.trim_start_matches('/')).ok()?,
+        );
+        (meant == below).then(|| meant.as_str().to_owned())
+    }
+
     /// Checks `call` and runs it, for `timeout` seconds or else for as long as the policy allows.
     pub async fn call(
         &self,
@@ -128,11 +137,15 @@ impl Session {
         match call {
             Call::ExecuteCode { language, source } => {
                 check_source("code", &source)?;
-                self.execute(Task::Code { language, source }, limit).await.map(Reply::Ran)
+                self.run_program(&source, Task::Code { language, source: source.clone() }, limit)
+                    .await
+                    .map(Reply::Ran)
             }
             Call::ExecuteCommand(command) => {
                 check_source("a command", &command)?;
-                self.execute(Task::Command(command), limit).await.map(Reply::Ran)
+                self.run_program(&command, Task::Command(command.clone()), limit)
+                    .await
+                    .map(Reply::Ran)
             }
             Call::InstallPackages { ecosystem, specs, rule, .. } => {
                 self.install(&ecosystem, &specs?, rule, caller, limit).await.map(Reply::Ran)

@@ -140,6 +140,7 @@ impl Session {
             may_unpack: self.shared.has_store() && job.building.is_empty(),
             source_failure: job.source_failure.clone(),
             requester: job.requester.clone(),
+            progress: Arc::clone(&job.trail.progress),
         };
         let install =
             self.shared.gateway.open(request, limit, self.survey(job, true, &[], limit)).await?;

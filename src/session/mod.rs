@@ -12,6 +12,7 @@ mod handle;
 mod install;
 mod pool;
 mod preinstall;
+mod program;
 mod project;
 mod record;
 mod removal;

@@ -12,7 +12,8 @@ use super::{Session, Sessions};
 use crate::audit::Trail;
 use crate::config::{Policy, Settings};
 use crate::error::{Error, Result};
-use crate::exec::Limit;
+use crate::exec::killer::SHELL;
+use crate::exec::{Limit, Program};
 use crate::providers::{Access, Attached, Principal, Task};
 use crate::text;
 
@@ -190,7 +191,7 @@ impl Keeper {
             sessions.prepare(Arc::clone(&self.access), &self.trail, true, stop).await?;
         let (id, has_left) = (session.id().to_owned(), CancellationToken::new());
         let (mut state, expiry) =
-            (self.visit(&session).await, Instant::now() + Settings::MAX_WARM_AGE);
+            (self.visit(&session, true).await, Instant::now() + Settings::MAX_WARM_AGE);
         drop(turn);
         if state.is_ok() {
             let member = Member {
@@ -206,7 +207,7 @@ impl Keeper {
                     biased;
                     () = has_left.cancelled() => break,
                     () = stop.cancelled() => Err(Error::Cancelled),
-                    () = sleep(self.interval) => self.visit(&session).await,
+                    () = sleep(self.interval) => self.visit(&session, false).await,
                 };
             }
             if !sessions.pool.withdraw(&id) {
@@ -217,16 +218,21 @@ impl Keeper {
         state
     }
 
-    async fn visit(&self, session: &Session) -> Result<()> {
+    /// The first visit also starts the interpreter. A later one could find that in use.
+    async fn visit(&self, session: &Session, is_first: bool) -> Result<()> {
         let sessions = &self.sessions;
         let (_in_use, limit) = (
             sessions.activity.start_using(session.id()),
             Limit::new(VISIT_SECONDS, sessions.background.stop.clone()),
         );
-        let no_op = match sessions.settings.shell {
-            true => Task::Command(":".into()),
-            false => Task::Code { language: "python".into(), source: String::new() },
-        };
+        let no_op =
+            match (is_first && sessions.settings.stateful, sessions.settings.shell.is_present()) {
+                (true, _) => Task::Code { language: "python".into(), source: String::new() },
+                (_, true) => Task::Install(Program::new([SHELL, "-c", ":"])),
+                _ => Task::Install(Program::new(
+                    [sessions.settings.isolated_python(), vec![String::new()]].concat(),
+                )),
+            };
         let route = session.route(&self.trail);
         session.through(route.as_deref(), &limit).await?.execute(no_op, &limit).await.map(drop)
     }

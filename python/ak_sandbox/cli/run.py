@@ -163,6 +163,8 @@ def _report(result: Result, as_json: bool, *, shows_output: bool) -> object:
                 fg="green",
                 err=True,
             )
+        for path in result.files or ():
+            click.echo(f"figure: {path}, which goes with the sandbox", err=True)
         if result.notice:
             click.secho(f"notice: {result.notice}", fg="yellow", err=True)
     return result.model_dump(include={"stdout", "stderr", "exit_code", "notice", "installed"})

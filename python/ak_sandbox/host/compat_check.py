@@ -39,7 +39,8 @@ _USED = {
     "pipeline.transport.base": "QueueTransportFactory.resolve_type",
     "sandbox.hooks:SandboxPreHook": "_summary(completion,task)",
     "sandbox.tools": """get_sandbox_tools() _outcome_json(outcome) _error_json(exc,sandbox_session_id)
-        read_sandbox_file(path,sandbox_session_id,profile) _default_session_echo _DISABLED""",
+        read_sandbox_file(path,sandbox_session_id,profile) write_sandbox_file(path,content,sandbox_session_id,profile)
+        check_sandbox_task(task_id) _default_session_echo _DISABLED""",
 }
 
 # The functions that ours take the place of, each with the start of the SHA-256 of its tested source.
@@ -51,6 +52,7 @@ _REPLACED = {
     "sandbox.broker.queue_worker:QueueBrokerWorker._process_request": "e67ac84608529b9f",
     "sandbox.broker.queue_worker:QueueBrokerWorker._process_completion": "0ec69226a86b9a37",
     "sandbox.tools:read_sandbox_file": "4d5ff7c9d22885c6",
+    "sandbox.tools:write_sandbox_file": "363554220896b82d",
 }
 # What activation adds. A host that has one of its own would have it hidden.
 _ADDED_MODULES = ("sandbox.permission", "sandbox.packages", "sandbox.providers.process")

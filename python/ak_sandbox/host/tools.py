@@ -9,10 +9,10 @@ from agentkernel.sandbox import ExecutionManager, SandboxResult, SandboxTask, to
 
 from ak_sandbox import _native
 from ak_sandbox.errors import SandboxConfigError
+from ak_sandbox.host import file_tools
 from ak_sandbox.host.config import idle, profiles, startup
 from ak_sandbox.host.patching import assign, wrap
-from ak_sandbox.host.types import Manager, ProfileConfig
-from ak_sandbox.rules import provider_key
+from ak_sandbox.host.types import Manager
 
 _log = logging.getLogger("ak.sandbox.tools")
 
@@ -116,11 +116,6 @@ def permissions(enforcement: _native.Enforcement) -> str:
     return f"languages: {runs}; package ecosystems: {', '.join(ecosystems) or 'none (no installs)'}"
 
 
-def _preinstalled(profile: ProfileConfig) -> str:
-    lists = cast(dict[str, list[str]], provider_key(profile, "preinstall") or {})
-    return "".join(f"; already installed for {name}: {specs}" for name, specs in lists.items())
-
-
 def _get_sandbox_tools(original: Callable[[], list[SystemTool]]) -> list[SystemTool]:
     config = profiles.sandbox_config()
     startup.check(config)
@@ -150,10 +145,9 @@ def _get_sandbox_tools(original: Callable[[], list[SystemTool]]) -> list[SystemT
     if added:
         guidance += ["One more tool:" if len(added) == 1 else "More tools:", *added]
     guidance.append("What each profile permits:")
-    guidance += [
-        f"- '{name}': {permissions(profiles.enforcement(profile))}{_preinstalled(profile)}"
-        for name, profile in config.profiles.items()
-    ]
+    for name, profile in config.profiles.items():
+        enforcement = profiles.enforcement(profile)
+        guidance.append(f"- '{name}': {'; '.join([permissions(enforcement), *enforcement.guidance])}")
     # The host puts the first tool's description into the system prompt.
     built[0].description = "\n".join([*guidance, _REFUSALS])
     return built
@@ -163,3 +157,4 @@ def hook() -> None:
     """Add the tools."""
     assign(tools, install_packages=install_packages, install_project=install_project)
     wrap(tools, "get_sandbox_tools", _get_sandbox_tools)
+    file_tools.hook()

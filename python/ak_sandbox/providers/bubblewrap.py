@@ -13,7 +13,7 @@ from agentkernel.sandbox import IsolationTier, SandboxCapabilities
 from pydantic import BaseModel
 
 from ak_sandbox import _native
-from ak_sandbox.host.provider_config import BubblewrapBlock, config_path
+from ak_sandbox.host.provider_config import DEFAULT_IDLE_TIMEOUT, BubblewrapBlock, config_path
 from ak_sandbox.providers.base import NativeSandbox
 from ak_sandbox.providers.container import ContainerProvider
 
@@ -39,7 +39,13 @@ class BubblewrapSandboxProvider(ContainerProvider):
         policy_resources=True,
     )
 
-    def __init__(self, config: BaseModel, *, labels: dict[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        config: BaseModel,
+        idle_timeout: int = DEFAULT_IDLE_TIMEOUT,
+        *,
+        labels: dict[str, str] | None = None,
+    ) -> None:
         prefix, library = Path(sys.base_prefix).resolve(), Path(os.__file__).resolve().parent
         packages = [Path(folder) for folder in site.getsitepackages([str(prefix)]) if os.path.isdir(folder)]
         python = {
@@ -59,7 +65,13 @@ class BubblewrapSandboxProvider(ContainerProvider):
         ]
         private = [Path(folder).resolve() for folder in own if folder]
         private_paths = [str(folder) for folder in private if not folder.is_relative_to(library)]
-        super().__init__(config, python=python, private_paths=private_paths, identity_labels=labels or {})
+        super().__init__(
+            config,
+            python=python,
+            private_paths=private_paths,
+            idle_timeout=int(idle_timeout),
+            identity_labels=labels or {},
+        )
 
     @classmethod
     def _configured_capabilities(cls, block: BaseModel) -> dict[str, object]:

@@ -32,7 +32,8 @@ class ContainerProvider(NativeProvider):
         keys = cast(RunnerKeys, block)
         return super()._configured_capabilities(block) | {
             "languages": list(keys.language_runtimes),
-            "shell": getattr(keys, "shell", True),
+            "shell": keys.shell is not False,
+            "stateful": keys.stateful,
         }
 
     def warm(self, policy: SandboxPolicy) -> None:

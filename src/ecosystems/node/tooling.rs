@@ -5,7 +5,7 @@ use std::io;
 use serde_json::json;
 
 use crate::ecosystems::Digest;
-use crate::ecosystems::tooling::{Sample, Survey, Tooling};
+use crate::ecosystems::tooling::{ByHand, Sample, Survey, Tooling};
 use crate::text::pattern;
 
 const MAX_SCOPES: usize = 100;
@@ -157,6 +157,17 @@ impl Tooling for Npm {
         is_built_in
             .is_match(name)
             .then(|| "it is built into Node, so require it without installing".into())
+    }
+
+    fn by_hand(&self) -> ByHand {
+        ByHand {
+            command: pattern!(r"\b(npm|pnpm|yarn)\W+(install|i|ci|add)\b|\bnpx\b"),
+            without_retries: &[
+                ("npm_config_fetch_retries", "0"),
+                ("npm_config_fetch_timeout", "5000"),
+            ],
+            failure: pattern!(r"\b(EAI_AGAIN|ENOTFOUND|ENETUNREACH|ETIMEDOUT|E403|FETCH_ERROR)\b"),
+        }
     }
 
     fn sample(&self, url: &str) -> io::Result<Sample> {

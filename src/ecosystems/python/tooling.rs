@@ -3,7 +3,7 @@
 use std::io;
 
 use crate::ecosystems::Digest;
-use crate::ecosystems::tooling::{Sample, Survey, Tooling, Unpacking};
+use crate::ecosystems::tooling::{ByHand, Sample, Survey, Tooling, Unpacking};
 use crate::text::pattern;
 
 /// Modules that models ask for by the name that they import, and the distributions that have them.
@@ -135,6 +135,18 @@ impl Tooling for PipAndUv {
         }
         let (_, distribution) = DISTRIBUTIONS.iter().find(|(module, _)| *module == name)?;
         Some(format!("to import that module, install {distribution}"))
+    }
+
+    fn by_hand(&self) -> ByHand {
+        ByHand {
+            command: pattern!(r"\b(pip[0-9.]*|uv)\W+(\S+ ){0,4}(install|download|add|sync)\b"),
+            without_retries: &[
+                ("PIP_RETRIES", "0"),
+                ("PIP_DEFAULT_TIMEOUT", "5"),
+                ("UV_HTTP_RETRIES", "0"),
+            ],
+            failure: pattern!(r"\(from versions: none\)|Failed to fetch|non-zero exit status"),
+        }
     }
 
     fn sample(&self, _: &str) -> io::Result<Sample> {

@@ -1,6 +1,6 @@
 """The first process of a bubblewrap sandbox. bwrap cannot start a program in a live one, so this does.
 
-Workers connect to the socket that is its standard input. It exits when none is connected, which ends every
+Workers connect to the socket that is its standard input. It exits when none has been for LINGER_SECONDS, which ends every
 process in the sandbox. Nothing inside can signal it, trace it or reach the socket.
 """
 
@@ -11,12 +11,13 @@ import os
 import resource
 import select
 import sys
+import time
 
 PR_SET_DUMPABLE, PR_SET_NAME, PR_CAPBSET_DROP = 4, 15, 24
 LANDLOCK_CREATE_RULESET, LANDLOCK_RESTRICT_SELF, SCOPE_ABSTRACT_SOCKETS = 444, 446, 1
 RLIMIT_LOCKS = 10
 MAX_DESCRIPTOR = 2**31 - 1
-USER, GROUP, MAX_PROCESSES, SHARES_NETWORK = map(int, sys.argv[1:5])
+USER, GROUP, MAX_PROCESSES, SHARES_NETWORK, LINGER_SECONDS = map(int, sys.argv[1:6])
 
 libc = ctypes.CDLL(None)
 
@@ -109,7 +110,7 @@ class Init:
 
     def serve(self):
         self.accept()
-        while self.connections:
+        while self.connections or self.is_joined():
             for descriptor, _ in self.poll.poll():
                 if descriptor == 0:
                     self.accept()
@@ -117,6 +118,15 @@ class Init:
                     self.reap()
                 else:
                     self.take_request(self.connections[descriptor])
+
+    def is_joined(self):
+        """Wait for another worker, while only reaping."""
+        deadline = time.monotonic() + LINGER_SECONDS
+        while (left := deadline - time.monotonic()) > 0:
+            if 0 in dict(self.poll.poll(left * 1000)):
+                return True
+            self.reap()
+        return False
 
     def accept(self):
         descriptor, _ = self.listener._accept()
@@ -151,13 +161,13 @@ class Init:
             os.close(stream)
 
     def reap(self):
-        os.read(self.wakeup, 4096)
         try:
+            os.read(self.wakeup, 4096)
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if connection := self.children.pop(ended[0], None):
                     code = os.waitstatus_to_exitcode(ended[1])
                     answer(connection, (code if code >= 0 else 128 - code).to_bytes(4, "big"))
-        except ChildProcessError:
+        except (ChildProcessError, BlockingIOError):
             pass
 
 

@@ -23,10 +23,11 @@ use crate::providers::container::{Limits, MEBIBYTE, SCRATCH, WORKSPACE};
 
 /// Who a sandbox's user seems to be, in a user namespace.
 const INNER_ID: u32 = 1000;
+const MAX_LINGER_SECONDS: i64 = 24 * 3600;
 /// The shell opens the descriptors and joins the control groups. To do that here would take a fork of the application.
-const SCRIPT: &str = r#"bwrap=$1 python=$2 user=$3 group=$4 pids=$5 network=$6; shift 6
+const SCRIPT: &str = r#"bwrap=$1 python=$2 user=$3 group=$4 pids=$5 network=$6 linger=$7; shift 7
 for group_folder; do echo $$ >"$group_folder/cgroup.procs" || exit; done
-exec "$bwrap" --args 3 -- "$python" -I -S /opt/ak-sandbox/init.pyc "$user" "$group" "$pids" "$network" \
+exec "$bwrap" --args 3 -- "$python" -I -S /opt/ak-sandbox/init.pyc "$user" "$group" "$pids" "$network" "$linger" \
   3<run/arguments 4<run/seccomp-0 5<run/seccomp-1 6>run/info"#;
 
 static FILTERS: LazyLock<Result<[Vec<u8>; 2], String>> =
@@ -90,7 +91,14 @@ impl Launch<'_> {
         let run = directory.open_run()?;
         let (listener, connection) =
             (UnixListener::bind(run.socket())?, UnixStream::connect(run.socket())?);
-        let numbers = [ids.0.into(), ids.1.into(), pids, i64::from(limits.has_network)];
+        // So that variables outlast a worker's restart.
+        let idle_seconds = if config.idle_timeout > 0 {
+            config.idle_timeout.min(MAX_LINGER_SECONDS)
+        } else {
+            MAX_LINGER_SECONDS
+        };
+        let linger = if self.settings.stateful { idle_seconds } else { 0 };
+        let numbers = [ids.0.into(), ids.1.into(), pids, i64::from(limits.has_network), linger];
         let mut command = Command::new(SHELL);
         command.args(["-c", SCRIPT, "ak-sandbox"]).arg(bwrap).arg(format!("{OWN}/bin/python"));
         command.args(numbers.map(|number| number.to_string()));

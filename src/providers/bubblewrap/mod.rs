@@ -49,6 +49,9 @@ struct Config {
     python: Python,
     /// The application's own folders, which are hidden even if they lie among the system's.
     private_paths: Vec<PathBuf>,
+    /// The profile's `idle_timeout`.
+    #[serde(default)]
+    idle_timeout: i64,
     /// What tells this profile's directories from other deployments'.
     #[serde(default)]
     identity_labels: BTreeMap<String, String>,

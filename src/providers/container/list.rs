@@ -24,7 +24,7 @@ impl Sandboxes {
         let idle_seconds = match running {
             None => unchanged_for,
             // Only the launcher and the runner leave a stamp.
-            Some(_) if !self.settings.shell && !self.settings.resident_runner => None,
+            Some(_) if !self.settings.shell.is_present() && !self.settings.resident_runner => None,
             Some(container) => match self.read_stamp(container.as_ref()).await.as_deref() {
                 Some([]) => unchanged_for,
                 Some([age, size]) if *size == 0.0 => Some(*age),

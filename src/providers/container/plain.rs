@@ -22,7 +22,11 @@ pub(super) struct PlainExec {
 }
 
 impl PlainExec {
-    pub fn new(sandbox: Arc<ContainerSandbox>, program: Program) -> Self {
+    pub fn new(sandbox: Arc<ContainerSandbox>, mut program: Program) -> Self {
+        if sandbox.settings().shell.is_present() && !program.env.is_empty() {
+            let variables = program.env.iter().map(|(name, value)| format!("{name}={value}"));
+            program.argv.splice(..0, ["env".to_owned()].into_iter().chain(variables));
+        }
         Self { sandbox, program, marker: Marker::fresh(), starting: None, streams: None }
     }
 

@@ -9,13 +9,29 @@ use tokio::time::Instant;
 use super::plain::PlainExec;
 use super::{ContainerSandbox, SCRATCH, USED_STAMP, WORKSPACE, kill};
 use crate::error::{Error, Result};
-use crate::exec::{Exit, Kill, Limit, Marker, Output, Process, Program};
+use crate::exec::{Exit, Kill, Limit, Marker, Output, Process, Program, python};
+use crate::runner::frame::Interpreter;
 use crate::runner::{Channel, NotStarted, Paths, Resident, Slot};
 
-const PATHS: Paths<'static> = Paths { workspace: WORKSPACE, scratch: SCRATCH, stamp: USED_STAMP };
+const PATHS: Paths<'static> = Paths {
+    workspace: WORKSPACE,
+    scratch: SCRATCH,
+    stamp: USED_STAMP,
+    // The number is the version of what a runner and the interpreter say to each other.
+    interpreter: [
+        "/dev/shm/.ak-interpreter-1",
+        "/dev/shm/.ak-interpreter-1-state",
+        "~/.ak-sandbox/has-variables",
+    ],
+};
+const VARIABLES_GONE: &str = "its variables and imports are gone, and files and packages are kept";
+const REPLACED_FATE: &str = "it could not be interrupted, so the interpreter was killed, and its variables and imports are gone";
+const NEW_FATE: &str = "it was interrupted; the interpreter had ended before this call, so earlier calls' variables are gone";
 
 /// Just over the time that the runner gives its own kill.
 const RUNNER_KILL_TIMEOUT: Duration = Duration::from_millis(1500);
+/// The same, for an interrupt.
+const INTERRUPT_TIMEOUT: Duration = Duration::from_millis(3000);
 
 /// Starts `resident` in the sandbox, and once more if its connection may have been lost.
 pub(super) async fn open_channel(
@@ -47,13 +63,27 @@ pub(super) struct RunnerExec {
     /// Set from when the command may have been sent until it is known to have ended.
     channel: Option<Box<Channel>>,
     is_broken: bool,
+    is_for_interpreter: bool,
+    /// Set if this call found that an earlier interpreter had gone.
+    is_interpreter_new: bool,
     fallback: Option<PlainExec>,
 }
 
 impl RunnerExec {
     pub fn new(sandbox: Arc<ContainerSandbox>, program: Program, limit: &Limit) -> Self {
         let (marker, limit) = (Marker::fresh(), limit.clone());
-        Self { sandbox, program, marker, limit, channel: None, is_broken: false, fallback: None }
+        let is_for_interpreter = program.is_for_interpreter;
+        Self {
+            sandbox,
+            program,
+            marker,
+            limit,
+            channel: None,
+            is_broken: false,
+            is_for_interpreter,
+            is_interpreter_new: false,
+            fallback: None,
+        }
     }
 
     /// A working channel, found or opened before anything of the command is sent, or why there is none.
@@ -61,7 +91,7 @@ impl RunnerExec {
         let sandbox = &self.sandbox;
         match sandbox.pool().take(&sandbox.key).await {
             Some(Slot::Idle(channel, _)) => return Ok(Ok(channel)),
-            Some(Slot::Unavailable) if !self.program.needs_runner => {
+            Some(Slot::Unavailable) if !self.program.needs_runner && !self.is_for_interpreter => {
                 return Ok(Err(NotStarted { cause: String::new(), may_pass: false }));
             }
             Some(Slot::Stuck(runner)) => {
@@ -84,6 +114,40 @@ impl RunnerExec {
         Ok(opened)
     }
 
+    /// Has the interpreter run the code, and first starts one if there is none.
+    async fn evaluate(&mut self, channel: Box<Channel>, output: &mut Output) -> Result<i32> {
+        let (channel, mut code) = (self.channel.insert(channel), std::mem::take(&mut self.program));
+        let ((loader, source), runtime) = (python::interpreter(), std::mem::take(&mut code.argv));
+        let mut exit = channel.run_command(code.clone(), &self.marker, &self.limit, output).await?;
+        if channel.interpreter.take_if(|found| *found == Interpreter::Absent).is_some() {
+            let argv = runtime
+                .into_iter()
+                .chain([loader].into_iter().chain(PATHS.interpreter).map(String::from));
+            let start = Program { argv: argv.collect(), stdin: source.into(), ..code.clone() };
+            match channel.run_command(start, &self.marker, &self.limit, output).await? {
+                0 => {}
+                python::REPLACED => self.is_interpreter_new = true,
+                failed => return Ok(failed),
+            }
+            exit = channel.run_command(code, &self.marker, &self.limit, output).await?;
+        }
+        match channel.interpreter.take_if(|found| *found != Interpreter::Ended) {
+            None => Ok(exit),
+            Some(Interpreter::Busy) => Err(Error::Provision(
+                "the sandbox's interpreter is running another call; wait for that, and try again"
+                    .into(),
+            )),
+            Some(_) => Err(Error::Provision(
+                "the sandbox's interpreter ended as it started; try again".into(),
+            )),
+        }
+    }
+
+    /// Whether the interpreter ended during the call. It is told once.
+    fn has_interpreter_ended(&mut self) -> bool {
+        self.channel.as_mut().and_then(|channel| channel.interpreter.take()).is_some()
+    }
+
     fn release(&mut self) {
         if let Some(channel) = self.channel.take() {
             let sandbox = &self.sandbox;
@@ -98,6 +162,7 @@ impl RunnerExec {
 impl Process for RunnerExec {
     async fn run(&mut self, output: &mut Output) -> Result<Exit> {
         let ended = match self.acquire().await {
+            Ok(Ok(channel)) if self.is_for_interpreter => self.evaluate(channel, output).await,
             Ok(Ok(channel)) => {
                 let program = std::mem::take(&mut self.program);
                 self.channel
@@ -105,14 +170,18 @@ impl Process for RunnerExec {
                     .run_command(program, &self.marker, &self.limit, output)
                     .await
             }
-            Ok(Err(NotStarted { cause, may_pass })) if self.program.needs_runner => {
+            Ok(Err(NotStarted { cause, may_pass }))
+                if self.program.needs_runner || self.is_for_interpreter =>
+            {
                 let remedy = if may_pass {
                     "its connection may have been lost, so try again"
                 } else {
                     "the image needs Python 3.8 or later"
                 };
+                let user =
+                    if self.is_for_interpreter { "stateful" } else { "the registry gateway" };
                 Err(Error::Provision(format!(
-                    "the registry gateway needs the runner, which did not start ({cause}); {remedy}"
+                    "{user} needs the runner, which did not start ({cause}); {remedy}"
                 )))
             }
             Ok(Err(_)) => {
@@ -126,11 +195,25 @@ impl Process for RunnerExec {
         let was_killed = self.channel.as_ref().is_some_and(|channel| channel.was_killed);
         let ended = ended
             .map_err(|error| if was_killed { self.sandbox.blame_memory(error) } else { error });
+        let notice = match self.has_interpreter_ended() {
+            true => Some(format!("the interpreter ended during this call, so {VARIABLES_GONE}")),
+            false => self.is_interpreter_new.then(|| {
+                format!("the interpreter had ended before this call, so {VARIABLES_GONE}")
+            }),
+        };
         match &ended {
-            Ok(_) => self.release(),
+            Ok(_) | Err(Error::Provision(_)) => self.release(),
             Err(error) => self.is_broken = matches!(error, Error::Backend(_)),
         }
-        Ok(self.sandbox.note_starvation(self.sandbox.explain_exit(ended).await?, starved))
+        let exit = self.sandbox.note_starvation(self.sandbox.explain_exit(ended).await?, starved);
+        Ok(Exit {
+            notice: exit
+                .notice
+                .into_iter()
+                .chain(notice)
+                .reduce(|first, second| format!("{first}; {second}")),
+            ..exit
+        })
     }
 
     async fn kill(&mut self) -> Kill {
@@ -139,22 +222,34 @@ impl Process for RunnerExec {
             return plain.kill().await;
         }
         let Some(channel) = &mut self.channel else { return Kill::Confirmed };
+        let timeout = if self.is_for_interpreter { INTERRUPT_TIMEOUT } else { RUNNER_KILL_TIMEOUT };
         let answer = match self.is_broken {
             true => None,
-            false => tokio::time::timeout(RUNNER_KILL_TIMEOUT, channel.kill_command())
+            false => tokio::time::timeout(timeout, channel.kill_command())
                 .await
                 .ok()
                 .and_then(Result::ok),
         };
         let markers = match answer {
             Some(true) => {
+                let fate = match self.has_interpreter_ended() {
+                    true => Kill::Interrupted(REPLACED_FATE),
+                    false if self.is_interpreter_new => Kill::Interrupted(NEW_FATE),
+                    false if self.is_for_interpreter => {
+                        Kill::Interrupted("it was interrupted, and the variables are kept")
+                    }
+                    false => Kill::Confirmed,
+                };
                 self.release();
-                return Kill::Confirmed;
+                return fate;
             }
             // A runner that still answers is spared, since it holds earlier calls' pipes.
             Some(false) => vec![self.marker.clone()],
             None => vec![self.marker.clone(), channel.marker.clone()],
         };
-        kill::until_confirmed(&self.sandbox, &markers, began, None).await
+        match kill::until_confirmed(&self.sandbox, &markers, began, None).await {
+            Kill::Confirmed if self.is_for_interpreter => Kill::Interrupted(REPLACED_FATE),
+            kill => kill,
+        }
     }
 }

@@ -12,7 +12,6 @@ use super::transfer::Transfer;
 use super::{Container, Exec, Limits, POLL_INTERVAL, Streams, Toolbox, WORKSPACE, run_helper};
 use crate::config::{Egress, Policy, Settings};
 use crate::error::{Error, Result};
-use crate::exec::killer::SHELL;
 use crate::exec::{Exit, KILLED, Limit, Marker, Output, Process, Program};
 use crate::policy::paths::WorkspacePath;
 use crate::providers::{Sandbox, Task, unknown_language};
@@ -135,7 +134,7 @@ impl ContainerSandbox {
 
     /// The exec that runs `argv` in the workspace, with as much of `marker` as can be carried.
     pub fn launch(&self, argv: &[String], marker: &Marker, stdin: bool, is_command: bool) -> Exec {
-        let has_launcher = self.is_owned() && self.settings().shell;
+        let has_launcher = self.is_owned() && self.settings().shell.is_present();
         Exec {
             argv: if has_launcher {
                 Toolbox::launch(argv, marker, is_command)
@@ -201,7 +200,8 @@ impl ContainerSandbox {
     pub async fn relieve(&self, ended: &Result<i32>) -> Option<Starved> {
         // With no shell it is Python that fails to fork, which gives 1.
         let is_suspect = |code: &i32| {
-            CODES_OF_STARVATION.contains(code) || (*code == 1 && !self.settings().shell)
+            CODES_OF_STARVATION.contains(code)
+                || (*code == 1 && !self.settings().shell.is_present())
         };
         if !self.is_owned() || !ended.as_ref().is_ok_and(is_suspect) {
             return None;
@@ -305,7 +305,7 @@ impl Sandbox for ContainerSandbox {
     }
 
     fn with_env(&self, env: Vec<(String, String)>) -> Result<Arc<dyn Sandbox>> {
-        Ok(Arc::new(Self { env, ..self.clone() }))
+        Ok(Arc::new(Self { env: [self.env.clone(), env].concat(), ..self.clone() }))
     }
 
     fn process(self: Arc<Self>, task: Task, limit: &Limit) -> Result<Box<dyn Process>> {
@@ -314,13 +314,20 @@ impl Sandbox for ContainerSandbox {
             Task::Code { language, source } => {
                 let runtime = self.settings().language_runtimes.get(&language);
                 let runtime = runtime.ok_or_else(|| unknown_language(self.as_ref(), &language))?;
-                Program::for_source(runtime, &language, &source, max_argument)?
+                match self.settings().stateful && language == "python" {
+                    true => Program {
+                        stdin: source.into(),
+                        is_for_interpreter: true,
+                        ..Program::new(runtime)
+                    },
+                    false => Program::for_code(runtime, &language, &source, max_argument)?,
+                }
             }
-            Task::Command(_) if !self.settings().shell => {
+            Task::Command(_) if !self.settings().shell.is_present() => {
                 return Err(Error::capability(self.class_name(), "shell"));
             }
             Task::Command(command) => {
-                Program::for_source(&[SHELL.into(), "-c".into()], "sh", &command, max_argument)?
+                Program::for_source(&self.settings().shell.argv(), "sh", &command, max_argument)?
             }
             Task::Helper { .. } if !self.is_owned() => {
                 return Err(Error::Policy(

@@ -29,7 +29,11 @@ pub enum Toolbox {
 
 impl Toolbox {
     pub fn for_settings(settings: &Settings) -> Self {
-        if settings.shell { Self::Shell } else { Self::Python(settings.isolated_python()) }
+        if settings.shell.is_present() {
+            Self::Shell
+        } else {
+            Self::Python(settings.isolated_python())
+        }
     }
 
     fn tool(&self, name: &str, script: &str, arguments: &[&str]) -> Vec<String> {

@@ -42,7 +42,7 @@ pub(super) async fn copy(
 
 /// Minimal images have no tar.
 async fn archiver(container: &dyn Container, settings: &Settings) -> Toolbox {
-    if settings.shell
+    if settings.shell.is_present()
         && run_helper(container, shell_script("command -v tar", [""; 0]), false).await.is_ok()
     {
         Toolbox::Shell

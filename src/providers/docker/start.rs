@@ -129,7 +129,7 @@ impl DockerProvider {
     pub(super) async fn start(&self, engine: &Engine, id: &str) -> Result<()> {
         engine.call(engine.api().start_container(id, None)).await.map_err(|fault| {
             let lacks_shell =
-                self.sandboxes.settings.shell && fault.to_string().contains("/bin/sh");
+                self.sandboxes.settings.shell.is_present() && fault.to_string().contains("/bin/sh");
             fault.provisioning(if lacks_shell {
                 "start the container (for an image with no /bin/sh, set shell: false)"
             } else {
@@ -141,7 +141,7 @@ impl DockerProvider {
     /// The exit code of a container whose entry point does not keep it running.
     async fn early_exit(&self, engine: &Engine, id: &str) -> Result<Option<i64>, Fault> {
         let (deadline, is_shell) =
-            (Instant::now() + ENTRY_POINT_TIMEOUT, self.sandboxes.settings.shell);
+            (Instant::now() + ENTRY_POINT_TIMEOUT, self.sandboxes.settings.shell.is_present());
         while Instant::now() < deadline {
             tokio::time::sleep(ENTRY_POINT_POLL).await;
             let listed = engine

@@ -178,7 +178,7 @@ impl Sandbox for LocalSandbox {
                 "bash" => "bash".into(),
                 _ => return Err(unknown_language(self.as_ref(), language)),
             };
-            Program::for_source(&[interpreter, "-c".into()], language, source, MAX_ARGUMENT_BYTES)
+            Program::for_code(&[interpreter, "-c".into()], language, source, MAX_ARGUMENT_BYTES)
         };
         let program = match task {
             Task::Code { language, source } => source_in(&language, &source)?,

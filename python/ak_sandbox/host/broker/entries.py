@@ -45,6 +45,12 @@ class Entry:
         # A name that a model made up must not become a series of its own.
         self._profile = who.profile if who.profile in config.profiles else ""
 
+    def progress(self) -> str:
+        """How far the call has got."""
+        return "; ".join(
+            filter(None, (f"running for {time.monotonic() - self._began:.0f} s", self.trail.progress))
+        )
+
     def __enter__(self) -> Self:
         return self
 

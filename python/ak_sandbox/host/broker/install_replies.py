@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 
 from ak_sandbox import _native
+from ak_sandbox.host.broker import reply_text
 from ak_sandbox.host.types import Result
 
 MAX_REPLY_CHARS = 3000
@@ -33,7 +34,7 @@ def fit(
     notice = result.notice and _native.clip(result.notice, _MAX_NOTICE_CHARS)
 
     def reply(lines: int, chars: int) -> dict[str, object]:
-        clipped = {name: _native.clip(text, min(chars, stream_limit)) for name, text in streams.items()}
+        clipped = {name: reply_text.clip(text, min(chars, stream_limit)) for name, text in streams.items()}
         fields = render(result.model_copy(update=clipped | {"notice": notice}))
         if result.installed is not None:
             fields["installed"] = [line.model_dump() for line in receipt[:lines]]

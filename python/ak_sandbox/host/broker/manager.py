@@ -19,6 +19,7 @@ from agentkernel.sandbox.broker.base import BrokerOperation, ExecutionRequest
 
 from ak_sandbox import _native, _telemetry
 from ak_sandbox._checks import RuleInput, run_rule
+from ak_sandbox.errors import SandboxCapabilityError
 from ak_sandbox.host.broker import approvals
 from ak_sandbox.host.broker.entries import Entry, refusals
 from ak_sandbox.host.broker.results import add_notice
@@ -162,6 +163,12 @@ async def _send(
     try:
         outcome: SandboxResult | SandboxTask = await self._broker.submit(request, wait)
         is_pending = isinstance(outcome, SandboxTask)
+    except SandboxCapabilityError as error:
+        if str(error.capability).startswith("language:") and (
+            known := profiles.enforcement(config).languages
+        ):
+            error.add_note(f"this profile runs: {', '.join(known)}")
+        raise
     finally:
         if is_ephemeral:
             # Our workers dispose of it themselves; a stock one leaves that to the agent.

@@ -2,30 +2,30 @@
 
 import bisect
 import json
-import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from agentkernel.sandbox import ExecutionManager, QueueBrokerWorker, SandboxTask, tools
 from agentkernel.sandbox.hooks import SandboxPreHook
 
 from ak_sandbox import _native
-from ak_sandbox.host.broker import install_replies, results
+from ak_sandbox.host.broker import install_replies, reply_text, results
+from ak_sandbox.host.broker.worker import in_flight
 from ak_sandbox.host.config import profiles
 from ak_sandbox.host.patching import wrap
 from ak_sandbox.host.types import Completion, Result
 
-_log = logging.getLogger("ak.sandbox.tools")
+_NAME_CHARS, _NOTICE_CHARS, _RECEIPT_CHARS = 200, 2000, 500
 
 
 def _reply_limit() -> int:
     return int(profiles.sandbox_config().tool_output_max_chars)
 
 
-def _clip_result(result: Result, limit: int, why: str) -> Result:
+def _clip_result(result: Result, limit: int, why: str, clip: Callable[[str, int], str]) -> Result:
     result = results.shorten(result, limit)
-    if max(len(result.stdout), len(result.stderr)) <= limit:
+    streams = {"stdout": clip(result.stdout, limit), "stderr": clip(result.stderr, limit)}
+    if streams == {"stdout": result.stdout, "stderr": result.stderr}:
         return result
-    streams = {"stdout": _native.clip(result.stdout, limit), "stderr": _native.clip(result.stderr, limit)}
     clipped = result.model_copy(update=streams)
     results.add_notice(
         clipped, f"output truncated to its start and end ({why}); redirect it to a file to keep all of it"
@@ -37,25 +37,40 @@ def clip_completion(completion: Completion, limit: int, why: str) -> Completion:
     """`completion` with each stream cut to `limit` characters, and a notice that says `why`."""
     return completion.model_copy(
         update={
-            "result": completion.result and _clip_result(completion.result, limit, why),
+            "result": completion.result and _clip_result(completion.result, limit, why, _native.clip),
             "error": completion.error and _native.clip(completion.error, limit),
         }
     )
 
 
+def _for_model(result: Result) -> Result:
+    """Its streams each take the reply's limit at most, and its receipt and its notice a small fixed part."""
+    result = results.shorten(result, _RECEIPT_CHARS)
+    result = _clip_result(result, _reply_limit(), "tool_output_max_chars", reply_text.clip)
+    return result.model_copy(
+        update={"notice": result.notice and reply_text.clip(result.notice, _NOTICE_CHARS)}
+    )
+
+
 def _for_agent(completion: Completion) -> Completion:
-    return clip_completion(completion, _reply_limit(), "tool_output_max_chars")
+    result, error = completion.result, completion.error
+    return completion.model_copy(
+        update={
+            "result": result and _for_model(result),
+            "error": error and reply_text.clip(error, _reply_limit()),
+        }
+    )
 
 
 def _outcome_json(original: Callable[..., str], outcome: Result | SandboxTask) -> str:
     if isinstance(outcome, SandboxTask):
         return original(outcome)
     if install_replies.is_success(outcome):
-        return json.dumps(
+        return reply_text.dumps(
             install_replies.fit(outcome, lambda short: json.loads(original(short)), _reply_limit())
         )
-    outcome = _clip_result(outcome, _reply_limit(), "tool_output_max_chars")
-    return json.dumps(json.loads(original(outcome)) | results.as_fields(outcome))
+    outcome = _for_model(outcome)
+    return reply_text.dumps(json.loads(original(outcome)) | results.as_fields(outcome))
 
 
 def _summarize_completion(
@@ -80,27 +95,19 @@ def _summarize_completion(
 
 
 def _error_json(original: Callable[..., str], exc: Exception, sandbox_session_id: str | None) -> str:
-    return original(Exception(_native.clip(str(exc), _reply_limit())), sandbox_session_id)
+    message = reply_text.clip("; ".join([str(exc), *getattr(exc, "__notes__", ())]), _reply_limit())
+    session = sandbox_session_id and reply_text.clip(str(sandbox_session_id), _NAME_CHARS)
+    return reply_text.dumps(json.loads(original(Exception(message), session)))
 
 
-async def _read_sandbox_file(
-    _: object, path: str, sandbox_session_id: str | None = None, profile: str | None = None
-) -> str:
-    try:
-        manager = ExecutionManager.get()
-        if manager is None:
-            return tools._DISABLED
-        content = await manager.download(path, profile=profile, sandbox_session_id=sandbox_session_id)
-    except Exception as error:
-        _log.warning("read_sandbox_file failed: %s", error)
-        return tools._error_json(error, sandbox_session_id)
-    return json.dumps(
-        {
-            "path": path,
-            "content": _native.clip(content.decode(errors="replace"), _reply_limit()),
-            "sandbox_session_id": tools._default_session_echo(sandbox_session_id, profile),
-        }
-    )
+async def _check_sandbox_task(original: Callable[..., Awaitable[str]], task_id: str) -> str:
+    reply = json.loads(await original(task_id))
+    if reply.get("status") == "unknown":
+        reply["task_id"] = reply_text.clip(str(task_id), _NAME_CHARS)
+    # Only a worker in this process can be asked.
+    if reply.get("status") == "pending" and (entry := in_flight.get(task_id)):
+        reply["progress"] = entry.progress()
+    return reply_text.dumps(reply)
 
 
 def _truncate(
@@ -111,6 +118,15 @@ def _truncate(
     if self._encoded_size(completion, ak_session_id) <= record_limit:
         return
     result = completion.result
+    if result is not None and result.files:
+        # Figures go before any output does, since the workspace has them.
+        results.add_notice(
+            result, "some figures do not fit a queue record, so they are only in the workspace"
+        )
+        while result.output_files and self._encoded_size(completion, ak_session_id) > record_limit:
+            result.output_files.pop()
+        if self._encoded_size(completion, ak_session_id) <= record_limit:
+            return
     if result is not None and result.output_files and not (result.stdout or result.stderr):
         # The host would drop the file, and its manager would return that as an empty one.
         completion.status, completion.result, completion.error_type = "failed", None, "ExecutionBrokerError"
@@ -136,7 +152,7 @@ def hook() -> None:
     """Wrap each place where the host shortens output."""
     wrap(tools, "_outcome_json", _outcome_json)
     wrap(tools, "_error_json", _error_json)
-    wrap(tools, "read_sandbox_file", _read_sandbox_file)
+    wrap(tools, "check_sandbox_task", _check_sandbox_task)
     wrap(QueueBrokerWorker, "_truncate", _truncate)
     wrap(
         SandboxPreHook, "_summary", lambda original, completion, task: original(_for_agent(completion), task)

@@ -4,7 +4,7 @@ from agentkernel.sandbox import SandboxResult, SandboxTask
 
 from ak_sandbox.host.types import Result
 
-# About what one line takes as JSON, less its hash, which a reply's limit is not spent on.
+# About what one line takes as JSON, less its hash, which a queue's limit is not spent on.
 _CHARS_A_LINE = 50
 
 
@@ -27,5 +27,6 @@ def shorten(result: Result, limit: int) -> Result:
 
 
 def as_fields(result: Result | None) -> dict[str, object]:
-    """The receipt as a field of a reply, if there is one."""
-    return result.model_dump(include={"installed"}) if result and result.installed is not None else {}
+    """The receipt and the figures as fields of a reply, if there are any."""
+    present = {name for name in ("installed", "files") if getattr(result, name, None) is not None}
+    return result.model_dump(include=present) if result else {}

@@ -40,6 +40,9 @@ BACKSTOP_GRACE_SECONDS = 10.0
 # The host's `process` keeps only an error's text, so this carries the rest out to its caller.
 error_args: ContextVar[list[str] | None] = ContextVar("error_args", default=None)
 
+# This process's calls, by their task ids.
+in_flight: dict[str, Entry] = {}
+
 
 @dataclass
 class WorkerState:
@@ -78,7 +81,7 @@ async def _run(self: WorkerCore, request: ExecutionRequest) -> tuple[SandboxResu
         None if is_destroy else request.principal.subject,
         time.monotonic(),
     )
-    token = worker_trail.set(entry.trail)
+    token, in_flight[request.task_id] = worker_trail.set(entry.trail), entry
     try:
         with entry, _telemetry.below_caller(request.payload):
             # Nothing runs that could not be recorded, but a sandbox is never kept for that.
@@ -90,6 +93,7 @@ async def _run(self: WorkerCore, request: ExecutionRequest) -> tuple[SandboxResu
         raise
     finally:
         worker_trail.reset(token)
+        in_flight.pop(request.task_id, None)
     result.sandbox_session_id = session.sandbox_session_id
     return result, session
 
@@ -260,7 +264,10 @@ async def _dispatch(sandbox: Sandbox, request: ExecutionRequest, timeout: float)
             )
         case "upload_file":
             await sandbox.upload_file(payload["path"], payload["content"])
-            return SandboxResult()
+            place = (
+                sandbox._native.relocation(payload["path"]) if isinstance(sandbox, NativeSandbox) else None
+            )
+            return SandboxResult.model_validate({"files": place and [place]})
         case "download_file":
             content = await sandbox.download_file(payload["path"])
             return SandboxResult(output_files=[SandboxFile(path=payload["path"], content=content)])

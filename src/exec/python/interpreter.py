@@ -1,0 +1,276 @@
+"""The interpreter of a stateful sandbox. This command starts it and exits; runner/cell.py hands it each call.
+
+It belongs to no runner and no worker, so its variables outlast both.
+"""
+
+# ruff: noqa: F821 (support.py is sent ahead of this file)
+import ast
+import contextlib
+import importlib
+import linecache
+import marshal
+import os
+import resource
+import signal
+import site
+import socket
+import sys
+import threading
+import time
+import traceback
+import types
+
+SOCKET, STATE, USED = *sys.argv[1:3], os.path.expanduser(sys.argv[3])
+OVERLAY_SITE = os.path.expanduser("~/.ak-sandbox/venv/site")
+RLIMIT_LOCKS, CO_COROUTINE = 10, 0x80
+# This command's exit code when an earlier interpreter has gone.
+REPLACED = 3
+THREAD_SECONDS = 0.5
+
+try:
+    import ctypes
+except ImportError:
+    ctypes = None
+
+
+def mark(limit=None):
+    """Set the mark that the processes of a call inherit, or take it off."""
+    hard = resource.getrlimit(RLIMIT_LOCKS)[1]
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(RLIMIT_LOCKS, (hard if limit is None else limit, hard))
+
+
+def flush():
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    if ctypes:
+        LIBC.fflush(None)
+
+
+class Packages:
+    """Follows the folders that installs write to."""
+
+    def __init__(self):
+        self.user_site = site.getusersitepackages() if site.ENABLE_USER_SITE else None
+        self.folders = list(filter(None, [OVERLAY_SITE, self.user_site, *site.getsitepackages()]))
+        self.seen, self.times = {}, {}
+        self.new_entries()
+
+    def new_entries(self):
+        """The `.pth` files and the records that have come since the last look, each with its folder."""
+        found = []
+        for folder in self.folders:
+            try:
+                changed_at = os.stat(folder).st_mtime_ns
+                if self.times.get(folder) == changed_at:
+                    continue
+                entries = [
+                    entry for entry in os.scandir(folder) if entry.name.endswith((".pth", ".dist-info"))
+                ]
+                now = {(entry.name, entry.stat().st_mtime_ns) for entry in entries}
+            except OSError:
+                continue
+            found += [(folder, name) for name, _ in sorted(now - self.seen.get(folder, set()))]
+            self.seen[folder], self.times[folder] = now, changed_at
+        return found
+
+    def catch_up(self):
+        """Make what has been installed importable. Return the packages that replaced imported ones."""
+        replaced, entries = [], self.new_entries()
+        for folder, name in entries:
+            if folder not in sys.path:
+                later = [
+                    at
+                    for at, path in enumerate(sys.path)
+                    if path in self.folders[self.folders.index(folder) :]
+                ]
+                sys.path.insert(min(later, default=len(sys.path)), folder)
+            if name.endswith(".pth"):
+                site.addpackage(folder, name, None)
+            elif is_imported(os.path.join(folder, name, "RECORD")):
+                replaced.append(name.partition("-")[0])
+        if entries:
+            importlib.invalidate_caches()
+        return replaced
+
+
+def is_imported(record):
+    with contextlib.suppress(OSError), open(record, errors="replace") as lines:
+        for path in (line.partition(",")[0] for line in lines):
+            if path.endswith(".py") and path[:-3].replace("/__init__", "").replace("/", ".") in sys.modules:
+                return True
+    return False
+
+
+class Interpreter:
+    def __init__(self):
+        self.main = sys.modules["__main__"] = types.ModuleType("__main__")
+        self.packages, self.environment, self.pid = Packages(), dict(os.environb), os.getpid()
+        self.loop, self.calls, self.is_running, self.was_interrupted = None, 0, False, False
+        self.null, self.connection = os.open(os.devnull, os.O_RDWR), None
+
+    def interrupt(self, *_):
+        if self.is_running:
+            self.was_interrupted = True
+            raise KeyboardInterrupt
+
+    def serve(self, listener):
+        # A child that kept them would hide this process's death.
+        os.register_at_fork(
+            after_in_child=lambda: (listener.close(), self.connection and self.connection.close())
+        )
+        while True:
+            signal.signal(signal.SIGINT, self.interrupt)
+            self.connection, _ = listener.accept()
+            with self.connection, contextlib.suppress(OSError, EOFError, ValueError):
+                self.connection.sendall(bytes([self.call() & 0xFF]))
+
+    def call(self):
+        request, rights, _, _ = self.connection.recvmsg(4, socket.CMSG_SPACE(12))
+        stdin, stdout, stderr = (stream for _, _, data in rights for stream in memoryview(data).cast("i"))
+        try:
+            for number, stream in ((1, stdout), (2, stderr)):
+                os.dup2(stream, number)
+                os.close(stream)
+            with open(stdin, "rb") as file:
+                request = self.connection.makefile("rb").read(int.from_bytes(request, "big"))
+                environment, limit, size = marshal.loads(request)
+                source = file.read(size)
+            if len(source) < size:
+                raise EOFError
+            self.follow(environment)
+            mark(limit)
+            return self.run(source.decode())
+        finally:
+            flush()
+            with contextlib.suppress(OSError):
+                send_report()
+            mark()
+            for number in (1, 2):
+                os.dup2(self.null, number)
+            flush()  # What a closed pipe did not take must not reach the next call.
+
+    def follow(self, environment):
+        """Apply what the runner has changed since the last call, and leave the code's own changes."""
+        for name in self.environment.keys() - environment.keys():
+            os.environb.pop(name, None)
+        os.environb.update(environment.items() - self.environment.items())
+        self.environment = environment
+
+    def run(self, source):
+        self.calls, self.was_interrupted, threads = self.calls + 1, False, set(threading.enumerate())
+        tasks = self.tasks()
+        if replaced := self.packages.catch_up():
+            report["replaced"] = replaced
+        try:
+            try:
+                self.is_running = True
+                self.execute(source, f"<call-{self.calls}>")
+                code = 0
+            finally:
+                self.is_running = False
+        except SystemExit as ending:
+            code = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
+            if code and not isinstance(ending.code, int):
+                print(ending.code, file=sys.stderr)
+        except BaseException as error:
+            code = 1
+            with contextlib.suppress(Exception):
+                traceback.print_exception(type(error), error, own_frames(error))
+        if os.getpid() != self.pid:
+            flush()
+            os._exit(code)
+        if self.was_interrupted:
+            for task in self.tasks() - tasks:
+                task.cancel()
+            stop_threads(set(threading.enumerate()) - threads)
+        self.packages.catch_up()
+        # As in a notebook, the next call's plot starts afresh.
+        with contextlib.suppress(Exception):
+            sys.modules["matplotlib.pyplot"].close("all")
+        return code
+
+    def tasks(self):
+        return sys.modules["asyncio"].all_tasks(self.loop) if self.loop else set()
+
+    def execute(self, source, filename):
+        linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        module = compile(source, filename, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
+        last = module.body.pop() if module.body and isinstance(module.body[-1], ast.Expr) else None
+        parts = [(module, "exec")] * bool(module.body) + (
+            [(ast.Expression(last.value), "eval")] if last else []
+        )
+        codes, value = [compile(tree, filename, mode, flags, dont_inherit=True) for tree, mode in parts], None
+        if "def " in source or "class " in source or "import " in source:
+            sources.append(source)
+        for code in codes:
+            value = eval(code, vars(self.main))
+            if code.co_flags & CO_COROUTINE:
+                import asyncio
+
+                self.loop = self.loop or asyncio.new_event_loop()
+                asyncio.set_event_loop(self.loop)
+                value = self.loop.run_until_complete(value)
+        if isinstance(value, getattr(sys.modules.get("matplotlib.figure"), "Figure", ())):
+            save_figure(value)
+        elif value is not None:
+            self.main._ = value
+            print(repr(value))
+
+
+def stop_threads(threads):
+    """End the threads of a call that was interrupted, or else this process."""
+    for thread in threads if ctypes else ():
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))
+    deadline = time.monotonic() + THREAD_SECONDS
+    for thread in (thread for thread in threads if not thread.daemon):
+        thread.join(max(deadline - time.monotonic(), 0))
+        if thread.is_alive():
+            os._exit(1)
+
+
+def supervise(listener):
+    """Write the interpreter's id, and then its exit code, where the runner finds them."""
+    for number in (0, 1, 2):
+        os.dup2(os.open(os.devnull, os.O_RDWR), number)
+    if (child := os.fork()) == 0:
+        try:
+            os.setsid()
+            Interpreter().serve(listener)
+        finally:
+            os._exit(1)
+    listener.close()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with open(STATE, "w", buffering=1) as state:
+        print(child, file=state)
+        status = os.waitpid(child, 0)[1]
+        print(os.WEXITSTATUS(status) if os.WIFEXITED(status) else 128 + os.WTERMSIG(status), file=state)
+
+
+def start():
+    with socket.socket(socket.AF_UNIX) as probe:
+        if probe.connect_ex(SOCKET) == 0:
+            return 0
+    for path in (SOCKET, STATE):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+    listener, was_used = socket.socket(socket.AF_UNIX), os.path.exists(USED)
+    listener.bind(SOCKET)
+    listener.listen()
+    with contextlib.suppress(OSError):
+        os.makedirs(os.path.dirname(USED), exist_ok=True)
+        open(USED, "w").close()
+    del sys.argv[1:]
+    mark()
+    if os.fork() == 0:
+        try:
+            supervise(listener)
+        finally:
+            os._exit(0)
+    return REPLACED if was_used else 0
+
+
+LIBC = ctypes and ctypes.CDLL(None)
+os._exit(start())

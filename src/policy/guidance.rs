@@ -1,0 +1,75 @@
+//! What the model is told of a profile, beside its languages and ecosystems.
+
+use super::Enforcement;
+use crate::config::{Egress, InstallPolicy};
+use crate::text;
+
+/// Of each list, since the model is sent this with every turn.
+const MAX_LIST_CHARS: usize = 400;
+
+fn short(list: &str) -> String {
+    text::detail(&text::clip(list, MAX_LIST_CHARS))
+}
+
+impl Enforcement {
+    /// Short statements, of only what is known to hold. `workspace` is where programs run, if that is fixed.
+    pub fn guidance(&self, workspace: Option<&str>) -> Vec<String> {
+        let (policy, settings) = (&self.profile.policy, &self.profile.settings);
+        let is_held = self.capabilities.as_ref().is_none_or(|declared| declared.policy_network)
+            && self.gaps.as_ref().is_none_or(Vec::is_empty);
+        let network = match policy.network_egress {
+            Egress::Allow => None,
+            _ if !is_held => None,
+            Egress::Allowlist if !policy.network_allow.is_empty() => {
+                let how =
+                    if self.proxy.is_some() { ", through the proxy in $https_proxy" } else { "" };
+                Some(format!("network: only {}{how}", short(&policy.network_allow.join(", "))))
+            }
+            _ => Some("no network".into()),
+        };
+        let variables = self.capabilities.as_ref().map(|declared| match declared.stateful {
+            true => {
+                "python variables and imports last between calls, and a last expression is shown"
+                    .into()
+            }
+            false => "variables do not last between calls, but files do".into(),
+        });
+        let limits = [
+            policy.timeout.map(|seconds| format!("a call is stopped after {seconds} s")),
+            workspace.map(|workspace| {
+                format!("programs run in {workspace}, and plt.show() saves figures there")
+            }),
+        ];
+        let installs =
+            policy.package_install.iter().flat_map(|install| self.about_installs(install));
+        let preinstalled = (settings.preinstall.iter()).map(|(ecosystem, specs)| {
+            format!("already installed for {ecosystem}: {}", short(&specs.join(", ")))
+        });
+        let variables = variables.filter(|_| self.profile.scope != crate::config::Scope::PerCall);
+        [network, variables]
+            .into_iter()
+            .chain(limits)
+            .flatten()
+            .chain(installs)
+            .chain(preinstalled)
+            .collect()
+    }
+
+    fn about_installs(&self, install: &InstallPolicy) -> Vec<String> {
+        let mut said = Vec::new();
+        for name in self.ecosystems() {
+            let allowed = install.allow.as_ref().and_then(|allow| allow.written(name));
+            said.extend(allowed.map(|names| {
+                format!("only these {name} packages may be asked for: {}", short(&names))
+            }));
+            let has_sources = crate::ecosystems::named(name)
+                .is_some_and(|ecosystem| ecosystem.recipe().is_some());
+            let builds = install.has_builds() || install.install_scripts == Some(true);
+            let is_wheels_only = has_sources && self.profile.settings.has_gateway(name) && !builds;
+            said.extend(
+                is_wheels_only.then(|| format!("{name} packages install only from wheels")),
+            );
+        }
+        said
+    }
+}

@@ -1,0 +1,114 @@
+//! An agent's own code and commands: their figures, and an installer that is run by hand.
+
+use serde::Serialize;
+
+use super::{Outcome, Session};
+use crate::config::Egress;
+use crate::ecosystems::{self, tooling::ByHand};
+use crate::error::{Error, Result};
+use crate::exec::python::Report;
+use crate::exec::{Limit, Output};
+use crate::providers::Task;
+
+/// Of all the figures in one result.
+const MAX_FIGURE_BYTES: usize = 8 * 1024 * 1024;
+const FIGURE_SECONDS: f64 = 5.0;
+
+/// The host's `SandboxFile`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Figure {
+    path: String,
+    content: bytes::Bytes,
+    mime_type: &'static str,
+}
+
+impl Session {
+    /// Runs `task`, whose code or command is `source`.
+    pub(super) async fn run_program(
+        &self,
+        source: &str,
+        task: Task,
+        limit: &Limit,
+    ) -> Result<Outcome> {
+        let (is_code, installers) =
+            (matches!(task, Task::Code { .. }), self.stranded_installers(source));
+        let variables = installers.iter().flat_map(|installer| installer.without_retries);
+        let variables =
+            Vec::from_iter(variables.map(|(name, value)| ((*name).into(), (*value).into())));
+        let sandbox = if variables.is_empty() {
+            self.sandbox.clone()
+        } else {
+            self.sandbox.with_env(variables)?
+        };
+        let mut outcome = Self { sandbox, ..self.clone() }.execute(task, limit).await?;
+        let has_failed = |installer: &ByHand| {
+            [&outcome.stdout, &outcome.stderr].iter().any(|said| installer.failure.is_match(said))
+        };
+        if installers.iter().any(has_failed) {
+            outcome.add_notice(Some(match self.policy().package_install {
+                Some(_) => "an installer cannot reach a registry from inside this sandbox; use install_packages".into(),
+                None => "an installer cannot reach a registry from inside this sandbox, and its profile permits no installs".into(),
+            }));
+        }
+        if is_code && let Some(report) = Report::take(&mut outcome.stderr) {
+            report.notices().for_each(|notice| outcome.add_notice(Some(notice)));
+            self.fetch_figures(report.files, &mut outcome, limit).await?;
+        }
+        Ok(outcome)
+    }
+
+    /// The installers that `source` seems to run, if this sandbox has no way to a registry.
+    fn stranded_installers(&self, source: &str) -> Vec<ByHand> {
+        let (settings, policy) = (&self.shared.settings, self.policy());
+        let is_held = self.shared.backend.has_proxy && settings.network_policy != Some(false);
+        let is_stranded = |name: &str| match policy.network_egress {
+            Egress::Allow => false,
+            Egress::Deny => is_held,
+            Egress::Allowlist => {
+                is_held && policy.needs_proxy(settings) && settings.has_gateway(name)
+            }
+        };
+        let stranded = ecosystems::ALL.iter().filter(|ecosystem| is_stranded(ecosystem.name()));
+        stranded
+            .map(|ecosystem| ecosystem.tooling().by_hand())
+            .filter(|installer| installer.command.is_match(source))
+            .collect()
+    }
+
+    /// The code has succeeded, so a figure that cannot be fetched is only a notice.
+    async fn fetch_figures(
+        &self,
+        paths: Vec<String>,
+        outcome: &mut Outcome,
+        limit: &Limit,
+    ) -> Result<()> {
+        let (limit, mut room) =
+            (Limit::new(FIGURE_SECONDS, limit.cancellation().clone()), MAX_FIGURE_BYTES);
+        for path in &paths {
+            let max_bytes = room.min(self.shared.settings.max_file_bytes);
+            let mut output = Output::whole(max_bytes, Error::Policy(String::new()));
+            match self
+                .run(Task::Read { path: self.locate(path)?, max_bytes }, &mut output, &limit)
+                .await
+            {
+                Ok(_) => {
+                    let content = bytes::Bytes::from(output.into_file());
+                    room -= content.len();
+                    outcome.output_files.push(Figure {
+                        path: path.clone(),
+                        content,
+                        mime_type: "image/png",
+                    });
+                }
+                Err(Error::Cancelled) => return Err(Error::Cancelled),
+                Err(_) => {}
+            }
+        }
+        let missing = paths.len() - outcome.output_files.len();
+        outcome.add_notice((missing > 0).then(|| {
+            format!("{missing} of the figures could not be returned with the result, which holds 8 MiB of them; look for them in the workspace")
+        }));
+        outcome.files = (!paths.is_empty()).then_some(paths);
+        Ok(())
+    }
+}
