@@ -17,7 +17,7 @@ PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 # Only root can install bubblewrap. Anyone else is told how, and gets the demo with no isolation.
 demo: install
 	@command -v bwrap >/dev/null || test "$$(id -u)" != 0 || ! command -v apt-get >/dev/null || py_tests/lab/apt.sh bubblewrap || true
-	$(BIN)/python examples/demo/run.py
+	$(BIN)/python examples/run.py demo
 
 # It takes ARGS="x86_64-unknown-linux-gnu" for fewer wheels.
 dist: PROFILE := release

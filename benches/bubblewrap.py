@@ -2,7 +2,7 @@
 
 import tempfile
 
-from containers import against_stock, interleaved, medians
+from containers import after, against_stock, interleaved, medians
 from driver import application
 from lab.backends import Bubblewrap, Docker
 
@@ -20,5 +20,7 @@ def measure():
         for how, rounds, count in (("15 in a row", 10, 15), ("each after one of stock's", 150, 1)):
             no_op = medians(interleaved(apps, rounds, "no_ops", count))
             yield from against_stock(f"No-op command, {how}", no_op, {"bubblewrap": 25})
-        first = medians(interleaved(apps, 15, "first_command"))
+        # The engine is still busy with a removed container for a moment.
+        settled = {name: after(0.5, ask) for name, ask in apps.items()}
+        first = medians(interleaved(settled, 15, "first_command"))
         yield from against_stock("Create and first command", first, {"bubblewrap": 8})

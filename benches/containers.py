@@ -3,6 +3,7 @@
 import contextlib
 import statistics
 import tempfile
+import time
 from pathlib import Path
 
 from driver import application
@@ -17,6 +18,16 @@ def interleaved(contenders, rounds, *request):
     """Each contender's answers. They take turns, so that all meet the same conditions."""
     answers = [[ask(*request) for ask in contenders.values()] for _ in range(rounds)]
     return dict(zip(contenders, zip(*answers, strict=True), strict=True))
+
+
+def after(seconds, ask):
+    """`ask`, with a pause before each request."""
+
+    def paused(*request):
+        time.sleep(seconds)
+        return ask(*request)
+
+    return paused
 
 
 def medians(answers, column=None):

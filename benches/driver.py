@@ -53,6 +53,12 @@ class Measures:
         assert result.exit_code == 0, result
         return result.stdout, growth.megabytes
 
+    async def evaluate(self, code):
+        began = time.perf_counter()
+        result = await self.manager.execute(code=code, sandbox_session_id=self.users[0])
+        assert result.exit_code == 0, result
+        return time.perf_counter() - began
+
     async def sleeps(self):
         """The seconds taken, and how many calls failed."""
         began = time.perf_counter()

@@ -2,22 +2,13 @@
 
 import contextlib
 import tempfile
-import time
 from pathlib import Path
 
-from containers import against_stock, interleaved, medians
+from containers import after, against_stock, interleaved, medians
 from driver import application
 from lab.backends import Docker
 from lab.cluster import Cluster
 from llm_sandbox_pool import llm_sandbox_pool
-
-
-def after(seconds, ask):
-    def paused(*request):
-        time.sleep(seconds)
-        return ask(*request)
-
-    return paused
 
 
 def first_commands(backend, stack, peers):

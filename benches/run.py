@@ -16,6 +16,7 @@ BENCHMARKS = [
     "egress",
     "gateway",
     "store",
+    "stateful",
     "projects",
     "advisories",
     "junk_pages",

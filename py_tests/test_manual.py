@@ -61,10 +61,21 @@ def test_the_reference_has_every_key():
     }
     keys |= {f"package_install.{key}" for key in config.PackageInstallConfig.model_fields}
 
-    assert [key for key in keys if f"`{key}`" not in reference] == []
+    rows = "".join(re.findall(r"(?m)^\| `[^|]*", reference.partition("## Start-up")[0]))
+    assert set(re.findall("`(.*?)`", rows)) == keys
 
 
 def test_links_between_pages_resolve():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    def leads_somewhere(page, path, anchor):
+        target = page.parent / (path or page.name)
+        headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor and target.is_file() else []
+        anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+        return target.exists() and anchor in ("", *anchors)
 
-    assert [link for page, link in links if not (page.parent / link).exists()] == []
+    links = [
+        (page, *link)
+        for page in PAGES
+        for link in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    ]
+
+    assert [link for link in links if not leads_somewhere(*link)] == []

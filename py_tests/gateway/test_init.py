@@ -119,7 +119,7 @@ def test_the_demo(machine, bubblewrap, tmp_path, works):
     if not works:
         break_bubblewrap(tmp_path)
 
-    run = machine(f"python {ROOT}/examples/demo/run.py")
+    run = machine(f"python {ROOT}/examples/run.py demo")
 
     assert run.returncode == 0 and "1.2 million" in run.stdout and "not permitted" in run.stdout, (
         run.stdout + run.stderr

@@ -18,6 +18,7 @@ use crate::text;
 
 /// The runner's source.
 pub const RUNNER: &str = concat!(
+    include_str!("libc.py"),
     include_str!("frames.py"),
     include_str!("relay.py"),
     include_str!("starvation.py"),

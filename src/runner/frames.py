@@ -1,4 +1,4 @@
-"""The frames of frame.rs, on the standard streams. This is the first part of every resident program."""
+"""The frames of frame.rs, on the standard streams. Every resident program has this part."""
 
 import _signal as signal
 import _socket as socket

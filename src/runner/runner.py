@@ -6,7 +6,7 @@ It is two processes. The server runs commands, as their subreaper, so that every
 stays its own. When a call leaves processes behind, the server hands their pipes to its parent and
 exits, and the parent forks a new one: so no later kill can reach them, and they can go on writing.
 
-frames.py, relay.py, starvation.py and cell.py are sent ahead of this file, and it uses their names.
+libc.py, frames.py, relay.py, starvation.py and cell.py are sent ahead of this file, and it uses their names.
 """
 
 # ruff: noqa: F821
@@ -24,14 +24,7 @@ IDLE_SECONDS, MAX_STREAMS = map(int, sys.argv[1:3])
 WORKSPACE, SCRATCH, USED_STAMP = sys.argv[3:6]
 INTERPRETER_PATHS = sys.argv[6:9]
 
-try:
-    import ctypes
-
-    prctl = ctypes.CDLL(None).prctl
-except (ImportError, OSError, AttributeError):
-
-    def prctl(*arguments):
-        return -1
+prctl = c_function("prctl")
 
 
 def reap(command=None):

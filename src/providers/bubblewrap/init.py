@@ -4,9 +4,9 @@ Workers connect to the socket that is its standard input. It exits when none has
 process in the sandbox. Nothing inside can signal it, trace it or reach the socket.
 """
 
+# ruff: noqa: F821 (runner/libc.py comes ahead of this file)
 import _signal as signal
 import _socket as socket
-import ctypes
 import os
 import resource
 import select
@@ -19,7 +19,7 @@ RLIMIT_LOCKS = 10
 MAX_DESCRIPTOR = 2**31 - 1
 USER, GROUP, MAX_PROCESSES, SHARES_NETWORK, LINGER_SECONDS = map(int, sys.argv[1:6])
 
-libc = ctypes.CDLL(None)
+prctl, capset, syscall = map(c_function, ("prctl", "capset", "syscall"))
 
 
 def confine():
@@ -27,22 +27,23 @@ def confine():
     os.closerange(3, MAX_DESCRIPTOR)
     if os.getuid() != USER:
         for capability in range(64):
-            libc.prctl(PR_CAPBSET_DROP, capability, 0, 0, 0)
+            prctl(PR_CAPBSET_DROP, capability, 0, 0, 0)
         os.setgroups([])
         os.setresgid(GROUP, GROUP, GROUP)
         os.setresuid(USER, USER, USER)
         # A change of user keeps the inheritable capabilities.
-        if libc.capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()) != 0:
+        if capset((0x20080522).to_bytes(4, sys.byteorder) + bytes(4), bytes(24)) != 0:
             sys.exit("could not drop capabilities")
     if SHARES_NETWORK:
         # Abstract sockets belong to the network. Linux 6.12 and later can hide them.
-        scope = (ctypes.c_uint64 * 3)(0, 0, SCOPE_ABSTRACT_SOCKETS)
-        ruleset = libc.syscall(LANDLOCK_CREATE_RULESET, scope, ctypes.c_size_t(24), 0)
+        scope = bytes(16) + SCOPE_ABSTRACT_SOCKETS.to_bytes(8, sys.byteorder)
+        ruleset = syscall(LANDLOCK_CREATE_RULESET, scope, len(scope), 0)
         if ruleset >= 0:
-            libc.syscall(LANDLOCK_RESTRICT_SELF, ruleset, 0)
+            syscall(LANDLOCK_RESTRICT_SELF, ruleset, 0)
             os.close(ruleset)
-    libc.prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
-    libc.prctl(PR_SET_NAME, b"ak-init", 0, 0, 0)
+    if prctl(PR_SET_DUMPABLE, 0, 0, 0, 0) != 0:
+        sys.exit("this Python has no ctypes, which confining a sandbox needs")
+    prctl(PR_SET_NAME, b"ak-init", 0, 0, 0)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.umask(0o022)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -66,7 +67,7 @@ def become(connection, streams, is_runner):
     resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
     if is_runner:
         resource.setrlimit(RLIMIT_LOCKS, (int(lock_limit), resource.getrlimit(RLIMIT_LOCKS)[1]))
-        libc.prctl(PR_SET_DUMPABLE, 1, 0, 0, 0)
+        prctl(PR_SET_DUMPABLE, 1, 0, 0, 0)
         loader, *sys.argv[1:] = map(os.fsdecode, argv)
         exec(loader, {"__name__": "__main__"})
         os._exit(0)

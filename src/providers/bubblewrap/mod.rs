@@ -76,8 +76,10 @@ struct Python {
 }
 
 /// The programs that every sandbox starts with. To compile them there would take a fifth of its start.
-pub const PROGRAMS: [(&str, &str); 2] =
-    [("init", include_str!("init.py")), ("runner", crate::runner::RUNNER)];
+pub const PROGRAMS: [(&str, &str); 2] = [
+    ("init", concat!(include_str!("../../runner/libc.py"), include_str!("init.py"))),
+    ("runner", crate::runner::RUNNER),
+];
 
 fn from_hex<'de, D: serde::Deserializer<'de>>(field: D) -> Result<Bytes, D::Error> {
     hex::decode(String::deserialize(field)?).map(Bytes::from).map_err(serde::de::Error::custom)

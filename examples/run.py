@@ -1,4 +1,4 @@
-"""Fits config.yaml to this machine, and runs the application with it."""
+"""Runs the example that is named, as in `python examples/run.py analyst`, with this machine's package index."""
 
 import asyncio
 import os
@@ -14,17 +14,20 @@ from ak_sandbox.cli.init import entries, try_bubblewrap
 from ak_sandbox.errors import SandboxError
 
 here = Path(__file__).parent
-config, arguments = yaml.safe_load((here / "config.yaml").read_text()), []
+example = here / (sys.argv[1:] or ["demo"])[0]
+config, arguments = yaml.safe_load((example / "config.yaml").read_text()), [example / "steps.yaml"]
 profile = config["sandbox"]["profiles"]["default"]
 profile["bubblewrap"]["package_registries"]["python"] = entries("python", indexes.of_pip(), [])
 try:
     asyncio.run(try_bubblewrap())
-    print("The sandbox is bubblewrap's, with no network.\n", flush=True)
+    print("The sandbox is bubblewrap's, with no network of its own.\n", flush=True)
 except SandboxError as error:
+    if example.name != "demo":
+        sys.exit(str(error))
     print(f"{error}\nSo the demo runs on the local provider, which isolates NOTHING.\n", flush=True)
     profile |= {"type": "local_subprocess", "local_subprocess": profile.pop("bubblewrap")}
     del profile["policy"]["network_egress"]
-    arguments.append("--has-network")
+    arguments.append("--no-isolation")
 with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
     yaml.safe_dump(config, file)
     environment = os.environ | {"AK_CONFIG_PATH_OVERRIDE": file.name}
