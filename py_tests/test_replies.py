@@ -9,13 +9,22 @@ from ak_sandbox.errors import SandboxTimeoutError
 from lab.agent import ScriptedAgent
 
 POOL = """
-import math, multiprocessing
+import dataclasses, functools, multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+try: import math
+except ImportError: pass
 OFFSET = int('100')
+@dataclasses.dataclass
 class Answer:
-    def __init__(self, value): self.value = value
-def work(n):
-    return Answer(math.factorial(n) + OFFSET)
+    value: int = OFFSET
+def doubled(function):
+    return functools.wraps(function)(lambda n: Answer(2 * function(n)))
+@functools.lru_cache
+def factorial(n): return math.factorial(n)
+def work(n): return factorial(n) + Answer().value
+work = doubled(work)
+if False:
+    def work(n): return Answer()
 for method in ('spawn', 'forkserver'):
     with ProcessPoolExecutor(2, multiprocessing.get_context(method)) as pool:
         print([answer.value for answer in pool.map(work, [3, 4])])
@@ -37,7 +46,7 @@ async def test_what_was_printed_before_a_timeout_is_in_the_error(app, backend):
 async def test_a_pool_that_spawns_can_run_the_codes_own_functions(app, bubblewrap, stateful):
     result = await app.start(bubblewrap.profile(stateful=stateful)).execute(code=POOL)
 
-    assert (result.stdout, result.stderr) == ("[106, 124]\n" * 2, "")
+    assert (result.stdout, result.stderr) == ("[212, 248]\n" * 2, "")
 
 
 @pytest.mark.parametrize(

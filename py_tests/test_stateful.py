@@ -89,6 +89,34 @@ async def test_a_call_prints_what_a_notebook_would(manager, code, printed):
     assert await value(manager, "1 + 1") == "2"
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import sys; sys.stdout.close()",
+        "import io, sys; sys.stdout = io.StringIO()",
+        "import asyncio\nawait asyncio.sleep(0)\n",
+        "open('token.py', 'w').write('1 / 0'); open('json.py', 'w').write('1 / 0'); __import__('os')._exit(0)",
+    ],
+)
+async def test_what_a_call_breaks_does_not_spoil_the_next(manager, code):
+    await manager.execute(code=code)
+    await manager.execute(code="'asyncio' in dir() and asyncio.get_event_loop().close()")
+
+    result = await manager.execute(code="async def f(): return 5\nawait f()")
+
+    assert (result.stdout, result.stderr) == ("5\n", "")
+
+
+async def test_a_forkservers_process_belongs_to_the_call_that_started_it(manager):
+    start = "p = mp.get_context('forkserver').Process(target=%s); p.start(); p.join()"
+    await value(manager, "import multiprocessing as mp, time\n" + start % "int")
+
+    assert await value(manager, start % "print, args=['heard']") == "heard"
+    with pytest.raises(SandboxTimeoutError, match="variables are kept"):
+        await manager.execute(code=start % "time.sleep, args=[99]")
+    assert await value(manager, "p.join(1); p.is_alive()") == "False"
+
+
 async def test_a_failure_shows_the_agents_own_lines_and_keeps_the_variables(manager):
     await value(manager, "x = 1\ndef half(n):\n    return n / 0")
 
@@ -119,8 +147,10 @@ async def test_a_failure_shows_the_agents_own_lines_and_keeps_the_variables(mana
         "while True: print('x' * 1000)",
         "import asyncio\nasync def spin():\n    while True: ticks.append(await asyncio.sleep(0.01))\nawait asyncio.create_task(spin())",
         "import threading, time\ndef spin():\n    while True: ticks.append(time.sleep(0.01))\nt = threading.Thread(target=spin); t.start(); t.join()",
+        "import asyncio\nawait asyncio.to_thread(int); await asyncio.sleep(30)",
+        "import concurrent.futures as c, time\nwith c.ThreadPoolExecutor(4) as pool: [f.result() for f in [pool.submit(lambda: ticks.append(time.sleep(0.1))) for _ in range(999)]]",
     ],
-    ids=["output", "task", "thread"],
+    ids=["output", "task", "thread", "idle pool", "busy pool"],
 )
 async def test_nothing_of_an_interrupted_call_goes_on(manager, code):
     await value(manager, "ticks = []")

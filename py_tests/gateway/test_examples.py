@@ -58,6 +58,12 @@ async def test_figures_that_are_shown_are_saved_named_and_returned(gateway, real
         start + "for _ in range(21): plt.figure(figsize=(0.1, 0.1)).text(0, 0, '.'); plt.show()"
     )
 
+    saved = await manager.execute(
+        code=start
+        + "plt.plot([1, 2]); plt.show(); plt.savefig('a.png'); print(plt.imread('a.png').min() < 1)"
+    )
+
+    assert saved.stdout == "True\n"
     assert (
         two.files
         == [file.path for file in two.output_files]

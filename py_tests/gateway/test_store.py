@@ -2,7 +2,9 @@
 
 import io
 import json
+import py_compile
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -18,7 +20,7 @@ for root in {site.USER_BASE, sysconfig.get_path('purelib'), sysconfig.get_path('
         if 'lab' in path.removeprefix(root) and '/pip/' not in path and '__pycache__' not in path and os.path.isfile(path):
             lines = [line for line in open(path, 'rb') if b'__pycache__' not in line]
             found[path] = [oct(os.stat(path).st_mode), hashlib.sha256(b''.join(lines)).hexdigest()]
-print(json.dumps(found))
+print(json.dumps(found, sort_keys=True))
 """
 # Whether a module's bytecode is there, and is taken as it is.
 IS_COMPILED = """
@@ -104,7 +106,7 @@ async def test_the_outcome_is_pips_own_at_every_step(app, start, each_provider, 
     await app.close()
     manager = start(each_provider)
     first = await history(manager)
-    wait_until(lambda: stored(cache) == 3)
+    wait_until(lambda: stored(cache) == 2)
     app.new_user()
 
     assert first == expected and len(expected[0][-1]) > 100 and expected[-1] == "{}\n"
@@ -179,3 +181,38 @@ async def test_a_package_that_does_not_fit_is_not_left_half_there(start, docker,
     assert [line.name for line in result.installed] == ["lab-base"]
     assert not any("huge" in path for path in json.loads(await output(manager, code=LISTING)))
     assert (await manager.install_packages(["lab-big"])).exit_code == 0
+
+
+async def test_a_failed_install_takes_nothing_that_was_there(start, bubblewrap, upstream):
+    def add_corrupt(name, version):
+        files = modules("lab-big", version) | {"lab_big/bad.py": "GOOD = 1"}
+        filename, content = packages.wheel(name, version, files=files)
+        upstream.list_file(name, filename, content.replace(b"GOOD", b"EVIL"))
+
+    add_corrupt("lab-big", "3.0")
+    add_corrupt("lab-twin", "3.0")
+    manager = start(bubblewrap)
+    await manager.install_packages(["lab-big==2.0"])
+    before = await output(manager, code=LISTING)
+
+    for spec in ("lab-big==3.0", "lab-twin"):
+        assert (await manager.install_packages([spec])).exit_code != 0
+        assert await output(manager, code=LISTING) == before
+
+
+async def test_bytecode_that_a_wheel_brings_does_not_stand_for_its_source(
+    start, bubblewrap, upstream, tmp_path
+):
+    (source := tmp_path / "stale.py").write_text("N = 'stale'")
+    stale = Path(py_compile.compile(source, invalidation_mode=py_compile.PycInvalidationMode.UNCHECKED_HASH))
+    add_big(
+        upstream,
+        "lab-odd",
+        "1.0",
+        **{"lab_odd/stale.py": "N = 1", f"lab_odd/__pycache__/{stale.name}": stale.read_bytes()},
+    )
+    manager = start(bubblewrap)
+
+    await manager.install_packages(["lab-odd"])
+
+    assert await output(manager, code="from lab_odd.stale import N; print(N)") == "1\n"

@@ -95,6 +95,8 @@ pub enum UnpackRequest<'a> {
     Unpack {
         /// The installer's argv prefix.
         installer: &'a [String],
+        /// How this install's keys start. Another may be under way in the same sandbox.
+        key_prefix: &'a str,
         /// Whether to compile there and then what the store lacks.
         must_compile: bool,
     },

@@ -35,6 +35,7 @@ const PORT_VARIABLE: &str = "AK_PARCELS_PORT";
 /// The files whose skeletons one install has been served, by their keys.
 pub(super) struct Parcels {
     unpacking: &'static dyn Unpacking,
+    key_prefix: String,
     files: Mutex<HashMap<String, Verified>>,
     /// The packages that have had one. A second is a sign of backtracking, so it is unpacked only if it is installed.
     names: Mutex<HashSet<String>>,
@@ -46,7 +47,14 @@ pub(super) struct Parcels {
 impl Parcels {
     pub fn new(unpacking: &'static dyn Unpacking) -> Self {
         let (files, names, queue, has_more) = Default::default();
-        Self { unpacking, files, names, queue, has_more }
+        Self {
+            unpacking,
+            key_prefix: new_key().chars().take(8).collect(),
+            files,
+            names,
+            queue,
+            has_more,
+        }
     }
 
     /// Waits until `look` finds something, or until the installer has `ended` and it does not.
@@ -83,6 +91,10 @@ impl Run {
         verified: &Verified,
     ) -> Option<Section> {
         let (fetcher, parcels) = (&self.install.fetcher, self.install.parcels.as_ref()?);
+        // The installer can put the old version back only if it does the whole of an upgrade itself.
+        if self.install.before.versions(name).next().is_some() {
+            return None;
+        }
         // A file that was built, or has no strong hash, cannot be found again to be compiled.
         if file.archive.is_some()
             || file.hashes.is_empty()
@@ -90,7 +102,11 @@ impl Run {
         {
             return None;
         }
-        let (unpacking, key, store) = (parcels.unpacking, new_key(), Arc::clone(&self.store));
+        let (unpacking, key, store) = (
+            parcels.unpacking,
+            parcels.key_prefix.chars().chain(new_key().chars()).take(KEY_BYTES).collect::<String>(),
+            Arc::clone(&self.store),
+        );
         let (filename, given) = (file.filename.clone(), key.clone());
         let mut reader = verified.content.reader(&fetcher.work.ended);
         let make = move || {
@@ -134,6 +150,11 @@ pub struct Delivery {
 }
 
 impl Delivery {
+    /// How all its keys start.
+    pub fn key_prefix(&self) -> &str {
+        self.install.parcels.as_ref().map_or("", |parcels| &parcels.key_prefix)
+    }
+
     /// The files that were delivered with nothing from the store.
     pub fn uncompiled(&self) -> IndexSet<Digest> {
         lock(&self.uncompiled).clone()

@@ -21,6 +21,8 @@ pub(super) struct Entry {
     pub approved: HashMap<&'static str, indexmap::IndexSet<String>>,
     /// Its egress proxy, under an allowlist.
     pub route: Option<Arc<Route>>,
+    /// Whether it lost its preinstalled packages, and their install was cancelled.
+    pub lacks_preinstall: bool,
     /// Whether the operator has been warned that it is looser than its policy.
     pub is_warned_of: bool,
     /// Whether its removal has failed and is being tried again.

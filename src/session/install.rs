@@ -118,7 +118,9 @@ impl Session {
             builder.finish().await;
         }
         let was_cut_short = matches!(outcome, Err(Error::Timeout { .. } | Error::Cancelled));
-        if was_cut_short && job.ecosystem.tooling().survey_edits_workspace() {
+        let tooling = job.ecosystem.tooling();
+        let may_have_skeletons = self.shared.has_store() && tooling.unpacking().is_some();
+        if was_cut_short && (may_have_skeletons || tooling.survey_edits_workspace()) {
             let limit = Limit::new(RESTORE_SECONDS, CancellationToken::new());
             drop(self.survey(job, false, &[], &limit).await);
         }

@@ -172,12 +172,23 @@ impl Sessions {
             gap.accept(&access.policy)?;
         }
         let session = Session::new(Arc::clone(&self), Arc::clone(&sandbox), access);
-        if has_lost_packages && !self.settings.preinstall.is_empty() {
+        let lacks_packages =
+            |entry: &mut activity::Entry| std::mem::take(&mut entry.lacks_preinstall);
+        if !self.settings.preinstall.is_empty()
+            && (self.activity.with(session.id(), lacks_packages) || has_lost_packages)
+        {
             let said = match session.preinstall(trail, false, cancel).await {
-                Ok(_) => "the preinstalled packages are there again".into(),
-                Err(error) => error.to_string(),
+                Ok(_) => Some("the preinstalled packages are there again".into()),
+                Err(Error::Cancelled) => {
+                    self.activity.with(session.id(), |entry| entry.lacks_preinstall = true);
+                    None
+                }
+                Err(error) => Some(error.to_string()),
             };
-            notice = notice.map(|notice| format!("{notice}; {said}"));
+            let untold =
+                notice.or_else(|| self.activity.with(session.id(), |entry| entry.notice.take()));
+            notice =
+                untold.into_iter().chain(said).reduce(|first, second| format!("{first}; {second}"));
         }
         if let Some(notice) = notice {
             tracing::info!(target: "ak.sandbox.provider", "Sandbox {}: {notice}", text::name(id));
@@ -189,7 +200,10 @@ impl Sessions {
     /// [`Self::attach`], if that takes no waiting.
     pub fn attach_now(self: Arc<Self>, id: &str, access: Arc<Access>) -> Option<Session> {
         let _in_use = self.activity.start_using(id);
-        let sandbox = self.provider.attach_now(id, &access)?;
+        let sandbox = self
+            .provider
+            .attach_now(id, &access)
+            .filter(|_| !self.activity.with(id, |entry| entry.lacks_preinstall))?;
         Some(Session::new(self, sandbox, access))
     }
 

@@ -106,7 +106,7 @@ impl Session {
         }
         let missing = paths.len() - outcome.output_files.len();
         outcome.add_notice((missing > 0).then(|| {
-            format!("{missing} of the figures could not be returned with the result, which holds 8 MiB of them; look for them in the workspace")
+            format!("{missing} of the figures could not be returned with the result, most likely for their size; look for them in the workspace")
         }));
         outcome.files = (!paths.is_empty()).then_some(paths);
         Ok(())

@@ -74,8 +74,11 @@ impl Session {
             .ok()
             .and_then(Result::ok);
         let delivery = Arc::new(install.delivery(image.clone(), ended));
-        let request =
-            UnpackRequest::Unpack { installer: &job.installer, must_compile: job.is_ahead_of_need };
+        let request = UnpackRequest::Unpack {
+            installer: &job.installer,
+            key_prefix: delivery.key_prefix(),
+            must_compile: job.is_ahead_of_need,
+        };
         let outcome =
             self.run_unpacking(unpacking, &request, Arc::clone(&delivery) as _, limit).await?;
         let Some(image) = image else { return Ok(outcome) };

@@ -72,7 +72,9 @@ async def _write_sandbox_file(
     notices = [result.notice]
     for place in cast(list[str] | None, getattr(result, "files", None)) or ():
         path = place
-        notices.append("files go only in the workspace, so it is at this path below the working directory")
+        notices.append(
+            "files go only in the workspace, so it is at this path below that, where commands start"
+        )
     notice = "; ".join(filter(None, notices))
     return _reply(
         path, {"written": True} | ({"notice": notice} if notice else {}), sandbox_session_id, profile

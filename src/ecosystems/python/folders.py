@@ -1,7 +1,7 @@
 """Where a sandbox's Python packages are. It is sent ahead of survey.py and of unpack.py."""
 
 import contextlib
-import csv
+import fcntl
 import glob
 import os
 import shutil
@@ -81,19 +81,17 @@ def pending(folders):
     return [os.path.dirname(mark) for pattern in patterns for mark in glob.glob(pattern)]
 
 
-def read_record(info):
-    return [row for row in csv.reader(read_lines(os.path.join(info, "RECORD"))) if row]
+def lock_unpacking(kind):
+    """An install holds this shared while it unpacks, and what cleans up after one holds it alone."""
+    lock = os.open("/dev/shm/.ak-sandbox-unpacking", os.O_RDONLY | os.O_CREAT | os.O_NONBLOCK, 0o600)
+    fcntl.flock(lock, kind)
 
 
-def discard(info, unrecorded=()):
-    """Remove a package that was not unpacked whole, so that it does not pass for installed."""
-    root = os.path.dirname(info)
-    with contextlib.suppress(csv.Error):
-        for name in [*unrecorded, *(row[0] for row in read_record(info))]:
-            path = os.path.join(root, name)
-            with contextlib.suppress(OSError, ValueError):
-                os.unlink(path)
-            with contextlib.suppress(OSError, ValueError):
-                shutil.rmtree(os.path.join(os.path.dirname(path), "__pycache__"), ignore_errors=True)
-                os.removedirs(os.path.dirname(path))
-    shutil.rmtree(info, ignore_errors=True)
+def discard_unfinished(folders):
+    """Remove the records of packages whose unpacking was cut short, so that they do not pass for installed."""
+    patterns = (os.path.join(glob.escape(folder), STAGING + "*") for folder in folders)
+    if left := [*pending(folders), *(path for pattern in patterns for path in glob.glob(pattern))]:
+        with contextlib.suppress(OSError):
+            lock_unpacking(fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for path in left:
+                shutil.rmtree(path, ignore_errors=True)

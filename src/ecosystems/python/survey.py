@@ -144,7 +144,8 @@ def can_unpack(installer):
     elif installer[1:] != ["-m", "pip", "install"]:
         return False
     is_ours = os.path.realpath(program) == os.path.realpath(sys.executable)
-    return is_ours and not any(map(os.environ.get, UNPACKING_BLOCKERS))
+    is_unseen = os.environ.get("PIP_USER") and not site.ENABLE_USER_SITE
+    return is_ours and not is_unseen and not any(map(os.environ.get, UNPACKING_BLOCKERS))
 
 
 def is_built_in(name):
@@ -164,10 +165,7 @@ def main():
         survey["built_in"] = list(filter(is_built_in, request["names"]))
         survey["can_unpack"] = can_unpack(installer)
     folders = package_folders(installer, folders)
-    for info in pending(folders):
-        discard(info)
-    for folder in folders:
-        shutil.rmtree(os.path.join(folder, STAGING), ignore_errors=True)
+    discard_unfinished(folders)
     survey["installed"] = list(packages(folders, is_before))
     sys.stdout.write(json.dumps(survey))
 

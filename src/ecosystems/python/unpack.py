@@ -7,6 +7,7 @@ It runs with -I -S on Python 3.8 or later, and runs no code of any package. gate
 # ruff: noqa: F821 (folders.py is sent ahead of this file)
 import contextlib
 import csv
+import fcntl
 import json
 import marshal
 import os
@@ -97,7 +98,10 @@ def stage(stream, folder, must_compile):
         wheel, bytecode = receive(stream), receive(stream)
         is_stored = bytecode is not None and bytecode.comment == MAGIC_NUMBER
         stored = set(bytecode.namelist()) if is_stored else ()
-        for member in left_out(wheel):
+        members = list(left_out(wheel))
+        # pip compiles every module, over any bytecode that the wheel brings.
+        stale = {cache_from_source(member.filename) for member in members if member.filename.endswith(".py")}
+        for member in (member for member in members if member.filename not in stale):
             name, mode, code = member.filename, member.external_attr >> 16, None
             with create(name) as file, wheel.open(member) as source:
                 shutil.copyfileobj(source, file, BLOCK)
@@ -147,8 +151,8 @@ class Package:
 
     def __init__(self, info):
         self.info, self.root, self.mark = info, os.path.dirname(info), os.path.join(info, PENDING)
-        self.key, self.installed_at = "".join(read_lines(self.mark)), os.stat(self.mark).st_mtime_ns
-        self.record = {row[0]: row for row in read_record(info)}
+        self.key, self.installed_at = "".join(read_lines(self.mark)), os.stat(self.mark).st_ctime_ns
+        self.record = {row[0]: row for row in csv.reader(read_lines(os.path.join(info, "RECORD"))) if row}
         self.record.pop(os.path.relpath(self.mark, self.root), None)
 
     def complete(self, staged, moved):
@@ -170,7 +174,7 @@ class Package:
             elif entry.is_dir():
                 self.merge(entry.path, path, moved)
             # Of two packages with one file, the one that pip installed later has it.
-            elif is_within(path, moved) or os.lstat(path).st_mtime_ns <= self.installed_at:
+            elif is_within(path, moved) or os.lstat(path).st_ctime_ns <= self.installed_at:
                 os.unlink(path)
                 shutil.move(entry.path, path)
                 moved.add(path)
@@ -186,19 +190,22 @@ def likely_destination():
     return overlay if os.path.exists(overlay) else own if is_writable(own) else site.getusersitepackages()
 
 
-def unpack_all(installer, must_compile):
+def unpack_all(installer, key_prefix, must_compile):
+    with contextlib.suppress(OSError):
+        lock_unpacking(fcntl.LOCK_SH)
     site_folders()
-    staging, moved, has_failed = os.path.join(likely_destination(), STAGING), set(), False
+    staging, moved, has_failed = os.path.join(likely_destination(), STAGING + key_prefix), set(), False
     stage_as_they_come(staging, must_compile)
     packages = map(Package, pending(package_folders(installer, site_folders())))
-    for package in sorted(packages, key=lambda package: package.installed_at):
+    ours = (package for package in packages if package.key.startswith(key_prefix))
+    for package in sorted(ours, key=lambda package: package.installed_at):
         try:
             if not os.path.isdir(staged := os.path.join(staging, os.path.basename(package.key))):
                 stage(ask(package.key), staged, must_compile)
             package.complete(staged, moved)
         except Exception as error:
             has_failed, name = True, os.path.basename(package.info).rpartition(".")[0]
-            discard(package.info, package.record)
+            shutil.rmtree(package.info, ignore_errors=True)
             print(f"ERROR: could not unpack {name}: {error}", file=sys.stderr)
     shutil.rmtree(staging, ignore_errors=True)
     sys.exit(has_failed)
@@ -211,7 +218,9 @@ def main():
         compile_for_store(request["compile"])
     # Where Python keeps no bytecode of its own, every import would compile again.
     unpack_all(
-        request["installer"], request["must_compile"] or bool(os.environ.get("PYTHONDONTWRITEBYTECODE"))
+        request["installer"],
+        request["key_prefix"],
+        request["must_compile"] or bool(os.environ.get("PYTHONDONTWRITEBYTECODE")),
     )
 
 

@@ -3,8 +3,11 @@
 It belongs to no runner and no worker, so its variables outlast both.
 """
 
-# ruff: noqa: F821 (support.py is sent ahead of this file)
+# ruff: noqa: F821 (PATH is given, and support.py is sent ahead of this file)
+import __future__
+
 import ast
+import builtins
 import contextlib
 import importlib
 import linecache
@@ -25,7 +28,7 @@ OVERLAY_SITE = os.path.expanduser("~/.ak-sandbox/venv/site")
 RLIMIT_LOCKS, CO_COROUTINE = 10, 0x80
 # This command's exit code when an earlier interpreter has gone.
 REPLACED = 3
-THREAD_SECONDS = 0.5
+CLEAN_UP_SECONDS = 0.6
 
 try:
     import ctypes
@@ -46,6 +49,33 @@ def flush():
             stream.flush()
     if ctypes:
         LIBC.fflush(None)
+
+
+def restore_streams():
+    """Undo a redirect or a close that an earlier call has left."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        with contextlib.suppress(Exception):
+            if getattr(sys, name).fileno() == number:
+                continue
+        mode = "w" if number else "r"
+        stream = open(number, mode, 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115 (it stays open)
+        setattr(sys, name, stream)
+
+
+def forget_forkserver():
+    """Its children would have the mark and the output of the call that started it. It exits once they have."""
+    with contextlib.suppress(KeyError, AttributeError, TypeError):
+        server = sys.modules["multiprocessing.forkserver"]._forkserver
+        os.close(server._forkserver_alive_fd)
+        server._forkserver_address = server._forkserver_alive_fd = server._forkserver_pid = None
+
+
+def display(*values, **_):
+    for value in values:
+        if isinstance(value, getattr(sys.modules.get("matplotlib.figure"), "Figure", ())):
+            save_figure(value)
+        else:
+            print(repr(value))
 
 
 class Packages:
@@ -108,6 +138,7 @@ class Interpreter:
         self.main = sys.modules["__main__"] = types.ModuleType("__main__")
         self.packages, self.environment, self.pid = Packages(), dict(os.environb), os.getpid()
         self.loop, self.calls, self.is_running, self.was_interrupted = None, 0, False, False
+        self.flags, builtins.display = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, display
         self.null, self.connection = os.open(os.devnull, os.O_RDWR), None
 
     def interrupt(self, *_):
@@ -141,6 +172,7 @@ class Interpreter:
                 raise EOFError
             self.follow(environment)
             mark(limit)
+            restore_streams()
             return self.run(source.decode())
         finally:
             flush()
@@ -182,53 +214,77 @@ class Interpreter:
             flush()
             os._exit(code)
         if self.was_interrupted:
-            for task in self.tasks() - tasks:
-                task.cancel()
+            self.cancel(self.tasks() - tasks)
             stop_threads(set(threading.enumerate()) - threads)
         self.packages.catch_up()
-        # As in a notebook, the next call's plot starts afresh.
+        forget_forkserver()
         with contextlib.suppress(Exception):
             sys.modules["matplotlib.pyplot"].close("all")
         return code
+
+    def cancel(self, tasks):
+        for task in tasks:
+            task.cancel()
+        if tasks:
+            with contextlib.suppress(BaseException):
+                self.loop.run_until_complete(sys.modules["asyncio"].wait(tasks, timeout=CLEAN_UP_SECONDS / 2))
 
     def tasks(self):
         return sys.modules["asyncio"].all_tasks(self.loop) if self.loop else set()
 
     def execute(self, source, filename):
         linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
-        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        flags = self.flags
         module = compile(source, filename, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
         last = module.body.pop() if module.body and isinstance(module.body[-1], ast.Expr) else None
         parts = [(module, "exec")] * bool(module.body) + (
             [(ast.Expression(last.value), "eval")] if last else []
         )
         codes, value = [compile(tree, filename, mode, flags, dont_inherit=True) for tree, mode in parts], None
-        if "def " in source or "class " in source or "import " in source:
+        if "class " in source or "annotations" in source:
             sources.append(source)
         for code in codes:
+            self.flags |= code.co_flags & __future__.annotations.compiler_flag
             value = eval(code, vars(self.main))
             if code.co_flags & CO_COROUTINE:
-                import asyncio
-
-                self.loop = self.loop or asyncio.new_event_loop()
+                asyncio = own_import("asyncio")
+                if self.loop is None or self.loop.is_closed():
+                    self.loop = asyncio.new_event_loop()
                 asyncio.set_event_loop(self.loop)
                 value = self.loop.run_until_complete(value)
-        if isinstance(value, getattr(sys.modules.get("matplotlib.figure"), "Figure", ())):
-            save_figure(value)
-        elif value is not None:
+        if value is not None and not source.rstrip().endswith(";"):
             self.main._ = value
-            print(repr(value))
+            display(value)
+        # As in a notebook, what has been drawn is shown.
+        if pyplot := sys.modules.get("matplotlib.pyplot"):
+            pyplot.show()
+
+
+def is_at_work(thread):
+    """Whether it is alive, and is not a pool's thread that waits for work."""
+    frame = sys._current_frames().get(thread.ident)
+    return frame is not None and not (
+        frame.f_code.co_name == "_worker" and frame.f_globals.get("__name__") == "concurrent.futures.thread"
+    )
 
 
 def stop_threads(threads):
-    """End the threads of a call that was interrupted, or else this process."""
-    for thread in threads if ctypes else ():
+    """End the work of an interrupted call's threads, or else this process."""
+    queues = getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", {})
+    for queue in {queues[thread] for thread in threads if thread in queues}:
+        items = []
+        with contextlib.suppress(Exception):
+            while True:
+                items.append(queue.get_nowait())
+        for item in items:
+            item.future.cancel() if item else queue.put(None)  # None is the pool's signal to shut down.
+    for thread in filter(is_at_work, threads) if ctypes else ():
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))
-    deadline = time.monotonic() + THREAD_SECONDS
-    for thread in (thread for thread in threads if not thread.daemon):
-        thread.join(max(deadline - time.monotonic(), 0))
-        if thread.is_alive():
+    deadline = time.monotonic() + CLEAN_UP_SECONDS
+    while any(is_at_work(thread) for thread in threads if not thread.daemon):
+        if time.monotonic() > deadline:
             os._exit(1)
+        time.sleep(0.01)
 
 
 def supervise(listener):
@@ -273,4 +329,5 @@ def start():
 
 
 LIBC = ctypes and ctypes.CDLL(None)
+sys.path[:] = PATH
 os._exit(start())

@@ -3,6 +3,7 @@
 It imports little until the code needs it, since it is paid for on every call.
 """
 
+# ruff: noqa: F821 (SPAWN is given, and is the source of spawn.py)
 import os
 import sys
 
@@ -10,97 +11,77 @@ MAX_FIGURES = 20
 WORKSPACE = os.getcwd()
 # The source of all the code that has run, and what the worker is to be told of this call. report.rs reads that.
 sources, report = [], {}
+# The last figure that was shown, and its image.
+shown = []
 
-# It runs in a new process of multiprocessing, as that reads its instructions.
-REBUILD_MAIN = """
-import marshal, pickle, sys
-main = vars(sys.modules['__main__'])
-def load_values():
-    for name, value in values.items():
-        try:
-            main[name] = pickle.loads(value)
-        except Exception:
-            pass
-load_values()
-for definition in definitions:
+
+def own_import(name):
+    """A module of the standard library, even if the workspace has a file of its name."""
+    path = sys.path[:]
+    sys.path[:] = filter(None, path)
     try:
-        exec(marshal.loads(definition), main)
-    except Exception:
-        pass
-load_values()
-"""
+        return __import__(name)
+    finally:
+        sys.path[:] = path
 
 
 def send_report():
     if report:
-        import json
-
-        line = json.dumps(report).encode()
+        os.write(2, b"\x1eak-sandbox:" + own_import("json").dumps(report).encode() + b"\n")
         report.clear()
-        os.write(2, b"\x1eak-sandbox:" + line + b"\n")
 
 
 def save_figure(figure):
-    files, number = report.setdefault("files", []), 1
+    files, number, image = report.setdefault("files", []), 1, own_import("io").BytesIO()
     if len(files) >= MAX_FIGURES:
         report["has_more_figures"] = True
         return
-    os.makedirs(os.path.join(WORKSPACE, "figures"), exist_ok=True)
+    figure.savefig(image, format="png", bbox_inches="tight")
+    if files and shown == [figure, image.getvalue()]:
+        return
+    shown[:] = figure, image.getvalue()
     while os.path.lexists(os.path.join(WORKSPACE, name := f"figures/figure-{number}.png")):
         number += 1
-    figure.savefig(os.path.join(WORKSPACE, name), format="png", bbox_inches="tight")
-    files.append(name)
+    try:
+        os.makedirs(os.path.join(WORKSPACE, "figures"), exist_ok=True)
+        with open(os.path.join(WORKSPACE, name), "wb") as file:
+            file.write(image.getvalue())
+        files.append(name)
+    except OSError as error:
+        print(f"The figure could not be saved: {error}", file=sys.stderr)
 
 
 def adapt_pyplot(pyplot):
-    import atexit
+    save_current = pyplot.savefig
 
-    def show(*_, **__):
+    def show(*_, block=None, **__):
         for number in pyplot.get_fignums():
             save_figure(pyplot.figure(number))
-        pyplot.close("all")
+        # As when their windows are closed, the next plot starts afresh.
+        if block is not False:
+            pyplot.close("all")
 
-    def show_one(figure, *_, **__):
-        save_figure(figure)
-        pyplot.close(figure)
+    def savefig(*arguments, **options):
+        """With no screen, `show` leaves its figure to be saved, and code counts on that."""
+        save = shown[0].savefig if shown and not pyplot.get_fignums() else save_current
+        return save(*arguments, **options)
 
-    pyplot.show, pyplot.Figure.show = show, show_one
-    atexit.register(send_report)
-
-
-class MainModule:
-    """A spawned process would import `__main__` from its file. There is none, so it is sent in parts."""
-
-    def __init__(self):
-        import ast
-        import contextlib
-        import marshal
-        import pickle
-
-        kinds = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-        statements = [
-            node for source in sources for node in ast.parse(source).body if isinstance(node, kinds)
-        ]
-        used = {node.id for top in statements for node in ast.walk(top) if isinstance(node, ast.Name)}
-        main, values = vars(sys.modules["__main__"]), {}
-        for name in used & main.keys() - {"__name__", "__builtins__"}:
-            with contextlib.suppress(Exception):
-                values[name] = pickle.dumps(main[name])
-        modules = (ast.Module([statement], []) for statement in statements)
-        # As the code may have been written: its annotations need not be names that exist.
-        flags = __import__("__future__").annotations.compiler_flag * any(
-            "import annotations" in s for s in sources
-        )
-        definitions = [marshal.dumps(compile(module, "<string>", "exec", flags)) for module in modules]
-        self.parts = {"values": values, "definitions": definitions}
-
-    def __reduce__(self):
-        return exec, (REBUILD_MAIN, self.parts)
+    pyplot.show, pyplot.savefig, pyplot.pause = (
+        show,
+        savefig,
+        lambda interval: own_import("time").sleep(interval),
+    )
+    pyplot.Figure.show = lambda figure, *_, **__: save_figure(figure)
+    own_import("atexit").register(send_report)
 
 
 def adapt_spawn(spawn):
-    prepare = spawn.get_preparation_data
-    spawn.get_preparation_data = lambda name: {**prepare(name), "ak_sandbox_main": MainModule()}
+    prepare, names = (
+        spawn.get_preparation_data,
+        {"own_import": own_import, "sources": sources, "SPAWN": SPAWN},
+    )
+    exec(compile(SPAWN, "<ak-sandbox>", "exec"), names)
+    spawn.get_preparation_data = lambda name: {**prepare(name), "ak_sandbox_main": names["MainModule"]()}
 
 
 class AfterImport:

@@ -124,7 +124,7 @@ def _truncate(
             result, "some figures do not fit a queue record, so they are only in the workspace"
         )
         while result.output_files and self._encoded_size(completion, ak_session_id) > record_limit:
-            result.output_files.pop()
+            result.output_files.remove(max(result.output_files, key=lambda file: len(file.content)))
         if self._encoded_size(completion, ak_session_id) <= record_limit:
             return
     if result is not None and result.output_files and not (result.stdout or result.stderr):
