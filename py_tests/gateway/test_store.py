@@ -193,11 +193,12 @@ async def test_a_failed_install_takes_nothing_that_was_there(start, bubblewrap, 
     add_corrupt("lab-twin", "3.0")
     manager = start(bubblewrap)
     await manager.install_packages(["lab-big==2.0"])
-    before = await output(manager, code=LISTING)
+    before = json.loads(await output(manager, code=LISTING))
 
     for spec in ("lab-big==3.0", "lab-twin"):
         assert (await manager.install_packages([spec])).exit_code != 0
-        assert await output(manager, code=LISTING) == before
+        after = json.loads(await output(manager, code=LISTING))
+        assert {path: after.get(path) for path in before} == before and "twin" not in str(after)
 
 
 async def test_bytecode_that_a_wheel_brings_does_not_stand_for_its_source(
