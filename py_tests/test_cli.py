@@ -72,7 +72,7 @@ def test_check_tells_what_is_enforced_from_what_is_advice_and_touches_nothing(ap
         ({"identity": {"mode": "user"}}, 1, "principal_user"),
         ({"docker": {"package_rules": {"python": "nowhere.Rule"}}}, 1, "nowhere.Rule"),
         ({"docker": None}, 1, "config block is missing"),
-        ({"docker": MIRROR | {"shell": "maybe"}}, 3, "docker.shell"),
+        ({"docker": MIRROR | {"shell": "maybe"}}, 3, "docker: shell is true, false"),
     ],
 )
 def test_check_fails_on_an_error(app, cli, profile, code, message):

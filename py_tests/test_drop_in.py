@@ -152,7 +152,8 @@ async def test_a_subclass_lacks_what_it_does_not_declare(app, local, name, tool,
 
     reply = json.loads(await getattr(tools, tool)(*arguments))
 
-    assert reply.get("error", "").endswith(f"does not support capability: {capability}"), reply
+    error = reply.get("error", "").partition("; ")[0]
+    assert error.endswith(f"does not support capability: {capability}"), reply
     assert json.loads(await tools.run_code("print(1)"))["stdout"] == "1\n"
 
 

@@ -141,8 +141,9 @@ async def test_every_reply_keeps_the_end_of_long_output(app, local):
     event = AgentRequestAny(name=COMPLETION_REQUEST_NAME, content=completion)
     (injected,) = await SandboxPreHook().on_run(app.conversations[0], None, [event])
 
-    file = json.loads(await tools.read_sandbox_file("log"))["content"]
-    for text in (reply["stdout"], summary["stdout"], injected.prompt, file):
+    assert json.loads(await tools.read_sandbox_file("log"))["content"].startswith("first")
+    assert json.loads(await tools.read_sandbox_file("log", offset=-100))["content"].endswith("the error")
+    for text in (reply["stdout"], summary["stdout"], injected.prompt):
         assert "first" in text and "characters omitted" in text and "the error" in text
     assert len(reply["stdout"]) <= 8000 and "truncated" in reply["notice"]
 

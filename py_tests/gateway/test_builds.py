@@ -154,7 +154,7 @@ async def test_a_build_is_bounded_in_size_and_time_and_leaves_nothing(app, build
 @pytest.mark.parametrize(
     ("provider", "install", "block", "problem"),
     [
-        ("local_subprocess", {"build_from_source": True}, {}, "use docker or kubernetes"),
+        ("local_subprocess", {"build_from_source": True}, {}, "use bubblewrap, docker or kubernetes"),
         ("kubernetes", {"build_from_source": "docopt"}, {}, "set kubernetes.network_policy"),
         ("docker", {"build_from_source": True}, {"package_registries": {}}, "set package_registries.python"),
         ("docker", {"build_from_source": {"node": ["x"]}}, {}, "use allow_scripts"),

@@ -73,7 +73,7 @@ async def test_the_usual_proxy_variables_are_used(gateway, upstream, monkeypatch
         ("python", "/simple/", "hang", "was silent"),
         ("python", "/simple/", "endless", "over the limit of 128 MiB"),
         ("python", "/files/", 500, "answered 500"),
-        ("python", "/files/", "cut", "cut short"),
+        ("python", "/files/", "cut", "cut its answer short"),
         ("python", "/files/", "tamper", "does not match the registry's hash"),
         ("node", "/npm/", 500, "answered 500"),
         ("node", "/files/", "tamper", "does not match the registry's hash"),

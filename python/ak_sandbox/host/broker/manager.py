@@ -167,7 +167,8 @@ async def _send(
         if str(error.capability).startswith("language:") and (
             known := profiles.enforcement(config).languages
         ):
-            error.add_note(f"this profile runs: {', '.join(known)}")
+            # Only the reply has it. Callers match the host's text, and its notes.
+            error.hint = f"this profile runs: {', '.join(known)}"  # type: ignore[attr-defined]
         raise
     finally:
         if is_ephemeral:

@@ -5,6 +5,7 @@ import json
 from collections.abc import Awaitable, Callable
 
 from agentkernel.sandbox import ExecutionManager, QueueBrokerWorker, SandboxTask, tools
+from agentkernel.sandbox.errors import SandboxCapabilityError
 from agentkernel.sandbox.hooks import SandboxPreHook
 
 from ak_sandbox import _native
@@ -95,7 +96,8 @@ def _summarize_completion(
 
 
 def _error_json(original: Callable[..., str], exc: Exception, sandbox_session_id: str | None) -> str:
-    message = reply_text.clip("; ".join([str(exc), *getattr(exc, "__notes__", ())]), _reply_limit())
+    hint = getattr(exc, "hint", None) if isinstance(exc, SandboxCapabilityError) else None
+    message = reply_text.clip(f"{exc}; {hint}" if hint else str(exc), _reply_limit())
     session = sandbox_session_id and reply_text.clip(str(sandbox_session_id), _NAME_CHARS)
     return reply_text.dumps(json.loads(original(Exception(message), session)))
 
