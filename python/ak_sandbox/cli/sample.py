@@ -1,9 +1,11 @@
 """`check --live`: installs a tiny package of our own through the gateway, from a registry on the loopback."""
 
+import contextlib
 import http.server
 import os
 import tempfile
 import threading
+from collections.abc import Iterator
 from typing import cast
 
 from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal, SandboxResult
@@ -16,6 +18,22 @@ from ak_sandbox.model import PackageInstallPolicy
 from ak_sandbox.providers.base import NativeProvider, NativeSandbox
 
 PRINCIPAL = SandboxPrincipal(subject="ak-sandbox-check")
+
+
+@contextlib.contextmanager
+def _loopback_unproxied() -> Iterator[None]:
+    """The worker's proxy could not reach this process's loopback."""
+    before = {name: os.environ.get(name) for name in ("NO_PROXY", "no_proxy")}
+    exempt = before["NO_PROXY"] or before["no_proxy"]
+    os.environ.update(dict.fromkeys(before, ",".join(filter(None, (exempt, "127.0.0.1")))))
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
 
 
 async def install_sample(
@@ -33,10 +51,8 @@ async def install_sample(
         def log_message(self, format: str, *arguments: object) -> None:
             pass
 
-    # The worker's proxy could not reach this process's loopback.
-    exempt = os.environ.get("NO_PROXY") or os.environ.get("no_proxy")
-    os.environ["NO_PROXY"] = os.environ["no_proxy"] = ",".join(filter(None, (exempt, "127.0.0.1")))
     with (
+        _loopback_unproxied(),
         http.server.ThreadingHTTPServer(("127.0.0.1", 0), Registry) as server,
         tempfile.TemporaryDirectory() as cache,
     ):
