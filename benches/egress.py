@@ -73,13 +73,13 @@ def measure():
     allowlist = {"network_egress": "allowlist", "network_allow": [address]}
     with engine_network(), tempfile.TemporaryDirectory() as folder:
         tls, certificate = make_certificate(Path(folder), f"IP:{address}")
-        with (
-            serve(Site, (address, 0), tls) as url,
-            application(docker.profile()) as direct,
-            application(docker.profile(allowlist)) as proxied,
-            application(Bubblewrap("bubblewrap", {"workdir": folder}).profile(allowlist)) as bubblewrap,
-        ):
-            apps = {"open": direct, "Docker": proxied, "bubblewrap": bubblewrap}
+        with serve(Site, (address, 0), tls) as url, contextlib.ExitStack() as stack:
+            apps = {}
+            # Each has its own baseline, since their Pythons and TLS libraries differ.
+            backends = {"Docker": docker, "bubblewrap": Bubblewrap("bubblewrap", {"workdir": folder})}
+            for name, backend in backends.items():
+                apps[name] = stack.enter_context(application(backend.profile(allowlist)))
+                apps[f"open {name}"] = stack.enter_context(application(backend.profile()))
             client = f"URL, CERTIFICATE, SIZE = {url!r}, {certificate!r}, {MEGABYTES * len(BLOCK)}{CLIENT}"
             interleaved(apps, 1, "grow", 1)
             yield from rows(apps, client)
@@ -90,22 +90,17 @@ def rows(apps, client):
         code = f"{client}print(statistics.median(timed({action}) for _ in range({count})))"
         answers = interleaved(apps, rounds, "code", code)
         medians = {name: statistics.median(float(said) for said, _ in runs) for name, runs in answers.items()}
-        return (
-            medians.pop("open"),
-            medians,
-            {name: max(grew for _, grew in runs) for name, runs in answers.items()},
-        )
+        for name in ("Docker", "bubblewrap"):
+            yield name, medians[name], medians[f"open {name}"], max(grew for _, grew in answers[name])
 
-    direct, proxied, _ = seconds(7, "small", 50)
-    for name, taken in proxied.items():
+    for name, taken, direct, _ in seconds(7, "small", 50):
         result = f"{taken * 1000:.1f} ms; open network {direct * 1000:.1f} ms; {taken / direct:.2f}x"
         yield f"A small HTTPS request, {name}", result, "2x", taken <= 2 * direct
     for direction in ("down", "up"):
-        direct, proxied, growth = seconds(3, direction)
-        for name, taken in proxied.items():
+        for name, taken, direct, growth in seconds(3, direction):
             rates = f"{MEGABYTES / taken:.0f} MB/s; open network {MEGABYTES / direct:.0f} MB/s"
-            result = f"{rates}; the worker grew by {growth[name]:.1f} MB"
-            yield f"{MEGABYTES} MB {direction}, {name}", result, "under 50 MB", growth[name] < 50
+            result = f"{rates}; the worker grew by {growth:.1f} MB"
+            yield f"{MEGABYTES} MB {direction}, {name}", result, "under 50 MB", growth < 50
     quiet = interleaved({"Docker": apps["Docker"]}, 150, "no_op")["Docker"]
     apps["Docker"]("code", f"{client}import os\nif not os.fork():\n    while True: down()")
     busy = interleaved({"Docker": apps["Docker"]}, 150, "no_op")["Docker"]

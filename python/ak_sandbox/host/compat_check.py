@@ -24,7 +24,7 @@ _USED = {
         _submit_op(self,operation,payload,profile,sandbox_session_id,wait) _write_session(self,session)
         _destroy_backend(self,session) _summarize_completion(self,completion)
         _resolve_session(self,profile_name,sandbox_session_id,profile_cfg) _resolve_profile_name
-        ingest_completion(self,completion) _nv_registry(self) _REGISTRY_KEY
+        ingest_completion(self,completion) _nv_registry(self) _save_nv_registry(self,reg) _REGISTRY_KEY
         _resolve_principal _find_session _record_task _deadline _current_session_id _current_agent_name""",
     "sandbox.broker.worker:BrokerWorkerCore": """run(self,request) _check_principal(self,provider,request)
         _enforce_policy(self,provider,request) _acquire(self,provider,request,attached) _environment_mode

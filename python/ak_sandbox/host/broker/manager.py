@@ -232,11 +232,21 @@ async def _destroy_backend(self: Manager, session: SandboxSession) -> None:
     session.status, session.sandbox_id = "closed", None
 
 
-def _nv_registry(original: Callable[..., object], self: Manager) -> object:
+def _stored_registry(self: Manager) -> object:
     """The conversation's sessions and tasks. The host's way there formats its whole cache for a debug record."""
     conversation = Session.current()
-    cache = dict(conversation.get_all()).get(_CACHE_KEY) if conversation else None
-    return (None if cache is None else cache.get(self._REGISTRY_KEY)) or original(self)
+    cache = vars(conversation).get("_data", {}).get(_CACHE_KEY) if conversation else None
+    return None if cache is None else cache.get(self._REGISTRY_KEY)
+
+
+def _nv_registry(original: Callable[..., object], self: Manager) -> object:
+    return _stored_registry(self) or original(self)
+
+
+def _save_nv_registry(original: Callable[..., None], self: Manager, registry: object) -> None:
+    # One that is stored has been changed in place.
+    if registry is not _stored_registry(self):
+        original(self, registry)
 
 
 def _policy_from(original: Callable[..., SandboxPolicy], profile: ProfileConfig) -> SandboxPolicy:
@@ -261,5 +271,6 @@ def hook() -> None:
     )
     wrap(ExecutionManager, "__init__", _init)
     wrap(ExecutionManager, "_nv_registry", _nv_registry)
+    wrap(ExecutionManager, "_save_nv_registry", _save_nv_registry)
     wrap(ExecutionManager, "_policy_from", _policy_from)
     wrap(ExecutionManager, "_write_session", _write_session)
