@@ -4,7 +4,7 @@
 import _signal as signal
 import _socket as socket
 import marshal
-import os
+import posix as os
 import resource
 import select
 import sys

@@ -78,7 +78,7 @@ impl Resident {
         // The program comes on stdin, so that `pkill -f` finds nothing to match.
         let (split, length) = (self.bytecode.len(), self.bytecode.len() + self.source.len());
         let mut loader = format!(
-            "import os\nb=b''\nwhile len(b)<{length}:b+=os.read(0,{length}-len(b))or os._exit(1)\n"
+            "import posix as os\nb=b''\nwhile len(b)<{length}:b+=os.read(0,{length}-len(b))or os._exit(1)\n"
         );
         if split > 0 {
             loader += &format!(

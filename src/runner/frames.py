@@ -2,7 +2,7 @@
 
 import _signal as signal
 import _socket as socket
-import os
+import posix as os
 import select
 
 CHUNK = 65536

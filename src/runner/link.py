@@ -7,7 +7,7 @@ port that a background process was given goes on working.
 # ruff: noqa: F821 (frames.py and relay.py are sent ahead of this file)
 import _signal as signal
 import _socket as socket
-import os
+import posix as os
 import select
 import sys
 import time

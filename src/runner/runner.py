@@ -1,6 +1,7 @@
 """The resident runner: serves commands on its standard streams, in the frames of frame.rs.
 
 It uses only the standard library of Python 3.8, and little of that, to start fast and stay small.
+That is why `os` here is `posix`, which takes 2 ms less to import.
 
 It is two processes. The server runs commands, as their subreaper, so that every descendant of a call
 stays its own. When a call leaves processes behind, the server hands their pipes to its parent and
@@ -12,7 +13,7 @@ libc.py, frames.py, relay.py, starvation.py and cell.py are sent ahead of this f
 # ruff: noqa: F821
 import _signal as signal
 import _socket as socket
-import os
+import posix as os
 import resource
 import select
 import sys
@@ -143,7 +144,7 @@ class Server:
         if self.has_background and argv:
             self.relieve()
         self.input_left, self.next_look = int(input_size), time.monotonic() + 0.02
-        stdin, self.input = os.pipe() if self.input_left else (os.open(os.devnull, os.O_RDONLY), None)
+        stdin, self.input = os.pipe() if self.input_left else (os.open("/dev/null", os.O_RDONLY), None)
         (stdout, child_stdout), (stderr, child_stderr) = os.pipe(), os.pipe()
         self.outputs = {stdout: b"O", stderr: b"E"}
         for descriptor in filter(None, (stdout, stderr, self.input)):
@@ -293,7 +294,7 @@ def prepare(environment, lock_limit):
     if not os.access(environment.get(b"HOME", b""), os.W_OK):
         environment[b"HOME"] = SCRATCH.encode()
     for step in (
-        lambda: os.mkdir(WORKSPACE),
+        lambda: os.access(WORKSPACE, os.F_OK) or os.mkdir(WORKSPACE),
         lambda: os.access(WORKSPACE, os.X_OK) or os.chmod(WORKSPACE, os.stat(WORKSPACE).st_mode | 0o700),
         lambda: os.chdir(WORKSPACE),
         lambda: resource.setrlimit(RLIMIT_LOCKS, (lock_limit, resource.getrlimit(RLIMIT_LOCKS)[1])),
@@ -302,18 +303,22 @@ def prepare(environment, lock_limit):
             step()
         except (OSError, ValueError):
             pass
-    home, path = environment[b"HOME"], environment.get(b"PATH", os.defpath.encode()).split(b":")
+    home, path = environment[b"HOME"], environment.get(b"PATH", b"/bin:/usr/bin").split(b":")
     overlay = home + b"/.ak-sandbox/venv"
-    if os.path.isdir(overlay + b"/site") and overlay + b"/bin" not in path:
+    if is_folder(overlay + b"/site") and overlay + b"/bin" not in path:
         path.insert(0, overlay + b"/bin")
         environment[b"PYTHONPATH"] = b":".join(
             filter(None, (overlay + b"/site", environment.get(b"PYTHONPATH")))
         )
     scripts = (home + b"/.local/bin", WORKSPACE.encode() + b"/node_modules/.bin")
-    path += [folder for folder in scripts if os.path.isdir(folder) and folder not in path]
+    path += [folder for folder in scripts if is_folder(folder) and folder not in path]
     # `posix_spawnp` searches this process's own PATH.
     os.putenv(b"PATH", b":".join(path))
     environment[b"PATH"] = b":".join(path)
+
+
+def is_folder(path):
+    return os.access(path + b"/", os.F_OK)
 
 
 def stamp(content):

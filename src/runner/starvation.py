@@ -1,7 +1,7 @@
 """Notices when background processes have left a container no room to start another, and kills them."""
 
 import _signal as signal
-import os
+import posix as os
 import resource
 
 BY_MEMORY, BY_PROCESSES = 8, 9

@@ -7,7 +7,7 @@ process in the sandbox. Nothing inside can signal it, trace it or reach the sock
 # ruff: noqa: F821 (runner/libc.py comes ahead of this file)
 import _signal as signal
 import _socket as socket
-import os
+import posix as os
 import resource
 import select
 import sys
@@ -68,12 +68,14 @@ def become(connection, streams, is_runner):
     if is_runner:
         resource.setrlimit(RLIMIT_LOCKS, (int(lock_limit), resource.getrlimit(RLIMIT_LOCKS)[1]))
         prctl(PR_SET_DUMPABLE, 1, 0, 0, 0)
-        loader, *sys.argv[1:] = map(os.fsdecode, argv)
+        loader, *sys.argv[1:] = (word.decode() for word in argv)
         exec(loader, {"__name__": "__main__"})
         os._exit(0)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    os.execvp(argv[0], argv)
+    from os import execvp  # Only here, since it would add 2 ms to the sandbox's start.
+
+    execvp(argv[0], argv)
 
 
 def start(connection, streams, is_runner):
@@ -175,6 +177,6 @@ class Init:
 confine()
 # The worker has stopped reading them by the time that anything else could write.
 for stream in (1, 2):
-    os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    os.dup2(os.open("/dev/null", os.O_WRONLY), stream)
 Init().serve()
 os._exit(0)
