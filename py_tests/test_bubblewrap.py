@@ -33,8 +33,8 @@ def fails(action, *arguments):
     except OSError:
         return True
 
-def is_refused(call, *arguments):
-    return getattr(libc, call)(*arguments) == -1 and ctypes.get_errno() == errno.EPERM
+def is_refused(call, *arguments, error=errno.EPERM):
+    return getattr(libc, call)(*arguments) == -1 and ctypes.get_errno() == error
 
 print(json.dumps({
     "variables": sorted(set(os.environ) - {"AK_EXEC_ID", "PWD"}),
@@ -47,6 +47,7 @@ print(json.dumps({
     "is_root": 0 in (os.getuid(), os.getgid(), *os.getgroups()),
     "filter": (status["Seccomp"], status["NoNewPrivs"]),
     "refused": [is_refused("unshare", 0x10000000), is_refused("ptrace", 0, 0, 0, 0), is_refused("socket", 40, 1, 0)],
+    "lacks_clone3": is_refused("syscall", 435, 0, 0, error=errno.ENOSYS),
     "reaches": [not fails(socket.socket(family).connect, address) for family, address in LISTENERS],
     "sees_init": not fails(open, "/proc/1/environ"),
 }))
@@ -89,6 +90,15 @@ def as_ordinary_user(home):
     return ["bwrap", "--dev-bind", "/", "/", *shown, "--cap-add", "ALL", "--", *drop]
 
 
+async def test_it_reads_the_machines_library_cache_and_release(app, bubblewrap):
+    command = "cksum /etc/ld.so.cache /etc/os-release 2>/dev/null"
+
+    result = await app.start(bubblewrap.profile()).execute(command=command)
+
+    assert "os-release" in result.stdout
+    assert result.stdout == subprocess.run(command, shell=True, capture_output=True, text=True).stdout
+
+
 @pytest.mark.parametrize("worker", ["this user", "an ordinary user"])
 def test_it_sees_nothing_of_the_application_and_has_no_privileges(bubblewrap, worker):
     if worker != "this user" and os.geteuid() != 0:
@@ -120,6 +130,7 @@ def test_it_sees_nothing_of_the_application_and_has_no_privileges(bubblewrap, wo
         "is_root": False,
         "filter": ["2", "1"],
         "refused": [True] * 3,
+        "lacks_clone3": True,
         "reaches": [False] * 2,
         "sees_init": False,
     }

@@ -28,10 +28,10 @@ const MAX_LINGER_SECONDS: i64 = 24 * 3600;
 const SCRIPT: &str = r#"bwrap=$1 python=$2 user=$3 group=$4 pids=$5 network=$6 linger=$7; shift 7
 for group_folder; do echo $$ >"$group_folder/cgroup.procs" || exit; done
 exec "$bwrap" --args 3 -- "$python" -I -S /opt/ak-sandbox/init.pyc "$user" "$group" "$pids" "$network" "$linger" \
-  3<run/arguments 4<run/seccomp-0 5<run/seccomp-1 6>run/info"#;
+  3<run/arguments 4<run/seccomp 5>run/info"#;
 
-static FILTERS: LazyLock<Result<[Vec<u8>; 2], String>> =
-    LazyLock::new(|| seccomp::filters().map_err(|error| error.to_string()));
+static FILTER: LazyLock<Result<Vec<u8>, String>> =
+    LazyLock::new(|| seccomp::filter().map_err(|error| error.to_string()));
 
 /// What is to be started.
 pub(super) struct Launch<'a> {
@@ -53,14 +53,14 @@ impl Launch<'_> {
     /// Starts bwrap, and gives a connection that its first process will answer. It blocks.
     pub fn spawn(&self) -> Result<(Child, UnixStream)> {
         let bwrap = find_bwrap()?;
-        let filters = FILTERS.as_ref().map_err(|cause| {
+        let filter = FILTER.as_ref().map_err(|cause| {
             Error::Provision(format!("bubblewrap has no seccomp filter for this processor ({cause}); use another provider"))
         })?;
-        self.try_spawn(bwrap, filters)
+        self.try_spawn(bwrap, filter)
             .map_err(|error| self.directory.failure("start the sandbox", &error))
     }
 
-    fn try_spawn(&self, bwrap: PathBuf, filters: &[Vec<u8>]) -> io::Result<(Child, UnixStream)> {
+    fn try_spawn(&self, bwrap: PathBuf, filter: &[u8]) -> io::Result<(Child, UnixStream)> {
         let Self { config, limits, directory, .. } = self;
         let run = directory.clear_run()?;
         let is_root = rustix::process::geteuid().is_root();
@@ -84,9 +84,7 @@ impl Launch<'_> {
             run.join("arguments"),
             Vec::from_iter(words.iter().flat_map(|word| [word.as_bytes(), b"\0"])).concat(),
         )?;
-        for (number, filter) in filters.iter().enumerate() {
-            fs::write(run.join(format!("seccomp-{number}")), filter)?;
-        }
+        fs::write(run.join("seccomp"), filter)?;
         // Connected first, since the first process exits as soon as nobody is.
         let run = directory.open_run()?;
         let (listener, connection) =
@@ -121,7 +119,7 @@ impl Launch<'_> {
             "--unshare-ipc --unshare-pid --unshare-uts --unshare-cgroup-try --hostname sandbox",
         );
         arguments.words("--as-pid-1 --new-session --clearenv --chdir / --cap-drop ALL");
-        arguments.words("--add-seccomp-fd 4 --add-seccomp-fd 5 --info-fd 6");
+        arguments.words("--add-seccomp-fd 4 --info-fd 5");
         arguments.words(if has_network { "" } else { "--unshare-net" });
         arguments.words(&match is_root {
             // In a user namespace it would still be root to the kernel's files, so the first process changes user.

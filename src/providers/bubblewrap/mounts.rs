@@ -1,9 +1,10 @@
 //! What a sandbox sees of the machine: its programs, a Python, and nothing of the application's.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use super::Config;
@@ -15,9 +16,18 @@ pub(super) const OWN: &str = "/opt/ak-sandbox";
 /// Not all of `/usr`, since applications are kept in `/usr/src` and logins in `/usr/local/etc`.
 const SYSTEM: &str = "/bin /sbin /lib /lib32 /lib64 /usr/bin /usr/sbin /usr/lib /usr/lib32 /usr/lib64 /usr/libexec /usr/share \
     /usr/include /usr/local/bin /usr/local/lib /usr/local/lib64 /usr/local/libexec /usr/local/share /usr/local/include \
-    /etc/alternatives /etc/ld.so.cache /etc/fonts /etc/os-release /etc/mime.types /etc/services /etc/protocols \
-    /etc/maven/m2.conf /etc/maven/logging \
+    /etc/alternatives /etc/fonts \
     /etc/ssl/certs /etc/ssl/cert.pem /etc/pki/tls/certs/ca-bundle.crt /etc/pki/tls/cert.pem /etc/pki/ca-trust/extracted";
+/// Small files, which are copied: bwrap reads the whole table of mounts again for each one that it adds.
+const COPIED: [&str; 7] = [
+    "/etc/ld.so.cache",
+    "/etc/os-release",
+    "/etc/mime.types",
+    "/etc/services",
+    "/etc/protocols",
+    "/etc/maven/m2.conf",
+    "/etc/maven/logging/simplelogger.properties",
+];
 const FOR_NETWORK: &str = "/etc/resolv.conf /etc/pki/tls/certs";
 const IN_ETC: [&str; 3] = ["passwd", "group", "hosts"];
 
@@ -39,15 +49,16 @@ impl Arguments {
         self.0.extend([name.as_ref(), path.as_ref()].map(OsString::from));
     }
 
-    /// Makes the folders above `path`. bwrap would make them for its own user alone.
-    fn parents(&mut self, path: &Path) {
-        if let Some(parent) = path.parent().filter(|parent| parent.parent().is_some()) {
+    /// Makes the folders above `paths`. bwrap would make them for its own user alone.
+    fn parents<'a>(&mut self, paths: impl IntoIterator<Item = &'a Path>) {
+        let parents = paths.into_iter().filter_map(Path::parent);
+        for parent in BTreeSet::from_iter(parents.filter(|parent| parent.parent().is_some())) {
             self.at("--dir", parent);
         }
     }
 
     pub fn read_only(&mut self, source: impl AsRef<OsStr>, target: impl AsRef<Path>) {
-        self.parents(target.as_ref());
+        self.parents([target.as_ref()]);
         self.option("--ro-bind", source, target.as_ref());
     }
 }
@@ -70,6 +81,21 @@ fn java_folders() -> impl Iterator<Item = PathBuf> {
         .map(|entry| entry.path())
 }
 
+/// The targets and names of the links in `folder`, if it has only a few of those. It then needs no mount.
+fn only_links(folder: &Path) -> Option<Vec<(PathBuf, OsString)>> {
+    // A folder's size, unlike its listing, is quick to read.
+    let metadata =
+        folder.metadata().ok().filter(|folder| folder.len() <= 4096 && folder.nlink() <= 2);
+    let mut entries = metadata.and_then(|_| fs::read_dir(folder).ok())?.flatten();
+    let link = |entry: fs::DirEntry| Some((entry.path().read_link().ok()?, entry.file_name()));
+    let links = entries.by_ref().take(4).map(link).collect::<Option<_>>()?;
+    entries.next().is_none().then_some(links)
+}
+
+fn copy_of(path: &Path, folder: &Path) -> PathBuf {
+    folder.join(path.file_name().unwrap_or_default())
+}
+
 /// A part of the machine that a sandbox sees at `path`.
 struct Tree {
     path: PathBuf,
@@ -82,6 +108,7 @@ fn show(arguments: &mut Arguments, config: &Config, has_network: bool) -> Vec<Tr
         SYSTEM.split_whitespace().chain(FOR_NETWORK.split_whitespace().filter(|_| has_network));
     let python = ["lib", "lib64", "include"].map(|folder| config.python.prefix.join(folder));
     let paths = system
+        .chain(COPIED)
         .map(PathBuf::from)
         .chain(java_folders())
         .chain(python)
@@ -92,15 +119,23 @@ fn show(arguments: &mut Arguments, config: &Config, has_network: bool) -> Vec<Tr
     );
     all.sort_by(|one, other| one.path.cmp(&other.path));
     all.dedup_by(|below, above| below.path.starts_with(&above.path));
+    arguments.parents(all.iter().map(|tree| tree.path.as_path()));
+    // What the operator has listed may fill up later.
+    let is_listed = |path| config.read_only_paths.iter().any(|listed| listed.starts_with(path));
     for Tree { path, real } in &all {
-        // As /bin is a link to /usr/bin on most systems.
-        if path != real
-            && all.iter().any(|tree| tree.path == tree.real && real.starts_with(&tree.path))
-        {
-            arguments.parents(path);
+        let is_bound = |tree: &Tree| tree.path == tree.real && real.starts_with(&tree.path);
+        if COPIED.iter().any(|copied| path == Path::new(copied)) {
+            arguments.option("--symlink", copy_of(path, OWN.as_ref()), path);
+        } else if path != real && all.iter().any(is_bound) {
+            // As /bin is a link to /usr/bin on most systems.
             arguments.option("--symlink", real, path);
+        } else if let Some(links) = only_links(real).filter(|_| !is_listed(path)) {
+            arguments.at("--dir", path);
+            for (target, name) in links {
+                arguments.option("--symlink", target, path.join(name));
+            }
         } else {
-            arguments.read_only(real, path);
+            arguments.option("--ro-bind", real, path);
         }
     }
     let bound = Vec::from_iter(
@@ -132,11 +167,7 @@ fn hide(arguments: &mut Arguments, config: &Config, trees: &[Tree]) {
         arguments.at("--tmpfs", &folder);
         if python.packages.as_ref() == Some(&folder) {
             for path in &python.pip {
-                arguments.option(
-                    "--ro-bind",
-                    path,
-                    folder.join(path.file_name().unwrap_or_default()),
-                );
+                arguments.option("--ro-bind", path, copy_of(path, &folder));
             }
             arguments.option("--symlink", format!("{OWN}/pip.pth"), folder.join("pip.pth"));
         }
@@ -166,6 +197,10 @@ pub(super) fn write_files(
 ) -> io::Result<()> {
     let (bin, python) = (folder.join("bin"), &config.python);
     fs::create_dir_all(&bin)?;
+    for path in COPIED.map(Path::new) {
+        // A sandbox does without one that is missing or closed to the worker.
+        let _ = fs::copy(path, copy_of(path, folder));
+    }
     let wheels = python.pip.iter().filter(|path| path.extension().is_some_and(|end| end == "whl"));
     let wheels = Vec::from_iter(wheels.filter_map(|wheel| wheel.file_name()?.to_str()));
     let pip = format!(

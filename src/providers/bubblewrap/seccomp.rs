@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-    SeccompRule,
+    SeccompRule, sock_filter,
 };
 
 const DENIED: [libc::c_long; 36] = [
@@ -48,20 +48,18 @@ const DENIED: [libc::c_long; 36] = [
 /// Others, such as a virtual machine's sockets, are not held in by a network namespace.
 const SOCKET_FAMILIES: [libc::c_int; 4] =
     [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
-/// On x86-64, a call's number with this bit is the same call in the x32 ABI, or from 512 one of its own.
-const X32: i64 = 0x4000_0000;
+/// From here up, the numbers on x86-64 are the same calls in the x32 ABI. Other processors have none.
+const X32: u32 = 0x4000_0000;
 
-type Rules = BTreeMap<i64, Vec<SeccompRule>>;
-
-/// The two filters, as bwrap reads them. A program of another architecture is killed.
-pub(super) fn filters() -> Result<[Vec<u8>; 2], seccompiler::BackendError> {
+/// The filter, as bwrap reads it. A program of another architecture is killed.
+pub(super) fn filter() -> Result<Vec<u8>, seccompiler::BackendError> {
     let argument = |index, operator, value| {
         SeccompCondition::new(index, SeccompCmpArgLen::Dword, operator, value)
     };
     let new_user = libc::CLONE_NEWUSER as u64;
     let other_family =
         SOCKET_FAMILIES.iter().map(|family| argument(0, SeccompCmpOp::Ne, *family as u64));
-    let mut denied = Rules::from_iter(DENIED.map(|call| (call, Vec::new())));
+    let mut denied = BTreeMap::from_iter(DENIED.map(|call| (call, Vec::new())));
     denied.extend([
         (
             libc::SYS_clone,
@@ -69,26 +67,26 @@ pub(super) fn filters() -> Result<[Vec<u8>; 2], seccompiler::BackendError> {
         ),
         (libc::SYS_socket, vec![SeccompRule::new(other_family.collect::<Result<_, _>>()?)?]),
     ]);
-    // Its flags are out of a filter's sight. A C library that is told it is absent uses `clone`.
-    let absent = Rules::from([(libc::SYS_clone3, Vec::new())]);
-    if cfg!(target_arch = "x86_64") {
-        let twins = Vec::from_iter(denied.keys().chain(absent.keys()).copied().chain(512..548));
-        denied.extend(twins.into_iter().map(|call| (call | X32, Vec::new())));
-    }
-    Ok([compile(denied, libc::EPERM)?, compile(absent, libc::ENOSYS)?])
-}
-
-fn compile(rules: Rules, error: libc::c_int) -> Result<Vec<u8>, seccompiler::BackendError> {
     let (refuse, architecture) =
-        (SeccompAction::Errno(error as u32), std::env::consts::ARCH.try_into()?);
-    let program = BpfProgram::try_from(SeccompFilter::new(
-        rules,
-        SeccompAction::Allow,
-        refuse,
-        architecture,
-    )?)?;
-    let bytes = program.iter().flat_map(|step| {
+        (SeccompAction::Errno(libc::EPERM as u32), std::env::consts::ARCH.try_into()?);
+    let rules = SeccompFilter::new(denied, SeccompAction::Allow, refuse, architecture)?;
+    let program = absent_calls().into_iter().chain(BpfProgram::try_from(rules)?);
+    let bytes = program.flat_map(|step| {
         step.code.to_ne_bytes().into_iter().chain([step.jt, step.jf]).chain(step.k.to_ne_bytes())
     });
     Ok(bytes.collect())
+}
+
+/// Says that there is no x32 ABI and no `clone3`. seccompiler has no ranges, and one error for each filter.
+fn absent_calls() -> [sock_filter; 4] {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+    let step = |code: u32, k, jt, jf| sock_filter { code: code as u16, jt, jf, k };
+    [
+        // The call's number is the first word.
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0, 0),
+        step(BPF_JMP | BPF_JGE, X32, 1, 0),
+        // Its flags are out of a filter's sight. A C library that is told it is absent uses `clone`.
+        step(BPF_JMP | BPF_JEQ, libc::SYS_clone3 as u32, 0, 1),
+        step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32, 0, 0),
+    ]
 }
