@@ -124,7 +124,7 @@ pub trait Provider: Send + Sync {
         cancel: &CancellationToken,
     ) -> Result<Attached>;
 
-    /// What [`Provider::attach`] would give, if that is known without waiting or asking the backend.
+    /// The sandbox, if it is known without waiting to exist as it was. It may not answer.
     fn attach_now(&self, _id: &str, _access: &Access) -> Option<Arc<dyn Sandbox>> {
         None
     }

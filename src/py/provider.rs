@@ -139,7 +139,7 @@ impl Provider {
         })
     }
 
-    /// `attach`, if that takes no waiting. It saves a busy sandbox's calls a trip through two threads.
+    /// A sandbox that is known to exist, whose first call does the rest of `attach`. That saves a trip through two threads.
     fn attach_now(
         &self,
         py: Python<'_>,
@@ -149,7 +149,8 @@ impl Provider {
     ) -> Result<Option<Sandbox>> {
         let (sessions, access) = (self.0.sessions(py)?, access(principal, policy)?);
         let session = inline(py, || sessions.attach_now(sandbox_id, Arc::clone(&access)));
-        Ok(session.map(|session| Sandbox::new(Arc::clone(&self.0), access, session)))
+        let sandbox = session.map(|session| Sandbox::new(Arc::clone(&self.0), access, session));
+        Ok(sandbox.map(Sandbox::attaching_later))
     }
 
     /// Raises if `create` would refuse `policy`.

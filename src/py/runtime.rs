@@ -98,12 +98,9 @@ impl Threads {
     fn start() -> std::io::Result<&'static Self> {
         let (python_thread, jobs) = mpsc::channel();
         std::thread::Builder::new().name("ak-sandbox-py".into()).spawn(move || {
-            for job in jobs {
-                match job {
-                    Job::Run(action) => drop(std::panic::catch_unwind(AssertUnwindSafe(action))),
-                    Job::Stop(stopped) => return drop(stopped),
-                }
-            }
+            // Python keeps its state for this thread meanwhile, and need not make one for each job.
+            let stopped = Python::try_attach(|py| py.detach(|| serve(jobs)));
+            drop(stopped);
         })?;
         let shared: &'static _ = Box::leak(Box::new(python_thread.clone()));
         let cores = std::thread::available_parallelism().map_or(2, usize::from);
@@ -116,6 +113,17 @@ impl Threads {
         let (calls, exiting) = (TaskTracker::new(), CancellationToken::new());
         Ok(Box::leak(Box::new(Self { tokio, python_thread, calls, exiting })))
     }
+}
+
+/// Runs `jobs` until one says to stop, and gives what that one is waiting on.
+fn serve(jobs: mpsc::Receiver<Job>) -> Option<mpsc::Sender<()>> {
+    for job in jobs {
+        match job {
+            Job::Run(action) => drop(std::panic::catch_unwind(AssertUnwindSafe(action))),
+            Job::Stop(stopped) => return Some(stopped),
+        }
+    }
+    None
 }
 
 /// Runs `action` where it may take the GIL: on the Python thread if this is one of tokio's threads.

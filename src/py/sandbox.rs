@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use pyo3::prelude::*;
@@ -27,6 +28,8 @@ pub(super) struct Sandbox {
     factory: Arc<ProviderFactory>,
     access: Arc<Access>,
     session: ForkLocal<Session>,
+    /// Whether its first call must still attach to it.
+    needs_attach: AtomicBool,
 }
 
 impl Sandbox {
@@ -35,7 +38,12 @@ impl Sandbox {
         access: Arc<Access>,
         session: Session,
     ) -> Self {
-        Self { id: session.id().to_owned(), factory, access, session: ForkLocal::new(session) }
+        let (id, needs_attach) = (session.id().to_owned(), false.into());
+        Self { id, factory, access, session: ForkLocal::new(session), needs_attach }
+    }
+
+    pub(super) fn attaching_later(self) -> Self {
+        Self { needs_attach: true.into(), ..self }
     }
 
     fn call<'py>(
@@ -46,12 +54,14 @@ impl Sandbox {
         call: Call,
         timeout: Option<f64>,
     ) -> Awaitable<'py> {
-        let (session, sessions) = (self.session.get(py), self.factory.sessions(py)?);
+        let needs_attach = self.needs_attach.swap(false, Ordering::Relaxed);
+        let session = self.session.get(py).filter(|_| !needs_attach);
+        let sessions = self.factory.sessions(py)?;
         let (id, access) = (self.id.clone(), Arc::clone(&self.access));
         awaitable(py, cancellation, |cancel| async move {
             let session = match session {
                 Some(session) => session,
-                // A forked child reaches the sandbox over connections of its own.
+                // Also in a forked child, which reaches the sandbox over connections of its own.
                 None => sessions.attach(&id, access, &caller.trail, &cancel).await?,
             };
             session.call(call, &caller, timeout, cancel).await

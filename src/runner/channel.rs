@@ -69,6 +69,7 @@ impl Resident {
     }
 
     /// The same program, which starts sooner in the Python that made `bytecode` of it.
+    /// The source goes too, since a worker with another Python may have started the sandbox.
     pub fn compiled(self, bytecode: Bytes) -> Self {
         Self { bytecode, ..self }
     }
@@ -123,6 +124,7 @@ pub struct Channel {
     events: BoxStream<'static, Result<Event>>,
     decoder: Decoder,
     has_ended: bool,
+    has_failed: bool,
     /// Whether anything came on its standard error, as it does when the image cannot run it.
     has_complained: bool,
     last_heard: Instant,
@@ -158,6 +160,7 @@ impl Channel {
             events,
             decoder: Decoder::default(),
             has_ended: false,
+            has_failed: false,
             has_complained: false,
             last_heard: Instant::now(),
             _writer: AbortOnDropHandle::new(writer),
@@ -213,15 +216,16 @@ impl Channel {
         Error::Backend("the sandbox's runner was killed".into())
     }
 
-    /// Whether [`Self::health`] would answer without a ping, with time to spare.
-    pub(super) fn was_just_heard(&self) -> bool {
-        self.last_heard.elapsed() < TRUSTED_QUIET / 2
+    /// Whether it has been heard from within `quiet`, and has not failed since.
+    pub(super) fn seems_alive(&mut self, quiet: Duration) -> bool {
+        // Between calls the runner has nothing to say, so anything there to read means that it has failed.
+        self.has_failed = self.has_failed || self.next().now_or_never().is_some();
+        !self.has_failed && self.last_heard.elapsed() < quiet
     }
 
     pub(super) async fn health(&mut self) -> Health {
-        // Between calls the runner has nothing to say, so anything there to read means that it has failed.
-        let is_alive = self.next().now_or_never().is_none()
-            && (self.last_heard.elapsed() < TRUSTED_QUIET || self.answers_ping().await);
+        let is_alive =
+            self.seems_alive(TRUSTED_QUIET) || (!self.has_failed && self.answers_ping().await);
         match (is_alive, self.has_ended) {
             (true, _) => Health::Alive,
             (false, true) => Health::Closed,

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use tokio::time::Instant;
 
 use super::channel::{Channel, Health};
@@ -104,10 +103,15 @@ impl<C: Clone + Send + 'static> ChannelPool<C> {
         container
     }
 
-    /// [`Self::live_sandbox`], if that takes no waiting.
-    pub fn live_sandbox_now(&self, key: &Key) -> Option<C> {
-        let is_recent = matches!(lock(&self.slots).get(key), Some((Slot::Idle(channel, _), _)) if channel.was_just_heard());
-        is_recent.then(|| self.live_sandbox(key).now_or_never())??
+    /// The container of `key` if its channel is open, and has been heard from within `quiet`. It sends no ping.
+    pub fn open_sandbox(&self, key: &Key, quiet: Duration) -> Option<C> {
+        let mut slots = lock(&self.slots);
+        match slots.get_mut(key).filter(|(_, expiry)| Instant::now() < *expiry)? {
+            (Slot::Idle(channel, container), _) => {
+                channel.seems_alive(quiet).then(|| container.clone())
+            }
+            _ => None,
+        }
     }
 
     /// Closes every identity's channel to a sandbox.

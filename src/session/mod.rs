@@ -197,7 +197,7 @@ impl Sessions {
         Ok(session)
     }
 
-    /// [`Self::attach`], if that takes no waiting.
+    /// The sandbox, if it is known without waiting to exist as it was. Only [`Self::attach`] sees that it answers.
     pub fn attach_now(self: Arc<Self>, id: &str, access: Arc<Access>) -> Option<Session> {
         let _in_use = self.activity.start_using(id);
         let sandbox = self

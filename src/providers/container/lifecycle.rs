@@ -16,6 +16,9 @@ use crate::text;
 /// What each backend does in its own way.
 #[async_trait]
 pub trait Lifecycle: Sync {
+    /// How long after its runner was last heard a trusted container is sure to exist.
+    const SURE_FOR: Duration;
+
     /// How long a container whose runner answers is trusted not to have been loosened.
     fn trusted_for(&self, id: &str) -> Duration;
 
@@ -77,7 +80,7 @@ pub fn attach_now<L: Lifecycle>(
     let limits = Limits::new(&sandboxes.settings, &access.policy);
     sandboxes
         .is_trusted(id, &limits, provider.trusted_for(id))
-        .then(|| sandboxes.resume_now(id, &identity, &access.policy))?
+        .then(|| sandboxes.resume_now(id, &identity, &access.policy, L::SURE_FOR))?
 }
 
 pub async fn attach<L: Lifecycle>(

@@ -88,14 +88,15 @@ impl Sandboxes {
         Some(self.open(container, identity, policy))
     }
 
-    /// [`Self::resume`], if that takes no waiting.
+    /// Sandbox `id`, if `identity` has a runner in it that has been heard from within `quiet`.
     pub fn resume_now(
         &self,
         id: &str,
         identity: &str,
         policy: &Policy,
+        quiet: Duration,
     ) -> Option<Arc<dyn Sandbox>> {
-        let container = self.pool.live_sandbox_now(&(id.to_owned(), identity.to_owned()))?;
+        let container = self.pool.open_sandbox(&(id.to_owned(), identity.to_owned()), quiet)?;
         Some(self.open(container, identity, policy))
     }
 
