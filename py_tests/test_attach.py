@@ -141,6 +141,19 @@ async def test_a_container_that_is_loosened_or_restarted_is_tightened_again(app,
     assert await interfaces(manager) == []
 
 
+async def test_a_handle_follows_a_container_that_was_replaced_before_its_first_call(app, docker):
+    manager = app.start(docker.profile())
+    container = await started(manager)
+    handle = await SandboxProviderFactory.get("default").attach(container, **ACCESS)
+
+    sealed = restart(app, docker.profile(hardened=True))
+    await started(sealed)
+    assert stored_id(sealed) != container
+    await asyncio.sleep(1.1)
+
+    assert [(await handle.execute_command("echo ran")).stdout for _ in range(2)] == ["ran\n"] * 2
+
+
 async def test_a_stock_container_gets_the_default_limits_with_no_notice(app, docker):
     policy = {"memory_mb": 256}
     access = ACCESS | {"policy": SandboxPolicy(**policy)}

@@ -28,8 +28,8 @@ pub(super) struct Sandbox {
     factory: Arc<ProviderFactory>,
     access: Arc<Access>,
     session: ForkLocal<Session>,
-    /// Whether its first call must still attach to it.
-    needs_attach: AtomicBool,
+    /// Whether a call must first attach to it, since none has yet or since it has been replaced.
+    needs_attach: Arc<AtomicBool>,
 }
 
 impl Sandbox {
@@ -38,12 +38,12 @@ impl Sandbox {
         access: Arc<Access>,
         session: Session,
     ) -> Self {
-        let (id, needs_attach) = (session.id().to_owned(), false.into());
+        let (id, needs_attach) = (session.id().to_owned(), Arc::default());
         Self { id, factory, access, session: ForkLocal::new(session), needs_attach }
     }
 
     pub(super) fn attaching_later(self) -> Self {
-        Self { needs_attach: true.into(), ..self }
+        Self { needs_attach: Arc::new(true.into()), ..self }
     }
 
     fn call<'py>(
@@ -54,15 +54,19 @@ impl Sandbox {
         call: Call,
         timeout: Option<f64>,
     ) -> Awaitable<'py> {
-        let needs_attach = self.needs_attach.swap(false, Ordering::Relaxed);
-        let session = self.session.get(py).filter(|_| !needs_attach);
+        let needs_attach = Arc::clone(&self.needs_attach);
+        let session = self.session.get(py).filter(|_| !needs_attach.load(Ordering::Relaxed));
         let sessions = self.factory.sessions(py)?;
         let (id, access) = (self.id.clone(), Arc::clone(&self.access));
         awaitable(py, cancellation, |cancel| async move {
             let session = match session {
                 Some(session) => session,
                 // Also in a forked child, which reaches the sandbox over connections of its own.
-                None => sessions.attach(&id, access, &caller.trail, &cancel).await?,
+                None => {
+                    let session = sessions.attach(&id, access, &caller.trail, &cancel).await?;
+                    needs_attach.store(session.id() != id, Ordering::Relaxed);
+                    session
+                }
             };
             session.call(call, &caller, timeout, cancel).await
         })

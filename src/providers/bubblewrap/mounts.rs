@@ -120,11 +120,11 @@ fn show(arguments: &mut Arguments, config: &Config, has_network: bool) -> Vec<Tr
     all.sort_by(|one, other| one.path.cmp(&other.path));
     all.dedup_by(|below, above| below.path.starts_with(&above.path));
     arguments.parents(all.iter().map(|tree| tree.path.as_path()));
-    // What the operator has listed may fill up later.
+    // What the operator has listed may change later.
     let is_listed = |path| config.read_only_paths.iter().any(|listed| listed.starts_with(path));
     for Tree { path, real } in &all {
         let is_bound = |tree: &Tree| tree.path == tree.real && real.starts_with(&tree.path);
-        if COPIED.iter().any(|copied| path == Path::new(copied)) {
+        if COPIED.iter().any(|copied| path == Path::new(copied)) && !is_listed(path) {
             arguments.option("--symlink", copy_of(path, OWN.as_ref()), path);
         } else if path != real && all.iter().any(is_bound) {
             // As /bin is a link to /usr/bin on most systems.

@@ -168,8 +168,9 @@ async fn complaint(bwrap: &mut Child) -> String {
 
 #[async_trait]
 impl Lifecycle for BubblewrapProvider {
-    /// Its end closes the runner's pipes.
-    const SURE_FOR: Duration = Duration::MAX;
+    fn is_local(&self) -> bool {
+        true
+    }
 
     /// Its limits change only with a new start, which ends its runners.
     fn trusted_for(&self, _: &str) -> Duration {

@@ -13,11 +13,16 @@ use crate::policy::Gap;
 use crate::providers::{Access, Attached, Sandbox, cancellable, tightened};
 use crate::text;
 
+/// How long after its runner was last heard a container counts as there, where a stream can die in silence.
+const SURE_TO_EXIST: Duration = Duration::from_millis(500);
+
 /// What each backend does in its own way.
 #[async_trait]
 pub trait Lifecycle: Sync {
-    /// How long after its runner was last heard a trusted container is sure to exist.
-    const SURE_FOR: Duration;
+    /// Whether its streams stay on this machine, so that a container's end is sure to close them.
+    fn is_local(&self) -> bool {
+        false
+    }
 
     /// How long a container whose runner answers is trusted not to have been loosened.
     fn trusted_for(&self, id: &str) -> Duration;
@@ -78,9 +83,10 @@ pub fn attach_now<L: Lifecycle>(
 ) -> Option<Arc<dyn Sandbox>> {
     let (sandboxes, identity) = (provider.sandboxes(), provider.identity(access).ok()?);
     let limits = Limits::new(&sandboxes.settings, &access.policy);
+    let quiet = if provider.is_local() { Duration::MAX } else { SURE_TO_EXIST };
     sandboxes
         .is_trusted(id, &limits, provider.trusted_for(id))
-        .then(|| sandboxes.resume_now(id, &identity, &access.policy, L::SURE_FOR))?
+        .then(|| sandboxes.resume_now(id, &identity, &access.policy, quiet))?
 }
 
 pub async fn attach<L: Lifecycle>(

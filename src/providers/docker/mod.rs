@@ -93,8 +93,9 @@ impl DockerProvider {
 
 #[async_trait]
 impl Lifecycle for DockerProvider {
-    /// The engine's events tell of its end, and without them it is soon not trusted.
-    const SURE_FOR: Duration = Duration::MAX;
+    fn is_local(&self) -> bool {
+        self.client.get().is_some_and(|client| client.address.starts_with("unix://"))
+    }
 
     fn trusted_for(&self, id: &str) -> Duration {
         self.changes.trusted_for(id)

@@ -146,9 +146,6 @@ impl KubernetesProvider {
 
 #[async_trait]
 impl Lifecycle for KubernetesProvider {
-    /// A stream to a pod can die in silence.
-    const SURE_FOR: Duration = Duration::from_millis(500);
-
     /// A pod's limits cannot be loosened, and its NetworkPolicy is looked at whenever a runner's channel opens.
     fn trusted_for(&self, _: &str) -> Duration {
         Duration::MAX
