@@ -138,9 +138,11 @@ async def test_the_sweep_spares_a_running_call_and_then_removes_every_users_sand
 ):
     fleet.broker["sweep_interval"] = 1
     manager = start(docker.profile() | {"idle_timeout": 1})
-    for _ in range(3):
+    for _ in range(2):
         app.new_user()
         await manager.execute(command="true")
+    # A second call could meet the sweep of a sandbox that had really been idle for that second.
+    app.new_user()
 
     assert (await manager.execute(command="sleep 4")).exit_code == 0
 
