@@ -138,6 +138,8 @@ fn a_special_address_needs_a_network_that_covers_it() {
             "{address}"
         );
         assert_eq!(verdict(&[&network.supernet().unwrap().to_string()]), Ok(()), "{address}");
+        assert_eq!(rules(&["0.0.0.0/0"]).depends_on_own(address, 443), address == own, "{address}");
+        assert!(!rules(&[&network.to_string()]).depends_on_own(address, 443), "{address}");
     }
     for address in
         ["172.32.0.1", "100.128.0.1", "168.63.129.17", "223.255.255.255", "2001:200::1", "2a00::1"]

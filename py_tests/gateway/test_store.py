@@ -48,6 +48,7 @@ def add_big(upstream, name, version, requires=(), **more):
     info, data = f"{module}-{version}.dist-info", f"{module}-{version}.data"
     files = modules(name, version) | {
         f"{module}/broken.py": "print 'old'",
+        f"{module}/tests/__init__.py": "",
         f'{module}/dätä, "odd".txt': "text",
         f"{info}/entry_points.txt": f"[console_scripts]\n{name} = {module}:main\n",
         f"{data}/scripts/{name}-tool": "#!python\nprint('tool')",
@@ -128,6 +129,8 @@ async def test_a_second_sandbox_gets_bytecode_that_the_first_could_not_touch(
     await manager.install_packages(["lab-big"])
 
     assert (first, await output(manager, code=IS_COMPILED)) == ("False True 2.0\n", "True True 2.0\n")
+    tests = "import lab_big, os; print(os.listdir(lab_big.__path__[0] + '/tests')); import lab_big.tests"
+    assert await output(manager, code=tests) == "['__init__.py']\n"
 
 
 async def test_todays_rules_hold_for_what_the_store_has(app, start, bubblewrap, cache):

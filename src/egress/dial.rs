@@ -120,17 +120,14 @@ async fn permitted(
     port: u16,
     needs_all: bool,
 ) -> Result<Vec<IpAddr>, Failure> {
-    let interfaces = tokio::task::spawn_blocking(if_addrs::get_if_addrs)
-        .await
-        .map_err(io::Error::other)
-        .flatten();
-    let interfaces = interfaces.map_err(|error| {
-        Failure::unreachable("the worker could not list its own addresses", &error)
-    })?;
-    let own = Vec::from_iter(interfaces.iter().map(if_addrs::Interface::ip));
+    let rules = &record.proxy.rules;
+    let own = match found.iter().any(|address| rules.depends_on_own(*address, port)) {
+        true => own_addresses().await?,
+        false => Vec::new(),
+    };
     let (mut permitted, mut refused) = (Vec::new(), None);
     for address in found {
-        match record.proxy.rules.check_address(*address, port, &own) {
+        match rules.check_address(*address, port, &own) {
             Ok(()) => permitted.push(*address),
             Err(refusal) => refused = refused.or(Some((*address, refusal))),
         }
@@ -142,6 +139,17 @@ async fn permitted(
         }
         _ => Ok(permitted),
     }
+}
+
+async fn own_addresses() -> Result<Vec<IpAddr>, Failure> {
+    let interfaces = tokio::task::spawn_blocking(if_addrs::get_if_addrs)
+        .await
+        .map_err(io::Error::other)
+        .flatten();
+    let interfaces = interfaces.map_err(|error| {
+        Failure::unreachable("the worker could not list its own addresses", &error)
+    })?;
+    Ok(interfaces.iter().map(if_addrs::Interface::ip).collect())
 }
 
 async fn connect_any(addresses: &[IpAddr], port: u16) -> io::Result<(IpAddr, TcpStream)> {

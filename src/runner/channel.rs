@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, StreamExt};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncWriteExt, BufWriter};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
@@ -139,12 +139,15 @@ impl Channel {
         marker: Marker,
     ) -> Result<Self, NotStarted> {
         let program = Bytes::from([&resident.bytecode, resident.source.as_bytes()].concat());
-        let Streams { events, mut stdin } = streams;
+        let mut stdin = BufWriter::new(streams.stdin);
         let (requests, mut queued) = mpsc::channel::<Bytes>(QUEUED_FRAMES);
         let writer = tokio::spawn(async move {
             let mut next = Some(program);
             while let Some(bytes) = next {
-                if stdin.write_all(&bytes).await.is_err() || stdin.flush().await.is_err() {
+                // Small frames that wait together go in one write, since an engine's cost is by the write.
+                if stdin.write_all(&bytes).await.is_err()
+                    || (queued.is_empty() && stdin.flush().await.is_err())
+                {
                     return;
                 }
                 next = queued.recv().await;
@@ -157,7 +160,7 @@ impl Channel {
             was_killed: false,
             opened: Instant::now(),
             requests,
-            events,
+            events: streams.events,
             decoder: Decoder::default(),
             has_ended: false,
             has_failed: false,

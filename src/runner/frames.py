@@ -11,11 +11,24 @@ IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # The link that holds the egress proxy's port listens at this abstract address.
 LINK_ADDRESS = "\0ak-sandbox-link-1"
 
+outbox = []
+
+
+def post(kind, body):
+    """Queue a frame until the next `send` or wait, since an engine's cost is by the write."""
+    outbox.extend((kind, len(body).to_bytes(4, "big"), body))
+
+
+def flush():
+    unsent = memoryview(b"".join(outbox))
+    outbox.clear()
+    while unsent:
+        unsent = unsent[os.write(1, unsent) :]
+
 
 def send(kind, body=b""):
-    frame = memoryview(kind + len(body).to_bytes(4, "big") + body)
-    while frame:
-        frame = frame[os.write(1, frame) :]
+    post(kind, body)
+    flush()
 
 
 def receive(size):
@@ -29,13 +42,9 @@ def receive(size):
     return data
 
 
-def handle_request(handlers):
-    header = receive(5)
-    handlers[header[:1]](receive(int.from_bytes(header[1:], "big")))
-
-
 def ready(watched, milliseconds=None):
     """Wait for the `watched` events. Return each descriptor that has one, with its action."""
+    flush()
     poll, actions = select.poll(), {}
     for descriptor, events, action in watched:
         poll.register(descriptor, events)

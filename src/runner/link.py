@@ -13,6 +13,7 @@ import sys
 import time
 
 PORT, MAX_STREAMS, SILENCE_SECONDS, RULES = *map(int, sys.argv[1:4]), sys.argv[4].encode()
+READ_AHEAD = 4096
 
 
 class Link(Relay):
@@ -70,12 +71,20 @@ class Link(Relay):
             os._exit(0)
         send(b"P")
 
-    def take_request(self, _):
-        handle_request(self.handlers)
+    def take_requests(self, _):
+        """No other process reads this stream, so one read can take several small frames."""
+        unread = os.read(0, READ_AHEAD)
+        if not unread:
+            raise EOFError
+        while unread:
+            unread += receive(5 - len(unread))
+            end = 5 + int.from_bytes(unread[1:5], "big")
+            self.handlers[unread[:1]](unread[5:end] + receive(end - len(unread)))
+            unread = unread[end:]
         signal.alarm(SILENCE_SECONDS)
 
     def watched(self):
-        yield 0, select.POLLIN, self.take_request
+        yield 0, select.POLLIN, self.take_requests
         yield from super().watched()
         # Last, since it closes the listener.
         if self.control and self.listener:

@@ -39,7 +39,7 @@ class Stream:
             del self.unsent[:sent]
             self.unacknowledged += sent
         if self.unacknowledged >= WINDOW // 4:
-            send(b"W", self.name + self.unacknowledged.to_bytes(4, "big"))
+            post(b"W", self.name + self.unacknowledged.to_bytes(4, "big"))
             self.unacknowledged = 0
         if self.is_finishing and self.is_writing and not self.unsent:
             self.is_writing = False
@@ -50,7 +50,7 @@ class Stream:
             received = self.client.recv(min(self.credit, CHUNK - 4))
             self.credit -= len(received)
             self.is_reading = bool(received)
-            send(b"D" if received else b"F", self.name + received)
+            post(b"D" if received else b"F", self.name + received)
         elif self.is_writing:
             self.client.getpeername()  # It fails once the client has reset the connection.
 
@@ -68,7 +68,7 @@ class Relay:
 
     def listen(self, _):
         self.listener = self.listener or listen_at(("127.0.0.1", 0))
-        send(b"L", (self.listener.getsockname()[1] if self.listener else 0).to_bytes(2, "big"))
+        post(b"L", (self.listener.getsockname()[1] if self.listener else 0).to_bytes(2, "big"))
 
     def watched(self):
         if self.listener and (self.refuses_excess or len(self.streams) < self.max_streams):
@@ -97,8 +97,9 @@ class Relay:
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 15)
         self.count = (self.count + 1) % (1 << 32)
         name = self.count.to_bytes(4, "big")
-        self.streams[name] = Stream(name, client)
-        send(b"A", name)
+        self.streams[name] = stream = Stream(name, client)
+        post(b"A", name)
+        self.pump(stream, stream.read)
         return True
 
     def take(self, kind, body):
@@ -133,7 +134,7 @@ class Relay:
         if not has_failed and (stream.unsent or not stream.is_closing):
             return False
         self.streams.pop(stream.name).client.close()
-        send(b"C", stream.name)
+        post(b"C", stream.name)
         return True
 
     def close(self):

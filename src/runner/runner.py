@@ -123,7 +123,8 @@ class Server:
         return max(self.next_look - time.monotonic(), 0) * 1000
 
     def take_request(self, _):
-        handle_request(self.handlers)
+        header = receive(5)
+        self.handlers[header[:1]](receive(int.from_bytes(header[1:], "big")))
         if self.is_idle():
             signal.alarm(IDLE_SECONDS)
         return True

@@ -60,7 +60,8 @@ def left_out(wheel):
 
 
 def compiled(wheel, member):
-    if member.file_size <= MAX_SOURCE_BYTES:
+    # Tests are most of some wheels' modules, and are seldom imported.
+    if member.file_size <= MAX_SOURCE_BYTES and "/tests/" not in member.filename:
         # As for pip, a file that does not compile is no error.
         with contextlib.suppress(Exception):
             return marshal.dumps(compile(wheel.read(member), member.filename, "exec", dont_inherit=True))

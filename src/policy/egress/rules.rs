@@ -186,6 +186,12 @@ impl Rules {
         }
     }
 
+    /// Whether [`Rules::check_address`] needs the worker's addresses, which are slow to list.
+    pub fn depends_on_own(&self, address: IpAddr, port: u16) -> bool {
+        self.check_address(address, port, &[])
+            != self.check_address(address, port, &[address.to_canonical()])
+    }
+
     fn is_open(&self, endpoint: &Endpoint, own: &[IpAddr]) -> bool {
         let Host::Address(address) = endpoint.host else { return true };
         !(is_special(address) || own.contains(&address))
