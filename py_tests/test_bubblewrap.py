@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from pydantic import ValidationError
 
 from ak_sandbox import _native
 from ak_sandbox.host import operator
+from lab import installers
 from lab.app import sandbox_block, write_config
 from lab.backends import started
 from lab.projects import SEALED, output
@@ -134,6 +136,30 @@ def test_it_sees_nothing_of_the_application_and_has_no_privileges(bubblewrap, wo
         "reaches": [False] * 2,
         "sees_init": False,
     }
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 12), reason="the lab's conda Python is 3.12")
+def test_a_python_built_for_an_old_c_library_runs_commands(bubblewrap, tmp_path):
+    write_config(tmp_path, sandbox_block({"type": "bubblewrap", "bubblewrap": {"workdir": str(tmp_path)}}))
+    code = "import os, signal; print(os.getsid(0) == os.getpid(), signal.getsignal(15).name, len(os.listdir('/dev/fd')))"
+    worker = f"""
+import asyncio, site
+site.addsitedir({sysconfig.get_path("purelib")!r})
+from agentkernel.core.base import Session
+from agentkernel.sandbox import ExecutionManager
+
+async def main():
+    async with Session("user"):
+        result = await ExecutionManager.get().execute(code={code!r})
+        print(result.stdout, result.exit_code, (await ExecutionManager.get().execute(command="exit 3")).exit_code)
+
+asyncio.run(main())
+"""
+    python = installers.folder("conda") / "package/bin/python"
+
+    run = subprocess.run([python, "-c", worker], cwd=tmp_path, env={}, capture_output=True, text=True)
+
+    assert run.stdout == "True SIG_DFL 4\n 0 3\n", run.stderr
 
 
 async def test_ordinary_programs_work(app, bubblewrap):

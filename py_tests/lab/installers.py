@@ -15,14 +15,18 @@ _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 DIRECTORY = Path(os.environ.get("AK_LAB_DIR") or _CACHE / "ak-lab") / "installers"
 
 
+def folder(name):
+    if not (DIRECTORY / name / "version").exists():
+        unavailable(f"{name} is not installed; py_tests/lab/installers.sh installs it")
+    return DIRECTORY / name
+
+
 def argv(name):
     """The command of one of PYTHON or NODE, or of `pnpm`."""
     if name == "uv":
         return UV
-    if not (DIRECTORY / name / "version").exists():
-        unavailable(f"{name} is not installed; py_tests/lab/installers.sh installs it")
     tool = name.partition("-")[0]
-    return [str(DIRECTORY / name / "bin" / tool), "add" if tool == "pnpm" else "install"]
+    return [str(folder(name) / "bin" / tool), "add" if tool == "pnpm" else "install"]
 
 
 def defaults():

@@ -1,6 +1,7 @@
 #!/bin/bash
 # Installs the versions of pip, npm and pnpm that the gateway is tested with. Each gets one command, in
-# the lab's installers/NAME/bin. Needs python3 with pip, and micromamba for a Node that the newest npm accepts.
+# the lab's installers/NAME/bin. Needs python3 with pip, and micromamba for a Node that the newest npm accepts
+# and for a Python that was built for an old C library.
 set -euo pipefail
 dir=${AK_LAB_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/ak-lab}/installers
 mkdir -p "$dir"
@@ -8,6 +9,8 @@ exec 9>"$dir/lock"
 flock 9
 
 node() { micromamba create -q -y -p "$1/package" -c conda-forge "nodejs=$2"; }
+
+python() { micromamba create -q -y -p "$1/package" -c conda-forge "python=$2"; }
 
 pip() {
   python3 -m pip install -q --disable-pip-version-check --root-user-action=ignore --target "$1/package" "pip==$2"
@@ -43,6 +46,7 @@ while read -r name tool version; do
   echo "$version" >"$dir/$name/version"
 done <<END
 node node 24.16.0
+conda python 3.12
 pip-oldest pip 23.2.1
 pip-newest pip 26.3.1
 npm-oldest npm 10.9.11

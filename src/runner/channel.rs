@@ -21,6 +21,7 @@ pub const RUNNER: &str = concat!(
     include_str!("libc.py"),
     include_str!("frames.py"),
     include_str!("relay.py"),
+    include_str!("spawn.py"),
     include_str!("starvation.py"),
     include_str!("cell.py"),
     include_str!("runner.py")

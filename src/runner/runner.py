@@ -7,7 +7,7 @@ It is two processes. The server runs commands, as their subreaper, so that every
 stays its own. When a call leaves processes behind, the server hands their pipes to its parent and
 exits, and the parent forks a new one: so no later kill can reach them, and they can go on writing.
 
-libc.py, frames.py, relay.py, starvation.py and cell.py are sent ahead of this file, and it uses their names.
+libc.py, frames.py, relay.py, spawn.py, starvation.py and cell.py are sent ahead of this file, which uses their names.
 """
 
 # ruff: noqa: F821
@@ -153,7 +153,9 @@ class Server:
         streams = (stdin, child_stdout, child_stderr)
         try:
             if argv:
-                self.spawn(argv, environment, streams)
+                self.command = spawn(argv, environment, streams)
+                # So that the command, and not the container or the runner, goes when memory runs out.
+                write_file(f"/proc/{self.command}/oom_score_adj", b"1000")
             else:
                 self.cell = Cell(INTERPRETER_PATHS, streams, environment, int(lock_limit), self.input_left)
             stamp(b"running")
@@ -169,18 +171,6 @@ class Server:
             send(b"X", (127 if isinstance(error, FileNotFoundError) else 126).to_bytes(4, "big"))
         for descriptor in streams:
             os.close(descriptor)
-
-    def spawn(self, argv, environment, streams):
-        self.command = os.posix_spawnp(
-            argv[0],
-            argv,
-            environment,
-            file_actions=[(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)],
-            setsid=True,
-            setsigdef=(*IGNORED, signal.SIGPIPE, signal.SIGXFSZ),
-        )
-        # So that the command, and not the container or the runner, goes when memory runs out.
-        write_file(f"/proc/{self.command}/oom_score_adj", b"1000")
 
     def relieve(self):
         cause = starved_by()

@@ -16,15 +16,21 @@ import time
 PR_SET_DUMPABLE, PR_SET_NAME, PR_CAPBSET_DROP = 4, 15, 24
 LANDLOCK_CREATE_RULESET, LANDLOCK_RESTRICT_SELF, SCOPE_ABSTRACT_SOCKETS = 444, 446, 1
 RLIMIT_LOCKS = 10
-MAX_DESCRIPTOR = 2**31 - 1
 USER, GROUP, MAX_PROCESSES, SHARES_NETWORK, LINGER_SECONDS = map(int, sys.argv[1:6])
 
 prctl, capset, syscall = map(c_function, ("prctl", "capset", "syscall"))
 
 
+def close_all_but_streams():
+    # Not as one range: a Python that was built for an old C library, as conda's is, would try every number.
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor > 2:
+            os.closerange(descriptor, descriptor + 1)
+
+
 def confine():
     # The application may have left descriptors open to its children, such as a server's socket.
-    os.closerange(3, MAX_DESCRIPTOR)
+    close_all_but_streams()
     if os.getuid() != USER:
         for capability in range(64):
             prctl(PR_CAPBSET_DROP, capability, 0, 0, 0)
@@ -59,7 +65,7 @@ def become(connection, streams, is_runner):
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
-    os.closerange(3, MAX_DESCRIPTOR)
+    close_all_but_streams()
     os.setsid()
     # Not for this process's parent, which must be able to start a killer.
     allowed = resource.getrlimit(resource.RLIMIT_NPROC)[1]
