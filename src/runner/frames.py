@@ -6,6 +6,8 @@ import posix as os
 import select
 
 CHUNK = 65536
+# Every stream may post in one round, and the sandbox may have little memory.
+MAX_QUEUED_BODY = 4096
 # So that `pkill python` in a command does not end the program.
 IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # The link that holds the egress proxy's port listens at this abstract address.
@@ -15,8 +17,10 @@ outbox = []
 
 
 def post(kind, body):
-    """Queue a frame until the next `send` or wait, since an engine's cost is by the write."""
+    """Queue a small frame until the next `send` or wait, since an engine's cost is by the write."""
     outbox.extend((kind, len(body).to_bytes(4, "big"), body))
+    if len(body) > MAX_QUEUED_BODY:
+        flush()
 
 
 def flush():

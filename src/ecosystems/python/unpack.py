@@ -61,7 +61,7 @@ def left_out(wheel):
 
 def compiled(wheel, member):
     # Tests are most of some wheels' modules, and are seldom imported.
-    if member.file_size <= MAX_SOURCE_BYTES and "/tests/" not in member.filename:
+    if member.file_size <= MAX_SOURCE_BYTES and "tests" not in member.filename.split("/"):
         # As for pip, a file that does not compile is no error.
         with contextlib.suppress(Exception):
             return marshal.dumps(compile(wheel.read(member), member.filename, "exec", dont_inherit=True))
