@@ -12,7 +12,12 @@ from pathlib import Path
 
 import pytest
 from agentkernel.sandbox import ExecutionManager, SandboxPolicy, SandboxPrincipal
-from agentkernel.sandbox.errors import SandboxError, SandboxPolicyError, SandboxProvisionError
+from agentkernel.sandbox.errors import (
+    SandboxConfigError,
+    SandboxError,
+    SandboxPolicyError,
+    SandboxProvisionError,
+)
 from pydantic import ValidationError
 
 from ak_sandbox import _native
@@ -310,6 +315,14 @@ async def test_where_it_cannot_start_the_error_names_the_mend_and_nothing_runs(
 def test_a_key_that_it_cannot_honour_is_refused(app, key):
     with pytest.raises(ValidationError, match=next(iter(key))):
         app.load({"type": "bubblewrap", "bubblewrap": key})
+
+
+@pytest.mark.parametrize("path", ["/etc", "/etc/hosts", "/opt/", "/home", "/tmp", "/dev", "/proc"])
+def test_a_listed_path_that_covers_one_of_its_own_is_refused(app, bubblewrap, path):
+    app.load(bubblewrap.profile(read_only_paths=[path]))
+
+    with pytest.raises(SandboxConfigError, match=f"would cover the sandbox's own {path}"):
+        operator.provider("default")
 
 
 async def test_the_hosts_short_form(app, bubblewrap):

@@ -87,16 +87,21 @@ fn from_hex<'de, D: serde::Deserializer<'de>>(field: D) -> Result<Bytes, D::Erro
 
 impl Config {
     fn check(&self) -> Result<()> {
-        match self
-            .read_only_paths
-            .iter()
-            .find(|path| !path.is_absolute() || path.parent().is_none())
-        {
-            Some(path) => Err(Error::Config(format!(
-                "read_only_paths takes absolute paths below the root, and {path:?} is not one"
-            ))),
-            None => Ok(()),
+        for path in &self.read_only_paths {
+            if !path.is_absolute() || path.parent().is_none() {
+                return Err(Error::Config(format!(
+                    "read_only_paths takes absolute paths below the root, and {path:?} is not one"
+                )));
+            }
+            if let Some(own) = mounts::covered_by(path) {
+                return Err(Error::Config(format!(
+                    "{path:?}, under read_only_paths, would cover the sandbox's own {}, so list only \
+                     the other files or folders that it needs",
+                    own.display()
+                )));
+            }
         }
+        Ok(())
     }
 
     /// Not the temporary directory, which a restart or a service's private one would empty.

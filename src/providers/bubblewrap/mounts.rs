@@ -8,6 +8,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use super::Config;
+use crate::providers::container::{SCRATCH, WORKSPACE};
 
 pub(super) const HOME: &str = "/home/sandbox";
 /// Where the files of [`write_files`] are.
@@ -30,6 +31,13 @@ const COPIED: [&str; 7] = [
 ];
 const FOR_NETWORK: &str = "/etc/resolv.conf /etc/pki/tls/certs";
 const IN_ETC: [&str; 3] = ["passwd", "group", "hosts"];
+
+/// The sandbox's own file or folder, if any, that a mount at `path` would cover.
+pub(super) fn covered_by(path: &Path) -> Option<PathBuf> {
+    let folders = [WORKSPACE, HOME, OWN, SCRATCH, "/dev/shm", "/proc"].map(PathBuf::from);
+    let files = IN_ETC.map(|name| Path::new("/etc").join(name));
+    folders.into_iter().chain(files).find(|own| own.starts_with(path))
+}
 
 /// bwrap's arguments.
 #[derive(Default)]
