@@ -18,7 +18,7 @@ from lab.upstream import Upstream
 
 SPECS = ["pandas", "matplotlib"]
 IMPORT = "import pandas, matplotlib.pyplot"
-ROUNDS = int(os.environ.get("ROUNDS", "3"))
+ROUNDS = int(os.environ.get("ROUNDS", "9"))
 LOCAL = f"--quiet --no-index --find-links wheels {' '.join(SPECS)}"
 PEERS = {
     "pip": f"pip install --no-cache-dir --disable-pip-version-check {LOCAL}",
