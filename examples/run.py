@@ -10,14 +10,15 @@ from pathlib import Path
 import yaml
 
 from ak_sandbox.cli import indexes
-from ak_sandbox.cli.init import entries, try_bubblewrap
+from ak_sandbox.cli.compose import Remarks, entries
+from ak_sandbox.cli.machine import try_bubblewrap
 from ak_sandbox.errors import SandboxError
 
 here = Path(__file__).parent
 example = here / (sys.argv[1:] or ["demo"])[0]
 config, arguments = yaml.safe_load((example / "config.yaml").read_text()), [example / "steps.yaml"]
 profile = config["sandbox"]["profiles"]["default"]
-profile["bubblewrap"]["package_registries"]["python"] = entries("python", indexes.of_pip(), [])
+profile["bubblewrap"]["package_registries"]["python"] = entries("python", indexes.of_pip(), Remarks())
 try:
     asyncio.run(try_bubblewrap())
     print("The sandbox is bubblewrap's, with no network of its own.\n", flush=True)

@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import logging
+import os
 import random
 import shutil
 import subprocess
@@ -16,6 +17,8 @@ from lab.servers import Handler, serve, unavailable
 
 
 def pytest_configure(config):
+    # No test may ask the public service. One that needs advisories names a stand-in.
+    os.environ["AK_SANDBOX_INIT_ADVISORIES"] = "none"
     for plugin in (tiers, sharing):
         config.pluginmanager.register(plugin)
 

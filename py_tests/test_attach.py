@@ -13,7 +13,7 @@ from lab.backends import docker_cli, running, started
 ACCESS = {"principal": SandboxPrincipal(subject="agent"), "policy": SandboxPolicy()}
 DENY = {"network_egress": "deny"}
 READ_ONLY = {"fs_allow_write": ["/workspace"]}
-# The role in the manual of 0.1.0.
+# The least that the stock provider needs.
 OLD_ROLE = {"pods": "create,get,watch,delete", "pods/exec": "create,get", "networkpolicies": "create,delete"}
 
 STOCK_AGENT = """
@@ -182,6 +182,8 @@ async def test_a_container_that_uses_more_than_its_new_limit_keeps_its_files(app
 
 
 async def test_what_cannot_be_changed_in_place_replaces_the_sandbox_each_time(app, resident):
+    # With no token, a pod would meet `hardened` by the last step.
+    resident.block |= {"service_account": "default"} if resident.type == "kubernetes" else {}
     manager = app.start(resident.profile())
     await manager.upload("log", b"")
     steps = [
@@ -263,6 +265,7 @@ async def test_a_missing_or_looser_network_policy_is_made_again(app, kubernetes,
         )
         return notice
 
+    cluster.kubectl("delete", "networkpolicy", pod.partition("/")[2])
     assert "tightened" in await tighten("192.0.2.0/24")
     narrowed = [await tighten("192.0.2.0/25"), await tighten()]
     # The old role cannot read a policy, so it cannot tell whether it has changed one.

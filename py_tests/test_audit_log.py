@@ -33,7 +33,7 @@ def summary(content):
 
 @pytest.mark.parametrize("flavor", ["embedded", "thread"])
 async def test_every_operation_has_one_event_with_no_content(app, local, audit_log, flavor):
-    policy = {"timeout": 2, "package_install": {"deny": {"python": ["lab-bad"]}}}
+    policy = {"timeout": 2, "strict": False, "package_install": {"deny": {"python": ["lab-bad"]}}}
     profile = local.profile(policy, package_installers={"python": ["true"]})
     manager = app.start(profile, flavor=flavor, **audit_log.keys)
 

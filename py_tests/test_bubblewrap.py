@@ -184,12 +184,10 @@ print(getpass.getuser(), multiprocessing.Pool(2).map(abs, [-1]), len(os.openpty(
     )
 
 
-async def test_with_egress_it_has_the_machines_network_until_the_policy_is_tightened(
-    app, bubblewrap, sleeper
-):
+async def test_on_request_it_has_the_machines_network_until_the_policy_is_tightened(app, bubblewrap, sleeper):
     with socket.create_server(("127.0.0.1", 0)) as server:
         connect = f"import socket; print(socket.socket().connect_ex({server.getsockname()}) == 0, open('file').read())"
-        manager = app.start(bubblewrap.profile())
+        manager = app.start(bubblewrap.profile(network="host"))
         await manager.execute(command=f"printf kept > file; {sleeper} &")
         assert (await manager.execute(code=connect)).stdout == "True kept\n"
 
@@ -200,6 +198,20 @@ async def test_with_egress_it_has_the_machines_network_until_the_policy_is_tight
         result.stdout == "False kept\n" and "tightened" in result.notice and "network_egress" in result.notice
     )
     assert subprocess.run(["pgrep", "-fx", sleeper]).returncode == 1
+
+
+async def test_a_link_that_is_left_in_tmp_does_not_lead_a_mount_point_astray(app, bubblewrap):
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as top,
+        tempfile.TemporaryDirectory(dir="/var/tmp") as outside,
+    ):
+        (shown := Path(top, "shown")).mkdir()
+        await app.start(bubblewrap.profile()).execute(command=f"ln -s /oldroot{outside} {top}")
+
+        app.load(bubblewrap.profile(read_only_paths=[str(shown)], pids_limit=100))
+        result = await ExecutionManager.get().execute(command=f"ls {top}")
+
+        assert (result.stdout, os.listdir(outside)) == ("shown\n", [])
 
 
 async def test_the_applications_folder_is_hidden_among_listed_ones_until_those_are_taken_away(
@@ -261,7 +273,7 @@ async def test_memory_and_cpu_are_limited_where_the_machine_can(app, bubblewrap)
     sandbox_id = await started(manager)
 
     hog = await manager.execute(code="hog = [b'x' * 10**7 for _ in range(30)]")
-    full = await manager.execute(command="head -c 400000000 /dev/zero > /tmp/big")
+    full = await manager.execute(command="head -c 400000000 /dev/zero > /dev/shm/big")
 
     assert (hog.exit_code, "memory_mb" in hog.notice) == (137, True) and "No space left" in full.stderr
     groups = list(Path("/sys/fs/cgroup").rglob(sandbox_id))

@@ -63,7 +63,7 @@ def test_check_tells_what_is_enforced_from_what_is_advice_and_touches_nothing(ap
 @pytest.mark.parametrize(
     ("profile", "code", "message"),
     [
-        ({"policy": {"langauges": []}}, 1, "did you mean 'languages'?"),
+        ({"policy": {"langauges": []}}, 3, "did you mean 'languages'?"),
         (
             {"policy": {"network_egress": "allowlist"}, "docker": {"resident_runner": False}},
             1,
@@ -122,7 +122,7 @@ def test_check_live_names_what_the_image_and_the_registries_lack(app, cli, docke
 
 
 def test_explain_names_the_rule_that_decides(app, cli):
-    policy = {"package_install": {"deny": {"python": ["lab-bad", "lab-old<2"]}}}
+    policy = {"strict": False, "package_install": {"deny": {"python": ["lab-bad", "lab-old<2"]}}}
     app.load(
         {"type": "docker", "policy": policy, "docker": {"package_rules": {"python": "lab.plugins.OnlyLab"}}}
     )
@@ -141,8 +141,13 @@ def test_explain_names_the_rule_that_decides(app, cli):
     assert cli("explain", "lab-good")[0] == 0
 
 
-def test_run_with_no_config_installs_locally_and_leaves_nothing(cli, index, workdir):
-    environment = {"PIP_INDEX_URL": f"{index}/simple/", "TMPDIR": str(workdir)}
+def test_run_with_no_config_installs_in_a_sandbox_and_leaves_nothing(cli, index, bubblewrap, tmp_path):
+    environment = {
+        "PIP_INDEX_URL": f"{index}/simple/",
+        "XDG_STATE_HOME": str(tmp_path),
+        "npm_config_registry": index,
+    }
+    workdir = tmp_path / "ak-sandbox/sandboxes"
 
     code, report = cli(
         "run", "-i", "lab-words", "-c", "import lab_words; print(lab_words.VERSION); exit(7)", **environment

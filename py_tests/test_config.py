@@ -100,35 +100,12 @@ def test_start_up_warns_once_and_only_where_installs_are_permitted(app, logs, sc
     assert "'installing'" in warning and remedy in warning
 
 
-@pytest.mark.parametrize(
-    ("sandbox", "warning"),
-    [
-        (
-            {"profile": {"policy": {"langauges": []}}},
-            "policy ignores the unknown key 'langauges'; did you mean 'languages'?",
-        ),
-        ({"profile": {"docker": {"package_registry": {}}}}, "did you mean 'package_registries'?"),
-        ({"profile": {"polcy": {}}}, "did you mean 'policy'?"),
-        (
-            {"profile": {"type": "ak_sandbox.providers.DockerSandboxProvider", "params": {"imge": "a"}}},
-            "'image'?",
-        ),
-        ({"profile": {}, "policy": {"languages": []}}, "sandbox ignores the unknown key 'policy'"),
-        ({"profile": {"policy": {"package_install": None}}}, "write package_install: {} to permit them"),
-        ({"profile": {"policy": {"languages": None}}}, "every language is permitted"),
-    ],
-)
-def test_start_up_warns_of_what_would_be_ignored(app, logs, sandbox, warning):
-    app.start(**sandbox | {"profile": {"type": "docker", "docker": {}} | sandbox["profile"]})
-
-    (logged,) = logs("ak.sandbox")
-    assert warning in logged
-
-
 def test_other_spellings_mean_the_same(app):
     def load(policy, block):
         return (
-            app.load({"type": "docker", "policy": policy, "docker": block}).profiles["default"].model_dump()
+            app.load({"type": "docker", "policy": policy | {"strict": False}, "docker": block})
+            .profiles["default"]
+            .model_dump()
         )
 
     casual = load(

@@ -98,7 +98,9 @@ async def test_a_set_up_script_that_fails_is_never_left_out(app, docker, with_en
 
 
 async def test_an_images_volumes_are_warned_of_under_a_read_only_root(app, docker, with_entry_point, logs):
-    manager = app.start(docker.profile(image=with_entry_point([], "VOLUME /data /workspace"), hardened=True))
+    manager = app.start(
+        docker.profile(image=with_entry_point([], "VOLUME /data /workspace"), hardened=True, workspace_mb=64)
+    )
 
     for _ in range(2):
         app.new_user()

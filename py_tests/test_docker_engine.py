@@ -248,7 +248,7 @@ async def test_a_container_in_podmans_stopped_state_is_started(app, docker, tap)
 async def test_a_container_that_another_worker_takes_off_its_network_first_is_used(app, docker, tap):
     await app.start(docker.profile()).upload("file", b"kept")
     manager = restart(app, docker.profile(DENY))
-    tap.rivals[b"/disconnect"] = ("network", "disconnect", "bridge", stored_id(manager))
+    tap.rivals[b"/disconnect"] = ("network", "disconnect", "ak-sandbox", stored_id(manager))
 
     assert (await manager.execute(command="cat file")).stdout == "kept"
     assert not tap.rivals and await is_offline(manager, docker)

@@ -171,7 +171,7 @@ def test_a_blocks_default_does_not_give_a_subclass_its_shell_back(app):
 def test_an_empty_subclass_is_described_and_warned_of_as_its_parent(app, logs, caplog, name, kind, policy):
     def observe(path):
         caplog.clear()
-        app.load({"type": path, "policy": policy, "params": ECHO | MIRROR | {"max_output_byte": 1}})
+        app.load({"type": path, "policy": policy, "params": ECHO | MIRROR})
         guidance = tools.get_sandbox_tools()[0].description.replace(path, "TYPE")
         return guidance, logs("ak.sandbox"), SandboxProviderFactory.get().capabilities
 
@@ -179,7 +179,8 @@ def test_an_empty_subclass_is_described_and_warned_of_as_its_parent(app, logs, c
 
     assert observe(f"lab.subclasses.{name}") == parent
     assert type(SandboxProviderFactory.get()).__name__ == name
-    assert any("max_output_byte" in warning for warning in parent[1])
+    with pytest.raises(ValueError, match="did you mean 'max_output_bytes'"):
+        app.load({"type": f"lab.subclasses.{name}", "params": {"max_output_byte": 1}})
 
 
 async def test_an_empty_subclass_labels_its_containers(app, docker):

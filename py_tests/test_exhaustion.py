@@ -19,9 +19,7 @@ for _ in range({}):
 
 
 async def test_a_write_that_would_pass_the_memory_limit_finds_no_space(app, containers):
-    # A pod's workspace is in memory only if it is bounded.
-    block = {"hardened": True} if containers.type == "kubernetes" else {}
-    manager = app.start(containers.profile(READ_ONLY | {"memory_mb": 128}, **block))
+    manager = app.start(containers.profile(READ_ONLY | {"memory_mb": 128}, workspace_mb=44))
     await manager.upload("file", b"kept")
 
     for path in ("big", "/tmp/big", "/dev/shm/big"):
@@ -48,20 +46,20 @@ async def test_a_full_workspace_refuses_an_upload_and_can_be_cleared(app, contai
 @pytest.mark.parametrize("action", ["stop", "restart"])
 @pytest.mark.parametrize("resident_runner", [True, False])
 async def test_a_restart_that_empties_the_workspace_gives_a_notice(app, docker, resident_runner, action):
-    manager = app.start(docker.profile(READ_ONLY, resident_runner=resident_runner))
+    manager = app.start(docker.profile(READ_ONLY, resident_runner=resident_runner, workspace_mb=64))
     await manager.upload("file", b"lost")
 
     docker_cli(action, await started(manager))
 
     first, second = [await manager.execute(command="ls -A; touch new") for _ in range(2)]
     assert (first.stdout, second.stdout, second.notice) == ("", "new\n", None) and "files" in first.notice
-    app.load(docker.profile(READ_ONLY, resident_runner=resident_runner))
+    app.load(docker.profile(READ_ONLY, resident_runner=resident_runner, workspace_mb=64))
     assert (await ExecutionManager.get().execute(command="true")).notice is None
 
 
 @pytest.mark.parametrize("action", [["stop"], ["rm", "--force"]], ids=["stopped", "removed"])
 async def test_a_call_that_fails_says_that_the_files_were_lost(app, docker, action):
-    manager = app.start(docker.profile(READ_ONLY | {"timeout": 3}))
+    manager = app.start(docker.profile(READ_ONLY | {"timeout": 3}, workspace_mb=64))
 
     docker_cli(*action, await started(manager))
     with pytest.raises(SandboxTimeoutError, match="files and packages are gone"):

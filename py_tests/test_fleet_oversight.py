@@ -7,9 +7,8 @@ import pytest
 from agentkernel.sandbox.errors import SandboxConfigError, SandboxError, SandboxPolicyError
 
 import test_fleet
-from ak_sandbox.host.queue import queue_compat
 from lab import installers, telemetry
-from lab.app import run_python, unchecked_request
+from lab.app import run_python
 from lab.backends import LAB
 from lab.fleet import Fleet
 from lab.servers import serve
@@ -77,26 +76,6 @@ async def test_a_worker_with_no_audit_log_refuses_an_agent_that_has_one(
         await manager.upload("large", bytes(2**21))
     assert audit_log.outline() == ["upload_file failed"]  # No worker has seen that one.
     await app.close()
-
-
-def test_the_new_keys_are_sent_only_with_an_install(app, local):
-    """Release 0.1.0 refuses a policy in which a field that it does not know is not null."""
-    app.load(local.profile())
-    keys = {
-        "advisories": {},
-        "min_project_age": "1d",
-        "min_release_age_exempt": {},
-        "approver": "a.B",
-        "approver_timeout": 1,
-    }
-
-    def sent(operation):
-        request = queue_compat.outgoing(
-            unchecked_request(operation, {"packages": ["a"]}, package_install=keys), None
-        )
-        return request.policy.package_install.model_dump(exclude_none=True).keys() & keys.keys()
-
-    assert (sent("execute_command"), sent("install_packages")) == (set(), set(keys))
 
 
 def test_a_workers_spans_are_children_of_the_agents(fleet, local, tmp_path):

@@ -140,7 +140,7 @@ async def test_a_container_has_limits_by_default(app, docker):
     read_only = {"fs_allow_write": ["/workspace"]}
 
     async def limits(policy):
-        manager = app.start(docker.profile(policy))
+        manager = app.start(docker.profile(policy, workspace_mb=4096))
         sizes = await manager.execute(command="df -m --output=size /workspace /tmp /dev/shm")
         host = docker.inspect(manager.list_sessions()[0].sandbox_id)["HostConfig"]
         return host["PidsLimit"], host["MemorySwap"] >> 20, [int(size) for size in sizes.stdout.split()[1:]]
@@ -224,10 +224,7 @@ def test_check_says_what_is_open_and_what_depends_on_a_target(app, provider):
     assert code == 0 and "root" in plain["open"] and "hardened: true" in plain["open"]
     assert all(word in hardened["enforced"] for word in ("hardened", "user: 77", "32 MB"))
     assert "root" not in hardened["open"] and "network_egress" in plain["enforced"]
-    assert (
-        "/workspace" in read_only["enforced" if provider == "docker" else "open"]
-        and "TZ" in read_only["enforced"]
-    )
+    assert "/workspace" in read_only["open"] and "TZ" in read_only["enforced"]
     for target, outcome in [(strict, "an error"), (lenient, "a warning")]:
         assert "network_egress" not in target["enforced"] and "memory" not in target["enforced"]
         assert "network_egress" in target["advice"] and outcome in target["advice"]

@@ -72,7 +72,7 @@ async def test_the_config_and_the_policy_become_the_pod(app, kubernetes, cluster
             "team": "data",
         }.items()
     )
-    assert (spec["activeDeadlineSeconds"], spec["serviceAccountName"]) == (1200, "ak-sandbox-worker")
+    assert (spec.get("activeDeadlineSeconds"), spec["serviceAccountName"]) == (None, "ak-sandbox-worker")
     assert (spec["imagePullSecrets"], spec["nodeSelector"]) == ([{"name": "login"}], block["node_selector"])
     assert container["resources"] == dict.fromkeys(("limits", "requests"), {"cpu": "500m", "memory": "128Mi"})  # noqa: RUF024
     assert container["securityContext"] == {
@@ -119,7 +119,7 @@ async def test_a_network_policy_comes_before_its_pod_and_goes_with_it(
     spec, since = made["spec"], f"resourceVersion={made['metadata']['resourceVersion']}"
     watch = f"/api/v1/namespaces/{cluster.namespace}/pods?watch=1&timeoutSeconds=1&fieldSelector=metadata.name={name}&{since}"
     assert json.loads(cluster.kubectl("get", "--raw", watch).splitlines()[0])["type"] == "ADDED"
-    assert (spec["policyTypes"], spec.get("egress")) == (["Egress"], egress)
+    assert (spec["policyTypes"], spec.get("egress")) == (["Ingress", "Egress"], egress)
     assert spec["podSelector"] == {"matchLabels": {"agentkernel.io/sandbox-name": name}}
     await manager.destroy_session("default:default")
     assert cluster.kubectl("get", "networkpolicies", "-o", "name") == ""

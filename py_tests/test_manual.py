@@ -11,7 +11,7 @@ from agentkernel.sandbox import tools
 from ak_sandbox import config
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -55,6 +55,7 @@ def test_the_reference_has_every_key():
         *config.PolicyKeys.model_fields,
         *config.KubernetesKeys.model_fields,
         *config.DockerKeys.model_fields,
+        *config.LocalKeys.model_fields,
         *config.BubblewrapPaths.model_fields,
         "deployment",
         "audit_log",

@@ -68,7 +68,8 @@ def test_the_install_tools_description(snapshot):
 async def test_denials(app, local, errors, snapshot):
     profiles = {
         "default": local.profile(
-            {"languages": ["python"], "package_install": BOTH["package_install"] | LISTS}, **ECHO
+            {"languages": ["python"], "package_install": BOTH["package_install"] | LISTS, "strict": False},
+            **ECHO,
         ),
         "commands": local.profile({"languages": []}),
     }

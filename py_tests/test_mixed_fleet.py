@@ -65,7 +65,6 @@ async def test_a_project_crosses_the_queue_in_a_form_that_earlier_workers_refuse
     assert [line.model_dump() for line in result.installed] == [
         {"name": "lab-app", "version": "1.0", "hash": digest, "built": True}
     ]
-    # Release 0.1.0 refuses a policy in which a field that it does not know is not null.
     assert [
         (
             body["operation"],
@@ -74,7 +73,7 @@ async def test_a_project_crosses_the_queue_in_a_form_that_earlier_workers_refuse
         )
         for body in sent[1:3]
     ] == [
-        ("upload_file", None, None),
+        ("upload_file", None, True),
         ("install_packages", True, True),
     ]
 
@@ -99,7 +98,7 @@ async def test_a_stock_worker_refuses_every_install_that_it_would_run_differentl
         ),
         "installer": docker.profile(INSTALLS, package_installers={"python": ["uv", "pip", "install"]}),
         "gateway": docker.profile(INSTALLS, package_registries={"python": "http://127.0.0.1:1/"}),
-        "deny": docker.profile({"package_install": {"deny": {"python": ["other"]}}}),
+        "deny": docker.profile({"strict": False, "package_install": {"deny": {"python": ["other"]}}}),
         "rule": docker.profile(INSTALLS, package_rules={"python": "lab.plugins.OnlyLab"}),
     }
     worker = fleet.start_worker(profiles, stock=True)
@@ -139,8 +138,7 @@ async def test_a_worker_that_would_ignore_a_key_refuses_and_still_serves_the_res
     assert (await manager.execute(command="true")).exit_code == 0
 
 
-async def test_a_request_names_the_keys_that_an_earlier_release_would_ignore(app, fleet, docker, monkeypatch):
-    """Release 0.1.0 refuses a policy in which a field that it does not know is not null."""
+async def test_a_request_names_the_keys_that_its_worker_must_have(app, fleet, docker, monkeypatch):
     profiles = {"default": docker.profile(), "limited": docker.profile(**LIMITS)}
     fleet.start_worker(profiles)
     manager = app.start(profiles=profiles, broker=fleet.broker)

@@ -34,7 +34,11 @@ async def test_a_language_may_go_by_a_common_name(app, logs, policy, written, me
 
 
 async def test_another_name_does_not_get_round_the_policy(app, local):
-    policy = {"languages": ["python"], "package_install": BOTH["package_install"] | {"deny": {"node": ["a"]}}}
+    policy = {
+        "strict": False,
+        "languages": ["python"],
+        "package_install": BOTH["package_install"] | {"deny": {"node": ["a"]}},
+    }
     manager = app.start(local.profile(policy, **ECHO))
 
     with pytest.raises(SandboxPermissionDeniedError, match=r"package_install\.deny"):
@@ -62,8 +66,8 @@ def test_a_misspelt_type_is_blamed_before_the_keys_that_it_cannot_enforce(app, w
         app.load({"type": written, "policy": AGED, meant: MIRROR})
 
 
-def test_a_misspelt_type_otherwise_loads_and_fails_when_it_is_built(app):
-    app.load({"type": "Docker", "docker": {}})
+def test_in_a_stock_config_a_misspelt_type_fails_when_it_is_built(app):
+    app.load({"type": "Docker", "docker": {}}, enabled=True, deployment=None)
 
     with pytest.raises(SandboxConfigError, match=r"'Docker'.*did you mean 'docker'"):
         SandboxProviderFactory.get()

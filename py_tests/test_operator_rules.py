@@ -135,7 +135,7 @@ def test_the_installer_runs_every_rule_in_a_list(method):
         ("apt", "lab.plugins.OnlyLab", [OnlyLab]),
     ],
 )
-def test_resolve_gives_the_chain_which_also_validates(ecosystem, rule, chain):
+def test_resolve_gives_the_rules_in_their_order(ecosystem, rule, chain):
     resolved = PackageSpecRuleFactory.resolve(ecosystem, {ecosystem: rule} if rule else {})
 
     assert [type(link) for link in resolved] == chain
@@ -143,9 +143,8 @@ def test_resolve_gives_the_chain_which_also_validates(ecosystem, rule, chain):
         "i",
         "lab-a",
     ]
-    resolved.validate(["lab-a"])
     with pytest.raises(ValueError, match="only lab" if rule else "^package 0: "):
-        resolved.validate(["other" if rule else "a.tgz"])
+        resolved[-1].validate(["other" if rule else "a.tgz"])
 
 
 def test_check_baseline_runs_the_baseline_alone():

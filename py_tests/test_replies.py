@@ -102,13 +102,9 @@ async def test_a_file_is_read_in_parts_and_a_binary_one_is_described(app, local)
 async def test_a_write_says_where_the_file_is(app, bubblewrap):
     app.start(bubblewrap.profile())
 
-    moved, *kept = [
-        await reply("write_sandbox_file", path, "x") for path in ("/tmp/in.txt", "/workspace/a", "b")
-    ]
+    kept = [await reply("write_sandbox_file", path, "x") for path in ("/workspace/a", "b")]
 
-    assert (await reply("run_command", f"cat {moved['path']}"))["stdout"] == "x" and "workspace" in moved[
-        "notice"
-    ]
+    assert (await reply("run_command", "cat a b"))["stdout"] == "xx"
     assert [(said["path"], "notice" in said) for said in kept] == [("/workspace/a", False), ("b", False)]
 
 

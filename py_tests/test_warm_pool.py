@@ -76,13 +76,6 @@ async def test_members_are_listed_and_outlast_the_idle_timeout(app, docker, memb
     assert await started(manager) == member
 
 
-async def test_a_pods_wait_does_not_come_out_of_its_lifetime(app, kubernetes, cluster, members):
-    app.start(kubernetes.profile(warm_pool=1) | {"idle_timeout": 1000})
-    [member] = members(1)
-
-    assert cluster.get("pod", member.partition("/")[2])["spec"]["activeDeadlineSeconds"] == 2000 + 600
-
-
 async def test_a_pool_that_cannot_be_filled_warns_once_and_delays_no_call(app, docker, logs):
     manager = app.start(docker.profile(warm_pool=1, runtime="nonesuch"))
 

@@ -97,7 +97,7 @@ def _refuse_sandboxes(host: "ModuleType", failure: Exception) -> None:
             config = load()
         except ValueError as error:
             details: list[dict[str, object]] = getattr(error, "errors", list)()
-            if any(detail.get("input") == ENABLED_WITH_US for detail in details):
+            if any(str(detail.get("input")).startswith(ENABLED_WITH_US) for detail in details):
                 raise refusal(problem) from failure
             raise
         if getattr(getattr(config, "sandbox", None), "enabled", False):

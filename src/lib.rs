@@ -6,6 +6,7 @@
 
 pub mod audit;
 pub mod config;
+pub mod descriptors;
 pub mod ecosystems;
 pub mod egress;
 pub mod error;

@@ -171,7 +171,7 @@ async def test_a_missing_key_names_its_variable(app, hosted):
     ("policy", "for_e2b", "for_daytona"),
     [
         ({}, {}, {}),
-        ({"network_egress": "deny", "network_allow": [DOMAIN]}, CLOSED, {"networkBlockAll": True}),
+        ({"network_egress": "deny"}, CLOSED, {"networkBlockAll": True}),
         (allowing(), CLOSED, {"networkBlockAll": True}),
         (allowing(DOMAIN), [DOMAIN], {"domainAllowList": DOMAIN}),
         (

@@ -1,4 +1,5 @@
-"""What release 0.1.0 exposes and stores ("format 1"), which every later build must accept.
+"""What released builds expose and store, which every later build must accept.
 
-The JSON in format-1/ was written by that release, through record.py. Do not edit it to make a test pass.
+format-1/ was written by commit 35a6172, and format-2/ by commit f30e37f through record.py. Do not edit
+either to make a test pass.
 """

@@ -5,11 +5,12 @@ from pathlib import Path
 from string import Template
 
 DATA = Path(__file__).with_name("format-1")
+FORMAT_2 = DATA.with_name("format-2")
 
 
-def load(name, **places):
+def load(name, folder=DATA, **places):
     """`places` fill in what differs from run to run, such as ${workdir}."""
-    return json.loads(Template((DATA / f"{name}.json").read_text()).safe_substitute(places))
+    return json.loads(Template((folder / f"{name}.json").read_text()).safe_substitute(places))
 
 
 def breaks(old, new, path=""):

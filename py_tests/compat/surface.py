@@ -92,6 +92,8 @@ def full_config(monkeypatch, *, from_variables=False):
 
     for name in [name for name in os.environ if name.startswith("AK_SANDBOX__")]:
         monkeypatch.delenv(name)
+    # The changelog's step for a profile that has `deny` and no gateway.
+    monkeypatch.setenv("AK_SANDBOX__PROFILES__SHORT__POLICY__STRICT", "false")
     if from_variables:
         set_variables("AK_SANDBOX", yaml.safe_load((DATA / "every-key.yaml").read_text())["sandbox"])
     else:

@@ -1,4 +1,4 @@
-"""What 0.1.0 and the stock host stored or sent still opens."""
+"""What commit 35a6172 and the stock host stored or sent still opens."""
 
 import asyncio
 import base64

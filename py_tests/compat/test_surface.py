@@ -1,4 +1,4 @@
-"""Code, configs and scripts that were written for 0.1.0 keep working."""
+"""Code, configs and scripts that were written for a release keep working."""
 
 import hashlib
 import socket
@@ -50,7 +50,9 @@ def test_config_keys_keep_their_defaults(app):
 def test_a_config_with_every_key_means_the_same(app, monkeypatch, from_variables):
     loaded = surface.full_config(monkeypatch, from_variables=from_variables)
 
-    assert breaks(load("config")["every key"], loaded) == []
+    assert breaks(load("config")["every key"], loaded) == [
+        "/profiles/short/policy/strict was True, and is False"
+    ]
 
 
 def test_the_switch_leaves_the_host_stock(tmp_path):

@@ -193,11 +193,11 @@ RATED = [
     [
         ("malware", range(1, 5)),
         ({"block": "Critical"}, range(1, 6)),
-        (True, range(1, 8)),
-        ({"unrated": "high"}, [*range(1, 8), 9]),
+        (True, [*range(1, 8), 9]),
+        ({"unrated": "moderate"}, range(1, 8)),
         ("moderate", range(1, 10)),
         ("any", range(1, 11)),
-        ({"ignore": ["mal-2", "GHSA-7", "MAL-1"]}, range(3, 7)),
+        ({"ignore": ["mal-2", "GHSA-7", "MAL-1"]}, [*range(3, 7), 9]),
     ],
     ids=str,
 )

@@ -196,7 +196,7 @@ async def test_an_export_is_indexed_once_for_all_workers_and_again_when_it_chang
     upstream.add_wheel("lab-lib", "1.0")
     gateway(ON, **osv.source("exports"))
     assert await asyncio.gather(*(explain("lab-lib") for _ in range(4))) == [[]] * 4
-    (index,) = cache.glob("advisories-1-*")
+    (index,) = cache.glob("advisories-2-*")
     made = index.stat()
 
     other = run_python(

@@ -104,7 +104,7 @@ async def test_anything_but_yes_is_an_audited_denial_that_makes_nothing(
 async def test_it_is_not_asked_about_what_another_check_refuses(app, local, desk):
     install = DESK | {"ecosystems": ["python", "node"], "deny": {"python": ["lab-bad"]}}
     block = {"package_installers": {"python": ["true"]}, "package_rules": {"python": "lab.plugins.OnlyLab"}}
-    manager = app.start(local.profile({"package_install": install}, **block))
+    manager = app.start(local.profile({"package_install": install, "strict": False}, **block))
 
     for spec, ecosystem, error in [
         ("lab-bad", "python", SandboxPermissionDeniedError),

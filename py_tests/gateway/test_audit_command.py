@@ -195,7 +195,7 @@ async def test_check_names_every_rule_and_tries_the_source(gateway, upstream, os
     assert code == 0 and "secret" not in text and osv.asked == []
     for claim in [
         "approver: lab.plugins.Desk; min_project_age: 30d; min_release_age_exempt: [acme-*]",
-        "advisories: high and worse, unrated ones not, ignoring [CVE-1], not asked of [acme-*]",
+        "advisories: high and worse, unrated ones too, ignoring [CVE-1], not asked of [acme-*]",
         "advisories from 127.0.0.1",
         f"audit_log: {audit_log.path}",
     ]:

@@ -112,7 +112,9 @@ async def test_only_a_container_with_a_network_has_a_route(gateway, docker, egre
 async def test_an_install_that_times_out_leaves_a_working_channel(gateway, upstream, docker):
     upstream.add_wheel("lab-app", "1.0")
     installers = {"python": ["python", "-c", HOLD_ONCE], "node": ["true"]}
-    manager = gateway({"timeout": 5}, backend=docker, package_installers=installers)
+    manager = gateway(
+        {"timeout": 5}, backend=docker, policy={"network_egress": "deny"}, package_installers=installers
+    )
     runner = int((await manager.execute(command="echo $PPID")).stdout)
 
     with pytest.raises(SandboxTimeoutError, match="it was killed") as timeout:

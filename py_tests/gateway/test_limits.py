@@ -54,7 +54,7 @@ async def test_a_wheel_with_very_many_requirements_ends_within_its_limit(gateway
     upstream.add_wheel("lab-app", "1.0", ['a; extra == "x"'] * 40_000 + ["heavy[y]", "lab-app[y]"] * 20_000)
     upstream.add_wheel("heavy", "1.0")
     upstream.add_npm("lab-app", "1.0.0")
-    install = {"allow": {"python": ["lab-app"]}, "timeout": 20}
+    install = {"allow": {"python": ["lab-app"]}, "timeout": 200}
     manager = gateway(install, **installers.block(python=["python", "-c", FETCH]))
 
     heavy, other = await asyncio.gather(

@@ -31,7 +31,7 @@ LISTS = {
 async def test_the_guard_denies_what_is_asked_for_with_no_gateway(
     app, local, workdir, logs, ecosystem, spec, key
 ):
-    manager = app.start(local.profile({"package_install": LISTS}, **ECHO))
+    manager = app.start(local.profile({"package_install": LISTS, "strict": False}, **ECHO))
 
     with pytest.raises(
         SandboxPermissionDeniedError, match=rf"package 1 is not permitted by package_install\.{key} \("
@@ -44,7 +44,7 @@ async def test_the_guard_denies_what_is_asked_for_with_no_gateway(
 
 
 async def test_with_no_gateway_a_partly_denied_package_must_be_pinned_and_start_up_warns(app, local, logs):
-    manager = app.start(local.profile({"package_install": LISTS}, **ECHO))
+    manager = app.start(local.profile({"package_install": LISTS, "strict": False}, **ECHO))
 
     assert (await manager.install_packages(["other-lib==1.2.4", "any"])).exit_code == 0
     assert (

@@ -175,7 +175,7 @@ async def test_a_package_that_does_not_fit_is_not_left_half_there(start, docker,
     with zipfile.ZipFile(buffer, "a", zipfile.ZIP_DEFLATED) as wheel:
         wheel.writestr("lab_huge/zeros", bytes(120 << 20))
     upstream.list_file("lab-huge", filename, buffer.getvalue())
-    manager = start(docker, hardened=True)
+    manager = start(docker, hardened=True, workspace_mb=104)
     manager._config.profiles["default"].policy.memory_mb = 256
 
     result = await manager.install_packages(["lab-huge", "lab-base"])

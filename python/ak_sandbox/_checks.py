@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 from ak_sandbox import _native
 from ak_sandbox.errors import SandboxError, SandboxTimeoutError
 from ak_sandbox.permission import PermissionAuditContext
-from ak_sandbox.rules import PackageSpecRuleFactory
+from ak_sandbox.rules import PackageSpecRuleFactory, validate
 
 # A rule that never returns keeps its thread, so their number is bounded.
 _MAX_RULE_THREADS = 256
@@ -62,7 +62,7 @@ def kind_of(payload: Mapping[str, object], key: str) -> str:
 
 def _start(asked: RuleInput, context: Context) -> Future[None]:
     """Run the rule on a thread of its own, in `context`."""
-    rule = PackageSpecRuleFactory.resolve(asked.ecosystem, {asked.ecosystem: asked.rule})
+    rules = PackageSpecRuleFactory.resolve(asked.ecosystem, {asked.ecosystem: asked.rule})
     if not _rule_threads.acquire(blocking=False):
         raise SandboxError(
             f"package rule {asked.name} is busy with {_MAX_RULE_THREADS} requests; try again later"
@@ -70,9 +70,9 @@ def _start(asked: RuleInput, context: Context) -> Future[None]:
     answer: Future[None] = Future()
     answer.set_running_or_notify_cancel()
 
-    def validate() -> None:
+    def run() -> None:
         try:
-            rule.validate(asked.packages)
+            validate(asked.packages, asked.ecosystem, rules)
             answer.set_result(None)
         except BaseException as rejection:
             answer.set_exception(rejection)
@@ -80,7 +80,7 @@ def _start(asked: RuleInput, context: Context) -> Future[None]:
             _rule_threads.release()
 
     # A daemon, since an executor's thread would hold up the application's exit.
-    threading.Thread(target=context.run, args=(validate,), name="ak-sandbox-rule", daemon=True).start()
+    threading.Thread(target=context.run, args=(run,), name="ak-sandbox-rule", daemon=True).start()
     return answer
 
 

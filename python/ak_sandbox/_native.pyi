@@ -11,6 +11,8 @@ from pydantic import BaseModel
 __all__ = [
     "E2B_TEMPLATE_WITHOUT_KERNEL",
     "ECOSYSTEMS",
+    "OSV_ECOSYSTEMS",
+    "VERSION",
     "Answers",
     "AuditLog",
     "Cancellation",
@@ -28,11 +30,11 @@ __all__ = [
     "can_limit_resources",
     "canonical_ecosystem",
     "canonical_language",
+    "check_export",
     "check_install_policy",
     "check_settings",
     "clip",
     "defaults",
-    "idle_keys",
     "package_names",
     "printable",
     "sample_registry",
@@ -43,6 +45,8 @@ __all__ = [
 
 E2B_TEMPLATE_WITHOUT_KERNEL: str
 ECOSYSTEMS: list[str]
+OSV_ECOSYSTEMS: dict[str, str]
+VERSION: str
 
 @type_check_only
 class Requester(Protocol):
@@ -130,14 +134,12 @@ def can_limit_resources() -> bool:
 
 def canonical_ecosystem(name: object) -> str | None: ...
 def canonical_language(name: object) -> str | None: ...
+def check_export(path: str, ecosystem: str) -> None: ...
 def check_install_policy(_block: BaseModel) -> None: ...
 def check_settings(settings: BaseModel) -> None: ...
 def clip(text: str, limit: int) -> str: ...
 def defaults(provider: str | None = None) -> dict[str, dict[str, Any]]:
     """The keys and defaults of the config's blocks, such as `policy`, `package_install` and `settings`."""
-
-def idle_keys(operation: str, payload: Mapping[str, object], install: BaseModel) -> list[str]:
-    """The keys of `package_install` that need not be sent with a request."""
 
 def package_names(packages: list[str], ecosystem: str) -> list[str]: ...
 def sample_registry(ecosystem: str, url: str) -> tuple[str, str, dict[str, bytes]]:
@@ -284,7 +286,7 @@ class Provider:
     def attach_now(self, sandbox_id: str, principal: str, policy: BaseModel) -> Sandbox | None: ...
     def check_policy(self, policy: BaseModel) -> None: ...
     def list(
-        self, cancellation: Cancellation, policy: BaseModel
+        self, cancellation: Cancellation, policy: BaseModel, profiles: builtins.list[str] | None
     ) -> Future[builtins.list[dict[str, Any]]]: ...
     def probe_registry(
         self, cancellation: Cancellation, ecosystem: str, policy: BaseModel
@@ -311,8 +313,7 @@ class Provider:
         cancellation: Cancellation,
         trail: Trail,
         policy: BaseModel,
-        seconds: int,
-        spared: builtins.list[str],
+        sweep: tuple[int, builtins.list[str], builtins.list[str]],
     ) -> Future[object]: ...
     def destroy(self, cancellation: Cancellation, trail: Trail, sandbox_id: str) -> Future[object]: ...
 
@@ -321,7 +322,8 @@ class Sandbox:
     @property
     def id(self) -> str: ...
     def authorize(self, caller: Caller, operation: str, payload: Mapping[str, object]) -> Decision: ...
-    def relocation(self, path: str) -> str | None: ...
+    def require_as_given(self, path: str) -> None: ...
+    def take_notice(self) -> str | None: ...
     def execute_code(
         self, cancellation: Cancellation, caller: Caller, code: str, language: object, timeout: float | None
     ) -> Future[dict[str, object]]: ...

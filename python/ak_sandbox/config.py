@@ -1,7 +1,7 @@
 """The config keys that ak-sandbox adds, as pydantic models. Their defaults and checks are the core's."""
 
 import os
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -200,6 +200,9 @@ class LocalKeys(GatewayKeys):
     """Added to `local_subprocess`, which has no installer unless one is declared."""
 
     package_installers: Installers = _native.defaults("local_subprocess")["settings"]["package_installers"]
+    inherit_env: Annotated[list[Name], BeforeValidator(spelling.names(lambda name: name))] = _SETTINGS[
+        "inherit_env"
+    ]
 
 
 class RunnerKeys(GatewayKeys):
@@ -221,6 +224,7 @@ class BubblewrapKeys(RunnerKeys):
     env: _Variables = Field(default=_SETTINGS["env"], repr=False)
     pids_limit: int | None = _SETTINGS["pids_limit"]
     hardened: bool = True
+    network: Literal["host"] | None = _SETTINGS["network"]
 
     @model_validator(mode="after")
     def _is_hardened(self) -> Self:
@@ -252,6 +256,7 @@ class DockerKeys(ContainerKeys):
 
     env: _Variables = Field(default=_SETTINGS["env"], repr=False)
     pids_limit: int | None = _SETTINGS["pids_limit"]
+    network: Name | None = _SETTINGS["network"]
 
 
 class KubernetesKeys(ContainerKeys):
@@ -260,3 +265,4 @@ class KubernetesKeys(ContainerKeys):
     _host_keys = ("env",)
 
     automount_service_account_token: bool | None = _SETTINGS["automount_service_account_token"]
+    network: Literal["cluster"] | None = _SETTINGS["network"]

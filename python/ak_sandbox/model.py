@@ -93,8 +93,14 @@ class ResultFields(BaseModel):
     # The names that an install asked for, which its reply lists first.
     requested: list[str] | None = None
     needs_approval: ApprovalNeeded | None = None
-    # The workspace's paths of the figures that code showed, or of an upload that is not where its path says.
+    # The workspace's paths of the figures that code showed.
     files: list[str] | None = None
+
+
+class SessionFields(BaseModel):
+    """Added to `SandboxSession`. `changes` brings back what a worker found lost, however the call ends."""
+
+    changes: list[str] | None = None
 
 
 class CompletionFields(BaseModel):

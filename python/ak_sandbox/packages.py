@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Self
 
 from ak_sandbox import _native
-from ak_sandbox.rules import PackageSpecRuleFactory, Rules
+from ak_sandbox.rules import PackageSpecRuleFactory, Rules, validate
 
 
 class PackageInstaller:
@@ -42,7 +42,7 @@ class PackageInstaller:
     ) -> None:
         """Raise `ValueError` for a bad spec, or `SandboxCapabilityError` on behalf of `subject`."""
         self._native.require(ecosystem, subject)
-        self._rules[ecosystem].validate(packages)
+        validate(packages, ecosystem, self._rules[ecosystem])
 
     def argv(self, packages: list[str], ecosystem: str = "python") -> list[str]:
         """Validate `packages`, and return the installer followed by one argument for each."""

@@ -4,7 +4,7 @@ import inspect
 import logging
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Protocol, cast
 
@@ -26,43 +26,14 @@ type Rules = str | PackageSpecRule | Iterable[str | PackageSpecRule]
 """One ecosystem's rules: a dotted path, a rule, or a list of either."""
 
 
-class RuleChain(PackageSpecRule):
-    """The baseline, any built-in rule and then the operator's. It is also a list of the rules."""
+class _BuiltInRule(PackageSpecRule):
+    """Its ecosystem is a class attribute, so a subclass need not call `__init__`."""
 
-    def __init__(self, ecosystem: str, operator_rules: Iterable[PackageSpecRule] = ()) -> None:
-        self._ecosystem = ecosystem
-        self._operator_rules = list(operator_rules)
-
-    def validate(self, packages: list[str]) -> None:
-        """Raise `ValueError` unless every rule accepts `packages`."""
-        _native.validate_specs(packages, self._ecosystem)
-        for rule in self._operator_rules:
-            _apply(rule, packages)
-
-    def __iter__(self) -> Iterator[PackageSpecRule]:
-        if self._ecosystem in _native.ECOSYSTEMS:
-            yield _built_in(self._ecosystem)
-        yield from self._operator_rules
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __getitem__(self, index: int) -> PackageSpecRule:
-        return list(self)[index]
-
-
-class _BuiltInRule(RuleChain):
-    """A chain of one. Its ecosystem is a class attribute, so a subclass need not call `__init__`."""
-
-    def __init__(self) -> None:
-        pass
+    _ecosystem: str
 
     def validate(self, packages: list[str]) -> None:
         """Reject whatever the ecosystem's installers would not look for in the registry."""
         _native.validate_specs(packages, self._ecosystem)
-
-    def __iter__(self) -> Iterator[PackageSpecRule]:
-        yield self
 
 
 class PythonPackageSpecRule(_BuiltInRule):
@@ -77,12 +48,19 @@ class NodePackageSpecRule(_BuiltInRule):
     _ecosystem = "node"
 
 
-def _built_in(ecosystem: str) -> RuleChain:
+def _built_in(ecosystem: str) -> PackageSpecRule:
     """The built-in rule, as its public class if it has one."""
     named = {"python": PythonPackageSpecRule, "node": NodePackageSpecRule}
     rule = named.get(ecosystem, _BuiltInRule)()
     rule._ecosystem = ecosystem
     return rule
+
+
+def validate(packages: list[str], ecosystem: str, rules: Iterable[PackageSpecRule]) -> None:
+    """Raise `ValueError` unless the baseline, and then each of `rules`, accepts `packages`."""
+    _native.validate_specs(packages, ecosystem)
+    for rule in rules:
+        _apply(rule, packages)
 
 
 def _apply(rule: PackageSpecRule, packages: list[str]) -> None:
@@ -120,15 +98,17 @@ class PackageSpecRuleFactory:
     """Finds the rules for an ecosystem."""
 
     @classmethod
-    def resolve(cls, ecosystem: str, package_rules: Mapping[str, Rules] | None = None) -> RuleChain:
-        """Return the whole rule for `ecosystem`, which is also a list: the built-in rule, then the operator's."""
+    def resolve(
+        cls, ecosystem: str, package_rules: Mapping[str, Rules] | None = None
+    ) -> list[PackageSpecRule]:
+        """Return the rules for `ecosystem`, in their order: the built-in rule, then the operator's."""
         configured = (package_rules or {}).get(ecosystem)
         if isinstance(configured, str) or hasattr(configured, "validate"):
             configured = [cast(PackageSpecRule, configured)]
-        if rules := [_load(rule) if isinstance(rule, str) else rule for rule in configured or ()]:
-            return RuleChain(ecosystem, rules)
-        if ecosystem in _native.ECOSYSTEMS:
-            return _built_in(ecosystem)
+        rules = [_built_in(ecosystem)] if ecosystem in _native.ECOSYSTEMS else []
+        rules += [_load(rule) if isinstance(rule, str) else rule for rule in configured or ()]
+        if rules:
+            return rules
         name = _native.printable(ecosystem)
         raise SandboxConfigError(
             f"ecosystem '{name}' has no built-in rule ({' and '.join(_native.ECOSYSTEMS)} have); "

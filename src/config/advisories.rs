@@ -57,7 +57,7 @@ pub struct AdvisoryPolicy {
 
 impl Default for AdvisoryPolicy {
     fn default() -> Self {
-        Self { block: Severity::High, unrated: Severity::Moderate, ignore: Vec::new() }
+        Self { block: Severity::High, unrated: Severity::High, ignore: Vec::new() }
     }
 }
 

@@ -70,6 +70,11 @@ impl Profile {
                 "warm_pool makes sandboxes before their user is known, so it cannot be set with identity.mode: user; remove one of them".into(),
             ));
         }
+        if self.settings.network.is_some() && self.policy.network_egress != Egress::Allow {
+            return Err(Error::Config(
+                "network has no effect unless network_egress is allow; remove one of them".into(),
+            ));
+        }
         let Some(install) = &self.policy.package_install else { return Ok(()) };
         if self.is_attached {
             return Err(Error::Config(
@@ -79,7 +84,7 @@ impl Profile {
             ));
         }
         install.check()?;
-        self.settings.check_gateway_keys(install)?;
+        self.settings.check_gateway_keys(install, self.policy.strict)?;
         let problem = match (can_build, self.settings.network_policy) {
             _ if !install.has_builds() => return Ok(()),
             (false, _) => {

@@ -34,7 +34,7 @@ pub struct Policy {
     pub package_install: Option<InstallPolicy>,
     /// On a queue, the keys of the agent's provider block that the worker's must have too.
     pub provider_keys: Option<Vec<String>>,
-    /// On a queue, whether the request is really an `install_project`, which an earlier worker could not decode.
+    /// On a queue, whether the request is really an `install_project`, which a stock worker could not decode.
     pub install_project: Option<bool>,
 }
 
@@ -108,10 +108,6 @@ impl Default for InstallPolicy {
 }
 
 impl InstallPolicy {
-    /// The keys that came after release 0.1.0 and concern installs from every ecosystem.
-    pub const LATER_KEYS: [&str; 5] =
-        ["min_project_age", "min_release_age_exempt", "advisories", "approver", "approver_timeout"];
-
     pub(super) fn check(&self) -> Result<()> {
         self.advisories.iter().try_for_each(AdvisoryPolicy::check)?;
         for ecosystem in ecosystems::ALL {
@@ -142,6 +138,12 @@ impl InstallPolicy {
     /// The seconds that the approver has to answer.
     pub fn approver_seconds(&self) -> f64 {
         self.approver_timeout.unwrap_or(APPROVER_SECONDS)
+    }
+
+    /// Whether `deny` has an entry for `ecosystem`.
+    pub fn has_denials(&self, ecosystem: &str) -> bool {
+        let entries = self.deny.as_ref().and_then(|deny| deny.entries(ecosystem));
+        entries.is_some_and(|entries| !entries.is_empty())
     }
 
     /// Whether a rule goes by the dates of files.

@@ -185,7 +185,11 @@ impl Settings {
         self.package_registries.contains_key(ecosystem)
     }
 
-    pub(super) fn check_gateway_keys(&self, install: &InstallPolicy) -> Result<()> {
+    pub(super) fn check_gateway_keys(
+        &self,
+        install: &InstallPolicy,
+        is_strict: bool,
+    ) -> Result<()> {
         for ecosystem in &install.ecosystems {
             let key = install
                 .key_that_needs_the_gateway(ecosystem)
@@ -200,6 +204,12 @@ impl Settings {
                 return Err(Error::Config(format!(
                     "{key} is enforced by the registry gateway; set package_registries.{} in the block of a bubblewrap, docker, \
                      kubernetes or local_subprocess provider, or remove the key",
+                    text::name(ecosystem)
+                )));
+            } else if is_strict && install.has_denials(ecosystem) && !self.has_gateway(ecosystem) {
+                return Err(Error::Config(format!(
+                    "deny holds for dependencies only through the registry gateway; set package_registries.{} in the block of a \
+                     bubblewrap, docker, kubernetes or local_subprocess provider, or set policy.strict: false to check only what is asked for",
                     text::name(ecosystem)
                 )));
             } else if install.advisories.is_some() && self.package_advisories.is_none() {

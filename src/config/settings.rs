@@ -97,7 +97,11 @@ pub struct Settings {
     /// The size of a container's workspace, in MiB.
     #[serde(deserialize_with = "range::optional_positive")]
     pub workspace_mb: Option<i64>,
-    /// Whether a pod gets its service account's token. `None` leaves it to the account.
+    /// The operator's network that sandboxes join, in place of being kept apart.
+    pub network: Option<String>,
+    /// The application's variables that local programs get, with `*` and `?`.
+    pub inherit_env: Vec<String>,
+    /// Whether a pod gets its service account's token. `None` mounts it only for an account that the block names.
     pub automount_service_account_token: Option<bool>,
     /// The most bytes kept of each output stream.
     #[serde(deserialize_with = "range::positive")]
@@ -114,6 +118,13 @@ pub struct Settings {
     /// The host's key, on Kubernetes: whether a pod's egress can be limited.
     #[serde(skip_serializing)]
     pub network_policy: Option<bool>,
+    /// Whether open egress goes through the proxy too, since the provider has no other way to keep sandboxes apart.
+    /// It is a fact of the backend, and no key.
+    #[serde(skip)]
+    pub proxies_open_egress: bool,
+    /// Whether `hardened` puts the workspace in memory. It is a fact of the backend, and no key.
+    #[serde(skip)]
+    pub hardens_in_memory: bool,
 }
 
 impl Default for Settings {
@@ -141,12 +152,16 @@ impl Default for Settings {
             env: BTreeMap::new(),
             pids_limit: None,
             workspace_mb: None,
+            network: None,
+            inherit_env: Vec::new(),
             automount_service_account_token: None,
             max_output_bytes: 8 * MEBIBYTE as usize,
             max_file_bytes: 256 * MEBIBYTE as usize,
             attach_to: None,
             create_timeout: None,
             network_policy: None,
+            proxies_open_egress: false,
+            hardens_in_memory: false,
         }
     }
 }
@@ -174,6 +189,7 @@ impl Settings {
         settings.env.retain(|name, _| name == "PATH");
         settings.automount_service_account_token = Some(false);
         (settings.preinstall, settings.warm_pool) = Default::default();
+        settings.network = None;
         settings.workspace_mb = settings.workspace_mb.or(Some(BUILD_WORKSPACE_MB));
         settings
     }
@@ -240,6 +256,10 @@ impl Settings {
                 .is_none_or(|last| last != "-c")
         {
             "stateful needs language_runtimes.python to end with -c"
+        } else if self.attach_to().is_some() && self.network.is_some() {
+            "network is for new sandboxes, and attach_to makes none; remove one of them"
+        } else if self.package_advisories.is_some() && self.package_registries.is_empty() {
+            "package_advisories is read by the registry gateway; set package_registries beside it, or remove it"
         } else if self.warm_pool > MAX_WARM_POOL {
             "warm_pool is at most 256"
         } else if self.attach_to().is_some() && (self.warm_pool > 0 || !self.preinstall.is_empty())

@@ -43,6 +43,11 @@ pub trait Protocol: Send + Sync {
     /// It frees `raw` before it writes the bodies, since each can be as large.
     fn read_page(&self, name: &str, raw: RawPage, filter: &dyn Filter) -> Option<Page>;
 
+    /// Why nothing on a page may be installed, if the page itself says so.
+    fn page_refusal(&self, _raw: &RawPage) -> Option<&'static str> {
+        None
+    }
+
     /// Where a mirror has `file`, if its page may still give the address at the registry that it copies.
     fn mirror_path(&self, name: &str, file: &RegistryFile) -> Option<String>;
 

@@ -32,6 +32,16 @@ pub trait Tooling: Send + Sync {
         false
     }
 
+    /// Whether an install takes in every package that is there, and not only those that its request needs.
+    fn keeps_whole_tree(&self) -> bool {
+        false
+    }
+
+    /// The argument that has an installer replace `version` of `name` with any other that fits, if it takes one.
+    fn exclusion(&self, _name: &str, _version: &str) -> Option<String> {
+        None
+    }
+
     /// The command that runs the install scripts of the packages in `folders`, if this installer has one.
     fn script_command(
         &self,

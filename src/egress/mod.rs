@@ -73,6 +73,11 @@ impl Proxy {
         self.trail.lock().unwrap_or_else(PoisonError::into_inner).clone_from(trail);
     }
 
+    /// Whether it has no connection open.
+    pub fn is_idle(&self) -> bool {
+        self.slots.available_permits() == MAX_CONNECTIONS
+    }
+
     /// A client that has gone looks like one that has only finished sending, so at the limit the oldest of those is cut.
     async fn slot(&self) -> Option<SemaphorePermit<'_>> {
         if let Ok(slot) = self.slots.try_acquire() {

@@ -27,7 +27,8 @@ pub(super) async fn splice(
     let ((mut from_client, mut to_client), (from_server, mut to_server)) =
         (tokio::io::split(client), tokio::io::split(server));
     let up = async {
-        let opening = match endpoint {
+        // Where any host is permitted, there is no other that a client could have meant.
+        let opening = match endpoint.filter(|_| !record.proxy.rules.permits_internet) {
             Some(endpoint) => read_opening(&mut from_client, endpoint).await?,
             None => Vec::new(),
         };

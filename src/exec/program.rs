@@ -30,6 +30,8 @@ pub struct Program {
     pub is_for_interpreter: bool,
     /// Whether its sandbox must have no egress proxy, so that a runner first ends any that it finds.
     pub is_sealed: bool,
+    /// Whether it is the agent's own code or command, whose result can tell of what happened between calls.
+    pub is_agents: bool,
 }
 
 impl Program {

@@ -24,7 +24,9 @@ const PARTIAL_PREFIX: &str = "partial-";
 /// Of a build's records. The number is the version of their format.
 const RECORD_PREFIX: &str = "build-1-";
 /// Of the index of an export of advisories, which is never evicted. The number is the version of its format.
-const INDEX_PREFIX: &str = "advisories-1-";
+const INDEX_PREFIX: &str = "advisories-2-";
+/// Its entries rate some malware as a vulnerability, so it is made again from the export, and removed.
+const SUPERSEDED_INDEX_PREFIX: &str = "advisories-1-";
 const MAX_RECORD_BYTES: u64 = 1024 * 1024;
 /// A download that has not grown for this long belongs to a worker that died.
 const ABANDONED_AFTER: Duration = Duration::from_secs(600);
@@ -138,6 +140,7 @@ impl Cache {
     }
 
     pub fn keep_index(&self, key: &str, index: NamedTempFile) -> io::Result<()> {
+        let _ = fs::remove_file(self.path(SUPERSEDED_INDEX_PREFIX, key)?);
         Ok(index.persist(self.path(INDEX_PREFIX, key)?).map(drop)?)
     }
 

@@ -150,10 +150,11 @@ impl Fetcher {
     async fn retry(&self, wanted: &Wanted<'_>, mut download: Download) -> Result<Answer, Fault> {
         let (mut failures, mut furthest) = (0, 0);
         loop {
-            let timeout = (FIRST_SILENCE * (1 << failures))
-                .min(MAX_SILENCE)
-                .min(self.time_left())
-                .max(MIN_SILENCE);
+            // The public OSV service can think for 20 s, and asking again only starts that over.
+            let first =
+                if matches!(wanted.kind, Kind::Query(_)) { MAX_SILENCE } else { FIRST_SILENCE };
+            let timeout =
+                (first * (1 << failures)).min(MAX_SILENCE).min(self.time_left()).max(MIN_SILENCE);
             let (cause, asked) = match self.attempt(wanted, &mut download, timeout).await {
                 Ok(StatusCode::FORBIDDEN) => return Ok(Answer::Forbidden),
                 Ok(StatusCode::NOT_FOUND | StatusCode::GONE) => return Ok(Answer::Missing),

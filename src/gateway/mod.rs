@@ -28,13 +28,14 @@ mod run;
 mod scope;
 mod scripts;
 mod server;
+mod stale;
 mod store;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use self::advisories::{Lookup, Source};
-pub use self::advisories::{Match, SourceFailure};
+pub use self::advisories::{Match, SourceFailure, check_export};
 pub use self::budget::Budget;
 use self::budget::Work;
 pub use self::build::{BuildFailure, Builder, Built, Order};
@@ -48,6 +49,7 @@ pub use self::receipt::{Installed, Receipt};
 pub use self::review::{Explained, Verdict};
 pub use self::run::Run;
 pub use self::scope::SpecRule;
+pub use self::stale::StaleRelease;
 use crate::config::{InstallPolicy, Settings};
 use crate::ecosystems::{self, Ecosystem};
 use crate::error::{Error, Result};
@@ -133,7 +135,9 @@ impl Gateway {
         fetcher: &Arc<Fetcher>,
         failure: SourceFailure,
     ) -> Result<Option<Arc<Lookup>>> {
-        let Some(policy) = policy.advisories.clone() else { return Ok(None) };
+        // A source holds for the operator's own installs too, and for a request from an agent whose config lacks it.
+        let by_source = || self.advisories.is_some().then(Default::default);
+        let Some(policy) = policy.advisories.clone().or_else(by_source) else { return Ok(None) };
         let source = self
             .advisories
             .clone()

@@ -27,7 +27,7 @@ pub struct Finding {
 /// A rule that kept a package out, as the audit log has it.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Block {
-    /// The key that decided, or `dependencies` for a release whose own cannot be vetted.
+    /// The key that decided, `dependencies` for a release whose own cannot be vetted, or `registry` for a page that forbids its use.
     pub rule: &'static str,
     /// The release, unless it is the whole package.
     pub version: Option<String>,
@@ -228,6 +228,10 @@ impl Finding {
                     )
                 }
             }
+            Refusal::Unusable(reason) => Self {
+                block: Some(Block::by("registry", true)),
+                ..Self::new(package, format!("not served, since {reason}"))
+            },
             Refusal::NotFound => Self::new(package, "no such package exists in the registry"),
             Refusal::NotListed => Self::new(
                 package,

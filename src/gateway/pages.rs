@@ -149,7 +149,11 @@ impl Fetcher {
                 let lock = lock.as_ref().map(|(lock, strictness)| (lock.as_ref(), *strictness));
                 let mut filter = PageFilter { address: &address, found_hidden, lock, no_build, serves_skeletons, ..PageFilter::new(&rules, &name, &platform, require_hashes) };
                 let parse = |page: &StoredPage, filter: &PageFilter<'_>| {
-                    protocol.read_page(&name, page.load(&ended)?, filter).ok_or_else(|| {
+                    let raw = page.load(&ended)?;
+                    if let Some(reason) = protocol.page_refusal(&raw) {
+                        return Err(Refusal::Unusable(reason));
+                    }
+                    protocol.read_page(&name, raw, filter).ok_or_else(|| {
                         Refusal::failure("the registry's page for it cannot be read, or lists over 100,000 files, or has too much text to serve")
                     })
                 };

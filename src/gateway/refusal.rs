@@ -10,6 +10,8 @@ pub(super) enum Refusal {
     NothingLeft,
     /// Neither what is permitted or approved nor any dependency covers this version, or with none, the name.
     OutOfScope(Option<String>),
+    /// Its page says that nothing on it may be installed, for this reason.
+    Unusable(&'static str),
     /// No index has it.
     NotFound,
     /// Its page does not list the file.
@@ -33,6 +35,7 @@ impl Refusal {
             Self::Hidden(..)
             | Self::NothingLeft
             | Self::OutOfScope(_)
+            | Self::Unusable(_)
             | Self::NotListed
             | Self::Advisories(_)
             | Self::Limit(_) => 403,
@@ -43,6 +46,9 @@ impl Refusal {
 
 impl From<std::io::Error> for Refusal {
     fn from(error: std::io::Error) -> Self {
+        if let Some(shortage) = crate::descriptors::shortage(&error) {
+            return Self::Failure(shortage);
+        }
         Self::Failure(format!(
             "the worker can write neither to package_cache_dir nor to its temporary directory ({error}); the operator must make room"
         ))

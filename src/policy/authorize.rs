@@ -116,7 +116,7 @@ fn decide_install(
     if let Some(install) = policy.package_install.as_ref().filter(|_| target.is_some()) {
         match settings.has_gateway(ecosystem) {
             true => require_advisories(install, settings)?,
-            false => check_without_gateway(install, ecosystem, specs)?,
+            false => check_without_gateway(install, policy.strict, ecosystem, specs)?,
         }
     }
     Ok(settings.package_rules.get(ecosystem).cloned().map_or(Decision::Permit, Decision::AskRule))
@@ -184,10 +184,12 @@ fn check_permission(
 /// Refuses an install that only the gateway could hold to its policy.
 fn check_without_gateway(
     install: &InstallPolicy,
+    is_strict: bool,
     ecosystem: &str,
     specs: &[String],
 ) -> Result<(), Reason> {
-    if let Some(key) = install.key_that_needs_the_gateway(ecosystem) {
+    let deny = (is_strict && install.has_denials(ecosystem)).then_some("deny");
+    if let Some(key) = install.key_that_needs_the_gateway(ecosystem).or(deny) {
         return Err(Reason::NeedsGateway { key, ecosystem: ecosystem.to_owned() });
     }
     let (Some(deny), Some(ecosystem)) = (&install.deny, ecosystems::named(ecosystem)) else {

@@ -217,6 +217,7 @@ impl Enforcement {
                 INSTALL_BY_COMMAND,
             )),
         }
+        claims.extend(policy.package_install.iter().flat_map(missing_rules));
         claims.extend(self.proxy.iter().flat_map(Rules::claims));
         let settings = &self.profile.settings;
         let preinstalled = (settings.preinstall.iter()).map(|(ecosystem, specs)| {
@@ -330,6 +331,17 @@ impl Enforcement {
     fn lacks(&self, capability: &Capability) -> bool {
         self.capabilities.as_ref().is_some_and(|declared| !declared.has(capability))
     }
+}
+
+/// The protections against a harmful release that `install` goes without.
+fn missing_rules(install: &InstallPolicy) -> impl Iterator<Item = Claim> {
+    let advisories = install.advisories.is_none().then_some(
+        "known malware installs, since no advisories are checked; set package_advisories beside package_registries",
+    );
+    let age = install.min_release_age.is_none().then_some(
+        "a release installs as soon as it is published, before an advisory can cover it; set package_install.min_release_age",
+    );
+    advisories.into_iter().chain(age).map(|text| Claim::new(Standing::Open, text))
 }
 
 const INSTALL_BY_COMMAND: &str = ", but a command can run an installer over the network";

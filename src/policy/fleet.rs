@@ -11,7 +11,8 @@ use crate::ecosystems;
 const HONOURED_POLICY_KEYS: [&str; 2] = ["ecosystems", "timeout"];
 /// Provider keys that a stock worker may ignore: they are tuning, or only installs depend on them.
 /// Any other that is set needs our worker, so a new key is safe until it is listed here.
-const IGNORABLE_SETTINGS: [&str; 17] = [
+const IGNORABLE_SETTINGS: [&str; 18] = [
+    "inherit_env",
     "package_store",
     "warm_pool",
     "package_installers",
@@ -54,21 +55,6 @@ pub fn needs_our_worker(
         Operation::InstallProject { .. } => Some("install_project".into()),
         Operation::Unknown(_) => Some("this operation".into()),
     }
-}
-
-/// The keys of `package_install` that release 0.1.0 refuses, and that have no effect on `operation`.
-pub fn idle_keys(operation: &Operation, install: &InstallPolicy) -> Vec<&'static str> {
-    let ecosystem = match operation {
-        Operation::InstallProject { .. } => return Vec::new(),
-        Operation::InstallPackages { ecosystem, .. } => ecosystem,
-        _ => "",
-    };
-    install
-        .keys_by_ecosystem(ecosystem)
-        .into_iter()
-        .chain(InstallPolicy::LATER_KEYS.map(|key| (key, !ecosystem.is_empty())))
-        .filter_map(|(key, has_effect)| (!has_effect).then_some(key))
-        .collect()
 }
 
 /// The keys of a provider's block that a worker must not ignore.

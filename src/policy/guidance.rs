@@ -18,7 +18,10 @@ impl Enforcement {
         let is_held = self.capabilities.as_ref().is_none_or(|declared| declared.policy_network)
             && self.gaps.as_ref().is_none_or(Vec::is_empty);
         let network = match policy.network_egress {
-            Egress::Allow => None,
+            Egress::Allow => self
+                .proxy
+                .is_some()
+                .then(|| "network: public hosts, through the proxy in $https_proxy".into()),
             _ if !is_held => None,
             Egress::Allowlist if !policy.network_allow.is_empty() => {
                 let how =

@@ -15,7 +15,7 @@ mod warnings;
 pub use authorize::{Checkpoint, Decision, Target, approver, authorize};
 pub use capabilities::{Capabilities, Capability};
 pub use enforcement::{Claim, Claims, Enforcement, Gap, Standing};
-pub use fleet::{idle_keys, needs_our_worker, required_keys};
+pub use fleet::{needs_our_worker, required_keys};
 pub use operation::Operation;
 pub use reason::{Reason, Requester, Withheld};
 pub use warnings::Redelivery;

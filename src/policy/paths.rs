@@ -61,6 +61,8 @@ pub enum FileFault {
     NotRegular,
     /// The path, or a link on it, leaves the workspace.
     Escapes,
+    /// The path is absolute, and not in the workspace.
+    Outside,
     /// The file is larger than this many bytes.
     TooLarge(usize),
     /// The operating system refused, in these words.
@@ -79,6 +81,10 @@ impl FileFault {
             Self::NotRegular => Error::Invalid(format!("'{path}' is not a regular file")),
             Self::Escapes => Error::Policy(format!(
                 "path '{path}' escapes the sandbox working directory; use a path inside it"
+            )),
+            Self::Outside => Error::Invalid(format!(
+                "'{path}' is outside the workspace, and this tool reaches only the workspace; give a path relative to it, \
+                 such as 'out/result.txt', or use run_command to read, write or copy a file elsewhere"
             )),
             Self::TooLarge(limit) => Error::Policy(format!(
                 "'{path}' is over the limit of {limit} bytes; split it, or raise max_file_bytes"

@@ -32,7 +32,7 @@ impl Redelivery {
         (longest > self.seconds).then(|| {
             format!(
                 "a call may take {longest} s by {parts}, with the backstop, but the queue delivers it again after \
-                 {} s, so it could run twice; raise sandbox.broker.queue.{}, or lower the limit",
+                 {} s, so an install could run twice, and any other call would hold a second consumer; raise sandbox.broker.queue.{}, or lower the limit",
                 self.seconds, self.key
             )
         })
@@ -45,13 +45,6 @@ pub(super) fn about_installs(enforcement: &Enforcement) -> Vec<String> {
     let without_gateway =
         || enforcement.permitted_ecosystems().filter(|name| !settings.has_gateway(name));
     let lacks_gateway = without_gateway().next().is_some();
-    let has_denials = |ecosystem: &String| {
-        install
-            .deny
-            .iter()
-            .filter_map(|deny| deny.entries(ecosystem))
-            .any(|entries| !entries.is_empty())
-    };
     let has_read_only_root = policy.restricts_filesystem()
         && enforcement.capabilities.as_ref().is_some_and(|declared| declared.policy_filesystem);
     [
@@ -77,18 +70,9 @@ pub(super) fn about_installs(enforcement: &Enforcement) -> Vec<String> {
                  [pip, install, --user]",
             ),
             (
-                without_gateway().any(has_denials),
+                without_gateway().any(|name| install.has_denials(name)),
                 "package_install.deny covers what the agent asks for, but not its dependencies; \
                  set package_registries to cover those too",
-            ),
-            (
-                settings.package_advisories.is_some() && install.advisories.is_none(),
-                "package_advisories hides nothing by itself; \
-                 set package_install.advisories, as in {block: high}",
-            ),
-            (
-                install.min_release_age_exempt.is_some() && !install.needs_dates(),
-                "min_release_age_exempt has no effect; set min_release_age or min_project_age",
             ),
         ]
         .into_iter()

@@ -6,8 +6,10 @@ pub mod container;
 pub mod docker;
 mod idle;
 pub mod kubernetes;
+mod lease;
 pub mod local;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +19,7 @@ use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
 
 use self::cloud::sdk::Adapter;
+pub use self::lease::Lease;
 use crate::config::{Policy, Settings};
 use crate::error::{Error, Result};
 use crate::exec::{Limit, Process, Program};
@@ -60,6 +63,12 @@ impl Backend {
     /// Whether the egress proxy serves its sandboxes under `policy`.
     pub fn uses_proxy(&self, settings: &Settings, policy: &Policy) -> bool {
         self.has_proxy && policy.needs_proxy(settings)
+    }
+
+    /// `settings`, with the facts of this backend that are not keys.
+    pub fn complete(&self, settings: Settings) -> Settings {
+        let Settings { proxies_open_egress, hardens_in_memory, .. } = (self.default_settings)();
+        Settings { proxies_open_egress, hardens_in_memory, ..settings }
     }
 
     /// The backend whose `type` is `name`.
@@ -147,7 +156,7 @@ pub trait Provider: Send + Sync {
         Err(Error::Config("this provider's sandboxes have no image".into()))
     }
 
-    /// The sandboxes that carry this provider's labels. Finding one does not count as a use of it.
+    /// The sandboxes that carry this provider's labels, and the strays. Finding one does not count as a use of it.
     async fn find(&self, _search: &Search<'_>) -> Result<Vec<Found>> {
         Ok(Vec::new())
     }
@@ -199,8 +208,17 @@ pub struct Search<'a> {
     pub policy: &'a Policy,
     /// Sandboxes that this worker has used, for a backend that may not be allowed to list them.
     pub known: &'a [String],
-    /// Whether a sandbox is worth asking how long it has been idle. Others are left out.
-    pub is_wanted: &'a (dyn Fn(&str) -> bool + Sync),
+    /// All the deployment's profiles, if strays are looked for too.
+    pub profiles: Option<&'a [String]>,
+    /// Whether a sandbox, with its lease if it is a stray, is worth asking how long it has been idle. Others are left out.
+    pub is_wanted: &'a (dyn Fn(&str, Option<&Lease>) -> bool + Sync),
+}
+
+impl Search<'_> {
+    /// `lease`, if its sandbox is a stray to the provider that has `labels`.
+    fn stray(&self, lease: Option<Lease>, labels: &BTreeMap<String, String>) -> Option<Lease> {
+        lease.filter(|lease| self.profiles.is_some_and(|profiles| lease.is_stray(labels, profiles)))
+    }
 }
 
 /// A sandbox that [`Provider::find`] found.
@@ -214,6 +232,8 @@ pub struct Found {
     pub state: String,
     /// The least time for which it has been idle, if that can be told.
     pub idle_seconds: Option<f64>,
+    /// Its lease, if it is a stray: not this provider's, but with nobody else who can be counted on to remove it.
+    pub stray: Option<Lease>,
 }
 
 /// One live sandbox.

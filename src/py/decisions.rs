@@ -5,7 +5,7 @@ use pyo3::types::PyBool;
 
 use super::convert::{self, Model};
 use super::profile::Profile;
-use crate::config::{InstallPolicy, Policy};
+use crate::config::Policy;
 use crate::error::Result;
 use crate::policy::{
     self, Capabilities, Checkpoint, Operation, Reason, Requester, Target, Withheld,
@@ -106,14 +106,4 @@ pub(super) fn authorize(
 pub(super) fn time_limit(operation: &str, policy: Model<Policy>) -> (f64, &'static str) {
     let limit = Operation::new(operation, None, None, || Ok(Vec::new())).time_limit(&policy.0);
     (limit.seconds, limit.key)
-}
-
-/// The keys of `package_install` that need not be sent with a request.
-#[pyfunction]
-pub(super) fn idle_keys(
-    operation: &Bound<'_, PyAny>,
-    payload: &Bound<'_, PyAny>,
-    install: Model<InstallPolicy>,
-) -> PyResult<Vec<&'static str>> {
-    Ok(policy::idle_keys(&convert::operation(operation, payload)?, &install.0))
 }

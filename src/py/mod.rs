@@ -25,15 +25,15 @@ mod native {
     #[pymodule_export]
     use super::audit::{AuditLog, Trail};
     #[pymodule_export]
-    use super::decisions::{Decision, authorize, idle_keys, time_limit};
+    use super::decisions::{Decision, authorize, time_limit};
     #[pymodule_export]
     use super::installer::{Installer, package_names, sample_registry, validate_specs};
     #[pymodule_export]
     use super::killer::ProcessKiller;
     #[pymodule_export]
     use super::profile::{
-        Enforcement, Profile, bubblewrap_programs, can_limit_resources, check_install_policy,
-        check_settings, defaults,
+        Enforcement, Profile, bubblewrap_programs, can_limit_resources, check_export,
+        check_install_policy, check_settings, defaults,
     };
     #[pymodule_export]
     use super::provider::Provider;
@@ -52,12 +52,21 @@ mod native {
     #[pymodule_export]
     const E2B_TEMPLATE_WITHOUT_KERNEL: &str = crate::providers::cloud::e2b::TEMPLATE_WITHOUT_KERNEL;
 
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         super::logging::install();
         module.add(
             "ECOSYSTEMS",
             Vec::from_iter(crate::ecosystems::ALL.iter().map(|known| known.name())),
+        )?;
+        module.add(
+            "OSV_ECOSYSTEMS",
+            std::collections::BTreeMap::from_iter(
+                crate::ecosystems::ALL.iter().map(|known| (known.name(), known.osv_name())),
+            ),
         )?;
         let atexit = module.py().import("atexit")?;
         atexit.call_method1("register", (module.getattr("shut_down")?,)).map(drop)

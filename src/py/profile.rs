@@ -91,6 +91,10 @@ impl Profile {
     ) -> Result<Self> {
         let mut settings = settings.map_or_else(Settings::default, |Model(settings)| settings);
         settings.package_rules.extend(rules);
+        let backend = provider.map(Backend::named).transpose()?;
+        if let Some(backend) = backend {
+            settings = backend.complete(settings);
+        }
         let profile = config::Profile {
             scope: config::from_json(&serde_json::json!(scope).to_string())?,
             is_attached: environment == "attached",
@@ -98,7 +102,7 @@ impl Profile {
             policy: policy.0,
             settings: Arc::new(settings),
         };
-        Ok(Self { backend: provider.map(Backend::named).transpose()?, profile })
+        Ok(Self { backend, profile })
     }
 
     /// Raises if the profile asks for something that cannot be honoured.
@@ -221,4 +225,14 @@ pub(super) fn can_limit_resources() -> bool {
 #[pyfunction]
 pub(super) fn bubblewrap_programs() -> Vec<(&'static str, &'static str)> {
     crate::providers::bubblewrap::PROGRAMS.into()
+}
+
+/// Raises unless the file at `path` is a whole export of the advisories of `ecosystem`, as OSV names that.
+#[pyfunction]
+pub(super) fn check_export(
+    py: Python<'_>,
+    path: std::path::PathBuf,
+    ecosystem: &str,
+) -> Result<()> {
+    py.detach(|| crate::gateway::check_export(&path, ecosystem))
 }

@@ -18,7 +18,7 @@ use crate::config::{Policy, Settings, from_json};
 use crate::ecosystems;
 use crate::error::{Error, Result};
 use crate::providers::{Access, Backend, Parts, cancellable};
-use crate::session::{OwnProfile, Sessions};
+use crate::session::{OwnProfile, Sessions, Sweep};
 
 /// Builds the provider once in each process, since a forked child cannot use its parent's.
 pub(super) struct ProviderFactory {
@@ -43,6 +43,11 @@ impl Drop for ProviderFactory {
     }
 }
 
+/// An `idle_timeout` of 0 or less is none.
+fn idle_limit(idle_timeout: i64) -> Option<Duration> {
+    u64::try_from(idle_timeout).ok().filter(|seconds| *seconds > 0).map(Duration::from_secs)
+}
+
 /// Makes, finds and removes sandboxes.
 #[pyclass(frozen, module = "ak_sandbox._native")]
 pub(super) struct Provider(Arc<ProviderFactory>);
@@ -51,11 +56,12 @@ pub(super) struct Provider(Arc<ProviderFactory>);
 impl Provider {
     #[new]
     fn new(py: Python<'_>, type_name: &str, block: String, adapter: Py<PyAny>) -> Result<Self> {
-        let settings: Settings = from_json(&block)?;
+        let backend = Backend::named(type_name)?;
+        let settings: Settings = backend.complete(from_json(&block)?);
         settings.check()?;
         let adapter = Arc::new(PythonAdapter(Arc::new(adapter)));
         let factory = ProviderFactory {
-            backend: Backend::named(type_name)?,
+            backend,
             parts: Parts { block, settings: Arc::new(settings), adapter },
             own: Arc::default(),
             built: ForkLocal::empty(),
@@ -73,7 +79,7 @@ impl Provider {
             OwnProfile { policy: policy.map(|Model(policy)| policy), rules };
     }
 
-    /// Starts to keep this process's pool filled. An `idle_timeout` of 0 or less is none.
+    /// Starts to keep this process's pool filled.
     fn warm(
         &self,
         py: Python<'_>,
@@ -81,14 +87,9 @@ impl Provider {
         policy: Model<Policy>,
         idle_timeout: i64,
     ) -> Result<()> {
-        let idle_timeout = u64::try_from(idle_timeout).ok().filter(|seconds| *seconds > 0);
         let sessions = self.0.sessions(py)?;
         in_runtime(py, || {
-            sessions.warm(
-                policy.0,
-                idle_timeout.map_or(Duration::MAX, Duration::from_secs),
-                &trail.0,
-            )
+            sessions.warm(policy.0, idle_limit(idle_timeout).unwrap_or(Duration::MAX), &trail.0)
         })
     }
 
@@ -158,33 +159,35 @@ impl Provider {
         self.0.sessions(py)?.check_policy(&policy.0)
     }
 
-    /// The sandboxes that carry this provider's labels.
+    /// The sandboxes that carry this provider's labels, and if the deployment's `profiles` are given, the strays.
     fn list<'py>(
         &self,
         py: Python<'py>,
         cancellation: &Cancellation,
         policy: Model<Policy>,
+        profiles: Option<Vec<String>>,
     ) -> Awaitable<'py> {
         let sessions = self.0.sessions(py)?;
         awaitable(py, cancellation, |cancel| async move {
-            sessions.list(&policy.0, &cancel).await.map(Pythonized)
+            sessions.list(&policy.0, profiles.as_deref(), &cancel).await.map(Pythonized)
         })
     }
 
-    /// Removes the sandboxes that have been idle for `seconds`, but for those that `spared` names.
+    /// Removes the sandboxes that are idle past their limit. `sweep` is the `idle_timeout`, all profiles, and the ids to spare.
     fn remove_idle<'py>(
         &self,
         py: Python<'py>,
         cancellation: &Cancellation,
         trail: &Trail,
         policy: Model<Policy>,
-        seconds: u64,
-        spared: Vec<String>,
+        sweep: (i64, Vec<String>, Vec<String>),
     ) -> Awaitable<'py> {
-        let (sessions, period) = (self.0.sessions(py)?, Duration::from_secs(seconds));
+        let sessions = self.0.sessions(py)?;
+        let (idle_timeout, profiles, spared) = sweep;
+        let sweep = Sweep { idle_timeout: idle_limit(idle_timeout), profiles, spared };
         let trail = trail.0.clone();
         awaitable(py, cancellation, |cancel| async move {
-            sessions.remove_idle(&policy.0, period, &spared, &trail, &cancel).await
+            sessions.remove_idle(&policy.0, &sweep, &trail, &cancel).await
         })
     }
 

@@ -88,9 +88,14 @@ impl Sandbox {
         Ok(Decision::new(convert::operation(operation, payload)?, &self.access.policy, checkpoint))
     }
 
-    /// Where in the workspace an absolute `path` outside it is taken to mean.
-    fn relocation(&self, py: Python<'_>, path: &str) -> Option<String> {
-        self.session.get(py)?.relocation(path)
+    /// Raises if a file transfer would take `path` for another file than a command would.
+    fn require_as_given(&self, py: Python<'_>, path: &str) -> crate::error::Result<()> {
+        self.session.get(py).map_or(Ok(()), |session| session.require_as_given(path))
+    }
+
+    /// What was done to the sandbox that no result has told yet.
+    fn take_notice(&self, py: Python<'_>) -> Option<String> {
+        self.session.get(py)?.take_notice()
     }
 
     /// Runs code.

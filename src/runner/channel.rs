@@ -10,8 +10,9 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::frame::{Decoder, Interpreter, Request, Response, Starved};
+use super::frame::{Decoder, Interpreter, Loss, Request, Response, Starved};
 use crate::config::Settings;
+use crate::descriptors::ChannelCount;
 use crate::error::{Error, Result};
 use crate::exec::{Event, KILLED, MAX_CONNECTIONS, Marker, Stream, Streams};
 use crate::text;
@@ -23,6 +24,8 @@ pub const RUNNER: &str = concat!(
     include_str!("relay.py"),
     include_str!("spawn.py"),
     include_str!("starvation.py"),
+    include_str!("disk.py"),
+    include_str!("jobs.py"),
     include_str!("cell.py"),
     include_str!("runner.py")
 );
@@ -75,6 +78,11 @@ impl Resident {
         Self { bytecode, ..self }
     }
 
+    /// Its source.
+    pub fn source(&self) -> &'static str {
+        self.source
+    }
+
     /// What follows `python -c` to start it.
     pub fn arguments(&self) -> Vec<String> {
         // The program comes on stdin, so that `pkill -f` finds nothing to match.
@@ -115,6 +123,8 @@ pub struct Channel {
     pub marker: Marker,
     /// Set if the runner killed background processes during the last command.
     pub starved: Option<Starved>,
+    /// What else the runner has told of, since this was last emptied.
+    pub losses: Vec<Loss>,
     /// Set if the last command found no interpreter to run it, or was the end of one.
     pub interpreter: Option<Interpreter>,
     /// Whether the runner ended by being killed, as it is when memory runs out.
@@ -130,6 +140,7 @@ pub struct Channel {
     has_complained: bool,
     last_heard: Instant,
     _writer: AbortOnDropHandle<()>,
+    _count: ChannelCount,
 }
 
 impl Channel {
@@ -157,6 +168,7 @@ impl Channel {
         let mut channel = Self {
             marker,
             starved: None,
+            losses: Vec::new(),
             interpreter: None,
             was_killed: false,
             opened: Instant::now(),
@@ -168,6 +180,7 @@ impl Channel {
             has_complained: false,
             last_heard: Instant::now(),
             _writer: AbortOnDropHandle::new(writer),
+            _count: ChannelCount::default(),
         };
         match tokio::time::timeout(START_TIMEOUT, channel.next()).await {
             Ok(Ok(Response::Hello)) => Ok(channel),

@@ -41,6 +41,8 @@ impl Channel {
                     Response::Output(stream, bytes) => output.write(stream, &bytes)?,
                     Response::Starved(starved) => self.starved = Some(starved),
                     Response::Interpreter(found) => self.interpreter = Some(found),
+                    Response::Lost(loss) if self.losses.contains(&loss) => {}
+                    Response::Lost(loss) => self.losses.push(loss),
                     Response::Exit(code) => return Ok(code),
                     Response::Connection(id, traffic) => {
                         tunnel.as_mut().ok_or_else(garbled)?.handle(id, traffic)?
@@ -81,6 +83,7 @@ fn describe(program: &Program, marker: &Marker, limit: &Limit) -> Vec<String> {
         marker.lock_limit().to_string(),
         seconds.to_string(),
         u8::from(program.is_sealed).to_string(),
+        u8::from(program.is_agents).to_string(),
         program.stdin.len().to_string(),
         (program.env.len() + 1).to_string(),
     ]
@@ -106,7 +109,7 @@ mod tests {
 
         let fields = describe(&program, &marker, &Limit::new(f64::INFINITY, Default::default()));
 
-        assert_eq!(fields[1..], ["0", "0", "3", "2", "AK_EXEC_ID=m", "A=b=c", "echo", ""]);
-        assert_eq!(Request::Run(&fields[6..]).encode(), &b"R\0\0\0\x0bA=b=c\0echo\0"[..]);
+        assert_eq!(fields[1..], ["0", "0", "0", "3", "2", "AK_EXEC_ID=m", "A=b=c", "echo", ""]);
+        assert_eq!(Request::Run(&fields[7..]).encode(), &b"R\0\0\0\x0bA=b=c\0echo\0"[..]);
     }
 }

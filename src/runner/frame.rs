@@ -36,6 +36,8 @@ pub enum Response {
     Killed(bool),
     /// It has killed every background process, since they left no room for another.
     Starved(Starved),
+    /// The sandbox has lost something that the agent should be told of.
+    Lost(Loss),
     /// The code was not run, or its interpreter has gone.
     Interpreter(Interpreter),
     /// It listens on this port of the loopback, or at 0, could not.
@@ -53,6 +55,30 @@ pub enum Interpreter {
     Busy,
     /// It ended during the call.
     Ended,
+}
+
+/// What a sandbox has lost.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Loss {
+    /// Writes, which were stopped since the disk is nearly full.
+    Writes,
+    /// Background processes, which ended when the sandbox was started again.
+    Jobs,
+}
+
+impl Loss {
+    /// What the agent is told.
+    pub fn notice(self) -> &'static str {
+        match self {
+            Self::Writes => {
+                "the disk is nearly full, so this sandbox's writing was stopped, and a file that it was writing is incomplete; \
+                 delete large files before you write more"
+            }
+            Self::Jobs => {
+                "the sandbox was restarted before this call, so its background processes have ended; start again those that you need"
+            }
+        }
+    }
 }
 
 /// What background processes had used up.
@@ -168,7 +194,7 @@ impl Decoder {
             b'D' => (4..=MAX_CHUNK_BYTES).contains(&length),
             b'W' => length == 8,
             b'L' => length == 2,
-            b'K' | b'S' | b'V' => length == 1,
+            b'K' | b'N' | b'S' | b'V' => length == 1,
             _ => false,
         };
         if !is_valid {
@@ -187,6 +213,7 @@ impl Decoder {
             b'X' => Response::Exit(body.get_i32()),
             b'K' => Response::Killed(body.get_u8() == 1),
             b'S' => Response::Starved(Starved::from_code(body.get_u8()).ok_or_else(garbled)?),
+            b'N' => Response::Lost(if body.get_u8() == 0 { Loss::Writes } else { Loss::Jobs }),
             b'V' => Response::Interpreter(match body.get_u8() {
                 0 => Interpreter::Absent,
                 1 => Interpreter::Busy,

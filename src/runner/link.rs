@@ -14,7 +14,8 @@ use super::frame::{Request, Response};
 use super::tunnel::Tunnel;
 use crate::exec::Service;
 
-const SOURCE: &str =
+/// The relay's source.
+pub const LINK: &str =
     concat!(include_str!("frames.py"), include_str!("relay.py"), include_str!("link.py"));
 /// Below the ports that the kernel hands out, and not a well-known one.
 const PORT: u16 = 31280;
@@ -49,7 +50,7 @@ impl Link {
     pub fn resident(rules: &str) -> Resident {
         let numbers =
             [PORT.into(), MAX_STREAMS as u64, SILENCE.as_secs()].map(|number| number.to_string());
-        Resident::new(SOURCE, numbers.into_iter().chain([rules.to_owned()]))
+        Resident::new(LINK, numbers.into_iter().chain([rules.to_owned()]))
     }
 
     /// Serves the connections that arrive on `channel`, which has a [`Link::resident`] at its other end.

@@ -9,5 +9,5 @@ mod pool;
 mod tunnel;
 
 pub use channel::{Channel, NotStarted, Paths, RUNNER, Resident};
-pub use link::Link;
+pub use link::{LINK, Link};
 pub use pool::{ChannelPool, Key, Slot};

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use super::channel::{Channel, Health};
 use crate::config::Settings;
+use crate::descriptors;
 use crate::exec::Marker;
 
 const EXPIRY_INTERVAL: Duration = Duration::from_millis(500);
@@ -77,6 +78,11 @@ impl<C: Clone + Send + 'static> ChannelPool<C> {
         };
         let mut slots = lock(&self.slots);
         slots.insert(key, (slot, expiry));
+        if descriptors::has_excess_channels() {
+            let idle = slots.iter().filter(|(_, (slot, _))| matches!(slot, Slot::Idle(..)));
+            let oldest = idle.min_by_key(|(_, (_, expiry))| *expiry).map(|(key, _)| key.clone());
+            oldest.and_then(|key| slots.remove(&key));
+        }
         // The expiry task's weak reference is also the sign that one is running.
         if Arc::weak_count(&self.slots) == 0 {
             let slots = Arc::downgrade(&self.slots);

@@ -7,7 +7,7 @@ It is two processes. The server runs commands, as their subreaper, so that every
 stays its own. When a call leaves processes behind, the server hands their pipes to its parent and
 exits, and the parent forks a new one: so no later kill can reach them, and they can go on writing.
 
-libc.py, frames.py, relay.py, spawn.py, starvation.py and cell.py are sent ahead of this file, which uses their names.
+libc.py, frames.py, relay.py, spawn.py, starvation.py, disk.py, jobs.py and cell.py are sent ahead of this file, which uses their names.
 """
 
 # ruff: noqa: F821
@@ -21,6 +21,7 @@ import time
 
 PIPE_CAPACITY = 1 << 20
 PR_SET_CHILD_SUBREAPER = 36
+DISK_IS_LOW, JOBS_ENDED = b"\0", b"\1"
 IDLE_SECONDS, MAX_STREAMS = map(int, sys.argv[1:3])
 WORKSPACE, SCRATCH, USED_STAMP = sys.argv[3:6]
 INTERPRETER_PATHS = sys.argv[6:9]
@@ -62,6 +63,8 @@ def kill_descendants(seconds):
 
 class Server:
     def __init__(self, parent, environment, has_background):
+        # The home folder of a call whose result the agent reads, and whether such a call has looked for ended jobs.
+        self.agents_home, self.knows_jobs = None, False
         self.parent, self.environment, self.has_background = parent, environment, has_background
         self.is_subreaper = prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
         self.handlers = {b"P": lambda _: send(b"P"), b"R": self.run, b"I": self.take_input, b"K": self.kill}
@@ -130,12 +133,17 @@ class Server:
         return True
 
     def run(self, body):
-        lock_limit, seconds, is_sealed, input_size, count, *fields = body.split(b"\0")
+        lock_limit, seconds, is_sealed, is_agents, input_size, count, *fields = body.split(b"\0")
         # Another worker may still serve the sandbox under an earlier policy.
         for held in displace_link(b"-") if int(is_sealed) else ():
             held.close()
         environment = dict(self.environment)
         prepare(environment, int(lock_limit))
+        self.agents_home = environment[b"HOME"] if int(is_agents) else None
+        if self.agents_home and not self.knows_jobs:
+            self.knows_jobs = True
+            if have_jobs_ended(self.agents_home):
+                post(b"N", JOBS_ENDED)
         for name, value in (entry.split(b"=", 1) for entry in fields[: int(count)]):
             environment[name] = value
             if not value:
@@ -243,6 +251,7 @@ class Server:
         if not self.cell and (self.has_background or reap()[0]):
             self.relieve()
         leaves_something = bool(self.outputs) or reap()[0]
+        self.take_stock(code, leaves_something)
         if leaves_something:
             pipes = b"".join(pipe.to_bytes(4, sys.byteorder) for pipe in self.outputs)
             self.parent.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, pipes)] if pipes else [])
@@ -251,6 +260,15 @@ class Server:
         if leaves_something:
             os._exit(0)
         return True
+
+    def take_stock(self, code, leaves_something):
+        """Tell of a writer that was stopped, and keep the note of background processes true."""
+        if (self.agents_home and remove(DISK_MARK)) or (code and is_file_size_limited()):
+            post(b"N", DISK_IS_LOW)
+        if self.agents_home and leaves_something:
+            note_jobs(self.agents_home)
+        elif self.agents_home and self.has_background:
+            forget_finished_jobs(self.agents_home)
 
     def kill_call(self, seconds):
         if self.cell is None:
@@ -317,13 +335,23 @@ def stamp(content):
     write_file(USED_STAMP, content)
 
 
-def keep_pipes(pipes, server=None):
+def disk_watch():
+    """A workspace in memory has a size of its own, and in bubblewrap the first process keeps the watch."""
+    if read_process(1, "comm") == b"ak-init\n" or file_system_of(WORKSPACE) == b"tmpfs":
+        return None
+    return DiskWatch(WORKSPACE)
+
+
+def keep_pipes(pipes, disk, server=None):
     """Discard what background processes write, until `server` exits or, with none, until they all have."""
+    next_look = 0
     while server or pipes:
+        if disk and time.monotonic() >= next_look:
+            next_look = time.monotonic() + disk.look()
         poll = select.poll()
         for descriptor in [*pipes, server.fileno()] if server else pipes:
             poll.register(descriptor, select.POLLIN)
-        for descriptor, _ in poll.poll():
+        for descriptor, _ in poll.poll(max(next_look - time.monotonic(), 0) * 1000 if disk else None):
             if descriptor not in pipes:
                 message, rights, _, _ = server.recvmsg(1, socket.CMSG_SPACE(8))
                 if not message:
@@ -347,6 +375,7 @@ def main():
     greet(b"ak-runner")
     # The first process, its sleep and the runner are always there.
     pipes, status, has_background = set(), 0, count_processes() > 3
+    disk = disk_watch()
     while status == 0:
         ours, theirs = socket.socketpair()
         server = os.fork()
@@ -356,13 +385,13 @@ def main():
                 os.close(pipe)
             Server(theirs, environment, has_background).serve()
         theirs.close()
-        keep_pipes(pipes, ours)
+        keep_pipes(pipes, disk, ours)
         ours.close()
         status, has_background = os.waitpid(server, 0)[1], True
     try:
         send(b"B")
     finally:
-        keep_pipes(pipes)
+        keep_pipes(pipes, disk)
 
 
 main()

@@ -6,8 +6,11 @@ use std::time::{Duration, Instant};
 
 use super::egress::Route;
 
-/// Past this, the idle ones are forgotten. That only makes the next search for idle sandboxes slower.
+/// Past this, entries that hold nothing but old times are forgotten. A search for idle sandboxes drops those of the
+/// ones that are gone, but a cloud's are never searched for.
 const MAX_SANDBOXES: usize = 20_000;
+/// Far above any idle limit that only this worker's memory of a use can keep.
+const OLD: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Default)]
 pub(super) struct Entry {
@@ -35,6 +38,15 @@ impl Entry {
         self.calls > 0 || self.used.is_some_and(|since| since.elapsed() < period)
     }
 
+    fn matters(&self) -> bool {
+        self.was_used_within(OLD)
+            || self.is_doomed
+            || self.lacks_preinstall
+            || self.notice.is_some()
+            || self.route.is_some()
+            || !self.approved.is_empty()
+    }
+
     /// Whether it may have been idle for `period`.
     pub fn may_be_idle(&self, period: Duration) -> bool {
         self.calls == 0 && self.used.max(self.active).is_none_or(|since| since.elapsed() >= period)
@@ -54,10 +66,24 @@ impl Activity {
 
     pub fn with<T>(&self, id: &str, action: impl FnOnce(&mut Entry) -> T) -> T {
         let mut all = self.all();
-        if all.len() >= MAX_SANDBOXES {
-            all.retain(|_, entry| entry.calls > 0 || entry.is_doomed);
+        // Only when the table would have to grow, so that a call does not pay for a pass over it.
+        if all.len() >= MAX_SANDBOXES && all.len() == all.capacity() && !all.contains_key(id) {
+            all.retain(|_, entry| entry.matters());
+            let room = all.len() / 2;
+            all.reserve(room);
         }
         action(all.entry(id.to_owned()).or_default())
+    }
+
+    /// Ends the route that has gone longest without a call, of those that carry no connection.
+    pub fn close_idle_route(&self) {
+        let mut all = self.all();
+        let is_idle = |entry: &&mut Entry| {
+            entry.calls == 0 && entry.route.as_ref().is_some_and(|route| route.proxy.is_idle())
+        };
+        if let Some(entry) = all.values_mut().filter(is_idle).min_by_key(|entry| entry.used) {
+            entry.route = None;
+        }
     }
 
     pub fn start_using(self: &Arc<Self>, id: &str) -> InUse {
@@ -71,5 +97,25 @@ impl Drop for InUse {
         if let Some(entry) = self.0.all().get_mut(&self.1) {
             (entry.calls, entry.used) = (entry.calls.saturating_sub(1), Some(Instant::now()));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_table_keeps_approvals_and_notices_and_drops_empty_entries() {
+        let activity = Activity::default();
+        activity.with("approved", |entry| entry.approved.insert("python", ["lib".into()].into()));
+        activity.with("told", |entry| entry.notice = Some("replaced".into()));
+
+        for number in 0..5 * MAX_SANDBOXES {
+            activity.with(&number.to_string(), |_| ());
+        }
+
+        assert!(activity.all().len() < 2 * MAX_SANDBOXES);
+        assert!(activity.with("approved", |entry| entry.approved.contains_key("python")));
+        assert_eq!(activity.with("told", |entry| entry.notice.take()).as_deref(), Some("replaced"));
     }
 }

@@ -8,12 +8,13 @@ use tokio::sync::Mutex;
 
 use super::Session;
 use crate::audit::Trail;
+use crate::config::Egress;
 use crate::egress::{self, Proxy};
 use crate::error::{Error, Result};
 use crate::exec::Limit;
 use crate::providers::Sandbox;
 use crate::runner::{Link, NotStarted};
-use crate::text;
+use crate::{descriptors, text};
 
 /// How long an image that cannot run the relay is not asked to again.
 const RETRY_PAUSE: Duration = Duration::from_secs(30);
@@ -21,8 +22,8 @@ const RETRY_PAUSE: Duration = Duration::from_secs(30);
 /// One sandbox's proxy, and the link to it. Dropping it ends every connection.
 pub(super) struct Route {
     pub proxy: Arc<Proxy>,
-    /// The `network_allow` that it was made for.
-    allowed: Vec<String>,
+    /// The `network_allow` that it was made for, or `None` for open egress.
+    allowed: Option<Vec<String>>,
     state: Mutex<State>,
 }
 
@@ -46,7 +47,9 @@ impl Route {
             }
             _ => {}
         }
-        let rules = hex::encode(Sha256::digest(self.allowed.join("\0")));
+        let rules = hex::encode(Sha256::digest(
+            self.allowed.as_ref().map_or("*".into(), |list| list.join("\0")),
+        ));
         let channel = match sandbox.start_resident(&Link::resident(&rules)).await? {
             Ok(channel) => channel,
             Err(NotStarted { cause, may_pass: true }) => return Ok(Err(cause)),
@@ -68,13 +71,18 @@ impl Session {
     pub(super) fn route(&self, trail: &Trail) -> Option<Arc<Route>> {
         let (policy, settings) = (self.policy(), &self.shared.settings);
         let is_needed = self.shared.backend.uses_proxy(settings, policy);
+        let allowed =
+            (policy.network_egress == Egress::Allowlist).then(|| policy.network_allow.clone());
+        if is_needed && descriptors::has_excess_channels() {
+            self.shared.activity.close_idle_route();
+        }
         let route = self.shared.activity.with(self.id(), |entry| {
-            entry.route.take_if(|route| !is_needed || route.allowed != policy.network_allow);
+            entry.route.take_if(|route| !is_needed || route.allowed != allowed);
             let new = || {
                 let proxy = Arc::new(Proxy::new(self.id(), policy, settings));
                 Arc::new(Route {
                     proxy,
-                    allowed: policy.network_allow.clone(),
+                    allowed: allowed.clone(),
                     state: Mutex::new(State::Closed),
                 })
             };

@@ -53,13 +53,18 @@ impl Session {
         self.sandbox.locate(path)
     }
 
-    /// Where in the workspace an absolute `path` outside it is taken to mean.
-    pub fn relocation(&self, path: &str) -> Option<String> {
-        let (meant, below) = (
-            self.locate(path).ok()?,
-            self.locate(path.strip_prefix('/')?.trim_start_matches('/')).ok()?,
-        );
-        (meant == below).then(|| meant.as_str().to_owned())
+    /// Fails if `path` is absolute and outside the workspace, where a file transfer would take it for another file.
+    pub fn require_as_given(&self, path: &str) -> Result<()> {
+        let Some(relative) = path.strip_prefix('/') else { return Ok(()) };
+        match (self.locate(path), self.locate(relative.trim_start_matches('/'))) {
+            (Ok(meant), Ok(below)) if meant == below => Err(FileFault::Outside.at(path)),
+            _ => Ok(()),
+        }
+    }
+
+    /// What was done to the sandbox that no result has told yet.
+    pub fn take_notice(&self) -> Option<String> {
+        self.shared.activity.all().get_mut(self.id()).and_then(|entry| entry.notice.take())
     }
 
     /// Checks `call` and runs it, for `timeout` seconds or else for as long as the policy allows.
@@ -108,8 +113,7 @@ impl Session {
         };
         let mut reply = trace::within(&span, work, Error::kind).await;
         let take_notice = || {
-            let own =
-                self.shared.activity.all().get_mut(self.id()).and_then(|entry| entry.notice.take());
+            let own = self.take_notice();
             let of_egress = notices.and_then(|(notices, mark)| notices.since(mark));
             own.into_iter().chain(of_egress).reduce(|first, second| format!("{first}; {second}"))
         };

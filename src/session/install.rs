@@ -14,7 +14,7 @@ use crate::ecosystems::plan::{Plan, Step};
 use crate::ecosystems::tooling::{Survey, SurveyRequest};
 use crate::error::{Error, Result};
 use crate::exec::{Limit, Output, Program, Stream};
-use crate::gateway::{self, Builder, InstallRequest, Run, SourceFailure, SpecRule};
+use crate::gateway::{self, Builder, InstallRequest, Run, SourceFailure, SpecRule, StaleRelease};
 use crate::providers::Task;
 use crate::text;
 
@@ -51,6 +51,34 @@ impl Job {
     }
 }
 
+/// What an install's runs of the installer have left to report.
+#[derive(Default)]
+pub(super) struct Runs {
+    /// The last run of each step, and whether it failed.
+    pub last_of_steps: Vec<(Arc<Run>, bool)>,
+    /// The installed releases that they were satisfied with, and that the rules now hide.
+    pub stale: indexmap::IndexSet<StaleRelease>,
+}
+
+/// Notes the hidden releases that `run` was satisfied with. Says whether `argv` now keeps another run off them.
+async fn exclude_stale(
+    job: &Job,
+    run: &Run,
+    runs: &mut Runs,
+    argv: &mut Vec<String>,
+    limit: &Limit,
+) -> Result<bool> {
+    let find = async { Ok(run.stale_releases().await) };
+    let length = argv.len();
+    for release in limit.bound("checking the packages that were already installed", find).await? {
+        let exclusion = job.ecosystem.tooling().exclusion(&release.name, &release.version);
+        if runs.stale.insert(release) {
+            argv.extend(exclusion);
+        }
+    }
+    Ok(argv.len() > length)
+}
+
 impl Session {
     /// An installer that fails is an outcome, not an error.
     pub(super) async fn install(
@@ -61,6 +89,7 @@ impl Session {
         caller: &Caller,
         limit: &Limit,
     ) -> Result<Outcome> {
+        crate::descriptors::require_room()?;
         let argv =
             self.shared.settings.package_installers.argv(specs, ecosystem, &caller.class_name)?;
         let Some(ecosystem) = self.shared.gateway.serves(ecosystem) else {
@@ -147,10 +176,10 @@ impl Session {
         let install =
             self.shared.gateway.open(request, limit, self.survey(job, true, &[], limit)).await?;
         let mut record = Record::new(Arc::clone(&install), job);
-        let (mut outcome, mut runs) = (Outcome::default(), Vec::new());
+        let (mut outcome, mut runs) = (Outcome::default(), Runs::default());
         for step in &job.plan.steps {
             outcome.append(self.take_step(job, step, &record, &mut runs, limit).await?);
-            let is_final = runs.last().is_some_and(|(run, _)| run.must_fail());
+            let is_final = runs.last_of_steps.last().is_some_and(|(run, _)| run.must_fail());
             if let Some((notice, fallback)) =
                 step.fallback.as_ref().filter(|_| outcome.exit_code != 0 && !is_final)
             {
@@ -173,7 +202,7 @@ impl Session {
         job: &Job,
         step: &Step,
         record: &Record,
-        runs: &mut Vec<(Arc<Run>, bool)>,
+        runs: &mut Runs,
         limit: &Limit,
     ) -> Result<Outcome> {
         let mut argv = [job.installer.as_slice(), &step.arguments].concat();
@@ -190,16 +219,18 @@ impl Session {
             let mut outcome = ran.inspect_err(|_| record.warn(&run.refusals(true)))?;
             outcome.append(unpacked?);
             runs_left -= 1;
+            let is_steered =
+                outcome.exit_code == 0 && exclude_stale(job, &run, runs, &mut argv, limit).await?;
             if run.must_fail() && outcome.exit_code == 0 {
                 outcome.exit_code = 1;
             }
-            let may_do_better =
-                limit.run(run.deserves_another(outcome.exit_code != 0)).await == Ok(true);
+            let may_do_better = is_steered
+                || limit.run(run.deserves_another(outcome.exit_code != 0)).await == Ok(true);
             if runs_left == 0 || !may_do_better {
                 outcome.add_notice(may_do_better.then(|| {
                     format!("the installer was run {MAX_RUNS} times, which is the limit, and each run met another release that is not served; pin an older version")
                 }));
-                runs.push((run, outcome.exit_code != 0));
+                runs.last_of_steps.push((run, outcome.exit_code != 0));
                 return Ok(outcome);
             }
         }

@@ -24,6 +24,7 @@ pub use background::{Background, Worker};
 pub use call::{ApprovalRequest, Call, Caller, Outcome, ProjectCall, Reply};
 pub use handle::Session;
 pub use preinstall::OwnProfile;
+pub use removal::Sweep;
 
 use std::sync::{Arc, RwLock};
 
@@ -37,7 +38,7 @@ use crate::gateway::Gateway;
 use crate::providers::{
     Access, Attached, Backend, Found, Parts, Provider, Sandbox, Search, cancellable,
 };
-use crate::{text, trace};
+use crate::{descriptors, text, trace};
 
 /// One provider's sandboxes, and what they share.
 pub struct Sessions {
@@ -63,6 +64,7 @@ impl Sessions {
         own: Arc<RwLock<OwnProfile>>,
         worker: &Worker,
     ) -> Result<Self> {
+        descriptors::raise_limit();
         let settings = Arc::clone(&parts.settings);
         let gateway = Gateway::new(Arc::clone(&settings), Arc::clone(&worker.budget))?;
         let provider = (backend.build)(parts)?;
@@ -130,6 +132,7 @@ impl Sessions {
         trail: &Trail,
         cancel: &CancellationToken,
     ) -> Result<Arc<dyn Sandbox>> {
+        descriptors::require_room()?;
         let span = trace::span!("sandbox.create", provider = self.backend.name);
         let sandbox = trace::within(&span, provider.create(access, cancel), Error::kind).await?;
         drop(self.activity.start_using(sandbox.id()));
@@ -207,13 +210,15 @@ impl Sessions {
         Some(Session::new(self, sandbox, access))
     }
 
-    /// The sandboxes that carry this provider's labels.
-    pub async fn list(&self, policy: &Policy, cancel: &CancellationToken) -> Result<Vec<Found>> {
-        cancellable(
-            cancel,
-            self.provider.find(&Search { policy, known: &[], is_wanted: &|_| true }),
-        )
-        .await
+    /// The sandboxes that carry this provider's labels, and if the deployment's `profiles` are given, the strays.
+    pub async fn list(
+        &self,
+        policy: &Policy,
+        profiles: Option<&[String]>,
+        cancel: &CancellationToken,
+    ) -> Result<Vec<Found>> {
+        let search = Search { policy, known: &[], profiles, is_wanted: &|_, _| true };
+        cancellable(cancel, self.provider.find(&search)).await
     }
 
     /// How many sandboxes this worker has used and has not seen removed. One idle for `expiry` counts as removed.

@@ -1,6 +1,7 @@
 //! Sandboxes that are made ahead of need. Only the process that made one knows of it, and it is claimed once.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
@@ -42,6 +43,8 @@ pub(super) struct Pool {
     access: OnceLock<Arc<Access>>,
     members: Mutex<VecDeque<Member>>,
     fills: Semaphore,
+    /// Whether the operator has been told that it cannot be filled, and no fill has worked since.
+    is_failing: AtomicBool,
 }
 
 impl Default for Pool {
@@ -50,6 +53,7 @@ impl Default for Pool {
             access: OnceLock::new(),
             members: Mutex::default(),
             fills: Semaphore::new(CONCURRENT_FILLS),
+            is_failing: AtomicBool::new(false),
         }
     }
 }
@@ -161,7 +165,7 @@ impl Keeper {
                 }
                 Err(Error::Cancelled) => return,
                 Err(error) => {
-                    if next_pause == FIRST_PAUSE {
+                    if !sessions.pool.is_failing.swap(true, Ordering::Relaxed) {
                         tracing::warn!(
                             target: "ak.sandbox.provider",
                             "Sandbox profile {} could not keep a warm sandbox, and will try again: {}",
@@ -201,6 +205,7 @@ impl Keeper {
                 _waiting: has_left.clone().drop_guard(),
             };
             sessions.pool.members().push_back(member);
+            sessions.pool.is_failing.store(false, Ordering::Relaxed);
             tracing::info!(target: "ak.sandbox.provider", "Sandbox is warm: {id}");
             while state.is_ok() && Instant::now() + self.interval < expiry {
                 state = tokio::select! {

@@ -49,12 +49,26 @@ impl Session {
                 Some(_) => "an installer cannot reach a registry from inside this sandbox; use install_packages".into(),
                 None => "an installer cannot reach a registry from inside this sandbox, and its profile permits no installs".into(),
             }));
+        } else if outcome.exit_code != 0 && self.went_round_the_proxy(&outcome) {
+            outcome.add_notice(Some(
+                "a program tried to connect directly, but this sandbox's only way out is the HTTP proxy in $https_proxy; \
+                 use a client that takes it, such as curl, requests or httpx, or pass trust_env=True to aiohttp".into(),
+            ));
         }
         if is_code && let Some(report) = Report::take(&mut outcome.stderr) {
             report.notices().for_each(|notice| outcome.add_notice(Some(notice)));
             self.fetch_figures(report.files, &mut outcome, limit).await?;
         }
         Ok(outcome)
+    }
+
+    /// Whether a program failed as one does that ignores the proxy variables.
+    fn went_round_the_proxy(&self, outcome: &Outcome) -> bool {
+        let failure = crate::text::pattern!(
+            r"Temporary failure in name resolution|Network is unreachable|EAI_AGAIN|ENETUNREACH"
+        );
+        self.shared.backend.uses_proxy(&self.shared.settings, self.policy())
+            && failure.is_match(&outcome.stderr)
     }
 
     /// The installers that `source` seems to run, if this sandbox has no way to a registry.

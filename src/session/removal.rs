@@ -10,13 +10,27 @@ use super::Sessions;
 use crate::audit::Trail;
 use crate::config::Policy;
 use crate::error::{Error, Result};
-use crate::providers::{Search, cancellable};
+use crate::providers::{Lease, Search, cancellable};
 use crate::text;
 
 /// A refusal that comes this soon is tried again before the caller is answered.
 const QUICK_REFUSAL: Duration = Duration::from_secs(1);
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// The longest that a sandbox is remembered which the provider no longer lists.
+const UNLISTED_MEMORY: Duration = Duration::from_secs(24 * 3600);
+/// Added to an idle limit, so that the agent's side, which resets an idle session when it is next used, always knows first.
+const MARGIN: Duration = Duration::from_secs(2);
+
+/// One search for idle sandboxes.
+pub struct Sweep {
+    /// The profile's limit, unless it has none.
+    pub idle_timeout: Option<Duration>,
+    /// All the deployment's profiles.
+    pub profiles: Vec<String>,
+    /// Sandboxes whose ids or names start with one of these are left alone.
+    pub spared: Vec<String>,
+}
 
 impl Sessions {
     /// Removes a sandbox. It cannot be cancelled, since half of it would be a leak.
@@ -59,39 +73,54 @@ impl Sessions {
         }
     }
 
-    /// Removes this profile's sandboxes that have been idle for `period`, whichever worker made them.
-    /// Those whose ids or names start with one of `spared` are left alone.
+    /// Removes this profile's sandboxes that are idle past `idle_timeout`, whichever worker made them, and the strays
+    /// that are past their own.
     pub async fn remove_idle(
         self: &Arc<Self>,
         policy: &Policy,
-        period: Duration,
-        spared: &[String],
+        sweep: &Sweep,
         trail: &Trail,
         cancel: &CancellationToken,
     ) -> Result<()> {
+        let Sweep { idle_timeout, profiles, spared } = sweep;
+        let period_of = |stray: Option<&Lease>| {
+            stray
+                .map_or(*idle_timeout, Lease::idle_limit)
+                .map_or(Duration::MAX, |limit| limit + MARGIN)
+        };
+        let period = period_of(None);
         let is_spared = |id: &str| {
             spared.iter().any(|spared| {
                 id.starts_with(spared.as_str()) || id.ends_with(&format!("/{spared}"))
             })
         };
-        let may_be_idle =
-            |id: &str| self.activity.all().get(id).is_none_or(|entry| entry.may_be_idle(period));
+        let may_be_idle = |id: &str, period: Duration| {
+            period < Duration::MAX
+                && self.activity.all().get(id).is_none_or(|entry| entry.may_be_idle(period))
+        };
         let (known, listed) =
             (Vec::from_iter(self.activity.all().keys().cloned()), Mutex::new(HashSet::new()));
-        let is_wanted = |id: &str| {
+        let is_wanted = |id: &str, stray: Option<&Lease>| {
             listed.lock().unwrap_or_else(PoisonError::into_inner).insert(id.to_owned());
-            !is_spared(id) && may_be_idle(id)
+            !is_spared(id) && may_be_idle(id, period_of(stray))
         };
         let found = cancellable(
             cancel,
-            self.provider.find(&Search { policy, known: &known, is_wanted: &is_wanted }),
+            self.provider.find(&Search {
+                policy,
+                known: &known,
+                profiles: Some(profiles),
+                is_wanted: &is_wanted,
+            }),
         )
         .await?;
         let listed = listed.into_inner().unwrap_or_else(PoisonError::into_inner);
         self.activity.all().retain(|id, entry| {
             // If it is still in use, another worker serves it, perhaps under a newer policy.
             entry.route = entry.route.take().filter(|_| entry.was_used_within(period));
-            listed.contains(id) || entry.is_doomed || !entry.may_be_idle(period)
+            listed.contains(id)
+                || entry.is_doomed
+                || !entry.may_be_idle(period.min(UNLISTED_MEMORY))
         });
         for sandbox in
             found.into_iter().filter(|sandbox| !is_spared(&sandbox.name) && !cancel.is_cancelled())
@@ -109,7 +138,8 @@ impl Sessions {
                     }
                     None => return false,
                 }
-                entry.may_be_idle(period)
+                let period = period_of(sandbox.stray.as_ref());
+                period < Duration::MAX && entry.may_be_idle(period)
             });
             if is_idle && self.destroy(&sandbox.id, trail).await.is_ok() {
                 tracing::info!(target: "ak.sandbox.provider", "Removed sandbox {}, which was idle past its profile's idle_timeout", text::name(&sandbox.name));

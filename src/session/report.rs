@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::install::Job;
+use super::install::{Job, Runs};
 use super::record::Record;
 use super::{Outcome, Session};
 use crate::error::{Error, Result};
 use crate::exec::{Limit, Program};
-use crate::gateway::{self, Install, Receipt, Run};
+use crate::gateway::{self, Install, Receipt};
 use crate::providers::Task;
 use crate::text;
 
@@ -17,11 +17,11 @@ const REPORT_GRACE: Duration = Duration::from_secs(4);
 const MAX_NAMED: usize = 8;
 
 impl Session {
-    /// Completes `outcome`. `runs` has the last run of each step, and whether it failed.
+    /// Completes `outcome`.
     pub(super) async fn report(
         &self,
         job: &Job,
-        runs: &[(Arc<Run>, bool)],
+        runs: &Runs,
         outcome: &mut Outcome,
         record: &mut Record,
         limit: &Limit,
@@ -59,7 +59,14 @@ impl Session {
             }
         }
         let mut findings = Vec::new();
-        for (run, has_failed) in runs {
+        for release in &runs.stale {
+            let (finding, is_present) = install.stale_finding(release, receipt.as_ref().ok());
+            findings.push(finding);
+            if is_present && outcome.exit_code == 0 {
+                outcome.exit_code = 1;
+            }
+        }
+        for (run, has_failed) in &runs.last_of_steps {
             let found = extended.run(run.findings(receipt.as_ref().ok(), *has_failed)).await;
             findings.extend(found.unwrap_or_else(|_| run.refusals(*has_failed)));
         }

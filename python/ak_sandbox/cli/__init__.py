@@ -2,6 +2,7 @@
 
 import click
 
+from ak_sandbox.cli.advisories import advisories
 from ak_sandbox.cli.audit import audit
 from ak_sandbox.cli.check import check
 from ak_sandbox.cli.explain import explain
@@ -11,7 +12,7 @@ from ak_sandbox.cli.sandboxes import gc, ps
 
 
 @click.group(
-    commands=[init, check, explain, run, ps, gc, audit],
+    commands=[init, check, explain, run, ps, gc, audit, advisories],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="ak-sandbox")

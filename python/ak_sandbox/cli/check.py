@@ -13,8 +13,9 @@ import click
 
 from ak_sandbox.cli import common
 from ak_sandbox.cli.live import try_profile
+from ak_sandbox.errors import SandboxConfigError
 from ak_sandbox.host import compat_check, operator
-from ak_sandbox.host.config import profiles, startup, typos
+from ak_sandbox.host.config import loading, profiles, startup
 from ak_sandbox.host.tools import permissions
 from ak_sandbox.host.types import SandboxConfig
 from ak_sandbox.providers.base import NativeProvider
@@ -58,12 +59,16 @@ def check(live: bool, path: Path | None, profile: str | None, as_json: bool) -> 
         name: asdict(asyncio.run(_examine(config, name, live)))
         for name in ([profile] if profile else config.profiles)
     }
-    found = list(typos.find(config))
-    overall = {
-        "warnings": [typo.message for typo in found if not typo.is_unknown_key]
-        + list(filter(None, [compat_check.warning()])),
-        "errors": [typo.message for typo in found if typo.is_unknown_key],
+    overall: dict[str, list[str]] = {"warnings": list(filter(None, [compat_check.warning()])), "errors": []}
+    try:
+        overall["warnings"] += loading.stale_keys(config)
+    except SandboxConfigError as error:
+        overall["errors"].append(str(error))
+    open_settings = {
+        "nothing records who ran or installed what; set sandbox.audit_log": config.audit_log,
+        "ps and gc know this deployment only by its host name and its config's path; set sandbox.deployment": config.deployment,
     }
+    overall["open"] = [text for text, is_set in open_settings.items() if not is_set]
     if config.audit_log:
         is_writable = config.audit_log == "stderr" or _is_writable(Path(config.audit_log))
         overall["errors"] += (

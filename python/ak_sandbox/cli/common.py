@@ -33,11 +33,11 @@ def options[Command: Callable[..., object]](command: Command) -> Command:
 
 
 def load(
-    path: Path | None, profile: str | None, as_json: bool, *, falls_back_to_local: bool = False
+    path: Path | None, profile: str | None, as_json: bool, *, fallback: Callable[[], object] | None = None
 ) -> SandboxConfig:
     """The `sandbox` block, which has `profile` if one is named. Otherwise say why not, and exit."""
     try:
-        config = operator.load(path, falls_back_to_local=falls_back_to_local)
+        config = operator.load(path, fallback=fallback)
         if profile is not None:
             profiles.named(config, profile)
     except ValidationError as error:
@@ -71,6 +71,14 @@ def fail(problems: list[str], as_json: bool, exit_code: int) -> NoReturn:
     for problem in () if as_json else problems:
         click.echo(f"{click.style('error', fg='red', bold=True)}: {problem}", err=True)
     sys.exit(exit_code)
+
+
+def remark(advice: list[str], warnings: list[str]) -> None:
+    """Print both on stderr, with the warnings last, where they are seen."""
+    for line in advice:
+        click.echo(line, err=True)
+    for line in warnings:
+        click.echo(f"{click.style('WARNING', fg='yellow', bold=True)}: {line}", err=True)
 
 
 def print_json(document: object) -> None:

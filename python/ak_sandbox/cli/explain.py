@@ -17,6 +17,14 @@ from ak_sandbox.host.config import profiles
 from ak_sandbox.host.types import ProfileConfig
 from ak_sandbox.providers.base import NativeProvider
 
+# With no config, only the built-in rules have a say. Nothing is run under it.
+_PROFILE = {
+    "type": "local_subprocess",
+    "policy": {"package_install": {"ecosystems": ["python", "node"]}},
+    "local_subprocess": {"package_installers": {"python": ["pip", "install"], "node": ["npm", "install"]}},
+}
+_WITHOUT_CONFIG = {"enabled": True, "profiles": {"default": _PROFILE}}
+
 
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("specs", metavar="SPEC...", nargs=-1, required=True)
@@ -31,7 +39,7 @@ def explain(
     Only --live asks the registry, and it then shows the rule that hides each release. Dependencies are
     not checked, and no approver is asked. It exits with 1 if any spec is refused.
     """
-    config = common.load(path, profile, as_json, falls_back_to_local=True)
+    config = common.load(path, profile, as_json, fallback=lambda: _WITHOUT_CONFIG)
     name = profile or config.default_profile
     try:
         operator.provider(name)

@@ -14,6 +14,7 @@ from typing import IO, Any, NamedTuple
 import click
 
 _FORMAT_VERSION = 1
+_MAX_CUT_SHORT = 256
 _WHO = ("agent", "subject", "ak_session_id", "sandbox_session_id", "sandbox_id")
 # The lists of an install's event, and what is said of a release in each.
 _LISTS = {"installed": "installed", "build_tools": "build tool", "served": "served"}
@@ -49,12 +50,17 @@ class History:
     releases: dict[Release, list[Install]] = field(default_factory=lambda: defaultdict(list))
     # The times of the first event and of the last.
     period: list[str] = field(default_factory=list)
-    # Lines that were installs' events, and cannot be read.
-    damaged: int = 0
+    # The lines that cannot be read. A full disk cuts one short, and its worker later writes it again whole.
+    _cut_short: list[bytes] = field(default_factory=list)
     # Each sandbox that was removed, and the one that took over its workspace if any did.
     _removed: dict[str, str | None] = field(default_factory=dict)
     _unreadable: int = 0
     _without_receipt: int = 0
+
+    @property
+    def damaged(self) -> int:
+        """How many installs' events cannot be read, and were not written again."""
+        return sum(b'"event":"install_' in line for line in self._cut_short)
 
     def of(self, release: Release) -> list[Install]:
         """Who got `release`, earliest first, and which sandbox has it now."""
@@ -83,19 +89,29 @@ class History:
         for line in filter(bytes.strip, lines):
             try:
                 # On standard error, other text may come before an event.
-                event = json.loads(line[max(line.find(b'{"v":'), 0) :])
+                line = line[max(line.find(b'{"v":'), 0) :].strip()
+                event = json.loads(line)
                 is_later = event["v"] > _FORMAT_VERSION and "event" in event
                 if not is_later:
                     self._take(event, profile)
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 self._unreadable += 1
-                self.damaged += b'"event":"install_' in line
+                # A shorter one lacks the time, by which it is known again.
+                self._cut_short += [line] if b'"event":' in line else []
                 continue
             if is_later:
                 raise ValueError("it has events of a later format; upgrade ak-sandbox")
             has_events = True
+            self._forget_starts_of(line)
         if not has_events and self._unreadable > unreadable:
             raise ValueError("none of its lines is an event of an audit log")
+
+    def _forget_starts_of(self, whole: bytes) -> None:
+        # A worker writes a line again before any other of its own, so only the latest are looked at.
+        latest = self._cut_short[-_MAX_CUT_SHORT:]
+        if starts := [line for line in latest if whole.startswith(line)]:
+            self._cut_short[-_MAX_CUT_SHORT:] = [line for line in latest if line not in starts]
+            self._unreadable -= len(starts)
 
     def _take(self, event: dict[str, Any], profile: str | None) -> None:
         kind, time = event["event"], str(event["time"])

@@ -1,13 +1,16 @@
 """The indexes that this machine's own pip and npm use, as those programs tell them."""
 
 import ast
+import base64
 import contextlib
+import http.client
 import json
 import netrc
 import os
 import re
 import subprocess
 import sys
+import urllib.request
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -15,6 +18,7 @@ from urllib.parse import unquote, urlsplit
 from ak_sandbox.providers.bubblewrap import find_pip
 
 _TIMEOUT_SECONDS = 60
+_PROBE_SECONDS = 10
 
 
 @dataclass
@@ -41,10 +45,10 @@ class Index:
         return cls(parts._replace(netloc=host, query="", fragment="").geturl(), login, packages, has_token)
 
 
-def _output(*argv: str | Path) -> str:
+def _output(*argv: str | Path, **variables: str) -> str:
     try:
         # Wide, so that help text is not wrapped in the middle of an address.
-        environment = os.environ | {"COLUMNS": "1000"}
+        environment = os.environ | {"COLUMNS": "1000"} | variables
         ran = subprocess.run(argv, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS, env=environment)
     except (OSError, subprocess.TimeoutExpired):
         return ""
@@ -52,7 +56,7 @@ def _output(*argv: str | Path) -> str:
 
 
 def of_pip() -> list[Index]:
-    """pip's extra indexes, and then its main one. Empty if there is no pip."""
+    """pip's indexes, with the private ones first, since the first that has a name serves it. Empty if there is no pip."""
     if not (found := find_pip()):
         return []
     pip = (sys.executable, "-I", found[0] / "pip" if found[0].is_file() else found[0])
@@ -63,13 +67,29 @@ def of_pip() -> list[Index]:
         return str(ast.literal_eval(next(filter(None, written), "''")))
 
     main = setting("index-url") or os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL")
-    defaults = (
-        []
-        if main
-        else re.findall(r"--index-url.*?\(default\s+(http\S+)\)", _output(*pip, "install", "--help"), re.S)
-    )
-    urls = [*setting("extra-index-url").split(), *([main] if main else defaults[:1])]
-    return [Index.at(url) for url in dict.fromkeys(urls) if url.startswith("http")]
+    # With no settings, the help shows the index that pip was built with.
+    usage = _output(*pip, "--isolated", "install", "--help", PIP_CONFIG_FILE=os.devnull)
+    defaults = re.findall(r"--index-url.*?\(default\s+(http\S+)\)", usage, re.S)[:1]
+    urls = [*([main] if main else defaults), *setting("extra-index-url").split()]
+    indexes = [Index.at(url) for url in dict.fromkeys(urls) if url.startswith("http")]
+    public_hosts = {urlsplit(url).hostname for url in defaults}
+    if len(indexes) > 1:
+        indexes.sort(key=lambda index: urlsplit(index.url).hostname in public_hosts or _has_pip(index))
+    return indexes
+
+
+def _has_pip(index: Index) -> bool:
+    """Whether an index has pip itself, as the public one and its mirrors do."""
+    request = urllib.request.Request(index.url.rstrip("/") + "/pip/")
+    if index.login:
+        request.add_unredirected_header(
+            "Authorization", f"Basic {base64.b64encode(index.login.encode()).decode()}"
+        )
+    try:
+        with urllib.request.urlopen(request, timeout=_PROBE_SECONDS):
+            return True
+    except (OSError, ValueError, http.client.HTTPException):
+        return False
 
 
 def of_npm() -> list[Index]:

@@ -1,6 +1,7 @@
 """`ak-sandbox run`."""
 
 import asyncio
+import os
 import re
 import shlex
 import signal
@@ -10,10 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import click
+import yaml
 from click.core import ParameterSource
 
 from ak_sandbox import spelling
 from ak_sandbox.cli import common
+from ak_sandbox.cli.compose import ADVISORIES_VARIABLE, Remarks, compose
 from ak_sandbox.cli.project import copy_in
 from ak_sandbox.errors import SandboxTimeoutError
 from ak_sandbox.host import operator
@@ -68,8 +71,8 @@ def run(
 ) -> None:
     """Install packages and run code or COMMAND in a throw-away sandbox.
 
-    It goes through the same guard as an agent. With no config it uses the local provider, which
-    isolates nothing. A COMMAND of one argument is a shell line.
+    It goes through the same guard as an agent. With no config it uses the profile that `init` would
+    write. A COMMAND of one argument is a shell line.
 
     It exits with the program's code, or 124 after a timeout, or 125 if the request was refused or
     the install failed.
@@ -78,7 +81,7 @@ def run(
         raise click.UsageError("give --code or a command, not both, or only --install or --project")
     if groups and project is None:
         raise click.UsageError("--group needs --project")
-    config = common.load(path, profile, as_json, falls_back_to_local=True)
+    config = common.load(path, profile, as_json, fallback=_as_init_would_write)
     name = profile or config.default_profile
     work = {"code": code, "language": language} if code is not None else {}
     if command:
@@ -94,6 +97,13 @@ def run(
     if as_json:
         common.print_json(document)
     sys.exit(document["exit_code"])
+
+
+def _as_init_would_write() -> object:
+    remarks = Remarks()
+    text = asyncio.run(compose(os.environ.get(ADVISORIES_VARIABLE) or None, [], remarks))
+    common.remark([], remarks.warnings)
+    return yaml.safe_load(text)["sandbox"]
 
 
 async def _run(

@@ -29,8 +29,9 @@ def ps(path: Path | None, profile: str | None, as_json: bool) -> None:
 def gc(dry_run: bool, path: Path | None, profile: str | None, as_json: bool) -> None:
     """Remove sandboxes that are idle past their profile's limit.
 
-    It leaves alone a sandbox that is in use or whose idle time is not known, an attach_to target,
-    and every other deployment's.
+    It also removes those of a profile that is gone, and of a deployment with no name, once they are
+    past the limit that they carry. It leaves alone a sandbox that is in use or whose idle time is not
+    known, an attach_to target, and those of every other named deployment.
     """
     config = common.load(path, profile, as_json)
     _finish(config, *asyncio.run(_collect(config, profile, dry_run)), as_json)
@@ -40,7 +41,8 @@ async def _find(config: SandboxConfig, only: str | None) -> tuple[list[dict[str,
     targets = [
         str(target) for profile in config.profiles.values() if (target := provider_key(profile, "attach_to"))
     ]
-    sandboxes, errors = [], []
+    sandboxes: dict[str, dict[str, Any]] = {}
+    errors = []
     for name, profile in config.profiles.items():
         kind = profiles.provider_class(profile)
         if (
@@ -52,7 +54,7 @@ async def _find(config: SandboxConfig, only: str | None) -> tuple[list[dict[str,
         common.progress(f"{name}: looking for sandboxes")
         try:
             provider = cast(ContainerProvider, operator.provider(name))
-            found = await provider.find_sandboxes(operator.policy(profile))
+            found = await provider.find_sandboxes(operator.policy(profile), list(config.profiles))
         except Exception as error:
             errors.append(f"profile '{name}': {error}")
             continue
@@ -60,9 +62,12 @@ async def _find(config: SandboxConfig, only: str | None) -> tuple[list[dict[str,
             is_target = any(
                 sandbox["id"].startswith(target) or sandbox["name"] == target for target in targets
             )
-            is_expired = not is_target and (sandbox["idle_seconds"] or 0) > max(profile.idle_timeout, 0)
-            sandboxes.append(sandbox | {"profile": name, "expired": is_expired})
-    return sandboxes, errors
+            limit = sandbox["stray"]["idle_timeout"] if sandbox["stray"] else profile.idle_timeout
+            is_expired = not is_target and 0 < limit < (sandbox["idle_seconds"] or 0)
+            # Another deployment may still be using a stray that has not expired.
+            if is_expired or not sandbox["stray"]:
+                sandboxes.setdefault(sandbox["id"], sandbox | {"profile": name, "expired": is_expired})
+    return list(sandboxes.values()), errors
 
 
 async def _collect(
@@ -95,6 +100,10 @@ def _finish(config: SandboxConfig, sandboxes: list[dict[str, Any]], errors: list
     )
     for sandbox in sandboxes:
         idle = "unknown" if sandbox["idle_seconds"] is None else f"{sandbox['idle_seconds']:.0f} s"
-        click.echo(line(sandbox["name"], sandbox["profile"], sandbox["state"], idle))
+        click.echo(
+            line(
+                sandbox["name"], "(stray)" if sandbox["stray"] else sandbox["profile"], sandbox["state"], idle
+            )
+        )
     if errors:
         common.fail(errors, as_json, common.PROBLEM_FOUND)

@@ -25,7 +25,7 @@ _USED = {
         _destroy_backend(self,session) _summarize_completion(self,completion)
         _resolve_session(self,profile_name,sandbox_session_id,profile_cfg) _resolve_profile_name
         ingest_completion(self,completion) _nv_registry(self) _save_nv_registry(self,reg) _REGISTRY_KEY
-        _resolve_principal _find_session _record_task _deadline _current_session_id _current_agent_name""",
+        _remove_session(self,session) task_status(self,task_id) _profile_scope _resolve_principal _find_session _record_task _deadline _current_session_id _current_agent_name""",
     "sandbox.broker.worker:BrokerWorkerCore": """run(self,request) _check_principal(self,provider,request)
         _enforce_policy(self,provider,request) _acquire(self,provider,request,attached) _environment_mode
         _execute""",
@@ -33,7 +33,7 @@ _USED = {
     "sandbox.broker.embedded:EmbeddedBroker": "submit(self,request,wait)",
     "sandbox.broker.thread:ThreadBroker": "submit(self,request,wait) _handle(self,request,response)",
     "sandbox.broker.queue_worker:QueueBrokerWorker": """_validated_broker(config) _send_completion
-        _process_request(self,message) _process_completion(self,message)
+        _process_request(self,message) _process_completion(self,message) _on_request_permanent_failure(self,message)
         _truncate(self,completion,ak_session_id) _encoded_size""",
     "sandbox.broker.queue:QueueExecutionBroker": "submit(self,request,wait) _unwrap(self,completion) result(self,task_id)",
     "pipeline.transport.base": "QueueTransportFactory.resolve_type",

@@ -2,11 +2,12 @@
 
 import logging
 import mimetypes
-from typing import cast
 
-from agentkernel.sandbox import ExecutionManager, tools
+from agentkernel.sandbox import ExecutionManager, SandboxResult, tools
 
 from ak_sandbox.host.broker import reply_text
+from ak_sandbox.host.broker.replies import to_model
+from ak_sandbox.host.broker.worker import AS_GIVEN
 from ak_sandbox.host.config import profiles
 from ak_sandbox.host.patching import assign, wrap
 
@@ -28,23 +29,37 @@ async def read_sandbox_file(
 
     Returns:
         JSON with path, content and sandbox_session_id, and if there is more, total_chars and the
-        next_offset to go on from. A binary file has its type and size in place of content. Or an "error".
+        next_offset to go on from. A file that is not UTF-8 text has its type and size in place of content. Or an "error".
     """
     try:
         if (manager := ExecutionManager.get()) is None:
             return tools._DISABLED
         start = int(offset or 0)
-        content = await manager.download(path, profile=profile, sandbox_session_id=sandbox_session_id)
+        result = await manager._submit_op(
+            "download_file",
+            {"path": path, AS_GIVEN: True},
+            profile=profile,
+            sandbox_session_id=sandbox_session_id,
+        )
     except Exception as error:
         _log.warning("read_sandbox_file failed: %s", error)
         return tools._error_json(error, sandbox_session_id)
-    fields = _describe(path, content) if b"\0" in content else _part(content.decode(errors="replace"), start)
-    return _reply(path, fields, sandbox_session_id, profile)
+    files = result.output_files if isinstance(result, SandboxResult) else []
+    return _reply(path, _show(path, files[0].content if files else b"", start), sandbox_session_id, profile)
 
 
-def _describe(path: str, content: bytes) -> dict[str, object]:
+def _show(path: str, content: bytes, offset: int) -> dict[str, object]:
+    if b"\0" in content:
+        notice = "this file is binary, or text in UTF-16, so it is not shown; open it from code"
+    else:
+        try:
+            return _part(content.decode(), offset)
+        except UnicodeDecodeError as error:
+            notice = (
+                f"this file is not UTF-8 text (byte {error.start} is not valid), so it is not shown; "
+                "open it from code with its encoding, such as cp1252, or convert it with iconv"
+            )
     kind = mimetypes.guess_type(path)[0] or "application/octet-stream"
-    notice = "this file is binary, or text in UTF-16, so it is not shown; open it from code"
     return {"binary": True, "type": kind, "size": len(content), "notice": notice}
 
 
@@ -62,30 +77,23 @@ async def _write_sandbox_file(
     try:
         if (manager := ExecutionManager.get()) is None:
             return tools._DISABLED
-        payload = {"path": path, "content": content.encode()}
+        payload = {"path": path, "content": content.encode(), AS_GIVEN: True}
         result = await manager._submit_op(
             "upload_file", payload, profile=profile, sandbox_session_id=sandbox_session_id
         )
     except Exception as error:
         _log.warning("write_sandbox_file failed: %s", error)
         return tools._error_json(error, sandbox_session_id)
-    notices = [result.notice]
-    for place in cast(list[str] | None, getattr(result, "files", None)) or ():
-        path = place
-        notices.append(
-            "files go only in the workspace, so it is at this path below that, where commands start"
-        )
-    notice = "; ".join(filter(None, notices))
-    return _reply(
-        path, {"written": True} | ({"notice": notice} if notice else {}), sandbox_session_id, profile
-    )
+    if isinstance(result, SandboxResult):
+        fields: dict[str, object] = {"written": True} | ({"notice": result.notice} if result.notice else {})
+    else:
+        fields = {"task_id": result.task_id, "status": "pending"}
+    return _reply(path, fields, sandbox_session_id, profile)
 
 
 def _reply(path: str, fields: dict[str, object], sandbox_session_id: str | None, profile: str | None) -> str:
     session = tools._default_session_echo(sandbox_session_id, profile)
-    return reply_text.dumps(
-        {"path": reply_text.clip(path, _PATH_CHARS), **fields, "sandbox_session_id": session}
-    )
+    return to_model({"path": reply_text.clip(path, _PATH_CHARS), **fields, "sandbox_session_id": session})
 
 
 def hook() -> None:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import cast
@@ -22,15 +22,9 @@ from ak_sandbox.host.config import pools, profiles
 from ak_sandbox.host.provider_config import config_path
 from ak_sandbox.host.types import Manager, ProfileConfig, SandboxConfig
 
-_WITHOUT_CONFIG = {
-    "type": "local_subprocess",
-    "policy": {"package_install": {"ecosystems": ["python", "node"], "timeout": 600}},
-    "local_subprocess": {"package_installers": {"python": ["pip", "install"], "node": ["npm", "install"]}},
-}
 
-
-def load(path: Path | None, *, falls_back_to_local: bool = False) -> SandboxConfig:
-    """The `sandbox` block, loaded as the application in this directory would load it."""
+def load(path: Path | None, *, fallback: Callable[[], object] | None = None) -> SandboxConfig:
+    """The `sandbox` block, loaded as the application in this directory would load it. `fallback` gives one where there is none."""
     if path is not None:
         os.environ[AKConfig.yaml_file_env_var] = str(path)
     sys.path.append(os.getcwd())  # For the operator's rules and providers.
@@ -38,14 +32,12 @@ def load(path: Path | None, *, falls_back_to_local: bool = False) -> SandboxConf
     AKConfig.warn_if_missing = False
     config = AKConfig.get()
     if not config.sandbox.enabled:
-        if not falls_back_to_local or config_path().exists():
+        if fallback is None or config_path().exists():
             raise SandboxConfigError(
                 f"no sandbox is enabled by {config_path()} or the AK_ variables; "
                 "set sandbox.enabled: requires-ak-sandbox, or name the file with --config"
             )
-        config.sandbox = SandboxConfig.model_validate(
-            {"enabled": True, "profiles": {"default": _WITHOUT_CONFIG}}
-        )
+        config.sandbox = SandboxConfig.model_validate(fallback())
     pools.leave_out(profiles.sandbox_config())
     return profiles.sandbox_config()
 

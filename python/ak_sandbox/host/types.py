@@ -3,24 +3,25 @@
 At run time each name is the host's own class. A type checker also sees what activation adds to it.
 """
 
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
 from agentkernel import sandbox
 from agentkernel.core import config
 from agentkernel.sandbox.broker import base, worker
 
 from ak_sandbox.config import PolicyKeys
-from ak_sandbox.model import CompletionFields, PolicyFields, ResultFields
+from ak_sandbox.model import CompletionFields, PolicyFields, ResultFields, SessionFields
 
 # The one operation that the host lacks.
 INSTALL_PROJECT = cast(base.BrokerOperation, "install_project")
 
 
-class Typo(NamedTuple):
-    """Something in the config that has no effect."""
+class Mistake(NamedTuple):
+    """A key of the config that would have no effect. One that `is_stale` was not meant to restrict anything."""
 
-    message: str
-    is_unknown_key: bool
+    path: tuple[Any, ...]
+    problem: str
+    is_stale: bool = False
 
 
 if TYPE_CHECKING:
@@ -38,7 +39,9 @@ if TYPE_CHECKING:
 
         deployment: str | None = None
         audit_log: str | None = None
-        typos: tuple[Typo, ...] = ()
+        # Whether it was written for the stock host alone, so that a stale key is only a warning.
+        is_stock: bool = False
+        stale_keys: tuple[Mistake, ...] = ()
         profiles: dict[str, ProfileConfig]  # type: ignore[assignment]
 
     class Policy(PolicyFields, sandbox.SandboxPolicy):
@@ -46,6 +49,9 @@ if TYPE_CHECKING:
 
     class Result(ResultFields, sandbox.SandboxResult):
         """What a call returns."""
+
+    class Session(SessionFields, sandbox.SandboxSession):
+        """A sandbox session, as a request and its completion carry it."""
 
     class Completion(CompletionFields, base.ExecutionCompletion):
         """What a worker sends back."""
@@ -91,6 +97,7 @@ else:
     SandboxConfig = config._SandboxConfig
     Policy = sandbox.SandboxPolicy
     Result = sandbox.SandboxResult
+    Session = sandbox.SandboxSession
     Completion = base.ExecutionCompletion
     Manager = sandbox.ExecutionManager
     WorkerCore = worker.BrokerWorkerCore

@@ -237,9 +237,14 @@ class NativeProvider(SandboxProvider):
         """Raise unless the indexes of `ecosystem` can serve installs under `policy`. Return what could not be checked."""
         return await call(self._native.probe_registry, ecosystem, policy or SandboxPolicy())
 
-    async def remove_idle(self, policy: SandboxPolicy, seconds: int, spared: list[str]) -> None:
-        """Remove this profile's sandboxes that have been idle for `seconds`, but for those that `spared` names."""
-        await call(self._native.remove_idle, self._trail(), policy, seconds, spared)
+    async def remove_idle(
+        self, policy: SandboxPolicy, idle_timeout: int, profiles: list[str], spared: list[str]
+    ) -> None:
+        """Remove the sandboxes that are idle past their limit, but for those that `spared` names.
+
+        Those are this profile's, and the strays of a deployment that has `profiles`.
+        """
+        await call(self._native.remove_idle, self._trail(), policy, (idle_timeout, profiles, spared))
 
     async def destroy(self, sandbox_id: str) -> None:
         """Remove a sandbox. One that does not exist is no error. After a failure it is tried again."""

@@ -44,6 +44,11 @@ class ContainerProvider(NativeProvider):
         """Remove the pool's sandboxes, and start no more background work. The process's exit does this too."""
         await call(self._native.shut_down)
 
-    async def find_sandboxes(self, policy: SandboxPolicy) -> list[dict[str, Any]]:
-        """The `id`, `name`, `state` and `idle_seconds` of each sandbox that has this provider's labels."""
-        return await call(self._native.list, policy)
+    async def find_sandboxes(
+        self, policy: SandboxPolicy, profiles: list[str] | None = None
+    ) -> list[dict[str, Any]]:
+        """The `id`, `name`, `state` and `idle_seconds` of each sandbox that has this provider's labels.
+
+        Given the deployment's `profiles`, it also finds the strays, each with its lease as `stray`.
+        """
+        return await call(self._native.list, policy, profiles)

@@ -30,5 +30,7 @@ class DockerSandboxProvider(ContainerProvider):
         policy_resources=True,
     )
 
-    def __init__(self, config: BaseModel, *, labels: dict[str, str] | None = None) -> None:
-        super().__init__(config, identity_labels=labels or {})
+    def __init__(
+        self, config: BaseModel, *, labels: dict[str, str] | None = None, idle_timeout: int = 0
+    ) -> None:
+        super().__init__(config, identity_labels=labels or {}, idle_timeout=int(idle_timeout))

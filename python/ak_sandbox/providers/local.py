@@ -27,6 +27,10 @@ class LocalSubprocessSandboxProvider(NativeProvider):
         isolation=IsolationTier.NONE, shell=True, languages=["python", "bash"], files=True, attach=True
     )
 
-    def __init__(self, config: BaseModel, *, labels: dict[str, str] | None = None) -> None:
-        super().__init__(config, interpreter=sys.executable, identity_labels=labels or {})
+    def __init__(
+        self, config: BaseModel, *, labels: dict[str, str] | None = None, idle_timeout: int = 0
+    ) -> None:
+        super().__init__(
+            config, interpreter=sys.executable, identity_labels=labels or {}, idle_timeout=int(idle_timeout)
+        )
         _log.warning("local_subprocess provides NO isolation: use it only for development and tests")

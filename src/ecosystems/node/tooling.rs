@@ -36,6 +36,10 @@ impl Tooling for Npm {
         true
     }
 
+    fn keeps_whole_tree(&self) -> bool {
+        true
+    }
+
     fn upgrades_requested(&self) -> bool {
         true
     }

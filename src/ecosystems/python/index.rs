@@ -53,6 +53,10 @@ impl Protocol for SimpleIndex {
         })
     }
 
+    fn page_refusal(&self, raw: &RawPage) -> Option<&'static str> {
+        super::page_status::refusal(raw)
+    }
+
     fn read_page(&self, name: &str, raw: RawPage, filter: &dyn Filter) -> Option<Page> {
         let (mut links, base) = listing::parse(name, &raw)?;
         drop(raw);

@@ -4,6 +4,7 @@ mod index;
 mod listing;
 mod marker;
 mod metadata;
+mod page_status;
 mod project;
 mod recipe;
 mod skeleton;

@@ -60,6 +60,11 @@ impl Tooling for PipAndUv {
         Some(&super::skeleton::Wheels)
     }
 
+    fn exclusion(&self, name: &str, version: &str) -> Option<String> {
+        // The version is the sandbox's word.
+        version.parse::<pep440_rs::Version>().ok().map(|version| format!("{name}!={version}"))
+    }
+
     fn adapt(&self, argv: &mut Vec<String>, survey: &Survey) {
         if survey
             .platform

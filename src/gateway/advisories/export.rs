@@ -141,7 +141,7 @@ impl Export {
         let mut fault = io::ErrorKind::StorageFull.into();
         for scratch in (0..).map_while(|attempt| self.cache.scratch(true, attempt)) {
             let indexed = scratch.map_err(Fault::Disk).and_then(|scratch| {
-                self.index(export, scratch.as_file(), now)?;
+                index(self.ecosystem, export, scratch.as_file(), now)?;
                 let file = scratch.as_file().try_clone();
                 let table = file.and_then(|file| Table::open(file, now)).map_err(Fault::Disk)?;
                 // If it cannot be kept, it still serves this worker.
@@ -155,55 +155,76 @@ impl Export {
         }
         Err(Fault::Disk(fault))
     }
+}
 
-    fn index(&self, export: &File, index: &File, now: Fingerprint) -> Result<(), Fault> {
-        let (mut writer, mut buffer) =
-            (Writer::new(index), vec![0; rawzip::RECOMMENDED_BUFFER_SIZE]);
-        let archive = ZipArchive::from_file(export.try_clone().map_err(Fault::Disk)?, &mut buffer)
-            .map_err(|error| corrupt(format!("it is not a whole zip file: {error}")))?;
-        let (mut members, mut count, mut has_any) = (archive.entries(&mut buffer), 0, false);
-        let mut json = Vec::new();
-        while let Some(member) = members.next_entry().map_err(corrupt)? {
-            count += 1;
-            let name = String::from_utf8_lossy(member.file_path().as_ref()).into_owned();
-            // An archiver may add folders, and hidden files of its own.
-            let filename = name.rsplit('/').next().unwrap_or_default();
-            if filename.starts_with('.') || !filename.ends_with(".json") {
-                continue;
-            }
-            let at_member = |cause: String| corrupt(format!("{}: {cause}", text::name(&name)));
-            let stored = archive.get_entry(member.wayfinder()).map_err(corrupt)?;
-            let content: Box<dyn Read> = match member.compression_method() {
-                CompressionMethod::STORE => Box::new(stored.reader()),
-                CompressionMethod::DEFLATE => {
-                    Box::new(flate2::read::DeflateDecoder::new(stored.reader()))
-                }
-                _ => return Err(at_member("it is neither stored nor deflated".into())),
-            };
-            json.clear();
-            let read =
-                stored.verifying_reader(content).take(MAX_RECORD_BYTES + 1).read_to_end(&mut json);
-            if read.map_err(|error| at_member(error.to_string()))? as u64 > MAX_RECORD_BYTES {
-                return Err(at_member("it is over the limit of 16 MiB".into()));
-            }
-            let record: Record =
-                serde_json::from_slice(&json).map_err(|error| at_member(error.to_string()))?;
-            has_any |= record.is_about(self.ecosystem);
-            for (package, entry) in record.entries(self.ecosystem) {
-                if writer.is_full() {
-                    return Err(corrupt("it has over 10 million entries, which is the limit"));
-                }
-                writer.add(&package, &entry).map_err(Fault::Disk)?;
-            }
+fn index(
+    ecosystem: &dyn Ecosystem,
+    export: &File,
+    index: &File,
+    now: Fingerprint,
+) -> Result<(), Fault> {
+    let (mut writer, mut buffer) = (Writer::new(index), vec![0; rawzip::RECOMMENDED_BUFFER_SIZE]);
+    let archive = ZipArchive::from_file(export.try_clone().map_err(Fault::Disk)?, &mut buffer)
+        .map_err(|error| corrupt(format!("it is not a whole zip file: {error}")))?;
+    let (mut members, mut count, mut has_any) = (archive.entries(&mut buffer), 0, false);
+    let mut json = Vec::new();
+    while let Some(member) = members.next_entry().map_err(corrupt)? {
+        count += 1;
+        let name = String::from_utf8_lossy(member.file_path().as_ref()).into_owned();
+        // An archiver may add folders, and hidden files of its own.
+        let filename = name.rsplit('/').next().unwrap_or_default();
+        if filename.starts_with('.') || !filename.ends_with(".json") {
+            continue;
         }
-        if !export.metadata().is_ok_and(|after| state(&after) == now) {
-            Err(corrupt("it changed while it was read"))
-        } else if count < archive.entries_hint() {
-            Err(corrupt("it has fewer records than it says"))
-        } else if !has_any {
-            Err(corrupt(format!("it has no record of any {} package", self.ecosystem.osv_name())))
-        } else {
-            writer.finish(now).map_err(Fault::Disk)
+        let at_member = |cause: String| corrupt(format!("{}: {cause}", text::name(&name)));
+        let stored = archive.get_entry(member.wayfinder()).map_err(corrupt)?;
+        let content: Box<dyn Read> = match member.compression_method() {
+            CompressionMethod::STORE => Box::new(stored.reader()),
+            CompressionMethod::DEFLATE => {
+                Box::new(flate2::read::DeflateDecoder::new(stored.reader()))
+            }
+            _ => return Err(at_member("it is neither stored nor deflated".into())),
+        };
+        json.clear();
+        let read =
+            stored.verifying_reader(content).take(MAX_RECORD_BYTES + 1).read_to_end(&mut json);
+        if read.map_err(|error| at_member(error.to_string()))? as u64 > MAX_RECORD_BYTES {
+            return Err(at_member("it is over the limit of 16 MiB".into()));
+        }
+        let record: Record =
+            serde_json::from_slice(&json).map_err(|error| at_member(error.to_string()))?;
+        has_any |= record.is_about(ecosystem);
+        for (package, entry) in record.entries(ecosystem) {
+            if writer.is_full() {
+                return Err(corrupt("it has over 10 million entries, which is the limit"));
+            }
+            writer.add(&package, &entry).map_err(Fault::Disk)?;
         }
     }
+    if !export.metadata().is_ok_and(|after| state(&after) == now) {
+        Err(corrupt("it changed while it was read"))
+    } else if count < archive.entries_hint() {
+        Err(corrupt("it has fewer records than it says"))
+    } else if !has_any {
+        Err(corrupt(format!("it has no record of any {} package", ecosystem.osv_name())))
+    } else {
+        writer.finish(now).map_err(Fault::Disk)
+    }
+}
+
+/// Fails unless the file at `path` could be used as the export of the ecosystem that OSV calls `osv_name`. It blocks.
+pub fn check_export(path: &Path, osv_name: &str) -> crate::error::Result<()> {
+    let check = || {
+        let ecosystem = crate::ecosystems::ALL.iter().find(|known| known.osv_name() == osv_name);
+        let ecosystem = ecosystem.ok_or_else(|| corrupt("it is of an unknown ecosystem"))?;
+        let export = File::open(path).map_err(Fault::Disk)?;
+        let now = state(&export.metadata().map_err(Fault::Disk)?);
+        index(*ecosystem, &export, &tempfile::tempfile().map_err(Fault::Disk)?, now)
+    };
+    check().map_err(|fault| {
+        crate::error::Error::Provision(match fault {
+            Fault::Corrupt(cause) => format!("it is corrupt ({cause})"),
+            Fault::Disk(error) => format!("it cannot be checked ({error})"),
+        })
+    })
 }

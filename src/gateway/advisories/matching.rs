@@ -24,10 +24,8 @@ pub(in crate::gateway) struct Advisories {
 
 /// Records that are aliases of each other.
 struct Advisory {
-    rank: Severity,
-    is_rated: bool,
     is_ignored: bool,
-    blocks: bool,
+    /// The worst first.
     records: Vec<Affected>,
 }
 
@@ -49,8 +47,11 @@ impl std::fmt::Display for Match {
     }
 }
 
+/// What one record says.
 struct Affected {
     id: String,
+    severity: Option<Severity>,
+    blocks: bool,
     /// Sorted.
     versions: Vec<Version>,
     unreadable_versions: Vec<String>,
@@ -58,7 +59,7 @@ struct Affected {
 }
 
 impl Affected {
-    fn new(entry: Entry, ecosystem: &dyn Ecosystem) -> Self {
+    fn new(entry: Entry, ecosystem: &dyn Ecosystem, blocks: bool) -> Self {
         let has_list = !entry.versions.is_empty();
         let ranges = entry
             .ranges
@@ -73,7 +74,18 @@ impl Affected {
             }
         }
         versions.sort_by(order);
-        Self { id: text::name(&entry.id), versions, unreadable_versions, ranges }
+        Self {
+            id: text::name(&entry.id),
+            severity: entry.severity,
+            blocks,
+            versions,
+            unreadable_versions,
+            ranges,
+        }
+    }
+
+    fn severity_name(&self) -> &'static str {
+        self.severity.map_or("unrated", Severity::name)
     }
 
     /// A version that cannot be read is in every range.
@@ -113,6 +125,19 @@ fn group(entries: Vec<Entry>) -> Vec<Vec<Entry>> {
     (0..count).map(gather).filter(|group| !group.is_empty()).collect()
 }
 
+/// Lets the rated records of one advisory decide, each by its own ranges. The others are often never updated with a fix.
+///
+/// If no rated record says which versions it is about, the unrated ones do, under the worst rating.
+fn share_ratings(group: &mut Vec<Entry>) {
+    let has_versions = |entry: &Entry| !(entry.versions.is_empty() && entry.ranges.is_empty());
+    if group.iter().any(|entry| entry.severity.is_some() && has_versions(entry)) {
+        group.retain(|entry| entry.severity.is_some());
+    } else {
+        let worst = group.iter().filter_map(|entry| entry.severity).max();
+        group.iter_mut().for_each(|entry| entry.severity = worst);
+    }
+}
+
 impl Advisories {
     /// Reads a package's entries as they are kept.
     pub fn new(
@@ -122,24 +147,26 @@ impl Advisories {
     ) -> serde_json::Result<Self> {
         let entries = serde_json::Deserializer::from_slice(kept).into_iter();
         let advisory = |mut group: Vec<Entry>| {
-            group.sort_by(|one, other| (other.severity, &one.id).cmp(&(one.severity, &other.id)));
-            let severity = group.first().and_then(|worst| worst.severity);
             let is_ignored = group
                 .iter()
                 .flat_map(|entry| entry.aliases.iter().chain([&entry.id]))
                 .any(|id| policy.ignore.iter().any(|listed| listed.eq_ignore_ascii_case(id)));
-            let rank = severity.unwrap_or(policy.unrated);
-            Advisory {
-                rank,
-                is_rated: severity.is_some(),
-                is_ignored,
-                blocks: rank >= policy.block && !is_ignored,
-                records: group.into_iter().map(|entry| Affected::new(entry, ecosystem)).collect(),
-            }
+            share_ratings(&mut group);
+            group.sort_by(|one, other| (other.severity, &one.id).cmp(&(one.severity, &other.id)));
+            let record = |entry: Entry| {
+                let blocks =
+                    !is_ignored && entry.severity.unwrap_or(policy.unrated) >= policy.block;
+                Affected::new(entry, ecosystem, blocks)
+            };
+            Advisory { is_ignored, records: group.into_iter().map(record).collect() }
         };
         let mut all =
             Vec::from_iter(group(entries.collect::<Result<_, _>>()?).into_iter().map(advisory));
-        all.sort_by_key(|advisory| Reverse(advisory.rank));
+        all.sort_by_key(|advisory| {
+            Reverse(
+                advisory.records.first().and_then(|worst| worst.severity).unwrap_or(policy.unrated),
+            )
+        });
         Ok(Self { ecosystem, all })
     }
 
@@ -147,7 +174,7 @@ impl Advisories {
     pub fn about(&self, version: &str) -> Vec<Match> {
         let found = |(advisory, record): (&Advisory, &Affected)| Match {
             id: record.id.clone(),
-            severity: advisory.severity(),
+            severity: record.severity_name(),
             ignored: advisory.is_ignored,
         };
         self.covering(version, |_| true).map(found).collect()
@@ -155,10 +182,10 @@ impl Advisories {
 
     /// Those that hide `version`, if any do.
     pub fn against(&self, version: &str) -> Option<Box<Flagged>> {
-        let mut blocking = self.covering(version, |advisory| advisory.blocks);
+        let mut blocking = self.covering(version, |record| record.blocks);
         let named = blocking.by_ref().take(MAX_NAMED);
         let advisories = Vec::from_iter(
-            named.map(|(advisory, record)| (record.id.clone(), advisory.severity().into())),
+            named.map(|(_, record)| (record.id.clone(), record.severity_name().into())),
         );
         (!advisories.is_empty()).then(|| {
             Box::new(Flagged { advisories, others: blocking.count(), ..Flagged::default() })
@@ -167,29 +194,26 @@ impl Advisories {
 
     /// The ids of all that hide any version.
     pub fn blocking(&self) -> Vec<String> {
-        let blocking = self.all.iter().filter(|advisory| advisory.blocks).take(MAX_NAMED);
+        let blocking =
+            self.all.iter().filter_map(|one| one.records.iter().find(|record| record.blocks));
         blocking
-            .filter_map(|one| Some(format!("{} ({})", one.records.first()?.id, one.severity())))
+            .take(MAX_NAMED)
+            .map(|record| format!("{} ({})", record.id, record.severity_name()))
             .collect()
     }
 
     fn covering<'a>(
         &'a self,
         version: &'a str,
-        is_wanted: fn(&Advisory) -> bool,
+        is_wanted: fn(&Affected) -> bool,
     ) -> impl Iterator<Item = (&'a Advisory, &'a Affected)> {
         // `2.0+cpu` is a build of `2.0`, and has its faults.
         let spellings = [Some(version), version.split_once('+').map(|(public, _)| public)];
         let spellings = spellings.into_iter().flatten().filter(|_| !self.all.is_empty());
         let readings = Vec::from_iter(spellings.filter_map(|text| self.ecosystem.version(text)));
-        self.all.iter().filter(move |advisory| is_wanted(advisory)).filter_map(move |advisory| {
-            Some((advisory, advisory.records.iter().find(|one| one.covers(version, &readings))?))
+        self.all.iter().filter_map(move |advisory| {
+            let mut records = advisory.records.iter();
+            Some((advisory, records.find(|one| is_wanted(one) && one.covers(version, &readings))?))
         })
-    }
-}
-
-impl Advisory {
-    fn severity(&self) -> &'static str {
-        if self.is_rated { self.rank.name() } else { "unrated" }
     }
 }

@@ -16,6 +16,7 @@ use tokio::sync::{OnceCell, Semaphore};
 
 use self::api::Api;
 use self::export::Export;
+pub use self::export::check_export;
 pub(super) use self::matching::Advisories;
 pub use self::matching::Match;
 pub(super) use self::nearest::note_clean_releases;

@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 
 use super::record::Event;
 use crate::ecosystems::{Ecosystem, Version};
+use crate::text::pattern;
 
 pub(super) struct Range {
     starts_affected: bool,
@@ -31,9 +32,17 @@ pub(super) fn order(one: &Version, other: &Version) -> Ordering {
     one.partial_cmp(other).unwrap_or(Ordering::Equal)
 }
 
+/// The release that a bound such as `2.6.0-cu124` starts with. A commit's hash has none, though it may start with a digit.
+fn leading_release(bound: &str, ecosystem: &dyn Ecosystem) -> Option<Version> {
+    let found = pattern!(r"^\W*[vV]?(?:(\d+(?:\.\d+)+)|(\d+)\b)").captures(bound)?;
+    let release = found.get(1).or(found.get(2))?.as_str();
+    // A semantic version has three parts.
+    ["", ".0", ".0.0"].iter().find_map(|padding| ecosystem.version(&format!("{release}{padding}")))
+}
+
 impl Range {
-    /// An interval with a bound that cannot be read is left to the record's list of versions. Unless it `has_list`,
-    /// the interval reaches as far as the next bound that can be read.
+    /// An interval with a bound that is not a version is left to the record's list of versions. Unless it `has_list`,
+    /// the bound is its leading release, and with none the interval reaches as far as the next bound that can be read.
     pub fn new(events: Vec<Event>, ecosystem: &dyn Ecosystem, has_list: bool) -> Self {
         // A bound of `None` is below every version.
         let (mut changes, mut limits) = (Vec::<(Option<Version>, Change)>::new(), Vec::new());
@@ -48,7 +57,8 @@ impl Range {
                 Event::LastAffected(bound) => (bound, Change::LastAffected),
             };
             let is_start = change == Change::Introduced;
-            match ecosystem.version(&bound) {
+            let leading = || leading_release(&bound, ecosystem).filter(|_| !has_list);
+            match ecosystem.version(&bound).or_else(leading) {
                 _ if is_start && bound == "0" => changes.push((None, change)),
                 Some(version) => changes.push((Some(version), change)),
                 None if is_start && !has_list && changes.is_empty() => changes.push((None, change)),

@@ -12,6 +12,8 @@ use crate::text::pattern;
 
 /// The weakness "Embedded Malicious Code".
 const MALICIOUS_CODE: &str = "CWE-506";
+/// About two sentences. Further on, a record describes what an attacker might do.
+const OPENING_WORDS: usize = 50;
 
 /// What one record says of one package. A package's entries are kept as JSON, one after another.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -39,6 +41,8 @@ pub(super) struct Record {
     withdrawn: Option<String>,
     aliases: Option<Vec<String>>,
     summary: Option<Box<RawValue>>,
+    details: Option<Box<RawValue>>,
+    references: Option<Box<RawValue>>,
     severity: Option<Vec<Score>>,
     affected: Option<Vec<Affected>>,
     database_specific: Option<Box<RawValue>>,
@@ -89,15 +93,29 @@ impl Record {
         self.withdrawn.as_ref().is_some_and(|time| !time.is_empty())
     }
 
+    /// Only some databases mark malware, so the words and the evidence of the others are read.
     fn is_malware(&self) -> bool {
         let mut ids = self.aliases.iter().flatten().chain([&self.id]);
-        let (details, summary) = (prose(&self.database_specific), prose(&self.summary));
-        let weaknesses = details.get("cwe_ids").and_then(Value::as_array);
-        // Older records say so only in their titles.
-        let title = pattern!(r"(?i)^(embedded )?(malware|malicious (code|package)) in ");
         ids.any(|id| id.starts_with("MAL-"))
-            || weaknesses.is_some_and(|all| all.iter().any(|one| one == MALICIOUS_CODE))
-            || summary.as_str().is_some_and(|summary| title.is_match(summary))
+            || self.has_malicious_weakness()
+            || prose(&self.summary).as_str().is_some_and(is_title_of_malware)
+            || self.links_to_a_published_file()
+            || prose(&self.details).as_str().is_some_and(is_account_of_malware)
+    }
+
+    fn has_malicious_weakness(&self) -> bool {
+        let specific = prose(&self.database_specific);
+        let weaknesses = specific.get("cwe_ids").and_then(Value::as_array);
+        weaknesses.is_some_and(|all| all.iter().any(|one| one == MALICIOUS_CODE))
+    }
+
+    /// A report of malware points into the index's file inspector, where a vulnerability's points to a repository.
+    fn links_to_a_published_file(&self) -> bool {
+        let inspector = pattern!(r"^https://inspector\.[^/]+/project/");
+        let references = prose(&self.references);
+        let mut urls =
+            references.as_array().into_iter().flatten().filter_map(|one| one.get("url")?.as_str());
+        urls.any(|url| inspector.is_match(url))
     }
 
     /// What it says of each package of `ecosystem`, by its normalised name in lower case.
@@ -137,6 +155,28 @@ impl Range {
         };
         self.events.into_iter().flatten().flat_map(read).flatten().collect()
     }
+}
+
+/// The word alone is not enough, since tools that analyse malware have vulnerabilities too.
+fn is_title_of_malware(title: &str) -> bool {
+    pattern!(
+        r"(?ix) ^(embedded\s)? (malware | malicious\s(code|package)) \sin\s
+        | \b contain(s|ed|ing)? \s ([\w-]+\s){0,3} (malware | malicious\s(code|[\w\s]{0,20}software) | backdoor) \b
+        | ^compromise\sof\s .* \s package \b"
+    )
+    .is_match(title)
+}
+
+/// Whether a record's text opens by saying that the release itself is harmful. Older records have no title.
+fn is_account_of_malware(details: &str) -> bool {
+    let opening = Vec::from_iter(details.split_whitespace().take(OPENING_WORDS)).join(" ");
+    pattern!(
+        r"(?ix) ^malicious\spackage\.
+        | \b (include[sd] | contain(s|ed)? | vulnerable\sto) \s a \s (potential\s)? code[-\s]execution \s backdoor
+        | \b project\son\s\w+\swas\staken\sover\b
+        | \b attacker\spublished\s(a\s)?malicious\s(version|release)"
+    )
+    .is_match(&opening)
 }
 
 /// A field of free form. What cannot be read of it must not spoil the record.

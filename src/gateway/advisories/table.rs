@@ -1,6 +1,6 @@
 //! The index of an export: a file of entries that can be found by a package's name.
 //!
-//! Format 1 has the entries' JSON, then a row for each, sorted by a hash of its package's name, then a footer.
+//! Format 2 has the entries' JSON, then a row for each, sorted by a hash of its package's name, then a footer.
 //! Every part has a checksum, since a damaged index must not pass for one that knows of no advisory.
 
 use std::fs::File;

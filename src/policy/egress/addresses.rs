@@ -16,3 +16,19 @@ pub(super) fn is_special(address: IpAddr) -> bool {
         LazyLock::new(|| SPECIAL.split_whitespace().flat_map(str::parse).collect());
     NETWORKS.iter().any(|network| network.contains(&address))
 }
+
+/// Where an application, its neighbours and a cloud's metadata service can be. The other special ranges stay open under
+/// `network_egress: allow`, since proxies and VPNs hand those out as stand-ins for public addresses.
+const PRIVATE: &str = "0.0.0.0/8 10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 168.63.129.16/32 169.254.0.0/16 172.16.0.0/12 \
+    192.0.0.0/24 192.168.0.0/16 224.0.0.0/3 ::/3 4000::/2 8000::/1 2001::/32 2002::/16";
+
+/// The networks that open egress does not reach.
+pub fn private_networks() -> &'static [IpNet] {
+    static NETWORKS: LazyLock<Vec<IpNet>> =
+        LazyLock::new(|| PRIVATE.split_whitespace().flat_map(str::parse).collect());
+    &NETWORKS
+}
+
+pub(super) fn is_private(address: IpAddr) -> bool {
+    private_networks().iter().any(|network| network.contains(&address))
+}

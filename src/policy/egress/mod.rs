@@ -8,6 +8,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+pub use self::addresses::private_networks;
 pub use self::endpoint::{Endpoint, Host};
 pub use self::rules::{Refusal, Rules};
 use super::Gap;
@@ -40,6 +41,9 @@ impl Policy {
 
     /// Whether a container under this policy gets the egress proxy.
     pub fn needs_proxy(&self, settings: &Settings) -> bool {
+        if self.network_egress == Egress::Allow {
+            return settings.proxies_open_egress && settings.network.is_none();
+        }
         let is_wanted = match settings.network_policy {
             // A NetworkPolicy holds a list of networks by itself, and a proxy would come between them and the pod.
             Some(is_enforced) => is_enforced && !self.allowlist().domains.is_empty(),

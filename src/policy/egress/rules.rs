@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::addresses::is_special;
+use super::addresses::{is_private, is_special};
 use super::endpoint::{Endpoint, Host, split_port};
-use crate::config::{Policy, Settings};
+use crate::config::{Egress, Policy, Settings};
 use crate::policy::{Claim, Standing};
 use crate::text;
 
@@ -28,6 +28,9 @@ pub enum Refusal {
         "its address is private, special or the worker's own, and no network in the profile's network_allow covers it"
     )]
     SpecialAddress,
+    /// Egress is open, but only to the internet.
+    #[error("its address is private or the worker's own, and a sandbox reaches only public ones")]
+    PrivateAddress,
     /// It would go round the gateway.
     #[error("it is a package registry, which only the install tools may use")]
     Registry,
@@ -107,6 +110,8 @@ impl Entry {
 /// What the proxy permits under one policy.
 #[derive(Debug, Clone, Default)]
 pub struct Rules {
+    /// Whether any public host is permitted, as under `network_egress: allow`.
+    pub permits_internet: bool,
     entries: Vec<Entry>,
     registries: Vec<Endpoint>,
     /// What is wrong with the list, with remedies. The proxy permits nothing on account of those.
@@ -116,6 +121,9 @@ pub struct Rules {
 impl Rules {
     /// The rules of `policy`, beside the registries of `settings`.
     pub fn new(policy: &Policy, settings: &Settings) -> Self {
+        if policy.network_egress == Egress::Allow {
+            return Self { permits_internet: true, ..Self::default() };
+        }
         let mut rules = Self::default();
         for written in
             policy.network_allow.iter().map(|entry| entry.trim()).filter(|entry| !entry.is_empty())
@@ -165,7 +173,7 @@ impl Rules {
     pub fn check(&self, endpoint: &Endpoint) -> Result<(), Refusal> {
         if self.registries.contains(endpoint) {
             Err(Refusal::Registry)
-        } else if self.entries.iter().any(|entry| entry.has(endpoint)) {
+        } else if self.permits_internet || self.entries.iter().any(|entry| entry.has(endpoint)) {
             Ok(())
         } else if self.entries.iter().any(|entry| entry.has_host(&endpoint.host)) {
             Err(Refusal::OtherPort)
@@ -177,7 +185,14 @@ impl Rules {
     /// Whether a listed endpoint may be dialled at `address`. `own` are the worker's addresses.
     pub fn check_address(&self, address: IpAddr, port: u16, own: &[IpAddr]) -> Result<(), Refusal> {
         let endpoint = Endpoint { host: Host::Address(address.to_canonical()), port };
-        if self.registries.contains(&endpoint) {
+        if self.permits_internet {
+            let address = address.to_canonical();
+            if is_private(address) || own.contains(&address) {
+                Err(Refusal::PrivateAddress)
+            } else {
+                Ok(())
+            }
+        } else if self.registries.contains(&endpoint) {
             Err(Refusal::Registry)
         } else if self.is_open(&endpoint, own) {
             Ok(())
@@ -208,14 +223,15 @@ impl Rules {
 
     /// Whether it permits nothing.
     pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+        self.entries.is_empty() && !self.permits_internet
     }
 
     /// Whether it permits any address on the internet, and so any registry's.
     pub fn has_every_address(&self) -> bool {
-        self.entries.iter().any(
-            |entry| matches!(entry.hosts, Hosts::Network(network) if network.prefix_len() == 0),
-        )
+        self.permits_internet
+            || self.entries.iter().any(
+                |entry| matches!(entry.hosts, Hosts::Network(network) if network.prefix_len() == 0),
+            )
     }
 
     /// What `check` says that the list leaves open.

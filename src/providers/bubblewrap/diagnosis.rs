@@ -30,6 +30,9 @@ impl Machine {
             pattern!(r"(?i)namespace|not permitted|permission denied|pivot_root").is_match(said);
         let remedy = if said.contains("Unknown option") {
             "it is older than 0.8, so upgrade the bubblewrap package"
+        } else if said.contains("could not change user") {
+            "the worker is root, and what bwrap starts is denied the capabilities that it needs to become another user, as under \
+             Ubuntu's AppArmor profile bwrap-userns-restrict, so run the worker as an ordinary user"
         } else if !said.contains("bwrap:") {
             "the application's Python does not run in it, so list the folders that it needs under bubblewrap.read_only_paths"
         } else if is_apparmor || (is_refusal && self.has_apparmor_rule && !self.is_container) {
@@ -69,5 +72,14 @@ mod tests {
         assert!(explain(true, true).contains("the worker is inside a container"));
         assert!(explain(false, true).contains("bwrap-userns-restrict"));
         assert!(explain(false, false).contains("user.max_user_namespaces"));
+    }
+
+    #[test]
+    fn a_root_worker_that_cannot_change_user_is_not_blamed_on_python() {
+        let machine = Machine { is_container: false, has_apparmor_rule: true };
+
+        let said = machine.explain("could not change user: Operation not permitted").to_string();
+
+        assert!(said.contains("bwrap-userns-restrict") && !said.contains("Python"), "{said}");
     }
 }

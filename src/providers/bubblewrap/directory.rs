@@ -1,12 +1,12 @@
 //! A sandbox's directory, which is all that lasts of it between workers.
 //!
 //! Format 1, which its name starts with: `workspace/` and `home/` are the sandbox's, and `run/` is made afresh
-//! each time that its processes are started.
+//! each time that its processes are started. `tmp/` is the sandbox's too, and is made when it is missing.
 
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
@@ -113,6 +113,21 @@ impl Directory {
         self.path.join("home")
     }
 
+    pub fn scratch(&self) -> PathBuf {
+        self.path.join("tmp")
+    }
+
+    /// Makes what the sandbox sees as /tmp, unless it is there. It blocks.
+    pub fn make_scratch(&self) -> io::Result<()> {
+        let (scratch, owner) = (self.scratch(), fs::metadata(self.workspace())?);
+        match fs::create_dir(&scratch) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(()),
+            made => made?,
+        }
+        std::os::unix::fs::chown(&scratch, Some(owner.uid()), Some(owner.gid()))?;
+        fs::set_permissions(&scratch, fs::Permissions::from_mode(0o1777))
+    }
+
     pub fn run(&self) -> PathBuf {
         self.path.join("run")
     }
@@ -122,6 +137,9 @@ impl Directory {
     }
 
     pub fn failure(&self, what: &str, error: &io::Error) -> Error {
+        if let Some(shortage) = crate::descriptors::shortage(error) {
+            return Error::Provision(format!("could not {what}, since {shortage}"));
+        }
         Error::Provision(format!(
             "could not {what} in {}: {error}; check bubblewrap.workdir",
             self.path.parent().unwrap_or(&self.path).display()

@@ -3,6 +3,7 @@
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -12,10 +13,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe::{Receiver, Sender};
 
+use super::Config;
 use super::directory::{Directory, Run};
 use crate::error::{Error, Result};
 use crate::exec::{MAX_ARGUMENT_BYTES, Marker, Stream};
 use crate::providers::container::{Container, Event, Exec, Streams};
+use crate::runner::{LINK, RUNNER};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -26,6 +29,8 @@ pub(super) enum Request {
     /// The sandbox lives for as long as this connection does.
     Attach = b'A',
     KillEverything = b'K',
+    /// It is answered by the end of the connection, and of every process.
+    Quit = b'Q',
     Exec = b'E',
     Runner = b'R',
 }
@@ -43,7 +48,7 @@ pub(super) async fn ask(connection: &mut UnixStream, request: Request) -> io::Re
 pub(super) struct Jail {
     pub directory: Directory,
     pub run: Run,
-    pub runner_bytecode: bytes::Bytes,
+    pub config: Arc<Config>,
 }
 
 impl Jail {
@@ -94,9 +99,9 @@ impl Jail {
 
     fn unreachable(&self, error: io::Error) -> Error {
         match self.directory.workspace().exists() {
-            true => Error::Backend(format!(
-                "could not start a program in the sandbox ({error}); try again"
-            )),
+            true => Error::Backend(crate::descriptors::shortage(&error).unwrap_or_else(|| {
+                format!("could not start a program in the sandbox ({error}); try again")
+            })),
             false => self.directory.gone(),
         }
     }
@@ -127,8 +132,12 @@ impl Container for Jail {
         Some(started.map_err(|error| self.unreachable(error)))
     }
 
-    fn runner_bytecode(&self) -> bytes::Bytes {
-        self.runner_bytecode.clone()
+    fn bytecode(&self, source: &str) -> bytes::Bytes {
+        match source {
+            RUNNER => self.config.python.runner.clone(),
+            LINK => self.config.python.link.clone(),
+            _ => bytes::Bytes::new(),
+        }
     }
 
     async fn check(&self) -> Result<()> {

@@ -4,7 +4,7 @@ Workers connect to the socket that is its standard input. It exits when none has
 process in the sandbox. Nothing inside can signal it, trace it or reach the socket.
 """
 
-# ruff: noqa: F821 (runner/libc.py comes ahead of this file)
+# ruff: noqa: F821 (runner/libc.py and runner/disk.py come ahead of this file)
 import _signal as signal
 import _socket as socket
 import posix as os
@@ -16,6 +16,7 @@ import time
 PR_SET_DUMPABLE, PR_SET_NAME, PR_CAPBSET_DROP = 4, 15, 24
 LANDLOCK_CREATE_RULESET, LANDLOCK_RESTRICT_SELF, SCOPE_ABSTRACT_SOCKETS = 444, 446, 1
 RLIMIT_LOCKS = 10
+WORKSPACE = "/workspace"
 USER, GROUP, MAX_PROCESSES, SHARES_NETWORK, LINGER_SECONDS = map(int, sys.argv[1:6])
 
 prctl, capset, syscall = map(c_function, ("prctl", "capset", "syscall"))
@@ -34,9 +35,12 @@ def confine():
     if os.getuid() != USER:
         for capability in range(64):
             prctl(PR_CAPBSET_DROP, capability, 0, 0, 0)
-        os.setgroups([])
-        os.setresgid(GROUP, GROUP, GROUP)
-        os.setresuid(USER, USER, USER)
+        try:
+            os.setgroups([])
+            os.setresgid(GROUP, GROUP, GROUP)
+            os.setresuid(USER, USER, USER)
+        except OSError as error:
+            sys.exit(f"could not change user: {error.strerror}")
         # A change of user keeps the inheritable capabilities.
         if capset((0x20080522).to_bytes(4, sys.byteorder) + bytes(4), bytes(24)) != 0:
             sys.exit("could not drop capabilities")
@@ -113,6 +117,7 @@ class Init:
         self.wakeup, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        self.disk, self.next_look = DiskWatch(WORKSPACE), 0
         self.poll = select.poll()
         for descriptor in (0, self.wakeup):
             self.poll.register(descriptor, select.POLLIN)
@@ -120,7 +125,7 @@ class Init:
     def serve(self):
         self.accept()
         while self.connections or self.is_joined():
-            for descriptor, _ in self.poll.poll():
+            for descriptor, _ in self.poll.poll(self.keep_watch()):
                 if descriptor == 0:
                     self.accept()
                 elif descriptor == self.wakeup:
@@ -128,11 +133,19 @@ class Init:
                 else:
                     self.take_request(self.connections[descriptor])
 
+    def keep_watch(self):
+        """Look at the disk when that is due, and end if the sandbox's directory is gone. Return the milliseconds to wait."""
+        if time.monotonic() >= self.next_look:
+            if os.stat(WORKSPACE).st_nlink == 0:
+                os._exit(0)
+            self.next_look = time.monotonic() + self.disk.look()
+        return max(self.next_look - time.monotonic(), 0) * 1000
+
     def is_joined(self):
         """Wait for another worker, while only reaping."""
         deadline = time.monotonic() + LINGER_SECONDS
         while (left := deadline - time.monotonic()) > 0:
-            if 0 in dict(self.poll.poll(left * 1000)):
+            if 0 in dict(self.poll.poll(min(left * 1000, self.keep_watch()))):
                 return True
             self.reap()
         return False
@@ -143,7 +156,7 @@ class Init:
         self.poll.register(descriptor, select.POLLIN)
 
     def take_request(self, connection):
-        """A request starts with a byte for its kind: to stay attached, to kill all, or to start a program."""
+        """A request starts with a byte for its kind: to stay attached, to kill all, to end, or to start a program."""
         try:
             kind, rights, _, _ = connection.recvmsg(1, socket.CMSG_SPACE(12))
         except OSError:
@@ -151,6 +164,8 @@ class Init:
         streams = [stream for _, _, data in rights for stream in memoryview(data).cast("i")]
         if kind == b"A":
             answer(connection, kind)
+        elif kind == b"Q":
+            os._exit(0)
         elif kind == b"K":
             try:  # noqa: SIM105
                 os.kill(-1, signal.SIGKILL)

@@ -19,13 +19,15 @@ use super::{Config, diagnosis, seccomp};
 use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::exec::killer::SHELL;
-use crate::providers::container::{Limits, MEBIBYTE, SCRATCH, WORKSPACE};
+use crate::providers::container::{Limits, MEBIBYTE, WORKSPACE};
 
 /// Who a sandbox's user seems to be, in a user namespace.
 const INNER_ID: u32 = 1000;
 const MAX_LINGER_SECONDS: i64 = 24 * 3600;
 /// The shell opens the descriptors and joins the control groups. To do that here would take a fork of the application.
+/// When the machine's memory runs out, the kernel then ends a sandbox, and so frees its shared memory, before the worker.
 const SCRIPT: &str = r#"bwrap=$1 python=$2 user=$3 group=$4 pids=$5 network=$6 linger=$7; shift 7
+echo 500 2>/dev/null >/proc/self/oom_score_adj
 for group_folder; do echo $$ >"$group_folder/cgroup.procs" || exit; done
 exec "$bwrap" --args 3 -- "$python" -I -S /opt/ak-sandbox/init.pyc "$user" "$group" "$pids" "$network" "$linger" \
   3<run/arguments 4<run/seccomp 5>run/info"#;
@@ -63,6 +65,7 @@ impl Launch<'_> {
     fn try_spawn(&self, bwrap: PathBuf, filter: &[u8]) -> io::Result<(Child, UnixStream)> {
         let Self { config, limits, directory, .. } = self;
         let run = directory.clear_run()?;
+        directory.make_scratch()?;
         let is_root = rustix::process::geteuid().is_root();
         let owner = fs::metadata(directory.workspace())?;
         let ids = if is_root { (owner.uid(), owner.gid()) } else { (INNER_ID, INNER_ID) };
@@ -79,7 +82,7 @@ impl Launch<'_> {
         })?;
         groups.iter().try_for_each(|parents| parents.make(directory.id(), limits))?;
         mounts::write_files(&run.join("files"), config, ids)?;
-        let words = self.arguments(is_root, groups.as_ref()).0;
+        let words = self.arguments(is_root, groups.as_ref())?.0;
         fs::write(
             run.join("arguments"),
             Vec::from_iter(words.iter().flat_map(|word| [word.as_bytes(), b"\0"])).concat(),
@@ -111,7 +114,7 @@ impl Launch<'_> {
         Ok((child, connection))
     }
 
-    fn arguments(&self, is_root: bool, groups: Option<&Parents>) -> Arguments {
+    fn arguments(&self, is_root: bool, groups: Option<&Parents>) -> io::Result<Arguments> {
         let Self { config, settings, limits, directory } = self;
         let has_network = limits.has_network;
         let mut arguments = Arguments::default();
@@ -127,9 +130,11 @@ impl Launch<'_> {
             false => format!("--unshare-user --disable-userns --uid {INNER_ID} --gid {INNER_ID}"),
         });
         arguments.words("--proc /proc --dev /dev --dir /home");
-        for (folder, size) in [(SCRATCH, limits.sizes.scratch), ("/dev/shm", limits.sizes.shm)] {
-            arguments.words(&format!("--perms 1777 --size {} --tmpfs {folder}", size * MEBIBYTE));
-        }
+        arguments.words(&format!(
+            "--perms 1777 --size {} --tmpfs /dev/shm",
+            limits.sizes.shm * MEBIBYTE
+        ));
+        mounts::add_scratch(&mut arguments, config, &directory.scratch())?;
         mounts::add_system(&mut arguments, config, has_network);
         arguments.option("--bind", directory.workspace(), WORKSPACE);
         arguments.option("--bind", directory.home(), HOME);
@@ -155,6 +160,6 @@ impl Launch<'_> {
                 None => arguments.option("--setenv", name, value),
             }
         }
-        arguments
+        Ok(arguments)
     }
 }

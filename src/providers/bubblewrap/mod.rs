@@ -1,5 +1,6 @@
 //! `bubblewrap`: a directory for each sandbox, and namespaces round its processes. It needs no daemon.
 
+mod attachments;
 mod cgroup;
 mod diagnosis;
 mod directory;
@@ -18,7 +19,7 @@ use serde::Deserialize;
 
 use self::provider::BubblewrapProvider;
 use super::Backend;
-use super::container::{Limits, SCRATCH};
+use super::container::Limits;
 use crate::config::{Policy, Settings};
 use crate::error::{Error, Result};
 use crate::policy::{Claim, Gap, Standing};
@@ -26,7 +27,11 @@ use crate::policy::{Claim, Gap, Standing};
 /// The `bubblewrap` backend.
 pub static BACKEND: Backend = Backend {
     name: "bubblewrap",
-    default_settings: || Settings { hardened: true, ..Settings::default() },
+    default_settings: || Settings {
+        hardened: true,
+        proxies_open_egress: true,
+        ..Settings::default()
+    },
     has_own_env: false,
     has_builds: true,
     has_proxy: true,
@@ -73,11 +78,21 @@ struct Python {
     init: Bytes,
     #[serde(deserialize_with = "from_hex")]
     runner: Bytes,
+    #[serde(deserialize_with = "from_hex")]
+    link: Bytes,
 }
 
 /// The programs that every sandbox starts with. To compile them there would take a fifth of its start.
-pub const PROGRAMS: [(&str, &str); 2] = [
-    ("init", concat!(include_str!("../../runner/libc.py"), include_str!("init.py"))),
+pub const PROGRAMS: [(&str, &str); 3] = [
+    (
+        "init",
+        concat!(
+            include_str!("../../runner/libc.py"),
+            include_str!("../../runner/disk.py"),
+            include_str!("init.py")
+        ),
+    ),
+    ("link", crate::runner::LINK),
     ("runner", crate::runner::RUNNER),
 ];
 
@@ -138,13 +153,13 @@ fn claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
     let enforced = [
         Some("a user that is not root, no capabilities, a seccomp filter, and of this machine only its programs and any read_only_paths".into()),
         Some(format!("pids_limit: {}", limits.pids.unwrap_or(Settings::DEFAULT_PIDS))),
-        Some(format!("{SCRATCH} holds {} MB, in memory", limits.sizes.scratch)),
+        (!limits.has_network).then(|| "a network of its own, apart from this machine's and from other sandboxes".into()),
+        Some("a reserve on the disk of workdir, which a sandbox is stopped from writing into".into()),
         (!variables.is_empty()).then(|| format!("env, in new sandboxes: {variables}")),
     ];
     let open = [
-        Some("the workspace and the home folder can fill the disk; put workdir on a file system of its own"),
         limits.has_network
-            .then_some("the sandbox shares this machine's network, its loopback included; set network_egress: deny"),
+            .then_some("network: host lets a sandbox reach this machine's loopback, and every server that another sandbox starts"),
         match can_limit_resources() {
             true => limits.memory_mb.is_none().then_some("memory is not limited; set policy.memory_mb"),
             false => Some("memory and CPU cannot be limited, since this user has no control group to make others in"),

@@ -1,6 +1,6 @@
 //! What a sandbox sees of the machine: its programs, a Python, and nothing of the application's.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io;
@@ -185,6 +185,35 @@ fn hide(arguments: &mut Arguments, config: &Config, trees: &[Tree]) {
         listed.for_each(|path| arguments.read_only(path, path));
         arguments.at("--remount-ro", &folder);
     }
+}
+
+/// Adds the sandbox's /tmp, which is `scratch` on the machine. The sandbox has no process. It blocks.
+///
+/// bwrap makes mount points with the worker's rights, and follows links as it does. So where the machine's own files
+/// are shown below /tmp, their mount points are made in memory, and never among what the agent wrote.
+pub(super) fn add_scratch(
+    arguments: &mut Arguments,
+    config: &Config,
+    scratch: &Path,
+) -> io::Result<()> {
+    arguments.option("--bind", scratch, SCRATCH);
+    let python = [config.python.prefix.join("lib"), config.python.executable.clone()];
+    let shown = python.iter().chain(&config.read_only_paths).filter(|path| path.exists());
+    let mut tops = BTreeMap::new();
+    for below in shown.filter_map(|path| path.strip_prefix(SCRATCH).ok()) {
+        let Some(top) = below.iter().next() else { continue };
+        *tops.entry(top).or_insert(true) &= below != Path::new(top);
+    }
+    for (top, is_only_a_parent) in tops {
+        if scratch.join(top).symlink_metadata().is_ok_and(|found| !found.is_dir()) {
+            fs::remove_file(scratch.join(top))?;
+        }
+        if is_only_a_parent {
+            arguments.words("--size 1048576");
+            arguments.at("--tmpfs", Path::new(SCRATCH).join(top));
+        }
+    }
+    Ok(())
 }
 
 /// Adds the machine's part of the root. It blocks.

@@ -1,8 +1,7 @@
 //! Makes, finds and removes bubblewrap sandboxes. Their processes are started again whenever they have ended.
 
-use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -10,9 +9,10 @@ use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 use tokio::process::Child;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::Config;
+use super::attachments::Attachments;
+use super::cgroup::Parents;
 use super::diagnosis::Machine;
 use super::directory::{Directory, PREFIX, Started};
 use super::exec::{Jail, Request, ask};
@@ -22,14 +22,11 @@ use crate::error::{Error, Result};
 use crate::providers::container::lifecycle::{self, Inspected, Lifecycle};
 use crate::providers::container::{Container, Limits, MEBIBYTE, Observed, Sandboxes, Shortfall};
 use crate::providers::idle::{self, Stamped};
-use crate::providers::{Access, Attached, Found, Provider, Sandbox, Search, blocking};
+use crate::providers::{Access, Attached, Found, Lease, Provider, Sandbox, Search, blocking};
 use crate::text;
 
 const MAX_COMPLAINT_BYTES: u64 = 4096;
 const COMPLAINT_TIMEOUT: Duration = Duration::from_secs(2);
-
-/// The connections that keep sandboxes' processes alive, each held by a task.
-type Attachments = Mutex<HashMap<String, AbortOnDropHandle<()>>>;
 
 #[derive(Clone)]
 pub(super) struct BubblewrapProvider {
@@ -42,17 +39,16 @@ impl Started {
     /// How it is looser than `limits`, in those that this machine can enforce.
     fn shortfalls(&self, limits: &Limits, config: &Config) -> Vec<Shortfall> {
         let mut unmet = limits.shortfalls(&Observed {
-            holds_egress: !self.has_network,
             cpu: self.cpu,
             memory_bytes: self.memory_mb.map(|size| size * MEBIBYTE),
             pids: Some(self.pids),
             ..Observed::default()
         });
         unmet.retain(|shortfall| match shortfall {
-            Shortfall::Egress => !limits.has_network,
             Shortfall::Cpu | Shortfall::Memory => super::can_limit_resources(),
             other => *other == Shortfall::Pids,
         });
+        unmet.extend((self.has_network && !limits.has_network).then_some(Shortfall::Egress));
         let shows_more = self.paths.iter().any(|path| !config.read_only_paths.contains(path));
         unmet.extend(shows_more.then_some(Shortfall::Paths));
         unmet
@@ -81,16 +77,16 @@ impl BubblewrapProvider {
         idle::prefix(PREFIX, &self.config.identity_labels)
     }
 
-    fn attachments(&self) -> MutexGuard<'_, HashMap<String, AbortOnDropHandle<()>>> {
-        self.attachments.lock().unwrap_or_else(PoisonError::into_inner)
+    fn is_deleted(&self, id: &str) -> bool {
+        // Only a sure answer, since the rest of the directory is then removed.
+        self.directory(id)
+            .is_some_and(|directory| matches!(directory.workspace().try_exists(), Ok(false)))
     }
 
-    /// Holds `connection` until the sandbox's processes end, or this provider does.
-    fn hold(&self, id: &str, mut connection: UnixStream) {
-        let holder = tokio::spawn(async move { drop(connection.read_u8().await) });
-        let mut attachments = self.attachments();
-        attachments.retain(|_, holder| !holder.is_finished());
-        attachments.insert(id.to_owned(), AbortOnDropHandle::new(holder));
+    fn set_lease(&self, directory: &Directory, access: &Access) {
+        let lease =
+            Lease::new(&self.config.identity_labels, self.config.idle_timeout, &access.policy);
+        idle::set_lease(directory.path(), &lease);
     }
 
     /// Sees that its processes run, under no less than `limits`. Gives those that it had to be started again for.
@@ -104,14 +100,15 @@ impl BubblewrapProvider {
         if !directory.workspace().exists() || !directory.home().exists() {
             return Err(directory.gone());
         }
-        let (mut unmet, runner_bytecode) = (Vec::new(), self.config.python.runner.clone());
+        let mut unmet = Vec::new();
+        let config = Arc::clone(&self.config);
         if let (Ok(run), Some(started)) = (directory.open_run(), directory.started())
             && let Ok(mut connection) = run.connect()
         {
             unmet = started.shortfalls(&limits, &self.config);
             if unmet.is_empty() && ask(&mut connection, Request::Attach).await.is_ok() {
-                self.hold(directory.id(), connection);
-                return Ok((Jail { directory, run, runner_bytecode }, unmet));
+                self.attachments.hold(directory.id(), connection);
+                return Ok((Jail { directory, run, config }, unmet));
             }
             started.tighten(&mut limits);
         }
@@ -134,8 +131,8 @@ impl BubblewrapProvider {
         }
         drop(bwrap.stderr.take());
         tokio::spawn(async move { bwrap.wait().await });
-        self.hold(directory.id(), connection);
-        Ok((Jail { run: directory.open_run().map_err(failed)?, directory, runner_bytecode }, unmet))
+        self.attachments.hold(directory.id(), connection);
+        Ok((Jail { run: directory.open_run().map_err(failed)?, directory, config }, unmet))
     }
 
     /// [`Self::bring_up`] as a task of its own, so that a caller who gives up leaves nothing half-started.
@@ -201,6 +198,7 @@ impl Lifecycle for BubblewrapProvider {
         let make = async {
             blocking(move || place.make().map_err(|error| place.failure("make a sandbox", &error)))
                 .await??;
+            self.set_lease(&directory, access);
             self.ensure_running(&directory, &limits).await
         };
         let made = make.await;
@@ -210,10 +208,19 @@ impl Lifecycle for BubblewrapProvider {
         Ok(Some(Arc::new(made?.0)))
     }
 
-    async fn inspect(&self, id: &str, _: &Access, limits: &Limits) -> Result<Inspected> {
+    async fn inspect(&self, id: &str, access: &Access, limits: &Limits) -> Result<Inspected> {
         let gone = || Error::Gone(format!("sandbox '{}' does not exist", text::name(id)));
         let directory = self.directory(id).ok_or_else(gone)?;
+        let had_scratch = directory.scratch().exists();
         let (jail, tightened) = self.ensure_running(&directory, limits).await?;
+        self.set_lease(&directory, access);
+        let notice = if !had_scratch && directory.scratch().exists() {
+            Some(
+                "the sandbox was restarted, so its background processes and what it had in /tmp are gone",
+            )
+        } else {
+            (!tightened.is_empty()).then_some("that ended its processes")
+        };
         Ok(Inspected {
             container: Arc::new(jail),
             tightened,
@@ -221,6 +228,7 @@ impl Lifecycle for BubblewrapProvider {
             unmet: Vec::new(),
             needs_replacing: false,
             has_lost_files: false,
+            notice: notice.map(String::from),
         })
     }
 
@@ -228,7 +236,13 @@ impl Lifecycle for BubblewrapProvider {
         let Some(directory) = self.directory(id) else { return Ok(false) };
         // Not let go of before, since processes that are ending by themselves cannot be waited for.
         let removed = directory.remove().await;
-        self.attachments().remove(id);
+        self.attachments.end(id).await;
+        // Someone has deleted the directory, and with it the record of its control groups.
+        if matches!(removed, Ok(false))
+            && let Some(parents) = Parents::find()
+        {
+            parents.remove_when_empty(id).await;
+        }
         removed
     }
 }
@@ -249,12 +263,17 @@ impl Provider for BubblewrapProvider {
         access: &Access,
         cancel: &CancellationToken,
     ) -> Result<Attached> {
+        if self.is_deleted(id) {
+            self.destroy(id).await?;
+        }
         let attached = lifecycle::attach(self, id, access, cancel).await?;
         Ok(Attached { sandbox: self.stamped(attached.sandbox), ..attached })
     }
 
     fn attach_now(&self, id: &str, access: &Access) -> Option<Arc<dyn Sandbox>> {
-        lifecycle::attach_now(self, id, access).map(|sandbox| self.stamped(sandbox))
+        lifecycle::attach_now(self, id, access)
+            .filter(|_| !self.is_deleted(id))
+            .map(|sandbox| self.stamped(sandbox))
     }
 
     async fn destroy(&self, id: &str) -> Result<()> {
@@ -281,11 +300,11 @@ impl Provider for BubblewrapProvider {
     }
 
     async fn find(&self, search: &Search<'_>) -> Result<Vec<Found>> {
-        let (workdir, prefix) = (self.config.workdir(), self.prefix());
-        let mut found = blocking(move || idle::list(&workdir, &prefix)).await?;
+        let mut found =
+            idle::list(self.config.workdir(), PREFIX, &self.config.identity_labels, search).await?;
         found.retain_mut(|sandbox| {
             sandbox.id.clone_from(&sandbox.name);
-            (search.is_wanted)(&sandbox.id)
+            (search.is_wanted)(&sandbox.id, sandbox.stray.as_ref())
         });
         Ok(found)
     }

@@ -77,8 +77,8 @@ pub(super) fn filter() -> Result<Vec<u8>, seccompiler::BackendError> {
     Ok(bytes.collect())
 }
 
-/// Says that there is no x32 ABI and no `clone3`. seccompiler has no ranges, and one error for each filter.
-fn absent_calls() -> [sock_filter; 4] {
+/// Says that there is no x32 ABI, no `clone3` and no `fallocate`. seccompiler has no ranges, and one error for each filter.
+fn absent_calls() -> [sock_filter; 6] {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
     let step = |code: u32, k, jt, jf| sock_filter { code: code as u16, jt, jf, k };
     [
@@ -88,5 +88,8 @@ fn absent_calls() -> [sock_filter; 4] {
         // Its flags are out of a filter's sight. A C library that is told it is absent uses `clone`.
         step(BPF_JMP | BPF_JEQ, libc::SYS_clone3 as u32, 0, 1),
         step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32, 0, 0),
+        // It takes a whole disk faster than the reserve can be watched. A C library then writes the blocks instead.
+        step(BPF_JMP | BPF_JEQ, libc::SYS_fallocate as u32, 0, 1),
+        step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EOPNOTSUPP as u32, 0, 0),
     ]
 }

@@ -79,6 +79,8 @@ impl DaytonaProvider {
         // A call in progress is no activity to Daytona, so the interval must outlast one.
         let minutes =
             whole_seconds(config.idle_timeout.max(policy.longest_call().seconds)).div_ceil(60);
+        // To Daytona, 0 is never stopping and -1 never deleting.
+        let expires = config.idle_timeout > 0.0;
         let (networks, domains) = (possible_networks(policy), allowed_domains(policy)?);
         let joined = |entries: &[String]| Some(entries.join(",")).filter(|list| !list.is_empty());
         Ok(json!({
@@ -88,9 +90,9 @@ impl DaytonaProvider {
             "snapshot": given(&config.snapshot),
             "resources": resources,
             "env_vars": config.env_vars,
-            "auto_stop_interval": minutes,
+            "auto_stop_interval": if expires { i64::from(minutes) } else { 0 },
             // By then the host would discard it on its next use, and otherwise it stays for ever.
-            "auto_delete_interval": minutes,
+            "auto_delete_interval": if expires { i64::from(minutes) } else { -1 },
             // An empty allowlist would apply no rule at all.
             "network_block_all": (policy.network_egress != Egress::Allow && networks.is_empty() && domains.is_empty()).then_some(true),
             "network_allow_list": joined(&networks),

@@ -33,8 +33,17 @@ pub static BACKEND: Backend = Backend {
     has_proxy: false,
     gaps: |_, _| Vec::new(),
     claims: |_, _| Vec::new(),
-    build: |parts| Ok(Arc::new(E2bProvider::new(parts.config()?, Arc::clone(&parts.adapter)))),
+    build: |parts| {
+        let mut config: Config = parts.config()?;
+        if config.idle_timeout <= 0.0 {
+            config.idle_timeout = LONGEST_ON_EVERY_PLAN;
+        }
+        Ok(Arc::new(E2bProvider::new(config, Arc::clone(&parts.adapter))))
+    },
 };
+
+/// E2B has no sandbox without a time to live, so this stands for an `idle_timeout` of 0.
+const LONGEST_ON_EVERY_PLAN: f64 = 3600.0;
 
 /// The `e2b` block, less the shared keys.
 #[derive(Debug, Clone, Deserialize)]

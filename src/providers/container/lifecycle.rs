@@ -60,6 +60,8 @@ pub struct Inspected {
     pub needs_replacing: bool,
     /// Whether its workspace was in memory, and was lost when it stopped.
     pub has_lost_files: bool,
+    /// What else the agent should know of it.
+    pub notice: Option<String>,
 }
 
 pub async fn create<L: Lifecycle>(
@@ -135,6 +137,7 @@ pub async fn attach<L: Lifecycle>(
     } else if !found.tightened.is_empty() {
         notices.push(tightened(&Shortfall::list(&found.tightened)));
     }
+    notices.extend(found.notice);
     if gap.is_none() {
         sandboxes.trust(container.id(), limits);
     }

@@ -21,6 +21,8 @@ pub struct Limits {
     pub egress: Egress,
     /// Whether it is on a network, where a backend has only that choice.
     pub has_network: bool,
+    /// Whether its network must keep it from other sandboxes.
+    pub is_apart: bool,
     pub networks: Vec<IpNet>,
     pub cpu: Option<f64>,
     pub memory_mb: Option<i64>,
@@ -65,6 +67,10 @@ impl Sizes {
 pub struct Observed {
     /// Whether it can reach no more than the policy allows.
     pub holds_egress: bool,
+    /// Whether it is on a network with the operator's other containers.
+    pub has_neighbours: bool,
+    /// Whether it has a deadline that is near, and that cannot be put off.
+    pub is_ending: bool,
     pub cpu: Option<f64>,
     pub memory_bytes: Option<i64>,
     pub pids: Option<i64>,
@@ -79,6 +85,8 @@ pub struct Observed {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Shortfall {
     Egress,
+    Network,
+    Lifetime,
     Cpu,
     Memory,
     Pids,
@@ -93,6 +101,8 @@ impl Shortfall {
     pub fn list(shortfalls: &[Self]) -> String {
         let key = |shortfall: &Self| match shortfall {
             Self::Egress => "network_egress",
+            Self::Network => "a network apart from other containers",
+            Self::Lifetime => "idle_timeout",
             Self::Cpu => "cpu",
             Self::Memory => "memory_mb",
             Self::Pids => "pids_limit",
@@ -115,6 +125,7 @@ impl Limits {
         Self {
             egress: policy.network_egress,
             has_network: policy.network_egress != Egress::Deny && !policy.needs_proxy(settings),
+            is_apart: settings.network.is_none() && settings.attach_to().is_none(),
             networks: policy.allowlist().networks,
             cpu: policy.cpu.filter(|cores| *cores > 0.0),
             memory_mb,
@@ -123,8 +134,9 @@ impl Limits {
             is_hardened: settings.hardened,
             is_non_root: settings.hardened
                 || settings.user.as_deref().is_some_and(|user| !Settings::is_root(user)),
-            workspace_mb: (settings.hardened || settings.workspace_mb.is_some())
-                .then_some(sizes.workspace),
+            workspace_mb: ((settings.hardened && settings.hardens_in_memory)
+                || settings.workspace_mb.is_some())
+            .then_some(sizes.workspace),
             sizes,
         }
     }
@@ -137,6 +149,8 @@ impl Limits {
         let bytes = |size: Option<i64>| size.map(|size| size * MEBIBYTE);
         [
             (Shortfall::Egress, self.egress != Egress::Allow && !found.holds_egress),
+            (Shortfall::Network, self.is_apart && self.has_network && found.has_neighbours),
+            (Shortfall::Lifetime, found.is_ending),
             // Kubernetes rounds up to a thousandth of a core.
             (Shortfall::Cpu, exceeds(found.cpu, self.cpu.map(|cores| cores + 0.001))),
             (Shortfall::Memory, exceeds(found.memory_bytes, bytes(self.memory_mb))),

@@ -38,6 +38,9 @@ pub const SANDBOX_LABEL: &str = "agentkernel.io/sandbox";
 /// works on a read-only root.
 const USED_STAMP: &str = "/dev/shm/.ak-sandbox-used";
 
+/// Has the idle limit and the longest call of a container whose profile has raised them, since a label cannot change.
+const RENEWED_LEASE: &str = "/dev/shm/.ak-sandbox-lease-1";
+
 pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A name for a new container or pod.
@@ -83,8 +86,8 @@ pub(super) trait Container: Send + Sync {
         None
     }
 
-    /// The runner as the worker's Python compiled it, if the container is likely to have that Python.
-    fn runner_bytecode(&self) -> bytes::Bytes {
+    /// A resident program as the worker's Python compiled it, if the container is likely to have that Python.
+    fn bytecode(&self, _source: &str) -> bytes::Bytes {
         bytes::Bytes::new()
     }
 

@@ -38,6 +38,7 @@ pub(super) async fn open_channel(
     sandbox: &ContainerSandbox,
     resident: &Resident,
 ) -> Result<Result<Box<Channel>, NotStarted>> {
+    let resident = &resident.clone().compiled(sandbox.container.bytecode(resident.source()));
     let open = async || -> Result<_> {
         let marker = Marker::fresh();
         let streams = match sandbox.container.fork_python(&resident.arguments(), &marker).await {
@@ -99,8 +100,7 @@ impl RunnerExec {
             }
             _ => {}
         }
-        let runner = Resident::runner(sandbox.settings(), &PATHS)
-            .compiled(sandbox.container.runner_bytecode());
+        let runner = Resident::runner(sandbox.settings(), &PATHS);
         let opened = open_channel(sandbox, &runner).await?;
         if let Err(failure) = &opened {
             tracing::info!(
@@ -123,7 +123,12 @@ impl RunnerExec {
             let argv = runtime
                 .into_iter()
                 .chain([loader].into_iter().chain(PATHS.interpreter).map(String::from));
-            let start = Program { argv: argv.collect(), stdin: source.into(), ..code.clone() };
+            let start = Program {
+                argv: argv.collect(),
+                stdin: source.into(),
+                is_agents: false,
+                ..code.clone()
+            };
             match channel.run_command(start, &self.marker, &self.limit, output).await? {
                 0 => {}
                 python::REPLACED => self.is_interpreter_new = true,
@@ -192,6 +197,7 @@ impl Process for RunnerExec {
             Err(error) => Err(error),
         };
         let starved = self.channel.as_mut().and_then(|channel| channel.starved.take());
+        let losses = self.channel.as_mut().map(|channel| std::mem::take(&mut channel.losses));
         let was_killed = self.channel.as_ref().is_some_and(|channel| channel.was_killed);
         let ended = ended
             .map_err(|error| if was_killed { self.sandbox.blame_memory(error) } else { error });
@@ -211,6 +217,7 @@ impl Process for RunnerExec {
                 .notice
                 .into_iter()
                 .chain(notice)
+                .chain(losses.into_iter().flatten().map(|loss| loss.notice().to_owned()))
                 .reduce(|first, second| format!("{first}; {second}")),
             ..exit
         })

@@ -33,11 +33,18 @@ pub struct Sandboxes {
     pool: Arc<ChannelPool<Arc<dyn Container>>>,
     /// The limits that each container was last seen to meet, and when.
     trusted: Arc<Mutex<HashMap<String, (Limits, Instant)>>>,
+    /// The containers whose calls leave no stamp, and that were given one lately.
+    pub(super) stamped: moka::sync::Cache<String, Instant>,
 }
 
 impl Sandboxes {
     pub fn new(settings: Arc<Settings>) -> Self {
-        Self { pool: Arc::new(ChannelPool::new(&settings)), settings, trusted: Arc::default() }
+        Self {
+            pool: Arc::new(ChannelPool::new(&settings)),
+            settings,
+            trusted: Arc::default(),
+            stamped: moka::sync::Cache::new(MAX_TRUSTED as u64),
+        }
     }
 
     fn trusted(&self) -> MutexGuard<'_, HashMap<String, (Limits, Instant)>> {
@@ -311,6 +318,7 @@ impl Sandbox for ContainerSandbox {
 
     fn process(self: Arc<Self>, task: Task, limit: &Limit) -> Result<Box<dyn Process>> {
         let max_argument = self.container.max_argument_bytes();
+        let is_agents = matches!(task, Task::Code { .. } | Task::Command(_));
         let program = match task {
             Task::Code { language, source } => {
                 let runtime = self.settings().language_runtimes.get(&language);
@@ -356,6 +364,6 @@ impl Sandbox for ContainerSandbox {
                 return Ok(Box::new(Transfer::new(self.start(program, limit), path, max_bytes)));
             }
         };
-        Ok(self.start(program, limit))
+        Ok(self.start(Program { is_agents, ..program }, limit))
     }
 }

@@ -7,21 +7,44 @@ import sys
 import time
 
 
-def keep():
+def keep(stamp, renewed, *limits):
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps orphans.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     signal.signal(signal.SIGUSR1, lambda *_: kill_background({1}))  # noqa: F821 (starvation.py comes first)
+    began = time.time()
     while True:
-        signal.pause()
+        try:
+            idle, call = map(int, renewed_limits(renewed) or limits)
+            used, is_running = (
+                (os.stat(stamp).st_mtime, os.stat(stamp).st_size) if os.path.isfile(stamp) else (began, 0)
+            )
+            left = used + 2 * idle + 5 + (call if is_running else 0) - time.time() if idle else 3600
+        except (OSError, ValueError, OverflowError):
+            left = 60
+        if left <= 0:
+            return
+        time.sleep(min(left, 3600))
+
+
+def renewed_limits(path):
+    if not os.path.isfile(path):
+        return []
+    with open(path) as file:
+        return file.read(64).split()
+
+
+def renew(path, limits):
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK, 0o644), "w") as file:
+        file.write(limits)
 
 
 def no_op():
     pass
 
 
-def stamp(path):
+def stamp(path, renewed):
     if os.path.exists(path):
-        print(time.time() - os.stat(path).st_mtime, os.stat(path).st_size)
+        print(time.time() - os.stat(path).st_mtime, os.stat(path).st_size, *renewed_limits(renewed))
 
 
 def touch(path):

@@ -2,11 +2,12 @@
 
 use bytes::Bytes;
 
-use super::{SCRATCH, USED_STAMP, WORKSPACE};
+use super::{RENEWED_LEASE, SCRATCH, USED_STAMP, WORKSPACE};
 use crate::config::Settings;
 use crate::exec::killer::{self, Scope, shell_script};
 use crate::exec::{Marker, Program};
 use crate::policy::paths::WorkspacePath;
+use crate::providers::Lease;
 
 /// Where a pod's workspace volume is mounted while the image's own workspace is copied into it.
 pub const SEED_MOUNT: &str = "/ak-workspace";
@@ -48,18 +49,39 @@ impl Toolbox {
 
     /// The container's first process. Unlike a bare `sleep`, it reaps orphans and obeys SIGTERM.
     /// On SIGUSR1 it kills every other process, which takes no memory and no new process.
-    pub fn keeper(&self) -> Vec<String> {
-        self.tool("keep", "trap 'exit 0' TERM; trap 'kill -9 -1; wait' USR1; while :; do sleep 2147483647 & wait; done", &[])
+    /// It exits once no call has come for twice the idle limit of `lease`, by when any worker would have removed it.
+    pub fn keeper(&self, lease: &Lease) -> Vec<String> {
+        let (idle_timeout, longest_call) =
+            (lease.idle_timeout.to_string(), lease.longest_call.to_string());
+        self.tool(
+            "keep",
+            include_str!("keep.sh"),
+            &[USED_STAMP, RENEWED_LEASE, &idle_timeout, &longest_call],
+        )
+    }
+
+    /// The command line of the keeper's child in a new container, which shows that the keeper runs.
+    pub fn first_sleep(lease: &Lease) -> String {
+        format!(
+            "sleep {}",
+            lease.idle_limit().map_or(2_147_483_647, |limit| 2 * limit.as_secs() + 5)
+        )
+    }
+
+    /// Puts the limits of `lease` in the place of those that the container was made with.
+    pub fn renew(&self, lease: &Lease) -> Vec<String> {
+        let limits = format!("{} {}", lease.idle_timeout, lease.longest_call);
+        self.tool("renew", r#"[ -p "$1" ] || echo "$2" >"$1""#, &[RENEWED_LEASE, &limits])
     }
 
     pub fn no_op(&self) -> Vec<String> {
         self.tool("no_op", ":", &[])
     }
 
-    /// Prints the age and the size of the stamp that calls leave, if there is one.
+    /// Prints the age and the size of the stamp that calls leave, if there is one, and then any renewed limits.
     pub fn stamp(&self) -> Vec<String> {
-        let script = r#"[ ! -e "$1" ] || echo $(($(date +%s) - $(stat -c %Y "$1") - 1)) "$(stat -c %s "$1")""#;
-        self.tool("stamp", script, &[USED_STAMP])
+        let script = r#"[ ! -e "$1" ] || echo $(($(date +%s) - $(stat -c %Y "$1") - 1)) "$(stat -c %s "$1")" "$([ ! -f "$2" ] || cat "$2")""#;
+        self.tool("stamp", script, &[USED_STAMP, RENEWED_LEASE])
     }
 
     /// Makes the stamp as new as now.

@@ -5,11 +5,14 @@ use bollard::models::{
 };
 
 use super::engine::{Engine, Fault};
+use super::facts::Facts;
+use super::network;
 use super::spec::HARDENED_LABEL;
 use crate::config::Settings;
 use crate::providers::container::{
     Limits, MEBIBYTE, Observed, POLL_INTERVAL, SANDBOX_LABEL, Shortfall, WORKSPACE,
 };
+use crate::providers::lease::{LEASE_KEY, Lease};
 use crate::text::pattern;
 
 /// A container as the engine describes it.
@@ -43,6 +46,28 @@ impl Described {
     /// The options of the workspace's tmpfs, if it is one.
     pub fn workspace_tmpfs(&self) -> Option<&String> {
         self.host.tmpfs.as_ref()?.get(WORKSPACE)
+    }
+
+    /// Whether its workspace is the volume that we give a container with a read-only root.
+    pub fn has_workspace_volume(&self) -> bool {
+        self.is_read_only() && self.image_volumes().contains(&WORKSPACE)
+    }
+
+    pub fn lease(&self) -> Option<Lease> {
+        Lease::parse(self.found.config.as_ref()?.labels.as_ref()?.get(LEASE_KEY)?.as_bytes())
+    }
+
+    /// Whether it is on our network.
+    pub fn is_apart(&self) -> bool {
+        self.networks().any(|name| name == network::NAME)
+    }
+
+    /// Whether it has one of Podman's network stacks to itself.
+    fn has_own_stack(&self) -> bool {
+        self.host
+            .network_mode
+            .as_deref()
+            .is_some_and(|mode| pattern!(r"^(slirp4netns|pasta)").is_match(mode))
     }
 
     fn networks(&self) -> impl Iterator<Item = &String> {
@@ -107,6 +132,9 @@ impl Described {
                 || (!self.shares_a_network()
                     && !self.would_reconnect()
                     && self.networks().next().is_none()),
+            has_neighbours: !self.has_own_stack()
+                && (self.shares_a_network() || self.networks().any(|name| name != network::NAME)),
+            is_ending: false,
             cpu: set(host.nano_cpus).map(|nanos| nanos as f64 / 1e9).or(by_quota),
             memory_bytes: set(host.memory),
             pids: set(host.pids_limit),
@@ -129,6 +157,7 @@ impl Described {
         id: &str,
         limits: &Limits,
         shortfalls: &[Shortfall],
+        facts: &Facts,
     ) -> Result<bool, Fault> {
         let lacks = |shortfall| shortfalls.contains(&shortfall);
         // First, so that nothing more leaves it even if it must then be replaced.
@@ -137,12 +166,21 @@ impl Described {
         {
             disconnect(engine, id, network).await?;
         }
+        let can_move = !self.shares_a_network() && !facts.is_podman;
+        if lacks(Shortfall::Network) && can_move {
+            network::join(engine, id).await?;
+            for other in self.networks().filter(|name| *name != network::NAME) {
+                disconnect(engine, id, other).await?;
+            }
+        }
         let can_be_changed = |shortfall: &Shortfall| match shortfall {
             Shortfall::Egress => !self.shares_a_network(),
+            Shortfall::Network => can_move,
             // A tmpfs keeps its size, and would no longer fit.
             Shortfall::Memory => self.workspace_tmpfs().is_none(),
             Shortfall::Cpu | Shortfall::Pids => true,
             Shortfall::ReadOnly
+            | Shortfall::Lifetime
             | Shortfall::User
             | Shortfall::Hardened
             | Shortfall::Workspace
@@ -192,7 +230,7 @@ impl Described {
 }
 
 /// Takes a container off a network. The engine refuses if another worker has done so, or is still at it.
-async fn disconnect(engine: &Engine, id: &str, network: &str) -> Result<(), Fault> {
+pub(super) async fn disconnect(engine: &Engine, id: &str, network: &str) -> Result<(), Fault> {
     let mut attempts_left = 50;
     loop {
         let request = NetworkDisconnectRequest { container: id.to_owned(), force: Some(true) };

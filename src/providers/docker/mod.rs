@@ -5,6 +5,8 @@ mod comply;
 mod container;
 mod endpoint;
 mod engine;
+mod facts;
+mod network;
 mod pull;
 mod spec;
 mod ssh;
@@ -24,8 +26,12 @@ use tokio_util::sync::CancellationToken;
 use self::comply::Described;
 use self::container::DockerContainer;
 use self::engine::{Engine, Fault};
+use self::facts::Facts;
 use super::container::lifecycle::{self, Inspected, Lifecycle};
-use super::container::{Container, Limits, POLL_INTERVAL, Sandboxes, Shortfall, api_timeout};
+use super::container::{
+    Container, Limits, POLL_INTERVAL, SANDBOX_LABEL, Sandboxes, Shortfall, api_timeout,
+};
+use super::lease::{LEASE_KEY, Lease};
 use super::{Access, Attached, Backend, Found, Provider, Sandbox, Search};
 use crate::config::Settings;
 use crate::error::{Error, Result};
@@ -56,6 +62,9 @@ pub struct Config {
     /// Labels by which the containers can be found.
     #[serde(default)]
     pub identity_labels: BTreeMap<String, String>,
+    /// The profile's `idle_timeout`.
+    #[serde(default)]
+    pub idle_timeout: i64,
 }
 
 /// The Docker provider.
@@ -63,6 +72,7 @@ pub struct DockerProvider {
     config: Config,
     sandboxes: Sandboxes,
     client: OnceCell<endpoint::Client>,
+    facts: OnceCell<Facts>,
     /// Set once the image's entry point has been seen not to run its arguments.
     skips_entry_point: AtomicBool,
     has_warned_of_volumes: AtomicBool,
@@ -78,6 +88,7 @@ impl DockerProvider {
             config,
             sandboxes: Sandboxes::new(settings),
             client: OnceCell::new(),
+            facts: OnceCell::new(),
             skips_entry_point: AtomicBool::new(false),
             has_warned_of_volumes: AtomicBool::new(false),
             restarts: Mutex::default(),
@@ -88,6 +99,36 @@ impl DockerProvider {
     async fn engine(&self, timeout: Duration) -> Result<Engine> {
         let client = self.client.get_or_try_init(|| async { endpoint::connect() }).await?;
         Ok(Engine::new(client.clone(), timeout))
+    }
+
+    async fn facts(&self, engine: &Engine) -> Result<&Facts> {
+        let ask = async || {
+            let facts = Facts::of(engine)
+                .await
+                .map_err(|fault| fault.provisioning("ask the engine what it enforces"))?;
+            if facts.unenforced.contains(&Shortfall::Pids) {
+                tracing::warn!(target: "ak.sandbox.provider", "The Docker engine cannot limit processes, so one sandbox can exhaust them; give it control groups");
+            }
+            Ok(facts)
+        };
+        self.facts.get_or_try_init(ask).await
+    }
+
+    fn lease(&self, access: &Access) -> Lease {
+        self.sandboxes.lease(&self.config.identity_labels, self.config.idle_timeout, &access.policy)
+    }
+
+    /// Starts a container that has stopped. Its network may have been pruned meanwhile, or made again.
+    async fn restart(&self, engine: &Engine, id: &str, described: &Described) -> Result<()> {
+        let started = self.start(engine, id).await;
+        if started.is_ok() || !described.is_apart() {
+            return started;
+        }
+        let rejoin = async {
+            comply::disconnect(engine, id, network::NAME).await?;
+            network::join(engine, id).await
+        };
+        if rejoin.await.is_ok() { self.start(engine, id).await } else { started }
     }
 }
 
@@ -119,13 +160,19 @@ impl Lifecycle for DockerProvider {
             self.engine(api_timeout(&access.policy)).await?,
             Limits::new(&self.sandboxes.settings, &access.policy),
         );
-        let Some(launched) = self.launch(&engine, name, &limits, cancel).await.transpose() else {
+        let facts = self.facts(&engine).await?;
+        let Some(launched) =
+            self.launch(&engine, name, &limits, &self.lease(access), cancel).await.transpose()
+        else {
             return Ok(None);
         };
         let made = launched.and_then(|made| {
             self.warn_of_volumes(&made, &limits);
             // An engine drops a limit that its kernel lacks, with only a warning.
-            let dropped = made.shortfalls(&limits);
+            let mut dropped = made.shortfalls(&limits);
+            dropped.extend(Vec::from_iter(
+                facts.ignored(&limits).filter(|limit| !dropped.contains(limit)),
+            ));
             if !dropped.is_empty() {
                 let problem =
                     format!("the Docker engine did not apply {}", Shortfall::list(&dropped));
@@ -171,8 +218,8 @@ impl Lifecycle for DockerProvider {
         let is_refused =
             !is_ours && access.policy.strict && !described.shortfalls(limits).is_empty();
         if was_stopped && !is_refused {
-            self.start(&engine, id).await?;
-            if is_managed {
+            self.restart(&engine, id, &described).await?;
+            if is_managed && !described.has_workspace_volume() {
                 self.hand_over(&engine, id, &described).await?;
             }
             // The engine puts a container that has no network back on its default one.
@@ -180,14 +227,18 @@ impl Lifecycle for DockerProvider {
         }
         let (mut tightened, mut unmet, mut needs_replacing) =
             (Vec::new(), described.shortfalls(limits), false);
+        let facts = self.facts(&engine).await?;
         if is_ours && !unmet.is_empty() {
-            let changed = described.tighten(&engine, id, limits, &unmet).await;
+            let changed = described.tighten(&engine, id, limits, &unmet, facts).await;
             needs_replacing = changed
                 .map_err(|fault| fault.provisioning("tighten the container to its policy"))?;
             described = describe().await?;
             tightened = std::mem::replace(&mut unmet, described.shortfalls(limits));
-            tightened.retain(|shortfall| !unmet.contains(shortfall));
+            // The agent loses nothing by being moved apart from others, so it is not told.
+            tightened
+                .retain(|shortfall| !unmet.contains(shortfall) && *shortfall != Shortfall::Network);
         }
+        unmet.extend(Vec::from_iter(facts.ignored(limits).filter(|limit| !unmet.contains(limit))));
         if is_ours && !needs_replacing {
             described.add_defaults(&engine, id).await;
         }
@@ -198,7 +249,18 @@ impl Lifecycle for DockerProvider {
         let has_lost_files = described.workspace_tmpfs().is_some()
             && ((is_ours && self.is_newly_restarted(&described, container.as_ref()).await)
                 || was_stopped);
-        Ok(Inspected { container, is_ours, tightened, unmet, needs_replacing, has_lost_files })
+        if is_ours {
+            self.sandboxes.renew(container.as_ref(), described.lease(), &self.lease(access)).await;
+        }
+        Ok(Inspected {
+            container,
+            is_ours,
+            tightened,
+            unmet,
+            needs_replacing,
+            has_lost_files,
+            notice: None,
+        })
     }
 
     async fn remove(&self, id: &str) -> Result<bool> {
@@ -246,15 +308,21 @@ impl Provider for DockerProvider {
 
     async fn find(&self, search: &Search<'_>) -> Result<Vec<Found>> {
         let engine = self.engine(DESTROY_TIMEOUT).await?;
-        let labels =
-            spec::labels(&self.config).into_iter().map(|(key, value)| format!("{key}={value}"));
-        let filters = Some([("label".to_owned(), labels.collect())].into());
+        let own_labels = spec::labels(&self.config);
+        let filters = Some([("label".to_owned(), vec![format!("{SANDBOX_LABEL}=true")])].into());
         let options = ListContainersOptions { all: true, filters, ..Default::default() };
         let mut found = Vec::new();
         let listed = engine.read(engine.api().list_containers(Some(options))).await?;
-        for id in
-            listed.into_iter().filter_map(|listed| listed.id).filter(|id| (search.is_wanted)(id))
-        {
+        for (id, labels) in listed.into_iter().filter_map(|listed| listed.id.zip(listed.labels)) {
+            let is_own = own_labels.iter().all(|(key, value)| labels.get(key) == Some(value));
+            let lease = labels
+                .get(LEASE_KEY)
+                .filter(|_| !is_own)
+                .and_then(|text| Lease::parse(text.as_bytes()));
+            let stray = search.stray(lease, &self.config.identity_labels);
+            if !(is_own || stray.is_some()) || !(search.is_wanted)(&id, stray.as_ref()) {
+                continue;
+            }
             let container = match engine.inspect(&id).await {
                 Err(Fault::Gone(_)) => continue,
                 inspected => inspected?,
@@ -267,7 +335,9 @@ impl Provider for DockerProvider {
             let name = container.name.unwrap_or_default().trim_start_matches('/').to_owned();
             let status = state.status.map(|status| status.to_string()).unwrap_or_default();
             found.push(
-                self.sandboxes.describe((id, name, status), since, running, search.policy).await,
+                self.sandboxes
+                    .describe((id, name, status), since, running, search.policy, stray)
+                    .await,
             );
         }
         Ok(found)

@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 
-use bollard::models::{ContainerCreateBody, HostConfig};
+use bollard::models::{ContainerCreateBody, HostConfig, Mount, MountType, MountVolumeOptions};
 
 use super::Config;
 use crate::config::{Policy, Settings};
 use crate::policy::{Claim, Standing};
 use crate::providers::container::{Limits, MEBIBYTE, SANDBOX_LABEL, SCRATCH, Toolbox, WORKSPACE};
+use crate::providers::lease::{LEASE_KEY, Lease};
 use crate::text::pattern;
 
 /// Who a hardened container runs as, if its image runs as root.
@@ -29,8 +30,28 @@ pub(super) fn labels(config: &Config) -> HashMap<String, String> {
 pub(super) fn claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
     let limits = Limits::new(settings, policy);
     let mut claims = limits.claims(settings, &["they have Docker's default capabilities"]);
-    if limits.is_read_only && limits.workspace_mb.is_none() && settings.attach_to().is_none() {
-        claims.push(limits.sizes_claim());
+    if limits.workspace_mb.is_none() && settings.attach_to().is_none() {
+        let problem = format!(
+            "{WORKSPACE} is on the engine's disk, and only the runner keeps a reserve there; set workspace_mb to bound it"
+        );
+        claims.push(Claim::new(Standing::Open, problem));
+    }
+    if limits.has_network && settings.attach_to().is_none() {
+        claims.push(match &settings.network {
+            Some(name) => Claim::new(
+                Standing::Open,
+                format!("network: sandboxes can reach all that is on {}", crate::text::name(name)),
+            ),
+            None => Claim::new(
+                Standing::Enforced,
+                "a network that carries nothing from one container to another",
+            ),
+        });
+        claims.push(Claim::new(
+            Standing::Open,
+            "sandboxes reach what any other machine on the engine's network does, its published ports and a cloud's \
+             metadata service included; set network_egress to deny or allowlist",
+        ));
     }
     if let Some(pids) =
         settings.pids_limit.or(settings.attach_to().is_none().then_some(Settings::DEFAULT_PIDS))
@@ -50,29 +71,54 @@ pub(super) fn ids(user: &str) -> Option<(&str, &str)> {
         .then_some((uid, gid))
 }
 
-/// `user` is who it runs as, if not the image's own, and `proxies` are the variables for open egress.
+/// What was found out or decided for one container, beyond its limits.
+pub(super) struct Particulars {
+    /// Who it runs as, if not the image's own.
+    pub user: Option<String>,
+    /// The variables for open egress.
+    pub proxies: Vec<String>,
+    pub network_mode: String,
+    pub lease: Lease,
+    pub is_podman: bool,
+}
+
+/// The folders that can be written under a read-only root, and that outlast a restart. They are removed with the container.
+fn volumes(limits: &Limits) -> Vec<Mount> {
+    // What the image has in the workspace would belong to root. Its /tmp gives the volume the right mode.
+    let volume = |(path, is_empty): (&str, bool)| Mount {
+        typ: Some(MountType::VOLUME),
+        target: Some(path.into()),
+        volume_options: Some(MountVolumeOptions { no_copy: Some(is_empty), ..Default::default() }),
+        ..Mount::default()
+    };
+    match limits.is_read_only && limits.workspace_mb.is_none() {
+        true => [(WORKSPACE, true), (SCRATCH, false)].map(volume).into(),
+        false => Vec::new(),
+    }
+}
+
 pub(super) fn container(
     config: &Config,
     settings: &Settings,
     limits: &Limits,
-    user: Option<String>,
-    proxies: Vec<String>,
+    Particulars { user, proxies, network_mode, lease, is_podman }: Particulars,
 ) -> ContainerCreateBody {
     // Docker mounts a tmpfs `noexec` unless told otherwise, which breaks scripts and compiled wheels.
     let tmpfs = |size: i64| {
         let owner = user.as_deref().and_then(ids).map(|(uid, gid)| format!(",uid={uid},gid={gid}"));
-        format!(
-            "rw,exec,nosuid,nodev,mode=1777,size={size}m,nr_inodes={}{}",
-            size * FILES_A_MEBIBYTE,
-            owner.unwrap_or_default()
-        )
+        let more = match is_podman {
+            // It refuses both options. This one gives the folder to the container's user.
+            true => ",U".into(),
+            false => format!(",nr_inodes={}{}", size * FILES_A_MEBIBYTE, owner.unwrap_or_default()),
+        };
+        format!("rw,exec,nosuid,nodev,mode=1777,size={size}m{more}")
     };
     let mut in_memory = HashMap::new();
-    in_memory.extend(
-        (limits.is_read_only || limits.workspace_mb.is_some())
-            .then(|| (WORKSPACE.into(), tmpfs(limits.sizes.workspace))),
-    );
-    in_memory.extend(limits.is_read_only.then(|| (SCRATCH.into(), tmpfs(limits.sizes.scratch))));
+    if limits.workspace_mb.is_some() {
+        in_memory.insert(WORKSPACE.into(), tmpfs(limits.sizes.workspace));
+        in_memory
+            .extend(limits.is_read_only.then(|| (SCRATCH.into(), tmpfs(limits.sizes.scratch))));
+    }
     let mut env = if limits.has_network { proxies } else { Vec::new() };
     env.extend(limits.is_read_only.then(|| format!("HOME={SCRATCH}")));
     env.retain(|entry| {
@@ -82,19 +128,21 @@ pub(super) fn container(
     let memory = limits.memory_mb.map(|size| size * MEBIBYTE);
     ContainerCreateBody {
         image: Some(config.image.clone()),
-        cmd: Some(Toolbox::for_settings(settings).keeper()),
+        cmd: Some(Toolbox::for_settings(settings).keeper(&lease)),
         working_dir: Some(WORKSPACE.into()),
         env: Some(env),
         labels: Some(
             labels(config)
                 .into_iter()
                 .chain(limits.is_hardened.then(|| (HARDENED_LABEL.into(), "1".into())))
+                .chain([(LEASE_KEY.into(), lease.to_json())])
                 .collect(),
         ),
         host_config: Some(HostConfig {
             runtime: Some(config.runtime.clone())
                 .filter(|name| !matches!(name.as_str(), "" | "docker")),
-            network_mode: (!limits.has_network).then(|| "none".into()),
+            network_mode: Some(network_mode),
+            mounts: Some(volumes(limits)),
             nano_cpus: limits.cpu.map(|cores| (cores * 1e9) as i64),
             memory,
             // Memory and swap together.
@@ -103,7 +151,8 @@ pub(super) fn container(
             readonly_rootfs: Some(limits.is_read_only),
             cap_drop: limits.is_hardened.then(|| vec!["ALL".into()]),
             security_opt: limits.is_hardened.then(|| vec!["no-new-privileges".into()]),
-            shm_size: (!in_memory.is_empty()).then_some(limits.sizes.shm * MEBIBYTE),
+            shm_size: (limits.is_read_only || !in_memory.is_empty())
+                .then_some(limits.sizes.shm * MEBIBYTE),
             tmpfs: Some(in_memory),
             ..HostConfig::default()
         }),

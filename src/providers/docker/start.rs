@@ -4,17 +4,19 @@ use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use bollard::query_parameters::CreateContainerOptions;
+use bollard::query_parameters::{CreateContainerOptions, UploadToContainerOptions};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::comply::Described;
 use super::container::DockerContainer;
 use super::engine::{Engine, Fault};
-use super::{DockerProvider, endpoint, pull, remove, spec};
+use super::{DockerProvider, endpoint, network, pull, remove, spec};
 use crate::config::Settings;
 use crate::error::{Error, Result};
+use crate::providers::Lease;
 use crate::providers::cancellable;
+use crate::providers::container::WORKSPACE;
 use crate::providers::container::{Container, Limits, Toolbox, run_helper};
 use crate::text::{self, pattern};
 
@@ -29,6 +31,30 @@ fn is_set_up_script(argv: &[String]) -> bool {
     argv.iter().any(|word| pattern!(r"(?i)\$\{?@|\.sh$|entry[-_]?point").is_match(word))
 }
 
+/// Gives a new container's workspace volume to its user, and says whether that worked.
+///
+/// With no capabilities not even root could do so from inside, and git refuses a repository in another's folder.
+async fn give_volume(engine: &Engine, id: &str, made: &Described) -> bool {
+    let give = async {
+        let (user, group) = spec::ids(made.user()).filter(|_| made.has_workspace_volume())?;
+        let mut header = tar::Header::new_ustar();
+        header.set_entry_type(tar::EntryType::Directory);
+        // The engine skips an entry that is called `.`.
+        header.set_path_absolute("/").ok()?;
+        header.set_uid(user.parse().ok()?);
+        header.set_gid(group.parse().ok()?);
+        header.set_mode(0o755);
+        header.set_size(0);
+        header.set_mtime(u64::try_from(jiff::Timestamp::now().as_second()).ok()?);
+        header.set_cksum();
+        let archive =
+            bollard::body_full([header.as_bytes().as_slice(), &[0; 1024]].concat().into());
+        let options = UploadToContainerOptions { path: WORKSPACE.into(), ..Default::default() };
+        engine.call(engine.api().upload_to_container(id, Some(options), archive)).await.ok()
+    };
+    give.await.is_some()
+}
+
 impl DockerProvider {
     /// Makes and starts a container, unless its name is taken. The image's entry point is left out if it does not run its arguments.
     pub(super) async fn launch(
@@ -36,11 +62,15 @@ impl DockerProvider {
         engine: &Engine,
         name: &str,
         limits: &Limits,
+        lease: &Lease,
         cancel: &CancellationToken,
     ) -> Result<Option<Described>> {
         loop {
             let skips_entry_point = self.skips_entry_point.load(Ordering::Relaxed);
-            if !self.create_container(engine, name, limits, skips_entry_point, cancel).await? {
+            if !self
+                .create_container(engine, name, limits, lease, skips_entry_point, cancel)
+                .await?
+            {
                 return Ok(None);
             }
             let made = Described::new(
@@ -51,13 +81,21 @@ impl DockerProvider {
             );
             let entry_point =
                 made.found.config.as_ref().and_then(|config| config.entrypoint.as_ref());
+            // Podman gives a new volume to the container's user by itself.
+            let is_handed_over = match self.facts(engine).await?.is_podman {
+                true => made.has_workspace_volume(),
+                false => give_volume(engine, name, &made).await,
+            };
             self.start(engine, name).await?;
             let has_entry_point =
                 !skips_entry_point && entry_point.is_some_and(|argv| !argv.is_empty());
-            let exit = if has_entry_point { self.early_exit(engine, name).await } else { Ok(None) };
+            let exit =
+                if has_entry_point { self.early_exit(engine, name, lease).await } else { Ok(None) };
             let Some(code) = exit.map_err(|fault| fault.provisioning("reach the container"))?
             else {
-                self.hand_over(engine, name, &made).await?;
+                if !is_handed_over {
+                    self.hand_over(engine, name, &made).await?;
+                }
                 return Ok(Some(made));
             };
             if code != 0 && entry_point.is_some_and(|argv| is_set_up_script(argv)) {
@@ -79,18 +117,28 @@ impl DockerProvider {
         engine: &Engine,
         name: &str,
         limits: &Limits,
+        lease: &Lease,
         skips_entry_point: bool,
         cancel: &CancellationToken,
     ) -> Result<bool> {
+        let settings = &self.sandboxes.settings;
+        let facts = self.facts(engine).await?;
+        let network_mode = match &settings.network {
+            _ if !limits.has_network => "none".into(),
+            Some(name) => name.clone(),
+            None => network::mode(engine, facts)
+                .await
+                .map_err(|fault| fault.provisioning("create a container"))?,
+        };
         let create = || async {
-            let user = self.user(engine).await?;
-            let mut body = spec::container(
-                &self.config,
-                &self.sandboxes.settings,
-                limits,
-                user,
-                endpoint::proxies(engine.address()),
-            );
+            let particulars = spec::Particulars {
+                user: self.user(engine).await?,
+                proxies: endpoint::proxies(engine.address()),
+                network_mode: network_mode.clone(),
+                lease: lease.clone(),
+                is_podman: facts.is_podman,
+            };
+            let mut body = spec::container(&self.config, settings, limits, particulars);
             if skips_entry_point {
                 body.entrypoint = body.cmd.take();
             }
@@ -139,7 +187,13 @@ impl DockerProvider {
     }
 
     /// The exit code of a container whose entry point does not keep it running.
-    async fn early_exit(&self, engine: &Engine, id: &str) -> Result<Option<i64>, Fault> {
+    async fn early_exit(
+        &self,
+        engine: &Engine,
+        id: &str,
+        lease: &Lease,
+    ) -> Result<Option<i64>, Fault> {
+        let keepers_sleep = Toolbox::first_sleep(lease);
         let (deadline, is_shell) =
             (Instant::now() + ENTRY_POINT_TIMEOUT, self.sandboxes.settings.shell.is_present());
         while Instant::now() < deadline {
@@ -150,7 +204,7 @@ impl DockerProvider {
                 .ok()
                 .and_then(|top| top.processes);
             let mut commands = listed.iter().flatten().filter_map(|process| process.last());
-            if is_shell && commands.any(|command| command == "sleep 2147483647") {
+            if is_shell && commands.any(|command| *command == keepers_sleep) {
                 break;
             }
             let state = engine.inspect(id).await?.state.unwrap_or_default();
@@ -187,6 +241,7 @@ impl DockerProvider {
     pub(super) fn warn_of_volumes(&self, made: &Described, limits: &Limits) {
         let volumes = made.image_volumes();
         if limits.is_read_only
+            && limits.workspace_mb.is_some()
             && !volumes.is_empty()
             && !self.has_warned_of_volumes.swap(true, Ordering::Relaxed)
         {
@@ -207,7 +262,9 @@ impl DockerProvider {
         described: &Described,
     ) -> Result<()> {
         if Settings::is_root(described.user())
-            || described.workspace_tmpfs().is_some_and(|options| options.contains("uid="))
+            || described
+                .workspace_tmpfs()
+                .is_some_and(|options| pattern!(r"uid=|,U\b").is_match(options))
         {
             return Ok(());
         }

@@ -7,7 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelecto
 use kube::api::{DeleteParams, ListParams, PostParams, Preconditions};
 
 use super::api::{Cluster, Fault, PodId};
-use crate::providers::container::{Limits, Observed, WORKSPACE};
+use crate::providers::container::{Limits, Observed, SANDBOX_LABEL, WORKSPACE};
 use crate::text::pattern;
 
 const DEFAULT_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
@@ -54,6 +54,8 @@ pub(super) fn observe(pod: &Pod, holds_egress: bool) -> Observed {
         });
     Observed {
         holds_egress,
+        has_neighbours: false,
+        is_ending: false,
         cpu: limit("cpu"),
         memory_bytes: limit("memory").map(|bytes| bytes as i64),
         pids: None,
@@ -73,6 +75,17 @@ pub(super) fn observe(pod: &Pod, holds_egress: bool) -> Observed {
             && spec.automount_service_account_token == Some(false),
         workspace_bytes: workspace.map(|bytes| bytes as i64),
     }
+}
+
+/// Whether a pod has used up half of its deadline. The stock host and earlier releases set one, which cannot be raised.
+pub(super) fn is_ending(pod: &Pod) -> bool {
+    let is_late = || {
+        let deadline = pod.spec.as_ref()?.active_deadline_seconds?;
+        let began: jiff::Timestamp =
+            pod.status.as_ref()?.start_time.as_ref()?.0.to_string().parse().ok()?;
+        Some(jiff::Timestamp::now().duration_since(began).as_secs() > deadline / 2)
+    };
+    is_late() == Some(true)
 }
 
 /// Reads a quantity, such as `500m` or `1Gi`.
@@ -102,12 +115,60 @@ fn is_within(policy: &NetworkPolicy, limits: &Limits) -> bool {
         })
 }
 
-fn limits_egress(policy: &NetworkPolicy) -> bool {
+fn has_type(policy: &NetworkPolicy, wanted: &str) -> bool {
     policy
         .spec
         .iter()
         .flat_map(|spec| spec.policy_types.iter().flatten())
-        .any(|kind| kind == "Egress")
+        .any(|kind| kind == wanted)
+}
+
+fn limits_egress(policy: &NetworkPolicy) -> bool {
+    has_type(policy, "Egress")
+}
+
+fn lets_anything_in(policy: &NetworkPolicy) -> bool {
+    has_type(policy, "Ingress")
+        && policy.spec.iter().flat_map(|spec| spec.ingress.iter().flatten()).next().is_some()
+}
+
+/// Whether `found` lets no more out than `wanted`, which is the NetworkPolicy for `limits`.
+fn is_as_closed(found: &NetworkPolicy, wanted: &NetworkPolicy, limits: &Limits) -> bool {
+    let egress = |policy: &NetworkPolicy| policy.spec.as_ref().and_then(|spec| spec.egress.clone());
+    !limits_egress(wanted)
+        || (limits_egress(found) && egress(found) == egress(wanted))
+        || is_within(found, limits)
+}
+
+/// The NetworkPolicies of others that select a pod, by name. Policies add up, so each one undoes a part of the pod's own.
+#[derive(Default)]
+pub(super) struct Openings {
+    pub egress: Vec<String>,
+    pub ingress: Vec<String>,
+}
+
+/// Finds those that open more to `pod` than its own policy, `wanted`, does.
+pub(super) async fn openings(
+    cluster: &Cluster,
+    id: &PodId,
+    pod: &Pod,
+    wanted: &NetworkPolicy,
+    limits: &Limits,
+) -> Result<Openings, Fault> {
+    // Each sandbox's own selects only that sandbox, and there may be thousands.
+    let others = ListParams::default().labels(&format!("!{SANDBOX_LABEL}"));
+    let policies = cluster.network_policies(id);
+    let mut openings = Openings::default();
+    for policy in
+        cluster.call(|| policies.list(&others)).await?.iter().filter(|policy| selects(policy, pod))
+    {
+        let name = || crate::text::name(policy.metadata.name.as_deref().unwrap_or_default());
+        openings
+            .egress
+            .extend((limits_egress(policy) && !is_as_closed(policy, wanted, limits)).then(name));
+        openings.ingress.extend(lets_anything_in(policy).then(name));
+    }
+    Ok(openings)
 }
 
 fn selects(policy: &NetworkPolicy, pod: &Pod) -> bool {
@@ -164,7 +225,14 @@ pub(super) async fn hold_egress(
         created => created.map(|_| true),
     };
     let looser = match Fault::unless_absent(cluster.call(|| policies.get(&id.name)).await) {
-        Ok(Some(found)) if selects(&found, pod) && is_within(&found, limits) => return Ok(false),
+        Ok(Some(found))
+            if selects(&found, pod)
+                && is_as_closed(&found, wanted, limits)
+                && has_type(&found, "Ingress")
+                && !lets_anything_in(&found) =>
+        {
+            return Ok(false);
+        }
         Ok(found) => found,
         Err(Fault::Refused(403, _)) => None,
         Err(fault) => return Err(fault),
@@ -188,7 +256,9 @@ pub(super) async fn hold_egress(
     }
     create(wanted).await?;
     Fault::unless_absent(cluster.call(|| policies.delete(&copy_name, &delete)).await)?;
-    Ok(looser.is_some())
+    // That nothing can connect in any more changes nothing that the agent could see.
+    Ok(looser
+        .is_some_and(|looser| !selects(&looser, pod) || !is_as_closed(&looser, wanted, limits)))
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ use super::api::{Cluster, Fault};
 use super::exec::PodContainer;
 use super::{DESTROY_TIMEOUT, KubernetesProvider, manifest};
 use crate::error::{Error, Result};
+use crate::providers::container::SANDBOX_LABEL;
 use crate::providers::{Found, Principal, Search};
 
 impl KubernetesProvider {
@@ -20,12 +21,13 @@ impl KubernetesProvider {
         // Before the pods, since a pod is made after its NetworkPolicy.
         let policies = self.network_policies(&cluster, &ours).await?;
         let mut is_whole = true;
-        let listed = match cluster.call(|| pods.list(&ours)).await {
+        let sandboxes = ListParams::default().labels(&format!("{SANDBOX_LABEL}=true"));
+        let listed = match cluster.call(|| pods.list(&sandboxes)).await {
             // A role that was written for the host's provider may not grant `list`.
             Err(Fault::Refused(403, _)) if !search.known.is_empty() => {
                 is_whole = false;
                 let mut listed = Vec::new();
-                for id in search.known.iter().filter(|id| (search.is_wanted)(id)) {
+                for id in search.known.iter().filter(|id| (search.is_wanted)(id, None)) {
                     listed.extend(cluster.find(&self.id_of(id)?).await.ok().flatten());
                 }
                 listed
@@ -40,18 +42,28 @@ impl KubernetesProvider {
         for policy in policies.into_iter().filter(|_| is_whole) {
             let id = self.id_of(policy.name.as_deref().unwrap_or_default())?;
             if !listed.iter().any(|pod| pod.metadata.name == policy.name)
-                && (search.is_wanted)(&id.to_string())
+                && (search.is_wanted)(&id.to_string(), None)
             {
                 let (names, since) = (
                     (id.to_string(), id.name, "Deleted".into()),
                     self.unchanged_since(&policy, true),
                 );
-                found.push(self.sandboxes.describe(names, since, None, search.policy).await);
+                found.push(self.sandboxes.describe(names, since, None, search.policy, None).await);
             }
         }
         for pod in listed.into_iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
             let id = self.id_of(pod.metadata.name.as_deref().unwrap_or_default())?;
-            if !(search.is_wanted)(&id.to_string()) {
+            // A pod that this worker has used is its own, whoever made it.
+            let is_own = !is_whole
+                || pod
+                    .metadata
+                    .labels
+                    .as_ref()
+                    .is_some_and(|labels| manifest::is_own(&self.config, labels));
+            let stray = search
+                .stray(manifest::lease_of(&pod).filter(|_| !is_own), &self.config.identity_labels);
+            if !(is_own || stray.is_some()) || !(search.is_wanted)(&id.to_string(), stray.as_ref())
+            {
                 continue;
             }
             let phase =
@@ -61,7 +73,13 @@ impl KubernetesProvider {
                 .then(|| Arc::new(PodContainer::new(cluster.clone(), id.clone(), &pod)) as _);
             found.push(
                 self.sandboxes
-                    .describe((id.to_string(), id.name, phase), since, running, search.policy)
+                    .describe(
+                        (id.to_string(), id.name, phase),
+                        since,
+                        running,
+                        search.policy,
+                        stray,
+                    )
                     .await,
             );
         }

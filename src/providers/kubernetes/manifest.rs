@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use serde::de::DeserializeOwned;
@@ -13,10 +14,12 @@ use super::{Config, comply};
 use crate::config::Settings;
 use crate::config::{Egress, Policy};
 use crate::error::{Error, Result};
+use crate::policy::egress::private_networks;
 use crate::policy::{Claim, Gap, Standing};
 use crate::providers::container::{
     Limits, SANDBOX_LABEL, SCRATCH, SEED_MOUNT, Shortfall, Toolbox, WORKSPACE,
 };
+use crate::providers::lease::{LEASE_KEY, Lease};
 use crate::text::{self, pattern};
 
 /// What a pod's NetworkPolicy selects it by.
@@ -27,7 +30,9 @@ const HARDENED_ID: i64 = 1000;
 
 pub(super) fn claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
     let has_token = settings.automount_service_account_token != Some(false);
-    let open = Vec::from_iter(has_token.then_some("the service account's token may be mounted"));
+    let open = Vec::from_iter(
+        has_token.then_some("the token of a service_account that the block names is mounted"),
+    );
     let limits = Limits::new(settings, policy);
     let mut claims = limits.claims(settings, &open);
     if limits.workspace_mb.is_none() && settings.attach_to().is_none() {
@@ -36,8 +41,37 @@ pub(super) fn claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
         );
         claims.push(Claim::new(Standing::Open, problem));
     }
+    if settings.attach_to().is_none() {
+        claims.extend(network_claims(settings, policy));
+    }
     claims.push(Claim::new(Standing::Open, "only the kubelet's podPidsLimit limits processes"));
     claims
+}
+
+fn network_claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
+    if settings.network_policy != Some(true) {
+        let text = "sandboxes can reach each other and every other pod; set kubernetes.network_policy if the cluster enforces NetworkPolicies";
+        return vec![Claim::new(Standing::Open, text)];
+    }
+    let egress = match (policy.network_egress, &settings.network, policy.strict) {
+        (Egress::Allow, Some(_), _) => Claim::new(
+            Standing::Open,
+            "network: cluster lets sandboxes reach other pods and private addresses",
+        ),
+        (Egress::Allow, None, _) => Claim::new(
+            Standing::Enforced,
+            "a pod's own NetworkPolicy opens only public addresses and DNS",
+        ),
+        (_, _, true) => Claim::new(
+            Standing::Enforced,
+            "a pod is refused if another NetworkPolicy opens more egress to it, which check --live tries",
+        ),
+        (_, _, false) => Claim::new(
+            Standing::Open,
+            "NetworkPolicies add up, and with strict: false one that opens more egress is only a warning",
+        ),
+    };
+    vec![Claim::new(Standing::Enforced, "a pod's own NetworkPolicy lets nothing in"), egress]
 }
 
 fn managed_labels() -> BTreeMap<String, String> {
@@ -56,6 +90,7 @@ pub(super) fn pod(
     settings: &Settings,
     id: &PodId,
     policy: &Policy,
+    lease: &Lease,
     seeds: bool,
 ) -> Result<Pod> {
     let (toolbox, limits) = (Toolbox::for_settings(settings), Limits::new(settings, policy));
@@ -100,21 +135,25 @@ pub(super) fn pod(
     };
     let seed = (seeds && !is_read_only)
         .then(|| [container("seed", toolbox.seed(), &[("workspace", SEED_MOUNT)])]);
+    // An account that the operator names is there to be used. The namespace's default one is not.
+    let names_an_account = config.service_account.as_ref().is_some_and(|name| !name.is_empty());
+    let mounts_token = match settings.hardened {
+        true => Some(false),
+        false => settings.automount_service_account_token.or((!names_an_account).then_some(false)),
+    };
     let manifest = json!({
-        "metadata": {"name": id.name, "namespace": id.namespace, "labels": labels},
+        "metadata": {"name": id.name, "namespace": id.namespace, "labels": labels, "annotations": {LEASE_KEY: lease.to_json()}},
         "spec": {
             "restartPolicy": "Never",
-            // The cluster's own bound on a pod that every worker has forgotten.
-            "activeDeadlineSeconds": config.idle_timeout.saturating_mul(2).saturating_add(seconds_before_use(settings, policy)),
             "terminationGracePeriodSeconds": 5,
             "serviceAccountName": config.service_account,
-            "automountServiceAccountToken": if settings.hardened { Some(false) } else { settings.automount_service_account_token },
+            "automountServiceAccountToken": mounts_token,
             "imagePullSecrets": each(&config.image_pull_secrets, |name| json!({"name": name})),
             "nodeSelector": config.node_selector,
             "securityContext": config.security_context,
             "volumes": each(&volumes, |(name, _)| json!({"name": name, "emptyDir": volume(name)})),
             "initContainers": seed,
-            "containers": [container("sandbox", toolbox.keeper(), &volumes)],
+            "containers": [container("sandbox", toolbox.keeper(lease), &volumes)],
         },
     });
     let pod: Pod = typed(manifest)?;
@@ -127,21 +166,19 @@ pub(super) fn pod(
     }
 }
 
-/// How long a pod may run before an agent has it. That must not come out of its lifetime, which cannot be raised later.
-fn seconds_before_use(settings: &Settings, policy: &Policy) -> i64 {
-    let installing = if settings.preinstall.is_empty() {
-        0.0
-    } else {
-        policy.install_limit().seconds.min(3600.0)
-    };
-    let waiting = if settings.warm_pool == 0 { 0.0 } else { Settings::MAX_WARM_AGE.as_secs_f64() };
-    (installing + waiting).ceil() as i64
-}
-
 /// Selects the pods that this provider makes.
 pub(super) fn selector(config: &Config) -> String {
     let ours = identity_labels(config).map(|(key, value)| format!(",{key}={value}"));
     format!("{SANDBOX_LABEL}=true{}", ours.collect::<String>())
+}
+
+/// Whether `labels` are those of a pod that this provider makes.
+pub(super) fn is_own(config: &Config, labels: &BTreeMap<String, String>) -> bool {
+    identity_labels(config).all(|(key, value)| labels.get(&key) == Some(&value))
+}
+
+pub(super) fn lease_of(pod: &Pod) -> Option<Lease> {
+    Lease::parse(pod.metadata.annotations.as_ref()?.get(LEASE_KEY)?.as_bytes())
 }
 
 /// `value`, or a digest of it if Kubernetes would not take it as a label's value.
@@ -206,37 +243,56 @@ pub(super) fn gaps(settings: &Settings, policy: &Policy) -> Vec<Gap> {
     }
 }
 
-/// The pod's egress rules, if it has any.
+/// The pod's NetworkPolicy, if it has one. It lets nothing in, since calls arrive through the kubelet.
 pub(super) fn network_policy(
     config: &Config,
+    settings: &Settings,
     id: &PodId,
     policy: &Policy,
 ) -> Result<Option<NetworkPolicy>> {
-    if policy.network_egress == Egress::Allow {
-        return Ok(None);
-    } else if !config.network_policy {
+    let is_open = policy.network_egress == Egress::Allow;
+    if !config.network_policy && !is_open {
         // The host's worker says the same first, and has warned if strict is off.
         let gap = Gap {
             problem: "kubernetes cannot enforce network_egress".into(),
             remedy: "set kubernetes.network_policy if the cluster enforces NetworkPolicies",
         };
         return if policy.strict { Err(gap.error()) } else { Ok(None) };
+    } else if !config.network_policy || (is_open && settings.attach_to().is_some()) {
+        return Ok(None);
     }
-    let allowed = policy.allowlist();
-    let peers =
-        each(&allowed.networks, |network| json!({"ipBlock": {"cidr": network.to_string()}}));
+    let peers = each(
+        &policy.allowlist().networks,
+        |network| json!({"ipBlock": {"cidr": network.to_string()}}),
+    );
+    let (types, egress) = match (is_open, &settings.network) {
+        (true, Some(_)) => (vec!["Ingress"], None),
+        (true, None) => (vec!["Ingress", "Egress"], Some(internet_rules())),
+        // A rule with no peers would allow everything, so an empty list makes no rule.
+        (false, _) => (vec!["Ingress", "Egress"], each(peers, |peers| json!({"to": peers}))),
+    };
     let labels: BTreeMap<_, _> =
         managed_labels().into_iter().chain(identity_labels(config)).collect();
     typed(json!({
         "metadata": {"name": id.name, "namespace": id.namespace, "labels": labels},
-        "spec": {
-            "podSelector": {"matchLabels": {NAME_LABEL: id.name}},
-            "policyTypes": ["Egress"],
-            // A rule with no peers would allow everything, so an empty list makes no rule.
-            "egress": each(peers, |peers| json!({"to": peers})),
-        },
+        "spec": {"podSelector": {"matchLabels": {NAME_LABEL: id.name}}, "policyTypes": types, "egress": egress},
     }))
     .map(Some)
+}
+
+/// Rules for every public address, and for DNS wherever the cluster has that.
+fn internet_rules() -> Vec<Value> {
+    let all_but_private = |all: &str| {
+        let is_inside =
+            |network: &&IpNet| all.parse::<IpNet>().is_ok_and(|all| all.contains(*network));
+        let private =
+            Vec::from_iter(private_networks().iter().filter(is_inside).map(IpNet::to_string));
+        json!({"ipBlock": {"cidr": all, "except": private}})
+    };
+    vec![
+        json!({"to": [all_but_private("0.0.0.0/0"), all_but_private("2000::/3")]}),
+        json!({"ports": [{"protocol": "UDP", "port": 53}, {"protocol": "TCP", "port": 53}]}),
+    ]
 }
 
 /// Refuses a manifest with a field that the types would drop, since that could be a hardening.

@@ -8,7 +8,7 @@ mod listing;
 mod manifest;
 mod readiness;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -26,12 +26,15 @@ use self::clients::Clients;
 use self::exec::PodContainer;
 use super::container::lifecycle::{self, Inspected, Lifecycle};
 use super::container::{
-    Container, Limits, POLL_INTERVAL, SANDBOX_LABEL, Sandboxes, Shortfall, api_timeout, fresh_name,
+    Container, Limits, Observed, POLL_INTERVAL, SANDBOX_LABEL, Sandboxes, Shortfall, api_timeout,
+    fresh_name,
 };
-use super::{Access, Attached, Backend, Found, Principal, Provider, Sandbox, Search};
-use crate::config::Policy;
-use crate::config::Settings;
+use super::{Access, Attached, Backend, Found, Lease, Principal, Provider, Sandbox, Search};
+
+use crate::config::{Egress, Policy, Settings};
 use crate::error::{Error, Result};
+use crate::policy::Gap;
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 
 const DESTROY_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long an image is trusted to have an empty workspace. Its tag may move.
@@ -40,7 +43,7 @@ const EMPTY_WORKSPACE_MEMORY: Duration = Duration::from_secs(3600);
 /// The `kubernetes` backend.
 pub static BACKEND: Backend = Backend {
     name: "kubernetes",
-    default_settings: Settings::default,
+    default_settings: || Settings { hardens_in_memory: true, ..Settings::default() },
     has_own_env: true,
     has_builds: true,
     has_proxy: true,
@@ -77,13 +80,21 @@ pub struct KubernetesProvider {
     clients: Clients,
     /// When the image was last seen to have nothing to copy into the workspace volume.
     seen_empty: Mutex<Option<Instant>>,
+    /// What the operator has been told of the namespace's other NetworkPolicies.
+    warnings: Mutex<HashSet<String>>,
 }
 
 impl KubernetesProvider {
     /// A provider that connects when it is first used.
     pub fn new(config: Config, settings: Arc<Settings>) -> Self {
         let clients = Clients::new(config.kubeconfig.clone());
-        Self { config, sandboxes: Sandboxes::new(settings), clients, seen_empty: Mutex::default() }
+        Self {
+            config,
+            sandboxes: Sandboxes::new(settings),
+            clients,
+            seen_empty: Mutex::default(),
+            warnings: Mutex::default(),
+        }
     }
 
     async fn cluster(&self, principal: &Principal, timeout: Duration) -> Result<Cluster> {
@@ -101,6 +112,53 @@ impl KubernetesProvider {
 
     fn seen_empty(&self) -> std::sync::MutexGuard<'_, Option<Instant>> {
         self.seen_empty.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn lease(&self, policy: &Policy) -> Lease {
+        self.sandboxes.lease(&self.config.identity_labels, self.config.idle_timeout, policy)
+    }
+
+    fn warn_once(&self, warning: String) {
+        if self.warnings.lock().unwrap_or_else(PoisonError::into_inner).insert(warning.clone()) {
+            tracing::warn!(target: "ak.sandbox.provider", "In namespace {}, {warning}", self.config.namespace);
+        }
+    }
+
+    /// Fails under `strict` if another NetworkPolicy undoes the `network_egress` that `wanted` holds `pod` to.
+    async fn check_other_policies(
+        &self,
+        id: &PodId,
+        pod: &Pod,
+        wanted: &NetworkPolicy,
+        policy: &Policy,
+    ) -> Result<()> {
+        const REMEDY: &str = "have it leave out pods with the label agentkernel.io/sandbox, or use another namespace";
+        let worker = self.cluster(&Principal::default(), api_timeout(policy)).await?;
+        let limits = Limits::new(&self.sandboxes.settings, policy);
+        let openings = match comply::openings(&worker, id, pod, wanted, &limits).await {
+            // A role that was written for the host's provider does not grant it.
+            Err(Fault::Refused(403, _)) => {
+                self.warn_once("other NetworkPolicies may open a sandbox's network unseen; let the worker list networkpolicies".into());
+                return Ok(());
+            }
+            found => {
+                found.map_err(|fault| fault.provisioning("check the NetworkPolicies of", id))?
+            }
+        };
+        if let Some(name) = openings.ingress.first() {
+            self.warn_once(format!(
+                "NetworkPolicy '{name}' lets other pods connect to sandboxes; {REMEDY}"
+            ));
+        }
+        let Some(name) = openings.egress.first() else { return Ok(()) };
+        let problem = format!(
+            "NetworkPolicy '{name}' opens more egress to sandboxes than network_egress does, and policies add up"
+        );
+        if policy.strict && policy.network_egress != Egress::Allow {
+            return Err(Gap { problem, remedy: REMEDY }.error());
+        }
+        self.warn_once(format!("{problem}; {REMEDY}"));
+        Ok(())
     }
 
     async fn wait_until_running(&self, cluster: &Cluster, id: &PodId, pod: Pod) -> Result<Pod> {
@@ -167,9 +225,9 @@ impl Lifecycle for KubernetesProvider {
     ) -> Result<Option<Arc<dyn Container>>> {
         let id = self.id_of(name)?;
         let seeds = self.seen_empty().is_none_or(|seen| seen.elapsed() > EMPTY_WORKSPACE_MEMORY);
-        let network_policy = manifest::network_policy(&self.config, &id, &access.policy)?;
-        let pod =
-            manifest::pod(&self.config, &self.sandboxes.settings, &id, &access.policy, seeds)?;
+        let (settings, policy) = (&self.sandboxes.settings, &access.policy);
+        let network_policy = manifest::network_policy(&self.config, settings, &id, policy)?;
+        let pod = manifest::pod(&self.config, settings, &id, policy, &self.lease(policy), seeds)?;
         let cluster = self.cluster(&access.principal, api_timeout(&access.policy)).await?;
         // Only the wait can be cancelled: a request that was abandoned could land after the clean-up.
         let started = async {
@@ -186,6 +244,10 @@ impl Lifecycle for KubernetesProvider {
                 Err(Fault::Exists(_)) => return Ok(None),
                 created => created.map_err(|fault| fault.provisioning("create", &id))?,
             };
+            if let Some(wanted) = &network_policy {
+                // The pod as the cluster has it, since a webhook may have added labels.
+                self.check_other_policies(&id, &pod, wanted, policy).await?;
+            }
             match cancel.run_until_cancelled(self.wait_until_running(&cluster, &id, pod)).await {
                 Some(Err(Error::Gone(cause))) => Err(Error::Provision(cause)),
                 waited => waited.ok_or(Error::Cancelled)?.map(Some),
@@ -229,11 +291,14 @@ impl Lifecycle for KubernetesProvider {
             && has_label(manifest::NAME_LABEL);
         let (mut tightened, mut holds_egress) = (Vec::new(), true);
         // With no `network_policy`, egress is a gap of the whole provider, and is reported as that.
-        if let Some(wanted) = manifest::network_policy(&self.config, &id, &access.policy)? {
+        if let Some(wanted) =
+            manifest::network_policy(&self.config, &self.sandboxes.settings, &id, &access.policy)?
+        {
             let worker = self.cluster(&Principal::default(), api_timeout(&access.policy)).await?;
             let is_held = match is_ours {
                 _ if comply::uses_host_network(&pod) => Ok(false),
                 true => {
+                    self.check_other_policies(&id, &pod, &wanted, &access.policy).await?;
                     let has_seen_to_it =
                         self.sandboxes.is_trusted(&id.to_string(), limits, Duration::MAX);
                     let was_looser =
@@ -251,8 +316,15 @@ impl Lifecycle for KubernetesProvider {
                     .map_err(|fault| fault.provisioning("check the NetworkPolicy of", &id))?,
             };
         }
-        let unmet = limits.shortfalls(&comply::observe(&pod, holds_egress));
+        let is_ending = is_ours && comply::is_ending(&pod);
+        let unmet =
+            limits.shortfalls(&Observed { is_ending, ..comply::observe(&pod, holds_egress) });
         let container = Arc::new(PodContainer::new(cluster, id, &pod));
+        if is_ours {
+            self.sandboxes
+                .renew(container.as_ref(), manifest::lease_of(&pod), &self.lease(&access.policy))
+                .await;
+        }
         Ok(Inspected {
             container,
             is_ours,
@@ -260,6 +332,7 @@ impl Lifecycle for KubernetesProvider {
             needs_replacing: !unmet.is_empty(),
             unmet,
             has_lost_files: false,
+            notice: None,
         })
     }
 
@@ -327,8 +400,16 @@ impl Provider for KubernetesProvider {
 
     fn check_policy(&self, policy: &Policy) -> Result<()> {
         let id = self.id_of(&fresh_name())?;
-        manifest::network_policy(&self.config, &id, policy)?;
-        manifest::pod(&self.config, &self.sandboxes.settings, &id, policy, true).map(drop)
+        manifest::network_policy(&self.config, &self.sandboxes.settings, &id, policy)?;
+        manifest::pod(
+            &self.config,
+            &self.sandboxes.settings,
+            &id,
+            policy,
+            &self.lease(policy),
+            true,
+        )
+        .map(drop)
     }
 
     async fn find(&self, search: &Search<'_>) -> Result<Vec<Found>> {

@@ -1,16 +1,26 @@
 //! Keeps a local sandbox's installs inside its directory, away from the application's interpreter.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tokio::process::Command;
+use wildmatch::WildMatch;
 
-use crate::config::{Registries, Settings};
+use crate::config::{Policy, Registries, Settings};
 use crate::ecosystems::python;
 use crate::exec::Program;
+use crate::policy::{Claim, Standing};
 
 /// Names the sandbox that a process belongs to, so that destroying it can end the process.
 pub(super) const SANDBOX_ENV: &str = "AK_SANDBOX_DIRECTORY";
+
+/// What programs get of the application's variables, beside `inherit_env`: the paths, the locale, proxies and certificates.
+const INHERITED: &str = "PATH HOME LANG LANGUAGE LC_* TZ http_proxy https_proxy all_proxy no_proxy HTTP_PROXY HTTPS_PROXY \
+    ALL_PROXY NO_PROXY SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE CURL_CA_BUNDLE GIT_SSL_CAINFO NODE_EXTRA_CA_CERTS PIP_CERT";
+/// An installer with no gateway also gets its own settings. Without the one that names a private index, it would take a
+/// public package of the same name.
+const INSTALLER_SETTINGS: &str = "PIP_* UV_* npm_config_* NPM_CONFIG_*";
 
 /// Inherited, these would send an install or an import somewhere else.
 const REDIRECTING_VARIABLES: [&str; 18] = [
@@ -81,6 +91,16 @@ impl Environment {
 
     /// An installer, aimed at the sandbox even if it is the application's own pip or uv.
     pub(super) fn installer(&self, mut program: Program) -> Program {
+        if !program.needs_runner {
+            let patterns = Vec::from_iter(INSTALLER_SETTINGS.split_whitespace());
+            let settings = variables_like(&patterns).filter_map(|(name, value)| {
+                Some((name.into_string().ok()?, value.into_string().ok()?))
+            });
+            program.env.splice(
+                ..0,
+                settings.filter(|(name, _)| !REDIRECTING_VARIABLES.contains(&name.as_str())),
+            );
+        }
         program.env.extend([
             ("PIP_PYTHON".into(), self.python()),
             ("UV_PYTHON".into(), self.python()),
@@ -92,18 +112,25 @@ impl Environment {
 
     /// Sets the directory and the variables that `command` runs with.
     pub(super) fn apply(&self, command: &mut Command) {
+        let listed = self.settings.inherit_env.iter().map(String::as_str);
+        let patterns = Vec::from_iter(INHERITED.split_whitespace().chain(listed));
+        command.env_clear().envs(variables_like(&patterns));
         command.current_dir(&self.directory).env(SANDBOX_ENV, &self.directory);
         let Some(venv) = &self.venv else { return };
         for variable in REDIRECTING_VARIABLES {
             command.env_remove(variable);
         }
-        // A registry's login is in a variable that the config names, or in the config's own.
+        // A pattern may cover a login, in a variable that the config names or in the config's own.
         let registries = &self.settings.package_registries;
         for variable in registries
             .values()
             .flat_map(Registries::as_slice)
             .filter_map(|registry| registry.credentials_env.as_ref())
         {
+            command.env_remove(variable);
+        }
+        let advisories = self.settings.package_advisories.as_ref().and_then(|source| source.api());
+        if let Some(variable) = advisories.and_then(|api| api.credentials_env) {
             command.env_remove(variable);
         }
         for (variable, _) in std::env::vars_os().filter(|_| !registries.is_empty()) {
@@ -119,4 +146,20 @@ impl Environment {
         path.push(self.directory.join("node_modules/.bin"));
         command.env("VIRTUAL_ENV", venv).env("PATH", path);
     }
+}
+
+/// The application's variables whose names match one of `patterns`.
+fn variables_like(patterns: &[&str]) -> impl Iterator<Item = (OsString, OsString)> + use<> {
+    let patterns = Vec::from_iter(patterns.iter().map(|pattern| WildMatch::new(pattern)));
+    std::env::vars_os().filter(move |(name, _)| {
+        name.to_str().is_some_and(|name| patterns.iter().any(|pattern| pattern.matches(name)))
+    })
+}
+
+/// What `check` says of `inherit_env`.
+pub(super) fn claims(settings: &Settings, _: &Policy) -> Vec<Claim> {
+    let listed =
+        Vec::from_iter(settings.inherit_env.iter().map(|name| crate::text::name(name))).join(", ");
+    let text = format!("inherit_env: programs get the application's [{listed}]");
+    Vec::from_iter((!listed.is_empty()).then(|| Claim::new(Standing::Open, text)))
 }

@@ -20,7 +20,7 @@ use self::files::Transfer;
 use self::kill::Selection;
 use self::watchdog::Watchdog;
 use super::{
-    Access, Attached, Backend, Found, Provider, Sandbox, Search, Task, blocking, idle,
+    Access, Attached, Backend, Found, Lease, Provider, Sandbox, Search, Task, blocking, idle,
     unknown_language,
 };
 use crate::config::Settings;
@@ -44,7 +44,7 @@ pub static BACKEND: Backend = Backend {
     has_builds: false,
     has_proxy: false,
     gaps: |_, _| Vec::new(),
-    claims: |_, _| Vec::new(),
+    claims: environment::claims,
     build: |parts| Ok(Arc::new(LocalProvider::new(parts.config()?, Arc::clone(&parts.settings)))),
 };
 
@@ -58,6 +58,9 @@ pub struct Config {
     /// What tells this profile's directories from other deployments'.
     #[serde(default)]
     pub identity_labels: BTreeMap<String, String>,
+    /// The profile's `idle_timeout`.
+    #[serde(default)]
+    pub idle_timeout: i64,
 }
 
 /// The local provider.
@@ -86,7 +89,9 @@ impl LocalProvider {
         idle::prefix(DIRECTORY_PREFIX, &self.config.identity_labels)
     }
 
-    fn sandbox(&self, directory: &Path) -> Arc<dyn Sandbox> {
+    fn sandbox(&self, directory: &Path, access: &Access) -> Arc<dyn Sandbox> {
+        let Config { identity_labels, idle_timeout, .. } = &self.config;
+        idle::set_lease(directory, &Lease::new(identity_labels, *idle_timeout, &access.policy));
         Arc::new(LocalSandbox {
             watchdog: Arc::clone(&self.watchdog),
             id: directory.to_string_lossy().into_owned(),
@@ -101,28 +106,27 @@ impl LocalProvider {
 
 #[async_trait]
 impl Provider for LocalProvider {
-    async fn create(&self, _: &Access, _: &CancellationToken) -> Result<Arc<dyn Sandbox>> {
+    async fn create(&self, access: &Access, _: &CancellationToken) -> Result<Arc<dyn Sandbox>> {
         let base = self.workdir();
         let make = async {
             let name = format!("{}{}", self.prefix(), uuid::Uuid::new_v4().simple());
             let directory = std::path::absolute(base.join(name))?;
             tokio::fs::create_dir_all(&base).await?;
             tokio::fs::DirBuilder::new().mode(0o700).create(&directory).await?;
-            Ok(self.sandbox(&directory))
+            Ok(self.sandbox(&directory, access))
         };
         make.await.map_err(|error: std::io::Error| {
-            Error::Provision(format!(
-                "could not make a sandbox directory in {}: {error}; check local_subprocess.workdir",
-                base.display()
-            ))
+            Error::Provision(crate::descriptors::shortage(&error).unwrap_or_else(|| {
+                format!("could not make a sandbox directory in {}: {error}; check local_subprocess.workdir", base.display())
+            }))
         })
     }
 
-    async fn attach(&self, id: &str, _: &Access, _: &CancellationToken) -> Result<Attached> {
+    async fn attach(&self, id: &str, access: &Access, _: &CancellationToken) -> Result<Attached> {
         use std::io::ErrorKind::{NotADirectory, NotFound};
         let shown = text::name(id);
         match tokio::fs::metadata(id).await {
-            Ok(metadata) if metadata.is_dir() => Ok(self.sandbox(Path::new(id)).into()),
+            Ok(metadata) if metadata.is_dir() => Ok(self.sandbox(Path::new(id), access).into()),
             Err(error) if !matches!(error.kind(), NotFound | NotADirectory) => {
                 Err(Error::Provision(format!(
                     "could not open sandbox working directory '{shown}': {error}"
@@ -133,9 +137,10 @@ impl Provider for LocalProvider {
     }
 
     async fn find(&self, search: &Search<'_>) -> Result<Vec<Found>> {
-        let (workdir, prefix) = (self.workdir(), self.prefix());
-        let mut found = blocking(move || idle::list(&workdir, &prefix)).await?;
-        found.retain(|sandbox| (search.is_wanted)(&sandbox.id));
+        let mut found =
+            idle::list(self.workdir(), DIRECTORY_PREFIX, &self.config.identity_labels, search)
+                .await?;
+        found.retain(|sandbox| (search.is_wanted)(&sandbox.id, sandbox.stray.as_ref()));
         Ok(found)
     }
 

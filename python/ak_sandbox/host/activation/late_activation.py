@@ -33,7 +33,8 @@ def catch_up() -> None:
     sandbox = profiles.sandbox_config()
     # The stock models dropped our keys, so they are read again.
     fresh = cast(SandboxConfig, AKConfig().sandbox)
-    vars(sandbox).update(deployment=fresh.deployment, typos=fresh.typos)
+    for key in keys.EXTENSIONS[SandboxConfig].model_fields:
+        setattr(sandbox, key, getattr(fresh, key))
     for name, profile in fresh.profiles.items():
         if name in sandbox.profiles:
             _copy_new_keys(profile, sandbox.profiles[name])

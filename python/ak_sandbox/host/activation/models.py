@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, cast, get_args
 
-from agentkernel.sandbox import Sandbox, SandboxCapabilities, SandboxPolicy, SandboxResult
+from agentkernel.sandbox import Sandbox, SandboxCapabilities, SandboxPolicy, SandboxResult, SandboxSession
 from agentkernel.sandbox.broker.base import ExecutionCompletion, ExecutionRequest
 from pydantic import BaseModel
 
@@ -10,12 +10,20 @@ from ak_sandbox import _native
 from ak_sandbox.errors import SandboxCapabilityError
 from ak_sandbox.host.patching import add_fields, assign, rebuild
 from ak_sandbox.host.types import INSTALL_PROJECT
-from ak_sandbox.model import CapabilityFields, CompletionFields, PolicyFields, ResultFields, derive
+from ak_sandbox.model import (
+    CapabilityFields,
+    CompletionFields,
+    PolicyFields,
+    ResultFields,
+    SessionFields,
+    derive,
+)
 
 EXTENSIONS: dict[type[BaseModel], type[BaseModel]] = {
     SandboxPolicy: PolicyFields,
     SandboxCapabilities: CapabilityFields,
     SandboxResult: ResultFields,
+    SandboxSession: SessionFields,
     ExecutionCompletion: CompletionFields,
 }
 

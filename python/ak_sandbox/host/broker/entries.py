@@ -10,12 +10,17 @@ from typing import Self
 from agentkernel.sandbox import SandboxResult
 
 from ak_sandbox import _native, _telemetry
-from ak_sandbox.errors import SandboxPermissionDeniedError, SandboxTimeoutError
+from ak_sandbox.errors import SandboxError, SandboxPermissionDeniedError, SandboxTimeoutError
 from ak_sandbox.host.config import audit_log, profiles
 from ak_sandbox.permission import PermissionAuditContext
 
 # The key of a payload that has what its sender has had approved. Without it, the worker asks.
 APPROVED = "approved"
+
+
+class CallInterruptedError(SandboxError):
+    """A call has no result, since the process that had it has stopped."""
+
 
 _OUTCOMES = {
     SandboxPermissionDeniedError: "denied",
@@ -60,11 +65,11 @@ class Entry:
         if self.log is None:
             return
         is_program = self._operation.startswith(("execute_", "install_"))
-        # Only a denial's message is sure to hold no code and no output.
+        # Only the message of a denial or an interruption is sure to hold no code and no output.
         names = {
             "sandbox_id": self.sandbox_id,
             "error": error and type(error).__name__,
-            "reason": str(error) if outcome == "denied" else None,
+            "reason": str(error) if outcome == "denied" or isinstance(error, CallInterruptedError) else None,
         }
         self.trail.note(self.result.exit_code if self.result and is_program else None, list(names.items()))
         if self._operation == "download_file" and self.result and self.result.output_files:
@@ -94,3 +99,13 @@ def refusals(
     except BaseException:
         with Entry(operation, payload, who, subject, began):
             raise
+
+
+def record_interruption(
+    operation: str, payload: Mapping[str, object], who: PermissionAuditContext, cause: str
+) -> str:
+    """Record a call that has no result and is not run again. Return what its caller is told."""
+    message = f"the call was interrupted; it may have run, in whole or in part, so look at its effects before you repeat it ({cause})"
+    with contextlib.suppress(CallInterruptedError), refusals(operation, payload, who):
+        raise CallInterruptedError(message)
+    return message

@@ -2,9 +2,10 @@
 
 import contextlib
 import logging
+import math
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from agentkernel.core.base import Session
 from agentkernel.sandbox import (
@@ -20,9 +21,8 @@ from agentkernel.sandbox.broker.base import BrokerOperation, ExecutionRequest
 from ak_sandbox import _native, _telemetry
 from ak_sandbox._checks import RuleInput, run_rule
 from ak_sandbox.errors import SandboxCapabilityError
-from ak_sandbox.host.broker import approvals
+from ak_sandbox.host.broker import approvals, notices, orphans
 from ak_sandbox.host.broker.entries import Entry, refusals
-from ak_sandbox.host.broker.results import add_notice
 from ak_sandbox.host.broker.worker import destroyed_meanwhile
 from ak_sandbox.host.config import idle, profiles, startup
 from ak_sandbox.host.config.cache import cache_of
@@ -141,6 +141,8 @@ async def _send(
             )
             if not is_ephemeral:
                 self._write_session(session)
+            if notice:
+                notices.keep(self, session, [notice])
         # Outside a conversation, only a `per_runtime` session has anywhere to be stored.
         was_stored = not is_ephemeral and (config.scope == "per_runtime" or Session.current() is not None)
         principal = await self._resolve_principal()
@@ -163,9 +165,13 @@ async def _send(
     try:
         outcome: SandboxResult | SandboxTask = await self._broker.submit(request, wait)
         is_pending = isinstance(outcome, SandboxTask)
-    except SandboxCapabilityError as error:
-        if str(error.capability).startswith("language:") and (
-            known := profiles.enforcement(config).languages
+    except Exception as error:
+        notices.keep_changes(self, session)
+        notices.note_error(self, error)
+        if (
+            isinstance(error, SandboxCapabilityError)
+            and str(error.capability).startswith("language:")
+            and (known := profiles.enforcement(config).languages)
         ):
             # Only the reply has it. Callers match the host's text, and its notes.
             error.hint = f"this profile runs: {', '.join(known)}"  # type: ignore[attr-defined]
@@ -177,9 +183,12 @@ async def _send(
                 await self._destroy_backend(session)
         elif self._find_session(session.sandbox_session_id) is not None:
             self._write_session(session)
-    add_notice(outcome, notice)
+    # The manager's `upload` and `download` drop their results.
+    if operation not in ("upload_file", "download_file"):
+        notices.add_to_outcome(self, outcome)
     if isinstance(outcome, SandboxTask):
         self._record_task(outcome)
+        orphans.note_owner(self, request)
     return outcome
 
 
@@ -201,6 +210,7 @@ def _canonical_names(payload: dict[str, object], profile: ProfileConfig) -> dict
 
 def _write_session(original: Callable[..., None], self: Manager, session: SandboxSession) -> None:
     """Store `session`, without undoing what a later call has stored."""
+    notices.keep_changes(self, session)
     stored = self._find_session(session.sandbox_session_id)
     if stored is not None and (stored.created_at > session.created_at or stored == session):
         return
@@ -208,6 +218,24 @@ def _write_session(original: Callable[..., None], self: Manager, session: Sandbo
         session.sandbox_id = session.sandbox_id or stored.sandbox_id
         session.last_used_at = max(session.last_used_at, stored.last_used_at)
     original(self, session)
+
+
+def _remove_session(original: Callable[..., None], self: Manager, session: SandboxSession) -> None:
+    notices.forget(self, session.sandbox_session_id)
+    original(self, session)
+
+
+async def _resolve_session(
+    original: Callable[..., Awaitable[object]],
+    self: Manager,
+    name: str,
+    sandbox_session_id: str | None,
+    profile: ProfileConfig,
+) -> object:
+    """To the host, an `idle_timeout` of 0 has always passed. Here it is none."""
+    if profile.idle_timeout <= 0:
+        profile = profile.model_copy(update={"idle_timeout": math.inf})
+    return await original(self, name, sandbox_session_id, profile)
 
 
 async def _destroy_backend(self: Manager, session: SandboxSession) -> None:
@@ -274,3 +302,6 @@ def hook() -> None:
     wrap(ExecutionManager, "_save_nv_registry", _save_nv_registry)
     wrap(ExecutionManager, "_policy_from", _policy_from)
     wrap(ExecutionManager, "_write_session", _write_session)
+    wrap(ExecutionManager, "_remove_session", _remove_session)
+    wrap(ExecutionManager, "_resolve_session", _resolve_session)
+    orphans.hook()

@@ -9,7 +9,7 @@ from agentkernel.sandbox.errors import SandboxCapabilityError
 from agentkernel.sandbox.hooks import SandboxPreHook
 
 from ak_sandbox import _native
-from ak_sandbox.host.broker import install_replies, reply_text, results
+from ak_sandbox.host.broker import install_replies, notices, reply_text, results
 from ak_sandbox.host.broker.worker import in_flight
 from ak_sandbox.host.config import profiles
 from ak_sandbox.host.patching import wrap
@@ -20,6 +20,11 @@ _NAME_CHARS, _NOTICE_CHARS, _RECEIPT_CHARS = 200, 2000, 500
 
 def _reply_limit() -> int:
     return int(profiles.sandbox_config().tool_output_max_chars)
+
+
+def to_model(reply: dict[str, object]) -> str:
+    """A tool's reply, with the notices that were waiting for one."""
+    return reply_text.dumps(notices.add_to_reply(reply))
 
 
 def _clip_result(result: Result, limit: int, why: str, clip: Callable[[str, int], str]) -> Result:
@@ -65,13 +70,13 @@ def _for_agent(completion: Completion) -> Completion:
 
 def _outcome_json(original: Callable[..., str], outcome: Result | SandboxTask) -> str:
     if isinstance(outcome, SandboxTask):
-        return original(outcome)
+        return to_model(json.loads(original(outcome)))
     if install_replies.is_success(outcome):
-        return reply_text.dumps(
+        return to_model(
             install_replies.fit(outcome, lambda short: json.loads(original(short)), _reply_limit())
         )
     outcome = _for_model(outcome)
-    return reply_text.dumps(json.loads(original(outcome)) | results.as_fields(outcome))
+    return to_model(json.loads(original(outcome)) | results.as_fields(outcome))
 
 
 def _summarize_completion(
@@ -99,7 +104,7 @@ def _error_json(original: Callable[..., str], exc: Exception, sandbox_session_id
     hint = getattr(exc, "hint", None) if isinstance(exc, SandboxCapabilityError) else None
     message = reply_text.clip(f"{exc}; {hint}" if hint else str(exc), _reply_limit())
     session = sandbox_session_id and reply_text.clip(str(sandbox_session_id), _NAME_CHARS)
-    return reply_text.dumps(json.loads(original(Exception(message), session)))
+    return to_model(json.loads(original(Exception(message), session)))
 
 
 async def _check_sandbox_task(original: Callable[..., Awaitable[str]], task_id: str) -> str:
@@ -109,7 +114,7 @@ async def _check_sandbox_task(original: Callable[..., Awaitable[str]], task_id: 
     # Only a worker in this process can be asked.
     if reply.get("status") == "pending" and (entry := in_flight.get(task_id)):
         reply["progress"] = entry.progress()
-    return reply_text.dumps(reply)
+    return to_model(reply)
 
 
 def _truncate(

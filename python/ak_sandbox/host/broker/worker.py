@@ -28,7 +28,7 @@ from ak_sandbox.host.broker.results import add_notice
 from ak_sandbox.host.config import profiles
 from ak_sandbox.host.config.cache import cache_of
 from ak_sandbox.host.patching import assign
-from ak_sandbox.host.types import WorkerCore
+from ak_sandbox.host.types import Session, WorkerCore
 from ak_sandbox.locks import KeyedLocks
 from ak_sandbox.permission import PermissionAuditContext
 from ak_sandbox.providers.base import NativeSandbox
@@ -36,6 +36,8 @@ from ak_sandbox.providers.base import NativeSandbox
 _log = logging.getLogger("ak.sandbox.broker")
 
 BACKSTOP_GRACE_SECONDS = 10.0
+# The key of a transfer's payload which says that an absolute path means itself, as it does to the model.
+AS_GIVEN = "as_given"
 
 # The host's `process` keeps only an error's text, so this carries the rest out to its caller.
 error_args: ContextVar[list[str] | None] = ContextVar("error_args", default=None)
@@ -154,10 +156,7 @@ class _Call:
             if ticket.is_void:
                 await self._dispose()
                 raise destroyed_meanwhile(session)
-            loss = (
-                f"the sandbox behind session '{session.sandbox_session_id}' no longer existed, "
-                "so it was recreated empty; its files and packages are gone"
-            )
+            changes = self._changes(sandbox, recreated)
             try:
                 await self._state.bindings.record(
                     self._key, session, previous if previous != sandbox.id else None, backstop
@@ -165,14 +164,24 @@ class _Call:
                 result = await self._run(sandbox, checked, timeout)
             except (SandboxTimeoutError, FileNotFoundError) as error:
                 # There is no result to carry the notice.
-                if recreated and len(error.args) == 1:
-                    error.args = (f"{loss}; {error}",)
+                if changes and len(error.args) == 1:
+                    error.args = ("; ".join([*changes, str(error)]),)
                 raise
             finally:
                 await self._release()
-        if recreated:
-            add_notice(result, loss)
+        add_notice(result, "; ".join(changes))
         return result
+
+    def _changes(self, sandbox: Sandbox, is_recreated: bool) -> list[str]:
+        """What was lost or changed in acquiring `sandbox`. The session carries that back, whatever comes of the call."""
+        loss = (
+            f"the sandbox behind session '{session_name(self._session.sandbox_session_id)}' no longer existed, "
+            "so it was recreated empty; its files and packages are gone"
+        )
+        change = sandbox._native.take_notice() if isinstance(sandbox, NativeSandbox) else None
+        changes = list(filter(None, (change, loss if is_recreated else None)))
+        cast(Session, self._session).changes = changes or None
+        return changes
 
     async def _check(self) -> tuple[WorkerCall, float]:
         """Raise unless the request may run. Return what the handle is told, and the seconds that are left."""
@@ -247,6 +256,8 @@ def _knows_its_limit(sandbox: Sandbox, operation: str) -> bool:
 async def _dispatch(sandbox: Sandbox, request: ExecutionRequest, timeout: float) -> SandboxResult:
     payload = request.payload
     operation: str = request.operation
+    if payload.get(AS_GIVEN) and isinstance(sandbox, NativeSandbox):
+        sandbox._native.require_as_given(payload["path"])
     match operation:
         case "execute_code":
             return await sandbox.execute_code(payload["code"], kind_of(payload, "language"), timeout=timeout)
@@ -264,10 +275,7 @@ async def _dispatch(sandbox: Sandbox, request: ExecutionRequest, timeout: float)
             )
         case "upload_file":
             await sandbox.upload_file(payload["path"], payload["content"])
-            place = (
-                sandbox._native.relocation(payload["path"]) if isinstance(sandbox, NativeSandbox) else None
-            )
-            return SandboxResult.model_validate({"files": place and [place]})
+            return SandboxResult()
         case "download_file":
             content = await sandbox.download_file(payload["path"])
             return SandboxResult(output_files=[SandboxFile(path=payload["path"], content=content)])

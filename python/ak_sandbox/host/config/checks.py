@@ -10,8 +10,8 @@ from ak_sandbox.host.config import profiles
 from ak_sandbox.host.types import ProfileConfig
 from ak_sandbox.providers import BY_TYPE
 
-# Keys that decide what is installed, and which the host's own providers would ignore.
-_INSTALL_KEYS = ("package_installers", "package_registries")
+# The keys of ours that the host's own providers would ignore. The worker applies `package_rules` to any provider.
+_OUR_KEYS = _native.defaults()["settings"].keys() - {"package_rules"}
 
 
 def at_load(profile: ProfileConfig) -> None:
@@ -52,8 +52,8 @@ def require_known_type(profile: ProfileConfig) -> None:
 
 
 def _refuse_ignored_keys(profile: ProfileConfig) -> None:
-    """A subclass of one of the host's own providers takes any key under `params`, and installs with pip."""
-    given = [key for key in _INSTALL_KEYS if key in profile.params]
+    """A subclass of one of the host's own providers takes any key of ours under `params`, and acts on none."""
+    given = profile.params.keys() & _OUR_KEYS
     declared = profiles.import_class(profile.type) if given and "." in profile.type else None
     if declared is None or profiles.provider_class(profile):
         return
@@ -67,7 +67,7 @@ def _refuse_ignored_keys(profile: ProfileConfig) -> None:
     }
     for name, ours in BY_TYPE.items():
         if (f"agentkernel.sandbox.providers.{name}", ours.__name__) in bases:
-            for key in sorted(set(given) - own_keys):
+            for key in sorted(given - own_keys - set(getattr(ours.config_model, "_host_keys", ()))):
                 raise SandboxConfigError(
                     f"{declared.__name__} inherits from the host's own {ours.__name__}, which ignores {key}; "
                     f"inherit from ak_sandbox.providers.{ours.__name__}, or declare the key in its config_model if it reads it itself"

@@ -19,9 +19,7 @@ from ak_sandbox.rules import provider_key
 
 _log = logging.getLogger("ak.sandbox")
 
-# So that the agent's side, which resets an idle session when it is next used, always knows first.
-_MARGIN_SECONDS = 2
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 1, 60
+_SHORTEST_INTERVAL, _FIRST_INTERVAL, _LONGEST_INTERVAL = 1, 10, 60
 
 type Spared = Callable[[], Iterable[str]]
 
@@ -43,11 +41,11 @@ class _Remover:
             self._thread.join(wait)
 
     def _run(self) -> None:
-        intervals = {
-            name: min(max(profile.idle_timeout / 4, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
-            for name, profile in self._profiles.items()
+        intervals = {name: _interval(profile.idle_timeout) for name, profile in self._profiles.items()}
+        # The first search is soon, for what an earlier deployment has left.
+        due = {
+            name: time.monotonic() + min(interval, _FIRST_INTERVAL) for name, interval in intervals.items()
         }
-        due = {name: time.monotonic() + interval for name, interval in intervals.items()}
         while not self._stopped.wait(min(due.values()) - time.monotonic()):
             if getattr(AKConfig._instance, "sandbox", None) is not self.config:
                 return
@@ -71,18 +69,25 @@ class _Remover:
         spared = [*map(str, filter(None, targets)), *self._spared()]
         if isinstance(provider, NativeProvider):
             await provider.remove_idle(
-                ExecutionManager._policy_from(profile), profile.idle_timeout + _MARGIN_SECONDS, spared
+                ExecutionManager._policy_from(profile),
+                profile.idle_timeout,
+                list(self.config.profiles),
+                spared,
             )
+
+
+def _interval(idle_timeout: int) -> float:
+    """A profile whose own sandboxes never expire is still searched, for strays."""
+    return (
+        min(max(idle_timeout / 4, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
+        if idle_timeout > 0
+        else _LONGEST_INTERVAL
+    )
 
 
 def _is_ours_to_remove(profile: ProfileConfig) -> bool:
     provider = profiles.provider_class(profile)
-    return bool(
-        provider
-        and provider._lists_sandboxes
-        and profile.environment == "managed"
-        and profile.idle_timeout > 0
-    )
+    return bool(provider and provider._lists_sandboxes and profile.environment == "managed")
 
 
 _lock = threading.Lock()

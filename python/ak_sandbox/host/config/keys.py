@@ -6,15 +6,15 @@ from typing import Annotated, Self, cast
 from agentkernel.core import config as host
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
-from _ak_sandbox_autoload import ENABLED_WITH_US
 from ak_sandbox._calls import as_value_error
-from ak_sandbox.config import PackageInstallConfig, PolicyKeys, ProviderPackageConfig
-from ak_sandbox.host.config import checks, typos
+from ak_sandbox.config import AdvisoryConfig, PackageInstallConfig, PolicyKeys, ProviderPackageConfig
+from ak_sandbox.host.config import checks, loading
 from ak_sandbox.host.patching import add_fields, assign, rebuild
 from ak_sandbox.host.provider_config import BubblewrapBlock
-from ak_sandbox.host.types import ProfileConfig, Typo
+from ak_sandbox.host.types import Mistake, ProfileConfig, SandboxConfig
 from ak_sandbox.model import Name
 from ak_sandbox.providers import BY_TYPE
+from ak_sandbox.rules import provider_key
 
 
 class _ProfileKeys(BaseModel):
@@ -22,8 +22,13 @@ class _ProfileKeys(BaseModel):
 
     @model_validator(mode="after")
     def _check_profile(self) -> Self:
+        profile = cast(ProfileConfig, self)
+        install = profile.policy.package_install
+        # A source of advisories is named only to be used.
+        if install and install.advisories is None and provider_key(profile, "package_advisories"):
+            install.advisories = AdvisoryConfig()
         with as_value_error():
-            checks.at_load(cast(ProfileConfig, self))
+            checks.at_load(profile)
         return self
 
 
@@ -36,14 +41,15 @@ class _SandboxKeys(BaseModel):
     deployment: Name | None = None
     audit_log: Annotated[Name, AfterValidator(_absolute)] | None = None
     bubblewrap: BubblewrapBlock | None = None
-    typos: tuple[Typo, ...] = Field(default=(), exclude=True, repr=False)
+    is_stock: bool = Field(default=False, exclude=True, repr=False)
+    stale_keys: tuple[Mistake, ...] = Field(default=(), exclude=True, repr=False)
 
     @model_validator(mode="before")
     @classmethod
     def _read_as_written(cls, sandbox: object) -> object:
         if not isinstance(sandbox, dict):
             return sandbox
-        enabled: dict[str, object] = {"enabled": True} if sandbox.get("enabled") == ENABLED_WITH_US else {}
+        derived = loading.read_as_written(sandbox)
         # The host's short form, with `type` and no profiles, passes on only the blocks that it knows.
         if sandbox.get("type") == "bubblewrap" and not sandbox.get("profiles"):
             keys = {
@@ -51,8 +57,13 @@ class _SandboxKeys(BaseModel):
                 for key in ("type", "scope", "environment", "bubblewrap")
                 if sandbox.get(key)
             }
-            enabled |= {"profiles": {sandbox.get("default_profile", "default"): keys}}
-        return sandbox | enabled | {"typos": tuple(typos.as_written(sandbox))}
+            derived |= {"profiles": {sandbox.get("default_profile", "default"): keys}}
+        return sandbox | derived
+
+    @model_validator(mode="after")
+    def _check_params(self) -> Self:
+        loading.check_params(cast(SandboxConfig, self))
+        return self
 
 
 # The block of a type that the host has too has two bases: our keys, and the host's model.
@@ -82,6 +93,7 @@ def hook() -> None:
     for model in changed:
         model.model_config["hide_input_in_errors"] = True
     rebuild(*changed)
+    loading.hook()
     assign(
         host,
         _SandboxPackageInstallConfig=PackageInstallConfig,

@@ -8,7 +8,7 @@ from agentkernel.pipeline.transport.base import QueueTransportFactory
 from ak_sandbox import _native, approval
 from ak_sandbox.errors import SandboxConfigError
 from ak_sandbox.host import compat_check
-from ak_sandbox.host.config import audit_log, checks, profiles, typos
+from ak_sandbox.host.config import audit_log, checks, loading, profiles
 from ak_sandbox.host.types import ProfileConfig, SandboxConfig, WorkerCore
 from ak_sandbox.rules import PackageSpecRuleFactory
 
@@ -33,13 +33,14 @@ def check(config: SandboxConfig) -> None:
             load_approver(profile)
         except SandboxConfigError as error:
             raise SandboxConfigError(f"sandbox profile '{name}': {error}") from error
+    stale_keys = loading.stale_keys(config)
     if log := audit_log.of(config):
         log.require()
     _checked[id(config)] = config
     if changed := compat_check.warning():
         _log.warning("Sandbox host: %s", changed)
-    for typo in typos.find(config):
-        _log.warning("Sandbox config: %s", typo.message)
+    for warning in stale_keys:
+        _log.warning("Sandbox config: %s", warning)
     for name, profile in config.profiles.items():
         for warning in warnings(config, profiles.enforcement(profile)):
             _log.warning("Sandbox profile '%s': %s", name, warning)

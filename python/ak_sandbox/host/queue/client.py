@@ -16,7 +16,7 @@ from ak_sandbox.errors import SandboxCapabilityError
 from ak_sandbox.host.broker.entries import Entry
 from ak_sandbox.host.patching import wrap
 from ak_sandbox.host.queue import queue_compat
-from ak_sandbox.host.types import Completion, ProfileConfig
+from ak_sandbox.host.types import Completion, ProfileConfig, Session
 from ak_sandbox.permission import PermissionAuditContext
 
 # The host brings back only its own exception classes.
@@ -79,6 +79,7 @@ def _unwrap(
     if submitted is not None:
         submitted.is_answered = True
         submitted.session.sandbox_id, submitted.session.last_used_at = used.sandbox_id, time.time()
+        cast(Session, submitted.session).changes = cast(Session, used).changes
     if completion.error_type == SandboxCapabilityError.__name__:
         raise queue_compat.capability_error(completion)
     if completion.error_type in _BUILT_IN_ERRORS:

@@ -58,7 +58,7 @@ class Inventory:
             self._store.delete_message(_PREFIX + key)
             return
         body = session.model_dump(include={"provider_type", "sandbox_id", "profile"})
-        body |= {"idle_timeout": profile.idle_timeout, "last_used_at": idle_from}
+        body |= {"idle_timeout": max(profile.idle_timeout, 0), "last_used_at": idle_from}
         self._store.add_message(
             {"request_id": _PREFIX + key, "session_id": key, "status_code": 200, "body": body}
         )

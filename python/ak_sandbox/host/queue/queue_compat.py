@@ -2,8 +2,8 @@
 
 A session's key and the mark of a request that needs our worker are suffixes of the host's own fields.
 A stock worker takes a marked profile for an unknown one, and so fails at once, with the mark as its
-message and with no sandbox made. Neither it nor release 0.1.0 could decode `install_project`, so that
-travels as `install_packages` with a policy field, which 0.1.0 refuses by name.
+message and with no sandbox made. It could not decode `install_project` to read the mark, so that
+travels as `install_packages` with a policy field.
 """
 
 import re
@@ -20,7 +20,6 @@ from ak_sandbox.host.types import INSTALL_PROJECT, Completion, Policy
 from ak_sandbox.model import PackageInstallPolicy
 
 _REFUSAL = re.compile(r" \[ak-sandbox: [^\]]*\]$")
-_KEYS_OF_FIRST_RELEASE = {"automount_service_account_token"}
 
 
 def outgoing(request: ExecutionRequest, ceiling: float | None) -> ExecutionRequest:
@@ -44,7 +43,6 @@ def outgoing(request: ExecutionRequest, ceiling: float | None) -> ExecutionReque
         "timeout": timeout,
         "provider_keys": _provider_keys(request) or None,
         "install_project": is_project or None,
-        "package_install": _needed_of_install(request),
     }
     return request.model_copy(
         update={
@@ -53,15 +51,6 @@ def outgoing(request: ExecutionRequest, ceiling: float | None) -> ExecutionReque
             "policy": request.policy.model_copy(update=policy),
             "sandbox_session": session.model_copy(update=sent),
         }
-    )
-
-
-def _needed_of_install(request: ExecutionRequest) -> PackageInstallPolicy | None:
-    """`package_install`, less the keys that would make release 0.1.0 refuse a request that they do not concern."""
-    if (install := cast(Policy, request.policy).package_install) is None:
-        return None
-    return install.model_copy(
-        update=dict.fromkeys(_native.idle_keys(request.operation, request.payload, install))
     )
 
 
@@ -76,12 +65,11 @@ def _mark(request: ExecutionRequest) -> str:
 
 
 def _provider_keys(request: ExecutionRequest) -> list[str]:
-    """The keys that a worker must not ignore. Release 0.1.0 refuses a request that has any."""
+    """The keys that a worker must not ignore."""
     config = profiles.sandbox_config()
     if (profile := config.profiles.get(request.profile)) is None or request.operation == "destroy":
         return []
-    required = profiles.native(profile).required_keys + (["audit_log"] if config.audit_log else [])
-    return [key for key in required if key not in _KEYS_OF_FIRST_RELEASE]
+    return profiles.native(profile).required_keys + (["audit_log"] if config.audit_log else [])
 
 
 def refusal(request: ExecutionRequest, unknown: list[str]) -> str | None:
@@ -97,7 +85,7 @@ def refusal(request: ExecutionRequest, unknown: list[str]) -> str | None:
 
 
 def arrive(request: ExecutionRequest) -> None:
-    """Take off what was meant for an earlier worker."""
+    """Take off what was meant for a stock worker."""
     if cast(Policy, request.policy).install_project:
         request.operation = INSTALL_PROJECT
     request.profile = _REFUSAL.sub("", request.profile)
@@ -119,7 +107,7 @@ def capability_error(completion: Completion) -> SandboxCapabilityError:
     """The error of a completion whose `error_type` is this class."""
     if completion.error_args:
         return SandboxCapabilityError(*completion.error_args)
-    # Stock workers, and those of release 0.1.0, send the error's two arguments in no other form.
+    # Stock workers send the error's two arguments in no other form.
     message = completion.error or ""
     subject, separator, capability = message.partition(" does not support capability: ")
     if separator:

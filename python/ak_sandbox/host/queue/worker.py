@@ -4,20 +4,24 @@ import contextlib
 import json
 import logging
 from collections.abc import Callable
+from dataclasses import replace
+from http import HTTPStatus
 from typing import cast
 
 from agentkernel.pipeline.envelope import QueueMessage
 from agentkernel.sandbox import QueueBrokerWorker
-from agentkernel.sandbox.broker.base import ExecutionCompletion
+from agentkernel.sandbox.broker.base import ExecutionCompletion, ExecutionRequest
 from agentkernel.sandbox.broker.wire import BrokerWireCodec
+from agentkernel.sandbox.errors import ExecutionBrokerError
 
 from ak_sandbox.errors import SandboxPolicyError
-from ak_sandbox.host.broker.bindings import session_key
-from ak_sandbox.host.broker.entries import refusals
+from ak_sandbox.host.broker.bindings import session_key, session_name
+from ak_sandbox.host.broker.entries import record_interruption, refusals
 from ak_sandbox.host.broker.worker import error_args, state_of
 from ak_sandbox.host.config import idle, profiles, startup
 from ak_sandbox.host.patching import assign, wrap
 from ak_sandbox.host.queue import queue_compat
+from ak_sandbox.host.queue.claims import Claim
 from ak_sandbox.host.queue.inventory import Inventory
 from ak_sandbox.host.types import Completion, SandboxConfig
 from ak_sandbox.permission import PermissionAuditContext
@@ -40,29 +44,37 @@ def _init(
     idle.start(profiles.sandbox_config(), inventory.sandbox_ids)
 
 
-async def _process_request(self: QueueBrokerWorker, message: QueueMessage) -> None:
-    """Execute one request and queue its completion. The core keeps a session's calls in order."""
+def _decode(message: QueueMessage) -> tuple[ExecutionRequest, list[str]]:
+    """The request, and the fields of its policy that this release does not know."""
     body = json.loads(message.body)
     unknown = queue_compat.take_unknown_permissions(body)
     request = BrokerWireCodec.decode_request(json.dumps(body))
     queue_compat.arrive(request)
-    if message.receive_count > 1 and self._store.get_message(request.task_id) is not None:
+    return request, unknown
+
+
+async def _process_request(self: QueueBrokerWorker, message: QueueMessage) -> None:
+    """Execute one request and queue its completion. The core keeps a session's calls in order."""
+    request, unknown = _decode(message)
+    claim, is_once_only = Claim(self._store, request.task_id), Claim.is_needed(request)
+    # Not every transport counts a delivery to a worker that died, so a first one may be a second.
+    is_claimed = is_once_only and claim.read() is not None
+    if (is_once_only or message.receive_count > 1) and claim.is_answered():
         return  # Only the acknowledgement was lost.
     session = request.sandbox_session
-    if (refusal := queue_compat.refusal(request, unknown)) is not None:
+    if is_claimed:
+        if await claim.wait_for_holder():
+            return
+        completion = _interrupted(request)
+    elif (refusal := queue_compat.refusal(request, unknown)) is not None:
         who = PermissionAuditContext.of(request)
         with contextlib.suppress(SandboxPolicyError), refusals(request.operation, request.payload, who):
             raise SandboxPolicyError(refusal)
-        completion = ExecutionCompletion(
-            task_id=request.task_id,
-            status="failed",
-            error=refusal,
-            error_type=SandboxPolicyError.__name__,
-            sandbox_session=session,
-        )
+        completion = _failure(request, refusal, SandboxPolicyError)
     else:
         error_args.set(None)
-        completion = await self._core.process(request)
+        with claim.held() if is_once_only else contextlib.nullcontext():
+            completion = await self._core.process(request)
         cast(Completion, completion).error_args = error_args.get()
     if completion.status != "succeeded" and not session.sandbox_id:
         # A stock worker that stores a completion with no sandbox drops the session's record.
@@ -74,13 +86,50 @@ async def _process_request(self: QueueBrokerWorker, message: QueueMessage) -> No
     self._send_completion(completion, ak_session_id=request.ak_session_id)
 
 
+def _failure(request: ExecutionRequest, message: str, kind: type[Exception]) -> ExecutionCompletion:
+    return ExecutionCompletion(
+        task_id=request.task_id,
+        status="failed",
+        error=message,
+        error_type=kind.__name__,
+        sandbox_session=request.sandbox_session,
+    )
+
+
+def _interrupted(request: ExecutionRequest) -> ExecutionCompletion:
+    name = session_name(request.sandbox_session.sandbox_session_id)
+    who = replace(PermissionAuditContext.of(request), sandbox_session_id=name)
+    message = record_interruption(request.operation, request.payload, who, "its worker stopped")
+    return _failure(request, message, ExecutionBrokerError)
+
+
+def _on_request_permanent_failure(
+    original: Callable[..., None], self: QueueBrokerWorker, message: QueueMessage
+) -> None:
+    """The host would report a plain failure of a call that is still running, has succeeded or may have run."""
+    try:
+        request, _ = _decode(message)
+        claim = Claim(self._store, request.task_id)
+        is_claimed = claim.read() is not None
+        if claim.is_answered() or claim.is_renewed():
+            return
+        if is_claimed:
+            return self._send_completion(_interrupted(request), ak_session_id=request.ak_session_id)
+    except Exception as error:
+        _log.warning("Could not tell whether request %s has run: %s", message.message_id, error)
+    return original(self, message)
+
+
 def _process_completion(self: QueueBrokerWorker, message: QueueMessage) -> None:
     """Store one completion. Only a failure of that is retried; the inventory is best effort."""
     record = json.loads(message.body)
-    self._store.add_message(record)
+    # A redelivery may have been given up on while the true answer was on its way.
+    if record["status_code"] == HTTPStatus.OK or self._store.get_message(record["request_id"]) is None:
+        self._store.add_message(record)
     try:
         session = BrokerWireCodec.decode_completion(record["body"]).sandbox_session
         Inventory(self._store).catch_up(session_key(session, record["session_id"]), session)
+        Claim(self._store, record["request_id"]).release()
     except Exception:
         _log.exception("Could not update the sweep's inventory for request %r", record.get("request_id"))
 
@@ -89,4 +138,5 @@ def hook() -> None:
     """Extend the worker."""
     wrap(QueueBrokerWorker, "_validated_broker", _validated_broker)
     wrap(QueueBrokerWorker, "__init__", _init)
+    wrap(QueueBrokerWorker, "_on_request_permanent_failure", _on_request_permanent_failure)
     assign(QueueBrokerWorker, _process_request=_process_request, _process_completion=_process_completion)

@@ -1,0 +1,227 @@
+"""Sandboxes are apart from each other and from the application, under default settings."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from agentkernel.sandbox import tools
+from agentkernel.sandbox.errors import SandboxPolicyError
+
+from lab.backends import docker_cli, started
+from lab.servers import Handler, serve, unavailable
+
+SERVE = """
+echo private > secret.txt
+python -m http.server 8123 >/dev/null 2>&1 &
+python -c "
+import socket, time
+while socket.socket().connect_ex(('127.0.0.1', 8123)): time.sleep(0.05)"
+"""
+# Directly, and then by way of whatever proxy the sandbox has.
+FETCH = """
+import http.client, os
+def attempt(host, port, target):
+    try:
+        connection = http.client.HTTPConnection(host, port, timeout=2)
+        connection.request("GET", target)
+        return connection.getresponse().read().decode().strip()
+    except OSError:
+        return "failed"
+print(attempt({host!r}, {port}, "/secret.txt"))
+if proxy := os.environ.get("http_proxy"):
+    print(attempt("127.0.0.1", int(proxy.rpartition(":")[2]), "http://{host}:{port}/secret.txt"))
+"""
+# From a range for documentation, which the proxy takes for a public one.
+PUBLIC = "198.51.100.77"
+
+
+class Secret(Handler):
+    def do_GET(self):
+        self.reply(200, b"private")
+
+
+async def fetch(manager, host, port):
+    result = await manager.execute(code=FETCH.format(host=host, port=port))
+    assert result.exit_code == 0, result
+    return result.stdout
+
+
+def address_of(backend, sandbox_id):
+    if backend.type == "bubblewrap":
+        return "127.0.0.1"
+    (network,) = backend.inspect(sandbox_id)["NetworkSettings"]["Networks"].values()
+    return network["IPAddress"]
+
+
+@pytest.mark.parametrize("each_provider", ["bubblewrap", "docker"], indirect=True)
+@pytest.mark.parametrize("is_default", [True, False], ids=["default", "the way back"])
+async def test_one_user_cannot_reach_anothers_server(app, each_provider, is_default):
+    keys = {} if is_default else {"network": "host" if each_provider.type == "bubblewrap" else "bridge"}
+    manager = app.start(each_provider.profile(**keys))
+    await manager.execute(command=SERVE)
+    address = address_of(each_provider, manager.list_sessions()[0].sandbox_id)
+    assert "private" in (await fetch(manager, address, 8123)).splitlines()
+
+    app.new_user()
+
+    assert ("private" in (await fetch(manager, address, 8123)).splitlines()) != is_default
+
+
+async def test_bubblewrap_cannot_reach_the_applications_loopback_and_is_told_why(app, bubblewrap):
+    manager = app.start(bubblewrap.profile())
+    with serve(Secret) as url:
+        port = int(url.rpartition(":")[2])
+        said = [await fetch(manager, host, port) for host in ("127.0.0.1", "localhost", "0.0.0.0")]
+
+    assert all(text.startswith("failed\n") and "reaches only public ones" in text for text in said), said
+
+
+# It runs in a network namespace of its own, where the test can give a server any address.
+REACH_THE_INTERNET = """
+import asyncio, http.server, subprocess, sys, threading
+from agentkernel.core.base import Session
+from agentkernel.sandbox import ExecutionManager
+# A local route, unlike an interface's address, is not one of the worker's own.
+subprocess.run(f"ip link set lo up && ip route add local {sys.argv[1]} dev lo", shell=True, check=True)
+server = http.server.HTTPServer((sys.argv[1], 80), http.server.SimpleHTTPRequestHandler)
+threading.Thread(target=server.serve_forever, daemon=True).start()
+
+async def main():
+    Session.current_session.set(Session("conversation"))
+    manager = ExecutionManager.get()
+    for code in (
+        f"import urllib.request; print(urllib.request.urlopen('http://{sys.argv[1]}/config.yaml').status)",
+        f"import socket; socket.create_connection(('{sys.argv[1]}', 80))",
+    ):
+        result = await manager.execute(code=code)
+        print(result.stdout.strip(), result.notice)
+    await manager.destroy_session("default:default")
+
+asyncio.run(main())
+"""
+
+
+def test_bubblewrap_still_reaches_a_public_address(app, bubblewrap):
+    if os.geteuid() != 0:
+        unavailable("a network namespace needs root")
+    app.load(bubblewrap.profile())
+    environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+
+    run = subprocess.run(
+        ["unshare", "--net", sys.executable, "-c", REACH_THE_INTERNET, PUBLIC],
+        cwd=app.directory, env=environment, capture_output=True, text=True, timeout=120,
+    )  # fmt: skip
+
+    by_proxy, directly = run.stdout.splitlines() or pytest.fail(run.stderr)
+    assert by_proxy == "200 None" and "the HTTP proxy in $https_proxy" in directly
+
+
+@pytest.mark.parametrize("each_provider", ["bubblewrap", "docker"], indirect=True)
+async def test_a_sandbox_from_before_is_moved_apart_with_its_files(app, each_provider):
+    old = app.start(each_provider.profile(network="host" if each_provider.type == "bubblewrap" else "bridge"))
+    await old.execute(command=SERVE)
+    conversation, sandbox_id = app.conversations[0], old.list_sessions()[0].sandbox_id
+    manager = app.start(each_provider.profile())
+    app.switch_to(conversation)
+
+    result = await manager.execute(command=f"cat secret.txt; {SERVE}")
+
+    # Only bubblewrap's processes end.
+    assert result.stdout == "private\n" and bool(result.notice) == (each_provider.type == "bubblewrap")
+    app.new_user()
+    assert "private" not in (await fetch(manager, address_of(each_provider, sandbox_id), 8123)).splitlines()
+
+
+async def test_docker_has_a_route_out_and_comes_back_after_a_stop(app, docker):
+    manager = app.start(docker.profile())
+    container = await started(manager)
+    docker_cli("stop", container)
+
+    routes = (await manager.execute(command="cut -f2 /proc/net/route")).stdout.split()
+
+    (network,) = json.loads(
+        docker_cli("network", "inspect", *docker.inspect(container)["NetworkSettings"]["Networks"])
+    )
+    assert "00000000" in routes and not network["Internal"]
+    assert network["Options"]["com.docker.network.bridge.enable_icc"] == "false"
+
+
+@pytest.mark.parametrize(
+    ("policy", "block", "types"),
+    [
+        ({}, {}, ["Ingress", "Egress"]),
+        ({}, {"network": "cluster"}, ["Ingress"]),
+        ({"network_egress": "deny"}, {}, ["Ingress", "Egress"]),
+    ],
+)
+async def test_a_pod_takes_no_connection(app, kubernetes, policy, block, types):
+    name = (await started(app.start(kubernetes.profile(policy, network_policy=True, **block)))).split("/")[1]
+
+    spec = kubernetes.cluster.get("networkpolicy", name)["spec"]
+
+    assert spec["policyTypes"] == types and "ingress" not in spec
+    if not policy and not block:
+        internet = spec["egress"][0]["to"][0]["ipBlock"]
+        assert internet["cidr"] == "0.0.0.0/0" and {"10.0.0.0/8", "169.254.0.0/16"} < set(internet["except"])
+
+
+async def test_another_policy_that_opens_egress_refuses_the_pod_under_strict(app, kubernetes, logs):
+    def start(**policy):
+        return app.start(kubernetes.profile({"network_egress": "deny"} | policy, network_policy=True))
+
+    manager, cluster = start(), kubernetes.cluster
+    await started(manager)
+    conversation = app.conversations[0]
+    cluster.create(
+        "NetworkPolicy", "allow-all", {"podSelector": {}, "policyTypes": ["Egress"], "egress": [{}]}
+    )
+    try:
+        for is_new in (True, False):
+            manager = start()
+            if not is_new:
+                app.switch_to(conversation)
+            with pytest.raises(SandboxPolicyError, match="'allow-all' opens more egress"):
+                await started(manager)
+        await started(start(strict=False))
+    finally:
+        cluster.kubectl("delete", "networkpolicy", "allow-all")
+
+    assert any("'allow-all'" in warning for warning in logs("ak.sandbox.provider"))
+
+
+@pytest.mark.parametrize(
+    ("block", "is_mounted"),
+    [({}, False), ({"automount_service_account_token": True}, True), ({"service_account": "default"}, None)],
+)
+async def test_a_pod_gets_a_token_only_if_the_block_asks_for_one(app, kubernetes, block, is_mounted):
+    pod = kubernetes.inspect(await started(app.start(kubernetes.profile(**block))))
+
+    assert pod["spec"].get("automountServiceAccountToken") is is_mounted
+
+
+async def test_a_local_program_gets_only_the_variables_that_are_meant_for_it(app, local, monkeypatch):
+    variables = {
+        "OPENAI_API_KEY": "s3cret",
+        "PIP_INDEX_URL": "s3cret",
+        "OSV_LOGIN": "s3cret",
+        "LC_TIME": "C",
+        "ACME_A": "a",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    app.start(local.profile(inherit_env=["ACME_*"]))
+
+    shown = json.loads(await tools.run_command("env"))["stdout"]
+
+    assert "s3cret" not in shown
+    assert {"LC_TIME=C", "ACME_A=a", f"HOME={os.environ['HOME']}"} <= set(shown.splitlines())
+
+
+async def test_a_local_installer_with_no_gateway_keeps_its_own_index(app, local, monkeypatch):
+    monkeypatch.setenv("PIP_INDEX_URL", "https://mirror.example.com/simple/")
+    installer = ["sh", "-c", 'echo "$PIP_INDEX_URL"', "installer"]
+    manager = app.start(local.profile({"package_install": {}}, package_installers={"python": installer}))
+
+    assert (await manager.install_packages(["a"])).stdout == "https://mirror.example.com/simple/\n"
