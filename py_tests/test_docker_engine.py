@@ -19,6 +19,7 @@ from agentkernel.sandbox.errors import (
     SandboxConfigError,
     SandboxError,
     SandboxGoneError,
+    SandboxPolicyError,
     SandboxProvisionError,
     SandboxTimeoutError,
 )
@@ -71,8 +72,11 @@ async def tap(app, dial, environment):
     """A relay that can refuse removals, and call a container that has exited `stopped`, as Podman does.
 
     `rivals` maps a part of a request to the docker command that runs just before it is first passed on.
+    `edits` maps a part of the engine's replies to what stands in its place, which must be no longer.
     """
-    tap = SimpleNamespace(is_refusing_removal=False, refusals=0, is_podman=False, renamed=0, rivals={})
+    tap = SimpleNamespace(
+        is_refusing_removal=False, refusals=0, is_podman=False, renamed=0, rivals={}, edits={}
+    )
     exited = b'"Status":"exited","Running":false,"Paused":false,"Restarting":false,'
 
     class Tapped(socket.socket):
@@ -87,6 +91,8 @@ async def tap(app, dial, environment):
 
         def recv(self, size):
             data = super().recv(size)
+            for old, new in tap.edits.items():
+                data = data.replace(old, new.ljust(len(old)))
             if tap.is_podman and exited in data:
                 tap.renamed += 1
                 stopped = b'"Status":"stopped","Running":false,"Paused":false,'
@@ -108,6 +114,18 @@ async def works(app, docker, **block):
         return (await manager.execute(command="wc -c < file")).stdout == "300000\n"
     finally:
         await app.close()
+
+
+async def test_an_engine_with_no_control_groups_is_refused_a_limit(app, docker, tap):
+    tap.edits = {
+        b'"CgroupDriver":"%s"' % name: b'"CgroupDriver":"none"' for name in (b"cgroupfs", b"systemd")
+    }
+
+    with pytest.raises(SandboxPolicyError, match="memory_mb"):
+        await works(app, docker, policy={"memory_mb": 256})
+
+    assert await works(app, docker, policy={"memory_mb": 256, "strict": False})
+    assert await works(app, docker)
 
 
 def certificates(folder):

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Installs the versions of pip, npm and pnpm that the gateway is tested with. Each gets one command, in
 # the lab's installers/NAME/bin. Needs python3 with pip, and micromamba for a Node that the newest npm accepts
-# and for a Python that was built for an old C library.
+# and for a Python that was built for an old C library. Podman comes the same way.
 set -euo pipefail
 dir=${AK_LAB_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/ak-lab}/installers
 mkdir -p "$dir"
@@ -11,6 +11,8 @@ flock 9
 node() { micromamba create -q -y -p "$1/package" -c conda-forge "nodejs=$2"; }
 
 python() { micromamba create -q -y -p "$1/package" -c conda-forge "python=$2"; }
+
+podman() { micromamba create -q -y -p "$1/package" -c conda-forge "podman=$2"; }
 
 pip() {
   python3 -m pip install -q --disable-pip-version-check --root-user-action=ignore --target "$1/package" "pip==$2"
@@ -52,4 +54,5 @@ pip-newest pip 26.3.1
 npm-oldest npm 10.9.11
 npm-newest npm 12.2.3
 pnpm pnpm 12.30.1
+podman podman 5.8.2
 END
