@@ -88,7 +88,7 @@ def test_a_host_that_lacks_a_seam_fails_loudly(tmp_path, configure, enabled):
 
     error = run_python(WITHOUT_A_SEAM, tmp_path).stderr.splitlines()[-1]
 
-    assert "SandboxConfigError" in error and "_submit_op" in error and "agentkernel>=0.9,<0.10" in error
+    assert "SandboxConfigError" in error and "_submit_op" in error and "agentkernel 0.9 and 0.10" in error
 
 
 def test_such_a_host_still_runs_an_application_with_no_sandbox(tmp_path, configure):

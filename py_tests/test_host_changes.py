@@ -1,13 +1,9 @@
 """Later 0.9 releases of the host, played by an edited copy of this one."""
 
-import re
-import shutil
-from pathlib import Path
-
-import agentkernel
 import pytest
 
 from lab.app import run_python, sandbox_block, write_config
+from lab.later_host import Host
 
 LOAD = "import agentkernel; print(agentkernel.Config.get().sandbox.enabled)"
 START = """
@@ -18,34 +14,6 @@ tools.get_sandbox_tools()
 ExecutionManager.get()
 tools.get_sandbox_tools()
 """
-# The file, what the host adds to it, and what the refusal must name.
-ADDITIONS = {
-    "permission": ("sandbox/permission.py", "class SandboxPermissionGuard: ...", r"sandbox[./]permission"),
-    "packages": ("sandbox/packages.py", "class PackageInstaller: ...", r"sandbox[./]packages"),
-    "process": ("sandbox/providers/process.py", "class ProcessKiller: ...", r"providers[./]process"),
-    "tool": ("sandbox/tools.py", "async def install_packages(packages): ...", "install_packages"),
-}
-
-
-class Host:
-    def __init__(self, directory, profile):
-        self.directory, self.profile = directory, profile
-        self.package = directory / "site" / "agentkernel"
-        # With its bytecode, so that only an edited file is compiled again.
-        shutil.copytree(Path(agentkernel.__file__).parent, self.package)
-
-    def append(self, name, source):
-        with (self.package / name).open("a") as file:
-            file.write(f"\n{source}\n")
-
-    def edit(self, name, pattern, replacement):
-        source, count = re.subn(pattern, replacement, (self.package / name).read_text(), count=1, flags=re.S)
-        assert count == 1
-        (self.package / name).write_text(source)
-
-    def run(self, source, **keys):
-        write_config(self.directory, sandbox_block(self.profile, **keys))
-        return run_python(source, self.directory, PYTHONPATH=str(self.package.parent))
 
 
 @pytest.fixture
@@ -58,29 +26,37 @@ def host(tmp_path, profile):
     return Host(tmp_path, profile)
 
 
-@pytest.mark.parametrize(("name", "source", "named"), ADDITIONS.values(), ids=ADDITIONS)
-def test_a_host_that_has_its_own_version_of_our_work_stops_start_up(host, name, source, named):
-    host.append(name, source)
+def test_a_host_with_a_tool_of_its_own_under_our_name_stops_only_an_application_with_a_sandbox(host):
+    host.append("sandbox/tools.py", "async def install_project(path): ...")
+    script = f"{LOAD}; from agentkernel.sandbox import tools; print(tools.install_project.__module__)"
 
-    result = host.run(LOAD)
+    enabled, disabled = host.run(LOAD), host.run(script, enabled=False)
 
-    assert result.stdout == ""
-    assert re.search(f"SandboxConfigError.*{named}", result.stderr.splitlines()[-1]), result.stderr
+    assert enabled.stdout == ""
+    assert "SandboxConfigError" in (error := enabled.stderr.splitlines()[-1]) and "install_project" in error
+    assert disabled.stdout.split() == ["False", "agentkernel.sandbox.tools"], disabled.stderr
 
 
-def test_such_a_host_runs_an_application_with_no_sandbox_and_keeps_its_modules(host):
-    for name, source, _ in ADDITIONS.values():
-        host.append(name, source)
-    script = f"""{LOAD}
-from agentkernel.sandbox import packages, permission, tools
-from agentkernel.sandbox.providers import process
-for own in packages.PackageInstaller, permission.SandboxPermissionGuard, process.ProcessKiller, tools.install_packages:
-    print(own.__module__.partition(".")[0])
-"""
+def test_a_host_is_judged_by_what_it_has_and_not_by_its_number(host):
+    host.append("__init__.py", "__version__ = '2.0.0'")
 
-    result = host.run(script, enabled=False)
+    result = host.run(START)
 
-    assert result.stdout.split() == ["False", *["agentkernel"] * 4], result.stderr
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("model", "part"),
+    [("_SandboxPolicyConfig", "policy"), ("_SandboxLocalSubprocessConfig", "local_subprocess")],
+)
+def test_a_key_that_a_later_host_adds_stops_start_up_only_if_it_is_set(host, profile, model, part):
+    host.edit("core/config.py", rf"class {model}\(BaseModel\):\n", r"\g<0>    max_gpus: int = 8\n")
+
+    unset = host.run(START)
+    restricted = host.run(START, profile | {part: profile[part] | {"max_gpus": 0}})
+
+    assert unset.returncode == 0, unset.stderr
+    assert f"{part}.max_gpus" in restricted.stderr and "cannot enforce" in restricted.stderr
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,14 @@ def test_the_installer_puts_one_argument_a_spec_after_the_prefix():
     assert error.value.capability == "package_ecosystem:apt"
 
 
+def test_validating_for_an_ecosystem_with_no_installer_runs_the_baseline_alone():
+    installer = PackageInstaller(PIP)
+
+    installer.validate(["g++", "user/repo"], "node")
+    with pytest.raises(ValueError, match="package 1: "):
+        installer.validate(["g++", "--yes"], "apt")
+
+
 @pytest.mark.parametrize(
     ("rule", "spec", "message"),
     [

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 SWITCH = "AK_SANDBOX_AUTO_ACTIVATE"
-SUPPORTED_HOSTS = "agentkernel>=0.9,<0.10"
+SUPPORTED_HOSTS = "agentkernel 0.9 and 0.10"
 ENABLED_WITH_US = "requires-ak-sandbox"
 
 

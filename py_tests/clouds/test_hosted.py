@@ -1,6 +1,7 @@
 """E2B and Daytona: installs, files, timeouts, egress and lifetimes."""
 
 import asyncio
+import os
 
 import pytest
 from agentkernel.sandbox.errors import (
@@ -12,6 +13,8 @@ from agentkernel.sandbox.errors import (
     SandboxTimeoutError,
 )
 from agentkernel.sandbox.factory import SandboxProviderFactory
+from agentkernel.secret import SecretManager, SecretProvider
+from agentkernel.secret.errors import SecretError
 
 from lab.backends import running
 from lab.packages import installers
@@ -160,6 +163,31 @@ async def test_a_cancelled_create_leaves_nothing(app, hosted):
     await asyncio.gather(call, return_exceptions=True)
 
     assert hosted.service.sandboxes == {}
+
+
+class Vault(SecretProvider):
+    @classmethod
+    def create(cls, config):
+        return cls()
+
+    def get_secret(self, key):
+        if key == "SEALED_KEY":
+            raise SecretError("the vault is sealed")
+        return os.environ.get(key.removeprefix("VAULT_"))
+
+
+async def test_a_key_comes_from_the_hosts_secret_provider(app, hosted, monkeypatch):
+    monkeypatch.setattr(SecretManager, "_instance", SecretManager(Vault()))
+    profiles = {
+        "default": hosted.profile(api_key_env=f"VAULT_{hosted.type.upper()}_API_KEY"),
+        "sealed": hosted.profile(api_key_env="SEALED_KEY"),
+    }
+    manager = app.start(profiles=profiles)
+
+    assert (await manager.execute(command="echo works")).stdout == "works\n"
+    with pytest.raises(SandboxProvisionError, match=r"SEALED_KEY.*the vault is sealed"):
+        await manager.execute(command="true", profile="sealed")
+    await app.close()
 
 
 async def test_a_missing_key_names_its_variable(app, hosted):

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 
 from ak_sandbox import _native
 from ak_sandbox.errors import SandboxError, SandboxTimeoutError
-from ak_sandbox.permission import PermissionAuditContext
+from ak_sandbox.permission import Requester
 from ak_sandbox.rules import PackageSpecRuleFactory, validate
 
 # A rule that never returns keeps its thread, so their number is bounded.
@@ -41,7 +41,7 @@ class RuleInput(NamedTuple):
 class WorkerCall(NamedTuple):
     """What the worker tells our handles, which the host's method signatures cannot carry."""
 
-    requester: PermissionAuditContext
+    requester: Requester
     accepted: RuleInput | None
     approved: tuple[str, list[str]] | None
     # Whether the request's sender asks the approver about a project, once it is told what that needs.

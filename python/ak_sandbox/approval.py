@@ -15,7 +15,7 @@ from agentkernel.sandbox import SandboxPrincipal
 from ak_sandbox import _native
 from ak_sandbox.errors import SandboxConfigError, SandboxError
 from ak_sandbox.model import ApprovalNeeded
-from ak_sandbox.permission import PermissionAuditContext
+from ak_sandbox.permission import Requester
 
 _log = logging.getLogger("ak.sandbox")
 
@@ -69,7 +69,7 @@ class Approval:
     """Asks about one install, which the core's `decision` permits if it is approved."""
 
     decision: _native.Decision
-    requester: PermissionAuditContext
+    requester: Requester
     principal: SandboxPrincipal
 
     async def ask(self, ecosystem: str, packages: list[str]) -> Approved:

@@ -1,4 +1,6 @@
-"""The exceptions that the native core raises: the host's own, and one more."""
+"""The exceptions that the native core raises: the host's own, and one that it may lack."""
+
+from typing import TYPE_CHECKING
 
 from agentkernel.sandbox.errors import (
     SandboxCapabilityError,
@@ -9,6 +11,8 @@ from agentkernel.sandbox.errors import (
     SandboxProvisionError,
     SandboxTimeoutError,
 )
+
+from ak_sandbox.host import stock
 
 __all__ = [
     "SandboxCapabilityError",
@@ -24,3 +28,10 @@ __all__ = [
 
 class SandboxPermissionDeniedError(SandboxPolicyError):
     """The profile's policy does not permit the request."""
+
+
+if not TYPE_CHECKING:
+    # The host's code, and an application written for it, catch the host's class.
+    SandboxPermissionDeniedError = (
+        stock.own_class("errors", "SandboxPermissionDeniedError") or SandboxPermissionDeniedError
+    )

@@ -1,6 +1,6 @@
 """The fields that ak-sandbox adds to the host's policy, result and capability models."""
 
-from typing import Annotated, Any, Self, cast
+from typing import TYPE_CHECKING, Annotated, Any, Self, cast
 
 from agentkernel.sandbox import SandboxCapabilities
 from pydantic import (
@@ -15,11 +15,17 @@ from pydantic import (
 
 from ak_sandbox import _native
 from ak_sandbox._calls import as_value_error
+from ak_sandbox.host import stock
 
 Name = Annotated[str, StringConstraints(min_length=1)]
 
 _DEFAULTS = _native.defaults()
 _INSTALL = _DEFAULTS["package_install"]
+
+if TYPE_CHECKING:
+    _InstallPolicyBase = BaseModel
+else:
+    _InstallPolicyBase = stock.own_class("model", "PackageInstallPolicy") or BaseModel
 
 
 class AdvisoryPolicy(BaseModel):
@@ -32,7 +38,7 @@ class AdvisoryPolicy(BaseModel):
     ignore: list[str] = _DEFAULTS["advisories"]["ignore"]
 
 
-class PackageInstallPolicy(BaseModel):
+class PackageInstallPolicy(_InstallPolicyBase):
     """What a profile lets an agent install."""
 
     # A key that is not known cannot be enforced, so it is refused.
@@ -51,6 +57,12 @@ class PackageInstallPolicy(BaseModel):
     install_scripts: bool | None = _INSTALL["install_scripts"]
     build_from_source: bool | list[str] | dict[str, list[str]] | None = _INSTALL["build_from_source"]
     allow_scripts: dict[str, list[str]] | None = _INSTALL["allow_scripts"]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_the_hosts_model(cls, policy: object) -> object:
+        is_the_hosts = isinstance(policy, BaseModel) and not isinstance(policy, cls)
+        return cast(BaseModel, policy).model_dump(exclude_defaults=True) if is_the_hosts else policy
 
     @model_validator(mode="after")
     def _check_limits(self) -> Self:

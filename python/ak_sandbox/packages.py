@@ -37,19 +37,21 @@ class PackageInstaller:
         """The ecosystems that have an installer."""
         return self._native.ecosystems
 
-    def validate(
-        self, packages: list[str], ecosystem: str = "python", *, subject: str = "PackageInstaller"
-    ) -> None:
-        """Raise `ValueError` for a bad spec, or `SandboxCapabilityError` on behalf of `subject`."""
-        self._native.require(ecosystem, subject)
-        validate(packages, ecosystem, self._rules[ecosystem])
+    def validate(self, packages: list[str], ecosystem: str = "python") -> None:
+        """Raise `ValueError` for a bad spec. An ecosystem that has no installer gets the baseline alone."""
+        if rules := self._rules.get(ecosystem):
+            validate(packages, ecosystem, rules)
+        else:
+            self.check_baseline(packages)
 
     def argv(self, packages: list[str], ecosystem: str = "python") -> list[str]:
         """Validate `packages`, and return the installer followed by one argument for each."""
+        self._native.require(ecosystem)
         self.validate(packages, ecosystem)
         return self._native.argv(packages, ecosystem)
 
     def command(self, packages: list[str], ecosystem: str = "python") -> str:
         """Return `argv`, quoted for a POSIX shell."""
+        self._native.require(ecosystem)
         self.validate(packages, ecosystem)
         return self._native.command(packages, ecosystem)

@@ -2,16 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
 
 from agentkernel.sandbox import SandboxPolicy
 from agentkernel.sandbox.broker.base import ExecutionRequest
+from pydantic import BaseModel
 
 from ak_sandbox import _native
+from ak_sandbox.host import stock
+
+if TYPE_CHECKING:
+    _ContextBase = BaseModel
+    _GuardBase = object
+else:
+    _ContextBase = stock.own_class("permission", "PermissionAuditContext") or BaseModel
+    _GuardBase = stock.own_class("permission", "SandboxPermissionGuard") or object
 
 
 @dataclass(frozen=True)
-class PermissionAuditContext:
-    """Who asked, for the audit record of a denial."""
+class Requester:
+    """Who made a call. It is not validated, since a call with a bad profile name must be recorded too."""
 
     profile: str
     agent: str
@@ -19,14 +29,27 @@ class PermissionAuditContext:
     sandbox_session_id: str | None
 
     @classmethod
-    def of(cls, request: ExecutionRequest) -> "PermissionAuditContext":
+    def of(cls, request: ExecutionRequest) -> Self:
         """Who made `request`."""
         return cls(
             request.profile, request.agent, request.ak_session_id, request.sandbox_session.sandbox_session_id
         )
 
 
-class SandboxPermissionGuard:
+class PermissionAuditContext(_ContextBase):
+    """Who asked, for the audit record of a denial. Its fields may be given in this order, without their names."""
+
+    profile: str
+    agent: str
+    ak_session_id: str
+    sandbox_session_id: str | None
+
+    def __init__(self, *values: str | None, **named: Any) -> None:
+        names = list(type(self).model_fields)[: len(values)]
+        super().__init__(**dict(zip(names, values, strict=True)), **named)
+
+
+class SandboxPermissionGuard(_GuardBase):
     """Decides from a request alone whether its policy permits it.
 
     A denial writes one WARNING on `ak.sandbox.broker` and raises `SandboxPermissionDeniedError`.
@@ -34,9 +57,8 @@ class SandboxPermissionGuard:
 
     def check(self, request: ExecutionRequest) -> None:
         """Check a request."""
-        self.check_operation(
-            request.operation, request.payload, request.policy, PermissionAuditContext.of(request)
-        )
+        context = PermissionAuditContext(**vars(Requester.of(request)))
+        self.check_operation(request.operation, request.payload, request.policy, context)
 
     def check_operation(
         self,

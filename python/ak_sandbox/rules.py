@@ -6,10 +6,11 @@ import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
-from typing import Protocol, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 from ak_sandbox import _native
 from ak_sandbox.errors import SandboxConfigError
+from ak_sandbox.host import stock
 
 _log = logging.getLogger("ak.sandbox")
 
@@ -21,6 +22,10 @@ class PackageSpecRule(ABC):
     def validate(self, packages: list[str]) -> None:
         """Raise `ValueError` to reject the request. Its text reaches the agent as written."""
 
+
+if not TYPE_CHECKING:
+    # One class, so that a rule is accepted wherever its author imported the base from.
+    PackageSpecRule = stock.own_class("packages", "PackageSpecRule") or PackageSpecRule
 
 type Rules = str | PackageSpecRule | Iterable[str | PackageSpecRule]
 """One ecosystem's rules: a dotted path, a rule, or a list of either."""

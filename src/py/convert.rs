@@ -25,7 +25,7 @@ impl<T: DeserializeOwned> FromPyObject<'_, '_> for Model<T> {
     }
 }
 
-/// From a `PermissionAuditContext`.
+/// From a `Requester` or a `PermissionAuditContext`.
 impl FromPyObject<'_, '_> for Requester {
     type Error = PyErr;
 

@@ -60,9 +60,9 @@ impl Installer {
         self.0.ecosystems().collect()
     }
 
-    /// Raises, blaming `subject`, unless `ecosystem` is declared.
-    fn require(&self, ecosystem: &Bound<'_, PyAny>, subject: &str) -> Result<()> {
-        self.0.prefix(&convert::name(ecosystem), subject).map(drop)
+    /// Raises unless `ecosystem` is declared.
+    fn require(&self, ecosystem: &Bound<'_, PyAny>) -> Result<()> {
+        self.0.prefix(&convert::name(ecosystem), SUBJECT).map(drop)
     }
 
     /// The installer and one argument for each spec.

@@ -1,15 +1,17 @@
 """Checks the installed host against every part of it that this folder hooks or calls."""
 
 import hashlib
-import importlib.util
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import agentkernel
+from pydantic import BaseModel
 
 from _ak_sandbox_autoload import SUPPORTED_HOSTS
+from ak_sandbox import _native
 from ak_sandbox.errors import SandboxConfigError
+from ak_sandbox.host.types import ProfileConfig
 
 # For each owner, its attributes. One that is replaced or wrapped is given with its parameters.
 _USED = {
@@ -54,9 +56,19 @@ _REPLACED = {
     "sandbox.tools:read_sandbox_file": "4d5ff7c9d22885c6",
     "sandbox.tools:write_sandbox_file": "363554220896b82d",
 }
-# What activation adds. A host that has one of its own would have it hidden.
-_ADDED_MODULES = ("sandbox.permission", "sandbox.packages", "sandbox.providers.process")
-_ADDED_TOOLS = ("install_packages", "install_project")
+# Ours, and outside the contract. A host that had a tool of this name would have it hidden.
+_ADDED_TOOL = "install_project"
+
+# The keys of the host's provider blocks that our providers read, beside their own.
+_PROVIDER_KEYS = {
+    "local_subprocess": "workdir",
+    "docker": "image runtime attach_to",
+    "kubernetes": """namespace image attach_to kubeconfig service_account image_pull_secrets labels node_selector
+        security_context container_security_context network_policy create_timeout""",
+    "e2b": "api_key_env template",
+    "daytona": "api_key_env target image snapshot env_vars",
+    "ec2_ssm": "region attach_to",
+}
 
 _originals: dict[str, Callable[..., object]] = {}
 
@@ -69,20 +81,33 @@ def check() -> None:
         for entry in names.split()
         if not _is_present(owner, entry)
     ]
-    problems += [
-        f"it has its own agentkernel.{module}"
-        for module in _ADDED_MODULES
-        if importlib.util.find_spec(f"agentkernel.{module}")
-    ]
-    problems += [f"it has its own {tool} tool" for tool in _ADDED_TOOLS if _is_present("sandbox.tools", tool)]
-    if not agentkernel.__version__.startswith("0.9."):
-        problems.insert(0, "its version is not supported")
+    if _is_present("sandbox.tools", _ADDED_TOOL):
+        problems.append(f"it has its own {_ADDED_TOOL} tool")
     if problems:
         raise SandboxConfigError(
-            f"agentkernel {agentkernel.__version__} cannot be hooked (ak-sandbox needs {SUPPORTED_HOSTS}): "
+            f"agentkernel {agentkernel.__version__} cannot be hooked (ak-sandbox is written for {SUPPORTED_HOSTS}): "
             + "; ".join(problems)
         )
     _originals.update({name: pkgutil.resolve_name(f"agentkernel.{name}") for name in _REPLACED})
+
+
+def refuse_later_keys(profile: ProfileConfig, type_name: str) -> None:
+    """Raise if the profile sets a key that a later host has added, since our provider would ignore it."""
+    known = _native.defaults()
+    parts: list[tuple[str, object, Iterable[str]]] = [
+        ("policy", profile.policy, known["policy"]),
+        ("policy.package_install", profile.policy.package_install, known["package_install"]),
+    ]
+    if profile.type in _PROVIDER_KEYS:
+        block_keys = [*known["settings"], *_PROVIDER_KEYS[type_name].split()]
+        parts.append((type_name, getattr(profile, type_name), block_keys))
+    for path, block, keys in parts:
+        if isinstance(block, BaseModel):
+            for key in sorted(block.model_dump(exclude_defaults=True).keys() - set(keys)):
+                raise SandboxConfigError(
+                    f"agentkernel {agentkernel.__version__} has the key {path}.{key}, which this release of "
+                    "ak-sandbox does not know and so cannot enforce; upgrade ak-sandbox, or remove the key"
+                )
 
 
 def warning() -> str | None:

@@ -8,7 +8,6 @@ from agentkernel.core.model import SystemTool
 from agentkernel.sandbox import ExecutionManager, SandboxResult, SandboxTask, tools
 
 from ak_sandbox import _native
-from ak_sandbox.errors import SandboxConfigError
 from ak_sandbox.host import file_tools
 from ak_sandbox.host.config import idle, profiles, startup
 from ak_sandbox.host.patching import assign, wrap
@@ -125,17 +124,16 @@ def _get_sandbox_tools(original: Callable[[], list[SystemTool]]) -> list[SystemT
     has_projects = any(
         profiles.enforcement(profile).project_ecosystems for profile in config.profiles.values()
     )
-    ours = [
+    ours: list[tuple[Callable[..., Awaitable[str]], str, bool]] = [
         (install_packages, _INSTALLING, profiles.permits_installs(config)),
         (install_project, _PROJECTS, has_projects),
     ]
     added = []
     for function, description, is_offered in ours:
         if (name := function.__name__) in by_name:
-            raise SandboxConfigError(
-                f"this agentkernel has its own {name} tool; upgrade ak-sandbox, or pin agentkernel to a release without it"
-            )
-        if is_offered:
+            # The host has described its tool, whose parameters ours shares.
+            by_name[name].func = function
+        elif is_offered:
             # A copy, so that it has whatever else the host gives a tool that runs commands, such as a tier.
             built.append(
                 by_name["run_command"].model_copy(update={"name": name, "description": "", "func": function})
@@ -148,8 +146,10 @@ def _get_sandbox_tools(original: Callable[[], list[SystemTool]]) -> list[SystemT
     for name, profile in config.profiles.items():
         enforcement = profiles.enforcement(profile)
         guidance.append(f"- '{name}': {'; '.join([permissions(enforcement), *enforcement.guidance])}")
+    if "not permitted" not in built[0].description:
+        guidance.append(_REFUSALS)
     # The host puts the first tool's description into the system prompt.
-    built[0].description = "\n".join([*guidance, _REFUSALS])
+    built[0].description = "\n".join(guidance)
     return built
 
 

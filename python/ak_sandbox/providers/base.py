@@ -21,14 +21,14 @@ from ak_sandbox._checks import RuleInput, for_core, kind_of, run_rule, worker_ca
 from ak_sandbox.approval import Approval, Approved
 from ak_sandbox.model import declared_ecosystems, derive
 from ak_sandbox.packages import PackageInstaller
-from ak_sandbox.permission import PermissionAuditContext
+from ak_sandbox.permission import Requester
 
 PROFILE_LABEL = "agentkernel.io/profile"
 DEPLOYMENT_LABEL = "agentkernel.io/deployment"
 
 
 class _Caller(NamedTuple):
-    requester: PermissionAuditContext
+    requester: Requester
     trail: _native.Trail
     class_name: str
     capabilities: SandboxCapabilities
@@ -168,9 +168,9 @@ class NativeProvider(SandboxProvider):
         _telemetry.providers.add(provider)
         return provider
 
-    def _requester(self) -> PermissionAuditContext:
+    def _requester(self) -> Requester:
         """Who is said to ask for work that no request is behind."""
-        return PermissionAuditContext(self._profile_name, "", "", None)
+        return Requester(self._profile_name, "", "", None)
 
     def _trail(self) -> _native.Trail:
         return worker_trail.get() or _native.Trail(self._audit_log, self._requester())

@@ -62,8 +62,8 @@ impl DaytonaProvider {
         Self { config, sdk: Sdk::new(adapter) }
     }
 
-    fn sdk(&self) -> Result<Sdk> {
-        self.sdk.with_key("daytona", &self.config.api_key_env)
+    async fn sdk(&self) -> Result<Sdk> {
+        self.sdk.with_key("daytona", &self.config.api_key_env).await
     }
 
     fn parameters(&self, name: &str, policy: &Policy) -> Result<Value> {
@@ -234,7 +234,7 @@ impl Provider for DaytonaProvider {
         cancel: &CancellationToken,
     ) -> Result<Arc<dyn Sandbox>> {
         // Named here, so that it can be removed even if the answer never comes.
-        let (sdk, name) = (self.sdk()?, fresh_name());
+        let (sdk, name) = (self.sdk().await?, fresh_name());
         let arguments = json!({"parameters": self.parameters(&name, &access.policy)?, "timeout": START_TIMEOUT.as_secs()});
         let mut pending = sdk.start(Request::new("create", arguments));
         let error = match cancel.run_until_cancelled(pending.finish(START_TIMEOUT)).await {
@@ -258,7 +258,7 @@ impl Provider for DaytonaProvider {
         access: &Access,
         cancel: &CancellationToken,
     ) -> Result<Attached> {
-        let (sdk, policy) = (self.sdk()?, &access.policy);
+        let (sdk, policy) = (self.sdk().await?, &access.policy);
         let attach = async {
             let started = tokio::time::timeout(START_TIMEOUT, find_started(&sdk, id)).await;
             let reply = started.map_err(|_| {
@@ -280,7 +280,7 @@ impl Provider for DaytonaProvider {
     }
 
     async fn destroy(&self, id: &str) -> Result<()> {
-        remove(&self.sdk()?, id)
+        remove(&self.sdk().await?, id)
             .await
             .map_err(|failure| failure.during("remove the Daytona sandbox"))
     }

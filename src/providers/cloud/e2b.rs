@@ -65,8 +65,8 @@ impl E2bProvider {
         Self { config: Arc::new(config), sdk: Sdk::new(adapter) }
     }
 
-    fn sdk(&self) -> Result<Sdk> {
-        self.sdk.with_key("e2b", &self.config.api_key_env)
+    async fn sdk(&self) -> Result<Sdk> {
+        self.sdk.with_key("e2b", &self.config.api_key_env).await
     }
 }
 
@@ -98,7 +98,7 @@ fn is_id(id: &str) -> bool {
 impl Provider for E2bProvider {
     /// A create is waited for even when cancelled, since only its answer has the id to remove.
     async fn create(&self, access: &Access, _: &CancellationToken) -> Result<Arc<dyn Sandbox>> {
-        let (sdk, config) = (self.sdk()?, &self.config);
+        let (sdk, config) = (self.sdk().await?, &self.config);
         let arguments = json!({"template": config.template, "timeout": whole_seconds(config.idle_timeout), "egress": egress(&access.policy)?});
         let created = sdk.start(Request::new("create", arguments)).finish(CREATE_TIMEOUT).await;
         let reply = created.map_err(|failure| failure.provisioning("create an E2B sandbox"))?;
@@ -114,7 +114,7 @@ impl Provider for E2bProvider {
         if !is_id(id) {
             return Err(RemoteSandbox::gone(id));
         }
-        let (sdk, timeout) = (self.sdk()?, whole_seconds(self.config.idle_timeout));
+        let (sdk, timeout) = (self.sdk().await?, whole_seconds(self.config.idle_timeout));
         let call = async |method, mut arguments: Value, action| {
             arguments
                 .as_object_mut()
@@ -168,7 +168,7 @@ impl Provider for E2bProvider {
         if !is_id(id) {
             return Ok(());
         }
-        match self.sdk()?.call(Request::new("kill", json!({"sandbox_id": id}))).await {
+        match self.sdk().await?.call(Request::new("kill", json!({"sandbox_id": id}))).await {
             Err(failure) if !is_absent(&failure) => Err(failure.during("remove the E2B sandbox")),
             _ => Ok(()),
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use crate::error::{Error, Opaque, Result};
@@ -137,12 +137,18 @@ impl Sdk {
         Self { adapter, key: None }
     }
 
-    /// Reads the key now, so that a rotated one is picked up.
-    pub fn with_key(&self, provider: &str, variable: &str) -> Result<Self> {
-        let key = std::env::var(variable).unwrap_or_default().trim().to_owned();
+    /// Reads the key now, so that a rotated one is picked up. As in the host, a variable comes before a secret.
+    pub async fn with_key(&self, provider: &str, variable: &str) -> Result<Self> {
+        let mut key = std::env::var(variable).unwrap_or_default();
+        if key.is_empty() {
+            let secret = self.call(Request::new("secret", json!({"name": variable}))).await;
+            let action = format!("read the secret {}", text::name(variable));
+            key = secret.map_err(|failure| failure.provisioning(&action))?.text("/value").into();
+        }
+        let key = key.trim().to_owned();
         if key.is_empty() || !key.chars().all(|c| c.is_ascii_graphic()) {
             return Err(Error::Config(format!(
-                "the {provider} provider needs its API key, and nothing else, in the environment variable {}",
+                "the {provider} provider needs its API key, and nothing else, in the environment variable or the secret {}",
                 text::name(variable)
             )));
         }

@@ -27,7 +27,8 @@ def _extend(testing: ModuleType) -> None:
             await sandbox.close()
 
     test = test_contract_undeclared_ecosystem_raises
-    setattr(testing.SandboxProviderContract, test.__name__, pytest.mark.asyncio(test))
+    if not hasattr(testing.SandboxProviderContract, test.__name__):
+        setattr(testing.SandboxProviderContract, test.__name__, pytest.mark.asyncio(test))
 
 
 def hook() -> None:

@@ -42,8 +42,8 @@ def catch_up() -> None:
         for agent in agents:
             if SystemToolFactory._agent_allowed(sandbox, agent.name):
                 raise SandboxConfigError(
-                    f"agent '{agent.name}' was built before ak_sandbox.activate(), so it has no "
-                    "install_packages tool; call activate() before any agent is built"
+                    f"agent '{agent.name}' was built before ak_sandbox.activate(), so it lacks "
+                    "ak-sandbox's install tools; call activate() before any agent is built"
                 )
 
 

@@ -14,7 +14,7 @@ from ak_sandbox.host.broker import worker
 from ak_sandbox.host.broker.entries import APPROVED, refusals
 from ak_sandbox.host.config import audit_log, profiles
 from ak_sandbox.host.types import INSTALL_PROJECT, Manager, WorkerCore
-from ak_sandbox.permission import PermissionAuditContext
+from ak_sandbox.permission import Requester
 
 _DAY_SECONDS = 24 * 3600
 
@@ -52,7 +52,7 @@ async def prepare(
     operation: BrokerOperation,
     payload: dict[str, object],
     policy: SandboxPolicy,
-    who: PermissionAuditContext,
+    who: Requester,
 ) -> PendingInstall:
     """Raise what is known to come later, so that nobody is asked about an install that cannot run."""
     target, principal = str(who.sandbox_session_id), await manager._resolve_principal()

@@ -12,7 +12,7 @@ from agentkernel.sandbox import SandboxResult
 from ak_sandbox import _native, _telemetry
 from ak_sandbox.errors import SandboxError, SandboxPermissionDeniedError, SandboxTimeoutError
 from ak_sandbox.host.config import audit_log, profiles
-from ak_sandbox.permission import PermissionAuditContext
+from ak_sandbox.permission import Requester
 
 # The key of a payload that has what its sender has had approved. Without it, the worker asks.
 APPROVED = "approved"
@@ -37,7 +37,7 @@ class Entry:
         self,
         operation: str,
         payload: Mapping[str, object],
-        who: PermissionAuditContext,
+        who: Requester,
         subject: str | None,
         began: float,
     ) -> None:
@@ -90,7 +90,7 @@ class Entry:
 
 @contextlib.contextmanager
 def refusals(
-    operation: str, payload: Mapping[str, object], who: PermissionAuditContext, subject: str | None = None
+    operation: str, payload: Mapping[str, object], who: Requester, subject: str | None = None
 ) -> Iterator[None]:
     """Record a call only if the block raises."""
     began = time.monotonic()
@@ -101,9 +101,7 @@ def refusals(
             raise
 
 
-def record_interruption(
-    operation: str, payload: Mapping[str, object], who: PermissionAuditContext, cause: str
-) -> str:
+def record_interruption(operation: str, payload: Mapping[str, object], who: Requester, cause: str) -> str:
     """Record a call that has no result and is not run again. Return what its caller is told."""
     message = f"the call was interrupted; it may have run, in whole or in part, so look at its effects before you repeat it ({cause})"
     with contextlib.suppress(CallInterruptedError), refusals(operation, payload, who):

@@ -30,7 +30,7 @@ from ak_sandbox.host.patching import assign, wrap
 from ak_sandbox.host.types import INSTALL_PROJECT, Manager, ProfileConfig, SandboxConfig
 from ak_sandbox.locks import KeyedLocks
 from ak_sandbox.model import PolicyFields
-from ak_sandbox.permission import PermissionAuditContext
+from ak_sandbox.permission import Requester
 
 _log = logging.getLogger("ak.sandbox")
 
@@ -90,8 +90,8 @@ async def _submit_op(
     began, name, subject = time.monotonic(), profile or self._config.default_profile, None
     agent, ak_session_id = self._current_agent_name(), self._current_session_id()
 
-    def requester() -> PermissionAuditContext:
-        return PermissionAuditContext(name, agent, ak_session_id, sandbox_session_id or f"default:{name}")
+    def requester() -> Requester:
+        return Requester(name, agent, ak_session_id, sandbox_session_id or f"default:{name}")
 
     # Before the session is resolved, which can store it or tear down an idle sandbox.
     try:
@@ -125,7 +125,7 @@ async def _send(
     operation: BrokerOperation,
     payload: dict[str, object],
     policy: SandboxPolicy,
-    who: PermissionAuditContext,
+    who: Requester,
     sandbox_session_id: str | None,
     wait: float | None,
 ) -> SandboxResult | SandboxTask:
@@ -297,6 +297,9 @@ def hook() -> None:
         _submit_op=_submit_op,
         _destroy_backend=_destroy_backend,
     )
+    if hasattr(ExecutionManager, "_warn_permission_config"):
+        # The start-up check gives the same warnings, but not where the gateway removes their cause.
+        assign(ExecutionManager, _warn_permission_config=lambda self, config: None)
     wrap(ExecutionManager, "__init__", _init)
     wrap(ExecutionManager, "_nv_registry", _nv_registry)
     wrap(ExecutionManager, "_save_nv_registry", _save_nv_registry)

@@ -15,7 +15,7 @@ from ak_sandbox.host.broker.entries import record_interruption
 from ak_sandbox.host.broker.worker import in_flight
 from ak_sandbox.host.patching import wrap
 from ak_sandbox.host.types import Manager
-from ak_sandbox.permission import PermissionAuditContext
+from ak_sandbox.permission import Requester
 
 # Its key in a stored task, which the host ignores. The number is the version of its format.
 _KEY = "ak_sandbox_owner_1"
@@ -85,7 +85,7 @@ async def _task_status(
     if (cause := _why_lost(self, task, owner)) is None:
         return task
     agent = owner.get("agent", self._current_agent_name())
-    who = PermissionAuditContext(task.profile, agent, self._current_session_id(), task.sandbox_session_id)
+    who = Requester(task.profile, agent, self._current_session_id(), task.sandbox_session_id)
     error = record_interruption(owner.get("operation", "task"), {}, who, cause)
     task.status, task.result_summary = "failed", {"error": error}
     stored.update(task.model_dump())

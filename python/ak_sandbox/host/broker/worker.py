@@ -30,7 +30,7 @@ from ak_sandbox.host.config.cache import cache_of
 from ak_sandbox.host.patching import assign
 from ak_sandbox.host.types import Session, WorkerCore
 from ak_sandbox.locks import KeyedLocks
-from ak_sandbox.permission import PermissionAuditContext
+from ak_sandbox.permission import Requester
 from ak_sandbox.providers.base import NativeSandbox
 
 _log = logging.getLogger("ak.sandbox.broker")
@@ -73,9 +73,7 @@ def destroyed_meanwhile(session: SandboxSession) -> SandboxGoneError:
 async def _run(self: WorkerCore, request: ExecutionRequest) -> tuple[SandboxResult, SandboxSession]:
     """Check one request and execute it. Return the result and the updated sandbox session."""
     session, is_destroy = request.sandbox_session, request.operation == "destroy"
-    who = replace(
-        PermissionAuditContext.of(request), sandbox_session_id=session_name(session.sandbox_session_id)
-    )
+    who = replace(Requester.of(request), sandbox_session_id=session_name(session.sandbox_session_id))
     entry = Entry(
         request.operation,
         request.payload,
@@ -117,7 +115,7 @@ def check(core: WorkerCore, request: ExecutionRequest) -> _native.Decision:
     if missing and (name, request.profile) not in warned:
         warned.add((name, request.profile))
         _log.warning("Sandbox provider %s (profile %s) %s", name, request.profile, missing)
-    decision.enforce(PermissionAuditContext.of(request))
+    decision.enforce(Requester.of(request))
     enforcement.require()
     return decision
 
@@ -186,7 +184,7 @@ class _Call:
     async def _check(self) -> tuple[WorkerCall, float]:
         """Raise unless the request may run. Return what the handle is told, and the seconds that are left."""
         request, payload = self._request, self._request.payload
-        decision, requester = check(self._core, request), PermissionAuditContext.of(request)
+        decision, requester = check(self._core, request), Requester.of(request)
         asked = RuleInput.of(decision, payload)
         timeout = await run_rule(asked, decision.timeout)
         approved = cast(Approved | None, tuple(payload.get(APPROVED) or ()) or None)

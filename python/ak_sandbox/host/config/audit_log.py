@@ -7,7 +7,7 @@ from agentkernel.sandbox import Sandbox, SandboxProvider
 from ak_sandbox import _native
 from ak_sandbox._checks import worker_trail
 from ak_sandbox.host.types import SandboxConfig
-from ak_sandbox.permission import PermissionAuditContext
+from ak_sandbox.permission import Requester
 
 _open = functools.lru_cache(maxsize=16)(_native.AuditLog)
 
@@ -22,7 +22,7 @@ def record_sandboxes(provider: SandboxProvider, profile: str, log: _native.Audit
     create, destroy = provider.create, provider.destroy
 
     def trail() -> _native.Trail:
-        return worker_trail.get() or _native.Trail(log, PermissionAuditContext(profile, "", "", None))
+        return worker_trail.get() or _native.Trail(log, Requester(profile, "", "", None))
 
     @functools.wraps(create)
     async def recorded_create(**access: object) -> Sandbox:

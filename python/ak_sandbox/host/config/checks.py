@@ -6,6 +6,7 @@ from agentkernel.sandbox import SandboxProvider
 
 from ak_sandbox import _native, spelling
 from ak_sandbox.errors import SandboxConfigError
+from ak_sandbox.host import compat_check, stock
 from ak_sandbox.host.config import profiles
 from ak_sandbox.host.types import ProfileConfig
 from ak_sandbox.providers import BY_TYPE
@@ -32,6 +33,8 @@ def check(profile: ProfileConfig, built: SandboxProvider | None = None) -> None:
     """Raise `SandboxConfigError` unless the provider of `profile`, which may be `built`, can honour it."""
     _refuse_ignored_keys(profile)
     provider = profiles.provider_class(profile)
+    if provider is not None:
+        compat_check.refuse_later_keys(profile, provider.type_name)
     if built is None and provider is not None and profiles.is_decided_when_built(provider):
         return
     try:
@@ -67,7 +70,7 @@ def _refuse_ignored_keys(profile: ProfileConfig) -> None:
     }
     for name, ours in BY_TYPE.items():
         if (f"agentkernel.sandbox.providers.{name}", ours.__name__) in bases:
-            for key in sorted(given - own_keys - set(getattr(ours.config_model, "_host_keys", ()))):
+            for key in sorted(given - own_keys - stock.block_keys(name)):
                 raise SandboxConfigError(
                     f"{declared.__name__} inherits from the host's own {ours.__name__}, which ignores {key}; "
                     f"inherit from ak_sandbox.providers.{ours.__name__}, or declare the key in its config_model if it reads it itself"

@@ -84,9 +84,10 @@ EXTENSIONS: dict[type[BaseModel], type[BaseModel]] = {
 
 def hook() -> None:
     """Extend the config models."""
+    base = getattr(host, "_SandboxProviderPackageConfig", ProviderPackageConfig)
     for model, extension in EXTENSIONS.items():
         add_fields(model, extension)
-        if issubclass(extension, ProviderPackageConfig):
+        if issubclass(extension, ProviderPackageConfig) and model.__bases__ == (BaseModel,):
             model.__bases__ = (ProviderPackageConfig,)
     # The outermost model decides whether an error quotes its input, which may hold a registry's password.
     changed: list[type[BaseModel]] = [*EXTENSIONS, host.AKConfig]
@@ -94,8 +95,4 @@ def hook() -> None:
         model.model_config["hide_input_in_errors"] = True
     rebuild(*changed)
     loading.hook()
-    assign(
-        host,
-        _SandboxPackageInstallConfig=PackageInstallConfig,
-        _SandboxProviderPackageConfig=ProviderPackageConfig,
-    )
+    assign(host, _SandboxPackageInstallConfig=PackageInstallConfig, _SandboxProviderPackageConfig=base)

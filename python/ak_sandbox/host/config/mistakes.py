@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from ak_sandbox import _native, spelling
 from ak_sandbox.config import PackageInstallConfig, PolicyKeys
+from ak_sandbox.host import stock
 from ak_sandbox.host.config import profiles
 from ak_sandbox.host.config.source import KeyPath, Source
 from ak_sandbox.host.types import Mistake, SandboxConfig
@@ -85,13 +86,13 @@ def has_our_keys(sandbox: Block) -> bool:
     """Whether the block was written for ak-sandbox, and not for the stock host alone."""
     written = [sandbox, *map(_block, _block(sandbox.get("profiles")).values())]
     settings = _native.defaults()["settings"].keys()
+    policy_keys = PolicyKeys.model_fields.keys() - stock.KEYS[host._SandboxPolicyConfig]
+    install_keys = PackageInstallConfig.model_fields.keys() - {"ecosystems", "timeout"}
     return bool(sandbox.get("deployment") or sandbox.get("audit_log")) or any(
         str(profile.get("type")).startswith(("bubblewrap", "ak_sandbox."))
-        or _block(profile.get("policy")).keys() & PolicyKeys.model_fields
-        or any(
-            _block(profile.get(kind)).keys() & settings - ({"env"} if kind == "kubernetes" else set())
-            for kind in BY_TYPE
-        )
+        or _block(profile.get("policy")).keys() & policy_keys
+        or _block(_block(profile.get("policy")).get("package_install")).keys() & install_keys
+        or any(_block(profile.get(kind)).keys() & settings - stock.block_keys(kind) for kind in BY_TYPE)
         for profile in written
     )
 

@@ -17,7 +17,7 @@ from ak_sandbox.host.broker.entries import Entry
 from ak_sandbox.host.patching import wrap
 from ak_sandbox.host.queue import queue_compat
 from ak_sandbox.host.types import Completion, ProfileConfig, Session
-from ak_sandbox.permission import PermissionAuditContext
+from ak_sandbox.permission import Requester
 
 # The host brings back only its own exception classes.
 _BUILT_IN_ERRORS = {error.__name__: error for error in (ValueError, FileNotFoundError, IsADirectoryError)}
@@ -53,7 +53,7 @@ async def _submit(
         with Entry(
             request.operation,
             request.payload,
-            PermissionAuditContext.of(request),
+            Requester.of(request),
             request.principal.subject,
             began,
         ):

@@ -24,7 +24,7 @@ from ak_sandbox.host.queue import queue_compat
 from ak_sandbox.host.queue.claims import Claim
 from ak_sandbox.host.queue.inventory import Inventory
 from ak_sandbox.host.types import Completion, SandboxConfig
-from ak_sandbox.permission import PermissionAuditContext
+from ak_sandbox.permission import Requester
 
 _log = logging.getLogger("ak.sandbox.broker.worker")
 
@@ -67,7 +67,7 @@ async def _process_request(self: QueueBrokerWorker, message: QueueMessage) -> No
             return
         completion = _interrupted(request)
     elif (refusal := queue_compat.refusal(request, unknown)) is not None:
-        who = PermissionAuditContext.of(request)
+        who = Requester.of(request)
         with contextlib.suppress(SandboxPolicyError), refusals(request.operation, request.payload, who):
             raise SandboxPolicyError(refusal)
         completion = _failure(request, refusal, SandboxPolicyError)
@@ -98,7 +98,7 @@ def _failure(request: ExecutionRequest, message: str, kind: type[Exception]) -> 
 
 def _interrupted(request: ExecutionRequest) -> ExecutionCompletion:
     name = session_name(request.sandbox_session.sandbox_session_id)
-    who = replace(PermissionAuditContext.of(request), sandbox_session_id=name)
+    who = replace(Requester.of(request), sandbox_session_id=name)
     message = record_interruption(request.operation, request.payload, who, "its worker stopped")
     return _failure(request, message, ExecutionBrokerError)
 

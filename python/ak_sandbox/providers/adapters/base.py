@@ -3,8 +3,10 @@
 import asyncio
 import atexit
 import contextlib
+import importlib.util
 import json
 import os
+import re
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -42,12 +44,25 @@ class Adapter:
         request = self._run(method, arguments, Call(sandbox, content, answers))
         return asyncio.run_coroutine_threadsafe(request, _loop(os.getpid()))
 
+    async def secret(self, call: Call, name: str) -> dict[str, str | None]:
+        """The value that the host's secret provider has for `name`."""
+        return {"value": await asyncio.to_thread(_host_secret, name)}
+
     async def _run(self, method: str, arguments: dict[str, object], call: Call) -> None:
         try:
             value = await getattr(self, method)(call, **arguments)
             call.answers.succeed(json.dumps(value or {"exit_code": 0}, default=str), call.sandbox)
         except Exception as error:
             call.answers.fail(json.dumps(_describe(error)), error)
+
+
+def _host_secret(name: str) -> str | None:
+    # The host's first 0.9 releases have no secret providers, and later ones raise for any other kind of name.
+    if not importlib.util.find_spec("agentkernel.secret") or not re.fullmatch("[A-Z][A-Z0-9_]*", name):
+        return None
+    from agentkernel.secret import SecretManager
+
+    return SecretManager.current().get(name, default=None)
 
 
 def _describe(error: Exception) -> dict[str, Any]:
