@@ -1,7 +1,7 @@
 //! The core of ak-sandbox: everything that decides what an agent may do, and that does it.
 //!
 //! Imports run one way: `py` -> [`session`] -> [`egress`] -> [`audit`], [`providers`], [`gateway`] -> [`runner`] ->
-//! [`policy`], [`exec`] -> [`config`] -> [`ecosystems`] -> [`error`], [`text`], [`trace`]. Only `py`, behind
+//! [`policy`], [`exec`] -> [`config`] -> [`ecosystems`] -> [`error`], [`notice`], [`text`], [`trace`]. Only `py`, behind
 //! the `python` feature, knows of Python.
 
 pub mod audit;
@@ -12,6 +12,7 @@ pub mod egress;
 pub mod error;
 pub mod exec;
 pub mod gateway;
+pub mod notice;
 pub mod policy;
 pub mod providers;
 pub mod runner;

@@ -21,7 +21,7 @@ async def main():
         telemetry.start("spans")
         await tools.destroy_sandbox_session("default:default")
         for name, call in [
-            ("first", lambda: tools.run_code("print('secret')")),
+            ("first", lambda: tools.run_code("print('secret' * 2_000_000)")),
             ("second", lambda: tools.install_packages(["lab-secret"])),
             ("third", lambda: tools.install_packages(["lab-denied"])),
             ("fourth", lambda: tools.read_sandbox_file("secret")),
@@ -69,6 +69,7 @@ async def test_spans_are_children_of_the_tools_and_nothing_has_a_secret(app, gat
         "sandbox.operation": "install_packages",
         "sandbox.exit_code": 0,
     }
+    assert spans["first > sandbox.run"]["attributes"]["sandbox.notices"] == "output_truncated"
     failed = spans["fourth > sandbox.run"]
     assert (failed["status"]["status_code"], failed["attributes"]["error.type"]) == ("ERROR", "file")
     during, after = json.loads(run.stdout)

@@ -21,7 +21,7 @@ use hyper_util::client::proxy::matcher::Matcher;
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 use tokio::time::Instant;
 
-pub use self::notices::Notices;
+pub use self::notices::FailedConnections;
 use self::resolve::Resolver;
 use crate::audit::Trail;
 use crate::config::{Policy, Settings};
@@ -45,7 +45,7 @@ pub struct Proxy {
     /// Of the latest call.
     trail: Mutex<Trail>,
     /// What the agent has yet to be told.
-    pub notices: Notices,
+    pub notices: FailedConnections,
     slots: Semaphore,
     half_closed: Mutex<VecDeque<oneshot::Sender<()>>>,
     /// When the requests so far will have been paid for.
@@ -61,7 +61,7 @@ impl Proxy {
             upstreams: Matcher::from_env(),
             resolver: Resolver::default(),
             trail: Mutex::default(),
-            notices: Notices::default(),
+            notices: FailedConnections::default(),
             slots: Semaphore::new(MAX_CONNECTIONS),
             half_closed: Mutex::default(),
             paid_until: Mutex::new(Instant::now()),

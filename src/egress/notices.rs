@@ -4,6 +4,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use indexmap::IndexMap;
 
+use crate::notice::{Code, Notices};
+
 const MAX_KEPT: usize = 64;
 const MAX_SHOWN: usize = 4;
 
@@ -17,9 +19,9 @@ struct State {
 
 /// What a sandbox's agent has yet to be told. What a background process met waits for the next call.
 #[derive(Default)]
-pub struct Notices(Mutex<State>);
+pub struct FailedConnections(Mutex<State>);
 
-impl Notices {
+impl FailedConnections {
     fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -41,14 +43,14 @@ impl Notices {
         self.state().told
     }
 
-    /// One notice of all that came up after `mark`.
-    pub fn since(&self, mark: u64) -> Option<String> {
+    /// The notices of those that came up after `mark`.
+    pub fn since(&self, mark: u64) -> Notices {
         let mut state = self.state();
         state.told = state.count;
         let mut new =
             state.texts.iter().filter(|(_, number)| **number > mark).map(|(text, _)| text.as_str());
         let mut shown = Vec::from_iter(new.by_ref().take(MAX_SHOWN));
         shown.extend(new.next().map(|_| "more connections failed"));
-        (!shown.is_empty()).then(|| shown.join("; "))
+        shown.into_iter().map(|text| Code::Egress.saying(text)).collect()
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::error::{Error, Result};
+use crate::notice::{Code, Notice};
 
 /// What a transfer's helper may say about its failure.
 const DIAGNOSTIC_BYTES: usize = 4096;
@@ -68,18 +69,18 @@ impl Output {
     }
 
     /// Says what was cut, if anything was.
-    pub fn notice(&self) -> Option<String> {
+    pub fn notice(&self) -> Option<Notice> {
         let cut: Vec<_> = [("stdout", &self.stdout), ("stderr", &self.stderr)]
             .into_iter()
             .filter(|(_, capture)| capture.dropped > 0)
             .map(|(name, capture)| format!("{} bytes of {name}", capture.dropped))
             .collect();
         (!cut.is_empty()).then(|| {
-            format!(
+            Code::OutputTruncated.saying(format!(
                 "output truncated: {} omitted from the middle (max_output_bytes); \
                  redirect it to a file to keep all of it",
                 cut.join(" and ")
-            )
+            ))
         })
     }
 }

@@ -6,6 +6,7 @@ use async_trait::async_trait;
 
 use super::{Interruption, Limit, Output, Stream};
 use crate::error::{Error, Opaque, Result};
+use crate::notice::Notices;
 use crate::text;
 
 /// How long a kill may take before it counts as unconfirmed.
@@ -22,13 +23,13 @@ const EXCERPT_CHARS: usize = 2000;
 pub struct Exit {
     /// Its exit code.
     pub code: i32,
-    /// Something that the agent should know about the run.
-    pub notice: Option<String>,
+    /// What the agent should know about the run.
+    pub notices: Notices,
 }
 
 impl From<i32> for Exit {
     fn from(code: i32) -> Self {
-        Self { code, notice: None }
+        Self { code, notices: Notices::default() }
     }
 }
 

@@ -4,6 +4,7 @@ use indexmap::IndexSet;
 
 use super::refusal::Refusal;
 use crate::ecosystems::registry::{Flagged, Hide};
+use crate::notice::{Code, Notice};
 use crate::text::{self, pattern};
 
 /// Past this, findings give only their packages' names, so that a reply has room for the rest.
@@ -252,7 +253,7 @@ impl Finding {
 }
 
 /// The notice for `findings`, the most important first, or `None` if there are none.
-pub fn notice(findings: &[Finding]) -> Option<String> {
+pub fn notice(findings: &[Finding]) -> Option<Notice> {
     let (mut told, mut remedies) = (Vec::new(), IndexSet::new());
     let mut rest = findings.iter().peekable();
     while let Some(finding) =
@@ -275,7 +276,7 @@ pub fn notice(findings: &[Finding]) -> Option<String> {
     let remedies = Vec::from_iter(remedies.into_iter().take(4)).join("; ");
     let way_forward =
         if remedies.is_empty() { remedies } else { format!(". To go on: {remedies}") };
-    (!told.is_empty()).then(|| format!("registry gateway: {}{way_forward}", told.join("; ")))
+    (!told.is_empty()).then(|| Code::Gateway.saying(told.join("; ") + &way_forward))
 }
 
 #[cfg(test)]
@@ -294,7 +295,7 @@ mod tests {
         };
         let findings: Vec<_> = (0..500).map(young).collect();
 
-        let told = notice(&findings).unwrap();
+        let told = notice(&findings).unwrap().to_string();
 
         assert!(told.starts_with(
             "registry gateway: package-0: 2.0 hidden by min_release_age (7d); package-1: "

@@ -23,6 +23,7 @@ pub use self::lease::Lease;
 use crate::config::{Policy, Settings};
 use crate::error::{Error, Result};
 use crate::exec::{Limit, Process, Program};
+use crate::notice::{Code, Notice, Notices};
 use crate::policy::paths::WorkspacePath;
 use crate::policy::{Capability, Claims, Gap};
 use crate::runner::{Channel, NotStarted, Resident};
@@ -167,24 +168,24 @@ pub struct Attached {
     /// It, or the one that has taken its place.
     pub sandbox: Arc<dyn Sandbox>,
     /// What was done to it that the agent should know.
-    pub notice: Option<String>,
+    pub notices: Notices,
     /// How it is looser than the policy, if it is and could not be changed.
     pub gap: Option<Gap>,
-    /// Whether what was installed in it has just been lost. The notice then says so.
+    /// Whether what was installed in it has just been lost. A notice then says so.
     pub has_lost_packages: bool,
 }
 
 impl From<Arc<dyn Sandbox>> for Attached {
     fn from(sandbox: Arc<dyn Sandbox>) -> Self {
-        Self { sandbox, notice: None, gap: None, has_lost_packages: false }
+        Self { sandbox, notices: Notices::default(), gap: None, has_lost_packages: false }
     }
 }
 
 /// The notice for a sandbox that was changed in place to meet `settings`.
-fn tightened(settings: &str) -> String {
-    format!(
+fn tightened(settings: &str) -> Notice {
+    Code::Tightened.saying(format!(
         "the sandbox was tightened to meet the profile's policy ({settings}); its files are kept"
-    )
+    ))
 }
 
 /// Runs `work`, which may be dropped at any await, until it ends or is cancelled.

@@ -95,7 +95,7 @@ impl Sandbox {
 
     /// What was done to the sandbox that no result has told yet.
     fn take_notice(&self, py: Python<'_>) -> Option<String> {
-        self.session.get(py)?.take_notice()
+        self.session.get(py)?.take_notices().text()
     }
 
     /// Runs code.

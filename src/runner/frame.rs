@@ -9,6 +9,7 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 use crate::error::{Error, Result};
 use crate::exec::Stream;
+use crate::notice::{Code, Notice};
 
 /// The most data in one frame, in either direction.
 pub const MAX_CHUNK_BYTES: usize = 64 * 1024;
@@ -68,15 +69,15 @@ pub enum Loss {
 
 impl Loss {
     /// What the agent is told.
-    pub fn notice(self) -> &'static str {
+    pub fn notice(self) -> Notice {
         match self {
-            Self::Writes => {
+            Self::Writes => Code::DiskFull.saying(
                 "the disk is nearly full, so this sandbox's writing was stopped, and a file that it was writing is incomplete; \
                  delete large files before you write more"
-            }
-            Self::Jobs => {
+            ),
+            Self::Jobs => Code::ProcessesLost.saying(
                 "the sandbox was restarted before this call, so its background processes have ended; start again those that you need"
-            }
+            ),
         }
     }
 }

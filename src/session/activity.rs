@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use super::egress::Route;
 
+use crate::notice::Notices;
+
 /// Past this, entries that hold nothing but old times are forgotten. A search for idle sandboxes drops those of the
 /// ones that are gone, but a cloud's are never searched for.
 const MAX_SANDBOXES: usize = 20_000;
@@ -19,7 +21,7 @@ pub(super) struct Entry {
     pub used: Option<Instant>,
     /// When anyone is last known to have used it, or it was first found in a state that tells nothing.
     pub active: Option<Instant>,
-    pub notice: Option<String>,
+    pub notices: Notices,
     /// The specs that an approver has approved for it, by ecosystem.
     pub approved: HashMap<&'static str, indexmap::IndexSet<String>>,
     /// Its egress proxy, under an allowlist.
@@ -42,7 +44,7 @@ impl Entry {
         self.was_used_within(OLD)
             || self.is_doomed
             || self.lacks_preinstall
-            || self.notice.is_some()
+            || !self.notices.is_empty()
             || self.route.is_some()
             || !self.approved.is_empty()
     }
@@ -103,12 +105,13 @@ impl Drop for InUse {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::notice::Code;
 
     #[test]
     fn a_full_table_keeps_approvals_and_notices_and_drops_empty_entries() {
         let activity = Activity::default();
         activity.with("approved", |entry| entry.approved.insert("python", ["lib".into()].into()));
-        activity.with("told", |entry| entry.notice = Some("replaced".into()));
+        activity.with("told", |entry| entry.notices = Code::Replaced.saying("replaced").into());
 
         for number in 0..5 * MAX_SANDBOXES {
             activity.with(&number.to_string(), |_| ());
@@ -116,6 +119,9 @@ mod tests {
 
         assert!(activity.all().len() < 2 * MAX_SANDBOXES);
         assert!(activity.with("approved", |entry| entry.approved.contains_key("python")));
-        assert_eq!(activity.with("told", |entry| entry.notice.take()).as_deref(), Some("replaced"));
+        assert_eq!(
+            activity.with("told", |entry| entry.notices.text()).as_deref(),
+            Some("replaced")
+        );
     }
 }

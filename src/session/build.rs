@@ -15,6 +15,7 @@ use crate::ecosystems::registry::Platform;
 use crate::error::{Error, Result};
 use crate::exec::{KILLED, Limit, Output, Stream};
 use crate::gateway::{BuildFailure, Builder, Built, Order};
+use crate::notice::Code;
 use crate::providers::container::WORKSPACE;
 use crate::providers::{Access, Provider, Task};
 use crate::text;
@@ -143,9 +144,11 @@ impl SandboxBuilder {
             Outcome { exit_code: 0, installed, .. } => {
                 Ok(installed.into_iter().flatten().map(|line| line.name).collect())
             }
-            Outcome { notice, stderr, .. } => {
-                let why = notice
-                    .map(|notice| format!(": {}", notice.trim_start_matches("registry gateway: ")));
+            Outcome { notices, stderr, .. } => {
+                // The gateway will quote this in a notice of its own, which has the heading.
+                let why =
+                    notices.message_of(Code::Gateway).map(String::from).or_else(|| notices.text());
+                let why = why.map(|why| format!(": {why}"));
                 let cause = format!(
                     "what it needs to build could not be installed{}",
                     why.unwrap_or_default()

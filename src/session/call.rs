@@ -8,6 +8,7 @@ use serde::Serialize;
 use crate::audit::Trail;
 use crate::ecosystems::{BadSpec, Rejection};
 use crate::gateway::{Installed, SpecRule};
+use crate::notice::Notices;
 use crate::policy::{Capabilities, Operation};
 use crate::text;
 
@@ -132,8 +133,9 @@ pub struct Outcome {
     pub stderr: String,
     /// Its exit code.
     pub exit_code: i32,
-    /// Something that the agent should know, such as that output was cut.
-    pub notice: Option<String>,
+    /// What the agent should know, such as that output was cut.
+    #[serde(rename = "notice")]
+    pub notices: Notices,
     /// The workspace's paths of the figures that the code showed.
     pub files: Option<Vec<String>>,
     /// Those of them that fit a result.
@@ -154,14 +156,6 @@ impl Outcome {
             *stream = text::clip(stream, MAX_EARLIER_CHARS).into_owned() + &more;
         }
         self.exit_code = if self.exit_code == 0 { next.exit_code } else { self.exit_code };
-        self.add_notice(next.notice);
-    }
-
-    /// Puts `notice` before whatever the outcome already says.
-    pub(super) fn add_notice(&mut self, notice: Option<String>) {
-        self.notice = notice
-            .into_iter()
-            .chain(self.notice.take())
-            .reduce(|first, second| format!("{first}; {second}"));
+        self.notices.prepend(next.notices);
     }
 }

@@ -8,6 +8,7 @@ use super::{Call, Caller, Outcome, Reply, Sessions};
 use crate::config::Policy;
 use crate::error::{Error, Result};
 use crate::exec::{Exit, Limit, Output, Stream, supervise};
+use crate::notice::Notices;
 use crate::policy::paths::{FileFault, WorkspacePath};
 use crate::policy::{Checkpoint, Decision, Operation, Reason, Target, Withheld, authorize};
 use crate::providers::{Access, Sandbox, Task};
@@ -63,8 +64,12 @@ impl Session {
     }
 
     /// What was done to the sandbox that no result has told yet.
-    pub fn take_notice(&self) -> Option<String> {
-        self.shared.activity.all().get_mut(self.id()).and_then(|entry| entry.notice.take())
+    pub fn take_notices(&self) -> Notices {
+        let mut activity = self.shared.activity.all();
+        activity
+            .get_mut(self.id())
+            .map(|entry| std::mem::take(&mut entry.notices))
+            .unwrap_or_default()
     }
 
     /// Checks `call` and runs it, for `timeout` seconds or else for as long as the policy allows.
@@ -100,33 +105,48 @@ impl Session {
         let (provider, operation) = (self.shared.backend.name, operation.name());
         let span = match call {
             Call::InstallPackages { .. } | Call::InstallProject(_) => {
-                trace::span!("sandbox.install", provider, operation, exit_code = trace::Empty)
+                trace::span!(
+                    "sandbox.install",
+                    provider,
+                    operation,
+                    exit_code = trace::Empty,
+                    notices = trace::Empty
+                )
             }
-            _ => trace::span!("sandbox.run", provider, operation, exit_code = trace::Empty),
+            _ => trace::span!(
+                "sandbox.run",
+                provider,
+                operation,
+                exit_code = trace::Empty,
+                notices = trace::Empty
+            ),
         };
         let is_transfer = matches!(call, Call::UploadFile { .. } | Call::DownloadFile(_));
         let route = self.route(&caller.trail).filter(|_| !is_transfer);
-        let notices =
+        let failures =
             route.as_ref().map(|route| (&route.proxy.notices, route.proxy.notices.mark()));
         let work = async {
             self.through(route.as_deref(), &limit).await?.dispatch(call, caller, &limit).await
         };
         let mut reply = trace::within(&span, work, Error::kind).await;
-        let take_notice = || {
-            let own = self.take_notice();
-            let of_egress = notices.and_then(|(notices, mark)| notices.since(mark));
-            own.into_iter().chain(of_egress).reduce(|first, second| format!("{first}; {second}"))
+        let take_notices = || {
+            let mut notices = self.take_notices();
+            notices.extend(failures.into_iter().flat_map(|(failures, mark)| failures.since(mark)));
+            notices
         };
         match &mut reply {
             // Its notice waits for the call that follows the approval.
             Ok(Reply::Ran(Outcome { needs_approval: Some(_), .. })) => {}
             Ok(Reply::Ran(outcome)) => {
                 span.record("exit_code", outcome.exit_code);
-                outcome.add_notice(take_notice());
+                outcome.notices.prepend(take_notices());
+                if !outcome.notices.is_empty() {
+                    span.record("notices", outcome.notices.codes());
+                }
             }
             // The next call may go to another worker.
             Err(Error::Timeout { message, .. } | Error::FileNotFound(message)) => {
-                if let Some(notice) = take_notice() {
+                if let Some(notice) = take_notices().text() {
                     *message = format!("{notice}; {message}");
                 }
             }
@@ -176,15 +196,13 @@ impl Session {
     pub(super) async fn execute(&self, task: Task, limit: &Limit) -> Result<Outcome> {
         let mut output = Output::capped(self.shared.settings.max_output_bytes);
         let exit = self.run(task, &mut output, limit).await?;
-        let mut outcome = Outcome {
+        Ok(Outcome {
             stdout: output.text(Stream::Stdout),
             stderr: output.text(Stream::Stderr),
             exit_code: exit.code,
-            notice: output.notice(),
+            notices: exit.notices.into_iter().chain(output.notice()).collect(),
             ..Outcome::default()
-        };
-        outcome.add_notice(exit.notice);
-        Ok(outcome)
+        })
     }
 
     pub(super) async fn run(&self, task: Task, output: &mut Output, limit: &Limit) -> Result<Exit> {

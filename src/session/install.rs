@@ -15,6 +15,7 @@ use crate::ecosystems::tooling::{Survey, SurveyRequest};
 use crate::error::{Error, Result};
 use crate::exec::{Limit, Output, Program, Stream};
 use crate::gateway::{self, Builder, InstallRequest, Run, SourceFailure, SpecRule, StaleRelease};
+use crate::notice::Code;
 use crate::providers::Task;
 use crate::text;
 
@@ -184,7 +185,7 @@ impl Session {
                 step.fallback.as_ref().filter(|_| outcome.exit_code != 0 && !is_final)
             {
                 outcome.exit_code = 0;
-                outcome.add_notice(Some(notice.clone()));
+                outcome.notices.prepend([Code::Project.saying(notice)]);
                 outcome.append(self.take_step(job, fallback, &record, &mut runs, limit).await?);
             }
             if outcome.exit_code != 0 {
@@ -227,8 +228,8 @@ impl Session {
             let may_do_better = is_steered
                 || limit.run(run.deserves_another(outcome.exit_code != 0)).await == Ok(true);
             if runs_left == 0 || !may_do_better {
-                outcome.add_notice(may_do_better.then(|| {
-                    format!("the installer was run {MAX_RUNS} times, which is the limit, and each run met another release that is not served; pin an older version")
+                outcome.notices.prepend(may_do_better.then(|| {
+                    Code::RunLimit.saying(format!("the installer was run {MAX_RUNS} times, which is the limit, and each run met another release that is not served; pin an older version"))
                 }));
                 runs.last_of_steps.push((run, outcome.exit_code != 0));
                 return Ok(outcome);

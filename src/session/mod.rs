@@ -35,6 +35,7 @@ use crate::audit::Trail;
 use crate::config::{Policy, Settings};
 use crate::error::{Error, Result};
 use crate::gateway::Gateway;
+use crate::notice::Code;
 use crate::providers::{
     Access, Attached, Backend, Found, Parts, Provider, Sandbox, Search, cancellable,
 };
@@ -153,7 +154,7 @@ impl Sessions {
         let attached =
             trace::within(&span, self.provider.attach(id, &access, cancel), Error::kind).await;
         let forget = || drop(self.activity.all().remove(id));
-        let Attached { sandbox, mut notice, gap, has_lost_packages } =
+        let Attached { sandbox, mut notices, gap, has_lost_packages } =
             attached.inspect_err(|error| {
                 if matches!(error, Error::Gone(_)) {
                     forget();
@@ -162,7 +163,7 @@ impl Sessions {
         if sandbox.id() != id && self.settings.attach_to().is_none() {
             forget();
             // Only the worker that replaced it has a notice.
-            if notice.is_some() {
+            if !notices.is_empty() {
                 trail.replaced(id, sandbox.id());
             }
         }
@@ -188,14 +189,14 @@ impl Sessions {
                 }
                 Err(error) => Some(error.to_string()),
             };
-            let untold =
-                notice.or_else(|| self.activity.with(session.id(), |entry| entry.notice.take()));
-            notice =
-                untold.into_iter().chain(said).reduce(|first, second| format!("{first}; {second}"));
+            if notices.is_empty() {
+                notices = session.take_notices();
+            }
+            notices.extend(said.map(|message: String| Code::Preinstall.saying(message)));
         }
-        if let Some(notice) = notice {
+        if let Some(notice) = notices.text() {
             tracing::info!(target: "ak.sandbox.provider", "Sandbox {}: {notice}", text::name(id));
-            self.activity.with(sandbox.id(), |entry| entry.notice = Some(notice));
+            self.activity.with(sandbox.id(), |entry| entry.notices = notices);
         }
         Ok(session)
     }

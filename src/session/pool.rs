@@ -125,8 +125,9 @@ impl Sessions {
             let Member { id, expiry, installs, .. } = self.pool.members().pop_front()?;
             let never = CancellationToken::new();
             if Instant::now() < expiry
-                && let Ok(Ok(Attached { sandbox, notice: None, gap: None, .. })) =
+                && let Ok(Ok(Attached { sandbox, notices, gap: None, .. })) =
                     timeout(CLAIM_TIMEOUT, self.provider.attach(&id, access, &never)).await
+                && notices.is_empty()
             {
                 drop(self.activity.start_using(&id));
                 installs

@@ -92,7 +92,9 @@ impl Session {
         let session = self.through(route.as_deref(), limit).await?;
         match session.install(ecosystem, specs, rule, caller, limit).await? {
             Outcome { exit_code: 0, .. } => Ok(()),
-            Outcome { notice, stderr, .. } => Err(Error::Provision(notice.unwrap_or(stderr))),
+            Outcome { notices, stderr, .. } => {
+                Err(Error::Provision(notices.text().unwrap_or(stderr)))
+            }
         }
     }
 }

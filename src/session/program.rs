@@ -8,6 +8,7 @@ use crate::ecosystems::{self, tooling::ByHand};
 use crate::error::{Error, Result};
 use crate::exec::python::Report;
 use crate::exec::{Limit, Output};
+use crate::notice::Code;
 use crate::providers::Task;
 
 /// Of all the figures in one result.
@@ -45,18 +46,18 @@ impl Session {
             [&outcome.stdout, &outcome.stderr].iter().any(|said| installer.failure.is_match(said))
         };
         if installers.iter().any(has_failed) {
-            outcome.add_notice(Some(match self.policy().package_install {
-                Some(_) => "an installer cannot reach a registry from inside this sandbox; use install_packages".into(),
-                None => "an installer cannot reach a registry from inside this sandbox, and its profile permits no installs".into(),
-            }));
+            outcome.notices.prepend([Code::InstallerInCommand.saying(match self.policy().package_install {
+                Some(_) => "an installer cannot reach a registry from inside this sandbox; use install_packages",
+                None => "an installer cannot reach a registry from inside this sandbox, and its profile permits no installs",
+            })]);
         } else if outcome.exit_code != 0 && self.went_round_the_proxy(&outcome) {
-            outcome.add_notice(Some(
+            outcome.notices.prepend([Code::Egress.saying(
                 "a program tried to connect directly, but this sandbox's only way out is the HTTP proxy in $https_proxy; \
-                 use a client that takes it, such as curl, requests or httpx, or pass trust_env=True to aiohttp".into(),
-            ));
+                 use a client that takes it, such as curl, requests or httpx, or pass trust_env=True to aiohttp",
+            )]);
         }
         if is_code && let Some(report) = Report::take(&mut outcome.stderr) {
-            report.notices().for_each(|notice| outcome.add_notice(Some(notice)));
+            outcome.notices.prepend(report.notices());
             self.fetch_figures(report.files, &mut outcome, limit).await?;
         }
         Ok(outcome)
@@ -119,8 +120,8 @@ impl Session {
             }
         }
         let missing = paths.len() - outcome.output_files.len();
-        outcome.add_notice((missing > 0).then(|| {
-            format!("{missing} of the figures could not be returned with the result, most likely for their size; look for them in the workspace")
+        outcome.notices.prepend((missing > 0).then(|| {
+            Code::FiguresOmitted.saying(format!("{missing} of the figures could not be returned with the result, most likely for their size; look for them in the workspace"))
         }));
         outcome.files = (!paths.is_empty()).then_some(paths);
         Ok(())

@@ -12,6 +12,7 @@ use crate::ecosystems::{self, Ecosystem};
 use crate::error::{Error, Result};
 use crate::exec::{Limit, Output, Stream};
 use crate::gateway::SpecRule;
+use crate::notice::Code;
 use crate::policy::{Decision, Operation};
 use crate::providers::Task;
 use crate::text;
@@ -58,19 +59,19 @@ impl Session {
             if let Some(request) = self.lacks_approval(ecosystem, &plan, call.approved.as_ref()) {
                 return Ok(Outcome {
                     exit_code: 1,
-                    notice: Some(NOT_YET_APPROVED.into()),
+                    notices: Code::NeedsApproval.saying(NOT_YET_APPROVED).into(),
                     needs_approval: Some(ApprovalRequest { is_partial, ..request }),
                     ..Outcome::default()
                 });
             }
             plan.approved_earlier = self.note_approved(ecosystem, &plan.specs, caller);
             job.plan = Arc::new(plan);
-            let notice = (!notices.is_empty()).then(|| notices.join("; "));
+            let notices = notices.into_iter().map(|message| Code::Project.saying(message));
             if !is_partial {
                 drop(workspace);
                 let mut outcome = self.carry_out(&job, limit).await?;
                 outcome.requested = Some(job.names().take(MAX_REQUESTED).collect());
-                outcome.add_notice(notice);
+                outcome.notices.prepend(notices);
                 return Ok(outcome);
             }
             let mut outcome = match workspace.is_built {
@@ -82,7 +83,7 @@ impl Session {
                 false => self.carry_out(&job, limit).await?,
             };
             if outcome.exit_code != 0 {
-                outcome.add_notice(notice);
+                outcome.notices.prepend(notices);
                 return Ok(outcome);
             }
             (workspace.is_built, workspace.survey) = (true, None);

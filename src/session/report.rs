@@ -9,6 +9,7 @@ use super::{Outcome, Session};
 use crate::error::{Error, Result};
 use crate::exec::{Limit, Program};
 use crate::gateway::{self, Install, Receipt};
+use crate::notice::Code;
 use crate::providers::Task;
 use crate::text;
 
@@ -52,10 +53,10 @@ impl Session {
             outcome.append(ran?);
             if !has_passed {
                 receipt = after?;
-                outcome.add_notice(Some(format!(
+                outcome.notices.prepend([Code::ScriptFailed.saying(format!(
                     "an install script failed, so {} was removed again; a script that downloads fails where there is no network",
                     some_of(&names)
-                )));
+                ))]);
             }
         }
         let mut findings = Vec::new();
@@ -73,7 +74,7 @@ impl Session {
         findings.extend(receipt.iter().flat_map(|receipt| install.skipped_scripts(receipt)));
         let findings = Vec::from_iter(indexmap::IndexSet::<_>::from_iter(findings));
         record.warn(&findings);
-        outcome.add_notice(gateway::notice(&findings));
+        outcome.notices.prepend(gateway::notice(&findings));
         let doubt = doubt(job, &receipt, outcome.exit_code != 0);
         let installed = receipt.map(|receipt| receipt.installed).unwrap_or_default();
         record.note_advisories(
@@ -81,7 +82,7 @@ impl Session {
         );
         record.finish(outcome.exit_code, &installed, doubt.as_deref());
         outcome.installed = Some(installed);
-        outcome.add_notice(doubt);
+        outcome.notices.prepend(doubt.map(|message| Code::IncompleteReceipt.saying(message)));
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 
 use serde::Deserialize;
 
+use crate::notice::{Code, Notice};
 use crate::text;
 
 const START: &str = "\x1eak-sandbox:";
@@ -39,19 +40,19 @@ impl Report {
     }
 
     /// What the agent should know.
-    pub fn notices(&self) -> impl Iterator<Item = String> {
+    pub fn notices(&self) -> impl Iterator<Item = Notice> {
         let names =
             Vec::from_iter(self.replaced.iter().take(MAX_NAMED).map(|name| text::name(name)))
                 .join(", ");
         let replaced = (!names.is_empty()).then(|| {
-            format!(
+            Code::StaleImport.saying(format!(
                 "an install has replaced {names}, and the interpreter still has the version that it imported; \
                  run `import os; os._exit(0)` for a new interpreter, which has no variables"
-            )
+            ))
         });
-        let more = self
-            .has_more_figures
-            .then(|| format!("only the first {MAX_FIGURES} figures were saved"));
+        let more = self.has_more_figures.then(|| {
+            Code::FiguresOmitted.saying(format!("only the first {MAX_FIGURES} figures were saved"))
+        });
         replaced.into_iter().chain(more)
     }
 }

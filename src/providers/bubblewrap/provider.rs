@@ -19,6 +19,7 @@ use super::exec::{Jail, Request, ask};
 use super::launch::Launch;
 use crate::config::Settings;
 use crate::error::{Error, Result};
+use crate::notice::Code;
 use crate::providers::container::lifecycle::{self, Inspected, Lifecycle};
 use crate::providers::container::{Container, Limits, MEBIBYTE, Observed, Sandboxes, Shortfall};
 use crate::providers::idle::{self, Stamped};
@@ -228,7 +229,7 @@ impl Lifecycle for BubblewrapProvider {
             unmet: Vec::new(),
             needs_replacing: false,
             has_lost_files: false,
-            notice: notice.map(String::from),
+            notice: notice.map(|message| Code::ProcessesLost.saying(message)),
         })
     }
 

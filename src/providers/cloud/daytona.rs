@@ -14,6 +14,7 @@ use super::sdk::{Adapter, Failure, Reply, Request, Sdk};
 use super::whole_seconds;
 use crate::config::{Egress, Policy, Settings};
 use crate::error::{Error, Result};
+use crate::notice::{Notice, Notices};
 use crate::policy::{Claim, Gap, Standing};
 use crate::providers::container::fresh_name;
 use crate::providers::{Access, Attached, Backend, Provider, Sandbox, cancellable, tightened};
@@ -150,7 +151,7 @@ fn excess(found: &Reply, policy: &Policy) -> Option<Gap> {
 }
 
 /// Tightens a sandbox that can reach more than `policy` allows. Returns the notice if it did.
-async fn hold_egress(sdk: &Sdk, found: &Reply, policy: &Policy) -> Result<Option<String>> {
+async fn hold_egress(sdk: &Sdk, found: &Reply, policy: &Policy) -> Result<Option<Notice>> {
     let Some(sandbox) = found.sandbox.as_ref().filter(|_| policy.network_egress != Egress::Allow)
     else {
         return Ok(None);
@@ -268,7 +269,7 @@ impl Provider for DaytonaProvider {
             Ok(Attached {
                 has_lost_packages: false,
                 sandbox: RemoteSandbox::from_reply(reply, sdk.clone(), Arc::new(Daytona))?,
-                notice,
+                notices: Notices::from_iter(notice),
                 gap,
             })
         };

@@ -154,7 +154,7 @@ impl Provider for E2bProvider {
                     }
                     updated => drop(updated?),
                 }
-                attached.notice = Some(tightened("network_egress"));
+                attached.notices = tightened("network_egress").into();
             }
         }
         Ok(attached)

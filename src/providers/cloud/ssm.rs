@@ -13,6 +13,7 @@ use crate::config::Settings;
 use crate::ecosystems::shell_command;
 use crate::error::{Error, Result};
 use crate::exec::{Exit, Kill, Limit, Output, Process, Program, Stream};
+use crate::notice::{Code, Notices};
 use crate::policy::paths::WorkspacePath;
 use crate::providers::{
     Access, Attached, Backend, Principal, Provider, Sandbox, Task, cancellable, unknown_language,
@@ -331,11 +332,10 @@ impl Process for Invocation {
             ("TimedOut", _) => Err(Error::timeout(None)),
             ("Success" | "Failed", Some(code @ 0..)) => Ok(Exit {
                 code: if code == NOT_REBOOT && has_note { REBOOT } else { code },
-                notice: was_cut.then(|| {
-                    "output truncated: SSM keeps only the first 24,000 characters of stdout and 8,000 of \
-                     stderr; redirect it to a file and read the end"
-                        .into()
-                }),
+                notices: Notices::from_iter(was_cut.then(|| {
+                    Code::OutputTruncated.saying("output truncated: SSM keeps only the first 24,000 characters of stdout and 8,000 of \
+                     stderr; redirect it to a file and read the end")
+                })),
             }),
             (status, _) => Err(Error::Backend(text::detail(&format!(
                 "the command did not run to its end: {status} {}",

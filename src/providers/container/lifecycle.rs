@@ -9,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 use super::replace::{replace, successor};
 use super::{Container, Limits, Sandboxes, Shortfall, fresh_name};
 use crate::error::{Error, Result};
+use crate::notice::{Code, Notice, Notices};
 use crate::policy::Gap;
 use crate::providers::{Access, Attached, Sandbox, cancellable, tightened};
 use crate::text;
@@ -61,7 +62,7 @@ pub struct Inspected {
     /// Whether its workspace was in memory, and was lost when it stopped.
     pub has_lost_files: bool,
     /// What else the agent should know of it.
-    pub notice: Option<String>,
+    pub notice: Option<Notice>,
 }
 
 pub async fn create<L: Lifecycle>(
@@ -110,17 +111,17 @@ pub async fn attach<L: Lifecycle>(
     let found = cancellable(cancel, find(provider, id, access, &limits)).await?;
     let Inspected { mut container, unmet, .. } = found;
     let mut notices = Vec::from_iter(found.has_lost_files.then(|| {
-        "the sandbox had stopped, and was started again; its workspace was in memory, so its files and packages are gone".to_owned()
+        Code::FilesLost.saying("the sandbox had stopped, and was started again; its workspace was in memory, so its files and packages are gone")
     }));
     let (mut gap, has_lost_packages) =
         (None, found.has_lost_files || (found.is_ours && found.needs_replacing));
     if found.is_ours && found.needs_replacing {
         container = replace(provider, container.as_ref(), access, cancel).await?;
-        notices.push(format!(
+        notices.push(Code::Replaced.saying(format!(
             "the sandbox was replaced to meet the profile's policy ({}); its workspace was carried over, but its \
              processes and whatever was installed elsewhere are gone, so install packages again",
             Shortfall::list(&[found.tightened, unmet].concat())
-        ));
+        )));
     } else if !unmet.is_empty() {
         gap = Some(Gap {
             problem: format!(
@@ -141,10 +142,9 @@ pub async fn attach<L: Lifecycle>(
     if gap.is_none() {
         sandboxes.trust(container.id(), limits);
     }
-    let notice = (!notices.is_empty()).then(|| notices.join("; "));
     Ok(Attached {
         sandbox: sandboxes.open(container, &identity, &access.policy),
-        notice,
+        notices: Notices::from_iter(notices),
         gap,
         has_lost_packages,
     })

@@ -10,6 +10,7 @@ use super::plain::PlainExec;
 use super::{ContainerSandbox, SCRATCH, USED_STAMP, WORKSPACE, kill};
 use crate::error::{Error, Result};
 use crate::exec::{Exit, Kill, Limit, Marker, Output, Process, Program, python};
+use crate::notice::Code;
 use crate::runner::frame::Interpreter;
 use crate::runner::{Channel, NotStarted, Paths, Resident, Slot};
 
@@ -201,7 +202,7 @@ impl Process for RunnerExec {
         let was_killed = self.channel.as_ref().is_some_and(|channel| channel.was_killed);
         let ended = ended
             .map_err(|error| if was_killed { self.sandbox.blame_memory(error) } else { error });
-        let notice = match self.has_interpreter_ended() {
+        let variables_lost = match self.has_interpreter_ended() {
             true => Some(format!("the interpreter ended during this call, so {VARIABLES_GONE}")),
             false => self.is_interpreter_new.then(|| {
                 format!("the interpreter had ended before this call, so {VARIABLES_GONE}")
@@ -211,16 +212,11 @@ impl Process for RunnerExec {
             Ok(_) | Err(Error::Provision(_)) => self.release(),
             Err(error) => self.is_broken = matches!(error, Error::Backend(_)),
         }
-        let exit = self.sandbox.note_starvation(self.sandbox.explain_exit(ended).await?, starved);
-        Ok(Exit {
-            notice: exit
-                .notice
-                .into_iter()
-                .chain(notice)
-                .chain(losses.into_iter().flatten().map(|loss| loss.notice().to_owned()))
-                .reduce(|first, second| format!("{first}; {second}")),
-            ..exit
-        })
+        let mut exit =
+            self.sandbox.note_starvation(self.sandbox.explain_exit(ended).await?, starved);
+        exit.notices.extend(variables_lost.map(|message| Code::VariablesLost.saying(message)));
+        exit.notices.extend(losses.into_iter().flatten().map(|loss| loss.notice()));
+        Ok(exit)
     }
 
     async fn kill(&mut self) -> Kill {

@@ -13,6 +13,7 @@ use super::{Container, Exec, Limits, POLL_INTERVAL, Streams, Toolbox, WORKSPACE,
 use crate::config::{Egress, Policy, Settings};
 use crate::error::{Error, Result};
 use crate::exec::{Exit, KILLED, Limit, Marker, Output, Process, Program};
+use crate::notice::{Code, Notices};
 use crate::policy::paths::WorkspacePath;
 use crate::providers::{Sandbox, Task, unknown_language};
 use crate::runner::frame::Starved;
@@ -167,12 +168,12 @@ impl ContainerSandbox {
                     self.abandon_if_full().await?;
                 }
                 let notice = self.memory_mb.map(|limit| {
-                    format!(
+                    Code::OutOfMemory.saying(format!(
                         "the process was killed (exit code 137), most likely for passing the sandbox's \
                          memory limit of {limit} MB (policy.memory_mb); use less memory"
-                    )
+                    ))
                 });
-                Ok(Exit { code: KILLED, notice })
+                Ok(Exit { code: KILLED, notices: Notices::from_iter(notice) })
             }
             Err(error @ Error::Backend(_)) => match self.wait_for_removal().await {
                 Err(gone @ Error::Gone(_)) => Err(gone),
@@ -248,7 +249,7 @@ impl ContainerSandbox {
         let notice = format!(
             "background processes had used up the sandbox's {limit}, so they were all killed; its files are kept, so start fewer and try again"
         );
-        Exit { notice: Some(notice), ..exit }
+        Exit { notices: Code::ProcessesLost.saying(notice).into(), ..exit }
     }
 
     /// Adds the likely cause to the error of a call whose runner was killed.
