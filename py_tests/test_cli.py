@@ -60,6 +60,39 @@ def test_check_tells_what_is_enforced_from_what_is_advice_and_touches_nothing(ap
     assert any("gateway" in line for line in unsealed["advice"]) and "per_call" in unsealed["warnings"][0]
 
 
+def test_check_claims_no_limit_that_does_not_hold(app, cli):
+    policy = {"memory_mb": 0, "cpu": 0, "fs_allow_write": ["/workspace/out"]}
+    app.load({"type": "docker", "policy": policy, "docker": {}})
+
+    report = cli("check")[1]["profiles"]["default"]
+
+    assert not [line for line in report["enforced"] if line.startswith(("memory_mb", "cpu"))]
+    assert all(words in " ".join(report["open"]) for words in ("memory is not limited", "fs_allow_write"))
+
+
+def test_check_finds_a_missing_default_profile_and_an_old_export(app, cli, tmp_path):
+    (export := tmp_path / "osv/PyPI/all.zip").parent.mkdir(parents=True)
+    export.touch()
+    block = MIRROR | {"package_advisories": str(tmp_path / "osv")}
+    app.load({"type": "docker", "policy": {"package_install": {}}, "docker": block}, default_profile="strict")
+
+    fresh = cli("check")[1]
+    os.utime(export, (0, 0))
+    code, old = cli("check")
+
+    assert code == 1 and "default_profile is 'strict'" in old["errors"][0]
+    assert ["older than max_age" in str(report["profiles"]) for report in (fresh, old)] == [False, True]
+
+
+def test_a_config_that_is_not_utf_8_is_named(app, cli):
+    app.directory.mkdir()
+    (app.directory / "config.yaml").write_text("sandbox: {enabled: true}", encoding="utf-16")
+
+    code, report = cli("check")
+
+    assert code == 3 and "config.yaml" in report["errors"][0] and "save it as UTF-8" in report["errors"][0]
+
+
 @pytest.mark.parametrize(
     ("profile", "code", "message"),
     [

@@ -64,6 +64,15 @@ DROPPED_RESTRICTIONS = [
     (profile("docker:", "  package_advisories: /var/lib/osv"), "default.docker", 7, "set package_registries"),
     (profile("docker:", "  inherit_env: [A]"), "default.docker", 7, "cannot enforce inherit_env"),
     (profile("policy:", "  network_egress: denied"), "policy.network_egress", 7, "allow|deny|allowlist"),
+    (profile("policy:", "  <<: {network_egress: deny}", "  <<: {timeout: 5}"), "policy.<<", 6, "also on line 7"),
+    (profile("policy:", "  package_install:", "    allow: {node: [a]}"), "profiles.default", 8, "set ecosystems"),
+    (profile("docker: {network_mode: none}"), "docker.network_mode", 6, "unknown key"),
+    (profile("policy: {allow_network: false}"), "policy.allow_network", 6, "unknown key"),
+    (profile("policy: {internet: false}"), "policy.internet", 6, "unknown key"),
+    (profile("policy: {mem_limit: 1g}"), "policy.mem_limit", 6, "unknown key"),
+    (profile("policy: {network: none}"), "policy.network", 6, "did you mean 'network_egress'"),
+    (profile("kubernetes: {namespce: a}", kind="kubernetes"), "kubernetes.namespce", 6, "did you mean 'namespace'"),
+    ("type: docker\n" + profile(kind="local_subprocess"), "sandbox.type", 3, "no profile uses this key"),
 ]  # fmt: skip
 
 
@@ -79,6 +88,7 @@ def test_a_restriction_that_would_be_dropped_does_not_load(load, text, key, line
     ("text", "key"),
     [
         (profile("docker: {}", "colour: blue"), "default.colour"),
+        (profile("docker: {}", "policy: {network_allow: []}"), "policy.network_allow"),
         (profile("docker: {}", "e2b: {template: old}"), "default.e2b"),
         (profile("docker:", "  attach_to:"), "docker.attach_to"),
         (profile("docker: {}") + "\nbroker: {retries: 3}", "broker.retries"),
@@ -101,6 +111,66 @@ def test_a_variable_is_named_in_place_of_a_line(load, monkeypatch):
     monkeypatch.setenv(variable := "AK_SANDBOX__PROFILES__DEFAULT__POLICY__NETWORK_EGRES", "deny")
 
     assert f"(variable {variable})" in refusal(load, profile("docker: {}"))
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [
+        ("AK_SANDBOX__PROFILES__DEFAULT__POLICY", '{"network_egres": "deny"}'),
+        ("AK_SANDBOX__POLICY__NETWORK_EGRESS", "deny"),
+        ("AK_SANDBOX_PROFILES__DEFAULT__POLICY__NETWORK_EGRESS", "deny"),
+    ],
+)
+@pytest.mark.parametrize("is_in_a_file", [False, True], ids=["environment", ".env"])
+def test_a_variable_that_would_be_dropped_is_named(
+    load, monkeypatch, tmp_path, variable, value, is_in_a_file
+):
+    monkeypatch.chdir(tmp_path)
+    if is_in_a_file:
+        (tmp_path / ".env").write_text(f"{variable}='{value}'")
+    else:
+        monkeypatch.setenv(variable, value)
+
+    assert f"variable {variable}" in refusal(load, profile("docker: {}"))
+
+
+@pytest.mark.parametrize(
+    ("text", "key", "value"),
+    [
+        (profile("policy: {network_egress: allowlist, network_allow: [a.example.com]}"), "POLICY__NETWORK_EGRESS", "deny"),
+        (profile("docker: {image: a}", "kubernetes: {image: a}"), "TYPE", "kubernetes"),
+    ],
+)  # fmt: skip
+def test_a_variable_may_leave_keys_of_the_file_unused(load, monkeypatch, text, key, value):
+    monkeypatch.setenv(f"AK_SANDBOX__PROFILES__DEFAULT__{key}", value)
+
+    loaded = load(text).profiles["default"]
+
+    assert value in (loaded.type, loaded.policy.network_egress)
+
+
+@pytest.mark.parametrize(
+    ("beside", "is_ours"),
+    [
+        ("policy: {network_egress: deny}", True),
+        ("profiles: {default: {policy: {package_install: {}}}}", True),
+        ("sandbox.profiles.default.policy.network_egress: deny", True),
+        ("policy: {refunds: 30, timeout: 5}", False),
+        ("x-unused: &sealed {network_egress: deny}", False),
+        ("policy: &reused {network_egress: deny}", False),
+    ],
+)
+def test_a_restriction_beside_the_sandbox_block_does_not_load(load, app, beside, is_ours):
+    load(profile("docker: {}"))
+    file = app.directory / "config.yaml"
+    file.write_text(f"{beside}\n{file.read_text()}" + "      policy: {<<: *reused}" * ("&reused" in beside))
+    reset_host()
+
+    if is_ours:
+        with pytest.raises(ValidationError, match="on line 1"):
+            AKConfig.get()
+    else:
+        assert AKConfig.get().sandbox.enabled
 
 
 def test_a_second_sandbox_block_does_not_replace_the_first(load, app):

@@ -48,6 +48,16 @@ async def fetch(manager, host, port):
     return result.stdout
 
 
+@pytest.mark.parametrize("host", ["localhost", "0.0.0.0", "127.0.0.2", "$(hostname)"])
+async def test_a_sandbox_reaches_its_own_server_by_each_of_its_names(app, bubblewrap, host):
+    manager = app.start(bubblewrap.profile())
+    await manager.execute(command=SERVE)
+
+    result = await manager.execute(command=f"curl --silent http://{host}:8123/secret.txt")
+
+    assert (result.stdout, result.notice) == ("private\n", None)
+
+
 def address_of(backend, sandbox_id):
     if backend.type == "bubblewrap":
         return "127.0.0.1"

@@ -241,6 +241,7 @@ async def test_the_agents_tools_never_take_one_path_for_another(app, each_provid
     answers = [
         await reply(tools.read_sandbox_file("/tmp/result.txt")),
         await reply(tools.write_sandbox_file("/etc/app.conf", "new")),
+        await reply(tools.write_sandbox_file("~/.gitconfig", "new")),
     ]
 
     assert all(

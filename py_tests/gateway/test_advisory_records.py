@@ -120,6 +120,7 @@ async def test_a_release_that_is_flagged_once_installed_is_replaced(gateway, ups
         [("lab-lib", "1.0")],
     )
     assert "MAL-1" in again.notice and "was replaced" in again.notice
+    assert "no clean release" not in again.notice
 
 
 @pytest.mark.parametrize("ecosystem", ["python", "uv", "node"])

@@ -191,6 +191,9 @@ class Profile:
         """
     def check(self) -> None: ...
     @property
+    def max_export_age(self) -> float | None:
+        """How many seconds old an export of advisories may be, if exports are its source."""
+    @property
     def required_keys(self) -> list[str]: ...
     def enforcement(
         self, capabilities: SandboxCapabilities | None, policy: BaseModel | None = None

@@ -50,7 +50,7 @@ class AdvisoryConfig(AdvisoryPolicy):
     @classmethod
     def _from_word(cls, block: object) -> object:
         if block is False:
-            raise ValueError("leave the key out to check no advisories")
+            raise ValueError("to check no advisories, leave out this key and package_advisories")
         block = spelling.known_keys(block, cls.model_fields)
         return {} if block in (True, "true") else {"block": block} if isinstance(block, str) else block
 

@@ -84,6 +84,8 @@ impl Profile {
             ));
         }
         install.check()?;
+        let preinstalled = self.settings.preinstall.keys();
+        install.refuse_unused_lists(install.ecosystems.iter().chain(preinstalled))?;
         self.settings.check_gateway_keys(install, self.policy.strict)?;
         let problem = match (can_build, self.settings.network_policy) {
             _ if !install.has_builds() => return Ok(()),

@@ -135,6 +135,27 @@ impl InstallPolicy {
         }
     }
 
+    /// Fails if `allow` or `deny` has packages, and none of an ecosystem that is `installed_from`. One that also has
+    /// others passes, so that profiles can share it.
+    pub(super) fn refuse_unused_lists<'a>(
+        &self,
+        installed_from: impl Iterator<Item = &'a String> + Clone,
+    ) -> Result<()> {
+        for (key, list) in [("allow", &self.allow), ("deny", &self.deny)] {
+            let Some(list) = list.as_ref().filter(|list| list.all().next().is_some()) else {
+                continue;
+            };
+            if installed_from.clone().all(|ecosystem| list.entries(ecosystem).is_none()) {
+                return Err(Error::Config(format!(
+                    "{key} has no effect, since it lists nothing for the ecosystems that are permitted ({}); \
+                     set ecosystems to those that it lists, or remove it",
+                    text::detail(&self.ecosystems.join(", "))
+                )));
+            }
+        }
+        Ok(())
+    }
+
     /// The seconds that the approver has to answer.
     pub fn approver_seconds(&self) -> f64 {
         self.approver_timeout.unwrap_or(APPROVER_SECONDS)

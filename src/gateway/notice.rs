@@ -75,7 +75,9 @@ pub(super) fn name_advisories(Flagged { advisories, others, .. }: &Flagged) -> S
 }
 
 /// The releases to take in place of a flagged one.
-fn ways_round(Flagged { clean, young_fix, .. }: &Flagged) -> String {
+fn ways_round(why: &Hide) -> String {
+    let Hide::Advisory(flagged) = why else { return String::new() };
+    let (clean, young_fix) = (&flagged.clean, &flagged.young_fix);
     let nearest = match clean {
         [Some(before), Some(after)] => {
             format!("the nearest clean releases are {before} and {after}")
@@ -101,12 +103,22 @@ impl Finding {
 
     /// That `version` is hidden. `consequence` is what came of that.
     pub(super) fn release(package: &str, version: &str, why: &Hide, consequence: &str) -> Self {
+        Self::release_alone(package, version, why, &format!("{consequence}{}", ways_round(why)))
+    }
+
+    /// [`Self::release`] for a release that was judged with no page at hand, so that nothing is known of the others.
+    pub(super) fn release_alone(
+        package: &str,
+        version: &str,
+        why: &Hide,
+        consequence: &str,
+    ) -> Self {
         let version = if version.len() <= 256 && pattern!(r"^[\w.+!-]+$").is_match(version) {
             version.to_owned()
         } else {
             text::name(version)
         };
-        let mut finding = Self::hidden(package, &format!("{version} hidden"), why, consequence);
+        let mut finding = Self::explained(package, &format!("{version} hidden"), why, consequence);
         finding.block.iter_mut().for_each(|block| block.version = Some(version.clone()));
         finding
     }
@@ -131,6 +143,10 @@ impl Finding {
 
     /// `what` is the version that is hidden, and `consequence` what came of that.
     pub(super) fn hidden(package: &str, what: &str, why: &Hide, consequence: &str) -> Self {
+        Self::explained(package, what, why, &format!("{consequence}{}", ways_round(why)))
+    }
+
+    fn explained(package: &str, what: &str, why: &Hide, consequence: &str) -> Self {
         let choose_another =
             "choose another package or version, or tell the user that it is not permitted";
         let (reason, remedy) = match why {
@@ -197,14 +213,10 @@ impl Finding {
                 ("since what it depends on cannot be read".into(), "use another release")
             }
         };
-        let others = match why {
-            Hide::Advisory(flagged) => ways_round(flagged),
-            _ => String::new(),
-        };
         Self {
             remedy: Some(remedy),
             block: Block::of(why),
-            ..Self::new(package, format!("{what} {reason}{consequence}{others}"))
+            ..Self::new(package, format!("{what} {reason}{consequence}"))
         }
     }
 

@@ -70,7 +70,7 @@ impl Install {
                 remedy: Some(
                     "do not use it; install another release of it or uninstall it, and tell the user",
                 ),
-                ..Finding::release(
+                ..Finding::release_alone(
                     name,
                     version,
                     why,
@@ -79,7 +79,7 @@ impl Install {
             },
             false => Finding {
                 remedy: None,
-                ..Finding::release(
+                ..Finding::release_alone(
                     name,
                     version,
                     why,

@@ -179,18 +179,17 @@ impl Enforcement {
                         if policy.network_egress == Egress::Deny { "deny" } else { "allowlist" };
                     claim(holds_egress, format!("network_egress: {mode}"), &gap.unwrap_or_default())
                 }),
-                policy.restricts_filesystem().then(|| {
-                    claim(
-                        declared.policy_filesystem,
-                        "a read-only root; reads are not limited".into(),
-                        "",
-                    )
-                }),
+                policy
+                    .restricts_filesystem()
+                    .then(|| claim(declared.policy_filesystem, "a read-only root".into(), "")),
+                // To the engines, 0 is no limit.
                 policy
                     .cpu
+                    .filter(|cores| *cores > 0.0)
                     .map(|cores| claim(declared.policy_resources, format!("cpu: {cores:?}"), "")),
                 policy
                     .memory_mb
+                    .filter(|size| *size > 0)
                     .map(|size| claim(declared.policy_resources, format!("memory_mb: {size}"), "")),
                 policy.languages.as_ref().map(|_| {
                     claim(
@@ -204,6 +203,13 @@ impl Enforcement {
             .flatten()
             .map(|limit| if is_target { self.about_target(limit) } else { limit }),
         );
+        if policy.restricts_filesystem() && self.gaps.is_some() {
+            claims.push(Claim::new(
+                Standing::Open,
+                "as in the host, the paths under fs_allow_read and fs_allow_write are not used: every file can be read, \
+                 and all of the workspace and /tmp can be written",
+            ));
+        }
         match &policy.package_install {
             Some(install) => claims.extend(
                 install

@@ -116,6 +116,13 @@ impl Profile {
         }
     }
 
+    /// How many seconds old an export of advisories may be, if exports are its source.
+    #[getter]
+    fn max_export_age(&self) -> Option<f64> {
+        let source = self.profile.settings.package_advisories.as_ref()?;
+        source.path.is_some().then(|| source.max_age().length.as_secs_f64())
+    }
+
     /// What a provider with `capabilities` holds of `policy`, which defaults to the profile's own.
     #[pyo3(signature = (capabilities, policy=None))]
     fn enforcement(

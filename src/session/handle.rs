@@ -54,8 +54,12 @@ impl Session {
         self.sandbox.locate(path)
     }
 
-    /// Fails if `path` is absolute and outside the workspace, where a file transfer would take it for another file.
+    /// Fails if `path` is absolute and outside the workspace, or starts at the home directory. A file transfer would take
+    /// either for another file.
     pub fn require_as_given(&self, path: &str) -> Result<()> {
+        if path.split('/').next() == Some("~") {
+            return Err(FileFault::Outside.at(path));
+        }
         let Some(relative) = path.strip_prefix('/') else { return Ok(()) };
         match (self.locate(path), self.locate(relative.trim_start_matches('/'))) {
             (Ok(meant), Ok(below)) if meant == below => Err(FileFault::Outside.at(path)),

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -77,6 +78,10 @@ def check(live: bool, path: Path | None, profile: str | None, as_json: bool) -> 
         overall["enforced"] = [f"audit_log: {config.audit_log}"] if is_writable else []
     if not config.profiles:
         overall["errors"].append("the sandbox is enabled but has no profiles; add one under sandbox.profiles")
+    elif "default_profile" in config.model_fields_set and config.default_profile not in config.profiles:
+        overall["errors"].append(
+            f"default_profile is {config.default_profile!r}, which is no profile; write one of {sorted(config.profiles)}"
+        )
     is_ok = not any(report["errors"] for report in (overall, *reports.values()))
     if as_json:
         common.print_json({"ok": is_ok, **overall, "profiles": reports})
@@ -110,10 +115,9 @@ async def _examine(config: SandboxConfig, name: str, live: bool) -> _ProfileRepo
                     report.open.append(f"sandboxes can read {shown}")
                 else:
                     report.warnings.append(f"{shown}, under read_only_paths, does not exist")
-            exports = getattr(getattr(provider._block, "package_advisories", None), "path", None)
-            if exports and not any(Path(exports).glob("*/all.zip")):
-                report.warnings.append(
-                    f"{exports} has no export on this machine, so installs here would stop"
+            if exports := getattr(getattr(provider._block, "package_advisories", None), "path", None):
+                report.warnings += _about_exports(
+                    Path(exports), profiles.native(profile, provider).max_export_age
                 )
         for claim in enforcement.claims:
             getattr(report, claim["standing"]).append(claim["text"])
@@ -126,6 +130,15 @@ async def _examine(config: SandboxConfig, name: str, live: bool) -> _ProfileRepo
     except Exception as error:
         report.errors.append(str(error))
     return report
+
+
+def _about_exports(folder: Path, max_age: float | None) -> Iterator[str]:
+    exports = list(folder.glob("*/all.zip"))
+    if not exports:
+        yield f"{folder} has no export on this machine, so installs here would stop"
+    for export in exports:
+        if max_age is not None and time.time() - export.stat().st_mtime > max_age:
+            yield f"{export} is older than max_age, so installs that need it would stop; run ak-sandbox advisories update"
 
 
 def _registries(block: object) -> Iterator[str]:

@@ -46,6 +46,12 @@ def load(
             for found in error.errors()
         ]
         fail(problems, as_json, BAD_CONFIG)
+    except UnicodeDecodeError:
+        fail(
+            [f"{path or config_path()}, or a .env file beside it, is not UTF-8; save it as UTF-8"],
+            as_json,
+            BAD_CONFIG,
+        )
     except Exception as error:
         fail([_without_source(error)], as_json, BAD_CONFIG)
     # Each command reports for itself what the application would log.

@@ -167,6 +167,8 @@ def _report(result: Result, as_json: bool, *, shows_output: bool) -> object:
             print(
                 _TERMINAL_CONTROLS.sub("", text) if stream.isatty() else text, end="", file=stream, flush=True
             )
+        if shows_output and result.stderr and not result.stderr.endswith("\n") and result.notice:
+            click.echo(err=True)
         for line in result.installed or ():
             click.secho(
                 f"installed {line.name} {line.version} {line.hash}{' (built)' * line.built}",

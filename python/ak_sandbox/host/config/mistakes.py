@@ -20,14 +20,20 @@ from ak_sandbox.providers import BY_TYPE
 
 type Block = dict[Any, Any]
 
+_POLICY_KEYS = {*host._SandboxPolicyConfig.model_fields, *PolicyKeys.model_fields}
 _RESTRICTING = {
-    *host._SandboxPolicyConfig.model_fields,
-    *PolicyKeys.model_fields,
+    *_POLICY_KEYS,
     *PackageInstallConfig.model_fields,
     *"""agents audit_log automount_service_account_token container_security_context default_profile hardened
-    identity mode network_policy node_selector package_advisories package_registries package_rules pids_limit policy
+    identity mode namespace network network_policy node_selector package_advisories package_registries package_rules pids_limit policy
     principal_resolver profiles runtime scope security_context service_account user workspace_mb""".split(),
 }
+# In a profile, a key that has one of these words was meant to restrict, as other tools' `network_mode` and `mem_limit` are.
+_RESTRICTING_WORDS = re.compile(
+    r"(?<![a-z])(network|internet|egress|allow(ed)?|deny|block(ed)?|mem(ory)?|cpus?|limits?|read_?only|fs|cap|privileged)(?![a-z])"
+)
+# The keys of a policy that an application's own settings might have too.
+_COMMON_WORDS = {"timeout", "strict", "cpu", "memory_mb", "languages"}
 _BLOCKS = (*BY_TYPE, "bedrock_agentcore")
 _SHORT_FORM = ("type", "scope", "environment", *_BLOCKS)
 # With no value these would restrict nothing, so `null` is no answer either.
@@ -51,25 +57,52 @@ _COMPANIONS = {
 def as_written(sandbox: Block, source: Source) -> Iterator[Mistake]:
     """Look through the `sandbox` block, before it is validated."""
     for path, first, _ in source.repeats():
-        yield Mistake(path, f"the key is also on line {first}, and only the last would count; merge the two")
+        advice = "write one, as in <<: [*first, *second]" if path[-1] == "<<" else "merge the two"
+        yield Mistake(path, f"the key is also on line {first}, and only the last would count; {advice}")
+    yield from _outside_the_block(source)
     yield from _unknown(("sandbox",), sandbox, host._SandboxConfig)
     yield from _empty(("sandbox",), sandbox, source)
     written = _block(sandbox.get("profiles"))
     if not written and sandbox.get("type"):
-        yield from _unused_in_profile(("sandbox",), sandbox)
+        yield from _unused_in_profile(("sandbox",), sandbox, source)
     for key in _SHORT_FORM if written or not sandbox.get("type") else ():
         if sandbox.get(key) is not None:
             advice = "move it into a profile" if written else "set sandbox.type"
-            yield _stale(("sandbox", key), sandbox[key], f"no profile uses this key; {advice}, or remove it")
+            mistake = _stale(
+                ("sandbox", key), sandbox[key], f"no profile uses this key; {advice}, or remove it"
+            )
+            # Another type than the profiles' would have isolated differently.
+            is_other_type = key == "type" and all(
+                _block(one).get(key) != sandbox[key] for one in written.values()
+            )
+            yield mistake._replace(is_stale=mistake.is_stale and not is_other_type)
     for name, profile in written.items():
-        yield from _unused_in_profile(("sandbox", "profiles", name), _block(profile))
+        yield from _unused_in_profile(("sandbox", "profiles", name), _block(profile), source)
     broker = _block(sandbox.get("broker"))
-    for key in (
-        ("queue", "response_store") if broker.get("flavor", "thread") in ("thread", "embedded") else ()
-    ):
-        if broker.get(key):
+    is_in_process = broker.get("flavor", "thread") in ("thread", "embedded")
+    for key in ("queue", "response_store") if is_in_process else ():
+        if broker.get(key) and not source.is_overridden(("sandbox", "broker", "flavor")):
             problem = "only the queue flavor uses this key; set flavor: queue, or remove it"
             yield Mistake(("sandbox", "broker", key), problem, is_stale=True)
+
+
+def _outside_the_block(source: Source) -> Iterator[Mistake]:
+    """What was meant for `sandbox`, and is written where the host does not look."""
+    telling = _POLICY_KEYS - _COMMON_WORDS
+    for key, below, line in source.beside_sandbox():
+        if key.startswith("sandbox."):
+            yield Mistake(
+                ("sandbox",),
+                f"the key on line {line} has dots, which YAML does not read as nesting; nest it here",
+            )
+        elif key in telling or (key in ("policy", "profiles") and below & telling):
+            yield Mistake(
+                ("sandbox",), f"{key}, on line {line}, is outside this block and so has no effect; indent it"
+            )
+    for variable in source.variables:
+        if re.match(r"AK_SANDBOX_[A-Z]\w*__", variable):
+            meant = variable.replace("AK_SANDBOX_", "AK_SANDBOX__", 1)
+            yield Mistake(("sandbox",), f"the variable {variable} has no effect; write {meant}")
 
 
 def in_params(config: SandboxConfig, *, may_import: bool) -> Iterator[Mistake]:
@@ -143,12 +176,15 @@ def _unknown(path: KeyPath, value: object, annotation: Any) -> Iterator[Mistake]
             elif key not in _native.defaults()["settings"] or path[-1] not in _BLOCKS:
                 nearest = difflib.get_close_matches(str(key).lower(), fields, n=1)
                 advice = _right_place(key, path) or spelling.suggest(key, list(fields), "keys")
-                is_stale = _RESTRICTING.isdisjoint(nearest) and not _restricts(key, entry)
+                is_restriction = "profiles" in path and _RESTRICTING_WORDS.search(str(key).lower())
+                is_stale = _RESTRICTING.isdisjoint(nearest) and not (is_restriction or _restricts(key, entry))
                 yield Mistake((*path, key), f"unknown key {key!r}; {advice}", is_stale)
 
 
 def _right_place(key: object, path: KeyPath) -> str | None:
     """Where a key belongs that is spelt rightly."""
+    if (key, path[-1]) == ("network", "policy"):
+        return "did you mean 'network_egress'?"
     places: dict[str, Any] = {
         "in a profile, under sandbox.profiles.<name>": host._SandboxProfileConfig.model_fields,
         "in a profile's policy": host._SandboxPolicyConfig.model_fields,
@@ -172,7 +208,7 @@ def _empty(path: KeyPath, block: Block, source: Source) -> Iterator[Mistake]:
             yield from _empty((*path, key), value, source)
 
 
-def _unused_in_profile(path: KeyPath, profile: Block) -> Iterator[Mistake]:
+def _unused_in_profile(path: KeyPath, profile: Block, source: Source) -> Iterator[Mistake]:
     kind = profile.get("type")
     if not isinstance(kind, str):
         return
@@ -182,7 +218,11 @@ def _unused_in_profile(path: KeyPath, profile: Block) -> Iterator[Mistake]:
         # The host fails only the calls of such a profile.
         yield Mistake((*path, "type"), problem, is_stale="." not in kind)
         return
+    # A variable that overrides the file, as in an incident, leaves keys unused on purpose.
+    is_kind_overridden = source.is_overridden((*path, "type"))
     for key in _BLOCKS:
+        if is_kind_overridden and source.is_written((*path, key)):
+            continue
         # A block that `params` repeats loses nothing.
         if key != kind and profile.get(key) not in (None, profile.get("params")):
             own = kind if kind in BY_TYPE else "params"
@@ -194,9 +234,13 @@ def _unused_in_profile(path: KeyPath, profile: Block) -> Iterator[Mistake]:
         yield Mistake((*path, "params"), f"params is only for a dotted path; move these keys under {kind}")
     policy = _block(profile.get("policy"))
     egress = policy.get("network_egress", "allow")
-    if policy.get("network_allow") not in (None, [], "[]") and egress in ("allow", "deny"):
+    is_empty = policy.get("network_allow") in ([], "[]")
+    is_meant = (is_empty and "network_egress" in policy) or source.is_overridden(
+        (*path, "policy", "network_egress")
+    )
+    if policy.get("network_allow") is not None and egress in ("allow", "deny") and not is_meant:
         problem = f"the list has no effect while network_egress is {egress}; set network_egress: allowlist, or remove it"
-        yield Mistake((*path, "policy", "network_allow"), problem, is_stale=egress == "deny")
+        yield Mistake((*path, "policy", "network_allow"), problem, is_stale=is_empty or egress == "deny")
     install = _block(policy.get("package_install"))
     for key, companions in _COMPANIONS.items():
         if install.get(key) and not any(map(install.get, companions)):

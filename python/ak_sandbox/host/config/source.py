@@ -1,4 +1,4 @@
-"""The config file as it was written, which has what loading it loses: lines, repeated keys and bare keys."""
+"""The config as it was written, which has what loading it loses: lines, variables, repeated keys and bare keys."""
 
 import functools
 import os
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
+from dotenv import dotenv_values
 
 type KeyPath = tuple[str | int, ...]
 
@@ -25,6 +26,16 @@ class Source:
             return None
         root: yaml.Node | None = yaml.compose(self._file.read_text("utf-8"), yaml.SafeLoader)
         return root
+
+    @functools.cached_property
+    def variables(self) -> list[str]:
+        """The names of the host's variables that have a value, from the environment and from `.env`."""
+        given = {} if self._file is None else dotenv_values(".env") | os.environ
+        return [name.upper() for name, value in given.items() if value and name.upper().startswith("AK_")]
+
+    def is_overridden(self, path: KeyPath) -> bool:
+        """Whether a variable takes the place of what the file has, or would give by default, for this key."""
+        return _variable(path) in self.variables
 
     def _follow(self, path: KeyPath) -> list[tuple[yaml.Node, yaml.Node]]:
         """The key and the value of each part of `path` that the file has."""
@@ -47,10 +58,12 @@ class Source:
 
     def place(self, path: KeyPath, message: str = "") -> str | None:
         """Where `path` was written. If it is a block, this is the key in it that `message` names first."""
-        variable = "AK_" + "__".join(map(str, path)).upper()
-        found = self._follow(path)
-        if variable in map(str.upper, os.environ):
-            return f"variable {variable}"
+        wanted, found = _variable(path), self._follow(path)
+        for variable in self.variables:
+            # A variable may hold the whole block as JSON, or be the only mention of a key that is below `path`.
+            is_related = wanted.startswith(f"{variable}__") or variable.startswith(f"{wanted}__")
+            if variable == wanted or (is_related and len(found) < len(path)):
+                return f"variable {variable}"
         if not found:
             return None
         below = {name: key for name, key in reversed(list(_keys_below(found[-1][1], set())))}
@@ -66,6 +79,26 @@ class Source:
         for path, first, second in _repeats(self._root, (), set()):
             if path[0] == "sandbox":
                 yield path, first, second
+
+    def beside_sandbox(self) -> Iterator[tuple[str, set[str], int]]:
+        """The file's other top-level keys, each with the keys below it and its line. One that `sandbox` reuses is left out."""
+        entries = _entries(self._root)
+        reused = set(map(id, _nodes_below(entries["sandbox"][1], set()))) if "sandbox" in entries else set()
+        for name, (key, value) in entries.items():
+            if reused.isdisjoint(map(id, _nodes_below(value, set()))):
+                yield name, {below for below, _ in _keys_below(value, set())}, key.start_mark.line + 1
+
+
+def _variable(path: KeyPath) -> str:
+    return "AK_" + "__".join(map(str, path)).upper()
+
+
+def _nodes_below(node: yaml.Node, seen: set[int]) -> Iterator[yaml.Node]:
+    if id(node) not in seen:
+        seen.add(id(node))
+        yield node
+        for _, value in _entries(node).values():
+            yield from _nodes_below(value, seen)
 
 
 def _entries(node: yaml.Node | None) -> dict[str, tuple[yaml.Node, yaml.Node]]:
@@ -101,11 +134,8 @@ def _repeats(node: yaml.Node | None, path: KeyPath, seen: set[int]) -> Iterator[
             yield from _repeats(item, (*path, index), seen)
     lines: dict[str, int] = {}
     for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
-        if key.tag == _MERGE_TAG:
-            yield from _repeats(value, path, seen)
-            continue
         name, line = str(key.value), key.start_mark.line + 1
         if name in lines:
             yield (*path, name), lines[name], line
         lines[name] = line
-        yield from _repeats(value, (*path, name), seen)
+        yield from _repeats(value, path if key.tag == _MERGE_TAG else (*path, name), seen)
