@@ -6,7 +6,7 @@ mod common;
 use std::net::{IpAddr, Ipv4Addr};
 
 use ak_sandbox::config::{Egress, Policy, Settings, from_json};
-use ak_sandbox::policy::egress::{Endpoint, Refusal, Rules};
+use ak_sandbox::policy::egress::{EgressRules, Endpoint, Refusal};
 use proptest::prelude::*;
 
 fn policy(entries: &[&str]) -> Policy {
@@ -14,8 +14,8 @@ fn policy(entries: &[&str]) -> Policy {
     Policy { network_egress: Egress::Allowlist, network_allow, ..Policy::default() }
 }
 
-fn rules(entries: &[&str]) -> Rules {
-    Rules::new(&policy(entries), &Settings::default())
+fn rules(entries: &[&str]) -> EgressRules {
+    EgressRules::new(&policy(entries), &Settings::default())
 }
 
 fn at(authority: &str) -> Endpoint {
@@ -169,7 +169,7 @@ fn a_list_that_covers_a_registry_is_a_problem_and_the_registry_is_refused() {
         ("10.0.0.0/8:443", false),
         ("0.0.0.0/0", false),
     ] {
-        let rules = Rules::new(&policy(&[entry]), &settings);
+        let rules = EgressRules::new(&policy(&[entry]), &settings);
         assert_eq!(!rules.problems.is_empty(), is_problem, "{entry}");
         assert!(!rules.problems.concat().contains("secret"));
         assert_eq!(rules.check(&at("mirror.example.com.:443")), Err(Refusal::Registry));

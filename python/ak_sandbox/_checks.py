@@ -52,7 +52,9 @@ class WorkerCall(NamedTuple):
 
 worker_call: ContextVar[WorkerCall | None] = ContextVar("worker_call", default=None)
 # Set for all of a call in the worker, so also while its sandbox is made or removed.
-worker_trail: ContextVar[_native.Trail | None] = ContextVar("worker_trail", default=None)
+worker_audit_context: ContextVar[_native.AuditContext | None] = ContextVar(
+    "worker_audit_context", default=None
+)
 
 
 def kind_of(payload: Mapping[str, object], key: str) -> str:

@@ -14,6 +14,7 @@ __all__ = [
     "OSV_ECOSYSTEMS",
     "VERSION",
     "Answers",
+    "AuditContext",
     "AuditLog",
     "Cancellation",
     "Decision",
@@ -24,7 +25,6 @@ __all__ = [
     "Provider",
     "RuleAnswer",
     "Sandbox",
-    "Trail",
     "authorize",
     "bubblewrap_programs",
     "can_limit_resources",
@@ -66,7 +66,7 @@ class Caller(Protocol):
     """Who makes a call, the class of its handle, and what the provider declares now."""
 
     @property
-    def trail(self) -> Trail: ...
+    def audit_context(self) -> AuditContext: ...
     @property
     def class_name(self) -> str: ...
     @property
@@ -242,7 +242,7 @@ class AuditLog:
         """Raise unless it can be written."""
 
 @final
-class Trail:
+class AuditContext:
     """Who makes a call, and where its events go."""
 
     def __new__(cls, log: AuditLog | None, requester: Requester, subject: str | None = None) -> Self: ...
@@ -281,10 +281,15 @@ class ProcessKiller:
 class Provider:
     def __new__(cls, type_name: str, block: str, adapter: object) -> Self: ...
     def create(
-        self, cancellation: Cancellation, trail: Trail, principal: str, policy: BaseModel
+        self, cancellation: Cancellation, audit_context: AuditContext, principal: str, policy: BaseModel
     ) -> Future[Sandbox]: ...
     def attach(
-        self, cancellation: Cancellation, trail: Trail, sandbox_id: str, principal: str, policy: BaseModel
+        self,
+        cancellation: Cancellation,
+        audit_context: AuditContext,
+        sandbox_id: str,
+        principal: str,
+        policy: BaseModel,
     ) -> Future[Sandbox]: ...
     def attach_now(self, sandbox_id: str, principal: str, policy: BaseModel) -> Sandbox | None: ...
     def check_policy(self, policy: BaseModel) -> None: ...
@@ -309,16 +314,18 @@ class Provider:
     def set_profile(
         self, policy: BaseModel | None, rules: Mapping[str, Callable[[builtins.list[str], RuleAnswer], None]]
     ) -> None: ...
-    def warm(self, trail: Trail, policy: BaseModel, idle_timeout: int) -> None: ...
+    def warm(self, audit_context: AuditContext, policy: BaseModel, idle_timeout: int) -> None: ...
     def shut_down(self, cancellation: Cancellation) -> Future[None]: ...
     def remove_idle(
         self,
         cancellation: Cancellation,
-        trail: Trail,
+        audit_context: AuditContext,
         policy: BaseModel,
         sweep: tuple[int, builtins.list[str], builtins.list[str]],
     ) -> Future[object]: ...
-    def destroy(self, cancellation: Cancellation, trail: Trail, sandbox_id: str) -> Future[object]: ...
+    def destroy(
+        self, cancellation: Cancellation, audit_context: AuditContext, sandbox_id: str
+    ) -> Future[object]: ...
 
 @final
 class Sandbox:

@@ -17,7 +17,7 @@ const MAX_NAME_CHARS: usize = 512;
 
 /// Writes the events of one call, or of work that nobody asked for. With no log it does nothing.
 #[derive(Debug, Clone, Default)]
-pub struct Trail {
+pub struct AuditContext {
     /// Where events go.
     pub log: Option<Arc<Log>>,
     /// Who asked.
@@ -60,7 +60,7 @@ pub fn summary(content: &[u8]) -> Value {
     json!({"bytes": content.len(), "sha256": hex::encode(Sha256::digest(content))})
 }
 
-impl Trail {
+impl AuditContext {
     /// Writes one event. `fields` gives a JSON object.
     pub fn write(&self, event: &str, outcome: &str, fields: impl FnOnce() -> Value) {
         let Some(log) = &self.log else { return };
@@ -125,7 +125,7 @@ impl Trail {
         }
     }
 
-    /// A trail of the same requester, with notes of its own.
+    /// A context of the same requester, with notes of its own.
     pub fn apart(&self) -> Self {
         Self { notes: Arc::default(), ..self.clone() }
     }

@@ -12,11 +12,11 @@ use crate::text;
 /// A block such as `allow` or `deny`: entries for each ecosystem.
 #[derive(Debug, Clone, Default, serde::Deserialize, serde::Serialize)]
 #[serde(try_from = "BTreeMap<String, Vec<String>>")]
-pub struct PackageList(BTreeMap<&'static str, Vec<Entry>>);
+pub struct PackageList(BTreeMap<&'static str, Vec<PackagePattern>>);
 
 /// A name or a glob, with the versions that it is limited to.
 #[derive(Debug, Clone)]
-pub struct Entry {
+pub struct PackagePattern {
     /// As the operator wrote it.
     pub written: String,
     name: WildMatch,
@@ -24,7 +24,7 @@ pub struct Entry {
     versions: Option<Arc<dyn VersionRange>>,
 }
 
-impl serde::Serialize for Entry {
+impl serde::Serialize for PackagePattern {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(&self.written)
     }
@@ -44,7 +44,7 @@ impl TryFrom<BTreeMap<String, Vec<String>>> for PackageList {
                 ))
             })?;
             let parse = |written: &String| {
-                ecosystem.parse_pattern(written).map(|pattern| Entry::new(written, pattern)).ok_or_else(|| {
+                ecosystem.parse_pattern(written).map(|pattern| PackagePattern::new(written, pattern)).ok_or_else(|| {
                     Error::Config(format!(
                         "'{}' is not a {name} package; write a name, which may have * and ?, as in name, \
                          name==1.2.3 (python) or name@<2 (node)",
@@ -92,12 +92,12 @@ impl TryFrom<WrittenChoice> for Choice {
 
 impl PackageList {
     /// The entries for `ecosystem`, or `None` if the block does not name it.
-    pub fn entries(&self, ecosystem: &str) -> Option<&[Entry]> {
+    pub fn entries(&self, ecosystem: &str) -> Option<&[PackagePattern]> {
         self.0.get(ecosystem).map(Vec::as_slice)
     }
 
     /// Every entry, of any ecosystem.
-    pub fn all(&self) -> impl Iterator<Item = &Entry> {
+    pub fn all(&self) -> impl Iterator<Item = &PackagePattern> {
         self.0.values().flatten()
     }
 
@@ -129,7 +129,7 @@ impl PackageList {
         &self,
         ecosystem: &dyn Ecosystem,
         name: &str,
-    ) -> impl Iterator<Item = &Entry> + use<'_> {
+    ) -> impl Iterator<Item = &PackagePattern> + use<'_> {
         let name = ecosystem.normalise(name).to_lowercase();
         self.entries(ecosystem.name())
             .into_iter()
@@ -143,12 +143,12 @@ impl PackageList {
         ecosystem: &dyn Ecosystem,
         name: &str,
         version: Option<&str>,
-    ) -> Option<&Entry> {
+    ) -> Option<&PackagePattern> {
         self.about(ecosystem, name).find(|entry| entry.covers(version))
     }
 }
 
-impl Entry {
+impl PackagePattern {
     fn new(written: &str, Pattern { name, versions }: Pattern) -> Self {
         Self {
             written: written.to_owned(),

@@ -12,7 +12,7 @@ mod settings;
 
 pub use advisories::{AdvisoryPolicy, AdvisorySource, Severity};
 pub use age::Age;
-pub use lists::{Choice, Entry, PackageList};
+pub use lists::{Choice, PackageList, PackagePattern};
 pub use policy::{Egress, InstallPolicy, Policy, TimeLimit};
 pub use registries::{Registries, Registry};
 pub use settings::{Settings, Shell};

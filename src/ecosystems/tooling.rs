@@ -11,7 +11,7 @@ pub trait Tooling: Send + Sync {
     /// The argument of an installer's `prefix` with which it would not use the gateway, if any.
     fn bypass<'a>(&self, prefix: &'a [String]) -> Option<&'a str>;
 
-    /// A Python program that reads a [`SurveyRequest`] on its input and prints a [`Survey`].
+    /// A Python program that reads a [`SurveyRequest`] on its input and prints a [`SandboxInventory`].
     fn survey_source(&self) -> &'static str;
 
     /// Whether the survey before an install edits the workspace, and the one after it puts that back.
@@ -25,7 +25,7 @@ pub trait Tooling: Send + Sync {
     }
 
     /// Adapts an installer's command line to the sandbox.
-    fn adapt(&self, _argv: &mut Vec<String>, _survey: &Survey) {}
+    fn adapt(&self, _argv: &mut Vec<String>, _survey: &SandboxInventory) {}
 
     /// Whether asking for a package that is already there moves it to the newest release in range.
     fn upgrades_requested(&self) -> bool {
@@ -47,24 +47,24 @@ pub trait Tooling: Send + Sync {
         &self,
         _prefix: &[String],
         _folders: &[String],
-        _survey: &Survey,
+        _survey: &SandboxInventory,
     ) -> Option<Vec<String>> {
         None
     }
 
     /// Adds the arguments that point an installer at the gateway's `address`, where no variable can.
-    fn add_arguments(&self, _argv: &mut Vec<String>, _address: &str, _survey: &Survey) {}
+    fn add_arguments(&self, _argv: &mut Vec<String>, _address: &str, _survey: &SandboxInventory) {}
 
     /// The variables that point an installer at the gateway's `address`. An empty one is unset.
     fn environment(
         &self,
         address: &str,
         permits_scripts: bool,
-        survey: &Survey,
+        survey: &SandboxInventory,
     ) -> Vec<(String, String)>;
 
     /// What the agent may have meant by a `name` that did not install.
-    fn hint(&self, name: &str, survey: &Survey) -> Option<String>;
+    fn hint(&self, name: &str, survey: &SandboxInventory) -> Option<String>;
 
     /// How to know its installers when an agent runs one itself.
     fn by_hand(&self) -> ByHand;
@@ -137,7 +137,7 @@ pub struct SurveyRequest<'a> {
 /// What a sandbox says of itself. It may be lying, so nothing here may widen what is served.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
-pub struct Survey {
+pub struct SandboxInventory {
     /// What markers and platform tags are compared with.
     pub platform: Platform,
     /// The packages that are there.

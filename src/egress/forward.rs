@@ -18,7 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::dial::{Purpose, Server, dial};
 use super::failure::Failure;
-use super::http::{BUFFER_BYTES, Body, Sequel, established};
+use super::http::{AfterUpgrade, BUFFER_BYTES, Body, established};
 use super::record::Record;
 use super::tunnel::splice;
 use crate::policy::egress::Endpoint;
@@ -42,7 +42,7 @@ pub(super) async fn forward(
     record: &Arc<Record>,
     endpoint: &Endpoint,
     mut request: Request<Incoming>,
-) -> Result<(Response<Body>, Option<Sequel>), Failure> {
+) -> Result<(Response<Body>, Option<AfterUpgrade>), Failure> {
     let Server { connection, proxy_login } = dial(record, endpoint, Purpose::Request).await?;
     let (client, wants_websocket) =
         (hyper::upgrade::on(&mut request), strip_hop_by_hop(request.headers_mut()));
@@ -89,9 +89,9 @@ pub(super) async fn forward(
         ));
     }
     let server = Box::new(TokioIo::new(hyper::upgrade::on(&mut response).await.map_err(failed)?));
-    let (_, sequel) =
+    let (_, after_upgrade) =
         established(client, |client| async move { splice(client, server, None, &record).await });
-    Ok((response.map(|_| Body::default()), sequel))
+    Ok((response.map(|_| Body::default()), after_upgrade))
 }
 
 /// hyper tells a client to go on when its body is first read, so that waits until the server has said so.

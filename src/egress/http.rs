@@ -32,7 +32,7 @@ const HTTP_PORT: u16 = 80;
 
 pub(super) type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 /// What goes on with a connection once it is no longer HTTP.
-pub(super) type Sequel = BoxFuture<'static, io::Result<()>>;
+pub(super) type AfterUpgrade = BoxFuture<'static, io::Result<()>>;
 
 /// What a connection is served as.
 pub(super) enum Mode {
@@ -43,12 +43,12 @@ pub(super) enum Mode {
     Full,
 }
 
-pub(super) fn serve(proxy: Arc<Proxy>, connection: Connection, mode: Mode) -> Sequel {
+pub(super) fn serve(proxy: Arc<Proxy>, connection: Connection, mode: Mode) -> AfterUpgrade {
     Box::pin(async move {
-        let sequel = Mutex::new(None);
+        let after_upgrade = Mutex::new(None);
         let service = hyper::service::service_fn(|request| async {
             let (response, next) = respond(&proxy, &mode, request).await;
-            *sequel.lock().unwrap_or_else(PoisonError::into_inner) = next;
+            *after_upgrade.lock().unwrap_or_else(PoisonError::into_inner) = next;
             Ok::<_, Infallible>(response)
         });
         let served = hyper::server::conn::http1::Builder::new()
@@ -59,8 +59,8 @@ pub(super) fn serve(proxy: Arc<Proxy>, connection: Connection, mode: Mode) -> Se
             .auto_date_header(false)
             .serve_connection(TokioIo::new(connection), service)
             .with_upgrades();
-        match (served.await, sequel.into_inner().unwrap_or_else(PoisonError::into_inner)) {
-            (Ok(()), Some(sequel)) => sequel.await,
+        match (served.await, after_upgrade.into_inner().unwrap_or_else(PoisonError::into_inner)) {
+            (Ok(()), Some(after_upgrade)) => after_upgrade.await,
             (Err(error), _) if error.is_parse() => {
                 proxy.pace().await;
                 Record::new(&proxy, None).fail(&Failure::Unreadable(error.to_string()));
@@ -76,7 +76,7 @@ async fn respond(
     proxy: &Arc<Proxy>,
     mode: &Mode,
     mut request: Request<Incoming>,
-) -> (Response<Body>, Option<Sequel>) {
+) -> (Response<Body>, Option<AfterUpgrade>) {
     proxy.pace().await;
     let (uri, is_connect) = (request.uri(), request.method() == Method::CONNECT);
     let authority = match (uri.authority(), mode) {
@@ -125,10 +125,10 @@ async fn respond(
 pub(super) fn established<F: Future<Output = io::Result<()>> + Send>(
     client: OnUpgrade,
     work: impl FnOnce(Connection) -> F + Send + 'static,
-) -> (Response<Body>, Option<Sequel>) {
-    let sequel =
+) -> (Response<Body>, Option<AfterUpgrade>) {
+    let after_upgrade =
         async { work(Box::new(TokioIo::new(client.await.map_err(io::Error::other)?))).await };
-    (Response::default(), Some(Box::pin(sequel)))
+    (Response::default(), Some(Box::pin(after_upgrade)))
 }
 
 /// The reason is in the status line too, since that is all that most clients show of a CONNECT.

@@ -1,6 +1,6 @@
 //! The egress proxy: what a sandbox with no network reaches on its loopback, under an allowlist.
 //!
-//! [`Rules`] give every verdict. Here are the connections: HTTP, tunnels, dialling and their records.
+//! [`EgressRules`] give every verdict. Here are the connections: HTTP, tunnels, dialling and their records.
 
 mod dial;
 mod failure;
@@ -23,10 +23,10 @@ use tokio::time::Instant;
 
 pub use self::notices::FailedConnections;
 use self::resolve::Resolver;
-use crate::audit::Trail;
+use crate::audit::AuditContext;
 use crate::config::{Policy, Settings};
 use crate::exec::{Connection, Service};
-use crate::policy::egress::Rules;
+use crate::policy::egress::EgressRules;
 
 /// The most connections that one sandbox may have open.
 const MAX_CONNECTIONS: usize = 128;
@@ -38,12 +38,12 @@ const BURST: Duration = Duration::from_secs(4);
 /// One sandbox's proxy.
 pub struct Proxy {
     sandbox_id: String,
-    rules: Rules,
+    rules: EgressRules,
     /// The worker's own proxy variables.
     upstreams: Matcher,
     resolver: Resolver,
     /// Of the latest call.
-    trail: Mutex<Trail>,
+    audit_context: Mutex<AuditContext>,
     /// What the agent has yet to be told.
     pub notices: FailedConnections,
     slots: Semaphore,
@@ -57,10 +57,10 @@ impl Proxy {
     pub fn new(sandbox_id: &str, policy: &Policy, settings: &Settings) -> Self {
         Self {
             sandbox_id: sandbox_id.into(),
-            rules: Rules::new(policy, settings),
+            rules: EgressRules::new(policy, settings),
             upstreams: Matcher::from_env(),
             resolver: Resolver::default(),
-            trail: Mutex::default(),
+            audit_context: Mutex::default(),
             notices: FailedConnections::default(),
             slots: Semaphore::new(MAX_CONNECTIONS),
             half_closed: Mutex::default(),
@@ -68,9 +68,9 @@ impl Proxy {
         }
     }
 
-    /// Records connections from now on as those of whoever `trail` names.
-    pub fn act_for(&self, trail: &Trail) {
-        self.trail.lock().unwrap_or_else(PoisonError::into_inner).clone_from(trail);
+    /// Records connections from now on as those of whoever `audit_context` names.
+    pub fn act_for(&self, audit_context: &AuditContext) {
+        self.audit_context.lock().unwrap_or_else(PoisonError::into_inner).clone_from(audit_context);
     }
 
     /// Whether it has no connection open.

@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::Proxy;
 use super::failure::Failure;
-use crate::audit::{self, Trail};
+use crate::audit::{self, AuditContext};
 use crate::exec::Connection;
 use crate::policy::egress::Endpoint;
 
@@ -25,7 +25,7 @@ pub(super) struct Record {
     endpoint: Option<Endpoint>,
     /// The address that was dialled, or else one that was refused.
     pub address: OnceLock<IpAddr>,
-    trail: Trail,
+    audit_context: AuditContext,
     id: uuid::Uuid,
     began: Instant,
     sent: AtomicU64,
@@ -37,13 +37,14 @@ pub(super) struct Record {
 impl Record {
     pub fn new(proxy: &Arc<Proxy>, endpoint: Option<Endpoint>) -> Arc<Self> {
         let (address, sent, received, failure, timer) = Default::default();
-        let trail = proxy.trail.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let audit_context =
+            proxy.audit_context.lock().unwrap_or_else(PoisonError::into_inner).clone();
         let (proxy, id, began) = (Arc::clone(proxy), uuid::Uuid::new_v4(), Instant::now());
         Arc::new(Self {
             proxy,
             endpoint,
             address,
-            trail,
+            audit_context,
             id,
             began,
             sent,
@@ -55,7 +56,11 @@ impl Record {
 
     /// Fails if the event could not be written.
     pub fn require(&self) -> Result<(), Failure> {
-        self.trail.log.iter().try_for_each(|log| log.require()).map_err(|_| Failure::Unrecorded)
+        self.audit_context
+            .log
+            .iter()
+            .try_for_each(|log| log.require())
+            .map_err(|_| Failure::Unrecorded)
     }
 
     /// Counts what passes on `server`, and lasts as long as that does.
@@ -92,7 +97,7 @@ impl Record {
     }
 
     fn write(&self, outcome: &str) {
-        self.trail.write("egress", outcome, || {
+        self.audit_context.write("egress", outcome, || {
             json!({
                 "sandbox_id": audit::name(&self.proxy.sandbox_id),
                 "connection": self.id.simple().to_string(),

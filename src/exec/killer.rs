@@ -7,7 +7,7 @@ pub const SHELL: &str = "/bin/sh";
 
 /// Which processes the killer may pause while it searches.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Scope {
+pub enum KillScope {
     /// All of them. Nothing can outrun the search, but it is only safe in a container of our own.
     Container,
     /// Only those that it is about to kill.
@@ -34,10 +34,10 @@ pub fn launch(prelude: &str, argv: &[String], marker: &Marker) -> Vec<String> {
 }
 
 /// Kills what carries any of `markers`, with its descendants and their sessions. Spares PID 1.
-pub fn kill(markers: &[Marker], scope: Scope) -> Vec<String> {
+pub fn kill(markers: &[Marker], scope: KillScope) -> Vec<String> {
     let scope = match scope {
-        Scope::Container => "container",
-        Scope::Marked => "marked",
+        KillScope::Container => "container",
+        KillScope::Marked => "marked",
     };
     let arguments = std::iter::once(scope.to_owned()).chain(markers.iter().flat_map(marks));
     shell_script(include_str!("kill.sh"), arguments)

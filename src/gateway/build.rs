@@ -210,7 +210,7 @@ impl Install {
     async fn take_turn(&self, key: &str) -> impl Send + use<> {
         loop {
             let (cache, key) = (Arc::clone(&self.fetcher.cache), key.to_owned());
-            match self.fetcher.work.stream(move || Ok(cache.try_turn(&key)?)).await {
+            match self.fetcher.work.stream(move || Ok(cache.try_lock(&key)?)).await {
                 Ok(None) => tokio::time::sleep(POLL_INTERVAL).await,
                 // With no cache to write to, there is nothing to wait for.
                 turn => return turn.ok().flatten(),

@@ -41,12 +41,12 @@ pub(super) struct Cache {
 }
 
 /// A lock that is held until it is dropped.
-pub(super) struct Turn {
+pub(super) struct FileLock {
     file: File,
     path: PathBuf,
 }
 
-impl Drop for Turn {
+impl Drop for FileLock {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.path);
         // A forked child may still have the descriptor.
@@ -157,15 +157,15 @@ impl Cache {
         Ok(file.persist(self.path(RECORD_PREFIX, key)?).map(drop)?)
     }
 
-    /// The turn to make what `key` records, or `None` while another has it. A worker that dies gives it up.
-    pub fn try_turn(&self, key: &str) -> io::Result<Option<Turn>> {
+    /// The lock on making what `key` records, or `None` while another has it. A worker that dies gives it up.
+    pub fn try_lock(&self, key: &str) -> io::Result<Option<FileLock>> {
         let path = self.path(RECORD_PREFIX, key)?.with_extension("turn");
         make_directory(&self.directory)?;
         let file = File::options().create(true).append(true).open(&path)?;
         match file.try_lock() {
             // The one before has removed the file that was opened.
             Ok(()) if file.metadata()?.nlink() == 0 => Ok(None),
-            Ok(()) => Ok(Some(Turn { file, path })),
+            Ok(()) => Ok(Some(FileLock { file, path })),
             Err(fs::TryLockError::WouldBlock) => Ok(None),
             Err(fs::TryLockError::Error(error)) => Err(error),
         }

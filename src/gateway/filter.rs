@@ -12,12 +12,12 @@ use crate::ecosystems::registry::{Filter, Hide, Platform, RegistryFile, SourceAr
 use crate::ecosystems::{Digest, Ecosystem};
 
 /// The rules of one install.
-pub(super) struct Rules {
+pub(super) struct ReleaseFilter {
     pub ecosystem: &'static dyn Ecosystem,
     pub policy: InstallPolicy,
 }
 
-impl Rules {
+impl ReleaseFilter {
     pub fn permits_scripts(&self) -> bool {
         self.policy.install_scripts == Some(true)
     }
@@ -43,7 +43,7 @@ impl Rules {
 
 /// Applies the rules to the page of one package.
 pub(super) struct PageFilter<'a> {
-    pub rules: &'a Rules,
+    pub rules: &'a ReleaseFilter,
     pub name: &'a str,
     pub platform: &'a Platform,
     pub address: &'a str,
@@ -69,7 +69,7 @@ pub(super) struct PageFilter<'a> {
 
 impl<'a> PageFilter<'a> {
     pub fn new(
-        rules: &'a Rules,
+        rules: &'a ReleaseFilter,
         name: &'a str,
         platform: &'a Platform,
         require_hashes: bool,

@@ -250,7 +250,7 @@ fn connect(
     *comparisons += 1 + edge.extras.len() / 16;
     if *comparisons > MAX_COMPARISONS {
         return Err(Refusal::Limit(
-            "the install's dependencies are too tangled to follow; install fewer packages at once"
+            "the install's dependency graph is over the limit; install fewer packages at once"
                 .into(),
         ));
     } else if protocol.satisfies(&edge.range, &release.owner.version) {

@@ -12,7 +12,7 @@ use super::budget::{Allowance, Work};
 use super::build::{Builder, Builds};
 use super::download::Fetcher;
 use super::files::FileState;
-use super::filter::Rules;
+use super::filter::ReleaseFilter;
 use super::parcels::Parcels;
 use super::receipt::{Installed, Receipt, Served};
 use super::refusal::Refusal;
@@ -21,7 +21,7 @@ use crate::config::{InstallPolicy, Settings};
 use crate::ecosystems::Ecosystem;
 use crate::ecosystems::plan::Plan;
 use crate::ecosystems::registry::{Dependency, Hide, Platform};
-use crate::ecosystems::tooling::Survey;
+use crate::ecosystems::tooling::SandboxInventory;
 use crate::error::{Error, Result};
 use crate::exec::Limit;
 
@@ -54,7 +54,7 @@ pub struct InstallRequest {
 
 /// What the sandbox said of itself before the install.
 pub(super) struct Before {
-    pub survey: Survey,
+    pub survey: SandboxInventory,
     pub platform: Arc<Platform>,
     /// The versions of each package that are installed or locked, and whether an installer would go by
     /// their own metadata.
@@ -63,7 +63,7 @@ pub(super) struct Before {
 
 /// The proxy for one install.
 pub struct Install {
-    pub(super) rules: Arc<Rules>,
+    pub(super) rules: Arc<ReleaseFilter>,
     pub(super) rule: Option<Arc<dyn SpecRule>>,
     pub(super) plan: Arc<Plan>,
     pub(super) builds: Builds,
@@ -121,7 +121,7 @@ impl Gateway {
             .iter()
             .filter_map(|spec| fetcher.protocol.dependency(spec, &before.platform))
             .collect();
-        let rules = Rules { ecosystem, policy };
+        let rules = ReleaseFilter { ecosystem, policy };
         // An installer that builds runs what it has just fetched, and one with a lock checks hashes itself.
         let is_plain = !rules.permits_scripts()
             && plan.lock.hashes.values().flat_map(HashMap::values).all(Vec::is_empty)
@@ -159,7 +159,7 @@ impl Gateway {
     pub async fn read_survey<T: Send + 'static>(
         &self,
         json: Vec<u8>,
-        then: impl FnOnce(Survey) -> T + Send + 'static,
+        then: impl FnOnce(SandboxInventory) -> T + Send + 'static,
     ) -> Result<T> {
         read_survey(&Work::new(Arc::clone(&self.budget)), json, then).await
     }
@@ -168,7 +168,7 @@ impl Gateway {
 async fn read_survey<T: Send + 'static>(
     work: &Work,
     json: Vec<u8>,
-    then: impl FnOnce(Survey) -> T + Send + 'static,
+    then: impl FnOnce(SandboxInventory) -> T + Send + 'static,
 ) -> Result<T> {
     let cost = SURVEY_COST * json.len() as u64;
     let read = move || serde_json::from_slice(&json).map(then).map_err(|_| Refusal::NotListed);
@@ -178,7 +178,7 @@ async fn read_survey<T: Send + 'static>(
 }
 
 impl Before {
-    fn new(mut survey: Survey, ecosystem: &dyn Ecosystem, plan: &Plan) -> Self {
+    fn new(mut survey: SandboxInventory, ecosystem: &dyn Ecosystem, plan: &Plan) -> Self {
         survey.manifest.extend(plan.indirect.iter().cloned());
         // A lock that the installer is told of by its arguments counts as one that it reads itself.
         let pins = plan
@@ -246,7 +246,7 @@ impl Install {
     }
 
     /// What the sandbox said of itself before the install.
-    pub fn survey(&self) -> &Survey {
+    pub fn survey(&self) -> &SandboxInventory {
         &self.before.survey
     }
 

@@ -9,10 +9,10 @@ use url::Url;
 
 use super::advisories::{Lookup, Unread, note_clean_releases};
 use super::download::Fetcher;
-use super::filter::{PageFilter, Rules};
+use super::filter::{PageFilter, ReleaseFilter};
 use super::index::{Index, StoredPage};
 use super::refusal::Refusal;
-use super::store::{Section, Store};
+use super::store::{PageFile, Section};
 use super::{Install, Run, lock};
 use crate::ecosystems::plan::{Lock, Strictness};
 use crate::ecosystems::registry::{Hide, Page, Platform, RegistryFile, Release};
@@ -34,7 +34,7 @@ pub(super) struct Listing {
 }
 
 impl Listing {
-    fn store(page: Page, index: Arc<Index>, store: &Store) -> Result<Self, Refusal> {
+    fn store(page: Page, index: Arc<Index>, store: &PageFile) -> Result<Self, Refusal> {
         let mut bodies = Vec::new();
         for (kind, body) in page.bodies {
             bodies.push((kind, store.add(&body)?));
@@ -86,7 +86,7 @@ pub(super) fn releases(files: &[RegistryFile]) -> Vec<Release> {
 /// What a page is filtered by, in a form that can move to a blocking thread.
 #[derive(Clone)]
 pub(super) struct Reading {
-    pub rules: Arc<Rules>,
+    pub rules: Arc<ReleaseFilter>,
     pub name: String,
     pub platform: Arc<Platform>,
     pub address: String,
@@ -99,7 +99,7 @@ pub(super) struct Reading {
 
 impl Reading {
     /// By the policy alone, with no advisories.
-    pub fn new(rules: &Arc<Rules>, name: &str, platform: Arc<Platform>) -> Self {
+    pub fn new(rules: &Arc<ReleaseFilter>, name: &str, platform: Arc<Platform>) -> Self {
         let (address, found_hidden, lock, no_build, advisories) = Default::default();
         Self {
             rules: Arc::clone(rules),

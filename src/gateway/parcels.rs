@@ -16,7 +16,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::cache::{Cache, Turn};
+use super::cache::{Cache, FileLock};
 use super::files::Verified;
 use super::store::Section;
 use super::{Gateway, Install, Run, lock};
@@ -208,7 +208,7 @@ pub struct Compilation {
     cache: Arc<Cache>,
     max_bytes: u64,
     result: Mutex<Option<NamedTempFile>>,
-    _turn: Turn,
+    _turn: FileLock,
 }
 
 impl Gateway {
@@ -216,7 +216,7 @@ impl Gateway {
     pub fn compilation(&self, digest: Digest, image: &str) -> Option<Compilation> {
         let (cache, record, ended) =
             (&self.cache, record_key(&digest, image), CancellationToken::new());
-        let turn = cache.try_turn(&record).ok()??;
+        let turn = cache.try_lock(&record).ok()??;
         if cache.record(&record).is_some_and(|compiled| cache.find(&compiled, &ended).is_some()) {
             return None;
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::download::Fetcher;
-use super::filter::Rules;
+use super::filter::ReleaseFilter;
 use super::index::Index;
 use super::pages::Reading;
 use super::refusal::Refusal;
@@ -22,7 +22,7 @@ impl Gateway {
         let Some(ecosystem) = self.serves(ecosystem) else { return Ok(Vec::new()) };
         // Only what the index gives is in question, so nothing is denied or exempt.
         let policy = InstallPolicy { deny: None, min_release_age_exempt: None, ..policy };
-        let rules = Arc::new(Rules { ecosystem, policy });
+        let rules = Arc::new(ReleaseFilter { ecosystem, policy });
         let (indexes, mut unchecked) =
             (self.indexes.get(ecosystem.name()).cloned().unwrap_or_default(), Vec::new());
         for (position, index) in indexes.iter().enumerate() {
@@ -47,7 +47,7 @@ impl Fetcher {
     async fn probe(
         &self,
         index: &Arc<Index>,
-        rules: &Arc<Rules>,
+        rules: &Arc<ReleaseFilter>,
     ) -> Result<Option<&'static str>, Refusal> {
         let claimed = index.packages.iter().flatten().map(ToString::to_string);
         let allowed = rules
@@ -101,7 +101,7 @@ impl Fetcher {
     async fn has_usable_page(
         &self,
         index: &Index,
-        rules: &Arc<Rules>,
+        rules: &Arc<ReleaseFilter>,
         names: Vec<String>,
     ) -> Result<bool, Refusal> {
         for name in names {

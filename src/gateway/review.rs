@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::advisories::Match;
-use super::filter::Rules;
+use super::filter::ReleaseFilter;
 use super::notice::name_advisories;
 use super::pages::{Reading, releases};
 use super::refusal::Refusal;
@@ -76,7 +76,7 @@ impl Gateway {
         let (protocol, lookup) =
             (fetcher.protocol, self.lookup(ecosystem, &policy, &fetcher, Default::default())?);
         let wanted = protocol.dependency(spec, &Default::default()).unwrap_or_default();
-        let rules = Arc::new(Rules { ecosystem, policy });
+        let rules = Arc::new(ReleaseFilter { ecosystem, policy });
         let explain = async {
             let (index, page) = match (fetcher.find_page(&wanted.name).await, &lookup) {
                 // Registries remove malware, so the advisory is all that is left of it.
@@ -136,7 +136,7 @@ impl Gateway {
             by_name.entry(ecosystem.normalise(&name)).or_default().push((place, version));
         }
         let fetcher = self.fetcher(ecosystem, &Limit::new(seconds, Default::default())).await?;
-        let (rules, mut verdicts) = (Rules { ecosystem, policy }, Vec::new());
+        let (rules, mut verdicts) = (ReleaseFilter { ecosystem, policy }, Vec::new());
         // A lookup remembers its answers, so each takes only some of the names.
         for names in Vec::from_iter(by_name).chunks(200) {
             let lookup = self.lookup(ecosystem, &rules.policy, &fetcher, Default::default())?;

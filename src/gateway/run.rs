@@ -15,7 +15,7 @@ use super::graph::{Direct, Graph, Owner};
 use super::pages::Listing;
 use super::receipt::{Installed, Served};
 use super::refusal::Refusal;
-use super::store::{Section, Store};
+use super::store::{PageFile, Section};
 use super::{Install, lock};
 use crate::ecosystems::plan::Step;
 use crate::ecosystems::registry::{Contents, Dependency, Hide, Route};
@@ -33,7 +33,7 @@ pub struct Run {
     /// Where the sandbox reaches the gateway.
     pub(super) address: OnceLock<String>,
     pub(super) allowance: Arc<Allowance>,
-    pub(super) store: Arc<Store>,
+    pub(super) store: Arc<PageFile>,
     pub(super) pages: Mutex<HashMap<String, Arc<OnceCell<Loaded>>>>,
     pub(super) page_slots: Semaphore,
     /// What the installer will want, going by the sandbox's word too. It can only narrow what is served.
@@ -57,7 +57,7 @@ impl Install {
             install: Arc::clone(self),
             step,
             address: OnceLock::new(),
-            store: Arc::new(Store::new(Arc::clone(&self.fetcher.cache))),
+            store: Arc::new(PageFile::new(Arc::clone(&self.fetcher.cache))),
             pages: Mutex::default(),
             page_slots: Semaphore::new(CONCURRENT_PAGES),
             wanted: graph(),
@@ -88,7 +88,7 @@ impl Run {
     }
 
     /// Whether another run would be served differently, and so might do better.
-    pub async fn deserves_another(&self, has_failed: bool) -> bool {
+    pub async fn should_rerun(&self, has_failed: bool) -> bool {
         !self.must_fail()
             && ((has_failed && self.has_hidden_more.load(Ordering::Relaxed))
                 || self.has_refused_too_early().await)

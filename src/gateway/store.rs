@@ -91,7 +91,7 @@ impl Seek for Reader {
 }
 
 /// Its methods block.
-pub(super) struct Store {
+pub(super) struct PageFile {
     cache: Arc<Cache>,
     state: Mutex<State>,
 }
@@ -103,7 +103,7 @@ struct State {
     total: u64,
 }
 
-impl Store {
+impl PageFile {
     pub fn new(cache: Arc<Cache>) -> Self {
         Self { cache, state: Mutex::default() }
     }

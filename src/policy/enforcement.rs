@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::egress::Rules;
+use super::egress::EgressRules;
 use super::{Capabilities, Capability, Redelivery, warnings};
 use crate::config::{Choice, Egress, InstallPolicy, Policy, Profile, Settings, Shell};
 use crate::error::{Error, Result};
@@ -74,7 +74,7 @@ pub struct Enforcement {
     /// What the backend cannot hold of the policy, or `None` if the provider is not ours.
     pub gaps: Option<Vec<Gap>>,
     /// The rules of the egress proxy, if that serves its sandboxes.
-    pub proxy: Option<Rules>,
+    pub proxy: Option<EgressRules>,
     /// What the backend says of its own keys and limits.
     pub backend_claims: Option<Claims>,
 }
@@ -218,13 +218,13 @@ impl Enforcement {
                     .map(|ecosystem| self.install_claim(install, ecosystem, is_sealed)),
             ),
             None => claims.push(claim(
-                is_sealed && self.proxy.as_ref().is_none_or(Rules::is_empty),
+                is_sealed && self.proxy.as_ref().is_none_or(EgressRules::is_empty),
                 "installs are denied".into(),
                 INSTALL_BY_COMMAND,
             )),
         }
         claims.extend(policy.package_install.iter().flat_map(missing_rules));
-        claims.extend(self.proxy.iter().flat_map(Rules::claims));
+        claims.extend(self.proxy.iter().flat_map(EgressRules::claims));
         let settings = &self.profile.settings;
         let preinstalled = (settings.preinstall.iter()).map(|(ecosystem, specs)| {
             format!("preinstall, in new sandboxes: {ecosystem} [{}]", specs.join(", "))

@@ -45,10 +45,10 @@ impl AuditLog {
 
 /// Who makes a call, and where its events go.
 #[pyclass(frozen, module = "ak_sandbox._native")]
-pub(super) struct Trail(pub audit::Trail);
+pub(super) struct AuditContext(pub audit::AuditContext);
 
 #[pymethods]
-impl Trail {
+impl AuditContext {
     #[new]
     #[pyo3(signature = (log, requester, subject=None))]
     fn new(
@@ -58,7 +58,7 @@ impl Trail {
         subject: Option<&Bound<'_, PyAny>>,
     ) -> Result<Self> {
         let (log, subject) = (log.map(|log| log.log(py)).transpose()?, subject.map(convert::name));
-        Ok(Self(audit::Trail { log, requester, subject, ..Default::default() }))
+        Ok(Self(audit::AuditContext { log, requester, subject, ..Default::default() }))
     }
 
     /// How far its call has got, if that is known.
@@ -95,12 +95,14 @@ impl Trail {
         outcome: &str,
         seconds: f64,
     ) -> PyResult<()> {
-        let (py, trail, operation) =
+        let (py, audit_context, operation) =
             (payload.py(), &self.0, convert::operation(operation, payload)?);
         let argument =
             |key| Some(payload.call_method1("get", (key,)).ok()?).filter(|one| !one.is_none());
         match &operation {
-            Operation::ExecuteCode { language } => trail.note("language", audit::name(language)),
+            Operation::ExecuteCode { language } => {
+                audit_context.note("language", audit::name(language))
+            }
             Operation::InstallPackages { .. } | Operation::InstallProject { .. } => {
                 let ecosystem = argument("ecosystem").map(|name| convert::name(&name));
                 let is_plain = |spec: &String| {
@@ -112,14 +114,15 @@ impl Trail {
                     argument("packages").and_then(|specs| specs.extract::<Vec<String>>().ok());
                 let specs =
                     specs.filter(|specs| specs.len() <= MAX_SPECS && specs.iter().all(is_plain));
-                trail.note("packages", specs);
-                trail.note("ecosystem", ecosystem.as_deref().and_then(audit::name));
-                trail.note("installed", ());
+                audit_context.note("packages", specs);
+                audit_context.note("ecosystem", ecosystem.as_deref().and_then(audit::name));
+                audit_context.note("installed", ());
             }
             _ => {}
         }
         if let Some(path) = argument("path").map(|path| convert::name(&path)) {
-            trail.note("path", audit::name(&path).filter(|_| !audit::may_hold_a_login(&path)));
+            audit_context
+                .note("path", audit::name(&path).filter(|_| !audit::may_hold_a_login(&path)));
         }
         for key in ["code", "command", "content"] {
             let Some(value) = argument(key) else { continue };
@@ -127,13 +130,13 @@ impl Trail {
                 .extract::<PyBackedBytes>()
                 .map_or_else(|_| convert::name(&value).into(), bytes::Bytes::from_owner);
             let summarise = || audit::summary(&bytes);
-            trail.note(
+            audit_context.note(
                 key,
                 if bytes.len() < LARGE_BYTES { summarise() } else { py.detach(summarise) },
             );
         }
-        trail.note("seconds", (seconds * 1000.0).round() / 1000.0);
-        trail.finish(operation.name(), outcome);
+        audit_context.note("seconds", (seconds * 1000.0).round() / 1000.0);
+        audit_context.finish(operation.name(), outcome);
         Ok(())
     }
 }

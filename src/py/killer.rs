@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 
 use crate::error::Result;
-use crate::exec::killer::{self, Scope};
+use crate::exec::killer::{self, KillScope};
 use crate::exec::{KILL_TIMEOUT, MARKER_ENV, Marker};
 
 /// Marks a call's processes, and kills them by that mark. The sandbox needs /bin/sh and /proc.
@@ -43,6 +43,6 @@ impl ProcessKiller {
     /// The command line that kills what carries `marker`. It exits with 0 if none of it is left.
     #[staticmethod]
     fn argv(marker: &str) -> Result<Vec<String>> {
-        Ok(killer::kill(&[Marker::parse(marker)?], Scope::Marked))
+        Ok(killer::kill(&[Marker::parse(marker)?], KillScope::Marked))
     }
 }

@@ -23,7 +23,7 @@ mod native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use super::audit::{AuditLog, Trail};
+    use super::audit::{AuditContext, AuditLog};
     #[pymodule_export]
     use super::decisions::{Decision, authorize, time_limit};
     #[pymodule_export]

@@ -11,7 +11,7 @@ use crate::config::{
     self, AdvisoryPolicy, AdvisorySource, InstallPolicy, Policy, Registry, Settings,
 };
 use crate::error::{Error, Result};
-use crate::policy::egress::Rules;
+use crate::policy::egress::EgressRules;
 use crate::policy::{self, Capabilities, Redelivery};
 use crate::providers::Backend;
 
@@ -66,9 +66,9 @@ impl Profile {
         stock
     }
 
-    fn proxy(&self, policy: &Policy) -> Option<Rules> {
+    fn proxy(&self, policy: &Policy) -> Option<EgressRules> {
         let settings = &self.profile.settings;
-        self.backend?.uses_proxy(settings, policy).then(|| Rules::new(policy, settings))
+        self.backend?.uses_proxy(settings, policy).then(|| EgressRules::new(policy, settings))
     }
 
     pub(super) fn settings(&self) -> &Settings {

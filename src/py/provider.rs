@@ -7,7 +7,7 @@ use std::time::Duration;
 use pyo3::prelude::*;
 
 use super::adapter::PythonAdapter;
-use super::audit::Trail;
+use super::audit::AuditContext;
 use super::convert::Model;
 use super::rule::PythonRule;
 use super::runtime::{
@@ -83,13 +83,17 @@ impl Provider {
     fn warm(
         &self,
         py: Python<'_>,
-        trail: &Trail,
+        audit_context: &AuditContext,
         policy: Model<Policy>,
         idle_timeout: i64,
     ) -> Result<()> {
         let sessions = self.0.sessions(py)?;
         in_runtime(py, || {
-            sessions.warm(policy.0, idle_limit(idle_timeout).unwrap_or(Duration::MAX), &trail.0)
+            sessions.warm(
+                policy.0,
+                idle_limit(idle_timeout).unwrap_or(Duration::MAX),
+                &audit_context.0,
+            )
         })
     }
 
@@ -107,15 +111,15 @@ impl Provider {
         &self,
         py: Python<'py>,
         cancellation: &Cancellation,
-        trail: &Trail,
+        audit_context: &AuditContext,
         principal: &str,
         policy: Model<Policy>,
     ) -> Awaitable<'py> {
         let (factory, sessions, access) =
             (Arc::clone(&self.0), self.0.sessions(py)?, access(principal, policy)?);
-        let trail = trail.0.clone();
+        let audit_context = audit_context.0.clone();
         awaitable(py, cancellation, |cancel| async move {
-            let session = sessions.create(Arc::clone(&access), &trail, &cancel).await?;
+            let session = sessions.create(Arc::clone(&access), &audit_context, &cancel).await?;
             Ok(Sandbox::new(factory, access, session))
         })
     }
@@ -125,17 +129,17 @@ impl Provider {
         &self,
         py: Python<'py>,
         cancellation: &Cancellation,
-        trail: &Trail,
+        audit_context: &AuditContext,
         sandbox_id: String,
         principal: &str,
         policy: Model<Policy>,
     ) -> Awaitable<'py> {
         let (factory, sessions, access) =
             (Arc::clone(&self.0), self.0.sessions(py)?, access(principal, policy)?);
-        let trail = trail.0.clone();
+        let audit_context = audit_context.0.clone();
         awaitable(py, cancellation, |cancel| async move {
             let session =
-                sessions.attach(&sandbox_id, Arc::clone(&access), &trail, &cancel).await?;
+                sessions.attach(&sandbox_id, Arc::clone(&access), &audit_context, &cancel).await?;
             Ok(Sandbox::new(factory, access, session))
         })
     }
@@ -178,16 +182,16 @@ impl Provider {
         &self,
         py: Python<'py>,
         cancellation: &Cancellation,
-        trail: &Trail,
+        audit_context: &AuditContext,
         policy: Model<Policy>,
         sweep: (i64, Vec<String>, Vec<String>),
     ) -> Awaitable<'py> {
         let sessions = self.0.sessions(py)?;
         let (idle_timeout, profiles, spared) = sweep;
         let sweep = Sweep { idle_timeout: idle_limit(idle_timeout), profiles, spared };
-        let trail = trail.0.clone();
+        let audit_context = audit_context.0.clone();
         awaitable(py, cancellation, |cancel| async move {
-            sessions.remove_idle(&policy.0, &sweep, &trail, &cancel).await
+            sessions.remove_idle(&policy.0, &sweep, &audit_context, &cancel).await
         })
     }
 
@@ -256,11 +260,13 @@ impl Provider {
         &self,
         py: Python<'py>,
         cancellation: &Cancellation,
-        trail: &Trail,
+        audit_context: &AuditContext,
         sandbox_id: String,
     ) -> Awaitable<'py> {
-        let (sessions, trail) = (self.0.sessions(py)?, trail.0.clone());
-        awaitable(py, cancellation, |_| async move { sessions.destroy(&sandbox_id, &trail).await })
+        let (sessions, audit_context) = (self.0.sessions(py)?, audit_context.0.clone());
+        awaitable(py, cancellation, |_| async move {
+            sessions.destroy(&sandbox_id, &audit_context).await
+        })
     }
 }
 

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
 
-use super::audit::Trail;
+use super::audit::AuditContext;
 use super::convert::{self, Model};
 use super::decisions::Decision;
 use super::provider::ProviderFactory;
@@ -63,7 +63,8 @@ impl Sandbox {
                 Some(session) => session,
                 // Also in a forked child, which reaches the sandbox over connections of its own.
                 None => {
-                    let session = sessions.attach(&id, access, &caller.trail, &cancel).await?;
+                    let session =
+                        sessions.attach(&id, access, &caller.audit_context, &cancel).await?;
                     needs_attach.store(session.id() != id, Ordering::Relaxed);
                     session
                 }
@@ -196,8 +197,8 @@ impl FromPyObject<'_, '_> for Caller {
 
     fn extract(caller: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         Ok(Self {
-            trail: caller.getattr("trail")?.cast::<Trail>()?.get().0.clone(),
-            is_ahead_of_need: false,
+            audit_context: caller.getattr("audit_context")?.cast::<AuditContext>()?.get().0.clone(),
+            is_prewarm: false,
             class_name: caller.getattr("class_name")?.extract()?,
             capabilities: caller.getattr("capabilities")?.extract::<Model<Capabilities>>()?.0,
         })

@@ -188,7 +188,10 @@ impl Channel {
                 cause: error.to_string(),
                 may_pass: channel.has_ended && !channel.has_complained,
             }),
-            _ => Err(NotStarted { cause: "it did not greet".into(), may_pass: false }),
+            _ => Err(NotStarted {
+                cause: format!("no handshake within {} s", START_TIMEOUT.as_secs()),
+                may_pass: false,
+            }),
         }
     }
 

@@ -151,7 +151,7 @@ class Server:
         argv = fields[int(count) :]
         signal.alarm(int(seconds))
         if self.has_background and argv:
-            self.relieve()
+            self.kill_background_if_exhausted()
         self.input_left, self.next_look = int(input_size), time.monotonic() + 0.02
         stdin, self.input = os.pipe() if self.input_left else (os.open("/dev/null", os.O_RDONLY), None)
         (stdout, child_stdout), (stderr, child_stderr) = os.pipe(), os.pipe()
@@ -180,7 +180,7 @@ class Server:
         for descriptor in streams:
             os.close(descriptor)
 
-    def relieve(self):
+    def kill_background_if_exhausted(self):
         cause = starved_by()
         if cause and kill_background({os.getpid(), os.getppid()}):
             send(b"S", bytes([cause]))
@@ -249,7 +249,7 @@ class Server:
         self.drain(0.05)
         # The interpreter may fill the memory, since the kernel kills that first.
         if not self.cell and (self.has_background or reap()[0]):
-            self.relieve()
+            self.kill_background_if_exhausted()
         leaves_something = bool(self.outputs) or reap()[0]
         self.take_stock(code, leaves_something)
         if leaves_something:

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::egress::Route;
+use super::egress::EgressRoute;
 
 use crate::notice::Notices;
 
@@ -15,7 +15,7 @@ const MAX_SANDBOXES: usize = 20_000;
 const OLD: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Default)]
-pub(super) struct Entry {
+pub(super) struct SandboxActivity {
     calls: usize,
     /// When this worker last used it.
     pub used: Option<Instant>,
@@ -25,16 +25,16 @@ pub(super) struct Entry {
     /// The specs that an approver has approved for it, by ecosystem.
     pub approved: HashMap<&'static str, indexmap::IndexSet<String>>,
     /// Its egress proxy, under an allowlist.
-    pub route: Option<Arc<Route>>,
+    pub route: Option<Arc<EgressRoute>>,
     /// Whether it lost its preinstalled packages, and their install was cancelled.
     pub lacks_preinstall: bool,
     /// Whether the operator has been warned that it is looser than its policy.
     pub is_warned_of: bool,
     /// Whether its removal has failed and is being tried again.
-    pub is_doomed: bool,
+    pub removal_pending: bool,
 }
 
-impl Entry {
+impl SandboxActivity {
     /// Whether this worker is using it, or has within `period`.
     pub fn was_used_within(&self, period: Duration) -> bool {
         self.calls > 0 || self.used.is_some_and(|since| since.elapsed() < period)
@@ -42,7 +42,7 @@ impl Entry {
 
     fn matters(&self) -> bool {
         self.was_used_within(OLD)
-            || self.is_doomed
+            || self.removal_pending
             || self.lacks_preinstall
             || !self.notices.is_empty()
             || self.route.is_some()
@@ -56,17 +56,17 @@ impl Entry {
 }
 
 #[derive(Default)]
-pub(super) struct Activity(Mutex<HashMap<String, Entry>>);
+pub(super) struct Activity(Mutex<HashMap<String, SandboxActivity>>);
 
 /// The sandbox is in use until this is dropped.
 pub(super) struct InUse(Arc<Activity>, String);
 
 impl Activity {
-    pub fn all(&self) -> MutexGuard<'_, HashMap<String, Entry>> {
+    pub fn all(&self) -> MutexGuard<'_, HashMap<String, SandboxActivity>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn with<T>(&self, id: &str, action: impl FnOnce(&mut Entry) -> T) -> T {
+    pub fn with<T>(&self, id: &str, action: impl FnOnce(&mut SandboxActivity) -> T) -> T {
         let mut all = self.all();
         // Only when the table would have to grow, so that a call does not pay for a pass over it.
         if all.len() >= MAX_SANDBOXES && all.len() == all.capacity() && !all.contains_key(id) {
@@ -80,7 +80,7 @@ impl Activity {
     /// Ends the route that has gone longest without a call, of those that carry no connection.
     pub fn close_idle_route(&self) {
         let mut all = self.all();
-        let is_idle = |entry: &&mut Entry| {
+        let is_idle = |entry: &&mut SandboxActivity| {
             entry.calls == 0 && entry.route.as_ref().is_some_and(|route| route.proxy.is_idle())
         };
         if let Some(entry) = all.values_mut().filter(is_idle).min_by_key(|entry| entry.used) {

@@ -7,7 +7,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::task::TaskTracker;
 use tracing::{Instrument, Span};
 
-use super::install::Job;
+use super::install::InstallJob;
 use super::{Outcome, Session};
 use crate::ecosystems::plan::{Plan, Step};
 use crate::ecosystems::recipe::{Phase, Progress, Recipe};
@@ -33,7 +33,7 @@ pub(super) struct SandboxBuilder {
     session: Session,
     provider: Arc<dyn Provider>,
     recipe: &'static dyn Recipe,
-    job: Job,
+    job: InstallJob,
     limit: Limit,
     builds: TaskTracker,
     /// The install's, since a build runs as a task of its own.
@@ -42,7 +42,7 @@ pub(super) struct SandboxBuilder {
 
 impl SandboxBuilder {
     /// `None` unless the policy has builds in the job's ecosystem.
-    pub fn new(session: &Session, job: &Job, limit: &Limit) -> Result<Option<Self>> {
+    pub fn new(session: &Session, job: &InstallJob, limit: &Limit) -> Result<Option<Self>> {
         let has_builds =
             session.policy().package_install.as_ref().is_some_and(|install| install.has_builds());
         let Some(recipe) = job.ecosystem.recipe().filter(|_| has_builds) else { return Ok(None) };
@@ -74,11 +74,12 @@ impl SandboxBuilder {
     async fn run(mut self, order: Order) -> Result<Built, BuildFailure> {
         let (access, shared, cancel) =
             (self.access(), Arc::clone(&self.session.shared), self.limit.cancellation().clone());
-        let (trail, provider) = (self.job.trail.clone(), Arc::clone(&self.provider));
+        let (audit_context, provider) =
+            (self.job.audit_context.clone(), Arc::clone(&self.provider));
         self.job.requester = format!("{} build_of={}", self.job.requester, text::name(&order.name));
         self.job.building.push(order.name.clone());
         let build = |session| async move { Self { session, ..self }.build_here(order).await };
-        shared.in_throwaway(provider.as_ref(), access, &trail, &cancel, build).await?
+        shared.in_throwaway(provider.as_ref(), access, &audit_context, &cancel, build).await?
     }
 
     async fn build_here(&self, order: Order) -> Result<Built, BuildFailure> {
@@ -139,7 +140,7 @@ impl SandboxBuilder {
         let plan = Plan { steps: vec![Step::new(specs.clone())], specs, ..Plan::default() };
         let installer =
             self.recipe.installer(&self.job.installer, &format!("{WORKSPACE}/{folder}"));
-        let job = Job { installer, plan: Arc::new(plan), ..self.job.clone() };
+        let job = InstallJob { installer, plan: Arc::new(plan), ..self.job.clone() };
         match self.session.carry_out(&job, &self.limit).await? {
             Outcome { exit_code: 0, installed, .. } => {
                 Ok(installed.into_iter().flatten().map(|line| line.name).collect())

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::Serialize;
 
-use crate::audit::Trail;
+use crate::audit::AuditContext;
 use crate::ecosystems::{BadSpec, Rejection};
 use crate::gateway::{Installed, SpecRule};
 use crate::notice::Notices;
@@ -103,13 +103,13 @@ impl Call {
 #[derive(Debug, Clone, Default)]
 pub struct Caller {
     /// Who asked, and where that is recorded.
-    pub trail: Trail,
+    pub audit_context: AuditContext,
     /// The handle's class, which a capability error blames.
     pub class_name: String,
     /// What its provider declares now.
     pub capabilities: Capabilities,
     /// Whether it prepares a sandbox that nobody is waiting for.
-    pub is_ahead_of_need: bool,
+    pub is_prewarm: bool,
 }
 
 /// The answer to a [`Call`].

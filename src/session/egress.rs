@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use tokio::sync::Mutex;
 
 use super::Session;
-use crate::audit::Trail;
+use crate::audit::AuditContext;
 use crate::config::Egress;
 use crate::egress::{self, Proxy};
 use crate::error::{Error, Result};
@@ -20,7 +20,7 @@ use crate::{descriptors, text};
 const RETRY_PAUSE: Duration = Duration::from_secs(30);
 
 /// One sandbox's proxy, and the link to it. Dropping it ends every connection.
-pub(super) struct Route {
+pub(super) struct EgressRoute {
     pub proxy: Arc<Proxy>,
     /// The `network_allow` that it was made for, or `None` for open egress.
     allowed: Option<Vec<String>>,
@@ -33,7 +33,7 @@ enum State {
     Failed(String, Instant),
 }
 
-impl Route {
+impl EgressRoute {
     /// The proxy's port in the sandbox, or why it has none.
     async fn port(&self, sandbox: &dyn Sandbox) -> Result<Result<u16, String>> {
         let mut state = self.state.lock().await;
@@ -68,7 +68,7 @@ impl Route {
 
 impl Session {
     /// The sandbox's route under this call's policy. One of another policy is ended.
-    pub(super) fn route(&self, trail: &Trail) -> Option<Arc<Route>> {
+    pub(super) fn route(&self, audit_context: &AuditContext) -> Option<Arc<EgressRoute>> {
         let (policy, settings) = (self.policy(), &self.shared.settings);
         let is_needed = self.shared.backend.uses_proxy(settings, policy);
         let allowed =
@@ -80,7 +80,7 @@ impl Session {
             entry.route.take_if(|route| !is_needed || route.allowed != allowed);
             let new = || {
                 let proxy = Arc::new(Proxy::new(self.id(), policy, settings));
-                Arc::new(Route {
+                Arc::new(EgressRoute {
                     proxy,
                     allowed: allowed.clone(),
                     state: Mutex::new(State::Closed),
@@ -88,12 +88,12 @@ impl Session {
             };
             is_needed.then(|| Arc::clone(entry.route.get_or_insert_with(new)))
         })?;
-        route.proxy.act_for(trail);
+        route.proxy.act_for(audit_context);
         Some(route)
     }
 
     /// This session, with programs that are pointed to the proxy. If that cannot be reached, they have no way out.
-    pub(super) async fn through(&self, route: Option<&Route>, limit: &Limit) -> Result<Self> {
+    pub(super) async fn through(&self, route: Option<&EgressRoute>, limit: &Limit) -> Result<Self> {
         let Some(route) = route else { return Ok(self.clone()) };
         // Past its limit the call starts nothing, and gives the usual error.
         let Ok(port) = limit.run(route.port(self.sandbox.as_ref())).await else {

@@ -94,12 +94,12 @@ impl Session {
                 )));
             }
             (Decision::Refuse(reason), _) => {
-                return Err(reason.into_error(&operation, &caller.trail.requester));
+                return Err(reason.into_error(&operation, &caller.audit_context.requester));
             }
         }
         if self.has_approver() && matches!(call, Call::InstallPackages { is_approved: false, .. }) {
             let reason = Reason::NotApproved(Withheld::NotAsked);
-            return Err(reason.into_error(&operation, &caller.trail.requester));
+            return Err(reason.into_error(&operation, &caller.audit_context.requester));
         }
         let limit = Limit::new(
             timeout.unwrap_or_else(|| operation.time_limit(self.policy()).seconds),
@@ -126,7 +126,7 @@ impl Session {
             ),
         };
         let is_transfer = matches!(call, Call::UploadFile { .. } | Call::DownloadFile(_));
-        let route = self.route(&caller.trail).filter(|_| !is_transfer);
+        let route = self.route(&caller.audit_context).filter(|_| !is_transfer);
         let failures =
             route.as_ref().map(|route| (&route.proxy.notices, route.proxy.notices.mark()));
         let work = async {

@@ -8,10 +8,10 @@ use tokio_util::sync::CancellationToken;
 use super::build::SandboxBuilder;
 use super::record::Record;
 use super::{Caller, Outcome, Session};
-use crate::audit::Trail;
+use crate::audit::AuditContext;
 use crate::ecosystems::Ecosystem;
 use crate::ecosystems::plan::{Plan, Step};
-use crate::ecosystems::tooling::{Survey, SurveyRequest};
+use crate::ecosystems::tooling::{SandboxInventory, SurveyRequest};
 use crate::error::{Error, Result};
 use crate::exec::{Limit, Output, Program, Stream};
 use crate::gateway::{self, Builder, InstallRequest, Run, SourceFailure, SpecRule, StaleRelease};
@@ -27,7 +27,7 @@ const RESTORE_SECONDS: f64 = 2.0;
 
 /// An install that goes through the gateway.
 #[derive(Clone)]
-pub(super) struct Job {
+pub(super) struct InstallJob {
     pub ecosystem: &'static dyn Ecosystem,
     /// The installer's argv prefix.
     pub installer: Vec<String>,
@@ -35,15 +35,15 @@ pub(super) struct Job {
     pub rule: Option<Arc<dyn SpecRule>>,
     /// Who asked, as the log says it.
     pub requester: String,
-    pub trail: Trail,
+    pub audit_context: AuditContext,
     pub source_failure: SourceFailure,
     /// The packages whose builds it is for, outermost first.
     pub building: Vec<String>,
     /// Whether nobody waits for it, so that it should leave nothing for a first import to do.
-    pub is_ahead_of_need: bool,
+    pub is_prewarm: bool,
 }
 
-impl Job {
+impl InstallJob {
     /// The normalised names that are asked for.
     pub fn names(&self) -> impl Iterator<Item = String> {
         self.plan.specs.iter().filter_map(|spec| {
@@ -63,7 +63,7 @@ pub(super) struct Runs {
 
 /// Notes the hidden releases that `run` was satisfied with. Says whether `argv` now keeps another run off them.
 async fn exclude_stale(
-    job: &Job,
+    job: &InstallJob,
     run: &Run,
     runs: &mut Runs,
     argv: &mut Vec<String>,
@@ -104,7 +104,7 @@ impl Session {
             approved_earlier: self.note_approved(ecosystem, specs, caller),
             ..Plan::default()
         };
-        let mut job = Job { plan: Arc::new(plan), ..self.job(ecosystem, rule, caller)? };
+        let mut job = InstallJob { plan: Arc::new(plan), ..self.job(ecosystem, rule, caller)? };
         let expected = job.names().collect();
         Arc::make_mut(&mut job.plan).expected = expected;
         self.carry_out(&job, limit).await
@@ -116,30 +116,33 @@ impl Session {
         ecosystem: &'static dyn Ecosystem,
         rule: Option<Arc<dyn SpecRule>>,
         caller: &Caller,
-    ) -> Result<Job> {
+    ) -> Result<InstallJob> {
         let installer = self
             .shared
             .settings
             .package_installers
             .prefix(ecosystem.name(), &caller.class_name)?
             .to_vec();
-        let requester =
-            Record::requester(&caller.trail.requester, &self.access.principal, ecosystem.name());
-        Ok(Job {
+        let requester = Record::requester(
+            &caller.audit_context.requester,
+            &self.access.principal,
+            ecosystem.name(),
+        );
+        Ok(InstallJob {
             ecosystem,
             installer,
             plan: Arc::default(),
             rule,
             requester,
-            trail: caller.trail.clone(),
+            audit_context: caller.audit_context.clone(),
             source_failure: SourceFailure::default(),
             building: Vec::new(),
-            is_ahead_of_need: caller.is_ahead_of_need,
+            is_prewarm: caller.is_prewarm,
         })
     }
 
     /// Takes the job's steps, and reports.
-    pub(super) async fn carry_out(&self, job: &Job, limit: &Limit) -> Result<Outcome> {
+    pub(super) async fn carry_out(&self, job: &InstallJob, limit: &Limit) -> Result<Outcome> {
         let builder = SandboxBuilder::new(self, job, limit)?;
         let outcome = self
             .take_steps(job, builder.clone().map(|builder| Arc::new(builder) as _), limit)
@@ -159,7 +162,7 @@ impl Session {
 
     async fn take_steps(
         &self,
-        job: &Job,
+        job: &InstallJob,
         builder: Option<Arc<dyn Builder>>,
         limit: &Limit,
     ) -> Result<Outcome> {
@@ -172,7 +175,7 @@ impl Session {
             may_unpack: self.shared.has_store() && job.building.is_empty(),
             source_failure: job.source_failure.clone(),
             requester: job.requester.clone(),
-            progress: Arc::clone(&job.trail.progress),
+            progress: Arc::clone(&job.audit_context.progress),
         };
         let install =
             self.shared.gateway.open(request, limit, self.survey(job, true, &[], limit)).await?;
@@ -200,7 +203,7 @@ impl Session {
     /// Runs the installer until another run could do no better. Adds the last run to `runs`.
     async fn take_step(
         &self,
-        job: &Job,
+        job: &InstallJob,
         step: &Step,
         record: &Record,
         runs: &mut Runs,
@@ -225,8 +228,8 @@ impl Session {
             if run.must_fail() && outcome.exit_code == 0 {
                 outcome.exit_code = 1;
             }
-            let may_do_better = is_steered
-                || limit.run(run.deserves_another(outcome.exit_code != 0)).await == Ok(true);
+            let may_do_better =
+                is_steered || limit.run(run.should_rerun(outcome.exit_code != 0)).await == Ok(true);
             if runs_left == 0 || !may_do_better {
                 outcome.notices.prepend(may_do_better.then(|| {
                     Code::RunLimit.saying(format!("the installer was run {MAX_RUNS} times, which is the limit, and each run met another release that is not served; pin an older version"))
@@ -266,7 +269,11 @@ impl Session {
     }
 
     /// What the sandbox says of itself, ahead of an install.
-    pub(super) async fn read_survey(&self, job: &Job, limit: &Limit) -> Result<Survey> {
+    pub(super) async fn read_survey(
+        &self,
+        job: &InstallJob,
+        limit: &Limit,
+    ) -> Result<SandboxInventory> {
         self.shared
             .gateway
             .read_survey(self.survey(job, true, &[], limit).await?, std::convert::identity)
@@ -276,7 +283,7 @@ impl Session {
     /// Runs the ecosystem's survey in the sandbox, and returns what it prints.
     pub(super) async fn survey(
         &self,
-        job: &Job,
+        job: &InstallJob,
         is_before: bool,
         discard: &[String],
         limit: &Limit,

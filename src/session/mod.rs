@@ -31,7 +31,7 @@ use std::sync::{Arc, RwLock};
 use tokio_util::sync::CancellationToken;
 
 use self::activity::Activity;
-use crate::audit::Trail;
+use crate::audit::AuditContext;
 use crate::config::{Policy, Settings};
 use crate::error::{Error, Result};
 use crate::gateway::Gateway;
@@ -95,34 +95,40 @@ impl Sessions {
     pub async fn create(
         self: Arc<Self>,
         access: Arc<Access>,
-        trail: &Trail,
+        audit_context: &AuditContext,
         cancel: &CancellationToken,
     ) -> Result<Session> {
         if let Some(target) = self.settings.attach_to().map(String::from) {
-            return self.attach(&target, access, trail, cancel).await;
+            return self.attach(&target, access, audit_context, cancel).await;
         }
-        match self.claim(&access, trail).await {
+        match self.claim(&access, audit_context).await {
             Some(session) if !cancel.is_cancelled() => Ok(session),
-            Some(session) => self.destroy(session.id(), trail).await.and(Err(Error::Cancelled)),
-            None => Ok(self.prepare(access, trail, false, cancel).await?.0),
+            Some(session) => {
+                self.destroy(session.id(), audit_context).await.and(Err(Error::Cancelled))
+            }
+            None => Ok(self.prepare(access, audit_context, false, cancel).await?.0),
         }
     }
 
-    /// Makes a sandbox with the operator's packages in it. Gives the trails of those installs too.
+    /// Makes a sandbox with the operator's packages in it. Gives the audit contexts of those installs too.
     async fn prepare(
         self: &Arc<Self>,
         access: Arc<Access>,
-        trail: &Trail,
-        is_ahead_of_need: bool,
+        audit_context: &AuditContext,
+        is_prewarm: bool,
         cancel: &CancellationToken,
-    ) -> Result<(Session, Vec<Trail>)> {
+    ) -> Result<(Session, Vec<AuditContext>)> {
         self.check_policy(&access.policy)?;
-        let sandbox = self.make(self.provider.as_ref(), &access, trail, cancel).await?;
+        let sandbox = self.make(self.provider.as_ref(), &access, audit_context, cancel).await?;
         let session = Session::new(Arc::clone(self), sandbox, access);
-        match session.preinstall(trail, is_ahead_of_need, cancel).await {
+        match session.preinstall(audit_context, is_prewarm, cancel).await {
             Ok(installs) if !cancel.is_cancelled() => Ok((session, installs)),
             // Nobody will learn its id.
-            ended => self.destroy(session.id(), trail).await.and(ended).and(Err(Error::Cancelled)),
+            ended => self
+                .destroy(session.id(), audit_context)
+                .await
+                .and(ended)
+                .and(Err(Error::Cancelled)),
         }
     }
 
@@ -130,14 +136,14 @@ impl Sessions {
         &self,
         provider: &dyn Provider,
         access: &Access,
-        trail: &Trail,
+        audit_context: &AuditContext,
         cancel: &CancellationToken,
     ) -> Result<Arc<dyn Sandbox>> {
         descriptors::require_room()?;
         let span = trace::span!("sandbox.create", provider = self.backend.name);
         let sandbox = trace::within(&span, provider.create(access, cancel), Error::kind).await?;
         drop(self.activity.start_using(sandbox.id()));
-        trail.created(sandbox.id());
+        audit_context.created(sandbox.id());
         Ok(sandbox)
     }
 
@@ -146,7 +152,7 @@ impl Sessions {
         self: Arc<Self>,
         id: &str,
         access: Arc<Access>,
-        trail: &Trail,
+        audit_context: &AuditContext,
         cancel: &CancellationToken,
     ) -> Result<Session> {
         let _in_use = self.activity.start_using(id);
@@ -164,7 +170,7 @@ impl Sessions {
             forget();
             // Only the worker that replaced it has a notice.
             if !notices.is_empty() {
-                trail.replaced(id, sandbox.id());
+                audit_context.replaced(id, sandbox.id());
             }
         }
         if let Some(gap) = gap
@@ -177,11 +183,11 @@ impl Sessions {
         }
         let session = Session::new(Arc::clone(&self), Arc::clone(&sandbox), access);
         let lacks_packages =
-            |entry: &mut activity::Entry| std::mem::take(&mut entry.lacks_preinstall);
+            |entry: &mut activity::SandboxActivity| std::mem::take(&mut entry.lacks_preinstall);
         if !self.settings.preinstall.is_empty()
             && (self.activity.with(session.id(), lacks_packages) || has_lost_packages)
         {
-            let said = match session.preinstall(trail, false, cancel).await {
+            let said = match session.preinstall(audit_context, false, cancel).await {
                 Ok(_) => Some("the preinstalled packages are there again".into()),
                 Err(Error::Cancelled) => {
                     self.activity.with(session.id(), |entry| entry.lacks_preinstall = true);

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{Session, Sessions};
-use crate::audit::Trail;
+use crate::audit::AuditContext;
 use crate::config::{Policy, Settings};
 use crate::error::{Error, Result};
 use crate::exec::killer::SHELL;
@@ -32,7 +32,7 @@ struct Member {
     id: String,
     expiry: Instant,
     /// Of its preinstalls, whose events are written again for whoever claims it.
-    installs: Vec<Trail>,
+    installs: Vec<AuditContext>,
     /// Tells its keeper that it has left the pool.
     _waiting: DropGuard,
 }
@@ -90,7 +90,12 @@ fn is_same_shape(one: &Policy, other: &Policy) -> bool {
 
 impl Sessions {
     /// Keeps `warm_pool` sandboxes ready under `policy`. Any worker removes one that is not visited for `idle_timeout`.
-    pub fn warm(self: &Arc<Self>, policy: Policy, idle_timeout: Duration, trail: &Trail) {
+    pub fn warm(
+        self: &Arc<Self>,
+        policy: Policy,
+        idle_timeout: Duration,
+        audit_context: &AuditContext,
+    ) {
         let access = Arc::new(Access { principal: Principal::default(), policy });
         if self.pool.access.set(Arc::clone(&access)).is_err() {
             return;
@@ -103,7 +108,7 @@ impl Sessions {
             let keeper = Keeper {
                 sessions: Arc::clone(self),
                 access: Arc::clone(&access),
-                trail: trail.clone(),
+                audit_context: audit_context.clone(),
                 interval,
             };
             self.background.spawn(keeper.run());
@@ -114,7 +119,7 @@ impl Sessions {
     pub(super) async fn claim(
         self: &Arc<Self>,
         access: &Arc<Access>,
-        trail: &Trail,
+        audit_context: &AuditContext,
     ) -> Option<Session> {
         let made_under = &self.pool.access.get()?.policy;
         if access.principal.mode == "user" || !is_same_shape(made_under, &access.policy) {
@@ -130,13 +135,13 @@ impl Sessions {
                 && notices.is_empty()
             {
                 drop(self.activity.start_using(&id));
-                installs
-                    .iter()
-                    .for_each(|install| trail.repeat(install, "install_packages", "succeeded"));
+                installs.iter().for_each(|install| {
+                    audit_context.repeat(install, "install_packages", "succeeded")
+                });
                 return Some(Session::new(Arc::clone(self), sandbox, Arc::clone(access)));
             }
-            let (sessions, trail) = (Arc::clone(self), trail.apart());
-            self.background.spawn(async move { drop(sessions.destroy(&id, &trail).await) });
+            let (sessions, audit_context) = (Arc::clone(self), audit_context.apart());
+            self.background.spawn(async move { drop(sessions.destroy(&id, &audit_context).await) });
         }
         None
     }
@@ -146,7 +151,7 @@ impl Sessions {
 struct Keeper {
     sessions: Arc<Sessions>,
     access: Arc<Access>,
-    trail: Trail,
+    audit_context: AuditContext,
     /// Between the visits that keep a member's runner up and its idle stamp fresh.
     interval: Duration,
 }
@@ -170,7 +175,7 @@ impl Keeper {
                         tracing::warn!(
                             target: "ak.sandbox.provider",
                             "Sandbox profile {} could not keep a warm sandbox, and will try again: {}",
-                            text::name(&self.trail.requester.profile),
+                            text::name(&self.audit_context.requester.profile),
                             text::detail(&error.to_string()),
                         );
                     }
@@ -193,7 +198,7 @@ impl Keeper {
             .await
             .ok_or(Error::Cancelled)?;
         let (session, installs) =
-            sessions.prepare(Arc::clone(&self.access), &self.trail, true, stop).await?;
+            sessions.prepare(Arc::clone(&self.access), &self.audit_context, true, stop).await?;
         let (id, has_left) = (session.id().to_owned(), CancellationToken::new());
         let (mut state, expiry) =
             (self.visit(&session, true).await, Instant::now() + Settings::MAX_WARM_AGE);
@@ -220,7 +225,7 @@ impl Keeper {
                 return Ok(());
             }
         }
-        drop(sessions.destroy(&id, &self.trail).await);
+        drop(sessions.destroy(&id, &self.audit_context).await);
         state
     }
 
@@ -239,7 +244,7 @@ impl Keeper {
                     [sessions.settings.isolated_python(), vec![String::new()]].concat(),
                 )),
             };
-        let route = session.route(&self.trail);
+        let route = session.route(&self.audit_context);
         session.through(route.as_deref(), &limit).await?.execute(no_op, &limit).await.map(drop)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, PoisonError};
 use tokio_util::sync::CancellationToken;
 
 use super::{Caller, Outcome, Session};
-use crate::audit::{self, Trail};
+use crate::audit::{self, AuditContext};
 use crate::config::Policy;
 use crate::error::{Error, Result};
 use crate::exec::Limit;
@@ -25,13 +25,13 @@ pub struct OwnProfile {
 }
 
 impl Session {
-    /// Gives the trail of each ecosystem's install, whose event has been written.
+    /// Gives the audit context of each ecosystem's install, whose event has been written.
     pub(super) async fn preinstall(
         &self,
-        trail: &Trail,
-        is_ahead_of_need: bool,
+        audit_context: &AuditContext,
+        is_prewarm: bool,
         cancel: &CancellationToken,
-    ) -> Result<Vec<Trail>> {
+    ) -> Result<Vec<AuditContext>> {
         let (shared, mut trails) = (&self.shared, Vec::new());
         if shared.settings.preinstall.is_empty() {
             return Ok(trails);
@@ -47,16 +47,17 @@ impl Session {
         for (ecosystem, specs) in
             shared.settings.preinstall.iter().filter(|(_, specs)| !specs.is_empty())
         {
-            let caller = Caller { trail: trail.apart(), is_ahead_of_need, ..Caller::default() };
+            let caller =
+                Caller { audit_context: audit_context.apart(), is_prewarm, ..Caller::default() };
             let rule = own.rules.get(ecosystem).cloned();
             let installed = session.install_unasked(ecosystem, specs, rule, &caller, &limit).await;
-            let trail = caller.trail;
-            trail.note("preinstall", true);
-            trail.note("ecosystem", ecosystem);
-            trail.note("packages", specs);
-            trail.note("sandbox_id", audit::name(self.id()));
-            trail.repeat(
-                &trail,
+            let audit_context = caller.audit_context;
+            audit_context.note("preinstall", true);
+            audit_context.note("ecosystem", ecosystem);
+            audit_context.note("packages", specs);
+            audit_context.note("sandbox_id", audit::name(self.id()));
+            audit_context.repeat(
+                &audit_context,
                 "install_packages",
                 if installed.is_ok() { "succeeded" } else { "failed" },
             );
@@ -68,7 +69,7 @@ impl Session {
                     text::detail(&error.to_string())
                 )),
             })?;
-            trails.push(trail);
+            trails.push(audit_context);
         }
         Ok(trails)
     }
@@ -88,7 +89,7 @@ impl Session {
                 })
                 .await?;
         }
-        let route = self.route(&caller.trail);
+        let route = self.route(&caller.audit_context);
         let session = self.through(route.as_deref(), limit).await?;
         match session.install(ecosystem, specs, rule, caller, limit).await? {
             Outcome { exit_code: 0, .. } => Ok(()),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::install::Job;
+use super::install::InstallJob;
 use super::{ApprovalRequest, Caller, Outcome, ProjectCall, Session};
 use crate::ecosystems::baseline::MAX_SPECS;
 use crate::ecosystems::project::{
@@ -113,7 +113,7 @@ impl Session {
         match (usable.as_slice(), found.first().map(|first| check(*first))) {
             ([only], _) => Ok(*only),
             ([], Some((Decision::Refuse(reason), operation))) => {
-                Err(reason.into_error(&operation, &caller.trail.requester))
+                Err(reason.into_error(&operation, &caller.audit_context.requester))
             }
             ([], _) => Err(project::not_a_project(
                 path,
@@ -131,7 +131,7 @@ impl Session {
     async fn read<T: Send + 'static>(
         &self,
         mut workspace: Workspace,
-        job: Option<&Job>,
+        job: Option<&InstallJob>,
         reader: impl Fn(&Workspace) -> Reading<T> + Clone + Send + 'static,
         limit: &Limit,
     ) -> Result<(Workspace, T)> {
@@ -188,7 +188,7 @@ impl Session {
     /// Fails unless the agent could have named each of them.
     async fn check_direct(
         &self,
-        job: &Job,
+        job: &InstallJob,
         direct: &[(String, Place)],
         caller: &Caller,
         limit: &Limit,
@@ -208,7 +208,7 @@ impl Session {
                     return Err(reason.into_error_at(
                         Some(&place.to_string()),
                         &operation,
-                        &caller.trail.requester,
+                        &caller.audit_context.requester,
                     ));
                 }
                 Decision::AskRule(rule) if job.rule.is_none() => {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use serde_json::json;
 
-use super::install::Job;
-use crate::audit::Trail;
+use super::install::InstallJob;
+use crate::audit::AuditContext;
 use crate::gateway::{Finding, Install, Installed, Match};
 use crate::policy::Requester;
 use crate::providers::Principal;
@@ -19,7 +19,7 @@ const MAX_ADVISORIES: usize = 20;
 pub(super) struct Record {
     pub install: Arc<Install>,
     requester: String,
-    trail: Trail,
+    audit_context: AuditContext,
     ecosystem: &'static str,
     /// Whether it installs the tools of a build, and not into the agent's sandbox.
     is_for_build: bool,
@@ -40,11 +40,11 @@ impl Record {
         )
     }
 
-    pub fn new(install: Arc<Install>, job: &Job) -> Self {
+    pub fn new(install: Arc<Install>, job: &InstallJob) -> Self {
         Self {
             install,
             requester: job.requester.clone(),
-            trail: job.trail.clone(),
+            audit_context: job.audit_context.clone(),
             ecosystem: job.ecosystem.name(),
             is_for_build: !job.building.is_empty(),
             heading: "Sandbox install interrupted",
@@ -60,7 +60,7 @@ impl Record {
             if block.is_unsafe && warnings.next().is_some() {
                 tracing::warn!(target: "ak.sandbox.installs", "Sandbox package blocked: {} package={package} reason={text}", self.requester);
             }
-            self.trail.write("package_blocked", "denied", || {
+            self.audit_context.write("package_blocked", "denied", || {
                 json!({
                     "ecosystem": self.ecosystem, "package": package, "version": block.version,
                     "rule": block.rule, "advisories": block.advisories, "reason": text,
@@ -69,7 +69,7 @@ impl Record {
         }
         if let Some(cause) = self.install.advisory_failure_text().filter(|_| !self.is_for_build) {
             tracing::error!(target: "ak.sandbox.installs", "Sandbox install stopped: {} reason={cause}", self.requester);
-            self.trail.note("reason", cause);
+            self.audit_context.note("reason", cause);
         }
     }
 
@@ -83,7 +83,7 @@ impl Record {
                 self.requester, text::name(version), matches.len(), listed.join(", "),
             );
             let worst = Vec::from_iter(matches.iter().take(MAX_ADVISORIES));
-            self.trail.note(
+            self.audit_context.note(
                 "advisories",
                 [json!({"name": name, "version": version, "advisories": worst})],
             );
@@ -103,8 +103,8 @@ impl Record {
 
 impl Drop for Record {
     fn drop(&mut self) {
-        self.trail.note("ecosystem", self.ecosystem);
-        self.trail
+        self.audit_context.note("ecosystem", self.ecosystem);
+        self.audit_context
             .note(if self.is_for_build { "build_tools" } else { "installed" }, &self.installed);
         // Such a file may still have run, as a build's tool or by a script, or be missing from a receipt that was cut short.
         let is_in_receipt =
@@ -112,7 +112,7 @@ impl Drop for Record {
         let others =
             Vec::from_iter(self.install.served().into_iter().filter(|line| !is_in_receipt(line)));
         if !others.is_empty() {
-            self.trail.note("served", others);
+            self.audit_context.note("served", others);
         }
         let json = |lines: &[Installed]| serde_json::to_string(lines).unwrap_or_default();
         tracing::info!(

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::Sessions;
-use crate::audit::Trail;
+use crate::audit::AuditContext;
 use crate::config::Policy;
 use crate::error::{Error, Result};
 use crate::providers::{Lease, Search, cancellable};
@@ -36,23 +36,26 @@ impl Sessions {
     /// Removes a sandbox. It cannot be cancelled, since half of it would be a leak.
     ///
     /// After a failure it goes on trying in the background, for as long as the worker lives.
-    pub async fn destroy(self: &Arc<Self>, id: &str, trail: &Trail) -> Result<()> {
+    pub async fn destroy(self: &Arc<Self>, id: &str, audit_context: &AuditContext) -> Result<()> {
         let began = Instant::now();
-        let mut removed = self.remove(id, trail).await;
+        let mut removed = self.remove(id, audit_context).await;
         if removed.is_err() && began.elapsed() < QUICK_REFUSAL {
             tokio::time::sleep(FIRST_PAUSE).await;
-            removed = self.remove(id, trail).await;
+            removed = self.remove(id, audit_context).await;
         }
         if removed.is_err()
-            && !self.activity.with(id, |entry| std::mem::replace(&mut entry.is_doomed, true))
+            && !self.activity.with(id, |entry| std::mem::replace(&mut entry.removal_pending, true))
         {
-            let (sessions, id, trail) = (Arc::clone(self), id.to_owned(), trail.clone());
+            let (sessions, id, audit_context) =
+                (Arc::clone(self), id.to_owned(), audit_context.clone());
             tokio::spawn(async move {
                 let mut pause = FIRST_PAUSE;
                 loop {
                     tokio::time::sleep(pause).await;
                     pause = LONGEST_PAUSE.min(pause * 2);
-                    if let Ok(()) | Err(Error::Config(_)) = sessions.remove(&id, &trail).await {
+                    if let Ok(()) | Err(Error::Config(_)) =
+                        sessions.remove(&id, &audit_context).await
+                    {
                         return;
                     }
                 }
@@ -61,15 +64,15 @@ impl Sessions {
         removed
     }
 
-    async fn remove(&self, id: &str, trail: &Trail) -> Result<()> {
-        self.provider.destroy(id).await.map(|()| self.note_removed(id, trail))
+    async fn remove(&self, id: &str, audit_context: &AuditContext) -> Result<()> {
+        self.provider.destroy(id).await.map(|()| self.note_removed(id, audit_context))
     }
 
-    pub(super) fn note_removed(&self, id: &str, trail: &Trail) {
+    pub(super) fn note_removed(&self, id: &str, audit_context: &AuditContext) {
         self.activity.all().remove(id);
         // A target is never removed.
         if self.settings.attach_to().is_none() {
-            trail.removed(id);
+            audit_context.removed(id);
         }
     }
 
@@ -79,7 +82,7 @@ impl Sessions {
         self: &Arc<Self>,
         policy: &Policy,
         sweep: &Sweep,
-        trail: &Trail,
+        audit_context: &AuditContext,
         cancel: &CancellationToken,
     ) -> Result<()> {
         let Sweep { idle_timeout, profiles, spared } = sweep;
@@ -119,7 +122,7 @@ impl Sessions {
             // If it is still in use, another worker serves it, perhaps under a newer policy.
             entry.route = entry.route.take().filter(|_| entry.was_used_within(period));
             listed.contains(id)
-                || entry.is_doomed
+                || entry.removal_pending
                 || !entry.may_be_idle(period.min(UNLISTED_MEMORY))
         });
         for sandbox in
@@ -141,7 +144,7 @@ impl Sessions {
                 let period = period_of(sandbox.stray.as_ref());
                 period < Duration::MAX && entry.may_be_idle(period)
             });
-            if is_idle && self.destroy(&sandbox.id, trail).await.is_ok() {
+            if is_idle && self.destroy(&sandbox.id, audit_context).await.is_ok() {
                 tracing::info!(target: "ak.sandbox.provider", "Removed sandbox {}, which was idle past its profile's idle_timeout", text::name(&sandbox.name));
             }
         }

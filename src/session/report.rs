@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::install::{Job, Runs};
+use super::install::{InstallJob, Runs};
 use super::record::Record;
 use super::{Outcome, Session};
 use crate::error::{Error, Result};
@@ -21,7 +21,7 @@ impl Session {
     /// Completes `outcome`.
     pub(super) async fn report(
         &self,
-        job: &Job,
+        job: &InstallJob,
         runs: &Runs,
         outcome: &mut Outcome,
         record: &mut Record,
@@ -89,7 +89,7 @@ impl Session {
     /// The outer error ends the call. The inner one only leaves the receipt empty.
     async fn receipt(
         &self,
-        job: &Job,
+        job: &InstallJob,
         install: &Install,
         discard: &[String],
         limit: &Limit,
@@ -103,7 +103,7 @@ impl Session {
 }
 
 /// Why the receipt may not be all that was installed.
-fn doubt(job: &Job, receipt: &Result<Receipt>, has_failed: bool) -> Option<String> {
+fn doubt(job: &InstallJob, receipt: &Result<Receipt>, has_failed: bool) -> Option<String> {
     match receipt {
         Err(error) => Some(format!(
             "the receipt is empty, since the sandbox could not be read after the install: {}",

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
 use super::{Session, Sessions};
-use crate::audit::Trail;
+use crate::audit::AuditContext;
 use crate::config::{Egress, Policy};
 use crate::error::Result;
 use crate::providers::container::WORKSPACE;
@@ -31,18 +31,18 @@ impl Sessions {
         self: &Arc<Self>,
         provider: &dyn Provider,
         access: Arc<Access>,
-        trail: &Trail,
+        audit_context: &AuditContext,
         cancel: &CancellationToken,
         work: impl FnOnce(Session) -> F,
     ) -> Result<F::Output> {
-        let sandbox = self.make(provider, &access, trail, cancel).await?;
+        let sandbox = self.make(provider, &access, audit_context, cancel).await?;
         let (id, in_use) = (sandbox.id().to_owned(), self.activity.start_using(sandbox.id()));
         let done = work(Session::new(Arc::clone(self), sandbox, access)).await;
         drop(in_use);
         // The usual removal is the one that is tried again.
         match provider.destroy(&id).await {
-            Ok(()) => self.note_removed(&id, trail),
-            Err(_) => drop(self.destroy(&id, trail).await),
+            Ok(()) => self.note_removed(&id, audit_context),
+            Err(_) => drop(self.destroy(&id, audit_context).await),
         }
         Ok(done)
     }

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use tokio_util::sync::CancellationToken;
 
-use super::install::Job;
+use super::install::InstallJob;
 use super::{Outcome, Session, Sessions};
-use crate::audit::Trail;
+use crate::audit::AuditContext;
 use crate::ecosystems::Digest;
 use crate::ecosystems::tooling::{UnpackRequest, Unpacking};
 use crate::error::{Error, Result};
@@ -58,7 +58,7 @@ impl Session {
     /// Goes beside one run of the installer, and completes what that has installed by the time that it has `ended`.
     pub(super) async fn unpack(
         &self,
-        job: &Job,
+        job: &InstallJob,
         install: &Arc<Install>,
         ended: CancellationToken,
         limit: &Limit,
@@ -77,7 +77,7 @@ impl Session {
         let request = UnpackRequest::Unpack {
             installer: &job.installer,
             key_prefix: delivery.key_prefix(),
-            must_compile: job.is_ahead_of_need,
+            must_compile: job.is_prewarm,
         };
         let outcome =
             self.run_unpacking(unpacking, &request, Arc::clone(&delivery) as _, limit).await?;
@@ -89,7 +89,7 @@ impl Session {
                 session: self.clone(),
                 provider: Arc::clone(provider),
                 unpacking,
-                trail: job.trail.apart(),
+                audit_context: job.audit_context.apart(),
             };
             self.shared.background.spawn(task.run(digest, image.clone()));
         }
@@ -128,7 +128,7 @@ struct Compile {
     session: Session,
     provider: Arc<dyn Provider>,
     unpacking: &'static dyn Unpacking,
-    trail: Trail,
+    audit_context: AuditContext,
 }
 
 impl Compile {
@@ -174,6 +174,8 @@ impl Compile {
         };
         // No package's code runs, so a cluster that cannot deny egress will do.
         let access = self.session.throwaway_access(false);
-        shared.in_throwaway(provider, access, &self.trail, &shared.background.stop, compile).await?
+        shared
+            .in_throwaway(provider, access, &self.audit_context, &shared.background.stop, compile)
+            .await?
     }
 }

@@ -17,7 +17,7 @@ from pydantic import BaseModel
 
 from ak_sandbox import _native, _telemetry
 from ak_sandbox._calls import call
-from ak_sandbox._checks import RuleInput, for_core, kind_of, run_rule, worker_call, worker_trail
+from ak_sandbox._checks import RuleInput, for_core, kind_of, run_rule, worker_audit_context, worker_call
 from ak_sandbox.approval import Approval, Approved
 from ak_sandbox.model import declared_ecosystems, derive
 from ak_sandbox.packages import PackageInstaller
@@ -29,7 +29,7 @@ DEPLOYMENT_LABEL = "agentkernel.io/deployment"
 
 class _Caller(NamedTuple):
     requester: Requester
-    trail: _native.Trail
+    audit_context: _native.AuditContext
     class_name: str
     capabilities: SandboxCapabilities
 
@@ -53,7 +53,9 @@ class NativeSandbox(Sandbox):
     def _caller(self) -> _Caller:
         worker = worker_call.get()
         requester = worker.requester if worker else self._provider._requester()
-        return _Caller(requester, self._provider._trail(), type(self).__name__, self._provider.capabilities)
+        return _Caller(
+            requester, self._provider._audit_context(), type(self).__name__, self._provider.capabilities
+        )
 
     def _approval(self, decision: _native.Decision, caller: _Caller) -> Approval:
         return Approval(decision, caller.requester, self._principal)
@@ -172,8 +174,8 @@ class NativeProvider(SandboxProvider):
         """Who is said to ask for work that no request is behind."""
         return Requester(self._profile_name, "", "", None)
 
-    def _trail(self) -> _native.Trail:
-        return worker_trail.get() or _native.Trail(self._audit_log, self._requester())
+    def _audit_context(self) -> _native.AuditContext:
+        return worker_audit_context.get() or _native.AuditContext(self._audit_log, self._requester())
 
     def _live_sandboxes(self) -> tuple[str, int]:
         """Its profile, and how many of its sandboxes this process has in use."""
@@ -211,7 +213,7 @@ class NativeProvider(SandboxProvider):
         """Make a sandbox. A call that fails or is cancelled leaves nothing behind."""
         native = await call(
             self._native.create,
-            self._trail(),
+            self._audit_context(),
             _to_json(principal),
             policy,
             undo=lambda made: self.destroy(made.id),
@@ -226,7 +228,7 @@ class NativeProvider(SandboxProvider):
         wanted = (sandbox_id, _to_json(principal), policy)
         # The short cut makes no span.
         at_once = None if _telemetry.is_tracing() else self._native.attach_now(*wanted)
-        native = at_once or await call(self._native.attach, self._trail(), *wanted)
+        native = at_once or await call(self._native.attach, self._audit_context(), *wanted)
         return self._handle(native, principal)
 
     def check_policy(self, policy: SandboxPolicy) -> None:
@@ -244,11 +246,11 @@ class NativeProvider(SandboxProvider):
 
         Those are this profile's, and the strays of a deployment that has `profiles`.
         """
-        await call(self._native.remove_idle, self._trail(), policy, (idle_timeout, profiles, spared))
+        await call(self._native.remove_idle, self._audit_context(), policy, (idle_timeout, profiles, spared))
 
     async def destroy(self, sandbox_id: str) -> None:
         """Remove a sandbox. One that does not exist is no error. After a failure it is tried again."""
-        await call(self._native.destroy, self._trail(), sandbox_id)
+        await call(self._native.destroy, self._audit_context(), sandbox_id)
 
 
 def _fields(capabilities: SandboxCapabilities) -> dict[str, object]:

@@ -38,7 +38,9 @@ class ContainerProvider(NativeProvider):
 
     def warm(self, policy: SandboxPolicy) -> None:
         """Start to keep `warm_pool` sandboxes ready in this process, for requests under `policy`."""
-        self._native.warm(_native.Trail(self._audit_log, self._requester()), policy, self._idle_timeout)
+        self._native.warm(
+            _native.AuditContext(self._audit_log, self._requester()), policy, self._idle_timeout
+        )
 
     async def shut_down(self) -> None:
         """Remove the pool's sandboxes, and start no more background work. The process's exit does this too."""

@@ -20,7 +20,7 @@ pub(super) const READ_COST: u64 = 3 * MAX_MEMBER_BYTES;
 /// A lock file, an entry in one, or a package's manifest.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Entry<'a> {
+struct LockOrManifest<'a> {
     name: Option<String>,
     version: Option<String>,
     #[serde(borrow)]
@@ -63,7 +63,7 @@ pub(super) fn read(content: impl Read, is_wanted: fn(&str) -> bool) -> io::Resul
                 .and_then(|found| found.get(1))
         {
             let text = read_text(&mut entry, MAX_MEMBER_BYTES)?;
-            let manifest: Entry<'_> = serde_json::from_str(&text).unwrap_or_default();
+            let manifest: LockOrManifest<'_> = serde_json::from_str(&text).unwrap_or_default();
             let short = |text: String| text.chars().take(MAX_TEXT_BYTES).collect::<String>();
             let name = manifest.name.unwrap_or_else(|| folder.as_str().into());
             contents.bundled.push((short(name), short(manifest.version.unwrap_or_default())));
@@ -84,7 +84,7 @@ fn read_text(reader: impl Read, limit: u64) -> io::Result<String> {
 }
 
 /// Lock files from version 2 list `packages` by their paths. Version 1 nests `dependencies`.
-fn read_lock(lock: &Entry<'_>, depth: usize, found: &mut Vec<Dependency>) -> Option<()> {
+fn read_lock(lock: &LockOrManifest<'_>, depth: usize, found: &mut Vec<Dependency>) -> Option<()> {
     let nested;
     let entries = match (&lock.packages, lock.dependencies) {
         (Some(packages), _) => packages,
@@ -95,7 +95,7 @@ fn read_lock(lock: &Entry<'_>, depth: usize, found: &mut Vec<Dependency>) -> Opt
         (None, dependencies) => return dependencies.is_none().then_some(()),
     };
     for (path, entry) in entries.0.iter().filter(|(path, _)| !path.is_empty()) {
-        let entry: Entry<'_> = bounded::read(entry)?;
+        let entry: LockOrManifest<'_> = bounded::read(entry)?;
         let resolved = entry.resolved.and_then(bounded::read::<String>);
         // A link to a folder of the package itself, and that folder's own entry, fetch nothing.
         let own_folder = match entry.link {

@@ -5,7 +5,7 @@ use std::io;
 use serde_json::json;
 
 use crate::ecosystems::Digest;
-use crate::ecosystems::tooling::{ByHand, Sample, Survey, Tooling};
+use crate::ecosystems::tooling::{ByHand, Sample, SandboxInventory, Tooling};
 use crate::text::pattern;
 
 const MAX_SCOPES: usize = 100;
@@ -48,7 +48,7 @@ impl Tooling for Npm {
         &self,
         prefix: &[String],
         folders: &[String],
-        survey: &Survey,
+        survey: &SandboxInventory,
     ) -> Option<Vec<String>> {
         // Only npm keeps the record that says which release is in a folder, and only in the project.
         let is_elsewhere = |token: &String| {
@@ -69,7 +69,7 @@ impl Tooling for Npm {
     }
 
     /// A shell drops a variable with a scope in its name, and npm reads `_` there as `-`.
-    fn add_arguments(&self, argv: &mut Vec<String>, address: &str, survey: &Survey) {
+    fn add_arguments(&self, argv: &mut Vec<String>, address: &str, survey: &SandboxInventory) {
         let Some(npm) =
             argv.iter().position(|token| pattern!(r"(^|/)p?npm([.-][^/]*)?$").is_match(token))
         else {
@@ -92,7 +92,7 @@ impl Tooling for Npm {
         &self,
         address: &str,
         permits_scripts: bool,
-        survey: &Survey,
+        survey: &SandboxInventory,
     ) -> Vec<(String, String)> {
         let (registry, ignores_scripts) = (format!("{address}/"), (!permits_scripts).to_string());
         // npm takes a file from its own cache without asking, which would pass by the rules.
@@ -154,7 +154,7 @@ impl Tooling for Npm {
         npm.chain(pnpm).chain(registries).map(|(name, value)| (name, value.to_owned())).collect()
     }
 
-    fn hint(&self, name: &str, _: &Survey) -> Option<String> {
+    fn hint(&self, name: &str, _: &SandboxInventory) -> Option<String> {
         let is_built_in = pattern!(
             r"^(child_process|crypto|fs|https?|net|os|path|readline|stream|tls|worker_threads|zlib)$"
         );

@@ -11,7 +11,7 @@ use toml_parser::lexer::TokenKind;
 
 use super::{MAX_FOLDERS, Reading, Source, Stop};
 use crate::ecosystems::bounded::{List, read};
-use crate::ecosystems::tooling::Survey;
+use crate::ecosystems::tooling::SandboxInventory;
 use crate::error::Error;
 use crate::text::{self, pattern};
 
@@ -99,7 +99,7 @@ pub struct Workspace {
     /// Whether the folders of a partial plan have been built since it was first read.
     pub is_built: bool,
     /// The ecosystem's survey, once a reader has asked for it.
-    pub survey: Option<Survey>,
+    pub survey: Option<SandboxInventory>,
     entries: HashMap<String, Entry>,
     /// `None` for one that leads out of the workspace.
     globs: HashMap<Glob, Option<Vec<String>>>,
@@ -283,7 +283,7 @@ impl Workspace {
     }
 
     /// What the sandbox says of itself.
-    pub fn survey(&self) -> Reading<&Survey> {
+    pub fn survey(&self) -> Reading<&SandboxInventory> {
         self.survey.as_ref().ok_or(Stop::Needs(Needs { is_survey: true, ..Needs::default() }))
     }
 

@@ -3,7 +3,7 @@
 use std::io;
 
 use crate::ecosystems::Digest;
-use crate::ecosystems::tooling::{ByHand, Sample, Survey, Tooling, Unpacking};
+use crate::ecosystems::tooling::{ByHand, Sample, SandboxInventory, Tooling, Unpacking};
 use crate::text::pattern;
 
 /// Modules that models ask for by the name that they import, and the distributions that have them.
@@ -65,7 +65,7 @@ impl Tooling for PipAndUv {
         version.parse::<pep440_rs::Version>().ok().map(|version| format!("{name}!={version}"))
     }
 
-    fn adapt(&self, argv: &mut Vec<String>, survey: &Survey) {
+    fn adapt(&self, argv: &mut Vec<String>, survey: &SandboxInventory) {
         if survey
             .platform
             .get("python_version")
@@ -79,7 +79,7 @@ impl Tooling for PipAndUv {
         &self,
         address: &str,
         permits_scripts: bool,
-        survey: &Survey,
+        survey: &SandboxInventory,
     ) -> Vec<(String, String)> {
         let index = format!("{address}/simple/");
         // A file is verified whole before its first byte is sent, so installers must wait for it.
@@ -132,7 +132,7 @@ impl Tooling for PipAndUv {
             .collect()
     }
 
-    fn hint(&self, name: &str, survey: &Survey) -> Option<String> {
+    fn hint(&self, name: &str, survey: &SandboxInventory) -> Option<String> {
         if survey.built_in.iter().any(|module| module == name) {
             return Some(
                 "it is in Python's standard library, so import it without installing".into(),

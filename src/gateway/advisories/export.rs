@@ -130,7 +130,7 @@ impl Export {
             if let Some(table) = find() {
                 return Ok(table);
             }
-            match self.cache.try_turn(&key) {
+            match self.cache.try_lock(&key) {
                 Ok(None) if Instant::now() < deadline => std::thread::sleep(TURN_POLL),
                 turn => break turn,
             }

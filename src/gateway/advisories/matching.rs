@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use serde::Serialize;
 
 use super::range::{Range, order};
-use super::record::Entry;
+use super::record::AffectedReleases;
 use crate::config::{AdvisoryPolicy, Severity};
 use crate::ecosystems::registry::Flagged;
 use crate::ecosystems::{Ecosystem, Version};
@@ -59,7 +59,7 @@ struct Affected {
 }
 
 impl Affected {
-    fn new(entry: Entry, ecosystem: &dyn Ecosystem, blocks: bool) -> Self {
+    fn new(entry: AffectedReleases, ecosystem: &dyn Ecosystem, blocks: bool) -> Self {
         let has_list = !entry.versions.is_empty();
         let ranges = entry
             .ranges
@@ -104,9 +104,9 @@ impl Affected {
 }
 
 /// Puts together the entries that share an id or an alias, directly or through others.
-fn group(entries: Vec<Entry>) -> Vec<Vec<Entry>> {
+fn group(entries: Vec<AffectedReleases>) -> Vec<Vec<AffectedReleases>> {
     let mut holders: HashMap<String, Vec<usize>> = HashMap::new();
-    let ids = |entry: &Entry| {
+    let ids = |entry: &AffectedReleases| {
         Vec::from_iter(entry.aliases.iter().chain([&entry.id]).map(|id| id.to_lowercase()))
     };
     for (index, entry) in entries.iter().enumerate() {
@@ -128,8 +128,9 @@ fn group(entries: Vec<Entry>) -> Vec<Vec<Entry>> {
 /// Lets the rated records of one advisory decide, each by its own ranges. The others are often never updated with a fix.
 ///
 /// If no rated record says which versions it is about, the unrated ones do, under the worst rating.
-fn share_ratings(group: &mut Vec<Entry>) {
-    let has_versions = |entry: &Entry| !(entry.versions.is_empty() && entry.ranges.is_empty());
+fn share_ratings(group: &mut Vec<AffectedReleases>) {
+    let has_versions =
+        |entry: &AffectedReleases| !(entry.versions.is_empty() && entry.ranges.is_empty());
     if group.iter().any(|entry| entry.severity.is_some() && has_versions(entry)) {
         group.retain(|entry| entry.severity.is_some());
     } else {
@@ -146,14 +147,14 @@ impl Advisories {
         policy: &AdvisoryPolicy,
     ) -> serde_json::Result<Self> {
         let entries = serde_json::Deserializer::from_slice(kept).into_iter();
-        let advisory = |mut group: Vec<Entry>| {
+        let advisory = |mut group: Vec<AffectedReleases>| {
             let is_ignored = group
                 .iter()
                 .flat_map(|entry| entry.aliases.iter().chain([&entry.id]))
                 .any(|id| policy.ignore.iter().any(|listed| listed.eq_ignore_ascii_case(id)));
             share_ratings(&mut group);
             group.sort_by(|one, other| (other.severity, &one.id).cmp(&(one.severity, &other.id)));
-            let record = |entry: Entry| {
+            let record = |entry: AffectedReleases| {
                 let blocks =
                     !is_ignored && entry.severity.unwrap_or(policy.unrated) >= policy.block;
                 Affected::new(entry, ecosystem, blocks)

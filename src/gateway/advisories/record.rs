@@ -17,7 +17,7 @@ const OPENING_WORDS: usize = 50;
 
 /// What one record says of one package. A package's entries are kept as JSON, one after another.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub(super) struct Entry {
+pub(super) struct AffectedReleases {
     pub id: String,
     pub aliases: Vec<String>,
     pub severity: Option<Severity>,
@@ -119,7 +119,7 @@ impl Record {
     }
 
     /// What it says of each package of `ecosystem`, by its normalised name in lower case.
-    pub fn entries(mut self, ecosystem: &dyn Ecosystem) -> Vec<(String, Entry)> {
+    pub fn entries(mut self, ecosystem: &dyn Ecosystem) -> Vec<(String, AffectedReleases)> {
         if self.is_withdrawn() {
             return Vec::new();
         }
@@ -129,7 +129,7 @@ impl Record {
         let entry = |affected: Affected| {
             let package = affected.package.filter(|one| one.ecosystem == ecosystem.osv_name())?;
             let ranges = affected.ranges.into_iter().flatten().filter(|range| range.kind != "GIT");
-            let entry = Entry {
+            let entry = AffectedReleases {
                 id: self.id.clone(),
                 aliases: self.aliases.clone().unwrap_or_default(),
                 severity: overall.max(rate(&affected.severity, &affected.database_specific)),

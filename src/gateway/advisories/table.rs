@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 use bytes::{Buf, BufMut};
 use sha2::{Digest, Sha256};
 
-use super::record::Entry;
+use super::record::AffectedReleases;
 
 /// Fifty times the largest real export.
 const MAX_ROWS: usize = 10_000_000;
@@ -54,7 +54,7 @@ impl<'a> Writer<'a> {
         self.rows.len() >= MAX_ROWS
     }
 
-    pub fn add(&mut self, name: &str, entry: &Entry) -> io::Result<()> {
+    pub fn add(&mut self, name: &str, entry: &AffectedReleases) -> io::Result<()> {
         let (json, mut row) = (serde_json::to_vec(entry)?, [0; ROW_BYTES]);
         let mut fields = row.as_mut_slice();
         fields.put_slice(&fingerprint(name));

@@ -10,7 +10,7 @@ use ipnet::IpNet;
 
 pub use self::addresses::private_networks;
 pub use self::endpoint::{Endpoint, Host};
-pub use self::rules::{Refusal, Rules};
+pub use self::rules::{EgressRules, Refusal};
 use super::Gap;
 use crate::config::{Egress, Policy, Settings};
 

@@ -54,7 +54,7 @@ enum Hosts {
 }
 
 #[derive(Debug, Clone)]
-struct Entry {
+struct AllowedHost {
     written: String,
     hosts: Hosts,
     port: Option<u16>,
@@ -64,7 +64,7 @@ fn network(written: &str) -> Option<IpNet> {
     written.parse().or_else(|_| written.parse::<IpAddr>().map(IpNet::from)).ok()
 }
 
-impl Entry {
+impl AllowedHost {
     /// The error is how to write it instead.
     fn parse(written: &str) -> Result<Self, &'static str> {
         const FORMS: &str = "write a name, *.name, an address or a CIDR, with :port if you wish, and no scheme or path";
@@ -109,16 +109,16 @@ impl Entry {
 
 /// What the proxy permits under one policy.
 #[derive(Debug, Clone, Default)]
-pub struct Rules {
+pub struct EgressRules {
     /// Whether any public host is permitted, as under `network_egress: allow`.
     pub permits_internet: bool,
-    entries: Vec<Entry>,
+    entries: Vec<AllowedHost>,
     registries: Vec<Endpoint>,
     /// What is wrong with the list, with remedies. The proxy permits nothing on account of those.
     pub problems: Vec<String>,
 }
 
-impl Rules {
+impl EgressRules {
     /// The rules of `policy`, beside the registries of `settings`.
     pub fn new(policy: &Policy, settings: &Settings) -> Self {
         if policy.network_egress == Egress::Allow {
@@ -128,7 +128,7 @@ impl Rules {
         for written in
             policy.network_allow.iter().map(|entry| entry.trim()).filter(|entry| !entry.is_empty())
         {
-            match Entry::parse(written) {
+            match AllowedHost::parse(written) {
                 Ok(entry) => rules.entries.push(entry),
                 Err(remedy) if written.contains('@') => {
                     rules.problems.push(format!("a network_allow entry has a login; {remedy}"));
@@ -154,7 +154,7 @@ impl Rules {
             };
             for registry in endpoints.flat_map(on_both) {
                 let reaches =
-                    |entry: &&Entry| entry.has(&registry) && rules.is_open(&registry, &[]);
+                    |entry: &&AllowedHost| entry.has(&registry) && rules.is_open(&registry, &[]);
                 rules.problems.extend(rules.entries.iter().find(reaches).map(|entry| {
                     format!(
                         "network_allow entry {:?} covers {registry} of package_registries.{}, which sandboxes must \
@@ -201,7 +201,7 @@ impl Rules {
         }
     }
 
-    /// Whether [`Rules::check_address`] needs the worker's addresses, which are slow to list.
+    /// Whether [`EgressRules::check_address`] needs the worker's addresses, which are slow to list.
     pub fn depends_on_own(&self, address: IpAddr, port: u16) -> bool {
         self.check_address(address, port, &[])
             != self.check_address(address, port, &[address.to_canonical()])
@@ -245,7 +245,7 @@ impl Rules {
             (METADATA, "a cloud's metadata service"),
         ];
         let opened = places.into_iter().filter_map(|(networks, what)| {
-            let overlaps = |entry: &&Entry| {
+            let overlaps = |entry: &&AllowedHost| {
                 networks.split(' ').filter_map(network).any(|place| {
                     entry.opens(place.addr())
                         || matches!(entry.hosts, Hosts::Network(listed) if place.contains(&listed))

@@ -48,9 +48,9 @@ struct Info {
 }
 
 /// Held while a sandbox is started or removed, by whichever worker.
-pub(super) struct Turn(File);
+pub(super) struct DirectoryLock(File);
 
-impl Drop for Turn {
+impl Drop for DirectoryLock {
     fn drop(&mut self) {
         // A forked child may still have the descriptor.
         let _ = self.0.unlock();
@@ -167,7 +167,7 @@ impl Directory {
     }
 
     /// Waits until no other worker is starting or removing it. `None` if it does not exist.
-    pub async fn take_turn(&self) -> io::Result<Option<Turn>> {
+    pub async fn lock(&self) -> io::Result<Option<DirectoryLock>> {
         let file = match File::options().append(true).create(true).open(self.path.join("lock")) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             opened => opened?,
@@ -178,7 +178,7 @@ impl Directory {
         let deadline = Instant::now() + LOCK_TIMEOUT;
         loop {
             match file.try_lock() {
-                Ok(()) => return Ok((file.metadata()?.nlink() > 0).then_some(Turn(file))),
+                Ok(()) => return Ok((file.metadata()?.nlink() > 0).then_some(DirectoryLock(file))),
                 Err(fs::TryLockError::WouldBlock) if Instant::now() < deadline => {
                     tokio::time::sleep(POLL).await
                 }
@@ -222,7 +222,7 @@ impl Directory {
         self.open_run().is_ok_and(|run| run.is_live())
     }
 
-    /// Ends all its processes, and waits for that. The caller has the turn.
+    /// Ends all its processes, and waits for that. The caller holds the lock.
     pub async fn stop(&self) -> io::Result<()> {
         let stop = async {
             if let Some(process) = self.first_process().filter(|_| self.is_running()) {
@@ -252,7 +252,7 @@ impl Directory {
     /// Removes it, and says whether it was there.
     pub async fn remove(&self) -> Result<bool> {
         let remove = async {
-            let Some(_turn) = self.take_turn().await? else { return Ok(false) };
+            let Some(_turn) = self.lock().await? else { return Ok(false) };
             self.stop().await?;
             // The system's own tools, since the agent may have made a tree too deep to walk by recursion.
             let script = r#"rm -rf -- "$1" 2>/dev/null || { chmod -R u+rwx -- "$1" 2>/dev/null; rm -rf -- "$1" 2>&1 | head -c 500; [ ! -e "$1" ]; }"#;

@@ -97,7 +97,7 @@ impl BubblewrapProvider {
         mut limits: Limits,
     ) -> Result<(Jail, Vec<Shortfall>)> {
         let failed = |error| directory.failure("open the sandbox", &error);
-        let _turn = directory.take_turn().await.map_err(failed)?.ok_or_else(|| directory.gone())?;
+        let _turn = directory.lock().await.map_err(failed)?.ok_or_else(|| directory.gone())?;
         if !directory.workspace().exists() || !directory.home().exists() {
             return Err(directory.gone());
         }

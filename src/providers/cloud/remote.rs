@@ -11,7 +11,7 @@ use super::whole_seconds;
 use crate::config::Policy;
 use crate::ecosystems::shell_command;
 use crate::error::{Error, Opaque, Result};
-use crate::exec::killer::{self, Scope};
+use crate::exec::killer::{self, KillScope};
 use crate::exec::{
     Exit, KILL_TIMEOUT, Kill, Limit, MARKER_ENV, MAX_ARGUMENT_BYTES, Marker, Output, Process,
     Program, Stream,
@@ -235,7 +235,7 @@ impl RemoteProcess {
             Work::Kernel => Request::new("restart_kernel", json!({})),
             // Neither service kills a command's children, or anything when its caller leaves.
             Work::Processes(marker) => {
-                let killer = killer::kill(std::slice::from_ref(marker), Scope::Marked);
+                let killer = killer::kill(std::slice::from_ref(marker), KillScope::Marked);
                 let command = shell_command(&killer).map_err(|error| error.to_string())?;
                 Request::new(
                     "run_command",

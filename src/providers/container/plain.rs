@@ -69,7 +69,7 @@ impl PlainExec {
 impl Process for PlainExec {
     async fn run(&mut self, output: &mut Output) -> Result<Exit> {
         let ended = self.run_to_exit(output).await;
-        let starved = self.sandbox.relieve(&ended).await;
+        let starved = self.sandbox.kill_background_if_exhausted(&ended).await;
         Ok(self.sandbox.note_starvation(self.sandbox.explain_exit(ended).await?, starved))
     }
 

@@ -206,7 +206,7 @@ impl ContainerSandbox {
     }
 
     /// After a call with no runner that may have been starved, kills the background processes that starve it.
-    pub async fn relieve(&self, ended: &Result<i32>) -> Option<Starved> {
+    pub async fn kill_background_if_exhausted(&self, ended: &Result<i32>) -> Option<Starved> {
         // With no shell it is Python that fails to fork, which gives 1.
         let is_suspect = |code: &i32| {
             CODES_OF_STARVATION.contains(code)
@@ -215,14 +215,14 @@ impl ContainerSandbox {
         if !self.is_owned() || !ended.as_ref().is_ok_and(is_suspect) {
             return None;
         }
-        let relieve = async {
+        let kill = async {
             let mut streams = self
                 .container
-                .exec(Exec { argv: self.toolbox.relieve(), ..Exec::default() })
+                .exec(Exec { argv: self.toolbox.kill_background(), ..Exec::default() })
                 .await?;
             Streams::copy(&mut streams.events, &mut Output::capped(0)).await
         };
-        let starved = match relieve.await.ok()? {
+        let starved = match kill.await.ok()? {
             0 => return None,
             code => match u8::try_from(code).ok().and_then(Starved::from_code) {
                 Some(starved) => starved,

@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::{RENEWED_LEASE, SCRATCH, USED_STAMP, WORKSPACE};
 use crate::config::Settings;
-use crate::exec::killer::{self, Scope, shell_script};
+use crate::exec::killer::{self, KillScope, shell_script};
 use crate::exec::{Marker, Program};
 use crate::policy::paths::WorkspacePath;
 use crate::providers::Lease;
@@ -119,7 +119,7 @@ impl Toolbox {
     /// Kills every background process if they have left no room for another. It exits with a [`Starved`] code if it did.
     ///
     /// [`Starved`]: crate::runner::frame::Starved
-    pub fn relieve(&self) -> Vec<String> {
+    pub fn kill_background(&self) -> Vec<String> {
         self.tool("relieve", include_str!("relieve.sh"), &[""])
     }
 
@@ -145,7 +145,7 @@ impl Toolbox {
     /// Kills what carries `markers`. Without a shell nothing is marked, so it kills every call's.
     pub fn kill(&self, markers: &[Marker]) -> Vec<String> {
         match self {
-            Self::Shell => killer::kill(markers, Scope::Container),
+            Self::Shell => killer::kill(markers, KillScope::Container),
             Self::Python(_) => self.tool("kill_all", "", &[]),
         }
     }

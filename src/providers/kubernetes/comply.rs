@@ -206,14 +206,14 @@ pub(super) async fn holds_egress(
 
 /// Sees that a pod of ours has the `wanted` NetworkPolicy or a stricter one. Returns whether it was looser.
 ///
-/// A role may not let us read it. It is then made again, unless this worker `has_seen_to_it` already.
+/// A role may not let us read it. It is then made again, unless this worker has `already_applied` it.
 pub(super) async fn hold_egress(
     cluster: &Cluster,
     id: &PodId,
     pod: &Pod,
     wanted: &NetworkPolicy,
     limits: &Limits,
-    has_seen_to_it: bool,
+    already_applied: bool,
 ) -> Result<bool, Fault> {
     let (policies, post, delete) =
         (cluster.network_policies(id), PostParams::default(), DeleteParams::default());
@@ -239,7 +239,7 @@ pub(super) async fn hold_egress(
     };
     if create(wanted).await? {
         return Ok(true);
-    } else if has_seen_to_it && looser.is_none() {
+    } else if already_applied && looser.is_none() {
         return Ok(false);
     }
     // A copy stands in while it is swapped, so that the pod is never without one. It goes with the pod in any case.

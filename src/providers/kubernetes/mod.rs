@@ -299,10 +299,10 @@ impl Lifecycle for KubernetesProvider {
                 _ if comply::uses_host_network(&pod) => Ok(false),
                 true => {
                     self.check_other_policies(&id, &pod, &wanted, &access.policy).await?;
-                    let has_seen_to_it =
+                    let already_applied =
                         self.sandboxes.is_trusted(&id.to_string(), limits, Duration::MAX);
                     let was_looser =
-                        comply::hold_egress(&worker, &id, &pod, &wanted, limits, has_seen_to_it)
+                        comply::hold_egress(&worker, &id, &pod, &wanted, limits, already_applied)
                             .await;
                     was_looser
                         .map(|was_looser| tightened.extend(was_looser.then_some(Shortfall::Egress)))

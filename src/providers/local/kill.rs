@@ -85,7 +85,7 @@ impl Selection {
         }
     }
 
-    fn matches(&self, process: &Entry) -> bool {
+    fn matches(&self, process: &LiveProcess) -> bool {
         let read =
             |file: &str| std::fs::read(format!("/proc/{}/{file}", process.id)).unwrap_or_default();
         let has_limit = |limit: &String| {
@@ -101,7 +101,7 @@ impl Selection {
 
     /// The live processes that match.
     fn find(&self) -> HashSet<i32> {
-        let processes = Entry::all();
+        let processes = LiveProcess::all();
         let mut found: HashSet<_> =
             processes.iter().filter(|entry| self.matches(entry)).map(|entry| entry.id).collect();
         loop {
@@ -159,13 +159,13 @@ pub(super) async fn kill(selection: Selection) -> Kill {
 }
 
 /// A live process.
-struct Entry {
+struct LiveProcess {
     id: i32,
     parent: i32,
     session: i32,
 }
 
-impl Entry {
+impl LiveProcess {
     fn all() -> Vec<Self> {
         let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
         entries.filter_map(|entry| Self::read(entry.file_name().to_str()?.parse().ok()?)).collect()

@@ -6,7 +6,7 @@ use std::process::{ChildStdin, Command, Stdio};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::exec::Marker;
-use crate::exec::killer::{self, Scope};
+use crate::exec::killer::{self, KillScope};
 
 /// It keeps a list of the marks that it is told of. Its input ends when the worker does, and it then
 /// runs its arguments, which are the killer, on that list. It is orphaned at once, so nobody need reap it.
@@ -45,7 +45,7 @@ impl Watchdog {
 }
 
 fn start() -> Option<ChildStdin> {
-    let argv = killer::shell_script(SCRIPT, killer::kill(&[], Scope::Marked));
+    let argv = killer::shell_script(SCRIPT, killer::kill(&[], KillScope::Marked));
     let (shell, arguments) = argv.split_first()?;
     let mut command = Command::new(shell);
     command.args(arguments).env_clear().current_dir("/").process_group(0);

@@ -30,7 +30,7 @@ _OUTCOMES = {
 }
 
 
-class Entry:
+class AuditEntry:
     """One call, which is recorded when the block is left with an error or with `result` set."""
 
     def __init__(
@@ -43,7 +43,7 @@ class Entry:
     ) -> None:
         config = profiles.sandbox_config()
         self.log = audit_log.of(config)
-        self.trail = _native.Trail(self.log, who, subject)
+        self.audit_context = _native.AuditContext(self.log, who, subject)
         self.result: SandboxResult | None = None
         self.sandbox_id: str | None = None
         self._operation, self._payload, self._began = operation, payload, began
@@ -53,7 +53,7 @@ class Entry:
     def progress(self) -> str:
         """How far the call has got."""
         return "; ".join(
-            filter(None, (f"running for {time.monotonic() - self._began:.0f} s", self.trail.progress))
+            filter(None, (f"running for {time.monotonic() - self._began:.0f} s", self.audit_context.progress))
         )
 
     def __enter__(self) -> Self:
@@ -71,14 +71,16 @@ class Entry:
             "error": error and type(error).__name__,
             "reason": str(error) if outcome == "denied" or isinstance(error, CallInterruptedError) else None,
         }
-        self.trail.note(self.result.exit_code if self.result and is_program else None, list(names.items()))
+        self.audit_context.note(
+            self.result.exit_code if self.result and is_program else None, list(names.items())
+        )
         if self._operation == "download_file" and self.result and self.result.output_files:
             payload = {**payload, "content": self.result.output_files[0].content}
         # What the approver is about to be asked of a project, or has approved.
         needed, approved = getattr(self.result, "needs_approval", None), payload.get(APPROVED)
         if isinstance(about := (needed.ecosystem, needed.packages) if needed else approved, tuple | list):
             payload = {**payload, **dict(zip(("ecosystem", "packages"), about, strict=False))}
-        self.trail.finish(self._operation, payload, outcome, seconds)
+        self.audit_context.finish(self._operation, payload, outcome, seconds)
 
     def _outcome(self, error: BaseException | None) -> str:
         if error is not None or self.result is None:
@@ -97,7 +99,7 @@ def refusals(
     try:
         yield
     except BaseException:
-        with Entry(operation, payload, who, subject, began):
+        with AuditEntry(operation, payload, who, subject, began):
             raise
 
 

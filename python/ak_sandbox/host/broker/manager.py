@@ -22,7 +22,7 @@ from ak_sandbox import _native, _telemetry
 from ak_sandbox._checks import RuleInput, run_rule
 from ak_sandbox.errors import SandboxCapabilityError
 from ak_sandbox.host.broker import approvals, notices, orphans
-from ak_sandbox.host.broker.entries import Entry, refusals
+from ak_sandbox.host.broker.entries import AuditEntry, refusals
 from ak_sandbox.host.broker.worker import destroyed_meanwhile
 from ak_sandbox.host.config import idle, profiles, startup
 from ak_sandbox.host.config.cache import cache_of
@@ -111,7 +111,7 @@ async def _submit_op(
         # A call that gets as far as a worker is recorded there.
         with contextlib.suppress(Exception):
             subject = (await self._resolve_principal()).subject if self._config.audit_log else None
-        with Entry(operation, payload, requester(), subject, began):
+        with AuditEntry(operation, payload, requester(), subject, began):
             raise
 
     async def send(more: dict[str, object], wait: float | None) -> SandboxResult | SandboxTask:

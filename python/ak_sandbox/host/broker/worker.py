@@ -13,7 +13,7 @@ from agentkernel.sandbox.broker.worker import BrokerWorkerCore
 from agentkernel.sandbox.factory import SandboxProviderFactory
 
 from ak_sandbox import _native, _telemetry, legacy
-from ak_sandbox._checks import RuleInput, WorkerCall, kind_of, run_rule, worker_call, worker_trail
+from ak_sandbox._checks import RuleInput, WorkerCall, kind_of, run_rule, worker_audit_context, worker_call
 from ak_sandbox.approval import Approval, Approved
 from ak_sandbox.errors import (
     SandboxCapabilityError,
@@ -23,7 +23,7 @@ from ak_sandbox.errors import (
 )
 from ak_sandbox.host.broker.bindings import Bindings, MemoryBindings, session_key, session_name
 from ak_sandbox.host.broker.calls import Calls, Ticket
-from ak_sandbox.host.broker.entries import APPROVED, Entry
+from ak_sandbox.host.broker.entries import APPROVED, AuditEntry
 from ak_sandbox.host.broker.results import add_notice
 from ak_sandbox.host.config import profiles
 from ak_sandbox.host.config.cache import cache_of
@@ -43,7 +43,7 @@ AS_GIVEN = "as_given"
 error_args: ContextVar[list[str] | None] = ContextVar("error_args", default=None)
 
 # This process's calls, by their task ids.
-in_flight: dict[str, Entry] = {}
+in_flight: dict[str, AuditEntry] = {}
 
 
 @dataclass
@@ -74,14 +74,14 @@ async def _run(self: WorkerCore, request: ExecutionRequest) -> tuple[SandboxResu
     """Check one request and execute it. Return the result and the updated sandbox session."""
     session, is_destroy = request.sandbox_session, request.operation == "destroy"
     who = replace(Requester.of(request), sandbox_session_id=session_name(session.sandbox_session_id))
-    entry = Entry(
+    entry = AuditEntry(
         request.operation,
         request.payload,
         who,
         None if is_destroy else request.principal.subject,
         time.monotonic(),
     )
-    token, in_flight[request.task_id] = worker_trail.set(entry.trail), entry
+    token, in_flight[request.task_id] = worker_audit_context.set(entry.audit_context), entry
     try:
         with entry, _telemetry.below_caller(request.payload):
             # Nothing runs that could not be recorded, but a sandbox is never kept for that.
@@ -92,7 +92,7 @@ async def _run(self: WorkerCore, request: ExecutionRequest) -> tuple[SandboxResu
         error_args.set([name for name in (error.subject, error.capability) if name])
         raise
     finally:
-        worker_trail.reset(token)
+        worker_audit_context.reset(token)
         in_flight.pop(request.task_id, None)
     result.sandbox_session_id = session.sandbox_session_id
     return result, session
@@ -128,7 +128,7 @@ def _provider(request: ExecutionRequest) -> SandboxProvider:
 
 
 class _Call:
-    def __init__(self, core: WorkerCore, request: ExecutionRequest, entry: Entry) -> None:
+    def __init__(self, core: WorkerCore, request: ExecutionRequest, entry: AuditEntry) -> None:
         self._core, self._provider, self._request, self._entry = core, _provider(request), request, entry
         self._state = state_of(core)
         self._session = request.sandbox_session

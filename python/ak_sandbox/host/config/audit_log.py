@@ -5,7 +5,7 @@ import functools
 from agentkernel.sandbox import Sandbox, SandboxProvider
 
 from ak_sandbox import _native
-from ak_sandbox._checks import worker_trail
+from ak_sandbox._checks import worker_audit_context
 from ak_sandbox.host.types import SandboxConfig
 from ak_sandbox.permission import Requester
 
@@ -21,18 +21,18 @@ def record_sandboxes(provider: SandboxProvider, profile: str, log: _native.Audit
     """Have another party's provider record what it makes and removes, as ours do."""
     create, destroy = provider.create, provider.destroy
 
-    def trail() -> _native.Trail:
-        return worker_trail.get() or _native.Trail(log, Requester(profile, "", "", None))
+    def audit_context() -> _native.AuditContext:
+        return worker_audit_context.get() or _native.AuditContext(log, Requester(profile, "", "", None))
 
     @functools.wraps(create)
     async def recorded_create(**access: object) -> Sandbox:
         sandbox = await create(**access)  # type: ignore[arg-type]
-        trail().created(sandbox.id)
+        audit_context().created(sandbox.id)
         return sandbox
 
     @functools.wraps(destroy)
     async def recorded_destroy(sandbox_id: str) -> None:
         await destroy(sandbox_id)
-        trail().removed(sandbox_id)
+        audit_context().removed(sandbox_id)
 
     vars(provider).update(create=recorded_create, destroy=recorded_destroy)

@@ -13,7 +13,7 @@ from agentkernel.sandbox.broker.queue import QueueExecutionBroker
 from agentkernel.sandbox.errors import ExecutionBrokerError
 
 from ak_sandbox.errors import SandboxCapabilityError
-from ak_sandbox.host.broker.entries import Entry
+from ak_sandbox.host.broker.entries import AuditEntry
 from ak_sandbox.host.patching import wrap
 from ak_sandbox.host.queue import queue_compat
 from ak_sandbox.host.types import Completion, ProfileConfig, Session
@@ -50,7 +50,7 @@ async def _submit(
         if submitted.is_answered:
             raise
         # No worker has seen it, so none has recorded it.
-        with Entry(
+        with AuditEntry(
             request.operation,
             request.payload,
             Requester.of(request),
