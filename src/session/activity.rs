@@ -68,11 +68,9 @@ impl Activity {
 
     pub fn with<T>(&self, id: &str, action: impl FnOnce(&mut SandboxActivity) -> T) -> T {
         let mut all = self.all();
-        // Only when the table would have to grow, so that a call does not pay for a pass over it.
-        if all.len() >= MAX_SANDBOXES && all.len() == all.capacity() && !all.contains_key(id) {
+        // Only at each multiple, so that every new sandbox does not pay for a pass over a table that stays full.
+        if all.len().is_multiple_of(MAX_SANDBOXES) && !all.contains_key(id) {
             all.retain(|_, entry| entry.matters());
-            let room = all.len() / 2;
-            all.reserve(room);
         }
         action(all.entry(id.to_owned()).or_default())
     }
