@@ -13,8 +13,9 @@ import pytest
 
 from lab.app import sandbox_block, write_config
 from lab.backends import LAB
-from lab.servers import free_port
+from lab.servers import free_port, serve
 from lab.sharing import DEPLOYMENT
+from lab.upstream import Upstream
 
 COMMAND = Path(sys.executable).with_name("ak-sandbox")
 MIRROR = {"package_registries": {"python": "https://ci:s3cret@mirror.example.com/simple/"}}
@@ -174,19 +175,30 @@ def test_explain_names_the_rule_that_decides(app, cli):
     assert cli("explain", "lab-good")[0] == 0
 
 
-def test_run_with_no_config_installs_in_a_sandbox_and_leaves_nothing(cli, index, bubblewrap, tmp_path):
-    environment = {
-        "PIP_INDEX_URL": f"{index}/simple/",
-        "XDG_STATE_HOME": str(tmp_path),
-        "npm_config_registry": index,
-    }
-    workdir = tmp_path / "ak-sandbox/sandboxes"
+def test_run_with_no_config_installs_in_a_sandbox_and_leaves_nothing(cli, bubblewrap, tmp_path):
+    upstream, workdir = Upstream(), tmp_path / "ak-sandbox/sandboxes"
+    with serve(upstream.handler()) as upstream.url:
+        upstream.add_wheel("pip", "1.0")
+        upstream.add_wheel("lab-words", "1.0", files={"lab_words.py": "VERSION = '1.0'"})
+        upstream.add_npm("is-number", "1.0.0")
+        environment = {
+            "PIP_INDEX_URL": upstream.registries["python"],
+            "npm_config_registry": upstream.registries["node"],
+            "XDG_STATE_HOME": str(tmp_path),
+            "AK_SANDBOX_INIT_ADVISORIES": "none",
+        }
 
-    code, report = cli(
-        "run", "-i", "lab-words", "-c", "import lab_words; print(lab_words.VERSION); exit(7)", **environment
-    )
+        code, report = cli(
+            "run",
+            "-i",
+            "lab-words",
+            "-c",
+            "import lab_words; print(lab_words.VERSION); exit(7)",
+            **environment,
+        )
 
-    assert (code, report["result"]["stdout"], os.listdir(workdir)) == (7, "1.0\n", [])
+    assert code == 7, report
+    assert (report["result"]["stdout"], os.listdir(workdir)) == ("1.0\n", [])
 
 
 @pytest.mark.parametrize(

@@ -104,6 +104,9 @@ def is_running(command_line):
 async def test_conversations_that_never_come_back_lose_their_sandboxes_also_after_a_kill(each_provider, site):
     # A pod's own deadline is twice this, and must leave it time to start.
     profile = each_provider.profile() | {"idle_timeout": 5 if each_provider.type == "kubernetes" else 2}
+    if site.fleet:
+        # The kill may come before the worker's acknowledgement, and the partition then waits for this long.
+        site.fleet.nats["ack_wait"] = 5
     worker = await site.run_elsewhere(profile, "true", wait=True)
     worker.kill()
     assert len(sandboxes(each_provider)) == 1

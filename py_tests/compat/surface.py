@@ -42,7 +42,7 @@ def describe(value):
         described["required"] = [
             name for name, default in described["fields"].items() if default == "required"
         ]
-    elif not issubclass(value, Exception):
+    if "__init__" in vars(value) if issubclass(value, BaseModel) else not issubclass(value, Exception):
         described |= signature(value) | {"abstract": sorted(getattr(value, "__abstractmethods__", ()))}
     return described
 

@@ -245,7 +245,7 @@ async def test_an_export_works_with_a_cache_that_cannot_be_written(gateway, upst
         (ON, None, "no built-in source"),
         ({"advisories": "severe"}, "osv", "unknown variant `severe`"),
         ({"advisories": {"blok": "high"}}, "osv", "did you mean 'block'"),
-        ({"advisories": False}, "osv", "leave the key out"),
+        ({"advisories": False}, "osv", "leave out this key and package_advisories"),
         ({"advisories": {"ignore": ["https://example.com/GHSA-1"]}}, "osv", "one id in each entry"),
         ({"min_project_age": 30}, "osv", "needs a unit"),
         (ON, {"url": "https://osv.example.com", "path": "osv"}, "either url"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from agentkernel.sandbox import SandboxPolicy
 from agentkernel.sandbox.broker.base import ExecutionRequest
@@ -44,9 +44,10 @@ class PermissionAuditContext(_ContextBase):
     ak_session_id: str
     sandbox_session_id: str | None
 
-    def __init__(self, *values: str | None, **named: Any) -> None:
-        names = list(type(self).model_fields)[: len(values)]
-        super().__init__(**dict(zip(names, values, strict=True)), **named)
+    def __init__(self, profile: str, agent: str, ak_session_id: str, sandbox_session_id: str | None) -> None:
+        super().__init__(
+            profile=profile, agent=agent, ak_session_id=ak_session_id, sandbox_session_id=sandbox_session_id
+        )
 
 
 class SandboxPermissionGuard(_GuardBase):
