@@ -8,6 +8,7 @@ import pytest
 import yaml
 from agentkernel.sandbox import tools
 
+import ak_sandbox
 from ak_sandbox import config
 
 ROOT = Path(__file__).parents[1]
@@ -62,8 +63,26 @@ def test_the_reference_has_every_key():
     }
     keys |= {f"package_install.{key}" for key in config.PackageInstallConfig.model_fields}
 
-    rows = "".join(re.findall(r"(?m)^\| `[^|]*", reference.partition("## Start-up")[0]))
+    rows = "".join(re.findall(r"(?m)^\| `[^|]*", reference))
     assert set(re.findall("`(.*?)`", rows)) == keys
+
+
+def test_the_reference_has_every_public_name():
+    table = (ROOT / "docs/python-api.md").read_text().partition("| In `ak_sandbox` |")[2]
+
+    assert set(re.findall("`(.*?)`", "".join(re.findall(r"(?m)^\| `[^|]*", table)))) == set(
+        ak_sandbox.__all__
+    )
+
+
+def test_each_message_under_troubleshooting_is_one_that_the_source_has():
+    files = [*ROOT.glob("src/**/*.rs"), *ROOT.glob("python/**/*.py")]
+    source = "".join(file.read_text() for file in files)
+    table = (ROOT / "docs/troubleshooting.md").read_text().partition("\n## ")[0]
+
+    messages = re.findall(r"(?m)^\| `(.*?)` \|", table)
+
+    assert messages and [message for message in messages if message not in source] == []
 
 
 def test_links_between_pages_resolve():

@@ -53,6 +53,29 @@ def profile_of(text):
     return yaml.safe_load(text)["sandbox"]["profiles"]["default"]
 
 
+SCRIPTED_MODEL = """
+from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
+from pydantic_ai.models.function import FunctionModel
+calls = [
+    ToolCallPart("install_packages", {"packages": ["humanize"]}),
+    ToolCallPart("run_code", {"code": "import humanize; print(humanize.intword(1200000))"}),
+    ToolCallPart("destroy_sandbox_session", {"sandbox_session_id": "default:default"}),
+]
+def answer(messages, info):
+    return ModelResponse(parts=[calls.pop(0) if calls else TextPart(str(messages))])
+model = FunctionModel(answer)
+"""
+
+
+def test_the_walk_from_init_to_an_agent_works_when_pasted(machine, bubblewrap, tmp_path):
+    commands, application = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/start.md").read_text(), re.S)
+    (tmp_path / "app.py").write_text(SCRIPTED_MODEL + re.sub('"openai:.*?"', "model", application))
+
+    run = machine(f"{commands}python app.py")
+
+    assert run.returncode == 0 and "1.2 million" in run.stdout, run.stdout + run.stderr
+
+
 def test_the_readmes_first_screen_works_when_pasted(machine, bubblewrap, tmp_path):
     checkout, operator = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[:2]
     install, *commands = operator.splitlines()
