@@ -89,8 +89,9 @@ fn an_unknown_operation_is_denied_everywhere() {
 #[test]
 fn each_checkpoint_refuses_what_it_can_know_of() {
     let python = Capabilities { package_install: true, ..Capabilities::default() };
-    let (guard, deny, age) =
-        ("the guard", "package_install.deny", "package_install.min_release_age");
+    let guard = "the guard";
+    let deny = "package_install.deny";
+    let age = "package_install.min_release_age";
     for (ecosystem, spec, install, expected) in [
         ("python", "a", Some("{}"), [""; 4]),
         ("python", "a", None, [guard, guard, guard, ""]),
@@ -120,7 +121,8 @@ fn each_checkpoint_refuses_what_it_can_know_of() {
 
 #[test]
 fn a_handle_needs_each_capability() {
-    let (settings, capabilities) = (Settings::default(), Capabilities::default());
+    let settings = Settings::default();
+    let capabilities = Capabilities::default();
     let handle = Checkpoint::Handle(Target {
         name: "Lab",
         capabilities: &capabilities,

@@ -13,7 +13,8 @@ fn frame(kind: u8, body: &[u8]) -> Vec<u8> {
 
 /// The reports in `bytes` when they arrive `chunk` at a time, and whether they end in an error.
 fn decode(bytes: &[u8], chunk: usize) -> (Vec<Response>, bool) {
-    let (mut decoder, mut reports) = (Decoder::default(), Vec::new());
+    let mut decoder = Decoder::default();
+    let mut reports = Vec::new();
     for bytes in bytes.chunks(chunk) {
         decoder.feed(bytes);
         loop {

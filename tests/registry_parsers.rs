@@ -228,7 +228,8 @@ fn a_page_with_too_many_entries_is_refused() {
 #[test]
 fn a_python_page_with_too_much_text_to_keep_or_serve_is_refused() {
     let is_read = |count: usize, query: usize, reason: usize| {
-        let (query, reason) = ("x".repeat(query), "x".repeat(reason));
+        let query = "x".repeat(query);
+        let reason = "x".repeat(reason);
         let file = |number| {
             format!(
                 r#"{{"filename": "a-1.{number}-py3-none-any.whl", "url": "a?{query}", "core-metadata": true,

@@ -84,7 +84,8 @@ async fn a_kill_that_hangs_is_given_up_and_reported() {
 
 #[tokio::test(start_paused = true)]
 async fn cancellation_kills_before_it_returns() {
-    let (mut process, cancel) = (Scripted::new(Ok(0.into())), CancellationToken::new());
+    let mut process = Scripted::new(Ok(0.into()));
+    let cancel = CancellationToken::new();
     let (outcome, ()) = tokio::join!(process.under(99.0, cancel.clone()), async {
         tokio::time::sleep(Duration::from_secs(1)).await;
         cancel.cancel();

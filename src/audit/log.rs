@@ -109,8 +109,8 @@ impl Log {
     /// Whether a full disk or a crash has left part of a line, which must not spoil the next.
     fn ends_mid_line(&self) -> bool {
         let last_byte = || {
-            let (file, mut byte) =
-                (open(File::options().read(true), self.path.as_ref()?).ok()?, [0]);
+            let file = open(File::options().read(true), self.path.as_ref()?).ok()?;
+            let mut byte = [0];
             file.read_exact_at(&mut byte, file.metadata().ok()?.len().checked_sub(1)?).ok()?;
             Some(byte)
         };

@@ -110,8 +110,8 @@ impl PackageList {
 
     /// As a list of exceptions: whether it has `version` of `name`.
     pub fn includes(&self, ecosystem: &dyn Ecosystem, name: &str, version: &str) -> bool {
-        let (name, mut entries) =
-            (ecosystem.normalise(name), self.entries(ecosystem.name()).into_iter().flatten());
+        let name = ecosystem.normalise(name);
+        let mut entries = self.entries(ecosystem.name()).into_iter().flatten();
         entries.any(|entry| entry.name.matches(&name) && entry.covers(Some(version)))
     }
 

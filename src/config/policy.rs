@@ -241,7 +241,8 @@ impl Policy {
 
     /// The limit of the slowest call.
     pub fn longest_call(&self) -> TimeLimit {
-        let (call, install) = (self.call_limit(), self.install_limit());
+        let call = self.call_limit();
+        let install = self.install_limit();
         if install.seconds > call.seconds { install } else { call }
     }
 

@@ -102,7 +102,8 @@ impl Digest {
 }
 
 fn hash<H: sha2::Digest>(mut reader: impl Read) -> io::Result<Vec<u8>> {
-    let (mut hasher, mut chunk) = (H::new(), vec![0; 128 * 1024]);
+    let mut hasher = H::new();
+    let mut chunk = vec![0; 128 * 1024];
     while let count @ 1.. = reader.read(&mut chunk)? {
         hasher.update(chunk.get(..count).unwrap_or_default());
     }

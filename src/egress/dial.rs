@@ -125,7 +125,8 @@ async fn permitted(
         true => own_addresses().await?,
         false => Vec::new(),
     };
-    let (mut permitted, mut refused) = (Vec::new(), None);
+    let mut permitted = Vec::new();
+    let mut refused = None;
     for address in found {
         match rules.check_address(*address, port, &own) {
             Ok(()) => permitted.push(*address),

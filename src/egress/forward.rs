@@ -44,8 +44,8 @@ pub(super) async fn forward(
     mut request: Request<Incoming>,
 ) -> Result<(Response<Body>, Option<AfterUpgrade>), Failure> {
     let Server { connection, proxy_login } = dial(record, endpoint, Purpose::Request).await?;
-    let (client, wants_websocket) =
-        (hyper::upgrade::on(&mut request), strip_hop_by_hop(request.headers_mut()));
+    let client = hyper::upgrade::on(&mut request);
+    let wants_websocket = strip_hop_by_hop(request.headers_mut());
     let authority = endpoint.to_string();
     let host = authority.strip_suffix(":80").unwrap_or(&authority);
     let origin = proxy_login.as_ref().map(|_| format!("http://{host}")).unwrap_or_default();
@@ -72,8 +72,8 @@ pub(super) async fn forward(
         .map_err(failed)?;
     let driver = AbortOnDropHandle::new(tokio::spawn(connection.with_upgrades()));
     let mut response = sender.send_request(await_continue(request)).await.map_err(failed)?;
-    let (is_websocket, record) =
-        (strip_hop_by_hop(response.headers_mut()) && wants_websocket, Arc::clone(record));
+    let is_websocket = strip_hop_by_hop(response.headers_mut()) && wants_websocket;
+    let record = Arc::clone(record);
     *response.version_mut() = Version::HTTP_11;
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
         let note_cut = move |error| {

@@ -78,7 +78,8 @@ async fn respond(
     mut request: Request<Incoming>,
 ) -> (Response<Body>, Option<AfterUpgrade>) {
     proxy.pace().await;
-    let (uri, is_connect) = (request.uri(), request.method() == Method::CONNECT);
+    let uri = request.uri();
+    let is_connect = request.method() == Method::CONNECT;
     let authority = match (uri.authority(), mode) {
         (None, Mode::Within(_)) => {
             request.headers().get(header::HOST).and_then(|host| host.to_str().ok())

@@ -39,7 +39,9 @@ impl Record {
         let (address, sent, received, failure, timer) = Default::default();
         let audit_context =
             proxy.audit_context.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        let (proxy, id, began) = (Arc::clone(proxy), uuid::Uuid::new_v4(), Instant::now());
+        let proxy = Arc::clone(proxy);
+        let id = uuid::Uuid::new_v4();
+        let began = Instant::now();
         Arc::new(Self {
             proxy,
             endpoint,
@@ -65,7 +67,9 @@ impl Record {
 
     /// Counts what passes on `server`, and lasts as long as that does.
     pub fn follow(self: &Arc<Self>, server: Connection) -> Connection {
-        let (reads, writes, record) = (Arc::clone(self), Arc::clone(self), Arc::downgrade(self));
+        let reads = Arc::clone(self);
+        let writes = Arc::clone(self);
+        let record = Arc::downgrade(self);
         let timer = tokio::spawn(async move {
             tokio::time::sleep(LONG).await;
             record.upgrade().inspect(|record| record.write("open"));

@@ -69,7 +69,9 @@ async fn read_opening(
     client: &mut (impl AsyncRead + Unpin),
     endpoint: &Endpoint,
 ) -> Result<Vec<u8>, Refusal> {
-    let (mut opening, mut acceptor, mut fed) = (Vec::with_capacity(4096), Acceptor::default(), 0);
+    let mut opening = Vec::with_capacity(4096);
+    let mut acceptor = Acceptor::default();
+    let mut fed = 0;
     while let Ok(1..) = client.read_buf(&mut opening).await {
         match opening.as_slice() {
             _ if endpoint.port == HTTPS_PORT => {}
@@ -127,7 +129,8 @@ mod tests {
 
     #[test]
     fn tls_must_name_the_host_however_it_is_split() {
-        let (named, unnamed) = (hello("A.example.com"), hello("192.0.2.1"));
+        let named = hello("A.example.com");
+        let unnamed = hello("192.0.2.1");
         let records =
             named[5..].chunks(9).flat_map(|part| [&[22, 3, 1, 0, part.len() as u8], part].concat());
         let after_an_alert = [&[21, 3, 3, 0, 2, 1, 90], named.as_slice()].concat();

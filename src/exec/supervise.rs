@@ -94,7 +94,8 @@ fn timed_out(
     output: &mut Output,
     cause: Option<Opaque>,
 ) -> Error {
-    let (stdout, stderr) = (output.text(Stream::Stdout), output.text(Stream::Stderr));
+    let stdout = output.text(Stream::Stdout);
+    let stderr = output.text(Stream::Stderr);
     let fate = fate.unwrap_or_else(|| "it was killed".into());
     let mut message = format!("sandbox work exceeded timeout {}s; {fate}", limit.seconds());
     // Quoted, because the host writes this message into its log.

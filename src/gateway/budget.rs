@@ -49,7 +49,8 @@ pub(super) struct Work {
 
 impl Work {
     pub fn new(budget: Arc<Budget>) -> Self {
-        let (reading, streaming) = (Arc::new(Semaphore::new(1)), Arc::new(Semaphore::new(STREAMS)));
+        let reading = Arc::new(Semaphore::new(1));
+        let streaming = Arc::new(Semaphore::new(STREAMS));
         Self { budget, reading, streaming, ended: CancellationToken::new() }
     }
 
@@ -151,7 +152,8 @@ mod tests {
     async fn small_work_goes_ahead_while_large_work_waits() {
         let budget = Arc::new(Budget::default());
         let _held = budget.large.acquire_many(LARGE_POOL as u32).await.unwrap();
-        let (greedy, modest) = (Work::new(Arc::clone(&budget)), Work::new(Arc::clone(&budget)));
+        let greedy = Work::new(Arc::clone(&budget));
+        let modest = Work::new(Arc::clone(&budget));
         let mut waiting = Box::pin(greedy.read(u64::MAX, || Ok(())));
         assert!((&mut waiting).now_or_never().is_none());
 

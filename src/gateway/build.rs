@@ -156,7 +156,8 @@ impl Install {
             if let Some(content) = self.find_build(&wanted).await {
                 return Ok(content);
             }
-            let (_slot, _turn) = (self.builds.slots.acquire().await, self.take_turn(&wanted).await);
+            let _slot = self.builds.slots.acquire().await;
+            let _turn = self.take_turn(&wanted).await;
             if let Some(content) = self.find_build(&wanted).await {
                 return Ok(content);
             }
@@ -209,7 +210,8 @@ impl Install {
     /// Waits until no other install, of any worker that shares the cache, is making the same build.
     async fn take_turn(&self, key: &str) -> impl Send + use<> {
         loop {
-            let (cache, key) = (Arc::clone(&self.fetcher.cache), key.to_owned());
+            let cache = Arc::clone(&self.fetcher.cache);
+            let key = key.to_owned();
             match self.fetcher.work.stream(move || Ok(cache.try_lock(&key)?)).await {
                 Ok(None) => tokio::time::sleep(POLL_INTERVAL).await,
                 // With no cache to write to, there is nothing to wait for.
@@ -221,7 +223,8 @@ impl Install {
     async fn find_build(&self, key: &str) -> Option<Section> {
         let tools: Vec<String> = self.record(key.to_owned()).await?;
         let digest: Digest = self.record(self.with_tools(key, &tools).await?).await?;
-        let (cache, ended) = (Arc::clone(&self.fetcher.cache), self.fetcher.work.ended.clone());
+        let cache = Arc::clone(&self.fetcher.cache);
+        let ended = self.fetcher.work.ended.clone();
         self.fetcher.work.stream(move || Ok(cache.find(&digest, &ended))).await.ok()?
     }
 
@@ -239,7 +242,8 @@ impl Install {
         content: Section,
     ) {
         let Some(whole_key) = self.with_tools(&key, &tools).await else { return };
-        let (cache, ended) = (Arc::clone(&self.fetcher.cache), self.fetcher.work.ended.clone());
+        let cache = Arc::clone(&self.fetcher.cache);
+        let ended = self.fetcher.work.ended.clone();
         let keep = move || {
             let digest = Digest::sha256_of(content.reader(&ended))?;
             if cache.keep(built, &digest, content.length) {

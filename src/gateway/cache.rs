@@ -248,7 +248,8 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let cache = Arc::new(Cache::new(Some(directory.path().into()), 100));
         let has = |digest| cache.find(digest, &CancellationToken::new()).is_some();
-        let (small, large) = (store(&cache, b"small"), store(&cache, &[0; 101]));
+        let small = store(&cache, b"small");
+        let large = store(&cache, &[0; 101]);
         assert!(has(&small) && !has(&large));
 
         fs::write(directory.path().join(small.joined_by('-')), "other").unwrap();

@@ -104,7 +104,8 @@ async fn from_command(argv: &[String]) -> Result<HeaderValue> {
         let (program, arguments) = argv.split_first().ok_or(std::io::ErrorKind::InvalidInput)?;
         let mut command = tokio::process::Command::new(program);
         command.args(arguments).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
-        let (mut child, mut output) = (command.kill_on_drop(true).spawn()?, Vec::new());
+        let mut child = command.kill_on_drop(true).spawn()?;
+        let mut output = Vec::new();
         if let Some(stdout) = child.stdout.take() {
             stdout.take(MAX_OUTPUT_BYTES).read_to_end(&mut output).await?;
         }

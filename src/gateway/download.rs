@@ -123,7 +123,8 @@ impl Fetcher {
     async fn download_anywhere(&self, wanted: &Wanted<'_>) -> Result<Answer, Refusal> {
         let mut fault = std::io::ErrorKind::StorageFull.into();
         for attempt in 0.. {
-            let (cache, may_be_kept) = (Arc::clone(&self.cache), wanted.is_verified);
+            let cache = Arc::clone(&self.cache);
+            let may_be_kept = wanted.is_verified;
             let file =
                 match self.work.stream(move || Ok(cache.scratch(may_be_kept, attempt))).await? {
                     Some(Ok(file)) => file,
@@ -148,7 +149,8 @@ impl Fetcher {
     }
 
     async fn retry(&self, wanted: &Wanted<'_>, mut download: Download) -> Result<Answer, Fault> {
-        let (mut failures, mut furthest) = (0, 0);
+        let mut failures = 0;
+        let mut furthest = 0;
         loop {
             // The public OSV service can think for 20 s, and asking again only starts that over.
             let first =
@@ -186,7 +188,8 @@ impl Fetcher {
             ACCEPT_ENCODING,
             HeaderValue::from_static(if wanted.kind == Kind::File { "identity" } else { "gzip" }),
         );
-        let (subject, mut body) = (wanted.index.subject, None);
+        let subject = wanted.index.subject;
+        let mut body = None;
         if let Kind::Query(query) = &wanted.kind {
             headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
             body = Some(query.clone());
@@ -246,7 +249,8 @@ impl Fetcher {
         download: Box<Download>,
         limit: u64,
     ) -> Result<Box<Download>, Refusal> {
-        let (cache, ended) = (Arc::clone(&self.cache), self.work.ended.clone());
+        let cache = Arc::clone(&self.cache);
+        let ended = self.work.ended.clone();
         let inflate = move || {
             let packed = Section::whole(download.file.into_file())?;
             let mut fault = std::io::ErrorKind::StorageFull.into();

@@ -59,7 +59,8 @@ impl Install {
         hold: bool,
     ) -> Result<Verified, Refusal> {
         let state = {
-            let (mut files, key) = (lock(&self.files), format!("{name}/{}", file.filename));
+            let mut files = lock(&self.files);
+            let key = format!("{name}/{}", file.filename);
             if !files.contains_key(&key) {
                 self.allowance.charge(key.len() + size_of::<FileState>())?;
             }
@@ -90,7 +91,8 @@ impl Install {
         file: &RegistryFile,
         content: &Section,
     ) -> Result<(), Refusal> {
-        let (lock, ended) = (&self.plan.lock, self.fetcher.work.ended.clone());
+        let lock = &self.plan.lock;
+        let ended = self.fetcher.work.ended.clone();
         let locked = lock
             .hashes
             .get(name)
@@ -100,10 +102,9 @@ impl Install {
             !locked.is_empty() && file.hashes.first().is_none_or(|first| !locked.contains(first))
         };
         let Some(locked) = locked.filter(is_open).cloned() else { return Ok(()) };
-        let (content, refusal) = (
-            content.clone(),
-            Refusal::Hidden(Some(file.version.clone()), Hide::OtherHash(lock.file.clone())),
-        );
+        let content = content.clone();
+        let refusal =
+            Refusal::Hidden(Some(file.version.clone()), Hide::OtherHash(lock.file.clone()));
         let compare = move || {
             let kinds = std::collections::BTreeMap::from_iter(
                 locked.iter().map(|hash| (hash.algorithm(), hash)),
@@ -124,11 +125,9 @@ impl Install {
     }
 
     async fn cached(&self, file: &RegistryFile) -> Result<Option<Verified>, Refusal> {
-        let (cache, ended, digest) = (
-            Arc::clone(&self.fetcher.cache),
-            self.fetcher.work.ended.clone(),
-            file.hashes.first().cloned(),
-        );
+        let cache = Arc::clone(&self.fetcher.cache);
+        let ended = self.fetcher.work.ended.clone();
+        let digest = file.hashes.first().cloned();
         let find = move || {
             Ok(digest.and_then(|digest| {
                 Some(Verified { content: cache.find(&digest, &ended)?, digest })
@@ -139,8 +138,8 @@ impl Install {
 
     /// Counts a file that is now known to have `size` bytes. No byte is counted twice.
     fn count(&self, state: &FileState, size: u64) -> Result<(), Refusal> {
-        let (per_file, per_install) =
-            (self.settings.max_package_bytes, self.settings.max_install_bytes);
+        let per_file = self.settings.max_package_bytes;
+        let per_install = self.settings.max_install_bytes;
         if size > per_file {
             return Err(Refusal::Limit(format!(
                 "its file is over the limit of {per_file} bytes; the operator can raise max_package_bytes"
@@ -168,8 +167,8 @@ impl Install {
             .join(&file.url)
             .map_err(|_| Refusal::failure("the registry lists it at no valid address"))?;
         let download = async |url: Url| {
-            let (is_verified, check_size) =
-                (!file.hashes.is_empty(), &|size| self.count(state, size));
+            let is_verified = !file.hashes.is_empty();
+            let check_size = &|size| self.count(state, size);
             self.fetcher
                 .download(&Wanted {
                     index,
@@ -229,8 +228,10 @@ impl Install {
         file: &RegistryFile,
         download: Box<Download>,
     ) -> Result<Result<Verified, Box<Download>>, Refusal> {
-        let (cache, ended) = (Arc::clone(&self.fetcher.cache), self.fetcher.work.ended.clone());
-        let (strong, weak) = (file.hashes.first().cloned(), file.weak_hash.clone());
+        let cache = Arc::clone(&self.fetcher.cache);
+        let ended = self.fetcher.work.ended.clone();
+        let strong = file.hashes.first().cloned();
+        let weak = file.weak_hash.clone();
         let verify = move || {
             let content = Section::whole(download.file.as_file().try_clone()?)?;
             if let Some(listed) = strong.as_ref().or(weak.as_ref())
@@ -257,9 +258,11 @@ impl Install {
         file: &RegistryFile,
         content: Option<&Section>,
     ) -> Result<Contents, Refusal> {
-        let (protocol, platform, file) =
-            (self.fetcher.protocol, Arc::clone(&self.before.platform), file.clone());
-        let (size, described) = (content.map(|content| content.length), file.clone());
+        let protocol = self.fetcher.protocol;
+        let platform = Arc::clone(&self.before.platform);
+        let file = file.clone();
+        let size = content.map(|content| content.length);
+        let described = file.clone();
         let cost = self
             .fetcher
             .work
@@ -294,14 +297,14 @@ impl Install {
         file: &RegistryFile,
     ) -> Result<Contents, Refusal> {
         if let Some((url, digest)) = file.metadata.clone() {
-            let (filename, hashes) =
-                (format!("{}/metadata", file.filename), Vec::from_iter(digest));
+            let filename = format!("{}/metadata", file.filename);
+            let hashes = Vec::from_iter(digest);
             let beside = RegistryFile { filename, url, hashes, ..RegistryFile::default() };
             if let Ok(Verified { content, .. }) = self.obtain(name, listing, &beside, false).await {
-                let (protocol, platform) =
-                    (self.fetcher.protocol, Arc::clone(&self.before.platform));
-                let (mut reader, refusal) =
-                    (content.reader(&self.fetcher.work.ended), unreadable(file));
+                let protocol = self.fetcher.protocol;
+                let platform = Arc::clone(&self.before.platform);
+                let mut reader = content.reader(&self.fetcher.work.ended);
+                let refusal = unreadable(file);
                 let cost = (METADATA_COST.0 * content.length).min(METADATA_COST.1);
                 return self
                     .fetcher

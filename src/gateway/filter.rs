@@ -94,7 +94,8 @@ impl<'a> PageFilter<'a> {
     }
 
     fn by_advisories(&self, version: &str) -> Option<Hide> {
-        let (advisories, mut last) = (self.advisories.as_ref()?, self.last_flagged.borrow_mut());
+        let advisories = self.advisories.as_ref()?;
+        let mut last = self.last_flagged.borrow_mut();
         last.take_if(|(earlier, _)| earlier != version);
         last.get_or_insert_with(|| {
             (version.to_owned(), advisories.against(version).map(Hide::Advisory))

@@ -98,7 +98,9 @@ impl Run {
         receipt: &Arc<Receipt>,
         has_failed: bool,
     ) -> Result<(Vec<Finding>, Vec<Finding>), Refusal> {
-        let (mut certain, mut possible, fetcher) = (Vec::new(), Vec::new(), &self.install.fetcher);
+        let mut certain = Vec::new();
+        let mut possible = Vec::new();
+        let fetcher = &self.install.fetcher;
         let mut names: IndexSet<String> = lock(&self.pages).keys().cloned().collect();
         names.retain(|name| self.known_listing(name).is_some_and(|listing| listing.has_hidden));
         // An installer that fails while it resolves has fetched no file, so its choices are worked out.
@@ -114,10 +116,12 @@ impl Run {
         });
         for name in names {
             let Some(listing) = self.known_listing(&name) else { continue };
-            let (install, wanted, receipt) =
-                (Arc::clone(&self.install), Arc::clone(&self.wanted), Arc::clone(receipt));
+            let install = Arc::clone(&self.install);
+            let wanted = Arc::clone(&self.wanted);
+            let receipt = Arc::clone(receipt);
             let examine = move |releases: &[Release]| {
-                let (protocol, wanted) = (install.fetcher.protocol, lock(&wanted));
+                let protocol = install.fetcher.protocol;
+                let wanted = lock(&wanted);
                 let is_final = |name: &str, version: &str| {
                     receipt
                         .present
@@ -161,7 +165,7 @@ impl Run {
                     upgrade,
                     name,
                 };
-                // To keep to a lock is what was asked for, so that is worth telling only of a failure.
+                // Report releases hidden by the lock file only if the install failed, since keeping to it was asked for.
                 let is_telling = |release: &&Release| {
                     has_failed || !matches!(release.hidden, Some(Hide::NotLocked(_)))
                 };

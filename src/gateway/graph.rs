@@ -169,8 +169,8 @@ impl Graph {
             if owner.is_none() && !self.packages.contains_key(&name) {
                 self.allowance.charge(8 * ENTRY_BYTES + name.len())?;
             }
-            let (package, edge) =
-                (self.packages.entry(name).or_default(), Edge { range, extras, owner });
+            let package = self.packages.entry(name).or_default();
+            let edge = Edge { range, extras, owner };
             if !package.edges.contains(&edge) {
                 for release in &mut package.releases {
                     connect(self.protocol, &mut self.comparisons, &edge, release, &mut queue)?;
@@ -224,7 +224,8 @@ impl Graph {
 
     /// The packages that need `name`, at any depth.
     pub fn dependents(&self, name: &str) -> HashSet<String> {
-        let (mut found, mut queue) = (HashSet::new(), vec![name]);
+        let mut found = HashSet::new();
+        let mut queue = vec![name];
         while let Some(name) = queue.pop() {
             let owners = self.edges(name).filter_map(|edge| edge.owner.as_ref());
             queue.extend(

@@ -110,7 +110,8 @@ impl Gateway {
         } = request;
         let fetcher = self.fetcher(ecosystem, limit).await?;
         let advisories = self.lookup(ecosystem, &policy, &fetcher, source_failure)?;
-        let (json, allowance) = (survey.await?, fetcher.work.allowance());
+        let json = survey.await?;
+        let allowance = fetcher.work.allowance();
         let too_large = |refusal| Error::Provision(Finding::of("the sandbox", &refusal).text);
         allowance.charge(2 * json.len()).map_err(too_large)?;
         let planned = Arc::clone(&plan);
@@ -276,9 +277,10 @@ impl Install {
 
     /// Compares the output of the survey after the install with what was there before and what was served.
     pub async fn receipt(&self, json: Vec<u8>) -> Result<Receipt> {
-        let (ecosystem, before) = (self.rules.ecosystem, Arc::clone(&self.before));
-        let (served, plan) =
-            (Vec::from_iter(lock(&self.served).values().cloned()), Arc::clone(&self.plan));
+        let ecosystem = self.rules.ecosystem;
+        let before = Arc::clone(&self.before);
+        let served = Vec::from_iter(lock(&self.served).values().cloned());
+        let plan = Arc::clone(&self.plan);
         read_survey(&self.fetcher.work, json, move |after| {
             Receipt::new(
                 ecosystem,

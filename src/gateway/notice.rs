@@ -77,7 +77,8 @@ pub(super) fn name_advisories(Flagged { advisories, others, .. }: &Flagged) -> S
 /// The releases to take in place of a flagged one.
 fn ways_round(why: &Hide) -> String {
     let Hide::Advisory(flagged) = why else { return String::new() };
-    let (clean, young_fix) = (&flagged.clean, &flagged.young_fix);
+    let clean = &flagged.clean;
+    let young_fix = &flagged.young_fix;
     let nearest = match clean {
         [Some(before), Some(after)] => {
             format!("the nearest clean releases are {before} and {after}")
@@ -266,7 +267,8 @@ impl Finding {
 
 /// The notice for `findings`, the most important first, or `None` if there are none.
 pub fn notice(findings: &[Finding]) -> Option<Notice> {
-    let (mut told, mut remedies) = (Vec::new(), IndexSet::new());
+    let mut told = Vec::new();
+    let mut remedies = IndexSet::new();
     let mut rest = findings.iter().peekable();
     while let Some(finding) =
         rest.next_if(|_| told.iter().map(String::len).sum::<usize>() < MAX_DETAILED_CHARS)

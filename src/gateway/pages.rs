@@ -40,7 +40,8 @@ impl Listing {
             bodies.push((kind, store.add(&body)?));
         }
         let count = page.files.iter().filter(|file| file.hidden.is_some()).count();
-        let (has_hidden, has_kept) = (count > 0, count < page.files.len());
+        let has_hidden = count > 0;
+        let has_kept = count < page.files.len();
         let releases = store
             .add(&serde_json::to_vec(&releases(&page.files)).map_err(std::io::Error::from)?)?;
         let mut lines = Vec::new();
@@ -137,10 +138,13 @@ impl Fetcher {
         reading: Reading,
         then: impl Fn(Page) -> Result<T, Refusal> + Clone + Send + 'static,
     ) -> Result<T, Refusal> {
-        let (protocol, require_hashes) = (self.protocol, index.require_hashes);
+        let protocol = self.protocol;
+        let require_hashes = index.require_hashes;
         let read = |dated: Option<StoredPage>, may_borrow: bool| {
-            let (page, reading, then, ended) =
-                (page.clone(), reading.clone(), then.clone(), self.work.ended.clone());
+            let page = page.clone();
+            let reading = reading.clone();
+            let then = then.clone();
+            let ended = self.work.ended.clone();
             let cost = page.cost()
                 + dated.as_ref().map_or(0, StoredPage::cost)
                 + reading.advisories.as_ref().map_or(0, Unread::cost);
@@ -198,7 +202,8 @@ impl Fetcher {
         listing: &Listing,
         filename: &str,
     ) -> Result<RegistryFile, Refusal> {
-        let (lines, prefix) = (listing.files.reader(&self.work.ended), format!("{filename} "));
+        let lines = listing.files.reader(&self.work.ended);
+        let prefix = format!("{filename} ");
         let find = move || {
             for line in BufReader::with_capacity(64 * 1024, lines).split(b'\n') {
                 if let Some(json) = line?.strip_prefix(prefix.as_bytes()) {
@@ -248,7 +253,8 @@ impl Run {
     }
 
     async fn fetch_listing(&self, name: &str) -> Result<Arc<Listing>, Refusal> {
-        let (install, _slot) = (&self.install, self.page_slots.acquire().await);
+        let install = &self.install;
+        let _slot = self.page_slots.acquire().await;
         let (found, reading) = tokio::join!(install.fetcher.find_page(name), install.reading(name));
         let (reading, (index, page)) = (reading?, found?);
         let reading = Reading {
@@ -259,8 +265,11 @@ impl Run {
             serves_skeletons: install.parcels.is_some(),
             ..reading
         };
-        let (store, own, scope) = (Arc::clone(&self.store), Arc::clone(&index), self.scope.clone());
-        let (protocol, advisories) = (install.fetcher.protocol, install.advisories.clone());
+        let store = Arc::clone(&self.store);
+        let own = Arc::clone(&index);
+        let scope = self.scope.clone();
+        let protocol = install.fetcher.protocol;
+        let advisories = install.advisories.clone();
         let keep = move |mut page: Page| {
             // The newest release is the likeliest to be picked.
             if let Some(advisories) = &advisories

@@ -23,8 +23,8 @@ impl Gateway {
         // Only what the index gives is in question, so nothing is denied or exempt.
         let policy = InstallPolicy { deny: None, min_release_age_exempt: None, ..policy };
         let rules = Arc::new(ReleaseFilter { ecosystem, policy });
-        let (indexes, mut unchecked) =
-            (self.indexes.get(ecosystem.name()).cloned().unwrap_or_default(), Vec::new());
+        let indexes = self.indexes.get(ecosystem.name()).cloned().unwrap_or_default();
+        let mut unchecked = Vec::new();
         for (position, index) in indexes.iter().enumerate() {
             let fetcher = self.fetcher(ecosystem, &Limit::new(SECONDS, Default::default())).await?;
             let label =
@@ -80,7 +80,8 @@ impl Fetcher {
                 None => Err(wrong_url()),
             };
         };
-        let (protocol, ended) = (self.protocol, self.work.ended.clone());
+        let protocol = self.protocol;
+        let ended = self.work.ended.clone();
         match self
             .work
             .read(root.cost(), move || Ok(protocol.packages_at_root(&root.load(&ended)?)))

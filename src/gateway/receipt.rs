@@ -100,8 +100,9 @@ impl Receipt {
             .collect();
         let were_there: HashSet<_> =
             before.iter().map(|package| key(&package.name, &package.version)).collect();
-        let (mut installed, mut unserved, mut with_scripts) =
-            (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
+        let mut installed = BTreeSet::new();
+        let mut unserved = BTreeSet::new();
+        let mut with_scripts = BTreeSet::new();
         let is_own = |package: &&InstalledPackage| {
             package.folder.as_ref().is_some_and(|folder| own_folders.contains(folder))
         };

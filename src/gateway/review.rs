@@ -73,8 +73,8 @@ impl Gateway {
         ecosystems::validate(&[spec], ecosystem.name())?;
         let fetcher =
             self.fetcher(ecosystem, &Limit::new(EXPLAIN_SECONDS, Default::default())).await?;
-        let (protocol, lookup) =
-            (fetcher.protocol, self.lookup(ecosystem, &policy, &fetcher, Default::default())?);
+        let protocol = fetcher.protocol;
+        let lookup = self.lookup(ecosystem, &policy, &fetcher, Default::default())?;
         let wanted = protocol.dependency(spec, &Default::default()).unwrap_or_default();
         let rules = Arc::new(ReleaseFilter { ecosystem, policy });
         let explain = async {
@@ -91,7 +91,8 @@ impl Gateway {
             };
             let reading = Reading::new(&rules, &wanted.name, Arc::default());
             let reading = reading.with_advisories(lookup.as_deref()).await?;
-            let (wanted, unread) = (wanted.clone(), reading.advisories.clone());
+            let wanted = wanted.clone();
+            let unread = reading.advisories.clone();
             let has_advisories = lookup.as_ref().is_some_and(|lookup| lookup.covers(&wanted.name));
             let describe = move |page: Page| {
                 let advisories = unread.as_ref().map(|unread| unread.read()).transpose()?;
@@ -136,7 +137,8 @@ impl Gateway {
             by_name.entry(ecosystem.normalise(&name)).or_default().push((place, version));
         }
         let fetcher = self.fetcher(ecosystem, &Limit::new(seconds, Default::default())).await?;
-        let (rules, mut verdicts) = (ReleaseFilter { ecosystem, policy }, Vec::new());
+        let rules = ReleaseFilter { ecosystem, policy };
+        let mut verdicts = Vec::new();
         // A lookup remembers its answers, so each takes only some of the names.
         for names in Vec::from_iter(by_name).chunks(200) {
             let lookup = self.lookup(ecosystem, &rules.policy, &fetcher, Default::default())?;

@@ -51,7 +51,8 @@ pub struct Run {
 impl Install {
     /// Prepares a run of the installer for `step`.
     pub async fn start(self: &Arc<Self>, step: Step) -> Arc<Run> {
-        let (protocol, allowance) = (self.fetcher.protocol, self.fetcher.work.allowance());
+        let protocol = self.fetcher.protocol;
+        let allowance = self.fetcher.work.allowance();
         let graph = || Arc::new(Mutex::new(Graph::new(protocol, Arc::clone(&allowance))));
         let run = Run {
             install: Arc::clone(self),
@@ -103,7 +104,8 @@ impl Run {
         lookup.prefetch(requested());
         // Where names are limited, the sandbox's word alone must not send one out.
         if self.scope.is_none() {
-            let (ecosystem, locked) = (install.rules.ecosystem, install.survey().locked.iter());
+            let ecosystem = install.rules.ecosystem;
+            let locked = install.survey().locked.iter();
             // One with no version is a link to a folder of the project's own.
             lookup.prefetch(
                 locked
@@ -117,10 +119,13 @@ impl Run {
 
     /// Tells the graphs what is asked for, and what the sandbox says that it has.
     async fn seed(&self) -> Result<(), (String, Refusal)> {
-        let (install, wanted, scope) =
-            (Arc::clone(&self.install), Arc::clone(&self.wanted), self.scope.clone());
+        let install = Arc::clone(&self.install);
+        let wanted = Arc::clone(&self.wanted);
+        let scope = self.scope.clone();
         let seed = move || {
-            let (before, mut wanted, mut direct) = (&install.before, lock(&wanted), None);
+            let before = &install.before;
+            let mut wanted = lock(&wanted);
+            let mut direct = None;
             let parse = |text: &String| install.fetcher.protocol.dependency(text, &before.platform);
             for package in &before.survey.installed {
                 if let Some(requires) = &package.requires {
@@ -182,7 +187,8 @@ impl Run {
         accept: &str,
         is_download: bool,
     ) -> Result<(&'static str, Section), Refusal> {
-        let (install, name) = (&self.install, route.name.as_str());
+        let install = &self.install;
+        let name = route.name.as_str();
         if let Some(entry) = install.rules.denial(name, None) {
             return Err(Refusal::Hidden(None, Hide::Denied(entry)));
         } else if let Some(failure) = install.advisory_failure() {
@@ -225,7 +231,8 @@ impl Run {
             Ok(verified) => install.read(&file, Some(&verified.content)).await,
             Err(refusal) => Err(refusal.clone()),
         };
-        let (bundled, verified) = (self.inspect(name, &file.version, contents).await?, verified?);
+        let bundled = self.inspect(name, &file.version, contents).await?;
+        let verified = verified?;
         let skeleton = if is_download { self.skeleton(name, &file, &verified).await } else { None };
         if is_download {
             let line = Installed {
@@ -245,7 +252,8 @@ impl Run {
         lookup.prefetch(contents.bundled.iter().map(|(name, _)| name.clone()));
         lookup.prefetch_needs(&contents.dependencies);
         for (name, version) in &contents.bundled {
-            let (release, version) = (text::name(&format!("{name}@{version}")), version.clone());
+            let release = text::name(&format!("{name}@{version}"));
+            let version = version.clone();
             let name = self.install.rules.ecosystem.normalise(name);
             if let Some(flagged) = lookup.with(&name, move |all| all.against(&version)).await? {
                 return Ok(Some(Hide::BundlesAdvisory(release, flagged)));
@@ -266,12 +274,10 @@ impl Run {
             version: version.to_owned(),
             is_claimed: false,
         });
-        let (rules, wanted, scope, stopped) = (
-            Arc::clone(&self.install.rules),
-            Arc::clone(&self.wanted),
-            self.scope.clone(),
-            Arc::clone(&self.stopped),
-        );
+        let rules = Arc::clone(&self.install.rules);
+        let wanted = Arc::clone(&self.wanted);
+        let scope = self.scope.clone();
+        let stopped = Arc::clone(&self.stopped);
         let flagged = match &contents {
             Ok(contents) => self.check_advisories(contents).await?,
             Err(_) => None,

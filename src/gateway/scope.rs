@@ -85,8 +85,9 @@ impl Install {
     ///
     /// One whose own metadata the installer goes by is left out unless it is among `dependents`.
     pub(super) fn lookups(&self, graph: &Graph, dependents: &HashSet<String>) -> Vec<Lookup> {
-        let (protocol, chosen, mut lookups) =
-            (self.fetcher.protocol, lock(&self.chosen).clone(), Vec::new());
+        let protocol = self.fetcher.protocol;
+        let chosen = lock(&self.chosen).clone();
+        let mut lookups = Vec::new();
         for name in graph.needed() {
             let mut add = |selector: &String, is_version| {
                 if !graph.followed.contains(&(name.clone(), selector.clone(), is_version)) {
@@ -149,7 +150,8 @@ impl Run {
             if self.covers(scope, name, version).await? {
                 return Ok(());
             }
-            let (wanted, target) = (Arc::clone(&self.wanted), name.to_owned());
+            let wanted = Arc::clone(&self.wanted);
+            let target = name.to_owned();
             let dependents =
                 install.fetcher.work.read(0, move || Ok(lock(&wanted).dependents(&target))).await?;
             if self.follow(scope, dependents, true).await? {
@@ -184,8 +186,9 @@ impl Run {
         name: &str,
         version: Option<&str>,
     ) -> Result<bool, Refusal> {
-        let (scope, name, version) =
-            (Arc::clone(scope), name.to_owned(), version.map(String::from));
+        let scope = Arc::clone(scope);
+        let name = name.to_owned();
+        let version = version.map(String::from);
         let covers = move || {
             let scope = lock(&scope);
             Ok(scope.needs(&name, version.as_deref())
@@ -201,9 +204,11 @@ impl Run {
         name: &str,
         versions: Vec<&str>,
     ) -> Result<bool, Refusal> {
-        let (install, scope) = (&self.install, Arc::clone(scope));
+        let install = &self.install;
+        let scope = Arc::clone(scope);
         let is_dependency = {
-            let (scope, name) = (Arc::clone(&scope), name.to_owned());
+            let scope = Arc::clone(&scope);
+            let name = name.to_owned();
             let only_by_others = move || {
                 let scope = lock(&scope);
                 Ok(scope.needs(&name, None) && scope.edges(&name).all(|edge| edge.owner.is_some()))
@@ -238,7 +243,8 @@ impl Run {
         dependents: HashSet<String>,
         may_fetch: bool,
     ) -> Result<bool, Refusal> {
-        let (install, shared) = (Arc::clone(&self.install), Arc::clone(graph));
+        let install = Arc::clone(&self.install);
+        let shared = Arc::clone(graph);
         let lookups = self
             .install
             .fetcher
@@ -260,7 +266,8 @@ impl Run {
         may_fetch: bool,
     ) -> Result<(), Refusal> {
         let Lookup { name, selector, is_version } = lookup;
-        let (install, protocol) = (&self.install, self.install.fetcher.protocol);
+        let install = &self.install;
+        let protocol = self.install.fetcher.protocol;
         let read = async {
             // What only the sandbox says is wanted must not send a name to the registry.
             let may_ask = match self.scope.as_ref().filter(|scope| !Arc::ptr_eq(scope, graph)) {
@@ -271,7 +278,9 @@ impl Run {
                 true => self.listing(&name).await?,
                 false => self.known_listing(&name).ok_or(Refusal::NotFound)?,
             };
-            let (wanted, shared, package) = (selector.clone(), Arc::clone(graph), name.clone());
+            let wanted = selector.clone();
+            let shared = Arc::clone(graph);
+            let package = name.clone();
             let choose = move |releases: &[Release]| {
                 let kept: Vec<_> =
                     releases.iter().filter(|release| release.hidden.is_none()).collect();

@@ -26,7 +26,8 @@ impl Loopback for Run {
     /// Variables outrank any config file that the agent may have planted.
     fn announce(&self, program: &mut Program, port: u16) {
         let address = self.address.get_or_init(|| format!("http://127.0.0.1:{port}"));
-        let (rules, survey) = (&self.install.rules, self.install.survey());
+        let rules = &self.install.rules;
+        let survey = self.install.survey();
         let tooling = rules.ecosystem.tooling();
         tooling.add_arguments(&mut program.argv, address, survey);
         program.env.extend(tooling.environment(address, rules.permits_scripts(), survey));

@@ -19,7 +19,8 @@ pub struct StaleRelease {
 impl Run {
     /// Those that this run relied on. If the source of advisories fails, the install is marked as failed.
     pub async fn stale_releases(&self) -> Vec<StaleRelease> {
-        let (install, mut stale) = (&self.install, Vec::new());
+        let install = &self.install;
+        let mut stale = Vec::new();
         let ecosystem = install.rules.ecosystem;
         let is_whole_tree = ecosystem.tooling().keeps_whole_tree();
         let relied_on = Vec::from_iter(install.survey().installed.iter().filter_map(|package| {

@@ -68,7 +68,8 @@ pub fn required_keys(settings: &Settings, stock: &Settings) -> Vec<String> {
 }
 
 fn about_install(ecosystem: &str, profile: &Profile, stock: &Settings) -> Option<&'static str> {
-    let (settings, stock_installer) = (&profile.settings, stock.package_installers.get(ecosystem));
+    let settings = &profile.settings;
+    let stock_installer = stock.package_installers.get(ecosystem);
     let has_rules = |install: &InstallPolicy| {
         let idle = install
             .keys_by_ecosystem(ecosystem)
@@ -94,7 +95,8 @@ fn about_install(ecosystem: &str, profile: &Profile, stock: &Settings) -> Option
 }
 
 fn changed_keys<T: Serialize>(block: &T, defaults: &T, except: &[&str]) -> Vec<String> {
-    let (block, defaults) = (json!(block), json!(defaults));
+    let block = json!(block);
+    let defaults = json!(defaults);
     let is_changed = |(key, value): &(&String, _)| {
         !except.contains(&key.as_str()) && defaults.get(key) != Some(*value)
     };

@@ -14,7 +14,8 @@ fn short(list: &str) -> String {
 impl Enforcement {
     /// Short statements, of only what is known to hold. `workspace` is where programs run, if that is fixed.
     pub fn guidance(&self, workspace: Option<&str>) -> Vec<String> {
-        let (policy, settings) = (&self.profile.policy, &self.profile.settings);
+        let policy = &self.profile.policy;
+        let settings = &self.profile.settings;
         let is_held = self.capabilities.as_ref().is_none_or(|declared| declared.policy_network)
             && self.gaps.as_ref().is_none_or(Vec::is_empty);
         let network = match policy.network_egress {

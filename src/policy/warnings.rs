@@ -16,7 +16,8 @@ pub struct Redelivery {
 
 impl Redelivery {
     pub(super) fn warning(&self, profile: &Profile) -> Option<String> {
-        let (limit, create) = (profile.policy.longest_call(), profile.settings.create_timeout);
+        let limit = profile.policy.longest_call();
+        let create = profile.settings.create_timeout;
         let preinstall = if profile.settings.preinstall.is_empty() {
             0.0
         } else {

@@ -22,7 +22,8 @@ pub(super) struct PythonAdapter(pub Arc<Py<PyAny>>);
 
 impl Adapter for PythonAdapter {
     fn send(&self, request: Request, answers: UnboundedSender<Answer>) {
-        let (adapter, runtime) = (Arc::clone(&self.0), tokio::runtime::Handle::current());
+        let adapter = Arc::clone(&self.0);
+        let runtime = tokio::runtime::Handle::current();
         on_python_thread(move || {
             let submitted = Python::attach(|py| {
                 let sandbox = request.sandbox.as_ref().and_then(|sandbox| object(py, sandbox));

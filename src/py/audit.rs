@@ -57,7 +57,8 @@ impl AuditContext {
         requester: Requester,
         subject: Option<&Bound<'_, PyAny>>,
     ) -> Result<Self> {
-        let (log, subject) = (log.map(|log| log.log(py)).transpose()?, subject.map(convert::name));
+        let log = log.map(|log| log.log(py)).transpose()?;
+        let subject = subject.map(convert::name);
         Ok(Self(audit::AuditContext { log, requester, subject, ..Default::default() }))
     }
 
@@ -95,8 +96,9 @@ impl AuditContext {
         outcome: &str,
         seconds: f64,
     ) -> PyResult<()> {
-        let (py, audit_context, operation) =
-            (payload.py(), &self.0, convert::operation(operation, payload)?);
+        let py = payload.py();
+        let audit_context = &self.0;
+        let operation = convert::operation(operation, payload)?;
         let argument =
             |key| Some(payload.call_method1("get", (key,)).ok()?).filter(|one| !one.is_none());
         match &operation {

@@ -47,8 +47,9 @@ pub(super) fn operation(
     payload: &Bound<'_, PyAny>,
 ) -> PyResult<Operation> {
     let argument = |key| payload.call_method1(intern!(payload.py(), "get"), (key,));
-    let (language, ecosystem, packages) =
-        (argument("language")?, argument("ecosystem")?, argument("packages")?);
+    let language = argument("language")?;
+    let ecosystem = argument("ecosystem")?;
+    let packages = argument("packages")?;
     match Operation::new(
         &name(operation),
         optional_name(&language),
@@ -63,7 +64,8 @@ pub(super) fn operation(
 /// The arguments of `install_project` in its `payload`.
 pub(super) fn project(payload: &Bound<'_, PyAny>) -> PyResult<ProjectCall> {
     let argument = |key| payload.call_method1(intern!(payload.py(), "get"), (key,));
-    let (path, groups) = (argument("path")?.extract::<String>().ok(), argument("groups")?);
+    let path = argument("path")?.extract::<String>().ok();
+    let groups = argument("groups")?;
     let is_name = |group: &String| pattern!(r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$").is_match(group);
     let groups = match groups.cast::<PyList>() {
         Ok(list) if list.len() <= MAX_GROUPS => {
@@ -78,11 +80,9 @@ pub(super) fn project(payload: &Bound<'_, PyAny>) -> PyResult<ProjectCall> {
         ),
         _ => None,
     };
-    let (path, groups, ecosystem) = (
-        path.unwrap_or_default(),
-        groups.unwrap_or_default(),
-        optional_name(&argument("ecosystem")?),
-    );
+    let path = path.unwrap_or_default();
+    let groups = groups.unwrap_or_default();
+    let ecosystem = optional_name(&argument("ecosystem")?);
     Ok(ProjectCall { path, ecosystem, groups, malformed, ..ProjectCall::default() })
 }
 

@@ -115,8 +115,9 @@ impl Provider {
         principal: &str,
         policy: Model<Policy>,
     ) -> Awaitable<'py> {
-        let (factory, sessions, access) =
-            (Arc::clone(&self.0), self.0.sessions(py)?, access(principal, policy)?);
+        let factory = Arc::clone(&self.0);
+        let sessions = self.0.sessions(py)?;
+        let access = access(principal, policy)?;
         let audit_context = audit_context.0.clone();
         awaitable(py, cancellation, |cancel| async move {
             let session = sessions.create(Arc::clone(&access), &audit_context, &cancel).await?;
@@ -134,8 +135,9 @@ impl Provider {
         principal: &str,
         policy: Model<Policy>,
     ) -> Awaitable<'py> {
-        let (factory, sessions, access) =
-            (Arc::clone(&self.0), self.0.sessions(py)?, access(principal, policy)?);
+        let factory = Arc::clone(&self.0);
+        let sessions = self.0.sessions(py)?;
+        let access = access(principal, policy)?;
         let audit_context = audit_context.0.clone();
         awaitable(py, cancellation, |cancel| async move {
             let session =
@@ -152,7 +154,8 @@ impl Provider {
         principal: &str,
         policy: Model<Policy>,
     ) -> Result<Option<Sandbox>> {
-        let (sessions, access) = (self.0.sessions(py)?, access(principal, policy)?);
+        let sessions = self.0.sessions(py)?;
+        let access = access(principal, policy)?;
         let session = inline(py, || sessions.attach_now(sandbox_id, Arc::clone(&access)));
         let sandbox = session.map(|session| Sandbox::new(Arc::clone(&self.0), access, session));
         Ok(sandbox.map(Sandbox::attaching_later))
@@ -219,8 +222,8 @@ impl Provider {
         spec: String,
         policy: Model<Policy>,
     ) -> Awaitable<'py> {
-        let (sessions, install) =
-            (self.0.sessions(py)?, policy.0.package_install.unwrap_or_default());
+        let sessions = self.0.sessions(py)?;
+        let install = policy.0.package_install.unwrap_or_default();
         awaitable(py, cancellation, |cancel| async move {
             cancellable(&cancel, sessions.gateway().explain(&ecosystem, &spec, install))
                 .await
@@ -237,8 +240,8 @@ impl Provider {
         installed: Vec<(String, String)>,
         policy: Model<Policy>,
     ) -> Awaitable<'py> {
-        let (sessions, install) =
-            (self.0.sessions(py)?, policy.0.package_install.unwrap_or_default());
+        let sessions = self.0.sessions(py)?;
+        let install = policy.0.package_install.unwrap_or_default();
         let ecosystem = ecosystems::named(ecosystem).ok_or_else(|| {
             Error::Invalid(format!("only packages of {} can be checked", ecosystems::names()))
         })?;
@@ -263,7 +266,8 @@ impl Provider {
         audit_context: &AuditContext,
         sandbox_id: String,
     ) -> Awaitable<'py> {
-        let (sessions, audit_context) = (self.0.sessions(py)?, audit_context.0.clone());
+        let sessions = self.0.sessions(py)?;
+        let audit_context = audit_context.0.clone();
         awaitable(py, cancellation, |_| async move {
             sessions.destroy(&sandbox_id, &audit_context).await
         })

@@ -110,7 +110,8 @@ impl Threads {
             .on_thread_start(move || PYTHON_THREAD.set(Some(shared)))
             .enable_all()
             .build()?;
-        let (calls, exiting) = (TaskTracker::new(), CancellationToken::new());
+        let calls = TaskTracker::new();
+        let exiting = CancellationToken::new();
         Ok(Box::leak(Box::new(Self { tokio, python_thread, calls, exiting })))
     }
 }

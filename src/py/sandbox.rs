@@ -38,7 +38,8 @@ impl Sandbox {
         access: Arc<Access>,
         session: Session,
     ) -> Self {
-        let (id, needs_attach) = (session.id().to_owned(), Arc::default());
+        let id = session.id().to_owned();
+        let needs_attach = Arc::default();
         Self { id, factory, access, session: ForkLocal::new(session), needs_attach }
     }
 
@@ -57,7 +58,8 @@ impl Sandbox {
         let needs_attach = Arc::clone(&self.needs_attach);
         let session = self.session.get(py).filter(|_| !needs_attach.load(Ordering::Relaxed));
         let sessions = self.factory.sessions(py)?;
-        let (id, access) = (self.id.clone(), Arc::clone(&self.access));
+        let id = self.id.clone();
+        let access = Arc::clone(&self.access);
         awaitable(py, cancellation, |cancel| async move {
             let session = match session {
                 Some(session) => session,
@@ -83,7 +85,8 @@ impl Sandbox {
         operation: &Bound<'_, PyAny>,
         payload: &Bound<'_, PyAny>,
     ) -> PyResult<Decision> {
-        let (name, settings) = (&caller.class_name, &self.factory.parts.settings);
+        let name = &caller.class_name;
+        let settings = &self.factory.parts.settings;
         let checkpoint =
             Checkpoint::Handle(Target { name, capabilities: &caller.capabilities, settings });
         Ok(Decision::new(convert::operation(operation, payload)?, &self.access.policy, checkpoint))
@@ -135,7 +138,8 @@ impl Sandbox {
         is_approved: bool,
     ) -> Awaitable<'py> {
         let (ecosystem, packages) = request;
-        let (rule, specs) = (rule.map(PythonRule::of), convert::specs(&packages));
+        let rule = rule.map(PythonRule::of);
+        let specs = convert::specs(&packages);
         let call = Call::InstallPackages { ecosystem, specs, rule, is_approved };
         self.call(packages.py(), cancellation, caller, call, timeout)
     }

@@ -80,7 +80,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Collector {
             let above = span.parent()?;
             let (spans, parent) =
                 above.extensions().get().map(|Place(spans, at)| (spans.clone(), *at))?;
-            let (name, start) = (span.name(), now());
+            let name = span.name();
+            let start = now();
             let mut collected = Collected { name, parent, start, end: start, fields: Map::new() };
             attributes.record(&mut collected);
             let mut all = spans.all();

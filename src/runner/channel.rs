@@ -86,7 +86,8 @@ impl Resident {
     /// What follows `python -c` to start it.
     pub fn arguments(&self) -> Vec<String> {
         // The program comes on stdin, so that `pkill -f` finds nothing to match.
-        let (split, length) = (self.bytecode.len(), self.bytecode.len() + self.source.len());
+        let split = self.bytecode.len();
+        let length = self.bytecode.len() + self.source.len();
         let mut loader = format!(
             "import posix as os\nb=b''\nwhile len(b)<{length}:b+=os.read(0,{length}-len(b))or os._exit(1)\n"
         );

@@ -27,7 +27,8 @@ impl Channel {
             tunnel = Some(Tunnel::new(service, self.requests.clone(), MAX_CONNECTIONS));
         }
         let description = describe(&program, marker, limit);
-        let (requests, stdin) = (self.requests.clone(), &program.stdin);
+        let requests = self.requests.clone();
+        let stdin = &program.stdin;
         let feed = async {
             Channel::send(&requests, Request::Run(&description)).await;
             for chunk in stdin.chunks(MAX_CHUNK_BYTES) {

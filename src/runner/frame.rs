@@ -185,7 +185,8 @@ impl Decoder {
     /// The next whole response. After an error the stream is of no further use.
     pub fn next_response(&mut self) -> Result<Option<Response>> {
         let Some(mut header) = self.buffer.get(..HEADER_BYTES) else { return Ok(None) };
-        let (kind, length) = (header.get_u8(), header.get_u32() as usize);
+        let kind = header.get_u8();
+        let length = header.get_u32() as usize;
         // Checked by the header alone, so that garbage cannot make us wait for more of it.
         let is_valid = match kind {
             b'H' => length == GREETING.len(),

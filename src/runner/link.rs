@@ -57,7 +57,8 @@ impl Link {
     pub fn new(mut channel: Box<Channel>, service: Arc<dyn Service>) -> Self {
         let (wants_port, (hear, heard)) =
             (Arc::new(Notify::new()), watch::channel(Heard::default()));
-        let (wanted, requests) = (Arc::clone(&wants_port), channel.requests.clone());
+        let wanted = Arc::clone(&wants_port);
+        let requests = channel.requests.clone();
         let mut tunnel = Tunnel::new(service, requests.clone(), MAX_STREAMS);
         let ask = async move {
             loop {

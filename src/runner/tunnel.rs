@@ -101,8 +101,8 @@ impl Stream {
     async fn serve(self: Arc<Self>, service: Arc<dyn Service>) {
         let (ours, theirs) = tokio::io::duplex(MAX_CHUNK_BYTES);
         let (reader, writer) = tokio::io::split(ours);
-        let (mut serve, mut copy) =
-            (service.serve(Box::new(theirs)), std::pin::pin!(self.to_sandbox(reader)));
+        let mut serve = service.serve(Box::new(theirs));
+        let mut copy = std::pin::pin!(self.to_sandbox(reader));
         let served = async {
             let ended = tokio::select! {
                 biased;
@@ -128,7 +128,8 @@ impl Stream {
     }
 
     async fn to_service(&self, mut service: impl AsyncWrite + Unpin) {
-        let (mut passed, mut is_finished) = (0, false);
+        let mut passed = 0;
+        let mut is_finished = false;
         while !is_finished {
             self.has_news.notified().await;
             let bytes = {

@@ -72,10 +72,11 @@ impl SandboxBuilder {
     }
 
     async fn run(mut self, order: Order) -> Result<Built, BuildFailure> {
-        let (access, shared, cancel) =
-            (self.access(), Arc::clone(&self.session.shared), self.limit.cancellation().clone());
-        let (audit_context, provider) =
-            (self.job.audit_context.clone(), Arc::clone(&self.provider));
+        let access = self.access();
+        let shared = Arc::clone(&self.session.shared);
+        let cancel = self.limit.cancellation().clone();
+        let audit_context = self.job.audit_context.clone();
+        let provider = Arc::clone(&self.provider);
         self.job.requester = format!("{} build_of={}", self.job.requester, text::name(&order.name));
         self.job.building.push(order.name.clone());
         let build = |session| async move { Self { session, ..self }.build_here(order).await };
@@ -198,7 +199,8 @@ impl SandboxBuilder {
     }
 
     async fn download(&self, parts: usize, destination: std::fs::File) -> Result<()> {
-        let (mut destination, mut size) = (tokio::fs::File::from_std(destination), 0);
+        let mut destination = tokio::fs::File::from_std(destination);
+        let mut size = 0;
         let most = self.session.shared.settings.max_package_bytes;
         let too_large = Error::Policy(format!(
             "what it builds into is over the limit of {most} bytes; the operator can raise max_package_bytes"
@@ -207,10 +209,8 @@ impl SandboxBuilder {
             return Err(too_large);
         }
         for number in 0..parts {
-            let (path, mut output) = (
-                self.session.locate(&format!("out/{number}"))?,
-                Output::whole(PART_BYTES, too_large.clone()),
-            );
+            let path = self.session.locate(&format!("out/{number}"))?;
+            let mut output = Output::whole(PART_BYTES, too_large.clone());
             self.session
                 .run(Task::Read { path, max_bytes: PART_BYTES }, &mut output, &self.limit)
                 .await?;

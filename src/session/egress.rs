@@ -69,7 +69,8 @@ impl EgressRoute {
 impl Session {
     /// The sandbox's route under this call's policy. One of another policy is ended.
     pub(super) fn route(&self, audit_context: &AuditContext) -> Option<Arc<EgressRoute>> {
-        let (policy, settings) = (self.policy(), &self.shared.settings);
+        let policy = self.policy();
+        let settings = &self.shared.settings;
         let is_needed = self.shared.backend.uses_proxy(settings, policy);
         let allowed =
             (policy.network_egress == Egress::Allowlist).then(|| policy.network_allow.clone());

@@ -106,7 +106,8 @@ impl Session {
             cancel,
         );
         let _in_use = self.shared.activity.start_using(self.id());
-        let (provider, operation) = (self.shared.backend.name, operation.name());
+        let provider = self.shared.backend.name;
+        let operation = operation.name();
         let span = match call {
             Call::InstallPackages { .. } | Call::InstallProject(_) => {
                 trace::span!(

@@ -180,7 +180,8 @@ impl Session {
         let install =
             self.shared.gateway.open(request, limit, self.survey(job, true, &[], limit)).await?;
         let mut record = Record::new(Arc::clone(&install), job);
-        let (mut outcome, mut runs) = (Outcome::default(), Runs::default());
+        let mut outcome = Outcome::default();
+        let mut runs = Runs::default();
         for step in &job.plan.steps {
             outcome.append(self.take_step(job, step, &record, &mut runs, limit).await?);
             let is_final = runs.last_of_steps.last().is_some_and(|(run, _)| run.must_fail());

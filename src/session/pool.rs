@@ -140,7 +140,8 @@ impl Sessions {
                 });
                 return Some(Session::new(Arc::clone(self), sandbox, Arc::clone(access)));
             }
-            let (sessions, audit_context) = (Arc::clone(self), audit_context.apart());
+            let sessions = Arc::clone(self);
+            let audit_context = audit_context.apart();
             self.background.spawn(async move { drop(sessions.destroy(&id, &audit_context).await) });
         }
         None
@@ -158,7 +159,8 @@ struct Keeper {
 
 impl Keeper {
     async fn run(self) {
-        let (sessions, mut next_pause) = (&self.sessions, FIRST_PAUSE);
+        let sessions = &self.sessions;
+        let mut next_pause = FIRST_PAUSE;
         loop {
             let pause = match self.keep_one().await {
                 Ok(()) => {
@@ -192,16 +194,18 @@ impl Keeper {
 
     /// Makes a member, and looks after it until it is claimed or removed.
     async fn keep_one(&self) -> Result<()> {
-        let (sessions, stop) = (&self.sessions, &self.sessions.background.stop);
+        let sessions = &self.sessions;
+        let stop = &self.sessions.background.stop;
         let turn = stop
             .run_until_cancelled(sessions.pool.fills.acquire())
             .await
             .ok_or(Error::Cancelled)?;
         let (session, installs) =
             sessions.prepare(Arc::clone(&self.access), &self.audit_context, true, stop).await?;
-        let (id, has_left) = (session.id().to_owned(), CancellationToken::new());
-        let (mut state, expiry) =
-            (self.visit(&session, true).await, Instant::now() + Settings::MAX_WARM_AGE);
+        let id = session.id().to_owned();
+        let has_left = CancellationToken::new();
+        let mut state = self.visit(&session, true).await;
+        let expiry = Instant::now() + Settings::MAX_WARM_AGE;
         drop(turn);
         if state.is_ok() {
             let member = Member {
@@ -232,10 +236,8 @@ impl Keeper {
     /// The first visit also starts the interpreter. A later one could find that in use.
     async fn visit(&self, session: &Session, is_first: bool) -> Result<()> {
         let sessions = &self.sessions;
-        let (_in_use, limit) = (
-            sessions.activity.start_using(session.id()),
-            Limit::new(VISIT_SECONDS, sessions.background.stop.clone()),
-        );
+        let _in_use = sessions.activity.start_using(session.id());
+        let limit = Limit::new(VISIT_SECONDS, sessions.background.stop.clone());
         let no_op =
             match (is_first && sessions.settings.stateful, sessions.settings.shell.is_present()) {
                 (true, _) => Task::Code { language: "python".into(), source: String::new() },

@@ -32,7 +32,8 @@ impl Session {
         is_prewarm: bool,
         cancel: &CancellationToken,
     ) -> Result<Vec<AuditContext>> {
-        let (shared, mut trails) = (&self.shared, Vec::new());
+        let shared = &self.shared;
+        let mut trails = Vec::new();
         if shared.settings.preinstall.is_empty() {
             return Ok(trails);
         }

@@ -31,8 +31,8 @@ impl Session {
         task: Task,
         limit: &Limit,
     ) -> Result<Outcome> {
-        let (is_code, installers) =
-            (matches!(task, Task::Code { .. }), self.stranded_installers(source));
+        let is_code = matches!(task, Task::Code { .. });
+        let installers = self.stranded_installers(source);
         let variables = installers.iter().flat_map(|installer| installer.without_retries);
         let variables =
             Vec::from_iter(variables.map(|(name, value)| ((*name).into(), (*value).into())));
@@ -74,7 +74,8 @@ impl Session {
 
     /// The installers that `source` seems to run, if this sandbox has no way to a registry.
     fn stranded_installers(&self, source: &str) -> Vec<ByHand> {
-        let (settings, policy) = (&self.shared.settings, self.policy());
+        let settings = &self.shared.settings;
+        let policy = self.policy();
         let is_held = self.shared.backend.has_proxy && settings.network_policy != Some(false);
         let is_stranded = |name: &str| match policy.network_egress {
             Egress::Allow => false,
@@ -97,8 +98,8 @@ impl Session {
         outcome: &mut Outcome,
         limit: &Limit,
     ) -> Result<()> {
-        let (limit, mut room) =
-            (Limit::new(FIGURE_SECONDS, limit.cancellation().clone()), MAX_FIGURE_BYTES);
+        let limit = Limit::new(FIGURE_SECONDS, limit.cancellation().clone());
+        let mut room = MAX_FIGURE_BYTES;
         for path in &paths {
             let max_bytes = room.min(self.shared.settings.max_file_bytes);
             let mut output = Output::whole(max_bytes, Error::Policy(String::new()));

@@ -137,11 +137,9 @@ impl Session {
     ) -> Result<(Workspace, T)> {
         let mut answered: Option<(Needs, Vec<u8>)> = None;
         for _ in 0..MAX_ROUNDS {
-            let (cost, reader, last) = (
-                workspace.cost(answered.as_ref().map_or(0, |(_, answer)| answer.len())),
-                reader.clone(),
-                answered.take(),
-            );
+            let cost = workspace.cost(answered.as_ref().map_or(0, |(_, answer)| answer.len()));
+            let reader = reader.clone();
+            let last = answered.take();
             let work = move || {
                 let is_understood =
                     last.is_none_or(|(needs, answer)| workspace.add(needs, &answer).is_some());

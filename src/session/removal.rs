@@ -46,8 +46,9 @@ impl Sessions {
         if removed.is_err()
             && !self.activity.with(id, |entry| std::mem::replace(&mut entry.removal_pending, true))
         {
-            let (sessions, id, audit_context) =
-                (Arc::clone(self), id.to_owned(), audit_context.clone());
+            let sessions = Arc::clone(self);
+            let id = id.to_owned();
+            let audit_context = audit_context.clone();
             tokio::spawn(async move {
                 let mut pause = FIRST_PAUSE;
                 loop {
@@ -101,8 +102,8 @@ impl Sessions {
             period < Duration::MAX
                 && self.activity.all().get(id).is_none_or(|entry| entry.may_be_idle(period))
         };
-        let (known, listed) =
-            (Vec::from_iter(self.activity.all().keys().cloned()), Mutex::new(HashSet::new()));
+        let known = Vec::from_iter(self.activity.all().keys().cloned());
+        let listed = Mutex::new(HashSet::new());
         let is_wanted = |id: &str, stray: Option<&Lease>| {
             listed.lock().unwrap_or_else(PoisonError::into_inner).insert(id.to_owned());
             !is_spared(id) && may_be_idle(id, period_of(stray))

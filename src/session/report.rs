@@ -27,7 +27,8 @@ impl Session {
         record: &mut Record,
         limit: &Limit,
     ) -> Result<()> {
-        let (install, extended) = (Arc::clone(&record.install), limit.with_grace(REPORT_GRACE));
+        let install = Arc::clone(&record.install);
+        let extended = limit.with_grace(REPORT_GRACE);
         let mut receipt = self.receipt(job, &install, &[], &extended).await?;
         let folders =
             receipt.as_ref().map(|receipt| install.permitted_scripts(receipt)).unwrap_or_default();

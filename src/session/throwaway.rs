@@ -36,7 +36,8 @@ impl Sessions {
         work: impl FnOnce(Session) -> F,
     ) -> Result<F::Output> {
         let sandbox = self.make(provider, &access, audit_context, cancel).await?;
-        let (id, in_use) = (sandbox.id().to_owned(), self.activity.start_using(sandbox.id()));
+        let id = sandbox.id().to_owned();
+        let in_use = self.activity.start_using(sandbox.id());
         let done = work(Session::new(Arc::clone(self), sandbox, access)).await;
         drop(in_use);
         // The usual removal is the one that is tried again.

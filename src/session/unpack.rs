@@ -98,8 +98,8 @@ impl Session {
 
     /// What identifies the interpreter that this sandbox was made with. The sandbox has no say in it.
     async fn interpreter(&self, provider: &dyn Provider) -> Result<String> {
-        let (image, settings) =
-            (provider.image(self.id(), &self.access).await?, &self.shared.settings);
+        let image = provider.image(self.id(), &self.access).await?;
+        let settings = &self.shared.settings;
         Ok(format!("{:?}", (image, settings.isolated_python(), settings.env.get("PATH"))))
     }
 
@@ -139,7 +139,8 @@ impl Compile {
             shared.compiler.turn.lock().await
         };
         let Some(_turn) = shared.background.stop.run_until_cancelled(wait).await else { return };
-        let (sessions, wanted) = (Arc::clone(&shared), digest.clone());
+        let sessions = Arc::clone(&shared);
+        let wanted = digest.clone();
         let compiled = match blocking(move || sessions.gateway.compilation(wanted, &image)).await {
             Ok(Some(compilation)) => self.compile(Arc::new(compilation)).await,
             other => other.map(drop),
@@ -155,12 +156,11 @@ impl Compile {
     }
 
     async fn compile(&self, compilation: Arc<Compilation>) -> Result<()> {
-        let (shared, provider) = (&self.session.shared, self.provider.as_ref());
+        let shared = &self.session.shared;
+        let provider = self.provider.as_ref();
         let compile = |session: Session| async move {
-            let (image, limit) = (
-                session.interpreter(provider).await?,
-                Limit::new(COMPILE_SECONDS, shared.background.stop.clone()),
-            );
+            let image = session.interpreter(provider).await?;
+            let limit = Limit::new(COMPILE_SECONDS, shared.background.stop.clone());
             let request = UnpackRequest::Compile { compile: &compilation.key };
             let ran = session
                 .run_unpacking(self.unpacking, &request, Arc::clone(&compilation) as _, &limit)

@@ -41,7 +41,8 @@ def audit(logs: tuple[str, ...], path: Path | None, profile: str | None, as_json
     except ValueError as error:
         common.fail([str(error)], as_json, common.PROBLEM_FOUND)
     warnings, errors = installs.warnings(), list[str]()
-    errors += [f"{installs.damaged} installs' lines are damaged"] * bool(installs.damaged)
+    if installs.damaged:
+        errors.append(f"{installs.damaged} installs' lines are damaged")
     blocked = asyncio.run(_review(config, installs, warnings, errors))
     found = [
         (release, blocked[release], install)

@@ -49,7 +49,8 @@ async def try_bubblewrap() -> Machine:
     finally:
         await provider.destroy(sandbox.id)
     lines = [f"{key}: {json.dumps(value)}" for key, value in keys.items() if has_npm]
-    lines += ["language_runtimes: {python: [python, -c], node: [node, -e]}"] * has_npm
+    if has_npm:
+        lines.append("language_runtimes: {python: [python, -c], node: [node, -e]}")
     return Machine("bubblewrap", lines, provider.capabilities.policy_resources, has_npm)
 
 

@@ -171,7 +171,7 @@ def _report(result: Result, as_json: bool, *, shows_output: bool) -> object:
             click.echo(err=True)
         for line in result.installed or ():
             click.secho(
-                f"installed {line.name} {line.version} {line.hash}{' (built)' * line.built}",
+                f"installed {line.name} {line.version} {line.hash}{' (built)' if line.built else ''}",
                 fg="green",
                 err=True,
             )

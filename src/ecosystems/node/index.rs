@@ -57,7 +57,9 @@ impl Protocol for NpmRegistry {
     fn read_page(&self, name: &str, raw: RawPage, filter: &dyn Filter) -> Option<Page> {
         let packument: Packument<'_> = serde_json::from_slice(&raw.body).ok()?;
         let releases = packument.releases();
-        let (mut files, mut mentions, mut kept_bytes) = (Vec::new(), HashSet::new(), 0);
+        let mut files = Vec::new();
+        let mut mentions = HashSet::new();
+        let mut kept_bytes = 0;
         for (_, version, manifest) in &releases {
             let mut file = RegistryFile {
                 filename: filename(name, version),
@@ -236,7 +238,8 @@ fn document(name: &str, files: &[RegistryFile], address: &str) -> io::Result<Vec
             .strip_prefix('{')
             .filter(|rest| *rest != "}")
             .map_or("}".into(), |rest| format!(",{rest}"));
-        let (separator, version) = (if index == 0 { "" } else { "," }, json!(file.version));
+        let separator = if index == 0 { "" } else { "," };
+        let version = json!(file.version);
         write!(
             body,
             r#"{separator}{version}:{{"name":{},"version":{version},"dist":{dist}{rest}"#,

@@ -34,7 +34,8 @@ struct LockOrManifest<'a> {
 pub(super) fn read(content: impl Read, is_wanted: fn(&str) -> bool) -> io::Result<Contents> {
     let mut archive =
         tar::Archive::new(flate2::read::GzDecoder::new(content).take(MAX_UNPACKED_BYTES));
-    let (mut contents, mut long_path) = (Contents::default(), None);
+    let mut contents = Contents::default();
+    let mut long_path = None;
     // Raw, since the library would read a long-name entry into memory whatever its size.
     for entry in archive.entries()?.raw(true) {
         let mut entry = entry?;

@@ -94,7 +94,8 @@ impl Tooling for Npm {
         permits_scripts: bool,
         survey: &SandboxInventory,
     ) -> Vec<(String, String)> {
-        let (registry, ignores_scripts) = (format!("{address}/"), (!permits_scripts).to_string());
+        let registry = format!("{address}/");
+        let ignores_scripts = (!permits_scripts).to_string();
         // npm takes a file from its own cache without asking, which would pass by the rules.
         let cache = survey
             .platform

@@ -66,7 +66,8 @@ impl Protocol for SimpleIndex {
         links.sort_by_cached_key(|link| {
             (link.file.version.parse::<pep440_rs::Version>().ok(), is_wheel(&link.file))
         });
-        let (platform, python) = (filter.platform(), filter.platform().get("python_full_version"));
+        let platform = filter.platform();
+        let python = filter.platform().get("python_full_version");
         let is_uv = platform.get("installer").is_some_and(|name| name == "uv");
         let supports = if is_uv { versions::reaches } else { versions::satisfies };
         for Link { file, requires_python, yanked } in &mut links {

@@ -135,7 +135,8 @@ pub(super) fn parse(project: &str, raw: &RawPage) -> Option<(Vec<Link>, Url)> {
         let links = page.files.0.into_iter().filter_map(|entry| json_link(project, entry));
         return Some((links.map(keep).collect::<Option<_>>()?, raw.url.clone()));
     }
-    let (mut base, mut links) = (None, Vec::new());
+    let mut base = None;
+    let mut links = Vec::new();
     for (count, (is_base, attributes)) in tags(&raw.body).enumerate() {
         match attributes.get("href") {
             _ if count > MAX_FILES => return None,
@@ -219,7 +220,8 @@ type Attributes = BTreeMap<&'static str, String>;
 /// Each `a` and `base` tag, with whether it is a `base`. Only the attributes that are used are kept,
 /// since a tag can have millions.
 fn tags(html: &[u8]) -> impl Iterator<Item = (bool, Attributes)> {
-    let (mut tag, mut attribute) = (None, None);
+    let mut tag = None;
+    let mut attribute = None;
     let emitter = CallbackEmitter::new(move |event: CallbackEvent<'_>, _: Span<()>| {
         match (event, &mut tag) {
             (CallbackEvent::OpenStartTag { name }, _) => {

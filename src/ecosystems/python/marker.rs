@@ -105,7 +105,8 @@ impl<'a, I: Iterator<Item = &'a str>> Parser<'a, I> {
             let inner = (depth < MAX_DEPTH).then(|| self.any(depth + 1))??;
             return self.tokens.next_if_eq(&")").map(|_| inner);
         }
-        let (left, operator) = (self.tokens.next()?, self.tokens.next()?);
+        let left = self.tokens.next()?;
+        let operator = self.tokens.next()?;
         if operator == "not" {
             self.tokens.next_if_eq(&"in")?;
         }
@@ -124,7 +125,8 @@ impl<'a, I: Iterator<Item = &'a str>> Parser<'a, I> {
 
     fn compare(&self, left: &str, operator: &str, right: &str) -> Option<bool> {
         let is_version = VERSIONS.contains(&left) || VERSIONS.contains(&right);
-        let (left, right) = (self.value(left)?, self.value(right)?);
+        let left = self.value(left)?;
+        let right = self.value(right)?;
         match operator {
             "in" => Some(right.contains(left)),
             "not" => Some(!right.contains(left)),

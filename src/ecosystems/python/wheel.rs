@@ -25,8 +25,8 @@ pub(super) fn make(
     );
     let info =
         info.into_iter().map(|(path, content)| (format!("{stem}.dist-info/{path}"), content));
-    let (mut members, record) =
-        (Vec::from_iter([file].into_iter().chain(info)), format!("{stem}.dist-info/RECORD"));
+    let mut members = Vec::from_iter([file].into_iter().chain(info));
+    let record = format!("{stem}.dist-info/RECORD");
     let listed = members
         .iter()
         .map(|(path, _)| path)

@@ -51,14 +51,16 @@ impl Api {
         ecosystem: &'static dyn Ecosystem,
         name: &str,
     ) -> Result<Bytes, Refusal> {
-        let (mut entries, mut token) = (Vec::new(), None);
+        let mut entries = Vec::new();
+        let mut token = None;
         for _ in 0..MAX_PAGES {
             let mut query = serde_json::Map::new();
             query
                 .insert("package".into(), json!({"name": name, "ecosystem": ecosystem.osv_name()}));
             query.extend(token.map(|token: String| ("page_token".into(), token.into())));
             let answer = self.post(fetcher, json!(query).to_string().into()).await?;
-            let (mut reader, package) = (answer.reader(&fetcher.work.ended), name.to_owned());
+            let mut reader = answer.reader(&fetcher.work.ended);
+            let package = name.to_owned();
             let read = move || {
                 read_answer(
                     &reader.read_up_to(MAX_ANSWER_BYTES)?,
@@ -115,7 +117,8 @@ fn read_answer(
     entries: &mut Vec<u8>,
 ) -> Option<Option<String>> {
     let mut page: HashMap<String, &RawValue> = serde_json::from_slice(body).ok()?;
-    let (records, token) = (page.remove("vulns"), page.remove("next_page_token"));
+    let records = page.remove("vulns");
+    let token = page.remove("next_page_token");
     // An error that comes as a success must not pass for a package with no advisories.
     if records.is_none() && token.is_none() && !page.is_empty() {
         return None;

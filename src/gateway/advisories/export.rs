@@ -68,7 +68,8 @@ impl Export {
 
     /// The index of the export as it is now. The work goes on if the caller gives up, for the next one's sake.
     pub async fn open(self: &Arc<Self>) -> Result<Arc<Table>, String> {
-        let (export, mut known) = (Arc::clone(self), Arc::clone(&self.known).lock_owned().await);
+        let export = Arc::clone(self);
+        let mut known = Arc::clone(&self.known).lock_owned().await;
         let opened = tokio::task::spawn_blocking(move || export.refresh(&mut known)).await;
         let opened = opened.unwrap_or_else(|_| Err("cannot be read".into()));
         opened.map_err(|cause| format!("{}/all.zip {cause}", self.ecosystem.osv_name()))
@@ -99,7 +100,8 @@ impl Export {
         if written.duration_since(jiff::Timestamp::now()) > MAX_CLOCK_SKEW {
             return Err(format!("is dated {written}, in the future, so its age cannot be told"));
         }
-        let (now, is_damaged) = (state(&metadata), self.is_damaged.swap(false, Ordering::Relaxed));
+        let now = state(&metadata);
+        let is_damaged = self.is_damaged.swap(false, Ordering::Relaxed);
         if let Some((_, table)) = known.as_ref().filter(|(then, _)| *then == now && !is_damaged) {
             return table.clone();
         }
@@ -163,10 +165,13 @@ fn index(
     index: &File,
     now: Fingerprint,
 ) -> Result<(), Fault> {
-    let (mut writer, mut buffer) = (Writer::new(index), vec![0; rawzip::RECOMMENDED_BUFFER_SIZE]);
+    let mut writer = Writer::new(index);
+    let mut buffer = vec![0; rawzip::RECOMMENDED_BUFFER_SIZE];
     let archive = ZipArchive::from_file(export.try_clone().map_err(Fault::Disk)?, &mut buffer)
         .map_err(|error| corrupt(format!("it is not a whole zip file: {error}")))?;
-    let (mut members, mut count, mut has_any) = (archive.entries(&mut buffer), 0, false);
+    let mut members = archive.entries(&mut buffer);
+    let mut count = 0;
+    let mut has_any = false;
     let mut json = Vec::new();
     while let Some(member) = members.next_entry().map_err(corrupt)? {
         count += 1;

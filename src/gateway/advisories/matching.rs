@@ -66,7 +66,8 @@ impl Affected {
             .into_iter()
             .map(|events| Range::new(events, ecosystem, has_list))
             .collect();
-        let (mut versions, mut unreadable_versions) = (Vec::new(), Vec::new());
+        let mut versions = Vec::new();
+        let mut unreadable_versions = Vec::new();
         for written in entry.versions {
             match ecosystem.version(&written) {
                 Some(version) => versions.push(version),
@@ -112,9 +113,11 @@ fn group(entries: Vec<AffectedReleases>) -> Vec<Vec<AffectedReleases>> {
     for (index, entry) in entries.iter().enumerate() {
         ids(entry).into_iter().for_each(|id| holders.entry(id).or_default().push(index));
     }
-    let (count, mut left) = (entries.len(), Vec::from_iter(entries.into_iter().map(Some)));
+    let count = entries.len();
+    let mut left = Vec::from_iter(entries.into_iter().map(Some));
     let gather = |first| {
-        let (mut group, mut next) = (Vec::new(), vec![first]);
+        let mut group = Vec::new();
+        let mut next = vec![first];
         while let Some(index) = next.pop() {
             let Some(entry) = left.get_mut(index).and_then(Option::take) else { continue };
             next.extend(ids(&entry).iter().filter_map(|id| holders.remove(id)).flatten());

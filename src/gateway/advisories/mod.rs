@@ -196,8 +196,9 @@ impl Lookup {
                 continue;
             }
             answers.insert(name.clone(), Answered::default());
-            let (lookup, api, ended) =
-                (Arc::clone(self), Arc::clone(api), self.fetcher.work.ended.clone());
+            let lookup = Arc::clone(self);
+            let api = Arc::clone(api);
+            let ended = self.fetcher.work.ended.clone();
             tokio::spawn(ended.run_until_cancelled_owned(async move {
                 let _slot = Arc::clone(&lookup.prefetches).acquire_owned().await;
                 drop(lookup.ask(&api, &name).await);
@@ -213,7 +214,8 @@ impl Lookup {
 
     /// A mirror may serve a package under its name in any case.
     async fn ask_in_either_case(&self, api: &Api, name: &str) -> Result<Bytes, Refusal> {
-        let (entries, lower) = (self.ask(api, name).await?, name.to_lowercase());
+        let entries = self.ask(api, name).await?;
+        let lower = name.to_lowercase();
         match lower == name {
             true => Ok(entries),
             false => Ok([entries, self.ask(api, &lower).await?].concat().into()),
@@ -247,7 +249,8 @@ impl Lookup {
             1..=MAX_ENTRY_BYTES => {}
             _ => return Err(too_many()),
         }
-        let (export, name) = (Arc::clone(export), name.to_owned());
+        let export = Arc::clone(export);
+        let name = name.to_owned();
         let read = move || {
             table.read(&name).map(Bytes::from).map_err(|_| {
                 export.mark_damaged();

@@ -17,7 +17,8 @@ pub(in crate::gateway) fn note_clean_releases(files: &mut [RegistryFile], protoc
 fn note(files: &mut [RegistryFile], counts: impl Fn(&RegistryFile) -> bool) {
     // A lock keeps out every other release, though the project could move to one.
     let is_clean = |file: &RegistryFile| matches!(file.hidden, None | Some(Hide::NotLocked(_)));
-    let (mut before, mut earlier) = (None, Vec::new());
+    let mut before = None;
+    let mut earlier = Vec::new();
     for file in files.iter() {
         if matches!(file.hidden, Some(Hide::Advisory(_))) {
             earlier.push(before.clone());
@@ -25,9 +26,11 @@ fn note(files: &mut [RegistryFile], counts: impl Fn(&RegistryFile) -> bool) {
             before = Some(file.version.clone());
         }
     }
-    let (mut after, mut young_fix) = (None, None);
+    let mut after = None;
+    let mut young_fix = None;
     for file in files.iter_mut().rev() {
-        let (counts, is_clean) = (counts(file), is_clean(file));
+        let counts = counts(file);
+        let is_clean = is_clean(file);
         match &mut file.hidden {
             Some(Hide::Advisory(flagged)) => {
                 let before = earlier.pop().flatten();

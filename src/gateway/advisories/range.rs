@@ -45,7 +45,8 @@ impl Range {
     /// the bound is its leading release, and with none the interval reaches as far as the next bound that can be read.
     pub fn new(events: Vec<Event>, ecosystem: &dyn Ecosystem, has_list: bool) -> Self {
         // A bound of `None` is below every version.
-        let (mut changes, mut limits) = (Vec::<(Option<Version>, Change)>::new(), Vec::new());
+        let mut changes = Vec::<(Option<Version>, Change)>::new();
+        let mut limits = Vec::new();
         for event in events {
             let (bound, change) = match event {
                 Event::Limit(bound) => {
@@ -88,7 +89,8 @@ impl Range {
 
 /// Changes at one version are counted together, so that one interval may start where another ends in any order.
 fn steps(changes: Vec<(Version, Change)>, mut is_affected: bool) -> Vec<Step> {
-    let (mut changes, mut steps) = (changes.into_iter().peekable(), Vec::new());
+    let mut changes = changes.into_iter().peekable();
+    let mut steps = Vec::new();
     while let Some((bound, first)) = changes.next() {
         let mut here = vec![first];
         while let Some((_, change)) = changes.next_if(|(next, _)| *next == bound) {

@@ -55,7 +55,8 @@ impl<'a> Writer<'a> {
     }
 
     pub fn add(&mut self, name: &str, entry: &AffectedReleases) -> io::Result<()> {
-        let (json, mut row) = (serde_json::to_vec(entry)?, [0; ROW_BYTES]);
+        let json = serde_json::to_vec(entry)?;
+        let mut row = [0; ROW_BYTES];
         let mut fields = row.as_mut_slice();
         fields.put_slice(&fingerprint(name));
         fields.put_u64(self.length);
@@ -68,7 +69,8 @@ impl<'a> Writer<'a> {
 
     pub fn finish(mut self, export: Fingerprint) -> io::Result<()> {
         self.rows.sort_unstable();
-        let (rows, mut footer) = (self.rows.as_flattened(), export.to_vec());
+        let rows = self.rows.as_flattened();
+        let mut footer = export.to_vec();
         footer.put_u32(self.rows.len() as u32);
         footer.put_u32(checksum(rows));
         self.file.write_all(rows)?;
@@ -87,10 +89,12 @@ impl Table {
     /// Fails unless `file` is a whole index of the `export`.
     pub fn open(file: File, export: Fingerprint) -> io::Result<Self> {
         let before = |end: u64, bytes: usize| end.checked_sub(bytes as u64).ok_or_else(damaged);
-        let (mut footer, end) = ([0; FOOTER_BYTES], before(file.metadata()?.len(), FOOTER_BYTES)?);
+        let mut footer = [0; FOOTER_BYTES];
+        let end = before(file.metadata()?.len(), FOOTER_BYTES)?;
         file.read_exact_at(&mut footer, end)?;
         let mut fields = footer.strip_prefix(&export).ok_or_else(damaged)?;
-        let (count, sum) = (fields.get_u32() as usize, fields.get_u32());
+        let count = fields.get_u32() as usize;
+        let sum = fields.get_u32();
         let start = before(end, count * ROW_BYTES)?;
         let mut rows = vec![[0; ROW_BYTES]; count.min(MAX_ROWS)];
         file.read_exact_at(rows.as_flattened_mut(), start)?;

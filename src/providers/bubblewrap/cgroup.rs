@@ -82,7 +82,8 @@ impl Parents {
 
     /// Has a delegated group hand both controllers down, which it may only once it has no process of its own.
     fn enable_controllers(&self) -> io::Result<()> {
-        let (group, leaf) = (&self.memory, self.memory.join(WORKER_LEAF));
+        let group = &self.memory;
+        let leaf = self.memory.join(WORKER_LEAF);
         if !self.is_unified || has_both(group, "cgroup.subtree_control") {
             return Ok(());
         }
@@ -116,7 +117,8 @@ impl Parents {
     pub fn make(&self, id: &str, limits: &Limits) -> io::Result<()> {
         self.enable_controllers()?;
         self.groups(id).iter().try_for_each(fs::create_dir)?;
-        let (memory, cpu) = (self.memory.join(id), self.cpu.join(id));
+        let memory = self.memory.join(id);
+        let cpu = self.cpu.join(id);
         if let Some(bytes) = limits.memory_mb.map(|size| (size * MEBIBYTE).to_string()) {
             let (limit, swap, no_swap) = match self.is_unified {
                 true => ("memory.max", "memory.swap.max", "0"),

@@ -119,7 +119,8 @@ impl Directory {
 
     /// Makes what the sandbox sees as /tmp, unless it is there. It blocks.
     pub fn make_scratch(&self) -> io::Result<()> {
-        let (scratch, owner) = (self.scratch(), fs::metadata(self.workspace())?);
+        let scratch = self.scratch();
+        let owner = fs::metadata(self.workspace())?;
         match fs::create_dir(&scratch) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(()),
             made => made?,

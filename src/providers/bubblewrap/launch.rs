@@ -90,8 +90,8 @@ impl Launch<'_> {
         fs::write(run.join("seccomp"), filter)?;
         // Connected first, since the first process exits as soon as nobody is.
         let run = directory.open_run()?;
-        let (listener, connection) =
-            (UnixListener::bind(run.socket())?, UnixStream::connect(run.socket())?);
+        let listener = UnixListener::bind(run.socket())?;
+        let connection = UnixStream::connect(run.socket())?;
         // So that variables outlast a worker's restart.
         let idle_seconds = if config.idle_timeout > 0 {
             config.idle_timeout.min(MAX_LINGER_SECONDS)

@@ -232,7 +232,8 @@ pub(super) fn write_files(
     config: &Config,
     (user, group): (u32, u32),
 ) -> io::Result<()> {
-    let (bin, python) = (folder.join("bin"), &config.python);
+    let bin = folder.join("bin");
+    let python = &config.python;
     fs::create_dir_all(&bin)?;
     for path in COPIED.map(Path::new) {
         // A sandbox does without one that is missing or closed to the worker.

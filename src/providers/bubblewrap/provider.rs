@@ -115,9 +115,11 @@ impl BubblewrapProvider {
         }
         directory.stop().await.map_err(failed)?;
         self.sandboxes.forget(directory.id());
-        let (provider, place) = (self.clone(), directory.clone());
+        let provider = self.clone();
+        let place = directory.clone();
         let spawn = move || {
-            let (config, settings) = (&provider.config, &provider.sandboxes.settings);
+            let config = &provider.config;
+            let settings = &provider.sandboxes.settings;
             Launch { config, settings, limits: &limits, directory: &place }.spawn()
         };
         let (mut bwrap, connection) = blocking(spawn).await??;
@@ -194,8 +196,8 @@ impl Lifecycle for BubblewrapProvider {
         else {
             return Ok(None);
         };
-        let (place, limits) =
-            (directory.clone(), Limits::new(&self.sandboxes.settings, &access.policy));
+        let place = directory.clone();
+        let limits = Limits::new(&self.sandboxes.settings, &access.policy);
         let make = async {
             blocking(move || place.make().map_err(|error| place.failure("make a sandbox", &error)))
                 .await??;

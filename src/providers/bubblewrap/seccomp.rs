@@ -67,8 +67,8 @@ pub(super) fn filter() -> Result<Vec<u8>, seccompiler::BackendError> {
         ),
         (libc::SYS_socket, vec![SeccompRule::new(other_family.collect::<Result<_, _>>()?)?]),
     ]);
-    let (refuse, architecture) =
-        (SeccompAction::Errno(libc::EPERM as u32), std::env::consts::ARCH.try_into()?);
+    let refuse = SeccompAction::Errno(libc::EPERM as u32);
+    let architecture = std::env::consts::ARCH.try_into()?;
     let rules = SeccompFilter::new(denied, SeccompAction::Allow, refuse, architecture)?;
     let program = absent_calls().into_iter().chain(BpfProgram::try_from(rules)?);
     let bytes = program.flat_map(|step| {

@@ -82,7 +82,8 @@ impl DaytonaProvider {
             whole_seconds(config.idle_timeout.max(policy.longest_call().seconds)).div_ceil(60);
         // To Daytona, 0 is never stopping and -1 never deleting.
         let expires = config.idle_timeout > 0.0;
-        let (networks, domains) = (possible_networks(policy), allowed_domains(policy)?);
+        let networks = possible_networks(policy);
+        let domains = allowed_domains(policy)?;
         let joined = |entries: &[String]| Some(entries.join(",")).filter(|list| !list.is_empty());
         Ok(json!({
             "name": name,
@@ -156,7 +157,8 @@ async fn hold_egress(sdk: &Sdk, found: &Reply, policy: &Policy) -> Result<Option
     else {
         return Ok(None);
     };
-    let (networks, domains) = (possible_networks(policy), allowed_domains(policy)?);
+    let networks = possible_networks(policy);
+    let domains = allowed_domains(policy)?;
     let listed: Vec<&str> = ["/network_allow_list", "/domain_allow_list"]
         .into_iter()
         .flat_map(|list| found.text(list).split(','))
@@ -235,7 +237,8 @@ impl Provider for DaytonaProvider {
         cancel: &CancellationToken,
     ) -> Result<Arc<dyn Sandbox>> {
         // Named here, so that it can be removed even if the answer never comes.
-        let (sdk, name) = (self.sdk().await?, fresh_name());
+        let sdk = self.sdk().await?;
+        let name = fresh_name();
         let arguments = json!({"parameters": self.parameters(&name, &access.policy)?, "timeout": START_TIMEOUT.as_secs()});
         let mut pending = sdk.start(Request::new("create", arguments));
         let error = match cancel.run_until_cancelled(pending.finish(START_TIMEOUT)).await {
@@ -259,13 +262,15 @@ impl Provider for DaytonaProvider {
         access: &Access,
         cancel: &CancellationToken,
     ) -> Result<Attached> {
-        let (sdk, policy) = (self.sdk().await?, &access.policy);
+        let sdk = self.sdk().await?;
+        let policy = &access.policy;
         let attach = async {
             let started = tokio::time::timeout(START_TIMEOUT, find_started(&sdk, id)).await;
             let reply = started.map_err(|_| {
                 Error::Provision("the Daytona sandbox did not start within 10 minutes".into())
             })??;
-            let (notice, gap) = (hold_egress(&sdk, &reply, policy).await?, excess(&reply, policy));
+            let notice = hold_egress(&sdk, &reply, policy).await?;
+            let gap = excess(&reply, policy);
             Ok(Attached {
                 has_lost_packages: false,
                 sandbox: RemoteSandbox::from_reply(reply, sdk.clone(), Arc::new(Daytona))?,

@@ -98,7 +98,8 @@ fn is_id(id: &str) -> bool {
 impl Provider for E2bProvider {
     /// A create is waited for even when cancelled, since only its answer has the id to remove.
     async fn create(&self, access: &Access, _: &CancellationToken) -> Result<Arc<dyn Sandbox>> {
-        let (sdk, config) = (self.sdk().await?, &self.config);
+        let sdk = self.sdk().await?;
+        let config = &self.config;
         let arguments = json!({"template": config.template, "timeout": whole_seconds(config.idle_timeout), "egress": egress(&access.policy)?});
         let created = sdk.start(Request::new("create", arguments)).finish(CREATE_TIMEOUT).await;
         let reply = created.map_err(|failure| failure.provisioning("create an E2B sandbox"))?;
@@ -114,7 +115,8 @@ impl Provider for E2bProvider {
         if !is_id(id) {
             return Err(RemoteSandbox::gone(id));
         }
-        let (sdk, timeout) = (self.sdk().await?, whole_seconds(self.config.idle_timeout));
+        let sdk = self.sdk().await?;
+        let timeout = whole_seconds(self.config.idle_timeout);
         let call = async |method, mut arguments: Value, action| {
             arguments
                 .as_object_mut()
@@ -133,10 +135,8 @@ impl Provider for E2bProvider {
         let mut attached =
             Attached::from(RemoteSandbox::from_reply(reply, sdk.clone(), self.config.clone())?);
         if access.policy.network_egress != Egress::Allow {
-            let (allowed, found) = (
-                allowed(&access.policy)?,
-                call("network", json!({}), "read the E2B sandbox's network rules").await?,
-            );
+            let allowed = allowed(&access.policy)?;
+            let found = call("network", json!({}), "read the E2B sandbox's network rules").await?;
             let is_closed = found.value.get("allow_internet_access") == Some(&json!(false))
                 || found.list("/deny_out").any(|entry| entry == EVERYWHERE);
             if !is_closed

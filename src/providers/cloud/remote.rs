@@ -114,7 +114,8 @@ impl Sandbox for RemoteSandbox {
     }
 
     fn process(self: Arc<Self>, task: Task, limit: &Limit) -> Result<Box<dyn Process>> {
-        let (marker, timeout) = (Marker::fresh(), whole_seconds(limit.seconds()));
+        let marker = Marker::fresh();
+        let timeout = whole_seconds(limit.seconds());
         let env = json!({MARKER_ENV: marker.as_str()});
         let command = |command: String| match command.len() {
             ..=MAX_ARGUMENT_BYTES => Ok(Request::new(
@@ -194,7 +195,8 @@ impl RemoteProcess {
     async fn follow(&mut self, output: &mut Output) -> Result<Result<Reply, Failure>> {
         let request = self.request.take().ok_or(Error::Cancelled)?;
         self.has_started = true;
-        let (pending, mut total) = (self.pending.insert(self.sandbox.sdk.start(request)), 0);
+        let pending = self.pending.insert(self.sandbox.sdk.start(request));
+        let mut total = 0;
         loop {
             match pending.next().await {
                 Answer::Output(stream, bytes) => {

@@ -70,7 +70,8 @@ pub async fn create<L: Lifecycle>(
     access: &Access,
     cancel: &CancellationToken,
 ) -> Result<Arc<dyn Sandbox>> {
-    let (sandboxes, identity) = (provider.sandboxes(), provider.identity(access)?);
+    let sandboxes = provider.sandboxes();
+    let identity = provider.identity(access)?;
     let container = provider
         .make(&fresh_name(), access, cancel)
         .await?
@@ -84,7 +85,8 @@ pub fn attach_now<L: Lifecycle>(
     id: &str,
     access: &Access,
 ) -> Option<Arc<dyn Sandbox>> {
-    let (sandboxes, identity) = (provider.sandboxes(), provider.identity(access).ok()?);
+    let sandboxes = provider.sandboxes();
+    let identity = provider.identity(access).ok()?;
     let limits = Limits::new(&sandboxes.settings, &access.policy);
     let quiet = if provider.is_local() { Duration::MAX } else { SURE_TO_EXIST };
     sandboxes
@@ -98,7 +100,8 @@ pub async fn attach<L: Lifecycle>(
     access: &Access,
     cancel: &CancellationToken,
 ) -> Result<Attached> {
-    let (sandboxes, identity) = (provider.sandboxes(), provider.identity(access)?);
+    let sandboxes = provider.sandboxes();
+    let identity = provider.identity(access)?;
     let limits = Limits::new(&sandboxes.settings, &access.policy);
     if sandboxes.is_trusted(id, &limits, provider.trusted_for(id))
         && let Some(sandbox) = cancel
@@ -113,8 +116,8 @@ pub async fn attach<L: Lifecycle>(
     let mut notices = Vec::from_iter(found.has_lost_files.then(|| {
         Code::FilesLost.saying("the sandbox had stopped, and was started again; its workspace was in memory, so its files and packages are gone")
     }));
-    let (mut gap, has_lost_packages) =
-        (None, found.has_lost_files || (found.is_ours && found.needs_replacing));
+    let mut gap = None;
+    let has_lost_packages = found.has_lost_files || (found.is_ours && found.needs_replacing);
     if found.is_ours && found.needs_replacing {
         container = replace(provider, container.as_ref(), access, cancel).await?;
         notices.push(Code::Replaced.saying(format!(

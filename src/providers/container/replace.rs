@@ -35,7 +35,8 @@ pub(super) async fn replace(
     access: &Access,
     cancel: &CancellationToken,
 ) -> Result<Arc<dyn Container>> {
-    let (name, sandboxes) = (successor(old.id()), provider.sandboxes());
+    let name = successor(old.id());
+    let sandboxes = provider.sandboxes();
     let deadline = Instant::now() + RIVAL_TIMEOUT;
     while Instant::now() < deadline {
         let heartbeat = async {

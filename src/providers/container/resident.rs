@@ -73,7 +73,8 @@ pub(super) struct RunnerExec {
 
 impl RunnerExec {
     pub fn new(sandbox: Arc<ContainerSandbox>, program: Program, limit: &Limit) -> Self {
-        let (marker, limit) = (Marker::fresh(), limit.clone());
+        let marker = Marker::fresh();
+        let limit = limit.clone();
         let is_for_interpreter = program.is_for_interpreter;
         Self {
             sandbox,
@@ -117,7 +118,8 @@ impl RunnerExec {
 
     /// Has the interpreter run the code, and first starts one if there is none.
     async fn evaluate(&mut self, channel: Box<Channel>, output: &mut Output) -> Result<i32> {
-        let (channel, mut code) = (self.channel.insert(channel), std::mem::take(&mut self.program));
+        let channel = self.channel.insert(channel);
+        let mut code = std::mem::take(&mut self.program);
         let ((loader, source), runtime) = (python::interpreter(), std::mem::take(&mut code.argv));
         let mut exit = channel.run_command(code.clone(), &self.marker, &self.limit, output).await?;
         if channel.interpreter.take_if(|found| *found == Interpreter::Absent).is_some() {

@@ -350,11 +350,10 @@ impl Sandbox for ContainerSandbox {
             }
             Task::Install(program) => program,
             Task::Write { path, content } => {
-                let (upload, container) = (Marker::fresh(), Arc::clone(&self.container));
-                let (program, discard) = (
-                    self.toolbox.write(&path, content, &upload),
-                    self.toolbox.discard(&path, &upload),
-                );
+                let upload = Marker::fresh();
+                let container = Arc::clone(&self.container);
+                let program = self.toolbox.write(&path, content, &upload);
+                let discard = self.toolbox.discard(&path, &upload);
                 return Ok(Box::new(
                     Transfer::new(self.start(program, limit), path, 0)
                         .discarding_with(container, discard),

@@ -51,8 +51,8 @@ impl Toolbox {
     /// On SIGUSR1 it kills every other process, which takes no memory and no new process.
     /// It exits once no call has come for twice the idle limit of `lease`, by when any worker would have removed it.
     pub fn keeper(&self, lease: &Lease) -> Vec<String> {
-        let (idle_timeout, longest_call) =
-            (lease.idle_timeout.to_string(), lease.longest_call.to_string());
+        let idle_timeout = lease.idle_timeout.to_string();
+        let longest_call = lease.longest_call.to_string();
         self.tool(
             "keep",
             include_str!("keep.sh"),

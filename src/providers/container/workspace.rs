@@ -71,7 +71,8 @@ async fn pack(container: &dyn Container, toolbox: &Toolbox, by_force: bool) -> R
     let mut streams = container
         .exec(Exec { argv: toolbox.pack(by_force), as_root: by_force, ..Exec::default() })
         .await?;
-    let (mut said, mut size) = (Output::capped(400), 0);
+    let mut said = Output::capped(400);
+    let mut size = 0;
     while let Some(event) = streams.events.next().await.transpose()? {
         match event {
             Event::Output(Stream::Stdout, bytes) => {

@@ -120,7 +120,8 @@ impl Described {
     }
 
     pub fn shortfalls(&self, limits: &Limits) -> Vec<Shortfall> {
-        let (host, set) = (&self.host, |amount: Option<i64>| amount.filter(|amount| *amount > 0));
+        let host = &self.host;
+        let set = |amount: Option<i64>| amount.filter(|amount| *amount > 0);
         let has = |list: &Option<Vec<String>>, test: &dyn Fn(&str) -> bool| {
             list.iter().flatten().any(|entry| test(entry))
         };

@@ -40,7 +40,8 @@ struct Endpoint {
 
 pub(super) fn connect() -> Result<Client> {
     let Endpoint { address, certificates } = find()?;
-    let (timeout, version) = (HEADER_TIMEOUT_SECONDS, API_DEFAULT_VERSION);
+    let timeout = HEADER_TIMEOUT_SECONDS;
+    let version = API_DEFAULT_VERSION;
     let api = match (address.split_once("://").unwrap_or(("tcp", &address)), certificates) {
         (("unix" | "http+unix", path), _) => Docker::connect_with_unix(
             &format!("/{}", path.trim_start_matches('/')),
@@ -58,7 +59,9 @@ pub(super) fn connect() -> Result<Client> {
         }
         (("tcp" | "http" | "https", host), folder) => {
             let file = |name| folder.clone().unwrap_or_else(config_folder).join(name);
-            let (key, certificate, authority) = (file("key.pem"), file("cert.pem"), file("ca.pem"));
+            let key = file("key.pem");
+            let certificate = file("cert.pem");
+            let authority = file("ca.pem");
             Docker::connect_with_ssl(
                 &with_port(host, 2376),
                 &key,
@@ -139,8 +142,8 @@ fn find() -> Result<Endpoint> {
             certificates: variable("DOCKER_CERT_PATH").map(PathBuf::from).or(verifies),
         });
     };
-    let (contexts, digest) =
-        (config_folder().join("contexts"), hex::encode(Sha256::digest(&context)));
+    let contexts = config_folder().join("contexts");
+    let digest = hex::encode(Sha256::digest(&context));
     let metadata = contexts.join("meta").join(&digest).join("meta.json");
     let address = read_string(metadata, "/Endpoints/docker/Host").ok_or_else(|| {
         Error::Config(format!(

@@ -156,10 +156,8 @@ impl Lifecycle for DockerProvider {
         access: &Access,
         cancel: &CancellationToken,
     ) -> Result<Option<Arc<dyn Container>>> {
-        let (engine, limits) = (
-            self.engine(api_timeout(&access.policy)).await?,
-            Limits::new(&self.sandboxes.settings, &access.policy),
-        );
+        let engine = self.engine(api_timeout(&access.policy)).await?;
+        let limits = Limits::new(&self.sandboxes.settings, &access.policy);
         let facts = self.facts(&engine).await?;
         let Some(launched) =
             self.launch(&engine, name, &limits, &self.lease(access), cancel).await.transpose()
@@ -202,12 +200,10 @@ impl Lifecycle for DockerProvider {
                 .map_err(|fault| fault.provisioning("reach the container"))
         };
         let mut described = describe().await?;
-        let (state, is_managed) = (
-            described.found.state.clone().unwrap_or_default(),
-            self.sandboxes.settings.attach_to().is_none(),
-        );
-        let (is_ours, was_stopped) =
-            (is_managed && described.is_a_sandbox(), state.running != Some(true));
+        let state = described.found.state.clone().unwrap_or_default();
+        let is_managed = self.sandboxes.settings.attach_to().is_none();
+        let is_ours = is_managed && described.is_a_sandbox();
+        let was_stopped = state.running != Some(true);
         if state.paused == Some(true) {
             return Err(Error::Provision(format!(
                 "container '{}' is paused; unpause it",
@@ -225,8 +221,9 @@ impl Lifecycle for DockerProvider {
             // The engine puts a container that has no network back on its default one.
             described = describe().await?;
         }
-        let (mut tightened, mut unmet, mut needs_replacing) =
-            (Vec::new(), described.shortfalls(limits), false);
+        let mut tightened = Vec::new();
+        let mut unmet = described.shortfalls(limits);
+        let mut needs_replacing = false;
         let facts = self.facts(&engine).await?;
         if is_ours && !unmet.is_empty() {
             let changed = described.tighten(&engine, id, limits, &unmet, facts).await;

@@ -194,8 +194,8 @@ impl DockerProvider {
         lease: &Lease,
     ) -> Result<Option<i64>, Fault> {
         let keepers_sleep = Toolbox::first_sleep(lease);
-        let (deadline, is_shell) =
-            (Instant::now() + ENTRY_POINT_TIMEOUT, self.sandboxes.settings.shell.is_present());
+        let deadline = Instant::now() + ENTRY_POINT_TIMEOUT;
+        let is_shell = self.sandboxes.settings.shell.is_present();
         while Instant::now() < deadline {
             tokio::time::sleep(ENTRY_POINT_POLL).await;
             let listed = engine

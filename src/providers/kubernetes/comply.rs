@@ -29,10 +29,8 @@ pub(super) fn observe(pod: &Pod, holds_egress: bool) -> Observed {
     let (Some(spec), Some(container)) = (&pod.spec, our_container(pod)) else {
         return Observed::default();
     };
-    let (own, shared) = (
-        container.security_context.clone().unwrap_or_default(),
-        spec.security_context.clone().unwrap_or_default(),
-    );
+    let own = container.security_context.clone().unwrap_or_default();
+    let shared = spec.security_context.clone().unwrap_or_default();
     let limit = |name: &str| amount(container.resources.as_ref()?.limits.as_ref()?.get(name)?);
     let capabilities = own.capabilities.unwrap_or_default();
     let workspace = container
@@ -197,7 +195,8 @@ pub(super) async fn holds_egress(
     pod: &Pod,
     limits: &Limits,
 ) -> Result<bool, Fault> {
-    let (policies, all) = (cluster.network_policies(id), ListParams::default());
+    let policies = cluster.network_policies(id);
+    let all = ListParams::default();
     let listed = cluster.call(|| policies.list(&all)).await?;
     let mut applying =
         listed.iter().filter(|policy| limits_egress(policy) && selects(policy, pod)).peekable();
@@ -215,8 +214,9 @@ pub(super) async fn hold_egress(
     limits: &Limits,
     already_applied: bool,
 ) -> Result<bool, Fault> {
-    let (policies, post, delete) =
-        (cluster.network_policies(id), PostParams::default(), DeleteParams::default());
+    let policies = cluster.network_policies(id);
+    let post = PostParams::default();
+    let delete = DeleteParams::default();
     let create = async |policy: &NetworkPolicy| match cluster
         .call(|| policies.create(&post, policy))
         .await
@@ -243,7 +243,8 @@ pub(super) async fn hold_egress(
         return Ok(false);
     }
     // A copy stands in while it is swapped, so that the pod is never without one. It goes with the pod in any case.
-    let (mut copy, copy_name) = (wanted.clone(), format!("{}-next", id.name));
+    let mut copy = wanted.clone();
+    let copy_name = format!("{}-next", id.name);
     copy.metadata.name = Some(copy_name.clone());
     copy.metadata.owner_references = kube::Resource::owner_ref(pod, &()).map(|owner| vec![owner]);
     create(&copy).await?;

@@ -69,7 +69,8 @@ impl Container for PodContainer {
             Streams::read(Stream::Stdout, process.stdout()),
             Streams::read(Stream::Stderr, process.stderr()),
         );
-        let (stdin, status) = (process.stdin(), process.take_status());
+        let stdin = process.stdin();
+        let status = process.take_status();
         let exit = stream::once(async move {
             let status = futures_util::future::OptionFuture::from(status).await.flatten();
             // Dropping it closes the connection, so the stream owns it to the end.
@@ -87,7 +88,8 @@ impl Container for PodContainer {
 
     /// A cluster with cgroup v2 has ended the pod by then, since it kills a whole container when memory runs out.
     async fn abandon(&self) -> bool {
-        let (pods, options) = (self.cluster.pods(&self.pod), DeleteParams::default());
+        let pods = self.cluster.pods(&self.pod);
+        let options = DeleteParams::default();
         self.cluster.call(|| pods.delete(&self.pod.name, &options)).await.is_ok()
     }
 

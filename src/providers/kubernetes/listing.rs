@@ -14,10 +14,8 @@ use crate::providers::{Found, Principal, Search};
 impl KubernetesProvider {
     pub(super) async fn list(&self, search: &Search<'_>) -> Result<Vec<Found>> {
         let cluster = self.cluster(&Principal::default(), DESTROY_TIMEOUT).await?;
-        let (pods, ours) = (
-            cluster.pods(&self.id_of("any")?),
-            ListParams::default().labels(&manifest::selector(&self.config)),
-        );
+        let pods = cluster.pods(&self.id_of("any")?);
+        let ours = ListParams::default().labels(&manifest::selector(&self.config));
         // Before the pods, since a pod is made after its NetworkPolicy.
         let policies = self.network_policies(&cluster, &ours).await?;
         let mut is_whole = true;
@@ -44,10 +42,8 @@ impl KubernetesProvider {
             if !listed.iter().any(|pod| pod.metadata.name == policy.name)
                 && (search.is_wanted)(&id.to_string(), None)
             {
-                let (names, since) = (
-                    (id.to_string(), id.name, "Deleted".into()),
-                    self.unchanged_since(&policy, true),
-                );
+                let names = (id.to_string(), id.name, "Deleted".into());
+                let since = self.unchanged_since(&policy, true);
                 found.push(self.sandboxes.describe(names, since, None, search.policy, None).await);
             }
         }

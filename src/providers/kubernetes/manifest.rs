@@ -93,9 +93,10 @@ pub(super) fn pod(
     lease: &Lease,
     seeds: bool,
 ) -> Result<Pod> {
-    let (toolbox, limits) = (Toolbox::for_settings(settings), Limits::new(settings, policy));
-    let (is_read_only, context) =
-        (limits.is_read_only, security_context(config, settings, &limits)?);
+    let toolbox = Toolbox::for_settings(settings);
+    let limits = Limits::new(settings, policy);
+    let is_read_only = limits.is_read_only;
+    let context = security_context(config, settings, &limits)?;
     // A volume on disk that passes its size gets the pod evicted. One in memory is only full.
     let volume = |name: &str| {
         let size = match name {

@@ -170,7 +170,8 @@ impl KubernetesProvider {
     /// This is the platform's job, so it is done as the worker and never as a user. Says whether the pod was there.
     async fn remove_pod(&self, id: &PodId, timeout: Duration, must_be_gone: bool) -> Result<bool> {
         let cluster = self.cluster(&Principal::default(), timeout).await?;
-        let (pods, options) = (cluster.pods(id), DeleteParams::default());
+        let pods = cluster.pods(id);
+        let options = DeleteParams::default();
         let removal = async {
             // A pod that is already terminating may have been replaced.
             let found = cluster.find(id).await.ok().flatten();
@@ -225,14 +226,16 @@ impl Lifecycle for KubernetesProvider {
     ) -> Result<Option<Arc<dyn Container>>> {
         let id = self.id_of(name)?;
         let seeds = self.seen_empty().is_none_or(|seen| seen.elapsed() > EMPTY_WORKSPACE_MEMORY);
-        let (settings, policy) = (&self.sandboxes.settings, &access.policy);
+        let settings = &self.sandboxes.settings;
+        let policy = &access.policy;
         let network_policy = manifest::network_policy(&self.config, settings, &id, policy)?;
         let pod = manifest::pod(&self.config, settings, &id, policy, &self.lease(policy), seeds)?;
         let cluster = self.cluster(&access.principal, api_timeout(&access.policy)).await?;
         // Only the wait can be cancelled: a request that was abandoned could land after the clean-up.
         let started = async {
-            let (pods, policies, options) =
-                (cluster.pods(&id), cluster.network_policies(&id), PostParams::default());
+            let pods = cluster.pods(&id);
+            let policies = cluster.network_policies(&id);
+            let options = PostParams::default();
             if let Some(network_policy) = &network_policy {
                 match cluster.call(|| policies.create(&options, network_policy)).await {
                     Err(Fault::Exists(_)) => return Ok(None),
@@ -289,7 +292,8 @@ impl Lifecycle for KubernetesProvider {
         let is_ours = self.sandboxes.settings.attach_to().is_none()
             && has_label(SANDBOX_LABEL)
             && has_label(manifest::NAME_LABEL);
-        let (mut tightened, mut holds_egress) = (Vec::new(), true);
+        let mut tightened = Vec::new();
+        let mut holds_egress = true;
         // With no `network_policy`, egress is a gap of the whole provider, and is reported as that.
         if let Some(wanted) =
             manifest::network_policy(&self.config, &self.sandboxes.settings, &id, &access.policy)?
@@ -380,8 +384,8 @@ impl Provider for KubernetesProvider {
     }
 
     async fn image(&self, id: &str, access: &Access) -> Result<String> {
-        let (cluster, id) =
-            (self.cluster(&access.principal, api_timeout(&access.policy)).await?, self.id_of(id)?);
+        let cluster = self.cluster(&access.principal, api_timeout(&access.policy)).await?;
+        let id = self.id_of(id)?;
         let pod = cluster
             .find(&id)
             .await

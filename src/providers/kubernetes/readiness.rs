@@ -59,7 +59,8 @@ pub(super) async fn wait(cluster: &Cluster, id: &PodId, mut pod: Pod, seconds: f
 
 /// Keeps `pod` up to date until there is an outcome, or gives `None` if the watch fails.
 async fn watch(cluster: &Cluster, id: &PodId, pod: &mut Pod) -> Option<Result<()>> {
-    let (pods, version) = (cluster.pods(id), pod.metadata.resource_version.clone()?);
+    let pods = cluster.pods(id);
+    let version = pod.metadata.resource_version.clone()?;
     let only_ours = WatchParams::default().fields(&format!("metadata.name={}", id.name));
     let mut events = pods.watch(&only_ours, &version).await.ok()?.boxed();
     loop {
@@ -111,8 +112,8 @@ fn has_our_container_ended(pod: &Pod) -> bool {
 
 /// The kubelet pulls again by itself, which helps only if the registry was busy or briefly out of reach.
 fn is_hopeless(wait: &ContainerStateWaiting) -> bool {
-    let (reason, message) =
-        (wait.reason.as_deref().unwrap_or_default(), wait.message.as_deref().unwrap_or_default());
+    let reason = wait.reason.as_deref().unwrap_or_default();
+    let message = wait.message.as_deref().unwrap_or_default();
     let has_cause = reason == "ErrImagePull"
         || (reason == "ImagePullBackOff" && message.contains("ErrImagePull"));
     let may_pass = text::pattern!(

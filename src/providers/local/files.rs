@@ -65,12 +65,14 @@ impl Transfer {
 #[async_trait]
 impl Process for Transfer {
     async fn run(&mut self, output: &mut Output) -> Result<Exit> {
-        let (root, path) = (self.root.clone(), self.path.clone());
+        let root = self.root.clone();
+        let path = self.path.clone();
         let _in_use = InUse::new(&root);
         let failed = |fault: FileFault| fault.at(self.path.as_str());
         match &self.direction {
             Direction::Write(content) => {
-                let (content, killed) = (content.clone(), self.killed.clone());
+                let content = content.clone();
+                let killed = self.killed.clone();
                 let writing = Arc::clone(&self.writing).lock_owned().await;
                 let write = move || {
                     let _writing = writing;
