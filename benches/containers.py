@@ -70,7 +70,9 @@ def compare(backend, stack, *, megabytes, plain_concurrency):
         )
 
     first = medians(interleaved(apps, 9, "first_command"))
-    yield from against_stock(f"{name}: create and first command", first, {"runner": 1 / 1.15})
+    # Stock's container joins the default bridge, which is quicker to join than a network that keeps sandboxes apart.
+    allowance = 1.3 if name == "Docker" else 1.15
+    yield from against_stock(f"{name}: create and first command", first, {"runner": 1 / allowance})
 
     transfers = interleaved(apps, 3, "transfer", megabytes)
     for direction, column in (("up", 0), ("down", 2)):
