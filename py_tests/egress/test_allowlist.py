@@ -214,5 +214,5 @@ async def test_a_pod_reaches_listed_networks_itself(app, kubernetes, outside):
     assert await variables("192.0.2.0/24") == []
     assert await variables("192.0.2.0/24", "198.51.100.1", NAME) == [
         "http://127.0.0.1:31280",
-        "localhost,127.0.0.1,::1,127.0.0.0/8,0.0.0.0,sandbox,192.0.2.0/24,198.51.100.1",
+        "localhost,127.0.0.1,::1,0.0.0.0,sandbox,192.0.2.0/24,198.51.100.1",
     ]

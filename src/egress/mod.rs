@@ -24,7 +24,7 @@ use tokio::time::Instant;
 pub use self::notices::FailedConnections;
 use self::resolve::Resolver;
 use crate::audit::AuditContext;
-use crate::config::{Policy, Settings};
+use crate::config::{Egress, Policy, Settings};
 use crate::exec::{Connection, Service};
 use crate::policy::egress::EgressRules;
 
@@ -126,13 +126,15 @@ impl Service for Proxy {
 }
 
 /// How a sandbox names itself. Servers print `0.0.0.0` as their address, and `sandbox` is bubblewrap's host name.
-/// The address is listed beside its network, since urllib reads no networks here.
-const OWN_ADDRESSES: [&str; 6] =
-    ["localhost", "127.0.0.1", "::1", "127.0.0.0/8", "0.0.0.0", "sandbox"];
+const OWN_ADDRESSES: [&str; 5] = ["localhost", "127.0.0.1", "::1", "0.0.0.0", "sandbox"];
 
 /// The variables that point a sandbox's programs to the proxy at `port`.
 pub fn variables(port: u16, policy: &Policy, settings: &Settings) -> Vec<(String, String)> {
     let mut direct = Vec::from(OWN_ADDRESSES.map(String::from));
+    // An allowlist may name a loopback address of the worker's, which only the proxy reaches.
+    if policy.network_egress == Egress::Allow {
+        direct.push("127.0.0.0/8".into());
+    }
     if settings.network_policy.is_some() {
         // A pod reaches its listed networks itself. httpx fails on an IPv6 CIDR here.
         direct.extend(policy.allowlist().networks.iter().filter_map(|network| {
