@@ -1,0 +1,216 @@
+//! Makes, inspects and removes a sandbox's pod, with its NetworkPolicy.
+
+use std::sync::{Arc, PoisonError};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{DeleteParams, PostParams};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::api::{Cluster, Fault, PodId};
+use super::exec::PodContainer;
+use super::{DESTROY_TIMEOUT, KubernetesProvider, clients, comply, manifest, readiness};
+use crate::error::{Error, Result};
+use crate::providers::container::lifecycle::{Inspected, Lifecycle};
+use crate::providers::container::{
+    Container, Limits, Observed, POLL_INTERVAL, SANDBOX_LABEL, Sandboxes, Shortfall, api_timeout,
+};
+use crate::providers::{Access, Principal};
+
+/// How long an image is trusted to have an empty workspace. Its tag may move.
+const EMPTY_WORKSPACE_MEMORY: Duration = Duration::from_secs(3600);
+
+impl KubernetesProvider {
+    fn seen_empty(&self) -> std::sync::MutexGuard<'_, Option<Instant>> {
+        self.seen_empty.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn wait_until_running(&self, cluster: &Cluster, id: &PodId, pod: Pod) -> Result<Pod> {
+        readiness::wait(cluster, id, pod, self.config.create_timeout).await
+    }
+
+    /// Removes a pod, and its NetworkPolicy once the pod can no longer run without it.
+    ///
+    /// This is the platform's job, so it is done as the worker and never as a user. Says whether the pod was there.
+    async fn remove_pod(&self, id: &PodId, timeout: Duration, must_be_gone: bool) -> Result<bool> {
+        let cluster = self.cluster(&Principal::default(), timeout).await?;
+        let pods = cluster.pods(id);
+        let options = DeleteParams::default();
+        let removal = async {
+            // A pod that is already terminating may have been replaced.
+            let found = cluster.find(id).await.ok().flatten();
+            let was_there = found.is_some_and(|pod| pod.metadata.deletion_timestamp.is_none());
+            Fault::unless_absent(cluster.call(|| pods.delete(&id.name, &options)).await)?;
+            let deadline = Instant::now() + DESTROY_TIMEOUT;
+            while (must_be_gone || self.config.network_policy) && cluster.find(id).await?.is_some()
+            {
+                if Instant::now() > deadline {
+                    return Err(Fault::Other("it is still terminating".into()));
+                }
+                tokio::time::sleep(POLL_INTERVAL).await;
+            }
+            if self.config.network_policy {
+                let policies = cluster.network_policies(id);
+                Fault::unless_absent(cluster.call(|| policies.delete(&id.name, &options)).await)?;
+            }
+            Ok(was_there)
+        };
+        removal
+            .await
+            .map_err(|fault| Error::Backend(format!("could not remove pod '{id}': {fault}")))
+    }
+
+    async fn clean_up(&self, id: &PodId, access: &Access, must_be_gone: bool) {
+        if let Err(error) = self.remove_pod(id, api_timeout(&access.policy), must_be_gone).await {
+            tracing::warn!(target: "ak.sandbox.provider", "A sandbox may be left: {error}");
+        }
+    }
+}
+
+#[async_trait]
+impl Lifecycle for KubernetesProvider {
+    /// A pod's limits cannot be loosened, and its NetworkPolicy is looked at whenever a runner's channel opens.
+    fn trusted_for(&self, _: &str) -> Duration {
+        Duration::MAX
+    }
+
+    fn sandboxes(&self) -> &Sandboxes {
+        &self.sandboxes
+    }
+
+    fn identity(&self, access: &Access) -> Result<String> {
+        clients::identity(&access.principal)
+    }
+
+    async fn make(
+        &self,
+        name: &str,
+        access: &Access,
+        cancel: &CancellationToken,
+    ) -> Result<Option<Arc<dyn Container>>> {
+        let id = self.id_of(name)?;
+        let seeds = self.seen_empty().is_none_or(|seen| seen.elapsed() > EMPTY_WORKSPACE_MEMORY);
+        let settings = &self.sandboxes.settings;
+        let policy = &access.policy;
+        let network_policy = manifest::network_policy(&self.config, settings, &id, policy)?;
+        let pod = manifest::pod(&self.config, settings, &id, policy, &self.lease(policy), seeds)?;
+        let cluster = self.cluster(&access.principal, api_timeout(&access.policy)).await?;
+        // Only the wait can be cancelled: a request that was abandoned could land after the clean-up.
+        let started = async {
+            let pods = cluster.pods(&id);
+            let policies = cluster.network_policies(&id);
+            let options = PostParams::default();
+            if let Some(network_policy) = &network_policy {
+                match cluster.call(|| policies.create(&options, network_policy)).await {
+                    Err(Fault::Exists(_)) => return Ok(None),
+                    created => created
+                        .map_err(|fault| fault.provisioning("create the NetworkPolicy of", &id))?,
+                };
+            }
+            let pod = match cluster.call(|| pods.create(&options, &pod)).await {
+                Err(Fault::Exists(_)) => return Ok(None),
+                created => created.map_err(|fault| fault.provisioning("create", &id))?,
+            };
+            if let Some(wanted) = &network_policy {
+                // The pod as the cluster has it, since a webhook may have added labels.
+                self.check_other_policies(&id, &pod, wanted, policy).await?;
+            }
+            match cancel.run_until_cancelled(self.wait_until_running(&cluster, &id, pod)).await {
+                Some(Err(Error::Gone(cause))) => Err(Error::Provision(cause)),
+                waited => waited.ok_or(Error::Cancelled)?.map(Some),
+            }
+        };
+        match started.await {
+            Ok(None) => Ok(None),
+            Ok(Some(pod)) => {
+                if readiness::had_nothing_to_seed(&pod) {
+                    *self.seen_empty() = Some(Instant::now());
+                }
+                Ok(Some(Arc::new(PodContainer::new(cluster, id, &pod))))
+            }
+            Err(error) => {
+                self.clean_up(&id, access, true).await;
+                Err(error)
+            }
+        }
+    }
+
+    async fn inspect(&self, id: &str, access: &Access, limits: &Limits) -> Result<Inspected> {
+        let id = PodId::parse(id, &self.config.namespace).ok_or_else(|| {
+            Error::Gone(format!("no pod can be called '{}'", crate::text::name(id)))
+        })?;
+        let cluster = self.cluster(&access.principal, api_timeout(&access.policy)).await?;
+        let found =
+            match cluster.find(&id).await.map_err(|fault| fault.provisioning("read", &id))? {
+                Some(pod) => self.wait_until_running(&cluster, &id, pod).await,
+                None => Err(id.gone("no longer exists")),
+            };
+        if matches!(found, Err(Error::Gone(_))) && self.sandboxes.settings.attach_to().is_none() {
+            // The host now forgets the id, and with it an ended pod and its NetworkPolicy.
+            self.clean_up(&id, access, false).await;
+        }
+        let pod = found?;
+        let has_label = |label: &str| {
+            pod.metadata.labels.as_ref().is_some_and(|labels| labels.contains_key(label))
+        };
+        let is_ours = self.sandboxes.settings.attach_to().is_none()
+            && has_label(SANDBOX_LABEL)
+            && has_label(manifest::NAME_LABEL);
+        let mut tightened = Vec::new();
+        let mut holds_egress = true;
+        // With no `network_policy`, egress is a gap of the whole provider, and is reported as that.
+        if let Some(wanted) =
+            manifest::network_policy(&self.config, &self.sandboxes.settings, &id, &access.policy)?
+        {
+            let worker = self.cluster(&Principal::default(), api_timeout(&access.policy)).await?;
+            let is_held = match is_ours {
+                _ if comply::uses_host_network(&pod) => Ok(false),
+                true => {
+                    self.check_other_policies(&id, &pod, &wanted, &access.policy).await?;
+                    let already_applied =
+                        self.sandboxes.is_trusted(&id.to_string(), limits, Duration::MAX);
+                    let was_looser =
+                        comply::hold_egress(&worker, &id, &pod, &wanted, limits, already_applied)
+                            .await;
+                    was_looser
+                        .map(|was_looser| tightened.extend(was_looser.then_some(Shortfall::Egress)))
+                        .map(|()| true)
+                }
+                false => comply::holds_egress(&worker, &id, &pod, limits).await,
+            };
+            holds_egress = match is_held {
+                Err(Fault::Refused(403, _)) if !is_ours && !access.policy.strict => false,
+                is_held => is_held
+                    .map_err(|fault| fault.provisioning("check the NetworkPolicy of", &id))?,
+            };
+        }
+        let is_ending = is_ours && comply::is_ending(&pod);
+        let unmet =
+            limits.shortfalls(&Observed { is_ending, ..comply::observe(&pod, holds_egress) });
+        let container = Arc::new(PodContainer::new(cluster, id, &pod));
+        if is_ours {
+            self.sandboxes
+                .renew(container.as_ref(), manifest::lease_of(&pod), &self.lease(&access.policy))
+                .await;
+        }
+        Ok(Inspected {
+            container,
+            is_ours,
+            tightened,
+            needs_replacing: !unmet.is_empty(),
+            unmet,
+            has_lost_files: false,
+            notice: None,
+        })
+    }
+
+    async fn remove(&self, id: &str) -> Result<bool> {
+        match PodId::parse(id, &self.config.namespace) {
+            // A bare name is about to be used again.
+            Some(pod) => self.remove_pod(&pod, DESTROY_TIMEOUT, !id.contains('/')).await,
+            None => Ok(false),
+        }
+    }
+}
