@@ -48,10 +48,13 @@ def check(profile: ProfileConfig, built: SandboxProvider | None = None) -> None:
 def require_known_type(profile: ProfileConfig) -> None:
     """Raise `SandboxConfigError` if the type is neither a built-in one nor a dotted path."""
     if "." not in profile.type and profile.type not in BY_TYPE:
-        raise SandboxConfigError(
-            f"unknown sandbox provider type {profile.type!r}; {spelling.suggest(profile.type, list(BY_TYPE), 'types')} "
-            "(for a provider of your own, write its dotted path)"
-        ) from None
+        raise SandboxConfigError(unknown_type(profile.type)) from None
+
+
+def unknown_type(written: str) -> str:
+    """What to say of a `type` that names no provider."""
+    advice = spelling.suggest(written, list(BY_TYPE), "types")
+    return f"unknown sandbox provider type {written!r}; {advice} (for a provider of your own, write its dotted path)"
 
 
 def _refuse_ignored_keys(profile: ProfileConfig) -> None:

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from ak_sandbox import _native, spelling
 from ak_sandbox.config import PackageInstallConfig, PolicyKeys
 from ak_sandbox.host import stock
-from ak_sandbox.host.config import profiles
+from ak_sandbox.host.config import checks, profiles
 from ak_sandbox.host.config.source import KeyPath, Source
 from ak_sandbox.host.types import Mistake, SandboxConfig
 from ak_sandbox.providers import BY_TYPE
@@ -213,10 +213,8 @@ def _unused_in_profile(path: KeyPath, profile: Block, source: Source) -> Iterato
     if not isinstance(kind, str):
         return
     if kind not in BY_TYPE and not re.fullmatch(r"\w+(\.\w+)+", kind):
-        advice = spelling.suggest(kind, list(BY_TYPE), "types")
-        problem = f"unknown sandbox provider type {kind!r}; {advice} (for a provider of your own, write its dotted path)"
         # The host fails only the calls of such a profile.
-        yield Mistake((*path, "type"), problem, is_stale="." not in kind)
+        yield Mistake((*path, "type"), checks.unknown_type(kind), is_stale="." not in kind)
         return
     # A variable that overrides the file, as in an incident, leaves keys unused on purpose.
     is_kind_overridden = source.is_overridden((*path, "type"))
