@@ -1,18 +1,16 @@
-"""Reaching the engine or the cluster in each way that their own commands can, and an engine that fails."""
+"""Reaching the engine in each way that the docker command can, and an engine that fails."""
 
 import asyncio
 import base64
 import getpass
 import json
 import os
-import select
 import shutil
 import socket
 import ssl
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
-from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from agentkernel.sandbox.errors import (
@@ -25,8 +23,9 @@ from agentkernel.sandbox.errors import (
 )
 
 from lab.backends import LAB, call_in_flight, docker_cli
+from lab.connections import certificates, works
 from lab.relay import Relay
-from lab.servers import Handler, free_port, serve, unavailable, wait_until
+from lab.servers import free_port, unavailable, wait_until
 from test_attach import DENY, is_offline, restart, stored_id
 
 # In standard base64 this has + and /, however it is aligned.
@@ -107,15 +106,6 @@ async def tap(app, dial, environment):
         await app.close()
 
 
-async def works(app, docker, **block):
-    manager = app.start(docker.profile(scope="per_runtime", **block))
-    try:
-        await manager.upload("file", b"x" * 300_000)
-        return (await manager.execute(command="wc -c < file")).stdout == "300000\n"
-    finally:
-        await app.close()
-
-
 async def test_an_engine_with_no_control_groups_is_refused_a_limit(app, docker, tap):
     tap.edits = {
         b'"CgroupDriver":"%s"' % name: b'"CgroupDriver":"none"' for name in (b"cgroupfs", b"systemd")
@@ -126,20 +116,6 @@ async def test_an_engine_with_no_control_groups_is_refused_a_limit(app, docker, 
 
     assert await works(app, docker, policy={"memory_mb": 256, "strict": False})
     assert await works(app, docker)
-
-
-def certificates(folder):
-    """A new authority, with a server's and a client's certificate."""
-    folder.mkdir()
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
-    leaf = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1"
-    for options in (
-        "-subj /CN=ca -keyout ca.key -out ca.pem",
-        f"-subj /CN=server -keyout server.key -out server.pem {leaf}",
-        f"-subj /CN=client -keyout key.pem -out cert.pem {leaf}",
-    ):
-        subprocess.run(f"{request} {options}".split(), cwd=folder, check=True, capture_output=True)
-    return folder
 
 
 async def test_tls_by_variables_and_by_context(app, docker, dial, environment, tmp_path):
@@ -343,69 +319,3 @@ async def test_the_sandbox_survives_a_restart_of_the_engine(app, docker, address
 
     assert isinstance(outcome, SandboxError) and not isinstance(outcome, SandboxGoneError), outcome
     assert await manager.download("file") == b"kept"
-
-
-async def works_with(kubeconfig, app, kubernetes, folder):
-    (folder / "kubeconfig").write_text(json.dumps(kubeconfig))
-    return await works(app, kubernetes, kubeconfig=str(folder / "kubeconfig"))
-
-
-async def test_a_kubeconfig_whose_oidc_token_has_expired(app, kubernetes, cluster, tmp_path, monkeypatch):
-    kubeconfig = json.loads(cluster.worker_kubeconfig.read_text())
-    token, refreshed = kubeconfig["users"][0]["user"]["token"], []
-
-    class Issuer(Handler):
-        def do_GET(self):
-            self.reply(200, json.dumps({"token_endpoint": f"{issuer}/token"}).encode())
-
-        def do_POST(self):
-            form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
-            refreshed.extend(form["refresh_token"])
-            self.reply(200, json.dumps({"id_token": token}).encode())
-
-    trusted, tls = certificates(tmp_path / "trusted"), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    tls.load_cert_chain(trusted / "server.pem", trusted / "server.key")
-    monkeypatch.setenv("SSL_CERT_FILE", str(trusted / "ca.pem"))
-    with (
-        serve(Issuer) as url,
-        Relay(lambda: socket.create_connection(("127.0.0.1", urlsplit(url).port)), tls) as relay,
-    ):
-        issuer = f"https://127.0.0.1:{relay.port}"
-        login = {
-            "id-token": "e30." + base64.b64encode(b'{"exp":1}').decode() + ".e30",
-            "refresh-token": "refresh",
-            "idp-issuer-url": issuer,
-            "client-id": "lab",
-            "client-secret": "s3cret",
-        }
-        kubeconfig["users"][0]["user"] = {"auth-provider": {"name": "oidc", "config": login}}
-
-        assert await works_with(kubeconfig, app, kubernetes, tmp_path)
-
-    assert refreshed == ["refresh"]
-
-
-async def test_a_kubeconfig_with_a_socks_proxy(app, kubernetes, cluster, tmp_path):
-    kubeconfig = json.loads(cluster.worker_kubeconfig.read_text())
-    entry = kubeconfig["clusters"][0]["cluster"]
-    server, closed_port, asked = urlsplit(entry["server"]), free_port(), set()
-
-    class Socks(Handler):
-        """Leads to the cluster, whatever it is asked for."""
-
-        def handle(self):
-            client = self.connection
-            client.recv(257)
-            client.sendall(b"\5\0")
-            asked.add(int.from_bytes(client.recv(262)[-2:]))
-            client.sendall(b"\5\0\0\1" + bytes(6))
-            with socket.create_connection((server.hostname, server.port)) as upstream:
-                while data := (source := select.select([client, upstream], [], [])[0][0]).recv(1 << 16):
-                    (upstream if source is client else client).sendall(data)
-
-    with serve(Socks) as url:
-        entry |= {"server": f"https://127.0.0.1:{closed_port}", "proxy-url": url.replace("http", "socks5")}
-
-        assert await works_with(kubeconfig, app, kubernetes, tmp_path)
-
-    assert asked == {closed_port}

@@ -15,9 +15,10 @@ from agentkernel.core.base import Session
 from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal, tools
 from agentkernel.sandbox.errors import ExecutionBrokerError
 
+import test_fleet
 from ak_sandbox.providers import KubernetesSandboxProvider
 from lab.backends import docker_cli, running, started
-from lab.fleet import Fleet, queue_services
+from lab.fleet import Fleet
 from lab.servers import wait_until
 from test_cli import run_cli
 
@@ -184,10 +185,7 @@ async def test_a_task_whose_process_was_stopped_has_failed(app, local, audit_log
     ]
 
 
-@pytest.fixture(scope="module")
-def services(tmp_path_factory):
-    with queue_services(tmp_path_factory.mktemp("queue")) as urls:
-        yield urls
+services = test_fleet.services
 
 
 @pytest.fixture
