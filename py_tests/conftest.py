@@ -13,6 +13,7 @@ from lab.app import App, AuditLog
 from lab.backends import LAB, Backend, Bubblewrap, Docker, docker_cli
 from lab.cluster import Cluster
 from lab.plugins import Desk
+from lab.podman import podman_service
 from lab.servers import Handler, serve, unavailable
 
 
@@ -126,6 +127,12 @@ async def leaving_nothing(backend, app):
 @pytest.fixture
 async def docker(engine, app):
     async with leaving_nothing(Docker("docker", {"image": engine}), app) as backend:
+        yield backend
+
+
+@pytest.fixture
+async def podman(app, engine):
+    async with podman_service(app, engine) as backend:
         yield backend
 
 

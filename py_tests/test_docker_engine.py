@@ -207,7 +207,7 @@ async def test_a_missing_image_is_pulled_with_the_users_login(app, docker, addre
         docker_cli("rmi", image, check=False)
 
 
-async def test_the_users_proxies_reach_a_container_whose_egress_is_open(
+async def test_the_users_proxies_reach_a_container_that_has_a_network(
     app, docker, address, environment, tmp_path
 ):
     proxy, own = "http://proxy.example.com:3128", "http://own.example.com:3128"
@@ -216,6 +216,7 @@ async def test_the_users_proxies_reach_a_container_whose_egress_is_open(
 
     async def variables(proxies, policy=None, **block):
         (tmp_path / "config.json").write_text(json.dumps({"proxies": proxies}))
+        block |= {} if policy else {"network": "ak-sandbox"}
         result = await app.start(docker.profile(policy, scope="per_call", **block)).execute(command="env")
         return {line for line in result.stdout.splitlines() if "_proxy=" in line.lower()}
 
@@ -240,7 +241,7 @@ async def test_a_container_in_podmans_stopped_state_is_started(app, docker, tap)
 
 
 async def test_a_container_that_another_worker_takes_off_its_network_first_is_used(app, docker, tap):
-    await app.start(docker.profile()).upload("file", b"kept")
+    await app.start(docker.profile(network="ak-sandbox")).upload("file", b"kept")
     manager = restart(app, docker.profile(DENY))
     tap.rivals[b"/disconnect"] = ("network", "disconnect", "ak-sandbox", stored_id(manager))
 

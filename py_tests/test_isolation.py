@@ -7,10 +7,10 @@ import sys
 
 import pytest
 from agentkernel.sandbox import tools
-from agentkernel.sandbox.errors import SandboxPolicyError
+from agentkernel.sandbox.errors import SandboxPolicyError, SandboxProvisionError
 
 from lab.backends import docker_cli, started
-from lab.servers import Handler, serve, unavailable
+from lab.servers import Handler, serve, unavailable, wait_until
 
 SERVE = """
 echo private > secret.txt
@@ -61,26 +61,58 @@ async def test_a_sandbox_reaches_its_own_server_by_each_of_its_names(app, bubble
 def address_of(backend, sandbox_id):
     if backend.type == "bubblewrap":
         return "127.0.0.1"
-    (network,) = backend.inspect(sandbox_id)["NetworkSettings"]["Networks"].values()
-    return network["IPAddress"]
+    networks = backend.inspect(sandbox_id)["NetworkSettings"]["Networks"].values()
+    return "".join(network["IPAddress"] for network in networks) or "127.0.0.1"
 
 
-@pytest.mark.parametrize("each_provider", ["bubblewrap", "docker"], indirect=True)
-@pytest.mark.parametrize("is_default", [True, False], ids=["default", "the way back"])
-async def test_one_user_cannot_reach_anothers_server(app, each_provider, is_default):
-    keys = {} if is_default else {"network": "host" if each_provider.type == "bubblewrap" else "bridge"}
-    manager = app.start(each_provider.profile(**keys))
+@pytest.mark.parametrize(
+    ("each_provider", "network", "is_apart"),
+    [
+        ("bubblewrap", None, True),
+        ("bubblewrap", "host", False),
+        ("docker", None, True),
+        ("docker", "ak-sandbox", True),
+        ("docker", "bridge", False),
+    ],
+    indirect=["each_provider"],
+)
+async def test_one_user_cannot_reach_anothers_server(app, each_provider, network, is_apart):
+    manager = app.start(each_provider.profile(**{"network": network} if network else {}))
     await manager.execute(command=SERVE)
     address = address_of(each_provider, manager.list_sessions()[0].sandbox_id)
     assert "private" in (await fetch(manager, address, 8123)).splitlines()
 
     app.new_user()
 
-    assert ("private" in (await fetch(manager, address, 8123)).splitlines()) != is_default
+    assert ("private" in (await fetch(manager, address, 8123)).splitlines()) != is_apart
 
 
-async def test_bubblewrap_cannot_reach_the_applications_loopback_and_is_told_why(app, bubblewrap):
-    manager = app.start(bubblewrap.profile())
+@pytest.mark.parametrize("is_default", [True, False], ids=["default", "the way back"])
+async def test_a_container_cannot_reach_a_port_that_the_application_publishes(
+    app, docker, engine, is_default
+):
+    serve_secret = "echo private > secret.txt; exec python -m http.server 8000"
+    application = docker_cli("run", "--detach", "--publish=8000", engine, "sh", "-c", serve_secret)
+    try:
+        settings = docker.inspect(application)["NetworkSettings"]
+        place = settings["Networks"]["bridge"]["Gateway"], int(settings["Ports"]["8000/tcp"][0]["HostPort"])
+        listening = (
+            "import socket, time\nwhile socket.socket().connect_ex(('127.0.0.1', 8000)): time.sleep(0.05)"
+        )
+        docker_cli("exec", application, "python", "-c", listening)
+        manager = app.start(docker.profile(**{} if is_default else {"network": "bridge"}))
+
+        said = await fetch(manager, *place)
+    finally:
+        docker.remove(application)
+
+    assert ("private" in said.splitlines()) != is_default
+    assert ("reaches only public ones" in said) == is_default
+
+
+@pytest.mark.parametrize("each_provider", ["bubblewrap", "docker"], indirect=True)
+async def test_a_sandbox_cannot_reach_the_applications_loopback_and_is_told_why(app, each_provider):
+    manager = app.start(each_provider.profile())
     with serve(Secret) as url:
         port = int(url.rpartition(":")[2])
         said = [await fetch(manager, host, port) for host in ("127.0.0.1", "localhost", "0.0.0.0")]
@@ -113,10 +145,11 @@ asyncio.run(main())
 """
 
 
-def test_bubblewrap_still_reaches_a_public_address(app, bubblewrap):
+@pytest.mark.parametrize("each_provider", ["bubblewrap", "docker"], indirect=True)
+def test_a_sandbox_still_reaches_a_public_address(app, each_provider):
     if os.geteuid() != 0:
         unavailable("a network namespace needs root")
-    app.load(bubblewrap.profile())
+    app.load(each_provider.profile())
     environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
 
     run = subprocess.run(
@@ -138,14 +171,23 @@ async def test_a_sandbox_from_before_is_moved_apart_with_its_files(app, each_pro
 
     result = await manager.execute(command=f"cat secret.txt; {SERVE}")
 
-    # Only bubblewrap's processes end.
-    assert result.stdout == "private\n" and bool(result.notice) == (each_provider.type == "bubblewrap")
+    assert result.stdout == "private\n" and "files are kept" in result.notice
     app.new_user()
     assert "private" not in (await fetch(manager, address_of(each_provider, sandbox_id), 8123)).splitlines()
 
 
-async def test_docker_has_a_route_out_and_comes_back_after_a_stop(app, docker):
-    manager = app.start(docker.profile())
+async def test_an_image_with_no_python_is_told_why_a_command_cannot_connect(app, docker):
+    manager = app.start(docker.profile(image="ak-lab/busybox"))
+
+    quiet = await manager.execute(command="true")
+    failed = await manager.execute(command=f"wget -q http://{PUBLIC}/")
+
+    assert quiet.notice is None and "the image needs Python 3.8" in failed.notice
+
+
+@pytest.mark.parametrize("block", [{"network": "ak-sandbox"}, {"resident_runner": False}], ids=str)
+async def test_our_docker_network_has_a_route_out_and_comes_back_after_a_stop(app, docker, block):
+    manager = app.start(docker.profile(**block))
     container = await started(manager)
     docker_cli("stop", container)
 
@@ -162,19 +204,49 @@ async def test_docker_has_a_route_out_and_comes_back_after_a_stop(app, docker):
     ("policy", "block", "types"),
     [
         ({}, {}, ["Ingress", "Egress"]),
+        ({}, {"network_policy": True}, ["Ingress", "Egress"]),
         ({}, {"network": "cluster"}, ["Ingress"]),
-        ({"network_egress": "deny"}, {}, ["Ingress", "Egress"]),
+        ({"network_egress": "deny"}, {"network_policy": True}, ["Ingress", "Egress"]),
+        ({"network_egress": "deny", "strict": False}, {}, ["Ingress", "Egress"]),
     ],
 )
 async def test_a_pod_takes_no_connection(app, kubernetes, policy, block, types):
-    name = (await started(app.start(kubernetes.profile(policy, network_policy=True, **block)))).split("/")[1]
+    name = (await started(app.start(kubernetes.profile(policy, **block)))).split("/")[1]
 
     spec = kubernetes.cluster.get("networkpolicy", name)["spec"]
 
     assert spec["policyTypes"] == types and "ingress" not in spec
-    if not policy and not block:
+    if not policy and "network" not in block:
         internet = spec["egress"][0]["to"][0]["ipBlock"]
         assert internet["cidr"] == "0.0.0.0/0" and {"10.0.0.0/8", "169.254.0.0/16"} < set(internet["except"])
+
+
+async def test_the_policy_that_keeps_a_pod_apart_reaches_an_earlier_pod_and_goes_with_it(app, kubernetes):
+    def has_policy():
+        return name in kubernetes.cluster.kubectl("get", "networkpolicies")
+
+    name = (await started(app.start(kubernetes.profile(network_policy=False)))).split("/")[1]
+    assert not has_policy()
+    manager = app.start(kubernetes.profile())
+    app.switch_to(app.conversations[0])
+
+    await started(manager)
+
+    assert has_policy()
+    await manager.destroy_session("default:default")
+    wait_until(lambda: not has_policy())
+
+
+async def test_a_role_that_cannot_keep_pods_apart_is_told_both_remedies(app, kubernetes):
+    role = {"pods": "create,get,list,watch,delete", "pods/exec": "create,get"}
+    kubernetes.block["kubeconfig"] = kubernetes.cluster.account(role)
+
+    with pytest.raises(
+        SandboxProvisionError, match=r"on networkpolicies, or set kubernetes\.network_policy: false"
+    ):
+        await started(app.start(kubernetes.profile()))
+
+    assert await started(app.start(kubernetes.profile(network_policy=False)))
 
 
 async def test_another_policy_that_opens_egress_refuses_the_pod_under_strict(app, kubernetes, logs):

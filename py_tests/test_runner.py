@@ -35,7 +35,9 @@ async def until_prints(sandbox, command, expected):
 
 @pytest.mark.parametrize("image", ["full", "nonroot"])
 async def test_commands_see_what_they_see_under_plain_exec(app, resident, image):
-    handles = await both_paths(app, resident, image=f"ak-lab/{image}")
+    # Plain exec has no proxy, so it would have none of its variables.
+    direct = {"network": "ak-sandbox"} if resident.type == "docker" else {}
+    handles = await both_paths(app, resident, image=f"ak-lab/{image}", **direct)
 
     through_runner, plain = [(await handle.execute_command(SURROUNDINGS)).stdout for handle in handles]
 

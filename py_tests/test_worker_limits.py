@@ -9,9 +9,11 @@ import time
 from pathlib import Path
 
 import pytest
+from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal
+from agentkernel.sandbox.factory import SandboxProviderFactory
 
 from lab.app import run_python, sandbox_block, write_config
-from lab.backends import call_in_flight, started
+from lab.backends import call_in_flight, docker_cli, started
 from lab.servers import unavailable, wait_until
 from test_cli import run_cli
 
@@ -119,6 +121,48 @@ async def test_a_sandbox_that_fills_the_disk_is_stopped_and_told(app, small_disk
             break
         await asyncio.sleep(0.1)
     assert result.exit_code == 0, result
+
+
+@pytest.fixture
+def container_on_a_small_disk(docker, engine, tmp_path):
+    """A sandbox's container whose workspace is a file system of 1 GB. The engine's own disk is too large to fill."""
+    with (image := tmp_path / "disk").open("wb") as file:
+        file.truncate(1000 * MEGABYTE)
+    script = f"mkfs.ext4 -q -m 0 {image} && losetup --find --show {image}"
+    device = subprocess.run(script, shell=True, capture_output=True, text=True).stdout.strip()
+    device or unavailable("a loop device needs root")
+    mount = f"--mount=destination=/workspace,volume-opt=type=ext4,volume-opt=device={device}"
+    container = docker_cli("run", "--detach", "--workdir=/workspace", mount, engine, "sleep", "infinity")
+    yield container
+    docker_cli("rm", "--force", "--volumes", container)
+    subprocess.run(["losetup", "--detach", device], check=True)
+    image.unlink()
+
+
+@pytest.mark.parametrize("is_background", [False, True], ids=["in a call", "after its runner has gone"])
+async def test_a_container_that_fills_the_disk_is_stopped_and_told(
+    app, docker, container_on_a_small_disk, is_background
+):
+    def inside(command):
+        return docker_cli("exec", container_on_a_small_disk, "sh", "-c", command)
+
+    app.load(docker.profile(runner_idle_timeout=0.1))
+    provider = SandboxProviderFactory.get("default")
+    sandbox = await provider.attach(
+        container_on_a_small_disk, principal=SandboxPrincipal(subject="agent"), policy=SandboxPolicy()
+    )
+    await sandbox.upload_file("writer.py", f"import time\n{WRITERS['one file']}".encode())
+
+    if is_background:
+        script = "until [ -e go ]; do sleep 0.1; done; python writer.py; touch ended"
+        await sandbox.execute_command(f"({script}) >/dev/null 2>&1 &")
+        runners = "cat /proc/[0-9]*/comm 2>/dev/null | grep -c ak-runner; true"
+        await asyncio.to_thread(wait_until, lambda: int(inside(runners)) < 2)
+        inside("touch go; until [ -e ended ]; do sleep 0.1; done")
+    result = await sandbox.execute_command("true" if is_background else "python writer.py")
+
+    assert "the disk is nearly full" in result.notice
+    assert int(inside("df --block-size=1M --output=avail /workspace").split()[-1]) > 50
 
 
 async def test_a_disk_cannot_be_taken_in_one_step(app, small_disk, bubblewrap):

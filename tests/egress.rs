@@ -192,7 +192,10 @@ fn check_names_an_entry_that_opens_the_workers_loopback_or_a_metadata_service() 
 
 #[test]
 fn a_pod_whose_list_has_only_networks_gets_no_proxy() {
-    let pod = |is_enforced| Settings { network_policy: Some(is_enforced), ..Settings::default() };
+    let pod = |is_enforced| Settings {
+        network_policy: Some(Some(is_enforced).into()),
+        ..Settings::default()
+    };
     assert!(policy(&["192.0.2.0/24"]).needs_proxy(&Settings::default()));
     assert!(!policy(&["192.0.2.0/24"]).needs_proxy(&pod(true)));
     assert!(policy(&["192.0.2.0/24:443"]).needs_proxy(&pod(true)));

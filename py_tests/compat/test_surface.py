@@ -43,7 +43,9 @@ def test_both_dotted_paths_of_a_provider_load_as_ours(app):
 
 
 def test_config_keys_keep_their_defaults(app):
-    assert breaks(load("config")["defaults"], surface.config_defaults(app)) == []
+    assert breaks(load("config")["defaults"], surface.config_defaults(app)) == [
+        "/kubernetes/network_policy was False, and is None"
+    ]
 
 
 @pytest.mark.parametrize("from_variables", [False, True], ids=["file", "variables"])
@@ -51,7 +53,9 @@ def test_a_config_with_every_key_means_the_same(app, monkeypatch, from_variables
     loaded = surface.full_config(monkeypatch, from_variables=from_variables)
 
     assert breaks(load("config")["every key"], loaded) == [
-        "/profiles/short/policy/strict was True, and is False"
+        "/profiles/kubernetes/kubernetes/network_policy was False, and is None",
+        "/profiles/plain_kubernetes/kubernetes/network_policy was False, and is None",
+        "/profiles/short/policy/strict was True, and is False",
     ]
 
 

@@ -65,6 +65,15 @@ async def test_a_build_sees_no_workspace_network_or_credentials(builder, upstrea
     assert resident.sandboxes() == before
 
 
+async def test_podman_builds_with_no_network(gateway, podman, upstream):
+    upstream.add_buildable("lab-source", "1.0", LOOK_AROUND)
+    manager = gateway({"build_from_source": True}, backend=podman, policy=SEALED, hardened=True)
+
+    assert receipt(await manager.install_packages(["lab-source"])) == ["lab-source 1.0"]
+
+    assert (await facts(manager))["interfaces"] == ["lo"]
+
+
 async def test_a_build_is_made_once_until_its_tools_change(app, builder, upstream):
     upstream.add_wheel("lab-tool", "1.0")
     upstream.add_buildable("lab-source", "1.0", LOOK_AROUND, tools=["lab-tool"])

@@ -90,12 +90,12 @@ class Kubernetes(Backend):
     cluster: Cluster = None
 
     def sandboxes(self):
-        """The ids of the pods that are not being deleted, and the names of the NetworkPolicies."""
+        """The ids of the pods that are not being deleted, and the names of the NetworkPolicies that no pod owns."""
         found = json.loads(self.cluster.kubectl("get", "pods,networkpolicies", "-o", "json"))["items"]
         return {
             f"{self.cluster.namespace if item['kind'] == 'Pod' else item['kind']}/{item['metadata']['name']}"
             for item in found
-            if "deletionTimestamp" not in item["metadata"]
+            if not {"deletionTimestamp", "ownerReferences"} & set(item["metadata"])
         }
 
     def has_file(self, sandbox_id, name):

@@ -266,3 +266,5 @@ class KubernetesKeys(ContainerKeys):
 
     automount_service_account_token: bool | None = _SETTINGS["automount_service_account_token"]
     network: Literal["cluster"] | None = _SETTINGS["network"]
+    # The host's key, whose default there is false. Here only a false that is written turns the policies off.
+    network_policy: bool | None = None

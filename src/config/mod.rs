@@ -15,7 +15,7 @@ pub use age::Age;
 pub use lists::{Choice, PackageList, PackagePattern};
 pub use policy::{Egress, InstallPolicy, Policy, TimeLimit};
 pub use registries::{Registries, Registry};
-pub use settings::{Settings, Shell};
+pub use settings::{NetworkPolicies, Settings, Shell};
 
 use std::sync::Arc;
 
@@ -87,12 +87,12 @@ impl Profile {
         let preinstalled = self.settings.preinstall.keys();
         install.refuse_unused_lists(install.ecosystems.iter().chain(preinstalled))?;
         self.settings.check_gateway_keys(install, self.policy.strict)?;
-        let problem = match (can_build, self.settings.network_policy) {
+        let problem = match (can_build, self.settings.can_limit_egress()) {
             _ if !install.has_builds() => return Ok(()),
             (false, _) => {
                 "which this provider cannot make; use bubblewrap, docker or kubernetes, or remove the key"
             }
-            (_, Some(false)) => {
+            (_, false) => {
                 "so set kubernetes.network_policy if the cluster enforces NetworkPolicies, or remove the key"
             }
             _ => return Ok(()),

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use indexmap::IndexMap;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{AdvisorySource, Registries, range};
 use crate::ecosystems::{Installer, check_prefixes};
@@ -39,6 +39,33 @@ impl Shell {
             Self::Argv(argv) => argv.clone(),
         }
     }
+}
+
+/// The `network_policy` key of a Kubernetes block.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(from = "Option<bool>")]
+pub enum NetworkPolicies {
+    /// `true`: the operator says that the cluster enforces them, so they can hold `network_egress`.
+    Enforced,
+    /// Not set: each pod gets one that keeps it apart, but nothing relies on its being enforced.
+    Unconfirmed,
+    /// `false`: none is made.
+    Off,
+}
+
+impl From<Option<bool>> for NetworkPolicies {
+    fn from(key: Option<bool>) -> Self {
+        match key {
+            Some(true) => Self::Enforced,
+            None => Self::Unconfirmed,
+            Some(false) => Self::Off,
+        }
+    }
+}
+
+/// Reads a key whose `null` means something other than its absence.
+fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(key: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(key).map(Some)
 }
 
 /// The keys that ak-sandbox adds to provider blocks, and the two of the host's that all providers read.
@@ -115,10 +142,10 @@ pub struct Settings {
     /// The host's key: the seconds that a sandbox may take to start.
     #[serde(skip_serializing)]
     pub create_timeout: Option<f64>,
-    /// The host's key, on Kubernetes: whether a pod's egress can be limited.
-    #[serde(skip_serializing)]
-    pub network_policy: Option<bool>,
-    /// Whether open egress goes through the proxy too, since the provider has no other way to keep sandboxes apart.
+    /// The host's key, which only a Kubernetes block has.
+    #[serde(skip_serializing, deserialize_with = "present")]
+    pub network_policy: Option<NetworkPolicies>,
+    /// Whether open egress goes through the proxy too, since the provider has no other way to keep sandboxes from the application.
     /// It is a fact of the backend, and no key.
     #[serde(skip)]
     pub proxies_open_egress: bool,
@@ -170,6 +197,9 @@ impl Settings {
     /// Far above what a build or a test run starts.
     pub const DEFAULT_PIDS: i64 = 4096;
 
+    /// The Docker network that the worker makes, which carries nothing from one container to another.
+    pub const OWN_NETWORK: &str = "ak-sandbox";
+
     /// How long a sandbox waits in the pool before it is made again, under the advisories and the image of that time.
     pub const MAX_WARM_AGE: Duration = Duration::from_secs(600);
 
@@ -181,6 +211,11 @@ impl Settings {
     /// The existing environment to use, in place of making sandboxes.
     pub fn attach_to(&self) -> Option<&str> {
         self.attach_to.as_deref().filter(|target| !target.is_empty())
+    }
+
+    /// Whether a sandbox's egress can be limited, as far as its block says.
+    pub fn can_limit_egress(&self) -> bool {
+        self.network_policy.is_none_or(|policies| policies == NetworkPolicies::Enforced)
     }
 
     /// The block of the sandboxes that source archives are built in. Any variable but `PATH` may be a secret.

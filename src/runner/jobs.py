@@ -34,10 +34,12 @@ def note_jobs(home):
 
 
 def forget_finished_jobs(home):
-    if os.access(home + JOBS_MARK, os.F_OK) and not any(
-        map(is_job, filter(str.isdigit, os.listdir("/proc")))
-    ):
+    if os.access(home + JOBS_MARK, os.F_OK) and not has_jobs():
         remove(home + JOBS_MARK)
+
+
+def has_jobs():
+    return any(map(is_job, filter(str.isdigit, os.listdir("/proc"))))
 
 
 def is_job(pid):

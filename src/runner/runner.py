@@ -21,6 +21,7 @@ import time
 
 PIPE_CAPACITY = 1 << 20
 PR_SET_CHILD_SUBREAPER = 36
+DISK_WATCHER_ADDRESS = "\0ak-sandbox-disk-1"
 DISK_IS_LOW, JOBS_ENDED = b"\0", b"\1"
 IDLE_SECONDS, MAX_STREAMS = map(int, sys.argv[1:3])
 WORKSPACE, SCRATCH, USED_STAMP = sys.argv[3:6]
@@ -345,7 +346,7 @@ def disk_watch():
 def keep_pipes(pipes, disk, server=None):
     """Discard what background processes write, until `server` exits or, with none, until they all have."""
     next_look = 0
-    while server or pipes:
+    while server or pipes or (disk and has_jobs()):
         if disk and time.monotonic() >= next_look:
             next_look = time.monotonic() + disk.look()
         poll = select.poll()
@@ -391,7 +392,9 @@ def main():
     try:
         send(b"B")
     finally:
-        keep_pipes(pipes, disk)
+        # Background processes may write for long after this channel has closed. One runner stays to watch them.
+        watcher = listen_at(DISK_WATCHER_ADDRESS, socket.AF_UNIX)
+        keep_pipes(pipes, disk if watcher else None)
 
 
 main()

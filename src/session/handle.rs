@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
 use super::{Call, Caller, Outcome, Reply, Sessions};
-use crate::config::Policy;
+use crate::config::{Egress, Policy};
 use crate::error::{Error, Result};
 use crate::exec::{Exit, Limit, Output, Stream, supervise};
 use crate::notice::Notices;
@@ -131,7 +131,15 @@ impl Session {
         let failures =
             route.as_ref().map(|route| (&route.proxy.notices, route.proxy.notices.mark()));
         let work = async {
-            self.through(route.as_deref(), &limit).await?.dispatch(call, caller, &limit).await
+            let (session, no_way_out) = self.through(route.as_deref(), &limit).await?;
+            let mut reply = session.dispatch(call, caller, &limit).await?;
+            // Under open egress nothing says that the call was meant to connect, unless it failed.
+            if let Reply::Ran(outcome) = &mut reply
+                && (outcome.exit_code != 0 || self.policy().network_egress != Egress::Allow)
+            {
+                outcome.notices.prepend(no_way_out);
+            }
+            Ok(reply)
         };
         let mut reply = trace::within(&span, work, Error::kind).await;
         let take_notices = || {

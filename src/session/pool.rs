@@ -247,6 +247,7 @@ impl Keeper {
                 )),
             };
         let route = session.route(&self.audit_context);
-        session.through(route.as_deref(), &limit).await?.execute(no_op, &limit).await.map(drop)
+        let (session, _) = session.through(route.as_deref(), &limit).await?;
+        session.execute(no_op, &limit).await.map(drop)
     }
 }

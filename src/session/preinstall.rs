@@ -91,10 +91,11 @@ impl Session {
                 .await?;
         }
         let route = self.route(&caller.audit_context);
-        let session = self.through(route.as_deref(), limit).await?;
+        let (session, no_way_out) = self.through(route.as_deref(), limit).await?;
         match session.install(ecosystem, specs, rule, caller, limit).await? {
             Outcome { exit_code: 0, .. } => Ok(()),
-            Outcome { notices, stderr, .. } => {
+            Outcome { mut notices, stderr, .. } => {
+                notices.prepend(no_way_out);
                 Err(Error::Provision(notices.text().unwrap_or(stderr)))
             }
         }

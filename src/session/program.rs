@@ -76,7 +76,7 @@ impl Session {
     fn stranded_installers(&self, source: &str) -> Vec<ByHand> {
         let settings = &self.shared.settings;
         let policy = self.policy();
-        let is_held = self.shared.backend.has_proxy && settings.network_policy != Some(false);
+        let is_held = self.shared.backend.has_proxy && settings.can_limit_egress();
         let is_stranded = |name: &str| match policy.network_egress {
             Egress::Allow => false,
             Egress::Deny => is_held,

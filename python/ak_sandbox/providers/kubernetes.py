@@ -45,5 +45,5 @@ class KubernetesSandboxProvider(ContainerProvider):
     def _configured_capabilities(cls, block: BaseModel) -> dict[str, object]:
         """Only the operator can know whether the cluster enforces NetworkPolicies."""
         return super()._configured_capabilities(block) | {
-            "policy_network": cast(KubernetesBlock, block).network_policy
+            "policy_network": bool(cast(KubernetesBlock, block).network_policy)
         }

@@ -42,11 +42,12 @@ impl Policy {
     /// Whether a container under this policy gets the egress proxy.
     pub fn needs_proxy(&self, settings: &Settings) -> bool {
         if self.network_egress == Egress::Allow {
-            return settings.proxies_open_egress && settings.network.is_none();
+            let has_runner = settings.resident_runner && settings.attach_to().is_none();
+            return settings.proxies_open_egress && has_runner && settings.network.is_none();
         }
         let is_wanted = match settings.network_policy {
             // A NetworkPolicy holds a list of networks by itself, and a proxy would come between them and the pod.
-            Some(is_enforced) => is_enforced && !self.allowlist().domains.is_empty(),
+            Some(_) => settings.can_limit_egress() && !self.allowlist().domains.is_empty(),
             None => true,
         };
         self.network_egress == Egress::Allowlist

@@ -86,6 +86,7 @@ pub struct Observed {
 pub enum Shortfall {
     Egress,
     Network,
+    Isolation,
     Lifetime,
     Cpu,
     Memory,
@@ -102,6 +103,7 @@ impl Shortfall {
         let key = |shortfall: &Self| match shortfall {
             Self::Egress => "network_egress",
             Self::Network => "a network apart from other containers",
+            Self::Isolation => "a network apart from the application",
             Self::Lifetime => "idle_timeout",
             Self::Cpu => "cpu",
             Self::Memory => "memory_mb",
@@ -125,7 +127,8 @@ impl Limits {
         Self {
             egress: policy.network_egress,
             has_network: policy.network_egress != Egress::Deny && !policy.needs_proxy(settings),
-            is_apart: settings.network.is_none() && settings.attach_to().is_none(),
+            is_apart: settings.network.as_deref().is_none_or(|name| name == Settings::OWN_NETWORK)
+                && settings.attach_to().is_none(),
             networks: policy.allowlist().networks,
             cpu: policy.cpu.filter(|cores| *cores > 0.0),
             memory_mb,
@@ -150,6 +153,10 @@ impl Limits {
         [
             (Shortfall::Egress, self.egress != Egress::Allow && !found.holds_egress),
             (Shortfall::Network, self.is_apart && self.has_network && found.has_neighbours),
+            (
+                Shortfall::Isolation,
+                self.egress == Egress::Allow && !self.has_network && !found.holds_egress,
+            ),
             (Shortfall::Lifetime, found.is_ending),
             // Kubernetes rounds up to a thousandth of a core.
             (Shortfall::Cpu, exceeds(found.cpu, self.cpu.map(|cores| cores + 0.001))),

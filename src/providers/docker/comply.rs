@@ -161,10 +161,9 @@ impl Described {
         facts: &Facts,
     ) -> Result<bool, Fault> {
         let lacks = |shortfall| shortfalls.contains(&shortfall);
+        let must_disconnect = lacks(Shortfall::Egress) || lacks(Shortfall::Isolation);
         // First, so that nothing more leaves it even if it must then be replaced.
-        for network in
-            self.networks().filter(|_| lacks(Shortfall::Egress) && !self.shares_a_network())
-        {
+        for network in self.networks().filter(|_| must_disconnect && !self.shares_a_network()) {
             disconnect(engine, id, network).await?;
         }
         let can_move = !self.shares_a_network() && !facts.is_podman;
@@ -175,7 +174,7 @@ impl Described {
             }
         }
         let can_be_changed = |shortfall: &Shortfall| match shortfall {
-            Shortfall::Egress => !self.shares_a_network(),
+            Shortfall::Egress | Shortfall::Isolation => !self.shares_a_network(),
             Shortfall::Network => can_move,
             // A tmpfs keeps its size, and would no longer fit.
             Shortfall::Memory => self.workspace_tmpfs().is_none(),

@@ -43,7 +43,7 @@ const DESTROY_TIMEOUT: Duration = Duration::from_secs(30);
 /// The `docker` backend.
 pub static BACKEND: Backend = Backend {
     name: "docker",
-    default_settings: Settings::default,
+    default_settings: || Settings { proxies_open_egress: true, ..Settings::default() },
     has_own_env: false,
     has_builds: true,
     has_proxy: true,

@@ -1,4 +1,4 @@
-//! The network of containers with open egress. It reaches the outside, and carries nothing from one container to another.
+//! The network of containers that connect directly. It reaches the outside, and carries nothing from one container to another.
 
 use std::collections::HashMap;
 
@@ -6,10 +6,11 @@ use bollard::models::{Network, NetworkConnectRequest, NetworkCreateRequest};
 
 use super::engine::{Engine, Fault};
 use super::facts::Facts;
+use crate::config::Settings;
 use crate::providers::container::SANDBOX_LABEL;
 
 /// All deployments on an engine share it, since an engine has addresses for only about thirty networks.
-pub(super) const NAME: &str = "ak-sandbox";
+pub(super) const NAME: &str = Settings::OWN_NETWORK;
 const INTER_CONTAINER: &str = "com.docker.network.bridge.enable_icc";
 const MTU: &str = "com.docker.network.driver.mtu";
 

@@ -36,22 +36,8 @@ pub(super) fn claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
         );
         claims.push(Claim::new(Standing::Open, problem));
     }
-    if limits.has_network && settings.attach_to().is_none() {
-        claims.push(match &settings.network {
-            Some(name) => Claim::new(
-                Standing::Open,
-                format!("network: sandboxes can reach all that is on {}", crate::text::name(name)),
-            ),
-            None => Claim::new(
-                Standing::Enforced,
-                "a network that carries nothing from one container to another",
-            ),
-        });
-        claims.push(Claim::new(
-            Standing::Open,
-            "sandboxes reach what any other machine on the engine's network does, its published ports and a cloud's \
-             metadata service included; set network_egress to deny or allowlist",
-        ));
+    if settings.attach_to().is_none() {
+        claims.extend(network_claims(settings, &limits));
     }
     if let Some(pids) =
         settings.pids_limit.or(settings.attach_to().is_none().then_some(Settings::DEFAULT_PIDS))
@@ -62,6 +48,28 @@ pub(super) fn claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
         claims.push(Claim::new(Standing::Open, "memory is not limited; set policy.memory_mb"));
     }
     claims
+}
+
+fn network_claims(settings: &Settings, limits: &Limits) -> Vec<Claim> {
+    if !limits.has_network {
+        let text = "a network of its own, apart from the application and from other sandboxes";
+        return vec![Claim::new(Standing::Enforced, text)];
+    }
+    let cause = if settings.network.is_some() { "network" } else { "resident_runner: false" };
+    let neighbours = match &settings.network {
+        Some(name) if !limits.is_apart => Claim::new(
+            Standing::Open,
+            format!("network: sandboxes can reach all that is on {}", crate::text::name(name)),
+        ),
+        _ => Claim::new(
+            Standing::Enforced,
+            "a network that carries nothing from one container to another",
+        ),
+    };
+    let outside = format!(
+        "with {cause}, sandboxes connect directly, so they reach the engine's machine, private addresses and a cloud's metadata service"
+    );
+    vec![neighbours, Claim::new(Standing::Open, outside)]
 }
 
 /// The user and the group in `user`, if they are numbers.

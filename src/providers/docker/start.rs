@@ -125,8 +125,8 @@ impl DockerProvider {
         let facts = self.facts(engine).await?;
         let network_mode = match &settings.network {
             _ if !limits.has_network => "none".into(),
-            Some(name) => name.clone(),
-            None => network::mode(engine, facts)
+            Some(name) if !limits.is_apart => name.clone(),
+            _ => network::mode(engine, facts)
                 .await
                 .map_err(|fault| fault.provisioning("create a container"))?,
         };

@@ -3,8 +3,9 @@
 use k8s_openapi::api::core::v1::{Container, Pod};
 use k8s_openapi::api::networking::v1::{NetworkPolicy, NetworkPolicyPeer};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
+use kube::ResourceExt;
 use kube::api::{DeleteParams, ListParams, PostParams, Preconditions};
+use kube::core::{Selector, SelectorExt};
 
 use super::api::{Cluster, Fault, PodId};
 use crate::providers::container::{Limits, Observed, SANDBOX_LABEL, WORKSPACE};
@@ -172,20 +173,14 @@ pub(super) async fn openings(
 fn selects(policy: &NetworkPolicy, pod: &Pod) -> bool {
     let selector =
         policy.spec.as_ref().and_then(|spec| spec.pod_selector.clone()).unwrap_or_default();
-    let LabelSelector { match_labels, match_expressions } = selector;
-    let label = |key: &String| pod.metadata.labels.as_ref()?.get(key);
-    let holds = |LabelSelectorRequirement { key, operator, values }: &LabelSelectorRequirement| {
-        let is_in =
-            label(key).is_some_and(|value| values.iter().flatten().any(|listed| listed == value));
-        match operator.as_str() {
-            "In" => is_in,
-            "NotIn" => !is_in,
-            "Exists" => label(key).is_some(),
-            _ => label(key).is_none(),
-        }
-    };
-    match_labels.iter().flatten().all(|(key, value)| label(key) == Some(value))
-        && match_expressions.iter().flatten().all(holds)
+    // A selector that cannot be read counts as one that selects, so that its policy is looked at.
+    Selector::try_from(selector).map_or(true, |selector| selector.matches(pod.labels()))
+}
+
+/// Whether `policy` goes with an earlier pod of the same name, so that the cluster is about to remove it.
+fn belongs_to_another(policy: &NetworkPolicy, pod: &Pod) -> bool {
+    let mut owners = policy.metadata.owner_references.iter().flatten();
+    owners.any(|owner| Some(&owner.uid) != pod.metadata.uid.as_ref())
 }
 
 /// Whether a pod that is not ours is held to `limits`. Policies add up, so each that selects it must be.
@@ -227,6 +222,7 @@ pub(super) async fn hold_egress(
     let looser = match Fault::unless_absent(cluster.call(|| policies.get(&id.name)).await) {
         Ok(Some(found))
             if selects(&found, pod)
+                && !belongs_to_another(&found, pod)
                 && is_as_closed(&found, wanted, limits)
                 && has_type(&found, "Ingress")
                 && !lets_anything_in(&found) =>
@@ -243,10 +239,9 @@ pub(super) async fn hold_egress(
         return Ok(false);
     }
     // A copy stands in while it is swapped, so that the pod is never without one. It goes with the pod in any case.
-    let mut copy = wanted.clone();
+    let mut copy = super::network_policy::owned_by(wanted.clone(), pod);
     let copy_name = format!("{}-next", id.name);
     copy.metadata.name = Some(copy_name.clone());
-    copy.metadata.owner_references = kube::Resource::owner_ref(pod, &()).map(|owner| vec![owner]);
     create(&copy).await?;
     // Another worker may have swapped it since, and removed the copy too.
     let uid = looser.as_ref().and_then(|looser| looser.metadata.uid.clone());

@@ -7,6 +7,7 @@ use kube::api::{ListParams, ObjectMeta};
 use super::api::{Cluster, Fault};
 use super::exec::PodContainer;
 use super::{DESTROY_TIMEOUT, KubernetesProvider, manifest};
+use crate::config::NetworkPolicies;
 use crate::error::{Error, Result};
 use crate::providers::container::SANDBOX_LABEL;
 use crate::providers::{Found, Principal, Search};
@@ -88,7 +89,7 @@ impl KubernetesProvider {
         cluster: &Cluster,
         ours: &ListParams,
     ) -> Result<Vec<ObjectMeta>> {
-        if !self.config.network_policy {
+        if self.config.network_policy != NetworkPolicies::Enforced {
             return Ok(Vec::new());
         }
         let policies = cluster.network_policies(&self.id_of("any")?);

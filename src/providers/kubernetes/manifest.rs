@@ -1,21 +1,16 @@
-//! Maps the config and a policy onto a pod and its NetworkPolicy.
+//! Maps the config and a policy onto a pod.
 
 use std::collections::BTreeMap;
 
-use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::api::networking::v1::NetworkPolicy;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
 use super::api::PodId;
 use super::{Config, comply};
-use crate::config::Settings;
-use crate::config::{Egress, Policy};
+use crate::config::{Policy, Settings};
 use crate::error::{Error, Result};
-use crate::policy::egress::private_networks;
-use crate::policy::{Claim, Gap, Standing};
 use crate::providers::container::{
     Limits, SANDBOX_LABEL, SCRATCH, SEED_MOUNT, Shortfall, Toolbox, WORKSPACE,
 };
@@ -28,59 +23,13 @@ pub(super) const NAME_LABEL: &str = "agentkernel.io/sandbox-name";
 /// Who a hardened pod runs as, unless the config says. The image's own user cannot be known here.
 const HARDENED_ID: i64 = 1000;
 
-pub(super) fn claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
-    let has_token = settings.automount_service_account_token != Some(false);
-    let open = Vec::from_iter(
-        has_token.then_some("the token of a service_account that the block names is mounted"),
-    );
-    let limits = Limits::new(settings, policy);
-    let mut claims = limits.claims(settings, &open);
-    if limits.workspace_mb.is_none() && settings.attach_to().is_none() {
-        let problem = format!(
-            "{WORKSPACE} is on the node's disk, with no limit on its size; set workspace_mb"
-        );
-        claims.push(Claim::new(Standing::Open, problem));
-    }
-    if settings.attach_to().is_none() {
-        claims.extend(network_claims(settings, policy));
-    }
-    claims.push(Claim::new(Standing::Open, "only the kubelet's podPidsLimit limits processes"));
-    claims
-}
-
-fn network_claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
-    if settings.network_policy != Some(true) {
-        let text = "sandboxes can reach each other and every other pod; set kubernetes.network_policy if the cluster enforces NetworkPolicies";
-        return vec![Claim::new(Standing::Open, text)];
-    }
-    let egress = match (policy.network_egress, &settings.network, policy.strict) {
-        (Egress::Allow, Some(_), _) => Claim::new(
-            Standing::Open,
-            "network: cluster lets sandboxes reach other pods and private addresses",
-        ),
-        (Egress::Allow, None, _) => Claim::new(
-            Standing::Enforced,
-            "a pod's own NetworkPolicy opens only public addresses and DNS",
-        ),
-        (_, _, true) => Claim::new(
-            Standing::Enforced,
-            "a pod is refused if another NetworkPolicy opens more egress to it, which check --live tries",
-        ),
-        (_, _, false) => Claim::new(
-            Standing::Open,
-            "NetworkPolicies add up, and with strict: false one that opens more egress is only a warning",
-        ),
-    };
-    vec![Claim::new(Standing::Enforced, "a pod's own NetworkPolicy lets nothing in"), egress]
-}
-
-fn managed_labels() -> BTreeMap<String, String> {
+pub(super) fn managed_labels() -> BTreeMap<String, String> {
     [("app.kubernetes.io/managed-by", "agent-kernel"), (SANDBOX_LABEL, "true")]
         .map(|(key, value)| (key.to_owned(), value.to_owned()))
         .into()
 }
 
-fn identity_labels(config: &Config) -> impl Iterator<Item = (String, String)> {
+pub(super) fn identity_labels(config: &Config) -> impl Iterator<Item = (String, String)> {
     config.identity_labels.iter().map(|(key, value)| (key.clone(), label_value(value)))
 }
 
@@ -191,7 +140,7 @@ fn label_value(value: &str) -> String {
     }
 }
 
-fn each<T>(
+pub(super) fn each<T>(
     items: impl IntoIterator<Item = T>,
     entry: impl FnMut(T) -> Value,
 ) -> Option<Vec<Value>> {
@@ -235,69 +184,8 @@ fn resources(policy: &Policy) -> Value {
     json!({"requests": amounts, "limits": amounts})
 }
 
-/// A NetworkPolicy holds a list of networks by itself.
-pub(super) fn gaps(settings: &Settings, policy: &Policy) -> Vec<Gap> {
-    if policy.allowlist().domains.is_empty() {
-        Vec::new()
-    } else {
-        Gap::without_proxy(settings, policy)
-    }
-}
-
-/// The pod's NetworkPolicy, if it has one. It lets nothing in, since calls arrive through the kubelet.
-pub(super) fn network_policy(
-    config: &Config,
-    settings: &Settings,
-    id: &PodId,
-    policy: &Policy,
-) -> Result<Option<NetworkPolicy>> {
-    let is_open = policy.network_egress == Egress::Allow;
-    if !config.network_policy && !is_open {
-        // The host's worker says the same first, and has warned if strict is off.
-        let gap = Gap {
-            problem: "kubernetes cannot enforce network_egress".into(),
-            remedy: "set kubernetes.network_policy if the cluster enforces NetworkPolicies",
-        };
-        return if policy.strict { Err(gap.error()) } else { Ok(None) };
-    } else if !config.network_policy || (is_open && settings.attach_to().is_some()) {
-        return Ok(None);
-    }
-    let peers = each(
-        &policy.allowlist().networks,
-        |network| json!({"ipBlock": {"cidr": network.to_string()}}),
-    );
-    let (types, egress) = match (is_open, &settings.network) {
-        (true, Some(_)) => (vec!["Ingress"], None),
-        (true, None) => (vec!["Ingress", "Egress"], Some(internet_rules())),
-        // A rule with no peers would allow everything, so an empty list makes no rule.
-        (false, _) => (vec!["Ingress", "Egress"], each(peers, |peers| json!({"to": peers}))),
-    };
-    let labels: BTreeMap<_, _> =
-        managed_labels().into_iter().chain(identity_labels(config)).collect();
-    typed(json!({
-        "metadata": {"name": id.name, "namespace": id.namespace, "labels": labels},
-        "spec": {"podSelector": {"matchLabels": {NAME_LABEL: id.name}}, "policyTypes": types, "egress": egress},
-    }))
-    .map(Some)
-}
-
-/// Rules for every public address, and for DNS wherever the cluster has that.
-fn internet_rules() -> Vec<Value> {
-    let all_but_private = |all: &str| {
-        let is_inside =
-            |network: &&IpNet| all.parse::<IpNet>().is_ok_and(|all| all.contains(*network));
-        let private =
-            Vec::from_iter(private_networks().iter().filter(is_inside).map(IpNet::to_string));
-        json!({"ipBlock": {"cidr": all, "except": private}})
-    };
-    vec![
-        json!({"to": [all_but_private("0.0.0.0/0"), all_but_private("2000::/3")]}),
-        json!({"ports": [{"protocol": "UDP", "port": 53}, {"protocol": "TCP", "port": 53}]}),
-    ]
-}
-
 /// Refuses a manifest with a field that the types would drop, since that could be a hardening.
-fn typed<T: DeserializeOwned + serde::Serialize>(manifest: Value) -> Result<T> {
+pub(super) fn typed<T: DeserializeOwned + serde::Serialize>(manifest: Value) -> Result<T> {
     let invalid = |cause: String| {
         Error::Config(format!("check the kubernetes block's security contexts: {cause}"))
     };

@@ -1,11 +1,13 @@
 //! `kubernetes`: a pod for each sandbox.
 
 mod api;
+mod claims;
 mod clients;
 mod comply;
 mod exec;
 mod listing;
 mod manifest;
+mod network_policy;
 mod other_policies;
 mod pods;
 mod readiness;
@@ -25,7 +27,7 @@ use self::api::{Cluster, PodId};
 use self::clients::Clients;
 use super::container::{Sandboxes, api_timeout, fresh_name, lifecycle};
 use super::{Access, Attached, Backend, Found, Lease, Principal, Provider, Sandbox, Search};
-use crate::config::{Policy, Settings};
+use crate::config::{NetworkPolicies, Policy, Settings};
 use crate::error::{Error, Result};
 
 const DESTROY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -37,8 +39,8 @@ pub static BACKEND: Backend = Backend {
     has_own_env: true,
     has_builds: true,
     has_proxy: true,
-    gaps: manifest::gaps,
-    claims: manifest::claims,
+    gaps: network_policy::gaps,
+    claims: claims::claims,
     build: |parts| {
         Ok(Arc::new(KubernetesProvider::new(parts.config()?, Arc::clone(&parts.settings))))
     },
@@ -57,7 +59,7 @@ pub struct Config {
     env: indexmap::IndexMap<String, String>,
     security_context: Map<String, Value>,
     container_security_context: Map<String, Value>,
-    network_policy: bool,
+    network_policy: NetworkPolicies,
     create_timeout: f64,
     idle_timeout: i64,
     identity_labels: BTreeMap<String, String>,
@@ -160,7 +162,7 @@ impl Provider for KubernetesProvider {
 
     fn check_policy(&self, policy: &Policy) -> Result<()> {
         let id = self.id_of(&fresh_name())?;
-        manifest::network_policy(&self.config, &self.sandboxes.settings, &id, policy)?;
+        network_policy::wanted(&self.config, &self.sandboxes.settings, &id, policy)?;
         manifest::pod(
             &self.config,
             &self.sandboxes.settings,

@@ -5,13 +5,17 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::api::{DeleteParams, PostParams};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::api::{Cluster, Fault, PodId};
 use super::exec::PodContainer;
-use super::{DESTROY_TIMEOUT, KubernetesProvider, clients, comply, manifest, readiness};
+use super::{
+    DESTROY_TIMEOUT, KubernetesProvider, clients, comply, manifest, network_policy, readiness,
+};
+use crate::config::NetworkPolicies;
 use crate::error::{Error, Result};
 use crate::providers::container::lifecycle::{Inspected, Lifecycle};
 use crate::providers::container::{
@@ -31,6 +35,33 @@ impl KubernetesProvider {
         readiness::wait(cluster, id, pod, self.config.create_timeout).await
     }
 
+    /// Whether a NetworkPolicy holds `network_egress`, so that it must come before its pod and go after it.
+    /// One that only keeps the pod apart belongs to the pod, so that a removal need not wait.
+    fn holds_egress(&self) -> bool {
+        self.config.network_policy == NetworkPolicies::Enforced
+    }
+
+    /// Gives `pod` the NetworkPolicy that keeps it apart.
+    async fn keep_apart(
+        &self,
+        cluster: &Cluster,
+        id: &PodId,
+        pod: &Pod,
+        wanted: &NetworkPolicy,
+        limits: &Limits,
+    ) -> Result<()> {
+        let wanted = network_policy::owned_by(wanted.clone(), pod);
+        let already_applied = self.sandboxes.is_trusted(&id.to_string(), limits, Duration::MAX);
+        match comply::hold_egress(cluster, id, pod, &wanted, limits, already_applied).await {
+            Ok(_) => Ok(()),
+            Err(fault @ Fault::Refused(403, _)) => Err(Error::Provision(format!(
+                "could not keep sandbox pod '{id}' apart from other pods: {fault}; grant the worker create, get, list and delete on \
+                 networkpolicies, or set kubernetes.network_policy: false to let pods reach each other"
+            ))),
+            Err(fault) => Err(fault.provisioning("create the NetworkPolicy of", id)),
+        }
+    }
+
     /// Removes a pod, and its NetworkPolicy once the pod can no longer run without it.
     ///
     /// This is the platform's job, so it is done as the worker and never as a user. Says whether the pod was there.
@@ -44,14 +75,13 @@ impl KubernetesProvider {
             let was_there = found.is_some_and(|pod| pod.metadata.deletion_timestamp.is_none());
             Fault::unless_absent(cluster.call(|| pods.delete(&id.name, &options)).await)?;
             let deadline = Instant::now() + DESTROY_TIMEOUT;
-            while (must_be_gone || self.config.network_policy) && cluster.find(id).await?.is_some()
-            {
+            while (must_be_gone || self.holds_egress()) && cluster.find(id).await?.is_some() {
                 if Instant::now() > deadline {
                     return Err(Fault::Other("it is still terminating".into()));
                 }
                 tokio::time::sleep(POLL_INTERVAL).await;
             }
-            if self.config.network_policy {
+            if self.holds_egress() {
                 let policies = cluster.network_policies(id);
                 Fault::unless_absent(cluster.call(|| policies.delete(&id.name, &options)).await)?;
             }
@@ -94,7 +124,7 @@ impl Lifecycle for KubernetesProvider {
         let seeds = self.seen_empty().is_none_or(|seen| seen.elapsed() > EMPTY_WORKSPACE_MEMORY);
         let settings = &self.sandboxes.settings;
         let policy = &access.policy;
-        let network_policy = manifest::network_policy(&self.config, settings, &id, policy)?;
+        let network_policy = network_policy::wanted(&self.config, settings, &id, policy)?;
         let pod = manifest::pod(&self.config, settings, &id, policy, &self.lease(policy), seeds)?;
         let cluster = self.cluster(&access.principal, api_timeout(&access.policy)).await?;
         // Only the wait can be cancelled: a request that was abandoned could land after the clean-up.
@@ -102,7 +132,7 @@ impl Lifecycle for KubernetesProvider {
             let pods = cluster.pods(&id);
             let policies = cluster.network_policies(&id);
             let options = PostParams::default();
-            if let Some(network_policy) = &network_policy {
+            if let Some(network_policy) = network_policy.as_ref().filter(|_| self.holds_egress()) {
                 match cluster.call(|| policies.create(&options, network_policy)).await {
                     Err(Fault::Exists(_)) => return Ok(None),
                     created => created
@@ -114,6 +144,11 @@ impl Lifecycle for KubernetesProvider {
                 created => created.map_err(|fault| fault.provisioning("create", &id))?,
             };
             if let Some(wanted) = &network_policy {
+                if !self.holds_egress() {
+                    let worker = self.cluster(&Principal::default(), api_timeout(policy)).await?;
+                    self.keep_apart(&worker, &id, &pod, wanted, &Limits::new(settings, policy))
+                        .await?;
+                }
                 // The pod as the cluster has it, since a webhook may have added labels.
                 self.check_other_policies(&id, &pod, wanted, policy).await?;
             }
@@ -160,12 +195,18 @@ impl Lifecycle for KubernetesProvider {
             && has_label(manifest::NAME_LABEL);
         let mut tightened = Vec::new();
         let mut holds_egress = true;
-        // With no `network_policy`, egress is a gap of the whole provider, and is reported as that.
+        // Without `network_policy: true`, egress is a gap of the whole provider, and is reported as that.
         if let Some(wanted) =
-            manifest::network_policy(&self.config, &self.sandboxes.settings, &id, &access.policy)?
+            network_policy::wanted(&self.config, &self.sandboxes.settings, &id, &access.policy)?
         {
             let worker = self.cluster(&Principal::default(), api_timeout(&access.policy)).await?;
             let is_held = match is_ours {
+                true if !self.holds_egress() => {
+                    self.check_other_policies(&id, &pod, &wanted, &access.policy).await?;
+                    self.keep_apart(&worker, &id, &pod, &wanted, limits).await?;
+                    Ok(true)
+                }
+                false if !self.holds_egress() => Ok(true),
                 _ if comply::uses_host_network(&pod) => Ok(false),
                 true => {
                     self.check_other_policies(&id, &pod, &wanted, &access.policy).await?;
