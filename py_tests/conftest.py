@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import subprocess
+import tempfile
 
 import pytest
 
@@ -20,6 +21,10 @@ from lab.servers import Handler, serve, unavailable
 def pytest_configure(config):
     # No test may ask the public service. One that needs advisories names a stand-in.
     os.environ["AK_SANDBOX_INIT_ADVISORIES"] = "none"
+    # Nor may one leave records in the user's own state.
+    state = os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="ak-state-")
+    os.chmod(state, 0o711)
+    config.add_cleanup(lambda: shutil.rmtree(state, ignore_errors=True))
     for plugin in (tiers, sharing):
         config.pluginmanager.register(plugin)
 

@@ -21,7 +21,8 @@ from agentkernel.sandbox.errors import (
 from pydantic import ValidationError
 
 from ak_sandbox import _native
-from ak_sandbox.host import operator
+from ak_sandbox.deployment import profiles
+from ak_sandbox.providers import BubblewrapSandboxProvider
 from lab import installers
 from lab.app import sandbox_block, write_config
 from lab.backends import started
@@ -235,7 +236,7 @@ async def test_the_applications_folder_is_hidden_among_listed_ones_until_those_a
 
 async def test_a_restart_for_one_limit_keeps_the_others_and_an_earlier_handle_stays_out(app, bubblewrap):
     app.load(bubblewrap.profile())
-    first, principal = operator.provider("default"), SandboxPrincipal(subject="test")
+    first, principal = profiles.provider("default"), SandboxPrincipal(subject="test")
     second = type(first)(first._block.model_copy(update={"pids_limit": 99}))
     handle = await first.create(principal=principal, policy=SandboxPolicy(network_egress="deny"))
 
@@ -267,7 +268,7 @@ async def test_background_processes_that_use_up_the_pids_are_killed(app, bubblew
 
 
 async def test_memory_and_cpu_are_limited_where_the_machine_can(app, bubblewrap):
-    if not _native.can_limit_resources():
+    if not bubblewrap_capabilities()["policy_resources"]:
         unavailable("this user has no control group to make others in")
     manager = app.start(bubblewrap.profile({"memory_mb": 160, "cpu": 0.25}))
     sandbox_id = await started(manager)
@@ -288,8 +289,13 @@ async def test_memory_and_cpu_are_limited_where_the_machine_can(app, bubblewrap)
     assert not any(group.exists() for group in groups)
 
 
+def bubblewrap_capabilities():
+    return _native.capabilities("bubblewrap", BubblewrapSandboxProvider.config_model())
+
+
 async def test_limits_that_the_machine_cannot_enforce_fail_closed(app, bubblewrap, monkeypatch):
-    monkeypatch.setattr(_native, "can_limit_resources", lambda: False)
+    declared = bubblewrap_capabilities() | {"policy_resources": False}
+    monkeypatch.setattr(_native, "capabilities", lambda *_: declared)
 
     with pytest.raises(SandboxPolicyError, match="resources"):
         await app.start(bubblewrap.profile({"memory_mb": 160})).execute(command="true")
@@ -334,7 +340,7 @@ def test_a_listed_path_that_covers_one_of_its_own_is_refused(app, bubblewrap, pa
     app.load(bubblewrap.profile(read_only_paths=[path]))
 
     with pytest.raises(SandboxConfigError, match=f"would cover the sandbox's own {path}"):
-        operator.provider("default")
+        profiles.provider("default")
 
 
 async def test_the_hosts_short_form(app, bubblewrap):

@@ -10,7 +10,7 @@ from agentkernel.sandbox.errors import (
     SandboxTimeoutError,
 )
 
-from ak_sandbox.host.broker.bindings import session_key
+from ak_sandbox.deployment.profiles import session_key
 from lab.app import finished, unchecked_request
 from lab.backends import INSIDE, docker_cli, serve_index_inside
 from lab.fleet import Fleet, queue_services

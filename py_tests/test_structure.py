@@ -22,7 +22,7 @@ def dumped(block):
 
 
 def test_the_policy_has_the_same_keys_and_defaults_in_both_languages():
-    assert SandboxPolicy.model_fields.keys() == DEFAULTS["policy"].keys()
+    assert dumped(SandboxPolicy()) == DEFAULTS["policy"]
     assert (
         config.PolicyKeys.model_fields.keys() | {"provider_keys", "install_project"}
         == model.PolicyFields.model_fields.keys()
@@ -63,7 +63,7 @@ def python_imports():
 
 def folder(module):
     """The folder that `module` is in. Modules directly under the package or under `host` stand alone."""
-    found = re.match(r"ak_sandbox\.(cli|providers|host\.(activation|broker|config|queue))\b", module)
+    found = re.match(r"ak_sandbox\.(cli|deployment|providers|host\.(activation|broker|queue))\b", module)
     return found[0] if found else module
 
 

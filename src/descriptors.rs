@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 
 /// Child processes inherit the limit, and old programs try every number below it as they start another.
 const WANTED_LIMIT: u64 = 65_536;
@@ -47,9 +47,12 @@ pub fn require_room() -> Result<()> {
     // The lowest free number would be cheaper to learn, but channels that close leave holes below the count.
     let open = match std::fs::read_dir("/dev/fd") {
         Ok(descriptors) => descriptors.count() as u64,
-        Err(error) => return shortage(&error).map_or(Ok(()), |cause| Err(Error::Provision(cause))),
+        Err(error) => {
+            return shortage(&error)
+                .map_or(Ok(()), |cause| Err(ErrorCode::NoDescriptors.error(cause)));
+        }
     };
-    if open > limit() / 5 * 4 { Err(Error::Provision(exhausted())) } else { Ok(()) }
+    if open > limit() / 5 * 4 { Err(ErrorCode::NoDescriptors.error(exhausted())) } else { Ok(()) }
 }
 
 /// Counts one channel to a sandbox for as long as it is held.

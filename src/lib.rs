@@ -1,22 +1,28 @@
 //! The core of ak-sandbox: everything that decides what an agent may do, and that does it.
 //!
-//! Imports run one way: `py` -> [`session`] -> [`egress`] -> [`audit`], [`providers`], [`gateway`] -> [`runner`] ->
-//! [`policy`], [`exec`] -> [`config`] -> [`ecosystems`] -> [`error`], [`notice`], [`text`], [`trace`]. Only `py`, behind
-//! the `python` feature, knows of Python.
+//! [`engine`] runs every call. `docs/architecture.md` has the layout, and the one way in which imports run. Only `py`,
+//! behind the `python` feature, knows of Python.
 
+// The future of a call holds those of an install and of a build, each deep.
+#![recursion_limit = "256"]
+
+pub mod admission;
 pub mod audit;
 pub mod config;
 pub mod descriptors;
 pub mod ecosystems;
 pub mod egress;
+pub mod engine;
 pub mod error;
 pub mod exec;
 pub mod gateway;
 pub mod notice;
 pub mod policy;
 pub mod providers;
+pub mod reply;
 pub mod runner;
 pub mod session;
+pub mod state;
 pub mod text;
 mod tls;
 pub mod trace;

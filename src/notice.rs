@@ -2,10 +2,11 @@
 
 use std::fmt;
 
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
 /// What a notice is about. Code that must tell notices apart goes by this, and never by their words.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Code {
     /// Part of a program's output was dropped.
     OutputTruncated,
@@ -45,32 +46,15 @@ pub enum Code {
     RunLimit,
     /// The receipt may not list all that was installed.
     IncompleteReceipt,
+    /// It has a code of a later release's, or none.
+    #[serde(other)]
+    Other,
 }
 
 impl Code {
-    /// Its stable name, which traces have.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::OutputTruncated => "output_truncated",
-            Self::FiguresOmitted => "figures_omitted",
-            Self::StaleImport => "stale_import",
-            Self::VariablesLost => "variables_lost",
-            Self::ProcessesLost => "processes_lost",
-            Self::FilesLost => "files_lost",
-            Self::OutOfMemory => "out_of_memory",
-            Self::DiskFull => "disk_full",
-            Self::Tightened => "tightened",
-            Self::Replaced => "replaced",
-            Self::Preinstall => "preinstall",
-            Self::Egress => "egress",
-            Self::InstallerInCommand => "installer_in_command",
-            Self::NeedsApproval => "needs_approval",
-            Self::Project => "project",
-            Self::Gateway => "gateway",
-            Self::ScriptFailed => "script_failed",
-            Self::RunLimit => "run_limit",
-            Self::IncompleteReceipt => "incomplete_receipt",
-        }
+    /// Its stable name, which traces and records have.
+    pub fn name(self) -> String {
+        serde_json::json!(self).as_str().unwrap_or_default().to_owned()
     }
 
     /// A notice with this code.
@@ -80,7 +64,7 @@ impl Code {
 }
 
 /// One thing that an agent should know.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Notice {
     /// What it is about.
     pub code: Code,

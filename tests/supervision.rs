@@ -5,7 +5,7 @@ mod common;
 
 use std::time::Duration;
 
-use ak_sandbox::error::{Error, Result};
+use ak_sandbox::error::{Error, ErrorCode, Result};
 use ak_sandbox::exec::{Exit, KILL_TIMEOUT, Kill, Limit, Output, Process, Stream, supervise};
 use ak_sandbox::text::clip;
 use async_trait::async_trait;
@@ -59,13 +59,12 @@ async fn work_within_its_limit_is_left_alone() {
 #[tokio::test(start_paused = true)]
 async fn a_timeout_kills_and_carries_the_output_on_one_line() {
     let mut process = Scripted::new(Ok(0.into()));
-    let Err(Error::Timeout { message, stdout, .. }) =
-        process.under(1.0, CancellationToken::new()).await
-    else {
+    let Err(Error::Timeout(problem)) = process.under(1.0, CancellationToken::new()).await else {
         panic!("no timeout");
     };
+    let message = problem.to_string();
     assert!(process.killed);
-    assert_eq!(stdout, "started\n");
+    assert_eq!(problem.output.unwrap().0, "started\n");
     assert_eq!(
         message,
         r#"sandbox work exceeded timeout 1s; it was killed; stdout so far: "started\n""#
@@ -105,7 +104,7 @@ async fn nothing_starts_under_a_spent_limit() {
 #[tokio::test(start_paused = true)]
 async fn a_broken_stream_kills_unless_the_sandbox_is_gone() {
     for (error, killed) in
-        [(Error::Backend("cut".into()), true), (Error::Gone("gone".into()), false)]
+        [(ErrorCode::ConnectionLost.error("cut"), true), (ErrorCode::Gone.error("gone"), false)]
     {
         let mut process = Scripted::new(Err(error));
         assert!(process.under(99.0, CancellationToken::new()).await.is_err());

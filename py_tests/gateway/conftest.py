@@ -4,7 +4,8 @@ import pytest
 from agentkernel.core.config import AKConfig
 
 from ak_sandbox._calls import call
-from ak_sandbox.host import operator
+from ak_sandbox.deployment import profiles
+from ak_sandbox.host import stock
 from lab import installers
 from lab.osv import Osv
 from lab.servers import serve
@@ -56,8 +57,8 @@ def explain():
     """Gives the versions of a package that the running application's rules hide, with no installer."""
 
     async def hidden(name, ecosystem="python"):
-        provider, profile = operator.provider("default"), AKConfig.get().sandbox.profiles["default"]
-        found = await call(provider._native.explain, ecosystem, name, operator.policy(profile))
+        provider, profile = profiles.provider("default"), AKConfig.get().sandbox.profiles["default"]
+        found = await call(provider._native.explain, ecosystem, name, stock.policy_of(profile))
         return [release["version"] for release in found["releases"] if release["hidden"]]
 
     return hidden

@@ -12,7 +12,8 @@ from test_advisories import BOTH, UV
 from test_installs import blocked, receipt
 
 from ak_sandbox import SandboxPermissionDeniedError
-from ak_sandbox.host import operator
+from ak_sandbox.deployment import profiles
+from ak_sandbox.host import stock
 from lab import packages
 from lab.app import unchecked_request
 from lab.projects import put
@@ -203,8 +204,8 @@ async def test_a_worker_and_a_handle_ask_when_their_caller_has_not(app, gateway,
     gateway(DESK)
     desk.decide = says_no
     provider, policy = (
-        operator.provider("default"),
-        operator.policy(ExecutionManager.get()._config.profiles["default"]),
+        profiles.provider("default"),
+        stock.policy_of(ExecutionManager.get()._config.profiles["default"]),
     )
     payload = {"packages": ["lab-app"], "approved": ["python", ["lab-other"]]}
     with pytest.raises(SandboxPermissionDeniedError, match="said no"):

@@ -9,7 +9,7 @@ from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal
 from agentkernel.sandbox.errors import SandboxGoneError
 from test_installs import receipt
 
-from ak_sandbox.host import operator
+from ak_sandbox.deployment import profiles
 from lab.backends import started
 from lab.projects import SEALED, output
 from lab.servers import wait_until
@@ -72,7 +72,7 @@ async def test_files_and_packages_outlast_a_worker_that_is_killed_and_processes_
         worker.kill()
     await asyncio.to_thread(wait_until, lambda: not is_running(sleeper))
 
-    provider = operator.provider("default")
+    provider = profiles.provider("default")
     handles = await asyncio.gather(*(provider.attach(sandbox_id, **ACCESS) for _ in range(4)))
     results = [
         await handle.execute_command("python -c 'import lab_app' && cat file; readlink /proc/self/ns/pid")
@@ -89,7 +89,7 @@ async def test_another_worker_shares_its_processes_and_can_destroy_all_of_it(
     app, gateway, bubblewrap, sleeper
 ):
     manager = gateway(backend=bubblewrap, policy=SEALED)
-    sandbox_id, first = await started(manager), operator.provider("default")
+    sandbox_id, first = await started(manager), profiles.provider("default")
     deep = "import os\nfor _ in range(20000): os.mkdir('a'); os.chdir('a')"
     await manager.execute(code=deep)
     await manager.execute(command=f"{sleeper} & (while :; do : > busy$((n += 1)); rm -f busy*; done) &")
@@ -124,8 +124,8 @@ async def test_an_id_cannot_name_another_folder(app, bubblewrap, workdir, sandbo
     app.load(bubblewrap.profile())
     (workdir / "victim").mkdir()
 
-    await operator.provider("default").destroy(sandbox_id)
+    await profiles.provider("default").destroy(sandbox_id)
 
     with pytest.raises(SandboxGoneError):
-        await operator.provider("default").attach(sandbox_id, **ACCESS)
+        await profiles.provider("default").attach(sandbox_id, **ACCESS)
     (workdir / "victim").rmdir()

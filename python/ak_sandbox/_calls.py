@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
 
 from ak_sandbox import _native, _telemetry
 from ak_sandbox.errors import SandboxConfigError
@@ -30,6 +32,42 @@ async def call[T](
     finally:
         if is_traced:
             _telemetry.export(cancellation.take_spans())
+
+
+async def drive(start: Callable[..., _native.Work], *arguments: object) -> Any:
+    """Await `start(cancellation, *arguments)`, and in this task whatever Python code that calls for.
+
+    When cancelled, this too returns only once the work has cleaned up.
+    """
+    cancellation = _native.Cancellation(is_traced := _telemetry.is_tracing())
+    work, woken = start(cancellation, *arguments), asyncio.Event()
+    wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, woken.set)
+    cancelled: asyncio.CancelledError | None = None
+    try:
+        while not (step := work.step(wake))[0]:
+            try:
+                if step[1] is None:
+                    await woken.wait()
+                    woken.clear()
+                else:
+                    work.resume(await step[1])
+            except (Exception, SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:
+                if isinstance(error, asyncio.CancelledError):
+                    cancelled = error
+                    cancellation.cancel()
+                elif step[1] is None:
+                    raise
+                if step[1] is not None:
+                    work.fail(error)
+    except Exception:
+        if cancelled is None:
+            raise
+    finally:
+        if is_traced:
+            _telemetry.export(cancellation.take_spans())
+    if cancelled is not None:
+        raise cancelled
+    return step[1]
 
 
 async def settle[T](future: asyncio.Future[T]) -> bool:

@@ -3,47 +3,63 @@
 import builtins
 from asyncio import Future
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol, Self, TypedDict, final, type_check_only
 
 from agentkernel.sandbox import SandboxCapabilities
 from pydantic import BaseModel
 
 __all__ = [
-    "E2B_TEMPLATE_WITHOUT_KERNEL",
+    "BACKSTOP_GRACE_SECONDS",
     "ECOSYSTEMS",
     "OSV_ECOSYSTEMS",
     "VERSION",
+    "Admitted",
     "Answers",
     "AuditContext",
     "AuditLog",
     "Cancellation",
     "Decision",
     "Enforcement",
+    "Engine",
     "Installer",
     "ProcessKiller",
     "Profile",
     "Provider",
     "RuleAnswer",
     "Sandbox",
+    "Work",
     "authorize",
     "bubblewrap_programs",
-    "can_limit_resources",
     "canonical_ecosystem",
     "canonical_language",
+    "capabilities",
     "check_export",
     "check_install_policy",
     "check_settings",
     "clip",
+    "clip_reply",
+    "default_state_dir",
     "defaults",
+    "fit_install",
+    "fit_reply",
+    "fit_storage",
+    "is_idle",
     "package_names",
     "printable",
+    "raise_destroyed",
+    "require_state_dir",
     "sample_registry",
+    "search_interval",
+    "session_name",
     "shut_down",
+    "submit",
     "time_limit",
     "validate_specs",
+    "view_file",
 ]
 
-E2B_TEMPLATE_WITHOUT_KERNEL: str
+BACKSTOP_GRACE_SECONDS: float
 ECOSYSTEMS: list[str]
 OSV_ECOSYSTEMS: dict[str, str]
 VERSION: str
@@ -60,17 +76,6 @@ class Requester(Protocol):
     def ak_session_id(self) -> str: ...
     @property
     def sandbox_session_id(self) -> str | None: ...
-
-@type_check_only
-class Caller(Protocol):
-    """Who makes a call, the class of its handle, and what the provider declares now."""
-
-    @property
-    def audit_context(self) -> AuditContext: ...
-    @property
-    def class_name(self) -> str: ...
-    @property
-    def capabilities(self) -> SandboxCapabilities: ...
 
 @type_check_only
 class Claim(TypedDict):
@@ -118,20 +123,30 @@ def authorize(
     operation: object,
     payload: Mapping[str, object],
     policy: BaseModel,
-    profile: Profile | None = None,
-    provider: tuple[str, SandboxCapabilities] | None = None,
+    worker: tuple[Profile, str, SandboxCapabilities] | None = None,
 ) -> Decision:
-    """Decide as the guard; with `profile`, as the agent's side; with `provider` too, as the worker.
+    """Decide as the guard, or as the worker: with its profile, the class of its provider, and what that declares."""
 
-    `provider` is the name of the provider's class, and what it declares.
-    """
+def submit(_cancellation: Cancellation, submission: object, profile: Profile) -> Work:
+    """Admit a call on the agent's side, and have `submission` send it."""
 
 def bubblewrap_programs() -> list[tuple[str, str]]:
     """The name and the source of each program that a bubblewrap sandbox starts with."""
 
-def can_limit_resources() -> bool:
-    """Whether this process can limit the memory and the CPU of a bubblewrap sandbox."""
+def capabilities(provider: str, block: BaseModel | None = None) -> dict[str, Any]:
+    """What a provider of a `type` declares with a `block`, or with its defaults."""
 
+def clip_reply(text: str, limit: int) -> str: ...
+def fit_reply(result: BaseModel, limit: int) -> dict[str, Any]: ...
+def fit_install(result: BaseModel, requested: list[str], limit: int, other_chars: int) -> dict[str, Any]: ...
+def fit_storage(result: BaseModel, limit: int, why: str) -> dict[str, Any]: ...
+def view_file(content: bytes, media_type: str, offset: int, limit: int) -> dict[str, object]: ...
+def default_state_dir() -> Path | None: ...
+def require_state_dir(state_dir: str) -> None: ...
+def is_idle(idle_timeout: int, seconds: float) -> bool: ...
+def search_interval(idle_timeout: int) -> float: ...
+def raise_destroyed(name: str) -> None: ...
+def session_name(key: str) -> str: ...
 def canonical_ecosystem(name: object) -> str | None: ...
 def canonical_language(name: object) -> str | None: ...
 def check_export(path: str, ecosystem: str) -> None: ...
@@ -158,9 +173,6 @@ class Decision:
     def refusal(self) -> tuple[str, str] | None:
         """The rule that refuses the call, and its reason."""
     @property
-    def is_denial(self) -> bool:
-        """Whether the guard refuses it, which is audited."""
-    @property
     def rule(self) -> str | None:
         """The dotted path of the operator's rule, if that must still accept the specs."""
     @property
@@ -168,8 +180,6 @@ class Decision:
     @property
     def approver(self) -> tuple[str, float] | None:
         """The dotted path of the approver that must approve the call, and its seconds."""
-    def enforce_approval(self, answer: object, requester: Requester) -> None:
-        """Raise a denial unless `answer` is `True`. `None` is no answer, and anything but a bool a crash."""
     def enforce(self, requester: Requester) -> None:
         """Raise if the call is refused. A denial also writes its audit record."""
 
@@ -195,9 +205,7 @@ class Profile:
         """How many seconds old an export of advisories may be, if exports are its source."""
     @property
     def required_keys(self) -> list[str]: ...
-    def enforcement(
-        self, capabilities: SandboxCapabilities | None, policy: BaseModel | None = None
-    ) -> Enforcement: ...
+    def enforcement(self, capabilities: SandboxCapabilities | None) -> Enforcement: ...
     def needs_our_worker(self, operation: str, payload: Mapping[str, object]) -> str | None: ...
 
 @final
@@ -250,10 +258,10 @@ class AuditContext:
     def progress(self) -> str | None: ...
     def created(self, sandbox_id: str) -> None: ...
     def removed(self, sandbox_id: str) -> None: ...
-    def note(self, exit_code: int | None, names: list[tuple[str, object]]) -> None:
-        """Set fields of the call's own event."""
-    def finish(self, operation: str, payload: Mapping[str, object], outcome: str, seconds: float) -> None:
-        """Write the call's own event."""
+    def record(
+        self, operation: str, payload: Mapping[str, object], error: BaseException, seconds: float
+    ) -> str:
+        """Write the event of a call that ended with `error` before any engine had it. Return its outcome."""
 
 @final
 class Installer:
@@ -291,7 +299,6 @@ class Provider:
         principal: str,
         policy: BaseModel,
     ) -> Future[Sandbox]: ...
-    def attach_now(self, sandbox_id: str, principal: str, policy: BaseModel) -> Sandbox | None: ...
     def check_policy(self, policy: BaseModel) -> None: ...
     def list(
         self, cancellation: Cancellation, policy: BaseModel, profiles: builtins.list[str] | None
@@ -312,7 +319,12 @@ class Provider:
         """What `deny` and the advisories make of each name and version, in their order."""
     def count_live(self, expiry: float) -> int: ...
     def set_profile(
-        self, policy: BaseModel | None, rules: Mapping[str, Callable[[builtins.list[str], RuleAnswer], None]]
+        self,
+        policy: BaseModel | None,
+        rules: Mapping[str, Callable[[builtins.list[str], RuleAnswer], None]],
+        deployment: str,
+        state_dir: str | None,
+        idle_timeout: int,
     ) -> None: ...
     def warm(self, audit_context: AuditContext, policy: BaseModel, idle_timeout: int) -> None: ...
     def shut_down(self, cancellation: Cancellation) -> Future[None]: ...
@@ -331,34 +343,31 @@ class Provider:
 class Sandbox:
     @property
     def id(self) -> str: ...
-    def authorize(self, caller: Caller, operation: str, payload: Mapping[str, object]) -> Decision: ...
     def require_as_given(self, path: str) -> None: ...
-    def take_notice(self) -> str | None: ...
-    def execute_code(
-        self, cancellation: Cancellation, caller: Caller, code: str, language: object, timeout: float | None
-    ) -> Future[dict[str, object]]: ...
-    def execute_command(
-        self, cancellation: Cancellation, caller: Caller, command: str, timeout: float | None
-    ) -> Future[dict[str, object]]: ...
-    def install_packages(
+    def call(
         self,
         cancellation: Cancellation,
-        caller: Caller,
-        request: tuple[str, object],
-        timeout: float | None,
-        rule: Callable[[list[str], RuleAnswer], None] | None,
-        is_approved: bool,
-    ) -> Future[dict[str, object]]: ...
-    def install_project(
-        self,
-        cancellation: Cancellation,
-        caller: Caller,
+        hooks: object,
+        operation: str,
         payload: Mapping[str, object],
         timeout: float | None,
-        rules: dict[str, Callable[[list[str], RuleAnswer], None]],
-        approved: tuple[str, list[str]] | None,
-    ) -> Future[dict[str, object]]: ...
-    def upload_file(
-        self, cancellation: Cancellation, caller: Caller, path: str, content: bytes
-    ) -> Future[None]: ...
-    def download_file(self, cancellation: Cancellation, caller: Caller, path: str) -> Future[bytes]: ...
+        earlier: Admitted | None,
+    ) -> Work: ...
+
+@final
+class Admitted:
+    """A call that the engine has admitted, on its way through a handle's overridden method."""
+
+@final
+class Engine:
+    def __new__(cls) -> Self: ...
+    def call(self, cancellation: Cancellation, call: object) -> Work: ...
+    def check(self, call: object) -> None: ...
+
+@final
+class Work:
+    """A call that has not ended, for `drive`."""
+
+    def step(self, wake: Callable[[], object]) -> tuple[bool, Any]: ...
+    def resume(self, value: object) -> None: ...
+    def fail(self, exception: BaseException) -> None: ...

@@ -1,7 +1,7 @@
 """The config keys that ak-sandbox adds, as pydantic models. Their defaults and checks are the core's."""
 
 import os
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -268,3 +268,21 @@ class KubernetesKeys(ContainerKeys):
     network: Literal["cluster"] | None = _SETTINGS["network"]
     # The host's key, whose default there is false. Here only a false that is written turns the policies off.
     network_policy: bool | None = None
+
+
+def _absolute(path: str) -> str:
+    """So that it stays where it is if the application changes its directory."""
+    return os.path.abspath(os.path.expanduser(path))
+
+
+class SandboxKeys(BaseModel):
+    """Added to `sandbox`."""
+
+    deployment: Name | None = None
+    audit_log: (
+        Annotated[Name, AfterValidator(lambda log: log if log == "stderr" else _absolute(log))] | None
+    ) = None
+    state_dir: Annotated[Name, AfterValidator(_absolute)] | None = None
+    # Whether it was written for the stock host alone, so that a stale key is only a warning.
+    is_stock: bool = Field(default=False, exclude=True, repr=False)
+    stale_keys: tuple[Any, ...] = Field(default=(), exclude=True, repr=False)

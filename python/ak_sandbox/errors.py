@@ -1,4 +1,4 @@
-"""The exceptions that the native core raises: the host's own, and one that it may lack."""
+"""The exceptions that the native core raises: the host's own, and those that it may lack."""
 
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ from agentkernel.sandbox.errors import (
 from ak_sandbox.host import stock
 
 __all__ = [
+    "CallInterruptedError",
     "SandboxCapabilityError",
     "SandboxConfigError",
     "SandboxError",
@@ -24,6 +25,10 @@ __all__ = [
     "SandboxProvisionError",
     "SandboxTimeoutError",
 ]
+
+
+class CallInterruptedError(SandboxError):
+    """A call has no result, since the process that had it has stopped."""
 
 
 class SandboxPermissionDeniedError(SandboxPolicyError):

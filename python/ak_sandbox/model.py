@@ -107,6 +107,14 @@ class ResultFields(BaseModel):
     needs_approval: ApprovalNeeded | None = None
     # The workspace's paths of the figures that code showed.
     files: list[str] | None = None
+    # Those of the sandbox session's `changes` that its notice has.
+    changes: list[str] | None = Field(default=None, exclude=True, repr=False)
+
+
+class TaskFields(BaseModel):
+    """Added to `SandboxTask`."""
+
+    changes: list[str] | None = Field(default=None, exclude=True, repr=False)
 
 
 class SessionFields(BaseModel):

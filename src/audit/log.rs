@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use indexmap::IndexSet;
 
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 
 /// A process that was stopped while it held the file's lock is not waited for any longer.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(100);
@@ -46,9 +46,9 @@ impl Log {
     /// Fails unless the log can be opened, and has every line so far.
     pub fn require(&self) -> Result<()> {
         self.flush(&mut self.unwritten()).map_err(|error| {
-            Error::Config(format!(
-                "sandbox.audit_log cannot be written ({error}); the operator must make its folder, or mend its permissions or its disk"
-            ))
+            ErrorCode::AuditLog
+                .error(format!("sandbox.audit_log cannot be written ({error})"))
+                .with_hint("the operator must make its folder, or mend its permissions or its disk")
         })
     }
 

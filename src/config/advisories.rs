@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Age, Registry};
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::text::{self, pattern};
 
 const DEFAULT_EXPORT_AGE: (&str, Duration) = ("7d", Duration::from_secs(7 * 24 * 3600));
@@ -64,7 +64,7 @@ impl Default for AdvisoryPolicy {
 impl AdvisoryPolicy {
     pub(super) fn check(&self) -> Result<()> {
         match self.ignore.iter().find(|id| !pattern!(r"^[A-Za-z][\w.:-]*$").is_match(id)) {
-            Some(id) => Err(Error::Config(format!(
+            Some(id) => Err(ErrorCode::BadConfig.error(format!(
                 "advisories.ignore takes one id in each entry, as in GHSA-xxxx-xxxx-xxxx, and '{}' is not one",
                 text::name(id)
             ))),
@@ -129,6 +129,6 @@ impl AdvisorySource {
             (None, Some(_)) => ".credentials_env is for a url; remove it",
             _ => " takes either url, for an OSV API, or path, for a folder of its exports",
         };
-        Err(Error::Config(format!("package_advisories{problem}")))
+        Err(ErrorCode::BadConfig.error(format!("package_advisories{problem}")))
     }
 }

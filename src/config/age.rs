@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::{Span, SpanRelativeTo, Timestamp};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::text;
 
 /// A length of time, such as `7d`, `7 days` or `P7D`.
@@ -46,7 +46,7 @@ impl TryFrom<String> for Age {
         };
         match length() {
             Some(length) => Ok(Self { written, length }),
-            None => Err(Error::Config(format!(
+            None => Err(ErrorCode::BadConfig.error(format!(
                 "'{}' needs a unit of minutes, hours, days or weeks, as in 7d, 7 days or P7D",
                 text::name(&written)
             ))),

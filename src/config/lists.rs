@@ -6,7 +6,7 @@ use std::sync::Arc;
 use wildmatch::WildMatch;
 
 use crate::ecosystems::{self, Ecosystem, Pattern, VersionRange};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::text;
 
 /// A block such as `allow` or `deny`: entries for each ecosystem.
@@ -37,19 +37,17 @@ impl TryFrom<BTreeMap<String, Vec<String>>> for PackageList {
         let mut lists = BTreeMap::new();
         for (name, entries) in block {
             let ecosystem = ecosystems::named(&name).ok_or_else(|| {
-                Error::Config(format!(
-                    "lists of packages take {}, not '{}'; for another ecosystem, write a package rule",
-                    ecosystems::names(),
-                    text::name(&name)
-                ))
+                ErrorCode::BadConfig
+                    .error(format!(
+                        "lists of packages take {}, not '{}'",
+                        ecosystems::names(),
+                        text::name(&name)
+                    ))
+                    .with_hint("for another ecosystem, write a package rule")
             })?;
             let parse = |written: &String| {
                 ecosystem.parse_pattern(written).map(|pattern| PackagePattern::new(written, pattern)).ok_or_else(|| {
-                    Error::Config(format!(
-                        "'{}' is not a {name} package; write a name, which may have * and ?, as in name, \
-                         name==1.2.3 (python) or name@<2 (node)",
-                        text::name(written)
-                    ))
+                    ErrorCode::BadConfig.error(format!("'{}' is not a {name} package", text::name(written))).with_hint("write a name, which may have * and ?, as in name, name==1.2.3 (python) or name@<2 (node)")
                 })
             };
             lists.insert(ecosystem.name(), entries.iter().map(parse).collect::<Result<_>>()?);

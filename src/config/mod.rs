@@ -4,6 +4,7 @@
 
 mod advisories;
 mod age;
+mod idle;
 mod lists;
 mod policy;
 mod range;
@@ -12,6 +13,7 @@ mod settings;
 
 pub use advisories::{AdvisoryPolicy, AdvisorySource, Severity};
 pub use age::Age;
+pub use idle::IdleLimit;
 pub use lists::{Choice, PackageList, PackagePattern};
 pub use policy::{Egress, InstallPolicy, Policy, TimeLimit};
 pub use registries::{Registries, Registry};
@@ -22,15 +24,16 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 
 /// Reads a config struct from a model's JSON. An error names the key.
 pub fn from_json<T: DeserializeOwned>(json: &str) -> Result<T> {
     // Only a failure pays for tracking the path. A value has no line numbers to confuse the operator.
     serde_json::from_str(json).or_else(|error| {
-        let value: serde_json::Value =
-            serde_json::from_str(json).map_err(|_| Error::Config(error.to_string()))?;
-        serde_path_to_error::deserialize(value).map_err(|error| Error::Config(error.to_string()))
+        let value: serde_json::Value = serde_json::from_str(json)
+            .map_err(|_| ErrorCode::BadConfig.error(error.to_string()))?;
+        serde_path_to_error::deserialize(value)
+            .map_err(|error| ErrorCode::BadConfig.error(error.to_string()))
     })
 }
 
@@ -66,22 +69,16 @@ impl Profile {
     /// Refuses combinations that cannot be honoured. `can_build` is whether its provider has sandboxes for builds.
     pub fn check(&self, can_build: bool) -> Result<()> {
         if self.acts_as_user && self.settings.warm_pool > 0 {
-            return Err(Error::Config(
-                "warm_pool makes sandboxes before their user is known, so it cannot be set with identity.mode: user; remove one of them".into(),
-            ));
+            return Err(ErrorCode::BadConfig.error("warm_pool makes sandboxes before their user is known, so it cannot be set with identity.mode: user").with_hint("remove one of them"));
         }
         if self.settings.network.is_some() && self.policy.network_egress != Egress::Allow {
-            return Err(Error::Config(
-                "network has no effect unless network_egress is allow; remove one of them".into(),
-            ));
+            return Err(ErrorCode::BadConfig
+                .error("network has no effect unless network_egress is allow")
+                .with_hint("remove one of them"));
         }
         let Some(install) = &self.policy.package_install else { return Ok(()) };
         if self.is_attached {
-            return Err(Error::Config(
-                "policy.package_install cannot be set with environment: attached, because an \
-                 install would change a system that the sandbox does not own; remove one of them"
-                    .into(),
-            ));
+            return Err(ErrorCode::BadConfig.error("policy.package_install cannot be set with environment: attached, because an install would change a system that the sandbox does not own").with_hint("remove one of them"));
         }
         install.check()?;
         let preinstalled = self.settings.preinstall.keys();
@@ -97,7 +94,7 @@ impl Profile {
             }
             _ => return Ok(()),
         };
-        Err(Error::Config(format!(
+        Err(ErrorCode::BadConfig.error(format!(
             "build_from_source builds in a throw-away sandbox with no network, {problem}"
         )))
     }

@@ -4,13 +4,14 @@ use serde::{Deserialize, Serialize};
 
 use super::{AdvisoryPolicy, Age, Choice, PackageList, range};
 use crate::ecosystems::{self, Ecosystem};
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::text;
 
+const CALL_SECONDS: f64 = 120.0;
 const APPROVER_SECONDS: f64 = 300.0;
 
 /// The host's `SandboxPolicy`, with the fields that ak-sandbox adds.
-#[derive(Debug, Clone, Default, Deserialize, Serialize)]
+#[derive(Debug, Clone, Deserialize, Serialize)]
 pub struct Policy {
     /// Where the sandbox may connect to.
     pub network_egress: Egress,
@@ -36,6 +37,26 @@ pub struct Policy {
     pub provider_keys: Option<Vec<String>>,
     /// On a queue, whether the request is really an `install_project`, which a stock worker could not decode.
     pub install_project: Option<bool>,
+}
+
+impl Default for Policy {
+    /// The host's defaults, which a test compares these with.
+    fn default() -> Self {
+        Self {
+            network_egress: Egress::Allow,
+            network_allow: Vec::new(),
+            fs_allow_read: Vec::new(),
+            fs_allow_write: Vec::new(),
+            cpu: None,
+            memory_mb: None,
+            timeout: Some(CALL_SECONDS),
+            strict: true,
+            languages: None,
+            package_install: None,
+            provider_keys: None,
+            install_project: None,
+        }
+    }
 }
 
 /// The host's three egress modes.
@@ -123,14 +144,16 @@ impl InstallPolicy {
                 (None, _) => continue,
             };
             if list.is_some_and(|list| list.entries(ecosystem.name()).is_some()) {
-                return Err(Error::Config(problem.replace("{}", ecosystem.name())));
+                return Err(ErrorCode::BadConfig.error(problem.replace("{}", ecosystem.name())));
             }
         }
         match self.allow.iter().flat_map(PackageList::all).find(|entry| entry.has_versions()) {
-            Some(entry) => Err(Error::Config(format!(
-                "allow takes names, and '{}' has a version; limit versions under deny",
-                text::name(&entry.written)
-            ))),
+            Some(entry) => Err(ErrorCode::BadConfig
+                .error(format!(
+                    "allow takes names, and '{}' has a version",
+                    text::name(&entry.written)
+                ))
+                .with_hint("limit versions under deny")),
             None => Ok(()),
         }
     }
@@ -146,11 +169,7 @@ impl InstallPolicy {
                 continue;
             };
             if installed_from.clone().all(|ecosystem| list.entries(ecosystem).is_none()) {
-                return Err(Error::Config(format!(
-                    "{key} has no effect, since it lists nothing for the ecosystems that are permitted ({}); \
-                     set ecosystems to those that it lists, or remove it",
-                    text::detail(&self.ecosystems.join(", "))
-                )));
+                return Err(ErrorCode::BadConfig.error(format!("{key} has no effect, since it lists nothing for the ecosystems that are permitted ({})", text::detail(&self.ecosystems.join(", ")))).with_hint("set ecosystems to those that it lists, or remove it"));
             }
         }
         Ok(())

@@ -6,7 +6,7 @@ use wildmatch::WildMatch;
 
 use super::{InstallPolicy, Settings};
 use crate::ecosystems::{self, Ecosystem, Pattern};
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::text::{self, pattern};
 
 /// One index of an ecosystem. Its URLs and its command may hold a password, so it is never printed.
@@ -64,7 +64,7 @@ impl Registry {
     pub fn patterns(&self, ecosystem: &dyn Ecosystem) -> Result<Option<Vec<WildMatch>>> {
         let parse = |entry: &String| match ecosystem.parse_pattern(entry) {
             Some(Pattern { name, versions: None }) => Ok(WildMatch::new(&name.to_lowercase())),
-            _ => Err(Error::Config(format!(
+            _ => Err(ErrorCode::BadConfig.error(format!(
                 "packages takes names, which may have * and ?, and '{}' is not one",
                 text::name(entry)
             ))),
@@ -73,7 +73,7 @@ impl Registry {
     }
 
     fn check(&self, ecosystem: &dyn Ecosystem) -> Result<()> {
-        let refuse = |why: &str| Err(Error::Config(why.into()));
+        let refuse = |why: &str| Err(ErrorCode::BadConfig.error(why));
         self.url()?;
         self.dates_from().map(|dates| dates.url()).transpose()?;
         match (&self.credentials_command, self.patterns(ecosystem)?) {
@@ -102,11 +102,7 @@ fn index_url(written: &str) -> Result<Url> {
                 && url.fragment().is_none()
         })
         .ok_or_else(|| {
-            Error::Config(
-                "a package registry is an http or https URL with no query, as in \
-                 https://mirror.example.com/simple/; percent-encode a password in it"
-                    .into(),
-            )
+            ErrorCode::BadConfig.error("a package registry is an http or https URL with no query, as in https://mirror.example.com/simple/").with_hint("percent-encode a password in it")
         })
 }
 
@@ -147,7 +143,8 @@ impl Settings {
     pub(super) fn check_registries(&self) -> Result<()> {
         for (ecosystem, registries) in &self.package_registries {
             let refuse = |why: &str| {
-                Err(Error::Config(format!("package_registries.{} {why}", text::name(ecosystem))))
+                Err(ErrorCode::BadConfig
+                    .error(format!("package_registries.{} {why}", text::name(ecosystem))))
             };
             let Some(prefix) = self.package_installers.get(ecosystem) else {
                 return refuse("has no installer; add one under package_installers");
@@ -201,27 +198,13 @@ impl Settings {
                 Some(named.tooling().script_command(prefix, &[], &Default::default()).is_none())
             };
             if let Some(key) = key.filter(|_| !self.has_gateway(ecosystem)) {
-                return Err(Error::Config(format!(
-                    "{key} is enforced by the registry gateway; set package_registries.{} in the block of a bubblewrap, docker, \
-                     kubernetes or local_subprocess provider, or remove the key",
-                    text::name(ecosystem)
-                )));
+                return Err(ErrorCode::BadConfig.error(format!("{key} is enforced by the registry gateway")).with_hint(format!("set package_registries.{} in the block of a bubblewrap, docker, kubernetes or local_subprocess provider, or remove the key", text::name(ecosystem))));
             } else if is_strict && install.has_denials(ecosystem) && !self.has_gateway(ecosystem) {
-                return Err(Error::Config(format!(
-                    "deny holds for dependencies only through the registry gateway; set package_registries.{} in the block of a \
-                     bubblewrap, docker, kubernetes or local_subprocess provider, or set policy.strict: false to check only what is asked for",
-                    text::name(ecosystem)
-                )));
+                return Err(ErrorCode::BadConfig.error("deny holds for dependencies only through the registry gateway").with_hint(format!("set package_registries.{} in the block of a bubblewrap, docker, kubernetes or local_subprocess provider, or set policy.strict: false to check only what is asked for", text::name(ecosystem))));
             } else if install.advisories.is_some() && self.package_advisories.is_none() {
-                return Err(Error::Config(
-                    "advisories has no built-in source; set package_advisories beside package_registries, \
-                     as {url: ...} or {path: ...}, or remove the key"
-                        .into(),
-                ));
+                return Err(ErrorCode::BadConfig.error("advisories has no built-in source").with_hint("set package_advisories beside package_registries, as {url: ...} or {path: ...}, or remove the key"));
             } else if lacks_scripts() == Some(true) {
-                return Err(Error::Config(format!(
-                    "allow_scripts needs package_installers.{ecosystem} to be npm, with no --global or --prefix; change it, or remove the key"
-                )));
+                return Err(ErrorCode::BadConfig.error(format!("allow_scripts needs package_installers.{ecosystem} to be npm, with no --global or --prefix")).with_hint("change it, or remove the key"));
             }
         }
         Ok(())

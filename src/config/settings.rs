@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{AdvisorySource, Registries, range};
 use crate::ecosystems::{Installer, check_prefixes};
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::text::{self, pattern};
 
 const MEBIBYTE: u64 = 1024 * 1024;
@@ -139,6 +139,12 @@ pub struct Settings {
     /// The host's key: the existing environment to use.
     #[serde(skip_serializing)]
     pub attach_to: Option<String>,
+    /// The host's key: the image of new sandboxes, where a provider has one.
+    #[serde(skip_serializing)]
+    pub image: Option<String>,
+    /// The host's key: E2B's template.
+    #[serde(skip_serializing)]
+    pub template: Option<String>,
     /// The host's key: the seconds that a sandbox may take to start.
     #[serde(skip_serializing)]
     pub create_timeout: Option<f64>,
@@ -185,6 +191,8 @@ impl Default for Settings {
             max_output_bytes: 8 * MEBIBYTE as usize,
             max_file_bytes: 256 * MEBIBYTE as usize,
             attach_to: None,
+            image: None,
+            template: None,
             create_timeout: None,
             network_policy: None,
             proxies_open_egress: false,
@@ -245,16 +253,18 @@ impl Settings {
         self.package_installers.check()?;
         check_prefixes("language_runtimes", &self.language_runtimes)?;
         if !self.language_runtimes.contains_key("python") {
-            return Err(Error::Config(
-                "language_runtimes lacks python, which the host requires of every provider; add python: [python, -c]".into(),
-            ));
+            return Err(ErrorCode::BadConfig
+                .error("language_runtimes lacks python, which the host requires of every provider")
+                .with_hint("add python: [python, -c]"));
         }
         for ecosystem in self.package_rules.keys() {
             if self.package_installers.get(ecosystem).is_none() {
-                return Err(Error::Config(format!(
-                    "package_rules.{0} has no installer; add package_installers.{0}, or remove the rule",
-                    text::name(ecosystem)
-                )));
+                return Err(ErrorCode::BadConfig
+                    .error(format!("package_rules.{0} has no installer", text::name(ecosystem)))
+                    .with_hint(format!(
+                        "add package_installers.{0}, or remove the rule",
+                        text::name(ecosystem)
+                    )));
             }
         }
         self.package_advisories.iter().try_for_each(AdvisorySource::check)?;
@@ -303,6 +313,6 @@ impl Settings {
         } else {
             return Ok(());
         };
-        Err(Error::Config(problem.into()))
+        Err(ErrorCode::BadConfig.error(problem))
     }
 }

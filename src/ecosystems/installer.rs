@@ -2,7 +2,7 @@
 
 use indexmap::IndexMap;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::text;
 
 /// The operator's installers: an argv prefix for each ecosystem.
@@ -51,7 +51,7 @@ impl Installer {
 /// `argv`, quoted so that a POSIX shell splits it back into the same arguments.
 pub fn shell_command(argv: &[String]) -> Result<String> {
     shlex::try_join(argv.iter().map(String::as_str))
-        .map_err(|_| Error::Invalid("a command cannot hold a NUL character".into()))
+        .map_err(|_| ErrorCode::BadRequest.error("a command cannot hold a NUL character"))
 }
 
 /// Checks the argv prefixes under the config key `key`.
@@ -59,7 +59,7 @@ pub fn check_prefixes(key: &str, prefixes: &IndexMap<String, Vec<String>>) -> Re
     for (name, prefix) in prefixes {
         let is_blank = |token: &String| token.trim().is_empty() || token.contains('\0');
         if is_blank(name) || prefix.is_empty() || prefix.iter().any(is_blank) {
-            return Err(Error::Config(format!(
+            return Err(ErrorCode::BadConfig.error(format!(
                 "{key}.{} needs a program and its arguments, none of them empty, \
                  as in [program, argument]",
                 text::name(name)

@@ -23,7 +23,7 @@ use self::project::Manifests;
 use self::recipe::Recipe;
 use self::registry::Protocol;
 use self::tooling::Tooling;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 
 /// Every ecosystem that has a built-in rule.
 pub static ALL: &[&dyn Ecosystem] = &[&python::Python, &node::Node];
@@ -154,7 +154,7 @@ pub struct BadSpec {
 
 impl From<BadSpec> for Error {
     fn from(spec: BadSpec) -> Self {
-        Self::Invalid(spec.to_string())
+        ErrorCode::BadSpec.error(spec.to_string())
     }
 }
 

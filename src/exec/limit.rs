@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 
 /// Why work was cut short.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -54,15 +54,10 @@ impl Limit {
     pub async fn bound<T>(&self, what: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
         self.run(work).await.map_err(|interruption| match interruption {
             Interruption::Cancelled => Error::Cancelled,
-            Interruption::Expired => Error::Timeout {
-                message: format!(
-                    "{what} did not finish within the timeout of {}s, so nothing was installed",
-                    self.seconds
-                ),
-                stdout: String::new(),
-                stderr: String::new(),
-                cause: None,
-            },
+            Interruption::Expired => ErrorCode::TimedOut.error(format!(
+                "{what} did not finish within the timeout of {}s, so nothing was installed",
+                self.seconds
+            )),
         })?
     }
 

@@ -1,6 +1,6 @@
 //! The mark by which one call's processes are found again.
 
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::text::pattern;
 
 /// The environment variable that carries the marker.
@@ -19,9 +19,8 @@ impl Marker {
     /// A marker that a caller chose.
     pub fn parse(text: &str) -> Result<Self> {
         if !pattern!(r"^[A-Za-z0-9_-]+$").is_match(text) {
-            return Err(Error::Invalid(
-                "a marker has only letters, digits, dashes and underscores".into(),
-            ));
+            return Err(ErrorCode::BadRequest
+                .error("a marker has only letters, digits, dashes and underscores"));
         }
         Ok(Self(text.to_owned()))
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::Loopback;
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::text;
 
 /// The longest argument that Linux passes to a program, less its closing NUL.
@@ -67,10 +67,12 @@ impl Program {
             return Ok(program);
         }
         program.argv.push(loader(language, source.len()).ok_or_else(|| {
-            Error::Invalid(format!(
-                "{} code is limited to {max_argument} bytes here; write it to a file and run that",
-                text::name(language)
-            ))
+            ErrorCode::SourceTooLong
+                .error(format!(
+                    "{} code is limited to {max_argument} bytes here",
+                    text::name(language)
+                ))
+                .with_hint("write it to a file and run that")
         })?);
         program.stdin = Bytes::copy_from_slice(source.as_bytes());
         Ok(program)

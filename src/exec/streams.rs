@@ -9,7 +9,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::io::ReaderStream;
 
 use super::{Output, Stream};
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 
 const CHUNK_BYTES: usize = 64 * 1024;
 
@@ -43,7 +43,7 @@ impl Streams {
         chunks.map(move |chunk| {
             chunk
                 .map(|bytes| Event::Output(stream, bytes))
-                .map_err(|error| Error::Backend(error.to_string()))
+                .map_err(|error| ErrorCode::ConnectionLost.error(error.to_string()))
         })
     }
 
@@ -58,9 +58,8 @@ impl Streams {
                 Some(Event::Closed) => {}
                 Some(Event::Exit(code)) => return Ok(code),
                 None => {
-                    return Err(Error::Backend(
-                        "the sandbox's stream ended with no exit code".into(),
-                    ));
+                    return Err(ErrorCode::ConnectionLost
+                        .error("the sandbox's stream ended with no exit code"));
                 }
             }
         }

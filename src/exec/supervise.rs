@@ -5,7 +5,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::{Interruption, Limit, Output, Stream};
-use crate::error::{Error, Opaque, Result};
+use crate::error::{Error, ErrorCode, Result, Source};
 use crate::notice::Notices;
 use crate::text;
 
@@ -80,8 +80,10 @@ pub async fn supervise(
         }
     };
     Err(match (ending, fate) {
-        (Ok(Error::Backend(message)), Some(fate)) => Error::Backend(format!("{message}; {fate}")),
-        (Ok(Error::Timeout { cause, .. }), fate) => timed_out(limit, fate, output, cause),
+        (Ok(error @ Error::Backend(_)), Some(fate)) => {
+            error.changed(|problem| problem.message += &format!("; {fate}"))
+        }
+        (Ok(Error::Timeout(problem)), fate) => timed_out(limit, fate, output, problem.source),
         (Ok(error), _) => error,
         (Err(Interruption::Cancelled), _) => Error::Cancelled,
         (Err(Interruption::Expired), fate) => timed_out(limit, fate, output, None),
@@ -92,7 +94,7 @@ fn timed_out(
     limit: &Limit,
     fate: Option<String>,
     output: &mut Output,
-    cause: Option<Opaque>,
+    source: Option<Source>,
 ) -> Error {
     let stdout = output.text(Stream::Stdout);
     let stderr = output.text(Stream::Stderr);
@@ -104,5 +106,8 @@ fn timed_out(
             message += &format!("; {name} so far: {}", text::quote(so_far, EXCERPT_CHARS));
         }
     }
-    Error::Timeout { message, stdout, stderr, cause }
+    ErrorCode::TimedOut.error(message).changed(|problem| {
+        problem.output = Some((stdout, stderr));
+        problem.source = source;
+    })
 }

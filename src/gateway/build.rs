@@ -77,7 +77,7 @@ pub enum BuildFailure {
 impl From<Error> for BuildFailure {
     fn from(error: Error) -> Self {
         match error {
-            Error::Timeout { .. } | Error::Cancelled => Self::Interrupted,
+            Error::Timeout(_) | Error::Cancelled => Self::Interrupted,
             error => Self::Failed(error.to_string(), String::new()),
         }
     }

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use url::Url;
 
 use crate::config::Registry;
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::text::pattern;
 
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
@@ -75,7 +75,7 @@ fn header(login: &[u8]) -> Result<HeaderValue> {
         false => [b"Bearer ", login].concat(),
     };
     let mut value = HeaderValue::try_from(value).map_err(|_| {
-        Error::Config("the registry's token has characters that a header cannot".into())
+        ErrorCode::Credentials.error("the registry's token has characters that a header cannot")
     })?;
     value.set_sensitive(true);
     Ok(value)
@@ -85,10 +85,12 @@ fn from_variable(variable: &str) -> Result<HeaderValue> {
     // Whatever does not look like a variable's name may be the secret itself.
     let is_name = pattern!(r"^[A-Z]{1,16}(_[A-Z]{1,16}\d?)*$").is_match(variable);
     match std::env::var(variable).unwrap_or_default().trim() {
-        "" if is_name => Err(Error::Config(format!("the registry's credentials_env names {variable}, which is not set in the worker"))),
-        "" => Err(Error::Config(
-            "the registry's credentials_env names no variable that is set in the worker; it takes a variable's name, not the secret".into(),
-        )),
+        "" if is_name => Err(ErrorCode::Credentials.error(format!(
+            "the registry's credentials_env names {variable}, which is not set in the worker"
+        ))),
+        "" => Err(ErrorCode::Credentials
+            .error("the registry's credentials_env names no variable that is set in the worker")
+            .with_hint("it takes a variable's name, not the secret")),
         login => header(login.as_bytes()),
     }
 }
@@ -96,9 +98,9 @@ fn from_variable(variable: &str) -> Result<HeaderValue> {
 /// Neither its output nor its arguments are ever quoted, since either may hold the secret.
 async fn from_command(argv: &[String]) -> Result<HeaderValue> {
     let failed = |how: String| {
-        Error::Config(format!(
-            "the registry's credentials_command {how}; the operator must check it"
-        ))
+        ErrorCode::Credentials
+            .error(format!("the registry's credentials_command {how}"))
+            .with_hint("the operator must check it")
     };
     let run = async {
         let (program, arguments) = argv.split_first().ok_or(std::io::ErrorKind::InvalidInput)?;

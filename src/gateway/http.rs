@@ -8,7 +8,7 @@ use url::Url;
 
 use super::index::Index;
 use super::refusal::Refusal;
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::text;
 
 const MAX_REDIRECTS: usize = 8;
@@ -28,7 +28,7 @@ pub(super) async fn client() -> Result<Client> {
     let built =
         tokio::task::spawn_blocking(build).await.unwrap_or_else(|error| Err(error.to_string()));
     built.map_err(|cause| {
-        Error::Config(format!("could not set up the gateway's HTTP client: {cause}"))
+        ErrorCode::BadEndpoint.error(format!("could not set up the gateway's HTTP client: {cause}"))
     })
 }
 

@@ -16,14 +16,15 @@ use super::filter::ReleaseFilter;
 use super::parcels::Parcels;
 use super::receipt::{Installed, Receipt, Served};
 use super::refusal::Refusal;
-use super::{Finding, Gateway, SpecRule, lock};
+use super::{Finding, Gateway, lock};
 use crate::config::{InstallPolicy, Settings};
 use crate::ecosystems::Ecosystem;
 use crate::ecosystems::plan::Plan;
 use crate::ecosystems::registry::{Dependency, Hide, Platform};
 use crate::ecosystems::tooling::SandboxInventory;
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::exec::Limit;
+use crate::policy::SpecRule;
 
 /// How many files may be held open between the request for their metadata and for themselves.
 const OPEN_FILES: usize = 128;
@@ -112,7 +113,8 @@ impl Gateway {
         let advisories = self.lookup(ecosystem, &policy, &fetcher, source_failure)?;
         let json = survey.await?;
         let allowance = fetcher.work.allowance();
-        let too_large = |refusal| Error::Provision(Finding::of("the sandbox", &refusal).text);
+        let too_large =
+            |refusal| ErrorCode::UnreadableSandbox.error(Finding::of("the sandbox", &refusal).text);
         allowance.charge(2 * json.len()).map_err(too_large)?;
         let planned = Arc::clone(&plan);
         let before =
@@ -174,7 +176,9 @@ async fn read_survey<T: Send + 'static>(
     let cost = SURVEY_COST * json.len() as u64;
     let read = move || serde_json::from_slice(&json).map(then).map_err(|_| Refusal::NotListed);
     work.read(cost, read).await.map_err(|_| {
-        Error::Provision("the sandbox's list of its packages cannot be read; its interpreter may have been replaced, so start a new sandbox session".into())
+        ErrorCode::UnreadableSandbox
+            .error("the sandbox's list of its packages cannot be read")
+            .with_hint("its interpreter may have been replaced, so start a new sandbox session")
     })
 }
 

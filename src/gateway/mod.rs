@@ -45,14 +45,13 @@ use self::index::Index;
 pub use self::install::{Install, InstallRequest};
 pub use self::notice::{Block, Finding, notice};
 pub use self::parcels::{Compilation, Delivery};
-pub use self::receipt::{Installed, Receipt};
+pub use self::receipt::{Installed, Origin, Receipt};
 pub use self::review::{Explained, Verdict};
 pub use self::run::Run;
-pub use self::scope::SpecRule;
 pub use self::stale::StaleRelease;
 use crate::config::{InstallPolicy, Settings};
 use crate::ecosystems::{self, Ecosystem};
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::exec::Limit;
 
 /// What a provider's installs share.
@@ -104,7 +103,9 @@ impl Gateway {
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T> {
         let done = Work::new(Arc::clone(&self.budget)).read(cost, move || Ok(work())).await;
-        done.map_err(|_| Error::Provision("the worker could not read what the sandbox sent".into()))
+        done.map_err(|_| {
+            ErrorCode::UnreadableSandbox.error("the worker could not read what the sandbox sent")
+        })
     }
 
     /// What fetches from the indexes of `ecosystem`, for work that must end within `limit`.
@@ -138,10 +139,9 @@ impl Gateway {
         // A source holds for the operator's own installs too, and for a request from an agent whose config lacks it.
         let by_source = || self.advisories.is_some().then(Default::default);
         let Some(policy) = policy.advisories.clone().or_else(by_source) else { return Ok(None) };
-        let source = self
-            .advisories
-            .clone()
-            .ok_or_else(|| Error::Policy(crate::policy::Reason::NeedsAdvisories.to_string()))?;
+        let source = self.advisories.clone().ok_or_else(|| {
+            ErrorCode::Unenforceable.error(crate::policy::Reason::NeedsAdvisories.to_string())
+        })?;
         Ok(Some(Lookup::new(source, ecosystem, policy, Arc::clone(fetcher), failure)))
     }
 }

@@ -10,7 +10,7 @@ use super::refusal::Refusal;
 use super::{Finding, Gateway};
 use crate::config::InstallPolicy;
 use crate::ecosystems::registry::{Hide, Page};
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::exec::Limit;
 
 const SECONDS: f64 = 20.0;
@@ -32,10 +32,8 @@ impl Gateway {
             match fetcher.probe(index, &rules).await {
                 Ok(doubt) => unchecked.extend(doubt.map(|doubt| format!("{label}{doubt}"))),
                 Err(refusal) => {
-                    return Err(Error::Provision(format!(
-                        "{label}{}",
-                        Finding::of("", &refusal).text
-                    )));
+                    return Err(ErrorCode::Registry
+                        .error(format!("{label}{}", Finding::of("", &refusal).text)));
                 }
             }
         }

@@ -20,10 +20,22 @@ pub struct Installed {
     pub built: bool,
 }
 
+/// Where a release came from, and what it needs.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Origin {
+    /// The index's address, with no login.
+    pub index: String,
+    /// The name of the file that it was in.
+    pub file: String,
+    /// The names of the packages that it needs.
+    pub dependencies: Vec<String>,
+}
+
 /// A file that the gateway served.
 #[derive(Debug, Clone)]
 pub(super) struct Served {
     pub line: Installed,
+    pub origin: Origin,
     /// The names and versions of the packages inside it.
     pub bundled: Vec<(String, String)>,
     pub has_scripts: bool,
@@ -32,11 +44,12 @@ pub(super) struct Served {
 impl Served {
     /// About its size in memory.
     pub fn size(&self) -> usize {
-        600 + self
-            .bundled
-            .iter()
-            .map(|(name, version)| 64 + name.len() + version.len())
-            .sum::<usize>()
+        800 + self.origin.dependencies.iter().map(|name| 32 + name.len()).sum::<usize>()
+            + self
+                .bundled
+                .iter()
+                .map(|(name, version)| 64 + name.len() + version.len())
+                .sum::<usize>()
     }
 }
 
@@ -60,12 +73,25 @@ pub struct Receipt {
     pub(super) with_scripts: Vec<Scripted>,
     /// The version keys of every package that is there.
     pub(super) present: HashMap<String, HashSet<String>>,
+    origins: HashMap<(String, String), Origin>,
 }
 
 impl Receipt {
     /// Whether any version of `name` is in the sandbox.
     pub fn has(&self, name: &str) -> bool {
         self.present.contains_key(name)
+    }
+
+    /// Whether this release is in the sandbox.
+    pub fn has_release(&self, ecosystem: &dyn Ecosystem, name: &str, version: &str) -> bool {
+        self.present
+            .get(name)
+            .is_some_and(|versions| versions.contains(&ecosystem.protocol().version_key(version)))
+    }
+
+    /// Where one of its lines came from.
+    pub fn origin(&self, line: &Installed) -> Option<&Origin> {
+        self.origins.get(&(line.name.clone(), line.version.clone()))
     }
 
     /// Notes that the scripts in `folders` have been run, and returns their packages' names.
@@ -101,6 +127,7 @@ impl Receipt {
         let were_there: HashSet<_> =
             before.iter().map(|package| key(&package.name, &package.version)).collect();
         let mut installed = BTreeSet::new();
+        let mut origins = HashMap::new();
         let mut unserved = BTreeSet::new();
         let mut with_scripts = BTreeSet::new();
         let is_own = |package: &&InstalledPackage| {
@@ -140,6 +167,13 @@ impl Receipt {
                         version: version.clone(),
                         ..file.line.clone()
                     });
+                    // What a file needs is not what a package inside it does.
+                    let dependencies =
+                        if *is_own { file.origin.dependencies.clone() } else { Vec::new() };
+                    origins.insert(
+                        (name.clone(), version.clone()),
+                        Origin { dependencies, ..file.origin.clone() },
+                    );
                     let is_certain =
                         *is_own && certain.is_some_and(|(recorded, _)| recorded == found);
                     with_scripts.extend((package.has_build || (*is_own && file.has_scripts)).then(
@@ -163,6 +197,7 @@ impl Receipt {
             unserved: Vec::from_iter(unserved),
             with_scripts: Vec::from_iter(with_scripts),
             present,
+            origins,
         }
     }
 }
@@ -187,7 +222,8 @@ mod tests {
 
     #[test]
     fn only_what_is_new_and_was_served_is_in_the_receipt() {
-        let serve = |line, bundled| Served { line, bundled, has_scripts: false };
+        let serve =
+            |line, bundled| Served { line, origin: Origin::default(), bundled, has_scripts: false };
         let served = [
             serve(line("cal-ver", "2024.01.05", "a"), vec![("inner".into(), "3".into())]),
             serve(line("looked-at", "1", "b"), vec![]),

@@ -14,7 +14,7 @@ use super::{Finding, Gateway};
 use crate::config::InstallPolicy;
 use crate::ecosystems::registry::{Page, Release};
 use crate::ecosystems::{self, Ecosystem};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::exec::Limit;
 use crate::text;
 
@@ -49,7 +49,7 @@ pub struct Explained {
 impl Refusal {
     /// The error of a command that was asked about `subject`.
     pub(super) fn into_error(self, subject: &str) -> Error {
-        Error::Provision(match self {
+        ErrorCode::Registry.error(match self {
             Self::Advisories(cause) => format!("package_advisories cannot be used: {cause}"),
             other => format!("{}: {}", text::name(subject), Finding::of(subject, &other).text),
         })
@@ -65,7 +65,7 @@ impl Gateway {
         policy: InstallPolicy,
     ) -> Result<Explained> {
         let ecosystem = self.serves(ecosystem).ok_or_else(|| {
-            Error::Config(format!(
+            ErrorCode::BadConfig.error(format!(
                 "the profile has no package_registries.{} to ask",
                 text::name(ecosystem)
             ))

@@ -13,7 +13,7 @@ use tokio::sync::{OnceCell, Semaphore};
 use super::budget::Allowance;
 use super::graph::{Direct, Graph, Owner};
 use super::pages::Listing;
-use super::receipt::{Installed, Served};
+use super::receipt::{Installed, Origin, Served};
 use super::refusal::Refusal;
 use super::store::{PageFile, Section};
 use super::{Install, lock};
@@ -231,17 +231,27 @@ impl Run {
             Ok(verified) => install.read(&file, Some(&verified.content)).await,
             Err(refusal) => Err(refusal.clone()),
         };
+        let needed = contents.iter().flat_map(|contents| &contents.dependencies);
+        let needed =
+            needed.filter(|dependency| dependency.only_with.is_empty() && !dependency.is_passive);
+        let dependencies =
+            IndexSet::<_>::from_iter(needed.map(|dependency| dependency.name.clone()));
         let bundled = self.inspect(name, &file.version, contents).await?;
         let verified = verified?;
         let skeleton = if is_download { self.skeleton(name, &file, &verified).await } else { None };
         if is_download {
+            let origin = Origin {
+                index: listing.index.base.to_string(),
+                file: file.archive.clone().unwrap_or(file.filename),
+                dependencies: Vec::from_iter(dependencies),
+            };
             let line = Installed {
                 name: name.to_owned(),
                 version: file.version,
                 hash: verified.digest.to_string(),
                 built: file.archive.is_some(),
             };
-            install.note_served(Served { line, bundled, has_scripts: file.has_scripts })?;
+            install.note_served(Served { line, origin, bundled, has_scripts: file.has_scripts })?;
         }
         Ok(("application/octet-stream", skeleton.unwrap_or(verified.content)))
     }

@@ -7,7 +7,6 @@
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
-use async_trait::async_trait;
 use futures_util::{StreamExt, stream};
 
 use super::graph::{EVERY_EXTRA, Graph, Owner};
@@ -20,13 +19,6 @@ const CONCURRENT_LOOKUPS: usize = 8;
 /// The most specs that the operator's rule is asked about in one install, beyond the request.
 const MAX_QUESTIONS: usize = 1000;
 const MAX_PINS: usize = 4;
-
-/// The operator's rule.
-#[async_trait]
-pub trait SpecRule: Send + Sync {
-    /// Fails, with the rule's own words, unless the agent could have asked for `specs`.
-    async fn check(&self, specs: Vec<String>) -> Result<(), String>;
-}
 
 /// A release to look up in the registry.
 pub(super) struct Lookup {

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::egress::EgressRules;
 use super::{Capabilities, Capability, Redelivery, warnings};
 use crate::config::{Choice, Egress, InstallPolicy, Policy, Profile, Settings, Shell};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::text;
 
 /// A part of a policy that a backend or one sandbox does not hold, though the provider declares that it can.
@@ -20,7 +20,9 @@ pub struct Gap {
 impl Gap {
     /// The error under `strict`.
     pub fn error(&self) -> Error {
-        Error::Policy(format!("{}; {}, or set strict=false", self.problem, self.remedy))
+        ErrorCode::Unenforceable
+            .error(&self.problem)
+            .with_hint(format!("{}, or set strict=false", self.remedy))
     }
 
     /// Fails under `strict`, and otherwise warns.
@@ -84,6 +86,23 @@ impl Enforcement {
     pub fn require(&self) -> Result<()> {
         let gap = self.gaps.iter().flatten().next().filter(|_| self.profile.policy.strict);
         gap.map_or(Ok(()), |gap| Err(gap.error()))
+    }
+
+    /// Fails if the profile needs what `provider` does not declare, or acts as the user and the request has none.
+    pub fn require_declared(&self, provider: &str, has_user: bool) -> Result<()> {
+        let Some(declared) = &self.capabilities else { return Ok(()) };
+        let lacking = declared.lacking(&self.profile.policy);
+        if self.profile.acts_as_user && !declared.principal_user {
+            Err(Error::capability(provider, "principal_user"))
+        } else if self.profile.acts_as_user && !has_user {
+            Err(ErrorCode::Identity
+                .error("the profile requires user identity, and the request has none"))
+        } else if self.profile.policy.strict && !lacking.is_empty() {
+            let problem = format!("provider '{provider}' cannot enforce {}", lacking.join(", "));
+            Err(Gap { problem, remedy: "relax the policy" }.error())
+        } else {
+            Ok(())
+        }
     }
 
     /// The languages that are both permitted and declared, or `None` if nothing limits them.

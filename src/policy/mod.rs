@@ -10,6 +10,7 @@ mod operation;
 pub mod paths;
 pub mod preinstall;
 mod reason;
+mod rule;
 mod warnings;
 
 pub use authorize::{Checkpoint, Decision, Target, approver, authorize};
@@ -18,4 +19,5 @@ pub use enforcement::{Claim, Claims, Enforcement, Gap, Standing};
 pub use fleet::{needs_our_worker, required_keys};
 pub use operation::Operation;
 pub use reason::{Reason, Requester, Withheld};
+pub use rule::SpecRule;
 pub use warnings::Redelivery;

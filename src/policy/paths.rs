@@ -1,6 +1,6 @@
 //! Paths that agents give, mapped into a sandbox's workspace.
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::text;
 
 const MAX_PATH_BYTES: usize = 4096;
@@ -37,7 +37,7 @@ impl WorkspacePath {
     /// For a service whose whole file system is the agent's, and that resolves paths itself.
     pub fn as_given(path: &str) -> Result<Self> {
         if path.contains('\0') || path.len() > MAX_PATH_BYTES {
-            return Err(Error::Invalid(format!(
+            return Err(ErrorCode::BadRequest.error(format!(
                 "a path must have no NUL character and at most {MAX_PATH_BYTES} bytes"
             )));
         }
@@ -74,23 +74,16 @@ impl FileFault {
     pub fn at(self, path: &str) -> Error {
         let path = text::name(path);
         match self {
-            Self::Missing => Error::FileNotFound(format!("no file at '{path}' in the workspace")),
+            Self::Missing => ErrorCode::FileNotFound.error(format!("no file at '{path}' in the workspace")),
             Self::IsADirectory => {
-                Error::IsADirectory(format!("'{path}' is a directory; name a file in it"))
+                ErrorCode::IsADirectory.error(format!("'{path}' is a directory")).with_hint("name a file in it")
             }
-            Self::NotRegular => Error::Invalid(format!("'{path}' is not a regular file")),
-            Self::Escapes => Error::Policy(format!(
-                "path '{path}' escapes the sandbox working directory; use a path inside it"
-            )),
-            Self::Outside => Error::Invalid(format!(
-                "'{path}' is outside the workspace, and this tool reaches only the workspace; give a path relative to it, \
-                 such as 'out/result.txt', or use run_command to read, write or copy a file elsewhere"
-            )),
-            Self::TooLarge(limit) => Error::Policy(format!(
-                "'{path}' is over the limit of {limit} bytes; split it, or raise max_file_bytes"
-            )),
+            Self::NotRegular => ErrorCode::BadRequest.error(format!("'{path}' is not a regular file")),
+            Self::Escapes => ErrorCode::OutsideWorkspace.error(format!("path '{path}' escapes the sandbox working directory")).with_hint("use a path inside it"),
+            Self::Outside => ErrorCode::BadRequest.error(format!("'{path}' is outside the workspace, and this tool reaches only the workspace")).with_hint("give a path relative to it, such as 'out/result.txt', or use run_command to read, write or copy a file elsewhere"),
+            Self::TooLarge(limit) => ErrorCode::TooLarge.error(format!("'{path}' is over the limit of {limit} bytes")).with_hint("split it, or raise max_file_bytes"),
             Self::Other(cause) => {
-                Error::Backend(format!("could not transfer '{path}': {}", text::detail(&cause)))
+                ErrorCode::Transfer.error(format!("could not transfer '{path}': {}", text::detail(&cause)))
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use super::{Capabilities, Checkpoint, Decision, Operation, Target, authorize};
 use crate::config::{InstallPolicy, Policy, Settings};
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::text;
 
 /// `policy` as it rules the block's `preinstall`, or why that cannot pass it.
@@ -24,7 +24,7 @@ pub fn policy(policy: &Policy, settings: &Settings) -> Result<Policy> {
             Operation::InstallPackages { ecosystem: ecosystem.clone(), specs: Ok(specs.clone()) };
         if let Decision::Refuse(reason) = authorize(&operation, &policy, Checkpoint::Worker(target))
         {
-            return Err(Error::Config(format!(
+            return Err(ErrorCode::BadConfig.error(format!(
                 "preinstall.{} cannot be installed: {reason}",
                 text::name(ecosystem)
             )));

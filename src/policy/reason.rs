@@ -2,7 +2,7 @@
 
 use super::{Capability, Operation};
 use crate::ecosystems::{BadSpec, Rejection};
-use crate::error::Error;
+use crate::error::{Error, ErrorCode};
 use crate::text;
 
 const MAX_LISTED: usize = 16;
@@ -146,12 +146,12 @@ impl Reason {
             )
         };
         let (reason, named) = match &self {
-            Self::Malformed(why) => return Error::Invalid((*why).into()),
+            Self::Malformed(why) => return ErrorCode::BadRequest.error(*why),
             Self::BadSpec(BadSpec { index, .. }) | Self::MustPin { index } => {
-                return Error::Invalid(format!("{}: {self}", package(index)));
+                return ErrorCode::BadSpec.error(format!("{}: {self}", package(index)));
             }
             Self::NeedsGateway { .. } | Self::NeedsAdvisories => {
-                return Error::Policy(self.to_string());
+                return ErrorCode::Unenforceable.error(self.to_string());
             }
             Self::Undeclared { provider, capability } => {
                 return Error::capability(provider, capability.to_string());
@@ -174,7 +174,8 @@ impl Reason {
             text::name(&requester.ak_session_id),
             text::name(&requester.sandbox_session_id),
         );
-        Error::Denied(format!("sandbox profile '{profile}' denied the request: {reason}{named}"))
+        ErrorCode::NotPermitted
+            .error(format!("sandbox profile '{profile}' denied the request: {reason}{named}"))
     }
 }
 

@@ -1,11 +1,10 @@
 //! What a sandbox carries so that it expires even when the deployment that made it is gone.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::Policy;
+use crate::config::{IdleLimit, Policy};
 
 /// The Docker label and the pod annotation that hold a lease.
 pub(super) const LEASE_KEY: &str = "agentkernel.io/lease";
@@ -42,7 +41,7 @@ impl Lease {
             v: FORMAT,
             deployment: label(DEPLOYMENT_LABEL),
             profile: label(PROFILE_LABEL),
-            idle_timeout: u64::try_from(idle_timeout).unwrap_or(0).min(MAX_SECONDS),
+            idle_timeout: IdleLimit::new(idle_timeout).seconds().min(MAX_SECONDS),
             longest_call: (policy.longest_call().seconds.ceil() as u64).min(MAX_SECONDS),
         }
     }
@@ -56,9 +55,9 @@ impl Lease {
         serde_json::json!(self).to_string()
     }
 
-    /// How long it may be idle, unless that is for ever.
-    pub fn idle_limit(&self) -> Option<Duration> {
-        (self.idle_timeout > 0).then(|| Duration::from_secs(self.idle_timeout))
+    /// How long it may be idle.
+    pub fn idle_limit(&self) -> IdleLimit {
+        IdleLimit::new(self.idle_timeout.min(MAX_SECONDS) as i64)
     }
 
     /// Whether a sandbox that carries `carried` would expire sooner than under this lease.

@@ -20,12 +20,13 @@ use tokio_util::sync::CancellationToken;
 
 use self::cloud::sdk::Adapter;
 pub use self::lease::Lease;
-use crate::config::{Policy, Settings};
-use crate::error::{Error, Result};
+use crate::config::{Policy, Profile, Settings};
+use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Limit, Process, Program};
 use crate::notice::{Code, Notice, Notices};
+use crate::policy::egress::EgressRules;
 use crate::policy::paths::WorkspacePath;
-use crate::policy::{Capability, Claims, Gap};
+use crate::policy::{Capabilities, Capability, Claims, Enforcement, Gap};
 use crate::runner::{Channel, NotStarted, Resident};
 use crate::text;
 
@@ -46,6 +47,10 @@ pub struct Backend {
     pub name: &'static str,
     /// The defaults of its block.
     pub default_settings: fn() -> Settings,
+    /// What it can do with a block, apart from installs.
+    pub declares: fn(&Settings) -> Capabilities,
+    /// Whether this machine lets it limit cpu and memory, if it declares that.
+    pub can_limit_resources: fn() -> bool,
     /// Whether the host's own block for it has `env`, so that a stock worker honours that.
     pub has_own_env: bool,
     /// Whether its providers have [`Provider::for_builds`].
@@ -66,6 +71,45 @@ impl Backend {
         self.has_proxy && policy.needs_proxy(settings)
     }
 
+    /// What a provider with `settings` declares on this machine.
+    pub fn capabilities(&self, settings: &Settings) -> Capabilities {
+        let declared = self.declared(settings);
+        Capabilities {
+            policy_resources: declared.policy_resources && (self.can_limit_resources)(),
+            ..declared
+        }
+    }
+
+    /// The same on any machine that has all that it can use.
+    pub fn declared(&self, settings: &Settings) -> Capabilities {
+        let declared = (self.declares)(settings);
+        // An installer is of no use where no file can be put.
+        let installers = settings.package_installers.ecosystems().filter(|_| declared.files);
+        let package_ecosystems = Vec::from_iter(installers.map(String::from));
+        Capabilities {
+            package_install: !package_ecosystems.is_empty(),
+            package_ecosystems,
+            ..declared
+        }
+    }
+
+    /// What a provider that has `capabilities` holds of `profile`. With no `backend`, it is another party's.
+    pub fn enforcement(
+        backend: Option<&Self>,
+        profile: Profile,
+        capabilities: Option<Capabilities>,
+    ) -> Enforcement {
+        let Profile { settings, policy, .. } = &profile;
+        let has_proxy = backend.is_some_and(|backend| backend.uses_proxy(settings, policy));
+        Enforcement {
+            gaps: backend.map(|backend| (backend.gaps)(settings, policy)),
+            proxy: has_proxy.then(|| EgressRules::new(policy, settings)),
+            backend_claims: backend.map(|backend| backend.claims),
+            capabilities,
+            profile,
+        }
+    }
+
     /// `settings`, with the facts of this backend that are not keys.
     pub fn complete(&self, settings: Settings) -> Settings {
         let Settings { proxies_open_egress, hardens_in_memory, .. } = (self.default_settings)();
@@ -76,7 +120,7 @@ impl Backend {
     pub fn named(name: &str) -> Result<&'static Self> {
         let found = BACKENDS.iter().copied().find(|backend| backend.name == name);
         found.ok_or_else(|| {
-            Error::Config(format!("ak-sandbox has no provider '{}'", text::name(name)))
+            ErrorCode::BadConfig.error(format!("ak-sandbox has no provider '{}'", text::name(name)))
         })
     }
 }
@@ -154,7 +198,7 @@ pub trait Provider: Send + Sync {
 
     /// What identifies the exact image that sandbox `id` runs.
     async fn image(&self, _id: &str, _access: &Access) -> Result<String> {
-        Err(Error::Config("this provider's sandboxes have no image".into()))
+        Err(ErrorCode::BadConfig.error("this provider's sandboxes have no image"))
     }
 
     /// The sandboxes that carry this provider's labels, and the strays. Finding one does not count as a use of it.
@@ -200,7 +244,9 @@ pub async fn cancellable<T>(
 pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Error::Backend(error.to_string()))
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| ErrorCode::Internal.error(error.to_string()))
 }
 
 /// What [`Provider::find`] looks for.

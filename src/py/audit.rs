@@ -1,21 +1,18 @@
-//! The audit log for Python, whose worker and manager know when a call begins and ends.
+//! The audit log for Python.
 
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedBytes;
 
 use super::convert;
+use super::errors::raised;
 use super::runtime::ForkLocal;
 use crate::audit::{self, Log};
-use crate::ecosystems;
+use crate::engine::Event;
 use crate::error::Result;
-use crate::policy::{Operation, Requester};
+use crate::policy::Requester;
 
-/// Content of this size is hashed while other Python threads run.
 const LARGE_BYTES: usize = 64 * 1024;
-/// Above what a project may name.
-const MAX_SPECS: usize = 20_000;
 
 /// The log that `sandbox.audit_log` names.
 #[pyclass(frozen, module = "ak_sandbox._native")]
@@ -78,67 +75,33 @@ impl AuditContext {
         self.0.removed(&convert::name(sandbox_id));
     }
 
-    /// Notes what a call that ended knows: its `exit_code`, and each of `names`.
-    fn note(&self, exit_code: Option<i64>, names: Vec<(String, Option<Bound<'_, PyAny>>)>) {
-        exit_code.into_iter().for_each(|code| self.0.note("exit_code", code));
-        for (key, value) in names {
-            value
-                .into_iter()
-                .for_each(|value| self.0.note(&key, audit::name(&convert::name(&value))));
-        }
-    }
-
-    /// Writes the call's own event. `payload` is the request's, with the `content` of a download.
-    fn finish(
+    /// Writes the event of a call that ended with `error` before any engine had it. Gives its outcome.
+    fn record(
         &self,
         operation: &Bound<'_, PyAny>,
         payload: &Bound<'_, PyAny>,
-        outcome: &str,
+        error: Bound<'_, PyAny>,
         seconds: f64,
-    ) -> PyResult<()> {
-        let py = payload.py();
-        let audit_context = &self.0;
-        let operation = convert::operation(operation, payload)?;
-        let argument =
-            |key| Some(payload.call_method1("get", (key,)).ok()?).filter(|one| !one.is_none());
-        match &operation {
-            Operation::ExecuteCode { language } => {
-                audit_context.note("language", audit::name(language))
-            }
-            Operation::InstallPackages { .. } | Operation::InstallProject { .. } => {
-                let ecosystem = argument("ecosystem").map(|name| convert::name(&name));
-                let is_plain = |spec: &String| {
-                    let ecosystem = ecosystem.as_deref().unwrap_or(ecosystems::DEFAULT);
-                    ecosystems::validate(&[spec], ecosystem).is_ok()
-                        && !audit::may_hold_a_login(spec)
-                };
-                let specs =
-                    argument("packages").and_then(|specs| specs.extract::<Vec<String>>().ok());
-                let specs =
-                    specs.filter(|specs| specs.len() <= MAX_SPECS && specs.iter().all(is_plain));
-                audit_context.note("packages", specs);
-                audit_context.note("ecosystem", ecosystem.as_deref().and_then(audit::name));
-                audit_context.note("installed", ());
-            }
-            _ => {}
-        }
-        if let Some(path) = argument("path").map(|path| convert::name(&path)) {
-            audit_context
-                .note("path", audit::name(&path).filter(|_| !audit::may_hold_a_login(&path)));
-        }
-        for key in ["code", "command", "content"] {
-            let Some(value) = argument(key) else { continue };
-            let bytes = value
-                .extract::<PyBackedBytes>()
-                .map_or_else(|_| convert::name(&value).into(), bytes::Bytes::from_owner);
-            let summarise = || audit::summary(&bytes);
-            audit_context.note(
-                key,
-                if bytes.len() < LARGE_BYTES { summarise() } else { py.detach(summarise) },
-            );
-        }
-        audit_context.note("seconds", (seconds * 1000.0).round() / 1000.0);
-        audit_context.finish(operation.name(), outcome);
-        Ok(())
+    ) -> PyResult<&'static str> {
+        let call = convert::call(operation, payload)?;
+        let error = raised(payload.py(), PyErr::from_value(error));
+        let about = convert::clearance(payload).approved;
+        let event = Event {
+            call: &call,
+            about: about.as_ref(),
+            sandbox_id: None,
+            ended: Err(&error),
+            seconds,
+        };
+        event.write(&self.0, &summarise);
+        Ok(event.outcome())
+    }
+}
+
+/// [`audit::summary`], while other Python threads run if `content` is large.
+pub(super) fn summarise(content: &[u8]) -> serde_json::Value {
+    match content.len() {
+        0..LARGE_BYTES => audit::summary(content),
+        _ => Python::attach(|py| py.detach(|| audit::summary(content))),
     }
 }

@@ -1,16 +1,22 @@
 //! Reads Python values strictly. pythonize would take `"abc"` for a list and `True` for a number,
 //! so models come in through their JSON, and values from a request are checked by type.
 
+use std::sync::Arc;
+
+use bytes::Bytes;
+use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyList, PyString};
 use serde::de::DeserializeOwned;
 
+use super::errors::raised;
+use crate::admission::{ApprovalRequest, Call, Clearance, ProjectCall};
 use crate::config;
 use crate::ecosystems::project::MAX_GROUPS;
 use crate::ecosystems::{BadSpec, baseline};
 use crate::policy::{Operation, Requester};
-use crate::session::{Call, ProjectCall};
 use crate::text::pattern;
 
 /// An argument that is a pydantic model.
@@ -61,8 +67,66 @@ pub(super) fn operation(
     }
 }
 
+/// The same, with all its arguments.
+pub(super) fn call(
+    operation: &Bound<'_, PyAny>,
+    payload: &Bound<'_, PyAny>,
+) -> PyResult<Arc<Call>> {
+    let operation = self::operation(operation, payload)?;
+    let text = |key| payload.get_item(key)?.extract::<String>();
+    let read = || {
+        Ok(match operation.clone() {
+            Operation::ExecuteCode { language } => {
+                Call::ExecuteCode { language, source: text("code")? }
+            }
+            Operation::ExecuteCommand => Call::ExecuteCommand(text("command")?),
+            Operation::InstallPackages { ecosystem, specs } => {
+                Call::InstallPackages { ecosystem, specs }
+            }
+            Operation::InstallProject { .. } => Call::InstallProject(project(payload)?),
+            Operation::UploadFile => {
+                let content =
+                    Bytes::from_owner(payload.get_item("content")?.extract::<PyBackedBytes>()?);
+                Call::UploadFile { path: text("path")?, content }
+            }
+            Operation::DownloadFile => Call::DownloadFile(text("path")?),
+            Operation::Destroy => Call::Destroy,
+            Operation::Unknown(_) => {
+                return Err(PyValueError::new_err("unknown sandbox operation"));
+            }
+        })
+    };
+    Ok(Arc::new(
+        read().unwrap_or_else(|error| Call::Unreadable(operation, raised(payload.py(), error))),
+    ))
+}
+
+/// What the sender of `payload` has had approved. Without that key, the worker asks the approver.
+pub(super) fn clearance(payload: &Bound<'_, PyAny>) -> Clearance {
+    let Ok(approved) = payload.get_item(intern!(payload.py(), "approved")) else {
+        return Clearance::default();
+    };
+    let read =
+        || PyResult::Ok((approved.get_item(0)?.extract()?, approved.get_item(1)?.extract()?));
+    Clearance::from_sender(read().ok().map(|(ecosystem, packages)| ApprovalRequest {
+        ecosystem,
+        packages,
+        is_partial: false,
+    }))
+}
+
+/// What a result says must be approved before its call is made again, if anything.
+pub(super) fn needs_approval(result: &Bound<'_, PyAny>) -> Option<ApprovalRequest> {
+    result
+        .getattr("needs_approval")
+        .ok()?
+        .extract::<Option<Model<_>>>()
+        .ok()?
+        .map(|Model(needed)| needed)
+}
+
 /// The arguments of `install_project` in its `payload`.
-pub(super) fn project(payload: &Bound<'_, PyAny>) -> PyResult<ProjectCall> {
+fn project(payload: &Bound<'_, PyAny>) -> PyResult<ProjectCall> {
     let argument = |key| payload.call_method1(intern!(payload.py(), "get"), (key,));
     let path = argument("path")?.extract::<String>().ok();
     let groups = argument("groups")?;
@@ -83,7 +147,7 @@ pub(super) fn project(payload: &Bound<'_, PyAny>) -> PyResult<ProjectCall> {
     let path = path.unwrap_or_default();
     let groups = groups.unwrap_or_default();
     let ecosystem = optional_name(&argument("ecosystem")?);
-    Ok(ProjectCall { path, ecosystem, groups, malformed, ..ProjectCall::default() })
+    Ok(ProjectCall { path, ecosystem, groups, malformed })
 }
 
 /// A request's package list.
@@ -109,6 +173,11 @@ pub(super) fn name(value: &Bound<'_, PyAny>) -> String {
     }
 }
 
-fn optional_name(value: &Bound<'_, PyAny>) -> Option<String> {
+pub(super) fn optional_name(value: &Bound<'_, PyAny>) -> Option<String> {
     (!value.is_none()).then(|| name(value))
+}
+
+/// A number of characters. One below zero is none.
+pub(super) fn count(limit: isize) -> usize {
+    limit.try_into().unwrap_or(0)
 }

@@ -1,15 +1,14 @@
 //! `authorize` for Python. It runs on the calling thread, so its log records do too.
 
+use std::time::Duration;
+
 use pyo3::prelude::*;
-use pyo3::types::PyBool;
 
 use super::convert::{self, Model};
 use super::profile::Profile;
-use crate::config::Policy;
+use crate::config::{IdleLimit, Policy};
 use crate::error::Result;
-use crate::policy::{
-    self, Capabilities, Checkpoint, Operation, Reason, Requester, Target, Withheld,
-};
+use crate::policy::{self, Capabilities, Checkpoint, Operation, Requester, Target};
 
 /// Whether a call may run. Nothing is raised or logged until `enforce` is called.
 #[pyclass(frozen, module = "ak_sandbox._native")]
@@ -25,7 +24,7 @@ pub(super) struct Decision {
 }
 
 impl Decision {
-    pub(super) fn new(operation: Operation, policy: &Policy, checkpoint: Checkpoint<'_>) -> Self {
+    fn new(operation: Operation, policy: &Policy, checkpoint: Checkpoint<'_>) -> Self {
         let decision = policy::authorize(&operation, policy, checkpoint);
         let approver =
             policy::approver(&operation, policy).map(|(path, seconds)| (path.into(), seconds));
@@ -44,12 +43,6 @@ impl Decision {
         }
     }
 
-    /// Whether the guard refuses it, which is audited.
-    #[getter]
-    fn is_denial(&self) -> bool {
-        matches!(&self.decision, policy::Decision::Refuse(reason) if reason.is_denial())
-    }
-
     /// The dotted path of the operator's rule, if that must still accept the specs.
     #[getter]
     fn rule(&self) -> Option<&str> {
@@ -57,17 +50,6 @@ impl Decision {
             policy::Decision::AskRule(path) => Some(path),
             _ => None,
         }
-    }
-
-    /// Raises unless the approver's `answer` is yes. `None` is no answer; any but a bool is a crash.
-    fn enforce_approval(&self, answer: &Bound<'_, PyAny>, requester: Requester) -> Result<()> {
-        let withheld = match answer.cast::<PyBool>().map(|answer| answer.is_true()) {
-            Ok(true) => return Ok(()),
-            Ok(false) => Withheld::No,
-            Err(_) if answer.is_none() => Withheld::Silence,
-            Err(_) => Withheld::Crash,
-        };
-        Err(Reason::NotApproved(withheld).into_error(&self.operation, &requester))
     }
 
     /// Raises if the call is refused. A denial also writes its audit record.
@@ -81,23 +63,23 @@ impl Decision {
     }
 }
 
-/// Decides as the guard; with `profile`, as the agent's side; with `provider` too, as the worker.
+/// Decides as the guard, or as the worker: with its profile, the class of its provider, and what that declares.
 #[pyfunction]
-#[pyo3(signature = (operation, payload, policy, profile=None, provider=None))]
+#[pyo3(signature = (operation, payload, policy, worker=None))]
 pub(super) fn authorize(
     operation: &Bound<'_, PyAny>,
     payload: &Bound<'_, PyAny>,
     policy: Model<Policy>,
-    profile: Option<&Profile>,
-    provider: Option<(String, Model<Capabilities>)>,
+    worker: Option<(Py<Profile>, String, Model<Capabilities>)>,
 ) -> PyResult<Decision> {
-    let checkpoint = match (profile.map(Profile::settings), &provider) {
-        (None, _) => Checkpoint::Guard,
-        (Some(settings), None) => Checkpoint::Agent(settings),
-        (Some(settings), Some((name, Model(capabilities)))) => {
-            Checkpoint::Worker(Target { name, capabilities, settings })
-        }
-    };
+    let checkpoint =
+        worker.as_ref().map_or(Checkpoint::Guard, |(profile, name, Model(capabilities))| {
+            Checkpoint::Worker(Target {
+                name,
+                capabilities,
+                settings: &profile.get().profile.settings,
+            })
+        });
     Ok(Decision::new(convert::operation(operation, payload)?, &policy.0, checkpoint))
 }
 
@@ -106,4 +88,17 @@ pub(super) fn authorize(
 pub(super) fn time_limit(operation: &str, policy: Model<Policy>) -> (f64, &'static str) {
     let limit = Operation::new(operation, None, None, || Ok(Vec::new())).time_limit(&policy.0);
     (limit.seconds, limit.key)
+}
+
+/// Whether a sandbox that has had no call for `seconds` is past `idle_timeout`.
+#[pyfunction]
+pub(super) fn is_idle(idle_timeout: i64, seconds: f64) -> bool {
+    Duration::try_from_secs_f64(seconds)
+        .is_ok_and(|idle| IdleLimit::new(idle_timeout).has_passed(idle))
+}
+
+/// The seconds between two searches for sandboxes that are.
+#[pyfunction]
+pub(super) fn search_interval(idle_timeout: i64) -> f64 {
+    IdleLimit::new(idle_timeout).search_interval().as_secs_f64()
 }

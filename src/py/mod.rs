@@ -4,17 +4,22 @@ mod adapter;
 mod audit;
 mod convert;
 mod decisions;
+mod engine;
 mod errors;
+mod hooks;
 mod installer;
 mod killer;
 mod logging;
 mod profile;
 mod provider;
-mod rule;
+mod reply;
 mod runtime;
 mod sandbox;
 mod spans;
+mod submit;
+mod suppliers;
 mod text;
+mod work;
 
 use pyo3::prelude::*;
 
@@ -25,32 +30,40 @@ mod native {
     #[pymodule_export]
     use super::audit::{AuditContext, AuditLog};
     #[pymodule_export]
-    use super::decisions::{Decision, authorize, time_limit};
+    use super::decisions::{Decision, authorize, is_idle, search_interval, time_limit};
+    #[pymodule_export]
+    use super::engine::{Engine, raise_destroyed};
+    #[pymodule_export]
+    use super::hooks::RuleAnswer;
     #[pymodule_export]
     use super::installer::{Installer, package_names, sample_registry, validate_specs};
     #[pymodule_export]
     use super::killer::ProcessKiller;
     #[pymodule_export]
     use super::profile::{
-        Enforcement, Profile, bubblewrap_programs, can_limit_resources, check_export,
-        check_install_policy, check_settings, defaults,
+        Enforcement, Profile, bubblewrap_programs, capabilities, check_export,
+        check_install_policy, check_settings, default_state_dir, defaults, require_state_dir,
     };
     #[pymodule_export]
     use super::provider::Provider;
     #[pymodule_export]
-    use super::rule::RuleAnswer;
+    use super::reply::{clip_reply, fit_install, fit_reply, fit_storage, view_file};
     #[pymodule_export]
     use super::runtime::{Cancellation, shut_down};
     #[pymodule_export]
-    use super::sandbox::Sandbox;
+    use super::sandbox::{Admitted, Sandbox};
     #[pymodule_export]
-    use super::text::{canonical_ecosystem, canonical_language, clip, printable};
+    use super::submit::submit;
+    #[pymodule_export]
+    use super::text::{canonical_ecosystem, canonical_language, clip, printable, session_name};
+    #[pymodule_export]
+    use super::work::Work;
 
     #[pymodule_export]
     use super::adapter::Answers;
 
     #[pymodule_export]
-    const E2B_TEMPLATE_WITHOUT_KERNEL: &str = crate::providers::cloud::e2b::TEMPLATE_WITHOUT_KERNEL;
+    const BACKSTOP_GRACE_SECONDS: f64 = crate::engine::BACKSTOP_GRACE_SECONDS;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -7,13 +7,14 @@ use pyo3::prelude::*;
 use pythonize::pythonize;
 
 use super::convert::{self, Model};
+use super::runtime::Pythonized;
 use crate::config::{
     self, AdvisoryPolicy, AdvisorySource, InstallPolicy, Policy, Registry, Settings,
 };
-use crate::error::{Error, Result};
-use crate::policy::egress::EgressRules;
+use crate::error::{ErrorCode, Result};
 use crate::policy::{self, Capabilities, Redelivery};
 use crate::providers::Backend;
+use crate::providers::container::WORKSPACE;
 
 /// The keys and defaults of each config block. `provider` is a provider's `type`.
 #[pyfunction]
@@ -52,8 +53,8 @@ pub(super) fn check_install_policy(_block: Model<InstallPolicy>) {}
 /// One entry of `sandbox.profiles`.
 #[pyclass(frozen, module = "ak_sandbox._native")]
 pub(super) struct Profile {
-    backend: Option<&'static Backend>,
-    profile: config::Profile,
+    pub backend: Option<&'static Backend>,
+    pub profile: config::Profile,
 }
 
 impl Profile {
@@ -64,15 +65,6 @@ impl Profile {
             stock.env.clone_from(&self.profile.settings.env);
         }
         stock
-    }
-
-    fn proxy(&self, policy: &Policy) -> Option<EgressRules> {
-        let settings = &self.profile.settings;
-        self.backend?.uses_proxy(settings, policy).then(|| EgressRules::new(policy, settings))
-    }
-
-    pub(super) fn settings(&self) -> &Settings {
-        &self.profile.settings
     }
 }
 
@@ -110,8 +102,8 @@ impl Profile {
         let policy = &self.profile.policy;
         policy::preinstall::policy(policy, &self.profile.settings)?;
         // With strict off it is a warning, and the proxy still refuses.
-        match self.proxy(policy).and_then(|rules| rules.problems.into_iter().next()) {
-            Some(problem) if policy.strict => Err(Error::Config(problem)),
+        match self.enforcement(None).0.proxy.and_then(|rules| rules.problems.into_iter().next()) {
+            Some(problem) if policy.strict => Err(ErrorCode::BadConfig.error(problem)),
             _ => self.profile.check(self.backend.is_some_and(|backend| backend.has_builds)),
         }
     }
@@ -123,30 +115,13 @@ impl Profile {
         source.path.is_some().then(|| source.max_age().length.as_secs_f64())
     }
 
-    /// What a provider with `capabilities` holds of `policy`, which defaults to the profile's own.
-    #[pyo3(signature = (capabilities, policy=None))]
-    fn enforcement(
-        &self,
-        capabilities: Option<Model<Capabilities>>,
-        policy: Option<Model<Policy>>,
-    ) -> Enforcement {
-        let mut profile = self.profile.clone();
-        if let Some(Model(policy)) = policy {
-            profile.policy = policy;
-        }
+    /// What a provider with `capabilities` holds of its policy.
+    fn enforcement(&self, capabilities: Option<Model<Capabilities>>) -> Enforcement {
+        let capabilities = capabilities.map(|Model(capabilities)| capabilities);
+        let workspace = self.backend.filter(|backend| backend.has_proxy).map(|_| WORKSPACE);
         Enforcement(
-            policy::Enforcement {
-                gaps: self
-                    .backend
-                    .map(|backend| (backend.gaps)(&profile.settings, &profile.policy)),
-                proxy: self.proxy(&profile.policy),
-                backend_claims: self.backend.map(|backend| backend.claims),
-                capabilities: capabilities.map(|Model(capabilities)| capabilities),
-                profile,
-            },
-            self.backend
-                .filter(|backend| backend.has_proxy)
-                .map(|_| crate::providers::container::WORKSPACE),
+            Backend::enforcement(self.backend, self.profile.clone(), capabilities),
+            workspace,
         )
     }
 
@@ -222,10 +197,30 @@ impl Enforcement {
     }
 }
 
-/// Whether this process can limit the memory and the CPU of a bubblewrap sandbox.
+/// What a provider of a `type` declares with a `block`, or with its defaults.
 #[pyfunction]
-pub(super) fn can_limit_resources() -> bool {
-    crate::providers::bubblewrap::can_limit_resources()
+#[pyo3(signature = (provider, block=None))]
+pub(super) fn capabilities(
+    provider: &str,
+    block: Option<Model<Settings>>,
+) -> Result<Pythonized<Capabilities>> {
+    let backend = Backend::named(provider)?;
+    Ok(Pythonized(match block {
+        Some(Model(settings)) => backend.capabilities(&settings),
+        None => backend.declared(&(backend.default_settings)()),
+    }))
+}
+
+/// The folder that records are kept in if `state_dir` is not set, if this user has one.
+#[pyfunction]
+pub(super) fn default_state_dir() -> Option<std::path::PathBuf> {
+    crate::state::default_dir()
+}
+
+/// Raises unless records can be kept in `state_dir`.
+#[pyfunction]
+pub(super) fn require_state_dir(state_dir: std::path::PathBuf) -> Result<()> {
+    crate::state::require(&state_dir)
 }
 
 /// The name and the source of each program that a bubblewrap sandbox starts with.

@@ -1,6 +1,7 @@
 //! A provider, as the Python classes hold it.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 
@@ -9,14 +10,14 @@ use pyo3::prelude::*;
 use super::adapter::PythonAdapter;
 use super::audit::AuditContext;
 use super::convert::Model;
-use super::rule::PythonRule;
+use super::hooks::PythonRule;
 use super::runtime::{
-    Awaitable, Cancellation, ForkLocal, Pythonized, WORKER, awaitable, in_runtime, inline,
+    Awaitable, Cancellation, ForkLocal, Pythonized, WORKER, awaitable, in_runtime,
 };
 use super::sandbox::Sandbox;
-use crate::config::{Policy, Settings, from_json};
+use crate::config::{IdleLimit, Policy, Settings, from_json};
 use crate::ecosystems;
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::providers::{Access, Backend, Parts, cancellable};
 use crate::session::{OwnProfile, Sessions, Sweep};
 
@@ -43,14 +44,15 @@ impl Drop for ProviderFactory {
     }
 }
 
-/// An `idle_timeout` of 0 or less is none.
-fn idle_limit(idle_timeout: i64) -> Option<Duration> {
-    u64::try_from(idle_timeout).ok().filter(|seconds| *seconds > 0).map(Duration::from_secs)
-}
-
 /// Makes, finds and removes sandboxes.
 #[pyclass(frozen, module = "ak_sandbox._native")]
 pub(super) struct Provider(Arc<ProviderFactory>);
+
+impl Provider {
+    pub(super) fn sessions(&self, py: Python<'_>) -> Result<Arc<Sessions>> {
+        self.0.sessions(py)
+    }
+}
 
 #[pymethods]
 impl Provider {
@@ -71,12 +73,25 @@ impl Provider {
         Ok(Self(Arc::new(factory)))
     }
 
-    /// Sets the policy and the rules that the operator's own packages are held to.
-    fn set_profile(&self, policy: Option<Model<Policy>>, rules: HashMap<String, Py<PyAny>>) {
-        let rules =
-            rules.into_iter().map(|(ecosystem, ask)| (ecosystem, PythonRule::of(ask))).collect();
-        *self.0.own.write().unwrap_or_else(PoisonError::into_inner) =
-            OwnProfile { policy: policy.map(|Model(policy)| policy), rules };
+    /// Sets what the worker's own config says of its profile.
+    fn set_profile(
+        &self,
+        policy: Option<Model<Policy>>,
+        rules: HashMap<String, Py<PyAny>>,
+        deployment: String,
+        state_dir: Option<PathBuf>,
+        idle_timeout: i64,
+    ) {
+        *self.0.own.write().unwrap_or_else(PoisonError::into_inner) = OwnProfile {
+            policy: policy.map(|Model(policy)| policy),
+            rules: rules
+                .into_iter()
+                .map(|(ecosystem, ask)| (ecosystem, PythonRule::of(ask)))
+                .collect(),
+            deployment,
+            state_dir,
+            idle_limit: IdleLimit::new(idle_timeout),
+        };
     }
 
     /// Starts to keep this process's pool filled.
@@ -91,7 +106,7 @@ impl Provider {
         in_runtime(py, || {
             sessions.warm(
                 policy.0,
-                idle_limit(idle_timeout).unwrap_or(Duration::MAX),
+                IdleLimit::new(idle_timeout).length().unwrap_or(Duration::MAX),
                 &audit_context.0,
             )
         })
@@ -146,21 +161,6 @@ impl Provider {
         })
     }
 
-    /// A sandbox that is known to exist, whose first call does the rest of `attach`. That saves a trip through two threads.
-    fn attach_now(
-        &self,
-        py: Python<'_>,
-        sandbox_id: &str,
-        principal: &str,
-        policy: Model<Policy>,
-    ) -> Result<Option<Sandbox>> {
-        let sessions = self.0.sessions(py)?;
-        let access = access(principal, policy)?;
-        let session = inline(py, || sessions.attach_now(sandbox_id, Arc::clone(&access)));
-        let sandbox = session.map(|session| Sandbox::new(Arc::clone(&self.0), access, session));
-        Ok(sandbox.map(Sandbox::attaching_later))
-    }
-
     /// Raises if `create` would refuse `policy`.
     fn check_policy(&self, py: Python<'_>, policy: Model<Policy>) -> Result<()> {
         self.0.sessions(py)?.check_policy(&policy.0)
@@ -191,7 +191,7 @@ impl Provider {
     ) -> Awaitable<'py> {
         let sessions = self.0.sessions(py)?;
         let (idle_timeout, profiles, spared) = sweep;
-        let sweep = Sweep { idle_timeout: idle_limit(idle_timeout), profiles, spared };
+        let sweep = Sweep { idle_limit: IdleLimit::new(idle_timeout), profiles, spared };
         let audit_context = audit_context.0.clone();
         awaitable(py, cancellation, |cancel| async move {
             sessions.remove_idle(&policy.0, &sweep, &audit_context, &cancel).await
@@ -243,7 +243,8 @@ impl Provider {
         let sessions = self.0.sessions(py)?;
         let install = policy.0.package_install.unwrap_or_default();
         let ecosystem = ecosystems::named(ecosystem).ok_or_else(|| {
-            Error::Invalid(format!("only packages of {} can be checked", ecosystems::names()))
+            ErrorCode::BadRequest
+                .error(format!("only packages of {} can be checked", ecosystems::names()))
         })?;
         awaitable(py, cancellation, |cancel| async move {
             cancellable(&cancel, sessions.gateway().review(ecosystem, installed, install))
@@ -274,6 +275,6 @@ impl Provider {
     }
 }
 
-fn access(principal: &str, Model(policy): Model<Policy>) -> Result<Arc<Access>> {
+pub(super) fn access(principal: &str, Model(policy): Model<Policy>) -> Result<Arc<Access>> {
     Ok(Arc::new(Access { principal: from_json(principal)?, policy }))
 }

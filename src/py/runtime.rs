@@ -18,7 +18,7 @@ use tokio_util::task::TaskTracker;
 use tracing::{Instrument, Span};
 
 use super::spans::{Collected, Spans};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::exec::KILL_TIMEOUT;
 use crate::session::Worker;
 
@@ -44,7 +44,11 @@ impl<T> ForkLocal<T> {
         Self(Mutex::new(Some((std::process::id(), value))))
     }
 
-    pub(super) fn take(&mut self) -> Option<T> {
+    pub(super) fn set(&self, value: T) {
+        self.with(|slot| *slot = Some((std::process::id(), value)));
+    }
+
+    pub(super) fn take(&self) -> Option<T> {
         self.with(|slot| slot.take().map(|(_, value)| value))
     }
 
@@ -138,13 +142,67 @@ pub(super) fn on_python_thread(action: impl FnOnce() + Send + 'static) {
 
 /// Tells a running call to kill its work and return. It also holds the spans of a call that is traced.
 #[pyclass(frozen, module = "ak_sandbox._native")]
+#[derive(Clone)]
 pub(super) struct Cancellation(CancellationToken, Option<Spans>);
+
+impl Cancellation {
+    pub(super) fn token(&self) -> CancellationToken {
+        self.0.clone()
+    }
+
+    pub(super) fn is_traced(&self) -> bool {
+        self.1.is_some()
+    }
+
+    /// Starts `work` on tokio as a task of its own, so that its clean-up finishes even if nobody waits for that.
+    /// Dropping what this gives cancels the call.
+    pub(super) fn spawn<T, F>(
+        &self,
+        py: Python<'_>,
+        work: F,
+    ) -> Result<impl Future<Output = Result<T>> + Send + use<T, F>>
+    where
+        F: Future<Output = Result<T>> + Send + 'static,
+        T: Send + 'static,
+    {
+        let threads = threads(py)?;
+        let cancel = self.token();
+        let span = self.1.as_ref().map_or_else(Span::none, Spans::root);
+        let mut work = Box::pin(AssertUnwindSafe(work.instrument(span)).catch_unwind());
+        let supervised = async move {
+            let outcome = tokio::select! {
+                outcome = &mut work => outcome,
+                () = threads.exiting.cancelled() => {
+                    cancel.cancel();
+                    work.await
+                }
+            };
+            outcome
+                .unwrap_or_else(|_| Err(ErrorCode::Internal.error("internal error in ak-sandbox")))
+        };
+        let task = threads.calls.spawn_on(supervised, threads.tokio.handle());
+        let abandoned = self.token().drop_guard();
+        Ok(async move {
+            let outcome = task.await.unwrap_or(Err(Error::Cancelled));
+            abandoned.disarm();
+            outcome
+        })
+    }
+
+    /// The same, from a future that a Python thread polls.
+    pub(super) async fn run<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        Python::attach(|py| self.spawn(py, work))?.await
+    }
+}
 
 #[pymethods]
 impl Cancellation {
     #[new]
     #[pyo3(signature = (is_traced=false))]
-    fn new(is_traced: bool) -> Self {
+    pub(super) fn new(is_traced: bool) -> Self {
         Self(CancellationToken::new(), is_traced.then(Spans::default))
     }
 
@@ -185,11 +243,11 @@ pub(super) fn inline<T>(py: Python<'_>, work: impl FnOnce() -> Option<T>) -> Opt
 fn threads(py: Python<'_>) -> Result<&'static Threads> {
     let start = || {
         Threads::start()
-            .map_err(|error| Error::Backend(format!("could not start threads: {error}")))
+            .map_err(|error| ErrorCode::Internal.error(format!("could not start threads: {error}")))
     };
     let threads = THREADS.get_or_make(py, start)?;
     match threads.exiting.is_cancelled() {
-        true => Err(Error::Backend("the interpreter is exiting".into())),
+        true => Err(ErrorCode::Internal.error("the interpreter is exiting")),
         false => Ok(threads),
     }
 }
@@ -211,30 +269,20 @@ where
     F: Future<Output = Result<T>> + Send + 'static,
     T: for<'a> IntoPyObject<'a> + Send + 'static,
 {
-    let threads = threads(py)?;
     let locals = TaskLocals::with_running_loop(py)?.copy_context(py)?;
-    let _inside = threads.tokio.enter();
-    let cancel = cancellation.0.clone();
-    let span = cancellation.1.as_ref().map_or_else(Span::none, Spans::root);
-    let work = AssertUnwindSafe(call(cancel.clone()).instrument(span)).catch_unwind();
-    // A task of its own, so that the clean-up finishes even if Python drops the future.
-    let task = threads.calls.spawn(async move {
-        tokio::pin!(work);
-        let outcome = tokio::select! {
-            outcome = &mut work => outcome,
-            () = threads.exiting.cancelled() => {
-                cancel.cancel();
-                work.await
-            }
-        };
-        outcome.unwrap_or_else(|_| Err(Error::Backend("internal error in ak-sandbox".into())))
-    });
-    let abandoned = cancellation.0.clone().drop_guard();
+    let _inside = threads(py)?.tokio.enter();
+    let outcome = cancellation.spawn(py, call(cancellation.token()))?;
     generic::future_into_py_with_locals::<Bridge, _, _>(py, locals, async move {
-        let outcome = task.await.unwrap_or(Err(Error::Cancelled));
-        abandoned.disarm();
-        Ok(Delivery(outcome))
+        Ok(Delivery(outcome.await))
     })
+}
+
+/// What runs an action on the Python thread, from any thread.
+pub(super) fn python_thread(
+    py: Python<'_>,
+) -> Result<impl Fn(Box<dyn FnOnce() + Send>) + Send + Sync + use<>> {
+    let threads = threads(py)?;
+    Ok(move |action| drop(threads.python_thread.send(Job::Run(action))))
 }
 
 /// A call's outcome, which becomes a Python value or exception only once it is on the Python thread.

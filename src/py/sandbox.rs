@@ -1,23 +1,22 @@
 //! A sandbox, as the Python handles hold it.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use bytes::Bytes;
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
+use tokio_util::sync::CancellationToken;
 
+use super::adapter::object;
 use super::audit::AuditContext;
 use super::convert::{self, Model};
-use super::decisions::Decision;
 use super::provider::ProviderFactory;
-use super::rule::PythonRule;
-use super::runtime::{Awaitable, Cancellation, ForkLocal, Pythonized, awaitable};
+use super::runtime::{Cancellation, ForkLocal, Pythonized};
+use super::work::{Callee, Work};
+use crate::admission::{self, Admission};
 use crate::policy::{Capabilities, Checkpoint, Target};
 use crate::providers::Access;
-use crate::session::{ApprovalRequest, Call, Caller, ProjectCall, Reply, Session};
+use crate::session::{Caller, Reply, Session, Sessions};
 
 /// One live sandbox.
 #[pyclass(frozen, module = "ak_sandbox._native")]
@@ -28,7 +27,7 @@ pub(super) struct Sandbox {
     factory: Arc<ProviderFactory>,
     access: Arc<Access>,
     session: ForkLocal<Session>,
-    /// Whether a call must first attach to it, since none has yet or since it has been replaced.
+    /// Whether a call must first attach to it, since it has been replaced.
     needs_attach: Arc<AtomicBool>,
 }
 
@@ -43,156 +42,99 @@ impl Sandbox {
         Self { id, factory, access, session: ForkLocal::new(session), needs_attach }
     }
 
-    pub(super) fn attaching_later(self) -> Self {
-        Self { needs_attach: Arc::new(true.into()), ..self }
-    }
-
-    fn call<'py>(
-        &self,
-        py: Python<'py>,
-        cancellation: &Cancellation,
-        caller: Caller,
-        call: Call,
-        timeout: Option<f64>,
-    ) -> Awaitable<'py> {
-        let needs_attach = Arc::clone(&self.needs_attach);
-        let session = self.session.get(py).filter(|_| !needs_attach.load(Ordering::Relaxed));
-        let sessions = self.factory.sessions(py)?;
-        let id = self.id.clone();
-        let access = Arc::clone(&self.access);
-        awaitable(py, cancellation, |cancel| async move {
-            let session = match session {
-                Some(session) => session,
-                // Also in a forked child, which reaches the sandbox over connections of its own.
-                None => {
-                    let session =
-                        sessions.attach(&id, access, &caller.audit_context, &cancel).await?;
-                    needs_attach.store(session.id() != id, Ordering::Relaxed);
-                    session
-                }
-            };
-            session.call(call, &caller, timeout, cancel).await
-        })
+    pub(super) fn session(&self, py: Python<'_>) -> Option<Session> {
+        self.session.get(py)
     }
 }
 
+/// A call that the engine has admitted, on its way through a handle's overridden method.
+#[pyclass(frozen, module = "ak_sandbox._native")]
+pub(super) struct Admitted(pub admission::Admitted);
+
 #[pymethods]
 impl Sandbox {
-    /// Decides a call without making it.
-    fn authorize(
-        &self,
-        caller: Caller,
-        operation: &Bound<'_, PyAny>,
-        payload: &Bound<'_, PyAny>,
-    ) -> PyResult<Decision> {
-        let name = &caller.class_name;
-        let settings = &self.factory.parts.settings;
-        let checkpoint =
-            Checkpoint::Handle(Target { name, capabilities: &caller.capabilities, settings });
-        Ok(Decision::new(convert::operation(operation, payload)?, &self.access.policy, checkpoint))
-    }
-
     /// Raises if a file transfer would take `path` for another file than a command would.
     fn require_as_given(&self, py: Python<'_>, path: &str) -> crate::error::Result<()> {
-        self.session.get(py).map_or(Ok(()), |session| session.require_as_given(path))
+        self.session(py).map_or(Ok(()), |session| session.require_as_given(path))
     }
 
-    /// What was done to the sandbox that no result has told yet.
-    fn take_notice(&self, py: Python<'_>) -> Option<String> {
-        self.session.get(py)?.take_notices().text()
-    }
-
-    /// Runs code.
-    fn execute_code<'py>(
+    /// Admits a call and runs it. What was done for the `earlier` one that it is a part of is not done again.
+    fn call(
         &self,
         cancellation: &Cancellation,
-        caller: Caller,
-        code: String,
-        language: &Bound<'py, PyAny>,
+        hooks: &Bound<'_, PyAny>,
+        operation: &Bound<'_, PyAny>,
+        payload: &Bound<'_, PyAny>,
         timeout: Option<f64>,
-    ) -> Awaitable<'py> {
-        let call = Call::ExecuteCode { language: convert::name(language), source: code };
-        self.call(language.py(), cancellation, caller, call, timeout)
-    }
-
-    /// Runs a shell command.
-    fn execute_command<'py>(
-        &self,
-        py: Python<'py>,
-        cancellation: &Cancellation,
-        caller: Caller,
-        command: String,
-        timeout: Option<f64>,
-    ) -> Awaitable<'py> {
-        self.call(py, cancellation, caller, Call::ExecuteCommand(command), timeout)
-    }
-
-    /// Runs the installer of an ecosystem.
-    fn install_packages<'py>(
-        &self,
-        cancellation: &Cancellation,
-        caller: Caller,
-        request: (String, Bound<'py, PyAny>),
-        timeout: Option<f64>,
-        rule: Option<Py<PyAny>>,
-        is_approved: bool,
-    ) -> Awaitable<'py> {
-        let (ecosystem, packages) = request;
-        let rule = rule.map(PythonRule::of);
-        let specs = convert::specs(&packages);
-        let call = Call::InstallPackages { ecosystem, specs, rule, is_approved };
-        self.call(packages.py(), cancellation, caller, call, timeout)
-    }
-
-    /// Installs what a project in the workspace needs. `rules` has the operator's for each ecosystem.
-    fn install_project<'py>(
-        &self,
-        cancellation: &Cancellation,
-        caller: Caller,
-        payload: &Bound<'py, PyAny>,
-        timeout: Option<f64>,
-        rules: HashMap<String, Py<PyAny>>,
-        approved: Option<(String, Vec<String>)>,
-    ) -> Awaitable<'py> {
-        let rules =
-            rules.into_iter().map(|(ecosystem, ask)| (ecosystem, PythonRule::of(ask))).collect();
-        let approved = approved.map(|(ecosystem, packages)| ApprovalRequest {
-            ecosystem,
-            packages,
-            is_partial: false,
-        });
-        let call =
-            Call::InstallProject(ProjectCall { rules, approved, ..convert::project(payload)? });
-        self.call(payload.py(), cancellation, caller, call, timeout)
-    }
-
-    /// Writes a file.
-    fn upload_file<'py>(
-        &self,
-        py: Python<'py>,
-        cancellation: &Cancellation,
-        caller: Caller,
-        path: String,
-        content: PyBackedBytes,
-    ) -> Awaitable<'py> {
-        self.call(
-            py,
-            cancellation,
+        earlier: Option<&Admitted>,
+    ) -> PyResult<Work> {
+        let py = hooks.py();
+        let call = convert::call(operation, payload)?;
+        let caller: Caller = hooks.extract()?;
+        let clearance = earlier.map(|earlier| earlier.0.clearance().clone()).unwrap_or_default();
+        let callee = Callee::new(hooks);
+        let settings = Arc::clone(&self.factory.parts.settings);
+        let reach = Arc::new(Reach {
+            session: self.session(py),
+            sessions: self.factory.sessions(py)?,
+            id: self.id.clone(),
+            access: Arc::clone(&self.access),
+            needs_attach: Arc::clone(&self.needs_attach),
             caller,
-            Call::UploadFile { path, content: Bytes::from_owner(content) },
-            None,
-        )
+        });
+        let cancellation = cancellation.clone();
+        Ok(Work::new(&callee.clone(), async move {
+            let caller = &reach.caller;
+            let target = Target {
+                name: &caller.class_name,
+                capabilities: &caller.capabilities,
+                settings: &settings,
+            };
+            let admission = Admission {
+                policy: &reach.access.policy,
+                checkpoint: Checkpoint::Handle(target),
+                requester: &caller.audit_context.requester,
+                hooks: &callee,
+            };
+            let admitted = admission.admit(call, timeout, clearance).await?;
+            let attempt = |admitted, _| {
+                cancellation.run(Arc::clone(&reach).call(admitted, cancellation.token()))
+            };
+            admission.carry_out(admitted, attempt, Reply::needs_approval).await
+        }))
     }
+}
 
-    /// Reads a file.
-    fn download_file<'py>(
-        &self,
-        py: Python<'py>,
-        cancellation: &Cancellation,
-        caller: Caller,
-        path: String,
-    ) -> Awaitable<'py> {
-        self.call(py, cancellation, caller, Call::DownloadFile(path), None)
+/// What one call needs to reach its sandbox.
+struct Reach {
+    /// `None` in a forked child, which reaches the sandbox over connections of its own.
+    session: Option<Session>,
+    sessions: Arc<Sessions>,
+    id: String,
+    access: Arc<Access>,
+    needs_attach: Arc<AtomicBool>,
+    caller: Caller,
+}
+
+impl Reach {
+    async fn call(
+        self: Arc<Self>,
+        admitted: admission::Admitted,
+        cancel: CancellationToken,
+    ) -> crate::error::Result<Reply> {
+        let session =
+            match self.session.clone().filter(|_| !self.needs_attach.load(Ordering::Relaxed)) {
+                Some(session) => session,
+                None => {
+                    let access = Arc::clone(&self.access);
+                    let session = Arc::clone(&self.sessions)
+                        .attach(&self.id, access, &self.caller.audit_context, &cancel)
+                        .await?;
+                    self.needs_attach.store(session.id() != self.id, Ordering::Relaxed);
+                    session
+                }
+            };
+        session.call(&admitted, &self.caller, cancel).await
     }
 }
 
@@ -219,6 +161,7 @@ impl<'py> IntoPyObject<'py> for Reply {
             Self::Ran(outcome) => Pythonized(outcome).into_pyobject(py),
             Self::Written => Ok(py.None().into_bound(py)),
             Self::File(content) => Ok(PyBytes::new(py, &content).into_any()),
+            Self::Other { result, .. } => Ok(object(py, &result).into_pyobject(py)?),
         }
     }
 }

@@ -9,7 +9,7 @@ use crate::{ecosystems, text};
 /// Shortens `text` to `limit` characters, keeping its head and its tail.
 #[pyfunction]
 pub(super) fn clip(text: &Bound<'_, PyString>, limit: isize) -> String {
-    text::clip(&text.to_string_lossy(), limit.try_into().unwrap_or(0)).into_owned()
+    text::clip(&text.to_string_lossy(), convert::count(limit)).into_owned()
 }
 
 /// A name from a request, made safe for a message or a log line.
@@ -28,4 +28,10 @@ pub(super) fn canonical_ecosystem(name: &Bound<'_, PyAny>) -> Option<&'static st
 #[pyfunction]
 pub(super) fn canonical_language(name: &Bound<'_, PyAny>) -> Option<&'static str> {
     ecosystems::canonical_language(&convert::name(name))
+}
+
+/// The name that agents know the sandbox session of `key` by.
+#[pyfunction]
+pub(super) fn session_name(key: &Bound<'_, PyAny>) -> String {
+    crate::engine::SandboxSession::name(&convert::name(key)).to_owned()
 }

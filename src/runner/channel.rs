@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::frame::{Decoder, Interpreter, Loss, Request, Response, Starved};
 use crate::config::Settings;
 use crate::descriptors::ChannelCount;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Event, KILLED, MAX_CONNECTIONS, Marker, Stream, Streams};
 use crate::text;
 
@@ -224,9 +224,8 @@ impl Channel {
                     if let Some(Event::Exit(KILLED)) = ending.transpose()? {
                         return Err(self.killed());
                     }
-                    return Err(Error::Backend(
-                        format!("the sandbox's runner ended {complaint}").trim_end().into(),
-                    ));
+                    return Err(ErrorCode::ConnectionLost
+                        .error(format!("the sandbox's runner ended {complaint}").trim_end()));
                 }
             }
         }
@@ -234,7 +233,7 @@ impl Channel {
 
     fn killed(&mut self) -> Error {
         self.was_killed = true;
-        Error::Backend("the sandbox's runner was killed".into())
+        ErrorCode::ConnectionLost.error("the sandbox's runner was killed")
     }
 
     /// Whether it has been heard from within `quiet`, and has not failed since.

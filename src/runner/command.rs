@@ -3,7 +3,7 @@
 use super::channel::{Channel, RUNNER_MARGIN_SECONDS};
 use super::frame::{MAX_CHUNK_BYTES, Request, Response, garbled};
 use super::tunnel::Tunnel;
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::exec::{Limit, MARKER_ENV, MAX_CONNECTIONS, Marker, Output, Program};
 
 impl Channel {
@@ -19,9 +19,8 @@ impl Channel {
         if let Some(service) = program.loopback.take() {
             Channel::send(&self.requests, Request::Listen).await;
             let Response::Listening(port @ 1..) = self.next().await? else {
-                return Err(Error::Backend(
-                    "the runner could not listen on the sandbox's loopback".into(),
-                ));
+                return Err(ErrorCode::BackendFailed
+                    .error("the runner could not listen on the sandbox's loopback"));
             };
             service.announce(&mut program, port);
             tunnel = Some(Tunnel::new(service, self.requests.clone(), MAX_CONNECTIONS));

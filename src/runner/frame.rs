@@ -7,7 +7,7 @@
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::exec::Stream;
 use crate::notice::{Code, Notice};
 
@@ -234,5 +234,5 @@ impl Decoder {
 
 /// The error for a runner that says what it should not.
 pub fn garbled() -> Error {
-    Error::Backend("the sandbox's runner sent something that is not its protocol".into())
+    ErrorCode::ConnectionLost.error("the sandbox's runner sent something that is not its protocol")
 }

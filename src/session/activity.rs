@@ -1,4 +1,4 @@
-//! What this worker knows of each sandbox: whether it is in use, and what its agent has yet to be told.
+//! What only this worker knows of each sandbox: whether it is in use here, and its connections. The rest is in its record.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::egress::EgressRoute;
 
-use crate::notice::Notices;
+use crate::config::IdleLimit;
 
 /// Past this, entries that hold nothing but old times are forgotten. A search for idle sandboxes drops those of the
 /// ones that are gone, but a cloud's are never searched for.
@@ -21,13 +21,12 @@ pub(super) struct SandboxActivity {
     pub used: Option<Instant>,
     /// When anyone is last known to have used it, or it was first found in a state that tells nothing.
     pub active: Option<Instant>,
-    pub notices: Notices,
-    /// The specs that an approver has approved for it, by ecosystem.
-    pub approved: HashMap<&'static str, indexmap::IndexSet<String>>,
-    /// Its egress proxy, under an allowlist.
+    /// When this worker last looked at its record.
+    pub record_seen: Option<Instant>,
+    /// Whether that had anything to tell.
+    pub has_notices: bool,
+    /// Its egress proxy.
     pub route: Option<Arc<EgressRoute>>,
-    /// Whether it lost its preinstalled packages, and their install was cancelled.
-    pub lacks_preinstall: bool,
     /// Whether the operator has been warned that it is looser than its policy.
     pub is_warned_of: bool,
     /// Whether its removal has failed and is being tried again.
@@ -41,17 +40,13 @@ impl SandboxActivity {
     }
 
     fn matters(&self) -> bool {
-        self.was_used_within(OLD)
-            || self.removal_pending
-            || self.lacks_preinstall
-            || !self.notices.is_empty()
-            || self.route.is_some()
-            || !self.approved.is_empty()
+        self.was_used_within(OLD) || self.removal_pending || self.route.is_some()
     }
 
-    /// Whether it may have been idle for `period`.
-    pub fn may_be_idle(&self, period: Duration) -> bool {
-        self.calls == 0 && self.used.max(self.active).is_none_or(|since| since.elapsed() >= period)
+    /// Whether it may have been idle past `limit`.
+    pub fn may_be_idle(&self, limit: IdleLimit) -> bool {
+        let idle = self.used.max(self.active).map_or(Duration::MAX, |since| since.elapsed());
+        self.calls == 0 && limit.has_passed(idle)
     }
 }
 
@@ -103,23 +98,19 @@ impl Drop for InUse {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::notice::Code;
 
     #[test]
-    fn a_full_table_keeps_approvals_and_notices_and_drops_empty_entries() {
-        let activity = Activity::default();
-        activity.with("approved", |entry| entry.approved.insert("python", ["lib".into()].into()));
-        activity.with("told", |entry| entry.notices = Code::Replaced.saying("replaced").into());
+    fn a_full_table_keeps_what_is_in_use_or_to_be_removed_and_drops_empty_entries() {
+        let activity = Arc::new(Activity::default());
+        let _in_use = activity.start_using("used");
+        activity.with("refused", |entry| entry.removal_pending = true);
 
         for number in 0..5 * MAX_SANDBOXES {
             activity.with(&number.to_string(), |_| ());
         }
 
         assert!(activity.all().len() < 2 * MAX_SANDBOXES);
-        assert!(activity.with("approved", |entry| entry.approved.contains_key("python")));
-        assert_eq!(
-            activity.with("told", |entry| entry.notices.text()).as_deref(),
-            Some("replaced")
-        );
+        assert!(activity.with("used", |entry| entry.calls == 1));
+        assert!(activity.with("refused", |entry| entry.removal_pending));
     }
 }

@@ -2,13 +2,11 @@
 
 use indexmap::IndexSet;
 
-use super::{ApprovalRequest, Caller, Session};
+use super::{Caller, Session};
+use crate::admission::ApprovalRequest;
 use crate::ecosystems::Ecosystem;
 use crate::ecosystems::plan::Plan;
 use crate::policy::{Decision, Operation};
-
-/// For one sandbox. The oldest are forgotten.
-const MAX_REMEMBERED: usize = 512;
 
 impl Session {
     pub(super) fn has_approver(&self) -> bool {
@@ -37,7 +35,7 @@ impl Session {
     /// Remembers that `specs` are approved, and gives those that were before and that the policy still permits.
     ///
     /// An installer may have to fetch what an earlier install needs again, as npm does to move it aside.
-    pub(super) fn note_approved(
+    pub(super) async fn note_approved(
         &self,
         ecosystem: &dyn Ecosystem,
         specs: &[String],
@@ -46,13 +44,13 @@ impl Session {
         if !self.has_approver() {
             return Vec::new();
         }
-        let mut earlier = self.shared.activity.with(self.id(), |entry| {
-            let approved = entry.approved.entry(ecosystem.name()).or_default();
-            let earlier = Vec::from_iter(approved.iter().cloned());
-            approved.extend(specs.iter().cloned());
-            approved.drain(..approved.len().saturating_sub(MAX_REMEMBERED));
-            earlier
-        });
+        let name = ecosystem.name();
+        let specs = specs.to_vec();
+        let mut earlier = self
+            .shared
+            .records()
+            .update(self.id(), move |record| record.approve(name, &specs))
+            .await;
         earlier.retain(|spec| {
             let named = Operation::InstallPackages {
                 ecosystem: ecosystem.name().into(),

@@ -12,7 +12,7 @@ use super::{Outcome, Session};
 use crate::ecosystems::plan::{Plan, Step};
 use crate::ecosystems::recipe::{Phase, Progress, Recipe};
 use crate::ecosystems::registry::Platform;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{KILLED, Limit, Output, Stream};
 use crate::gateway::{BuildFailure, Builder, Built, Order};
 use crate::notice::Code;
@@ -47,7 +47,7 @@ impl SandboxBuilder {
             session.policy().package_install.as_ref().is_some_and(|install| install.has_builds());
         let Some(recipe) = job.ecosystem.recipe().filter(|_| has_builds) else { return Ok(None) };
         let provider = session.shared.for_builds.clone().ok_or_else(|| {
-            Error::Policy("build_from_source cannot be enforced, since this worker's provider has no sealed sandbox to build in; use bubblewrap, docker or kubernetes".into())
+            ErrorCode::Unenforceable.error("build_from_source cannot be enforced, since this worker's provider has no sealed sandbox to build in").with_hint("use bubblewrap, docker or kubernetes")
         })?;
         Ok(Some(Self {
             session: session.clone(),
@@ -166,7 +166,8 @@ impl SandboxBuilder {
             input: serde_json::to_vec(phase).unwrap_or_default().into(),
         };
         let unreadable = "its build backend gave an answer that cannot be read";
-        let mut output = Output::whole(MAX_ANSWER_BYTES, Error::Backend(unreadable.into()));
+        let mut output =
+            Output::whole(MAX_ANSWER_BYTES, ErrorCode::BackendFailed.error(unreadable));
         let code = self.session.run(task, &mut output, &self.limit).await?.code;
         let end = output.text(Stream::Stderr);
         match code {
@@ -202,9 +203,9 @@ impl SandboxBuilder {
         let mut destination = tokio::fs::File::from_std(destination);
         let mut size = 0;
         let most = self.session.shared.settings.max_package_bytes;
-        let too_large = Error::Policy(format!(
-            "what it builds into is over the limit of {most} bytes; the operator can raise max_package_bytes"
-        ));
+        let too_large = ErrorCode::TooLarge
+            .error(format!("what it builds into is over the limit of {most} bytes"))
+            .with_hint("the operator can raise max_package_bytes");
         if parts.saturating_sub(1) as u64 > most / PART_BYTES as u64 {
             return Err(too_large);
         }
@@ -256,5 +257,5 @@ fn failed(cause: impl Into<String>) -> BuildFailure {
 }
 
 fn on_the_worker(error: std::io::Error) -> Error {
-    Error::Backend(format!("the worker's disk failed ({error})"))
+    ErrorCode::BackendFailed.error(format!("the worker's disk failed ({error})"))
 }

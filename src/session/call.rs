@@ -1,103 +1,16 @@
-//! A call on a sandbox, and its answer.
+//! Who makes a call on a sandbox, and its answer.
 
-use std::sync::Arc;
-
-use bytes::Bytes;
 use serde::Serialize;
 
+use crate::admission::ApprovalRequest;
 use crate::audit::AuditContext;
-use crate::ecosystems::{BadSpec, Rejection};
-use crate::gateway::{Installed, SpecRule};
+use crate::error::Opaque;
+use crate::gateway::Installed;
 use crate::notice::Notices;
-use crate::policy::{Capabilities, Operation};
+use crate::policy::Capabilities;
 use crate::text;
 
 const MAX_EARLIER_CHARS: usize = 64 * 1024;
-
-/// An [`Operation`] with all its arguments.
-#[derive(Clone)]
-pub enum Call {
-    /// Run source code.
-    ExecuteCode {
-        /// Its language.
-        language: String,
-        /// The code.
-        source: String,
-    },
-    /// Run a shell command.
-    ExecuteCommand(String),
-    /// Install packages from a registry.
-    InstallPackages {
-        /// Where they come from.
-        ecosystem: String,
-        /// Their specs, or why the request does not hold a list of strings.
-        specs: Result<Vec<String>, BadSpec>,
-        /// The operator's rule, once the caller has seen it accept them. The gateway asks it of other names.
-        rule: Option<Arc<dyn SpecRule>>,
-        /// Whether the caller has seen the policy's approver approve them.
-        is_approved: bool,
-    },
-    /// Install what a project in the workspace needs.
-    InstallProject(ProjectCall),
-    /// Write a file in the workspace.
-    UploadFile {
-        /// Where.
-        path: String,
-        /// With what.
-        content: Bytes,
-    },
-    /// Read the file at this path in the workspace.
-    DownloadFile(String),
-}
-
-/// The arguments of [`Call::InstallProject`].
-#[derive(Clone, Default)]
-pub struct ProjectCall {
-    /// The project's folder, or a manifest.
-    pub path: String,
-    /// Its ecosystem. `None` goes by its files.
-    pub ecosystem: Option<String>,
-    /// The extras and groups to install too.
-    pub groups: Vec<String>,
-    /// Why the request's arguments are not those, if they are not.
-    pub malformed: Option<Rejection>,
-    /// The operator's rule for each ecosystem that has one.
-    pub rules: Vec<(String, Arc<dyn SpecRule>)>,
-    /// What the caller has seen the policy's approver approve for this install.
-    pub approved: Option<ApprovalRequest>,
-}
-
-/// What an approver is asked about.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
-pub struct ApprovalRequest {
-    /// Where they come from.
-    pub ecosystem: String,
-    /// Their specs.
-    pub packages: Vec<String>,
-    /// Whether more may follow, once the project has been built and says what it needs.
-    pub is_partial: bool,
-}
-
-impl Call {
-    /// The part of the call that is authorized.
-    pub fn operation(&self) -> Operation {
-        match self {
-            Self::ExecuteCode { language, .. } => {
-                Operation::ExecuteCode { language: language.clone() }
-            }
-            Self::ExecuteCommand(_) => Operation::ExecuteCommand,
-            Self::InstallPackages { ecosystem, specs, .. } => {
-                Operation::InstallPackages { ecosystem: ecosystem.clone(), specs: specs.clone() }
-            }
-            Self::InstallProject(call) => Operation::InstallProject {
-                ecosystem: call.ecosystem.clone(),
-                malformed: call.malformed,
-            },
-            Self::UploadFile { .. } => Operation::UploadFile,
-            Self::DownloadFile(_) => Operation::DownloadFile,
-        }
-    }
-}
 
 /// Who makes a call, and through which handle.
 #[derive(Debug, Clone, Default)]
@@ -113,15 +26,33 @@ pub struct Caller {
 }
 
 /// The answer to a [`Call`].
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone)]
 #[allow(clippy::large_enum_variant)] // There is one for each call, and it is moved once.
 pub enum Reply {
     /// A program ran.
     Ran(Outcome),
-    /// A file was written.
+    /// A file was written, or a sandbox removed.
     Written,
     /// A file was read.
     File(Vec<u8>),
+    /// A handle that is not ours gave this result.
+    Other {
+        /// What the engine reads of it: an exit code, what needs approval, or a file.
+        summary: Box<Self>,
+        /// The result, which the caller gets as it is.
+        result: Opaque,
+    },
+}
+
+impl Reply {
+    /// What the approver must be asked before the call is made again, if anything.
+    pub fn needs_approval(&self) -> Option<ApprovalRequest> {
+        match self {
+            Self::Ran(outcome) => outcome.needs_approval.clone(),
+            Self::Other { summary, .. } => summary.needs_approval(),
+            Self::Written | Self::File(_) => None,
+        }
+    }
 }
 
 /// What a finished program left: the fields of the host's `SandboxResult`.

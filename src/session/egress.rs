@@ -12,7 +12,7 @@ use crate::config::Egress;
 use crate::egress::{self, Proxy};
 use crate::error::{Error, Result};
 use crate::exec::Limit;
-use crate::notice::{Code, Notice};
+use crate::notice::Code;
 use crate::providers::Sandbox;
 use crate::runner::{Link, NotStarted};
 use crate::{descriptors, text};
@@ -55,7 +55,8 @@ impl EgressRoute {
             Ok(channel) => channel,
             Err(NotStarted { cause, may_pass: true }) => return Ok(Err(cause)),
             Err(NotStarted { cause, .. }) => {
-                let cause = format!("{cause}; the image needs Python 3.8 or later");
+                let cause =
+                    format!("{cause}; the image needs Python 3.8 or later, or the block a network");
                 tracing::warn!(target: "ak.sandbox.provider", "Sandbox {} has no egress proxy: {cause}", text::name(sandbox.id()));
                 *state = State::Failed(cause.clone(), Instant::now());
                 return Ok(Err(cause));
@@ -95,33 +96,29 @@ impl Session {
         Some(route)
     }
 
-    /// This session, with programs that are pointed to the proxy. If that cannot be reached, they have no way out,
-    /// and a notice says so.
-    pub(super) async fn through(
-        &self,
-        route: Option<&EgressRoute>,
-        limit: &Limit,
-    ) -> Result<(Self, Option<Notice>)> {
-        let Some(route) = route else { return Ok((self.clone(), None)) };
+    /// This session, with programs that are pointed to the proxy. If that cannot be reached, they have no way out.
+    pub(super) async fn through(&self, route: Option<&EgressRoute>, limit: &Limit) -> Result<Self> {
+        let Some(route) = route else { return Ok(self.clone()) };
         // Past its limit the call starts nothing, and gives the usual error.
         let Ok(port) = limit.run(route.port(self.sandbox.as_ref())).await else {
-            return Ok((self.clone(), None));
+            return Ok(self.clone());
         };
         let cause = match port {
             Ok(Ok(port)) => {
                 let variables = egress::variables(port, self.policy(), &self.shared.settings);
-                return Ok((
-                    Self { sandbox: self.sandbox.with_env(variables)?, ..self.clone() },
-                    None,
-                ));
+                return Ok(Self { sandbox: self.sandbox.with_env(variables)?, ..self.clone() });
             }
             Ok(Err(cause)) => cause,
             // The call itself will tell a sandbox that has gone from one that is full.
-            Err(Error::Backend(cause)) => cause,
+            Err(Error::Backend(cause)) => cause.to_string(),
             Err(error) => return Err(error),
         };
         let message =
             format!("no host can be reached, since the sandbox's proxy did not start ({cause})");
-        Ok((self.clone(), Some(Code::Egress.saying(message))))
+        // Under open egress nothing says that a call is meant to connect, so only one that fails to is told.
+        if route.allowed.is_some() {
+            route.proxy.notices.add(message.clone());
+        }
+        Ok(Self { no_way_out: Some(Code::Egress.saying(message)), ..self.clone() })
     }
 }

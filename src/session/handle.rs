@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
-use super::{Call, Caller, Outcome, Reply, Sessions};
-use crate::config::{Egress, Policy};
-use crate::error::{Error, Result};
+use super::{Caller, Outcome, Reply, Sessions};
+use crate::admission::{Admitted, Call};
+use crate::audit::AuditContext;
+use crate::config::Policy;
+use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Exit, Limit, Output, Stream, supervise};
-use crate::notice::Notices;
+use crate::notice::Notice;
 use crate::policy::paths::{FileFault, WorkspacePath};
 use crate::policy::{Checkpoint, Decision, Operation, Reason, Target, Withheld, authorize};
 use crate::providers::{Access, Sandbox, Task};
@@ -23,6 +25,8 @@ pub struct Session {
     pub(super) shared: Arc<Sessions>,
     pub(super) access: Arc<Access>,
     pub(super) sandbox: Arc<dyn Sandbox>,
+    /// Set for a call whose programs should have had the egress proxy, and do not.
+    pub(super) no_way_out: Option<Notice>,
 }
 
 impl Session {
@@ -31,12 +35,23 @@ impl Session {
         sandbox: Arc<dyn Sandbox>,
         access: Arc<Access>,
     ) -> Self {
-        Self { shared, access, sandbox }
+        Self { shared, access, sandbox, no_way_out: None }
     }
 
     /// The sandbox's id.
     pub fn id(&self) -> &str {
         self.sandbox.id()
+    }
+
+    /// The same sandbox, once it has been seen to answer and to meet the policy.
+    pub async fn attach_again(
+        &self,
+        audit_context: &AuditContext,
+        cancel: &CancellationToken,
+    ) -> Result<Self> {
+        Arc::clone(&self.shared)
+            .attach(self.id(), Arc::clone(&self.access), audit_context, cancel)
+            .await
     }
 
     pub(super) fn policy(&self) -> &Policy {
@@ -67,44 +82,17 @@ impl Session {
         }
     }
 
-    /// What was done to the sandbox that no result has told yet.
-    pub fn take_notices(&self) -> Notices {
-        let mut activity = self.shared.activity.all();
-        activity
-            .get_mut(self.id())
-            .map(|entry| std::mem::take(&mut entry.notices))
-            .unwrap_or_default()
-    }
-
-    /// Checks `call` and runs it, for `timeout` seconds or else for as long as the policy allows.
+    /// Runs a call that has been admitted.
     pub async fn call(
         &self,
-        call: Call,
+        admitted: &Admitted,
         caller: &Caller,
-        timeout: Option<f64>,
         cancel: CancellationToken,
     ) -> Result<Reply> {
+        let call = admitted.call();
         let operation = call.operation();
-        match (self.decide(&operation, caller), &call) {
-            (Decision::Permit, _)
-            | (Decision::AskRule(_), Call::InstallPackages { rule: Some(_), .. }) => {}
-            (Decision::AskRule(rule), _) => {
-                return Err(Error::Config(format!(
-                    "package rule '{rule}' has not accepted the request"
-                )));
-            }
-            (Decision::Refuse(reason), _) => {
-                return Err(reason.into_error(&operation, &caller.audit_context.requester));
-            }
-        }
-        if self.has_approver() && matches!(call, Call::InstallPackages { is_approved: false, .. }) {
-            let reason = Reason::NotApproved(Withheld::NotAsked);
-            return Err(reason.into_error(&operation, &caller.audit_context.requester));
-        }
-        let limit = Limit::new(
-            timeout.unwrap_or_else(|| operation.time_limit(self.policy()).seconds),
-            cancel,
-        );
+        self.require_own_terms(admitted, &operation, caller)?;
+        let limit = Limit::new(admitted.seconds(), cancel);
         let _in_use = self.shared.activity.start_using(self.id());
         let provider = self.shared.backend.name;
         let operation = operation.name();
@@ -131,19 +119,11 @@ impl Session {
         let failures =
             route.as_ref().map(|route| (&route.proxy.notices, route.proxy.notices.mark()));
         let work = async {
-            let (session, no_way_out) = self.through(route.as_deref(), &limit).await?;
-            let mut reply = session.dispatch(call, caller, &limit).await?;
-            // Under open egress nothing says that the call was meant to connect, unless it failed.
-            if let Reply::Ran(outcome) = &mut reply
-                && (outcome.exit_code != 0 || self.policy().network_egress != Egress::Allow)
-            {
-                outcome.notices.prepend(no_way_out);
-            }
-            Ok(reply)
+            self.through(route.as_deref(), &limit).await?.dispatch(admitted, caller, &limit).await
         };
         let mut reply = trace::within(&span, work, Error::kind).await;
-        let take_notices = || {
-            let mut notices = self.take_notices();
+        let take_notices = async {
+            let mut notices = self.take_notices().await;
             notices.extend(failures.into_iter().flat_map(|(failures, mark)| failures.since(mark)));
             notices
         };
@@ -152,16 +132,14 @@ impl Session {
             Ok(Reply::Ran(Outcome { needs_approval: Some(_), .. })) => {}
             Ok(Reply::Ran(outcome)) => {
                 span.record("exit_code", outcome.exit_code);
-                outcome.notices.prepend(take_notices());
+                outcome.notices.prepend(take_notices.await);
                 if !outcome.notices.is_empty() {
                     span.record("notices", outcome.notices.codes());
                 }
             }
             // The next call may go to another worker.
-            Err(Error::Timeout { message, .. } | Error::FileNotFound(message)) => {
-                if let Some(notice) = take_notices().text() {
-                    *message = format!("{notice}; {message}");
-                }
+            Err(Error::Timeout(problem) | Error::FileNotFound(problem)) => {
+                problem.notices.prepend(take_notices.await)
             }
             // A file transfer has no place for a notice, so that waits for the next program.
             _ => {}
@@ -169,40 +147,69 @@ impl Session {
         reply
     }
 
-    async fn dispatch(&self, call: Call, caller: &Caller, limit: &Limit) -> Result<Reply> {
+    /// The call may have been admitted before this sandbox was known, so what only its provider can tell is checked now.
+    fn require_own_terms(
+        &self,
+        admitted: &Admitted,
+        operation: &Operation,
+        caller: &Caller,
+    ) -> Result<()> {
+        let lacks_approval = self.has_approver() && admitted.clearance().approved.is_none();
+        let reason = match (self.decide(operation, caller), operation) {
+            (Decision::Refuse(reason), _) => reason,
+            (Decision::AskRule(rule), Operation::InstallPackages { ecosystem, .. })
+                if admitted.rule(ecosystem).is_none() =>
+            {
+                return Err(ErrorCode::RuleNotAsked
+                    .error(format!("package rule '{rule}' has not accepted the request")));
+            }
+            (_, Operation::InstallPackages { .. }) if lacks_approval => {
+                Reason::NotApproved(Withheld::NotAsked)
+            }
+            _ => return Ok(()),
+        };
+        Err(reason.into_error(operation, &caller.audit_context.requester))
+    }
+
+    async fn dispatch(&self, admitted: &Admitted, caller: &Caller, limit: &Limit) -> Result<Reply> {
         let max_bytes = self.shared.settings.max_file_bytes;
-        match call {
+        match admitted.call() {
             Call::ExecuteCode { language, source } => {
-                check_source("code", &source)?;
-                self.run_program(&source, Task::Code { language, source: source.clone() }, limit)
-                    .await
-                    .map(Reply::Ran)
+                check_source("code", source)?;
+                let task = Task::Code { language: language.clone(), source: source.clone() };
+                self.run_program(source, task, limit).await.map(Reply::Ran)
             }
             Call::ExecuteCommand(command) => {
-                check_source("a command", &command)?;
-                self.run_program(&command, Task::Command(command.clone()), limit)
+                check_source("a command", command)?;
+                self.run_program(command, Task::Command(command.clone()), limit)
                     .await
                     .map(Reply::Ran)
             }
-            Call::InstallPackages { ecosystem, specs, rule, .. } => {
-                self.install(&ecosystem, &specs?, rule, caller, limit).await.map(Reply::Ran)
+            Call::InstallPackages { ecosystem, specs } => {
+                let rule = admitted.rule(ecosystem);
+                self.install(ecosystem, &specs.clone()?, rule, caller, limit).await.map(Reply::Ran)
             }
             Call::InstallProject(call) => {
-                self.install_project(call, caller, limit).await.map(Reply::Ran)
+                self.install_project(call, admitted, caller, limit).await.map(Reply::Ran)
             }
             Call::UploadFile { path, content } => {
-                let path = self.sandbox.locate(&path)?;
+                let path = self.sandbox.locate(path)?;
                 if content.len() > max_bytes {
                     return Err(FileFault::TooLarge(max_bytes).at(path.as_str()));
                 }
-                self.execute(Task::Write { path, content }, limit).await.map(|_| Reply::Written)
+                self.execute(Task::Write { path, content: content.clone() }, limit)
+                    .await
+                    .map(|_| Reply::Written)
             }
             Call::DownloadFile(path) => {
-                let mut output = Output::whole(max_bytes, FileFault::TooLarge(max_bytes).at(&path));
-                let path = self.sandbox.locate(&path)?;
+                let mut output = Output::whole(max_bytes, FileFault::TooLarge(max_bytes).at(path));
+                let path = self.sandbox.locate(path)?;
                 self.run(Task::Read { path, max_bytes }, &mut output, limit).await?;
                 Ok(Reply::File(output.into_file()))
             }
+            Call::Destroy => Err(ErrorCode::BadRequest
+                .error("a sandbox is destroyed by its provider, and not by its handle")),
+            Call::Unreadable(_, error) => Err(error.clone()),
         }
     }
 
@@ -226,13 +233,13 @@ impl Session {
 
 fn check_source(what: &str, source: &str) -> Result<()> {
     if source.len() > MAX_SOURCE_BYTES {
-        Err(Error::Invalid(format!(
-            "{what} is limited to {MAX_SOURCE_BYTES} bytes; upload large data as a file"
-        )))
+        Err(ErrorCode::SourceTooLong
+            .error(format!("{what} is limited to {MAX_SOURCE_BYTES} bytes"))
+            .with_hint("upload large data as a file"))
     } else if source.contains('\0') {
-        Err(Error::Invalid(format!(
-            "{what} cannot hold a NUL character; write it as an escape, such as \\0"
-        )))
+        Err(ErrorCode::BadRequest
+            .error(format!("{what} cannot hold a NUL character"))
+            .with_hint("write it as an escape, such as \\0"))
     } else {
         Ok(())
     }

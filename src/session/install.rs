@@ -6,16 +6,18 @@ use futures_util::FutureExt;
 use tokio_util::sync::CancellationToken;
 
 use super::build::SandboxBuilder;
-use super::record::Record;
+use super::install_log::InstallLog;
 use super::{Caller, Outcome, Session};
 use crate::audit::AuditContext;
+use crate::config::Egress;
 use crate::ecosystems::Ecosystem;
 use crate::ecosystems::plan::{Plan, Step};
 use crate::ecosystems::tooling::{SandboxInventory, SurveyRequest};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Limit, Output, Program, Stream};
-use crate::gateway::{self, Builder, InstallRequest, Run, SourceFailure, SpecRule, StaleRelease};
+use crate::gateway::{self, Builder, InstallRequest, Run, SourceFailure, StaleRelease};
 use crate::notice::Code;
+use crate::policy::SpecRule;
 use crate::providers::Task;
 use crate::text;
 
@@ -94,14 +96,17 @@ impl Session {
         let argv =
             self.shared.settings.package_installers.argv(specs, ecosystem, &caller.class_name)?;
         let Some(ecosystem) = self.shared.gateway.serves(ecosystem) else {
-            return self.execute(Task::Install(Program::new(argv)), limit).await;
+            let mut outcome = self.execute(Task::Install(Program::new(argv)), limit).await?;
+            let is_untold = outcome.exit_code != 0 && self.policy().network_egress == Egress::Allow;
+            outcome.notices.prepend(self.no_way_out.clone().filter(|_| is_untold));
+            return Ok(outcome);
         };
         let upgrades = ecosystem.tooling().upgrades_requested();
         let plan = Plan {
             specs: specs.to_vec(),
             steps: vec![Step::new(specs)],
             upgrades,
-            approved_earlier: self.note_approved(ecosystem, specs, caller),
+            approved_earlier: self.note_approved(ecosystem, specs, caller).await,
             ..Plan::default()
         };
         let mut job = InstallJob { plan: Arc::new(plan), ..self.job(ecosystem, rule, caller)? };
@@ -123,7 +128,7 @@ impl Session {
             .package_installers
             .prefix(ecosystem.name(), &caller.class_name)?
             .to_vec();
-        let requester = Record::requester(
+        let requester = InstallLog::requester(
             &caller.audit_context.requester,
             &self.access.principal,
             ecosystem.name(),
@@ -150,7 +155,7 @@ impl Session {
         if let Some(builder) = builder {
             builder.finish().await;
         }
-        let was_cut_short = matches!(outcome, Err(Error::Timeout { .. } | Error::Cancelled));
+        let was_cut_short = matches!(outcome, Err(Error::Timeout(_) | Error::Cancelled));
         let tooling = job.ecosystem.tooling();
         let may_have_skeletons = self.shared.has_store() && tooling.unpacking().is_some();
         if was_cut_short && (may_have_skeletons || tooling.survey_edits_workspace()) {
@@ -179,25 +184,25 @@ impl Session {
         };
         let install =
             self.shared.gateway.open(request, limit, self.survey(job, true, &[], limit)).await?;
-        let mut record = Record::new(Arc::clone(&install), job);
+        let mut log = InstallLog::new(Arc::clone(&install), job);
         let mut outcome = Outcome::default();
         let mut runs = Runs::default();
         for step in &job.plan.steps {
-            outcome.append(self.take_step(job, step, &record, &mut runs, limit).await?);
+            outcome.append(self.take_step(job, step, &log, &mut runs, limit).await?);
             let is_final = runs.last_of_steps.last().is_some_and(|(run, _)| run.must_fail());
             if let Some((notice, fallback)) =
                 step.fallback.as_ref().filter(|_| outcome.exit_code != 0 && !is_final)
             {
                 outcome.exit_code = 0;
                 outcome.notices.prepend([Code::Project.saying(notice)]);
-                outcome.append(self.take_step(job, fallback, &record, &mut runs, limit).await?);
+                outcome.append(self.take_step(job, fallback, &log, &mut runs, limit).await?);
             }
             if outcome.exit_code != 0 {
                 outcome.stderr.extend(install.failed_build_output());
                 break;
             }
         }
-        self.report(job, &runs, &mut outcome, &mut record, limit).await?;
+        self.report(job, &runs, &mut outcome, &mut log, limit).await?;
         Ok(outcome)
     }
 
@@ -206,22 +211,22 @@ impl Session {
         &self,
         job: &InstallJob,
         step: &Step,
-        record: &Record,
+        log: &InstallLog,
         runs: &mut Runs,
         limit: &Limit,
     ) -> Result<Outcome> {
         let mut argv = [job.installer.as_slice(), &step.arguments].concat();
-        job.ecosystem.tooling().adapt(&mut argv, record.install.survey());
+        job.ecosystem.tooling().adapt(&mut argv, log.install.survey());
         let mut runs_left = MAX_RUNS;
         loop {
-            let start = async { Ok(record.install.start(step.clone()).await) };
+            let start = async { Ok(log.install.start(step.clone()).await) };
             let run =
                 limit.bound("reading the install's dependencies and advisories", start).await?;
             let ended = CancellationToken::new();
             let installer = self.run_installer(&argv, &run, limit).inspect(|_| ended.cancel());
             let (ran, unpacked) =
-                tokio::join!(installer, self.unpack(job, &record.install, ended.clone(), limit));
-            let mut outcome = ran.inspect_err(|_| record.warn(&run.refusals(true)))?;
+                tokio::join!(installer, self.unpack(job, &log.install, ended.clone(), limit));
+            let mut outcome = ran.inspect_err(|_| log.warn(&run.refusals(true)))?;
             outcome.append(unpacked?);
             runs_left -= 1;
             let is_steered =
@@ -259,13 +264,9 @@ impl Session {
             needs_runner: true,
             ..Program::new(argv)
         };
-        self.execute(Task::Install(program), limit).await.map_err(|mut error| {
-            if let (Error::Timeout { message, .. }, Some(notice)) =
-                (&mut error, gateway::notice(&run.refusals(true)))
-            {
-                *message += &format!("; {notice}");
-            }
-            error
+        self.execute(Task::Install(program), limit).await.map_err(|error| match error {
+            Error::Timeout(_) => error.with_notices(gateway::notice(&run.refusals(true))),
+            error => error,
         })
     }
 
@@ -302,13 +303,13 @@ impl Session {
             source: job.ecosystem.tooling().survey_source(),
             input: serde_json::to_vec(&request).unwrap_or_default().into(),
         };
-        let too_large = Error::Provision(
-            "the sandbox's list of its packages is over 8 MiB; start a new sandbox session".into(),
-        );
+        let too_large = ErrorCode::UnreadableSandbox
+            .error("the sandbox's list of its packages is over 8 MiB")
+            .with_hint("start a new sandbox session");
         let mut output = Output::whole(MAX_SURVEY_BYTES, too_large);
         match self.run(task, &mut output, limit).await?.code {
             0 => Ok(output.into_file()),
-            code => Err(Error::Provision(format!(
+            code => Err(ErrorCode::UnreadableSandbox.error(format!(
                 "could not list the sandbox's packages or prepare it for an install (exit code {code}): {}",
                 text::detail(
                     output.text(Stream::Stderr).trim_end().lines().last().unwrap_or_default()

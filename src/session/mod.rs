@@ -1,4 +1,4 @@
-//! A sandbox's life, for every provider of ours: check, acquire, run, record.
+//! A sandbox's life, for every provider of ours. The engine decides when each step is taken.
 //!
 //! [`Sessions`] acquires and removes a provider's sandboxes, and [`Session`] runs calls in one.
 
@@ -10,23 +10,24 @@ mod call;
 mod egress;
 mod handle;
 mod install;
+mod install_log;
 mod pool;
 mod preinstall;
 mod program;
 mod project;
-mod record;
+mod records;
 mod removal;
 mod report;
 mod throwaway;
 mod unpack;
 
 pub use background::{Background, Worker};
-pub use call::{ApprovalRequest, Call, Caller, Outcome, ProjectCall, Reply};
+pub use call::{Caller, Outcome, Reply};
 pub use handle::Session;
 pub use preinstall::OwnProfile;
 pub use removal::Sweep;
 
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, OnceLock, RwLock};
 
 use tokio_util::sync::CancellationToken;
 
@@ -35,10 +36,10 @@ use crate::audit::AuditContext;
 use crate::config::{Policy, Settings};
 use crate::error::{Error, Result};
 use crate::gateway::Gateway;
-use crate::notice::Code;
 use crate::providers::{
     Access, Attached, Backend, Found, Parts, Provider, Sandbox, Search, cancellable,
 };
+use crate::state::{Records, SandboxRecord};
 use crate::{descriptors, text, trace};
 
 /// One provider's sandboxes, and what they share.
@@ -51,6 +52,7 @@ pub struct Sessions {
     gateway: Gateway,
     activity: Arc<Activity>,
     own: Arc<RwLock<OwnProfile>>,
+    records: OnceLock<Records>,
     pool: pool::Pool,
     compiler: unpack::Compiler,
     /// Its pool's and its store's work.
@@ -77,6 +79,7 @@ impl Sessions {
             gateway,
             activity: Arc::default(),
             own,
+            records: OnceLock::new(),
             pool: pool::Pool::default(),
             compiler: unpack::Compiler::default(),
             background: Background::new(worker),
@@ -102,7 +105,10 @@ impl Sessions {
             return self.attach(&target, access, audit_context, cancel).await;
         }
         match self.claim(&access, audit_context).await {
-            Some(session) if !cancel.is_cancelled() => Ok(session),
+            Some(session) if !cancel.is_cancelled() => {
+                session.note_use(audit_context, |_| ()).await;
+                Ok(session)
+            }
             Some(session) => {
                 self.destroy(session.id(), audit_context).await.and(Err(Error::Cancelled))
             }
@@ -121,6 +127,8 @@ impl Sessions {
         self.check_policy(&access.policy)?;
         let sandbox = self.make(self.provider.as_ref(), &access, audit_context, cancel).await?;
         let session = Session::new(Arc::clone(self), sandbox, access);
+        let image = self.image();
+        session.note_use(audit_context, move |record| record.image.clone_from(&image)).await;
         match session.preinstall(audit_context, is_prewarm, cancel).await {
             Ok(installs) if !cancel.is_cancelled() => Ok((session, installs)),
             // Nobody will learn its id.
@@ -160,14 +168,14 @@ impl Sessions {
         let attached =
             trace::within(&span, self.provider.attach(id, &access, cancel), Error::kind).await;
         let forget = || drop(self.activity.all().remove(id));
-        let Attached { sandbox, mut notices, gap, has_lost_packages } =
-            attached.inspect_err(|error| {
-                if matches!(error, Error::Gone(_)) {
-                    forget();
-                }
-            })?;
+        if matches!(attached, Err(Error::Gone(_))) {
+            forget();
+            self.records().remove(id).await;
+        }
+        let Attached { sandbox, notices, gap, has_lost_packages } = attached?;
         if sandbox.id() != id && self.settings.attach_to().is_none() {
             forget();
+            self.move_record(id, sandbox.id()).await;
             // Only the worker that replaced it has a notice.
             if !notices.is_empty() {
                 audit_context.replaced(id, sandbox.id());
@@ -182,27 +190,23 @@ impl Sessions {
             gap.accept(&access.policy)?;
         }
         let session = Session::new(Arc::clone(&self), Arc::clone(&sandbox), access);
-        let lacks_packages =
-            |entry: &mut activity::SandboxActivity| std::mem::take(&mut entry.lacks_preinstall);
-        if !self.settings.preinstall.is_empty()
-            && (self.activity.with(session.id(), lacks_packages) || has_lost_packages)
-        {
-            let said = match session.preinstall(audit_context, false, cancel).await {
-                Ok(_) => Some("the preinstalled packages are there again".into()),
-                Err(Error::Cancelled) => {
-                    self.activity.with(session.id(), |entry| entry.lacks_preinstall = true);
-                    None
-                }
-                Err(error) => Some(error.to_string()),
-            };
-            if notices.is_empty() {
-                notices = session.take_notices();
-            }
-            notices.extend(said.map(|message: String| Code::Preinstall.saying(message)));
+        if notices.is_empty() && !has_lost_packages && session.has_fresh_record() {
+            return Ok(session);
         }
         if let Some(notice) = notices.text() {
             tracing::info!(target: "ak.sandbox.provider", "Sandbox {}: {notice}", text::name(id));
-            self.activity.with(sandbox.id(), |entry| entry.notices = notices);
+        }
+        let has_preinstall = !self.settings.preinstall.is_empty();
+        let note_changes = move |record: &mut SandboxRecord| {
+            record.add_notices(notices.clone());
+            if has_lost_packages {
+                record.packages.clear();
+                record.lacks_preinstall = true;
+            }
+            record.lacks_preinstall &= has_preinstall;
+        };
+        if session.note_use(audit_context, note_changes).await {
+            session.preinstall_again(audit_context, cancel).await;
         }
         Ok(session)
     }
@@ -210,11 +214,8 @@ impl Sessions {
     /// The sandbox, if it is known without waiting to exist as it was. Only [`Self::attach`] sees that it answers.
     pub fn attach_now(self: Arc<Self>, id: &str, access: Arc<Access>) -> Option<Session> {
         let _in_use = self.activity.start_using(id);
-        let sandbox = self
-            .provider
-            .attach_now(id, &access)
-            .filter(|_| !self.activity.with(id, |entry| entry.lacks_preinstall))?;
-        Some(Session::new(self, sandbox, access))
+        let sandbox = self.provider.attach_now(id, &access)?;
+        Some(Session::new(self, sandbox, access)).filter(Session::has_fresh_record)
     }
 
     /// The sandboxes that carry this provider's labels, and if the deployment's `profiles` are given, the strays.

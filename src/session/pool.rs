@@ -247,7 +247,6 @@ impl Keeper {
                 )),
             };
         let route = session.route(&self.audit_context);
-        let (session, _) = session.through(route.as_deref(), &limit).await?;
-        session.execute(no_op, &limit).await.map(drop)
+        session.through(route.as_deref(), &limit).await?.execute(no_op, &limit).await.map(drop)
     }
 }

@@ -7,11 +7,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Caller, Outcome, Session};
 use crate::audit::{self, AuditContext};
-use crate::config::Policy;
-use crate::error::{Error, Result};
+use crate::config::{IdleLimit, Policy};
+use crate::error::{Error, ErrorCode, Result};
 use crate::exec::Limit;
-use crate::gateway::SpecRule;
-use crate::policy::preinstall;
+use crate::notice::Code;
+use crate::policy::{SpecRule, preinstall};
 use crate::providers::Access;
 use crate::text;
 
@@ -22,6 +22,12 @@ pub struct OwnProfile {
     pub policy: Option<Policy>,
     /// The operator's rule for each ecosystem that has one.
     pub rules: HashMap<String, Arc<dyn SpecRule>>,
+    /// `sandbox.deployment`.
+    pub deployment: String,
+    /// `sandbox.state_dir`, if that is set.
+    pub state_dir: Option<std::path::PathBuf>,
+    /// The profile's `idle_timeout`.
+    pub idle_limit: IdleLimit,
 }
 
 impl Session {
@@ -33,9 +39,9 @@ impl Session {
         cancel: &CancellationToken,
     ) -> Result<Vec<AuditContext>> {
         let shared = &self.shared;
-        let mut trails = Vec::new();
+        let mut installs = Vec::new();
         if shared.settings.preinstall.is_empty() {
-            return Ok(trails);
+            return Ok(installs);
         }
         let own = shared.own.read().unwrap_or_else(PoisonError::into_inner).clone();
         let ruling =
@@ -64,15 +70,33 @@ impl Session {
             );
             installed.map_err(|error| match error {
                 Error::Cancelled => error,
-                error => Error::Provision(format!(
+                error => ErrorCode::Preinstall.error(format!(
                     "the sandbox's preinstall.{} failed, which the operator must mend: {}",
                     text::name(ecosystem),
                     text::detail(&error.to_string())
                 )),
             })?;
-            trails.push(audit_context);
+            installs.push(audit_context);
         }
-        Ok(trails)
+        Ok(installs)
+    }
+
+    /// For a sandbox that has lost them. If that is cancelled, the next call on any worker takes it up.
+    pub(super) async fn preinstall_again(
+        &self,
+        audit_context: &AuditContext,
+        cancel: &CancellationToken,
+    ) {
+        let said = match self.preinstall(audit_context, false, cancel).await {
+            Ok(_) => "the preinstalled packages are there again".into(),
+            Err(Error::Cancelled) => return,
+            Err(error) => error.to_string(),
+        };
+        self.note_use(audit_context, move |record| {
+            record.lacks_preinstall = false;
+            record.add_notices([Code::Preinstall.saying(&said)]);
+        })
+        .await;
     }
 
     async fn install_unasked(
@@ -86,17 +110,18 @@ impl Session {
         if let Some(rule) = &rule {
             limit
                 .bound("the package rule", async {
-                    rule.check(specs.to_vec()).await.map_err(Error::Policy)
+                    rule.check(specs.to_vec())
+                        .await
+                        .map_err(|message| ErrorCode::PreinstallRejected.error(message))
                 })
                 .await?;
         }
         let route = self.route(&caller.audit_context);
-        let (session, no_way_out) = self.through(route.as_deref(), limit).await?;
+        let session = self.through(route.as_deref(), limit).await?;
         match session.install(ecosystem, specs, rule, caller, limit).await? {
             Outcome { exit_code: 0, .. } => Ok(()),
-            Outcome { mut notices, stderr, .. } => {
-                notices.prepend(no_way_out);
-                Err(Error::Provision(notices.text().unwrap_or(stderr)))
+            Outcome { notices, stderr, .. } => {
+                Err(ErrorCode::Preinstall.error(notices.text().unwrap_or(stderr)))
             }
         }
     }

@@ -5,10 +5,10 @@ use serde::Serialize;
 use super::{Outcome, Session};
 use crate::config::Egress;
 use crate::ecosystems::{self, tooling::ByHand};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::exec::python::Report;
 use crate::exec::{Limit, Output};
-use crate::notice::Code;
+use crate::notice::{Code, Notice};
 use crate::providers::Task;
 
 /// Of all the figures in one result.
@@ -51,10 +51,7 @@ impl Session {
                 None => "an installer cannot reach a registry from inside this sandbox, and its profile permits no installs",
             })]);
         } else if outcome.exit_code != 0 && self.went_round_the_proxy(&outcome) {
-            outcome.notices.prepend([Code::Egress.saying(
-                "a program tried to connect directly, but this sandbox's only way out is the HTTP proxy in $https_proxy; \
-                 use a client that takes it, such as curl, requests or httpx, or pass trust_env=True to aiohttp",
-            )]);
+            outcome.notices.prepend(self.why_not_connected());
         }
         if is_code && let Some(report) = Report::take(&mut outcome.stderr) {
             outcome.notices.prepend(report.notices());
@@ -66,10 +63,21 @@ impl Session {
     /// Whether a program failed as one does that ignores the proxy variables.
     fn went_round_the_proxy(&self, outcome: &Outcome) -> bool {
         let failure = crate::text::pattern!(
-            r"Temporary failure in name resolution|Network is unreachable|EAI_AGAIN|ENETUNREACH"
+            r"Temporary failure in name resolution|Network is unreachable|bad address|EAI_AGAIN|ENETUNREACH"
         );
         self.shared.backend.uses_proxy(&self.shared.settings, self.policy())
             && failure.is_match(&outcome.stderr)
+    }
+
+    /// What to say of a program that could not connect. Under an allowlist, every call is told that there is no proxy.
+    fn why_not_connected(&self) -> Option<Notice> {
+        match &self.no_way_out {
+            Some(notice) => (self.policy().network_egress == Egress::Allow).then(|| notice.clone()),
+            None => Some(Code::Egress.saying(
+                "a program tried to connect directly, but this sandbox's only way out is the HTTP proxy in $https_proxy; \
+                 use a client that takes it, such as curl, requests or httpx, or pass trust_env=True to aiohttp",
+            )),
+        }
     }
 
     /// The installers that `source` seems to run, if this sandbox has no way to a registry.
@@ -102,7 +110,7 @@ impl Session {
         let mut room = MAX_FIGURE_BYTES;
         for path in &paths {
             let max_bytes = room.min(self.shared.settings.max_file_bytes);
-            let mut output = Output::whole(max_bytes, Error::Policy(String::new()));
+            let mut output = Output::whole(max_bytes, ErrorCode::TooLarge.error(String::new()));
             match self
                 .run(Task::Read { path: self.locate(path)?, max_bytes }, &mut output, &limit)
                 .await

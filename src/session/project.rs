@@ -3,17 +3,17 @@
 use std::sync::Arc;
 
 use super::install::InstallJob;
-use super::{ApprovalRequest, Caller, Outcome, ProjectCall, Session};
+use super::{Caller, Outcome, Session};
+use crate::admission::{Admitted, ApprovalRequest, ProjectCall};
 use crate::ecosystems::baseline::MAX_SPECS;
 use crate::ecosystems::project::{
     self, Needs, Place, Project, Query, Reading, Stop, Workspace, shown,
 };
 use crate::ecosystems::{self, Ecosystem};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Limit, Output, Stream};
-use crate::gateway::SpecRule;
 use crate::notice::Code;
-use crate::policy::{Decision, Operation};
+use crate::policy::{Decision, Operation, SpecRule};
 use crate::providers::Task;
 use crate::text;
 
@@ -26,16 +26,15 @@ const NOT_YET_APPROVED: &str = "the project's dependencies were not installed, s
 impl Session {
     pub(super) async fn install_project(
         &self,
-        call: ProjectCall,
+        call: &ProjectCall,
+        admitted: &Admitted,
         caller: &Caller,
         limit: &Limit,
     ) -> Result<Outcome> {
         let path = match self.locate(&call.path) {
             Err(Error::IsADirectory(_)) => String::new(),
             located => project::join("", located?.as_str()).ok_or_else(|| {
-                Error::Invalid(
-                    "a project's path has at most 1,024 bytes and 64 parts, and no control character".into(),
-                )
+                ErrorCode::BadProject.error("a project's path has at most 1,024 bytes and 64 parts, and no control character")
             })?,
         };
         let located = path.clone();
@@ -43,11 +42,13 @@ impl Session {
         let (mut workspace, (query, found)) =
             self.read(Workspace::default(), None, locate, limit).await?;
         let ecosystem = self.choose(&path, call.ecosystem.as_deref(), found, caller)?;
-        let rule =
-            call.rules.into_iter().find(|(name, _)| name == ecosystem.name()).map(|(_, rule)| rule);
-        let mut job = self.job(ecosystem, rule, caller)?;
-        let query =
-            Arc::new(Query { groups: call.groups, installer: job.installer.clone(), ..query });
+        let mut job = self.job(ecosystem, admitted.rule(ecosystem.name()), caller)?;
+        let approved = admitted.clearance().approved.as_ref();
+        let query = Arc::new(Query {
+            groups: call.groups.clone(),
+            installer: job.installer.clone(),
+            ..query
+        });
         loop {
             let query = Arc::clone(&query);
             let read = move |workspace: &Workspace| ecosystem.manifests().read(&query, workspace);
@@ -56,7 +57,7 @@ impl Session {
             let Project { mut plan, direct, notices, is_partial } = project;
             self.check_direct(&job, &direct, caller, limit).await?;
             plan.specs = direct.into_iter().map(|(spec, _)| spec).collect();
-            if let Some(request) = self.lacks_approval(ecosystem, &plan, call.approved.as_ref()) {
+            if let Some(request) = self.lacks_approval(ecosystem, &plan, approved) {
                 return Ok(Outcome {
                     exit_code: 1,
                     notices: Code::NeedsApproval.saying(NOT_YET_APPROVED).into(),
@@ -64,7 +65,7 @@ impl Session {
                     ..Outcome::default()
                 });
             }
-            plan.approved_earlier = self.note_approved(ecosystem, &plan.specs, caller);
+            plan.approved_earlier = self.note_approved(ecosystem, &plan.specs, caller).await;
             job.plan = Arc::new(plan);
             let notices = notices.into_iter().map(|message| Code::Project.saying(message));
             if !is_partial {
@@ -119,11 +120,9 @@ impl Session {
                 path,
                 asked.as_ref().map_or(ecosystems::ALL, std::slice::from_ref),
             )),
-            _ => Err(Error::Invalid(format!(
-                "'{}' has a project for both {}; give ecosystem, in one call for each",
-                shown(path),
-                ecosystems::names()
-            ))),
+            _ => Err(ErrorCode::BadProject
+                .error(format!("'{}' has a project for both {}", shown(path), ecosystems::names()))
+                .with_hint("give ecosystem, in one call for each")),
         }
     }
 
@@ -178,9 +177,11 @@ impl Session {
                 }
             }
         }
-        Err(Error::Invalid(format!(
-            "the project's files lead to others over {MAX_ROUNDS} times, which is the limit; install its parts one at a time"
-        )))
+        Err(ErrorCode::BadProject
+            .error(format!(
+                "the project's files lead to others over {MAX_ROUNDS} times, which is the limit"
+            ))
+            .with_hint("install its parts one at a time"))
     }
 
     /// Fails unless the agent could have named each of them.
@@ -210,9 +211,8 @@ impl Session {
                     ));
                 }
                 Decision::AskRule(rule) if job.rule.is_none() => {
-                    return Err(Error::Config(format!(
-                        "package rule '{rule}' has not accepted the request"
-                    )));
+                    return Err(ErrorCode::RuleNotAsked
+                        .error(format!("package rule '{rule}' has not accepted the request")));
                 }
                 Decision::AskRule(_) | Decision::Permit => {}
             }
@@ -232,15 +232,15 @@ async fn ask(rule: &dyn SpecRule, direct: &[(String, Place)]) -> Result<()> {
         for (spec, place) in list {
             rule.check(vec![spec.clone()])
                 .await
-                .map_err(|why| Error::Invalid(format!("{place}: {why}")))?;
+                .map_err(|why| ErrorCode::BadSpec.error(format!("{place}: {why}")))?;
         }
-        return Err(Error::Invalid(of_all));
+        return Err(ErrorCode::BadSpec.error(of_all));
     }
     Ok(())
 }
 
 fn unreadable(cause: &str) -> Error {
-    Error::Provision(format!(
+    ErrorCode::UnreadableSandbox.error(format!(
         "could not read the project's files in the sandbox: {}",
         text::detail(cause)
     ))

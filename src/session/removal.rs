@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Sessions;
 use crate::audit::AuditContext;
-use crate::config::Policy;
+use crate::config::{IdleLimit, Policy};
 use crate::error::{Error, Result};
 use crate::providers::{Lease, Search, cancellable};
 use crate::text;
@@ -18,14 +18,12 @@ const QUICK_REFUSAL: Duration = Duration::from_secs(1);
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// The longest that a sandbox is remembered which the provider no longer lists.
-const UNLISTED_MEMORY: Duration = Duration::from_secs(24 * 3600);
-/// Added to an idle limit, so that the agent's side, which resets an idle session when it is next used, always knows first.
-const MARGIN: Duration = Duration::from_secs(2);
+const UNLISTED_MEMORY_SECONDS: i64 = 24 * 3600;
 
 /// One search for idle sandboxes.
 pub struct Sweep {
-    /// The profile's limit, unless it has none.
-    pub idle_timeout: Option<Duration>,
+    /// The profile's limit.
+    pub idle_limit: IdleLimit,
     /// All the deployment's profiles.
     pub profiles: Vec<String>,
     /// Sandboxes whose ids or names start with one of these are left alone.
@@ -66,11 +64,14 @@ impl Sessions {
     }
 
     async fn remove(&self, id: &str, audit_context: &AuditContext) -> Result<()> {
-        self.provider.destroy(id).await.map(|()| self.note_removed(id, audit_context))
+        self.provider.destroy(id).await?;
+        self.note_removed(id, audit_context).await;
+        Ok(())
     }
 
-    pub(super) fn note_removed(&self, id: &str, audit_context: &AuditContext) {
+    pub(super) async fn note_removed(&self, id: &str, audit_context: &AuditContext) {
         self.activity.all().remove(id);
+        self.records().remove(id).await;
         // A target is never removed.
         if self.settings.attach_to().is_none() {
             audit_context.removed(id);
@@ -86,27 +87,26 @@ impl Sessions {
         audit_context: &AuditContext,
         cancel: &CancellationToken,
     ) -> Result<()> {
-        let Sweep { idle_timeout, profiles, spared } = sweep;
-        let period_of = |stray: Option<&Lease>| {
-            stray
-                .map_or(*idle_timeout, Lease::idle_limit)
-                .map_or(Duration::MAX, |limit| limit + MARGIN)
-        };
-        let period = period_of(None);
+        let Sweep { idle_limit, profiles, spared } = sweep;
+        let limit_of =
+            |stray: Option<&Lease>| stray.map_or(*idle_limit, Lease::idle_limit).for_search();
+        let limit = limit_of(None);
         let is_spared = |id: &str| {
             spared.iter().any(|spared| {
                 id.starts_with(spared.as_str()) || id.ends_with(&format!("/{spared}"))
             })
         };
-        let may_be_idle = |id: &str, period: Duration| {
-            period < Duration::MAX
-                && self.activity.all().get(id).is_none_or(|entry| entry.may_be_idle(period))
+        let may_be_idle = |id: &str, limit: IdleLimit| {
+            self.activity
+                .all()
+                .get(id)
+                .map_or(limit.length().is_some(), |entry| entry.may_be_idle(limit))
         };
         let known = Vec::from_iter(self.activity.all().keys().cloned());
         let listed = Mutex::new(HashSet::new());
         let is_wanted = |id: &str, stray: Option<&Lease>| {
             listed.lock().unwrap_or_else(PoisonError::into_inner).insert(id.to_owned());
-            !is_spared(id) && may_be_idle(id, period_of(stray))
+            !is_spared(id) && may_be_idle(id, limit_of(stray))
         };
         let found = cancellable(
             cancel,
@@ -121,10 +121,14 @@ impl Sessions {
         let listed = listed.into_inner().unwrap_or_else(PoisonError::into_inner);
         self.activity.all().retain(|id, entry| {
             // If it is still in use, another worker serves it, perhaps under a newer policy.
-            entry.route = entry.route.take().filter(|_| entry.was_used_within(period));
+            entry.route = entry
+                .route
+                .take()
+                .filter(|_| entry.was_used_within(limit.length().unwrap_or(Duration::MAX)));
             listed.contains(id)
                 || entry.removal_pending
-                || !entry.may_be_idle(period.min(UNLISTED_MEMORY))
+                || !(entry.may_be_idle(limit)
+                    || entry.may_be_idle(IdleLimit::new(UNLISTED_MEMORY_SECONDS)))
         });
         for sandbox in
             found.into_iter().filter(|sandbox| !is_spared(&sandbox.name) && !cancel.is_cancelled())
@@ -142,8 +146,7 @@ impl Sessions {
                     }
                     None => return false,
                 }
-                let period = period_of(sandbox.stray.as_ref());
-                period < Duration::MAX && entry.may_be_idle(period)
+                entry.may_be_idle(limit_of(sandbox.stray.as_ref()))
             });
             if is_idle && self.destroy(&sandbox.id, audit_context).await.is_ok() {
                 tracing::info!(target: "ak.sandbox.provider", "Removed sandbox {}, which was idle past its profile's idle_timeout", text::name(&sandbox.name));

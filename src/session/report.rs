@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::install::{InstallJob, Runs};
-use super::record::Record;
+use super::install_log::InstallLog;
 use super::{Outcome, Session};
 use crate::error::{Error, Result};
 use crate::exec::{Limit, Program};
-use crate::gateway::{self, Install, Receipt};
+use crate::gateway::{self, Install, Origin, Receipt};
 use crate::notice::Code;
 use crate::providers::Task;
+use crate::state::Package;
 use crate::text;
 
 /// How long past the limit an install that has ended may take to be reported.
@@ -24,10 +25,10 @@ impl Session {
         job: &InstallJob,
         runs: &Runs,
         outcome: &mut Outcome,
-        record: &mut Record,
+        log: &mut InstallLog,
         limit: &Limit,
     ) -> Result<()> {
-        let install = Arc::clone(&record.install);
+        let install = Arc::clone(&log.install);
         let extended = limit.with_grace(REPORT_GRACE);
         let mut receipt = self.receipt(job, &install, &[], &extended).await?;
         let folders =
@@ -74,17 +75,51 @@ impl Session {
         }
         findings.extend(receipt.iter().flat_map(|receipt| install.skipped_scripts(receipt)));
         let findings = Vec::from_iter(indexmap::IndexSet::<_>::from_iter(findings));
-        record.warn(&findings);
+        log.warn(&findings);
         outcome.notices.prepend(gateway::notice(&findings));
         let doubt = doubt(job, &receipt, outcome.exit_code != 0);
+        if let Some(receipt) = receipt.as_ref().ok().filter(|_| job.building.is_empty()) {
+            self.record_packages(job, receipt).await;
+        }
         let installed = receipt.map(|receipt| receipt.installed).unwrap_or_default();
-        record.note_advisories(
+        log.note_advisories(
             &extended.run(install.lesser_advisories(&installed)).await.unwrap_or_default(),
         );
-        record.finish(outcome.exit_code, &installed, doubt.as_deref());
+        log.finish(outcome.exit_code, &installed, doubt.as_deref());
         outcome.installed = Some(installed);
         outcome.notices.prepend(doubt.map(|message| Code::IncompleteReceipt.saying(message)));
         Ok(())
+    }
+
+    /// Makes the sandbox's record say what `receipt` does.
+    async fn record_packages(&self, job: &InstallJob, receipt: &Receipt) {
+        let ecosystem = job.ecosystem;
+        let folder = job.plan.folder.clone();
+        let added = Vec::from_iter(receipt.installed.iter().map(|line| {
+            let Origin { index, file, dependencies } =
+                receipt.origin(line).cloned().unwrap_or_default();
+            Package {
+                ecosystem: ecosystem.name().into(),
+                name: line.name.clone(),
+                version: line.version.clone(),
+                folder: folder.clone(),
+                index,
+                file,
+                hash: line.hash.clone(),
+                dependencies,
+            }
+        }));
+        let receipt = receipt.clone();
+        // Where each folder has a tree of its own, the receipt says nothing of the others.
+        let is_gone = move |package: &Package| {
+            package.ecosystem == ecosystem.name()
+                && (package.folder == folder || !ecosystem.tooling().keeps_whole_tree())
+                && !receipt.has_release(ecosystem, &package.name, &package.version)
+        };
+        self.shared
+            .records()
+            .update(self.id(), move |record| record.add_packages(added.clone(), &is_gone))
+            .await;
     }
 
     /// The outer error ends the call. The inner one only leaves the receipt empty.

@@ -42,7 +42,7 @@ impl Sessions {
         drop(in_use);
         // The usual removal is the one that is tried again.
         match provider.destroy(&id).await {
-            Ok(()) => self.note_removed(&id, audit_context),
+            Ok(()) => self.note_removed(&id, audit_context).await,
             Err(_) => drop(self.destroy(&id, audit_context).await),
         }
         Ok(done)

@@ -11,7 +11,7 @@ use super::{Outcome, Session, Sessions};
 use crate::audit::AuditContext;
 use crate::ecosystems::Digest;
 use crate::ecosystems::tooling::{UnpackRequest, Unpacking};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Limit, Loopback, Program};
 use crate::gateway::{Compilation, Install};
 use crate::providers::{Provider, Task, blocking};
@@ -166,11 +166,12 @@ impl Compile {
                 .run_unpacking(self.unpacking, &request, Arc::clone(&compilation) as _, &limit)
                 .await?;
             if ran.exit_code != 0 {
-                return Err(Error::Backend(format!("exit code {} {}", ran.exit_code, ran.stderr)));
+                return Err(ErrorCode::BackendFailed
+                    .error(format!("exit code {} {}", ran.exit_code, ran.stderr)));
             }
             blocking(move || compilation.keep(&image))
                 .await?
-                .map_err(|error| Error::Backend(error.to_string()))
+                .map_err(|error| ErrorCode::BackendFailed.error(error.to_string()))
         };
         // No package's code runs, so a cluster that cannot deny egress will do.
         let access = self.session.throwaway_access(false);

@@ -14,8 +14,8 @@ import click
 
 from ak_sandbox import _native
 from ak_sandbox.cli import common
+from ak_sandbox.deployment import profiles
 from ak_sandbox.errors import SandboxError
-from ak_sandbox.host.config import profiles
 from ak_sandbox.host.types import ProfileConfig
 
 _PUBLIC_EXPORTS = "https://osv-vulnerabilities.storage.googleapis.com"

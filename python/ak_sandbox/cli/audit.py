@@ -14,9 +14,9 @@ from ak_sandbox import _native
 from ak_sandbox._calls import call
 from ak_sandbox.cli import common
 from ak_sandbox.cli.history import History, Install, Release, read, with_rotated
+from ak_sandbox.deployment import profiles
 from ak_sandbox.errors import SandboxConfigError
-from ak_sandbox.host import operator
-from ak_sandbox.host.config import profiles
+from ak_sandbox.host import stock
 from ak_sandbox.host.types import Policy, SandboxConfig
 from ak_sandbox.providers.base import NativeProvider
 
@@ -76,7 +76,7 @@ async def _review(
         common.progress(f"{label}: checking {len(all_releases)} releases")
         releases = [release for release in all_releases if release.version]
         try:
-            policy = operator.policy(profiles.named(config, name))
+            policy = stock.policy_of(profiles.named(config, name))
             verdicts = await _review_releases(name, ecosystem, releases, policy) if releases else []
         except Exception as error:
             errors.append(f"{label}: {error}")
@@ -106,7 +106,7 @@ async def _review(
         for spec in (release for release in all_releases if not release.version):
             if _native.authorize(
                 "install_packages", {"packages": [spec.name], "ecosystem": ecosystem}, only_deny
-            ).is_denial:
+            ).refusal:
                 blocked[spec] = {
                     "version": "",
                     "rule": "deny",
@@ -120,7 +120,7 @@ async def _review(
 async def _review_releases(
     name: str, ecosystem: str, releases: list[Release], policy: SandboxPolicy
 ) -> list["_native.Verdict"]:
-    if not isinstance(provider := operator.provider(name), NativeProvider):
+    if not isinstance(provider := profiles.provider(name), NativeProvider):
         raise SandboxConfigError("its provider is not one of ak-sandbox's, so nothing can be checked")
     return await call(
         provider._native.review, ecosystem, [(one.name, one.version) for one in releases], policy

@@ -12,12 +12,13 @@ from urllib.parse import urlsplit
 
 import click
 
+from ak_sandbox import _native
 from ak_sandbox.cli import common
 from ak_sandbox.cli.live import try_profile
+from ak_sandbox.deployment import loading, profiles, startup
 from ak_sandbox.errors import SandboxConfigError
-from ak_sandbox.host import compat_check, operator
-from ak_sandbox.host.config import loading, profiles, startup
-from ak_sandbox.host.tools import permissions
+from ak_sandbox.guidance import permissions
+from ak_sandbox.host import compat_check, operator, stock
 from ak_sandbox.host.types import SandboxConfig
 from ak_sandbox.providers.base import NativeProvider
 from ak_sandbox.rules import PackageSpecRuleFactory
@@ -70,12 +71,13 @@ def check(live: bool, path: Path | None, profile: str | None, as_json: bool) -> 
         "ps and gc know this deployment only by its host name and its config's path; set sandbox.deployment": config.deployment,
     }
     overall["open"] = [text for text, is_set in open_settings.items() if not is_set]
+    _report_state(config, overall)
     if config.audit_log:
         is_writable = config.audit_log == "stderr" or _is_writable(Path(config.audit_log))
         overall["errors"] += (
             [] if is_writable else [f"audit_log {config.audit_log} cannot be written by this user"]
         )
-        overall["enforced"] = [f"audit_log: {config.audit_log}"] if is_writable else []
+        overall["enforced"] += [f"audit_log: {config.audit_log}"] if is_writable else []
     if not config.profiles:
         overall["errors"].append("the sandbox is enabled but has no profiles; add one under sandbox.profiles")
     elif "default_profile" in config.model_fields_set and config.default_profile not in config.profiles:
@@ -93,6 +95,33 @@ def check(live: bool, path: Path | None, profile: str | None, as_json: bool) -> 
     sys.exit(0 if is_ok else common.PROBLEM_FOUND)
 
 
+def _report_state(config: SandboxConfig, overall: dict[str, list[str]]) -> None:
+    """Say where the records of sandboxes go, and what is lacking where workers do not share them."""
+    lacks = "an approval, a notice that waits and the list of a sandbox's packages"
+    folder = Path(config.state_dir) if config.state_dir else _native.default_state_dir()
+    overall["enforced"] = []
+    if folder is None or not _can_be_made(folder):
+        problem = f"state_dir cannot be written by this user, so {lacks} last only as long as the worker; name another folder"
+        overall["errors" if config.state_dir else "open"].append(problem)
+    elif config.broker.flavor == "queue":
+        advice = (
+            f"every worker must have the same folder at {folder}"
+            if config.state_dir
+            else "set sandbox.state_dir to a folder that they share"
+        )
+        overall["open"].append(
+            f"unless workers share their state_dir, {lacks} are known only to the worker that had the call; {advice}"
+        )
+    else:
+        overall["enforced"].append(f"state_dir: {folder}")
+
+
+def _can_be_made(folder: Path) -> bool:
+    """It makes nothing, which the application's own user might then be unable to write."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+
+
 async def _examine(config: SandboxConfig, name: str, live: bool) -> _ProfileReport:
     profile = config.profiles[name]
     report = _ProfileReport(profile.type)
@@ -101,14 +130,14 @@ async def _examine(config: SandboxConfig, name: str, live: bool) -> _ProfileRepo
         report.permitted, report.warnings = [permissions(expected)], startup.warnings(config, expected)
         PackageSpecRuleFactory.validate_config(config.model_copy(update={"profiles": {name: profile}}))
         startup.load_approver(profile)
-        provider = operator.provider(name)
+        provider = profiles.provider(name)
         enforcement = profiles.native(profile, provider).enforcement(provider.capabilities)
         if missing := enforcement.undeclared:
             report.warnings.append(f"the provider {missing}")
         operator.check_enforceable(name, profile)
         enforcement.require()
         if isinstance(provider, NativeProvider):
-            provider.check_policy(operator.policy(profile))
+            provider.check_policy(stock.policy_of(profile))
             report.registries = list(_registries(provider._block))
             for shown in getattr(provider._block, "read_only_paths", ()):
                 if os.path.exists(shown):
@@ -117,7 +146,9 @@ async def _examine(config: SandboxConfig, name: str, live: bool) -> _ProfileRepo
                     report.warnings.append(f"{shown}, under read_only_paths, does not exist")
             if exports := getattr(getattr(provider._block, "package_advisories", None), "path", None):
                 report.warnings += _about_exports(
-                    Path(exports), profiles.native(profile, provider).max_export_age
+                    Path(exports),
+                    enforcement.project_ecosystems,
+                    profiles.native(profile, provider).max_export_age,
                 )
         for claim in enforcement.claims:
             getattr(report, claim["standing"]).append(claim["text"])
@@ -132,12 +163,12 @@ async def _examine(config: SandboxConfig, name: str, live: bool) -> _ProfileRepo
     return report
 
 
-def _about_exports(folder: Path, max_age: float | None) -> Iterator[str]:
-    exports = list(folder.glob("*/all.zip"))
-    if not exports:
-        yield f"{folder} has no export on this machine, so installs here would stop"
-    for export in exports:
-        if max_age is not None and time.time() - export.stat().st_mtime > max_age:
+def _about_exports(folder: Path, ecosystems: list[str], max_age: float | None) -> Iterator[str]:
+    for name in ecosystems:
+        export = folder / _native.OSV_ECOSYSTEMS[name] / "all.zip"
+        if not export.is_file():
+            yield f"{folder} has no export on this machine for {name}, so those installs would stop; run ak-sandbox advisories update"
+        elif max_age is not None and time.time() - export.stat().st_mtime > max_age:
             yield f"{export} is older than max_age, so installs that need it would stop; run ak-sandbox advisories update"
 
 

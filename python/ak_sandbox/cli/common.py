@@ -10,8 +10,8 @@ from typing import NoReturn
 import click
 from pydantic import ValidationError
 
+from ak_sandbox.deployment import profiles
 from ak_sandbox.host import operator
-from ak_sandbox.host.config import profiles
 from ak_sandbox.host.provider_config import config_path
 from ak_sandbox.host.types import SandboxConfig
 

@@ -197,10 +197,11 @@ async def _advisory_source(
         return None
     if named and "://" not in named:
         folder = Path(named).expanduser().absolute()
-        if not all((folder / _native.OSV_ECOSYSTEMS[name] / "all.zip").is_file() for name in registries):
-            remarks.warnings.append(
-                f"{folder} lacks an export, so installs stop until you run: ak-sandbox advisories update"
-            )
+        for name in registries:
+            if not (folder / _native.OSV_ECOSYSTEMS[name] / "all.zip").is_file():
+                remarks.warnings.append(
+                    f"{folder} lacks an export for {name}, so those installs stop until you run: ak-sandbox advisories update"
+                )
         return {"path": str(folder)}
     source = _entry(indexes.Index.at(named or _PUBLIC_ADVISORIES), "ADVISORIES_LOGIN", remarks)
     common.progress(f"asking {source['url']} for advisories")

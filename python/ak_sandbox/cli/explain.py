@@ -9,11 +9,11 @@ import click
 
 from ak_sandbox import _native, spelling
 from ak_sandbox._calls import call
-from ak_sandbox._checks import RuleInput, run_rule
+from ak_sandbox._hooks import Hooks
 from ak_sandbox.cli import common
+from ak_sandbox.deployment import profiles
 from ak_sandbox.errors import SandboxError
-from ak_sandbox.host import operator
-from ak_sandbox.host.config import profiles
+from ak_sandbox.host import stock
 from ak_sandbox.host.types import ProfileConfig
 from ak_sandbox.providers.base import NativeProvider
 
@@ -42,7 +42,7 @@ def explain(
     config = common.load(path, profile, as_json, fallback=lambda: _WITHOUT_CONFIG)
     name = profile or config.default_profile
     try:
-        operator.provider(name)
+        profiles.provider(name)
     except Exception as error:
         common.fail([str(error)], as_json, common.BAD_CONFIG)
     asked = (spelling.ecosystem(ecosystem), name, config.profiles[name])
@@ -64,14 +64,18 @@ def explain(
 
 def _explain(spec: str, ecosystem: str, name: str, profile: ProfileConfig) -> dict[str, Any]:
     """Decide as the worker would."""
-    provider, payload = operator.provider(name), {"packages": [spec], "ecosystem": ecosystem}
-    target = (type(provider).__name__, provider.capabilities)
-    decision = _native.authorize(
-        "install_packages", payload, operator.policy(profile), profiles.native(profile, provider), target
-    )
+    provider, payload = profiles.provider(name), {"packages": [spec], "ecosystem": ecosystem}
+    worker = (profiles.native(profile, provider), type(provider).__name__, provider.capabilities)
+    decision = _native.authorize("install_packages", payload, stock.policy_of(profile), worker)
     refusal = decision.refusal
     try:
-        asyncio.run(run_rule(RuleInput.of(decision, payload), decision.timeout))
+        if decision.rule and not asyncio.run(
+            Hooks.run_rule(decision.rule, ecosystem, [spec], decision.timeout)
+        ):
+            refusal = (
+                decision.rule,
+                f"it did not answer within the install's timeout of {decision.timeout:g}s",
+            )
     except (SandboxError, ValueError) as rejection:
         refusal = (str(decision.rule), str(rejection))
     if refusal is not None:
@@ -86,9 +90,9 @@ def _explain_releases(spec: str, ecosystem: str, name: str, profile: ProfileConf
     """What the registry and the advisories change of a verdict."""
     common.progress(f"asking about {_native.printable(spec)}")
     try:
-        if not isinstance(provider := operator.provider(name), NativeProvider):
+        if not isinstance(provider := profiles.provider(name), NativeProvider):
             raise SandboxError("the profile's provider has no registry gateway to ask")
-        found = asyncio.run(call(provider._native.explain, ecosystem, spec, operator.policy(profile)))
+        found = asyncio.run(call(provider._native.explain, ecosystem, spec, stock.policy_of(profile)))
     except (SandboxError, ValueError) as error:
         return {"accepted": False, "reason": str(error), "releases": [], "picked": None}
     releases, picked = found["releases"], found["picked"]

@@ -11,7 +11,8 @@ from ak_sandbox import _native
 from ak_sandbox._calls import call
 from ak_sandbox.cli.common import progress
 from ak_sandbox.cli.sample import PRINCIPAL, install_sample
-from ak_sandbox.host import operator
+from ak_sandbox.deployment import profiles
+from ak_sandbox.host import stock
 from ak_sandbox.host.types import ProfileConfig
 from ak_sandbox.providers.base import NativeProvider
 
@@ -28,7 +29,7 @@ class Trial(NamedTuple):
 
 async def try_profile(name: str, profile: ProfileConfig) -> AsyncIterator[Trial]:
     """Try the profile's registries, its sandbox, its runtimes and its installers."""
-    provider, policy = operator.provider(name), operator.policy(profile)
+    provider, policy = profiles.provider(name), stock.policy_of(profile)
     policy = policy.model_copy(update={"languages": None})  # So that every runtime is tried.
     block = provider._block if isinstance(provider, NativeProvider) else None
     registries = getattr(block, "package_registries", ())

@@ -18,9 +18,9 @@ from ak_sandbox import spelling
 from ak_sandbox.cli import common
 from ak_sandbox.cli.compose import ADVISORIES_VARIABLE, Remarks, compose
 from ak_sandbox.cli.project import copy_in
+from ak_sandbox.deployment import profiles
 from ak_sandbox.errors import SandboxTimeoutError
 from ak_sandbox.host import operator
-from ak_sandbox.host.config import profiles
 from ak_sandbox.host.types import Manager, Result, SandboxConfig
 
 TIMED_OUT = 124
@@ -115,7 +115,7 @@ async def _run(
             # So that the sandbox is destroyed on the way out, as it is after Ctrl-C.
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     async with operator.throwaway_manager(config, name) as manager:
-        capabilities = operator.provider(name).capabilities
+        capabilities = profiles.provider(name).capabilities
         common.progress(f"using profile '{name}', with isolation: {capabilities.isolation.value}")
         async for key, installed in _installs(manager, name, wanted):
             document[key] = _report(installed, as_json, shows_output=installed.exit_code != 0)

@@ -7,9 +7,10 @@ from typing import Any, cast
 
 import click
 
+from ak_sandbox import _native
 from ak_sandbox.cli import common
-from ak_sandbox.host import operator
-from ak_sandbox.host.config import profiles
+from ak_sandbox.deployment import profiles
+from ak_sandbox.host import stock
 from ak_sandbox.host.types import SandboxConfig
 from ak_sandbox.providers.container import ContainerProvider
 from ak_sandbox.rules import provider_key
@@ -53,8 +54,8 @@ async def _find(config: SandboxConfig, only: str | None) -> tuple[list[dict[str,
             continue
         common.progress(f"{name}: looking for sandboxes")
         try:
-            provider = cast(ContainerProvider, operator.provider(name))
-            found = await provider.find_sandboxes(operator.policy(profile), list(config.profiles))
+            provider = cast(ContainerProvider, profiles.provider(name))
+            found = await provider.find_sandboxes(stock.policy_of(profile), list(config.profiles))
         except Exception as error:
             errors.append(f"profile '{name}': {error}")
             continue
@@ -63,7 +64,7 @@ async def _find(config: SandboxConfig, only: str | None) -> tuple[list[dict[str,
                 sandbox["id"].startswith(target) or sandbox["name"] == target for target in targets
             )
             limit = sandbox["stray"]["idle_timeout"] if sandbox["stray"] else profile.idle_timeout
-            is_expired = not is_target and 0 < limit < (sandbox["idle_seconds"] or 0)
+            is_expired = not is_target and _native.is_idle(limit, sandbox["idle_seconds"] or 0)
             # Another deployment may still be using a stray that has not expired.
             if is_expired or not sandbox["stray"]:
                 sandboxes.setdefault(sandbox["id"], sandbox | {"profile": name, "expired": is_expired})
@@ -78,7 +79,7 @@ async def _collect(
     for sandbox in () if dry_run else expired:
         common.progress(f"removing {sandbox['name']}")
         try:
-            await operator.provider(sandbox["profile"]).destroy(sandbox["id"])
+            await profiles.provider(sandbox["profile"]).destroy(sandbox["id"])
             sandbox["state"] = "removed"
         except Exception as error:
             sandbox["state"] = "not removed"

@@ -29,8 +29,7 @@ _USED = {
         ingest_completion(self,completion) _nv_registry(self) _save_nv_registry(self,reg) _REGISTRY_KEY
         _remove_session(self,session) task_status(self,task_id) _profile_scope _resolve_principal _find_session _record_task _deadline _current_session_id _current_agent_name""",
     "sandbox.broker.worker:BrokerWorkerCore": """run(self,request) _check_principal(self,provider,request)
-        _enforce_policy(self,provider,request) _acquire(self,provider,request,attached) _environment_mode
-        _execute""",
+        _enforce_policy(self,provider,request) _execute""",
     "sandbox.broker.base:BoundedCompletionStore": "set(self,task_id,completion)",
     "sandbox.broker.embedded:EmbeddedBroker": "submit(self,request,wait)",
     "sandbox.broker.thread:ThreadBroker": "submit(self,request,wait) _handle(self,request,response)",

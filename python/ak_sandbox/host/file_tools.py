@@ -2,13 +2,13 @@
 
 import logging
 import mimetypes
+import sys
 
 from agentkernel.sandbox import ExecutionManager, SandboxResult, tools
 
-from ak_sandbox.host.broker import reply_text
+from ak_sandbox import _native, replies
+from ak_sandbox.dispatch import AS_GIVEN
 from ak_sandbox.host.broker.replies import to_model
-from ak_sandbox.host.broker.worker import AS_GIVEN
-from ak_sandbox.host.config import profiles
 from ak_sandbox.host.patching import assign, wrap
 
 _log = logging.getLogger("ak.sandbox.tools")
@@ -34,7 +34,7 @@ async def read_sandbox_file(
     try:
         if (manager := ExecutionManager.get()) is None:
             return tools._DISABLED
-        start = int(offset or 0)
+        start = max(-sys.maxsize, min(int(offset or 0), sys.maxsize))
         result = await manager._submit_op(
             "download_file",
             {"path": path, AS_GIVEN: True},
@@ -45,30 +45,9 @@ async def read_sandbox_file(
         _log.warning("read_sandbox_file failed: %s", error)
         return tools._error_json(error, sandbox_session_id)
     files = result.output_files if isinstance(result, SandboxResult) else []
-    return _reply(path, _show(path, files[0].content if files else b"", start), sandbox_session_id, profile)
-
-
-def _show(path: str, content: bytes, offset: int) -> dict[str, object]:
-    if b"\0" in content:
-        notice = "this file is binary, or text in UTF-16, so it is not shown; open it from code"
-    else:
-        try:
-            return _part(content.decode(), offset)
-        except UnicodeDecodeError as error:
-            notice = (
-                f"this file is not UTF-8 text (byte {error.start} is not valid), so it is not shown; "
-                "open it from code with its encoding, such as cp1252, or convert it with iconv"
-            )
-    kind = mimetypes.guess_type(path)[0] or "application/octet-stream"
-    return {"binary": True, "type": kind, "size": len(content), "notice": notice}
-
-
-def _part(text: str, offset: int) -> dict[str, object]:
-    start = max(len(text) + offset, 0) if offset < 0 else offset
-    limit = int(profiles.sandbox_config().tool_output_max_chars)
-    part = reply_text.most(limit, lambda count: text[start : start + count])
-    more = {"next_offset": start + len(part)} if start + len(part) < len(text) else {}
-    return {"content": part, **({"total_chars": len(text)} if start or more else {}), **more}
+    media_type = mimetypes.guess_type(path)[0] or "application/octet-stream"
+    fields = _native.view_file(files[0].content if files else b"", media_type, start, replies.limit())
+    return _reply(path, fields, sandbox_session_id, profile)
 
 
 async def _write_sandbox_file(
@@ -88,12 +67,20 @@ async def _write_sandbox_file(
         fields: dict[str, object] = {"written": True} | ({"notice": result.notice} if result.notice else {})
     else:
         fields = {"task_id": result.task_id, "status": "pending"}
-    return _reply(path, fields, sandbox_session_id, profile)
+    return _reply(path, fields, sandbox_session_id, profile, vars(result).get("changes"))
 
 
-def _reply(path: str, fields: dict[str, object], sandbox_session_id: str | None, profile: str | None) -> str:
+def _reply(
+    path: str,
+    fields: dict[str, object],
+    sandbox_session_id: str | None,
+    profile: str | None,
+    carried: list[str] | None = None,
+) -> str:
     session = tools._default_session_echo(sandbox_session_id, profile)
-    return to_model({"path": reply_text.clip(path, _PATH_CHARS), **fields, "sandbox_session_id": session})
+    return to_model(
+        {"path": _native.clip_reply(path, _PATH_CHARS), **fields, "sandbox_session_id": session}, carried
+    )
 
 
 def hook() -> None:

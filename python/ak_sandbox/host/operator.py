@@ -11,14 +11,14 @@ from typing import cast
 
 from agentkernel.core.base import Session
 from agentkernel.core.config import AKConfig
-from agentkernel.sandbox import ExecutionManager, SandboxPolicy, SandboxProvider
+from agentkernel.sandbox import ExecutionManager
 from agentkernel.sandbox.broker.base import ExecutionRequest
 from agentkernel.sandbox.broker.worker import BrokerWorkerCore
-from agentkernel.sandbox.factory import SandboxProviderFactory
 
+from ak_sandbox.deployment import housekeeping, profiles
 from ak_sandbox.errors import SandboxConfigError
+from ak_sandbox.host import stock
 from ak_sandbox.host.activation import activate
-from ak_sandbox.host.config import pools, profiles
 from ak_sandbox.host.provider_config import config_path
 from ak_sandbox.host.types import Manager, ProfileConfig, SandboxConfig
 
@@ -38,32 +38,19 @@ def load(path: Path | None, *, fallback: Callable[[], object] | None = None) -> 
                 "set sandbox.enabled: requires-ak-sandbox, or name the file with --config"
             )
         config.sandbox = SandboxConfig.model_validate(fallback())
-    pools.leave_out(profiles.sandbox_config())
+    housekeeping.leave_out_pools(profiles.sandbox_config())
     return profiles.sandbox_config()
-
-
-def provider(name: str) -> SandboxProvider:
-    """The provider of profile `name`. Building it touches no sandbox."""
-    built = SandboxProviderFactory.get(name)
-    if built is None:
-        raise SandboxConfigError("sandbox capability is disabled")
-    return built
-
-
-def policy(profile: ProfileConfig) -> SandboxPolicy:
-    """The policy that the profile's requests carry."""
-    return ExecutionManager._policy_from(profile)
 
 
 def check_enforceable(name: str, profile: ProfileConfig) -> None:
     """Raise what the host's own checks would raise of every request under this profile."""
     principal = SimpleNamespace(mode=profile.identity.mode)
     request = cast(
-        ExecutionRequest, SimpleNamespace(profile=name, policy=policy(profile), principal=principal)
+        ExecutionRequest, SimpleNamespace(profile=name, policy=stock.policy_of(profile), principal=principal)
     )
     core = BrokerWorkerCore()
-    core._check_principal(provider(name), request)
-    core._enforce_policy(provider(name), request)
+    core._check_principal(profiles.provider(name), request)
+    core._enforce_policy(profiles.provider(name), request)
 
 
 @contextlib.asynccontextmanager

@@ -35,7 +35,7 @@ class DockerBlock(DockerKeys, host._SandboxDockerConfig):
     """The `docker` block."""
 
 
-class KubernetesBlock(KubernetesKeys, host._SandboxKubernetesConfig):
+class KubernetesBlock(KubernetesKeys, host._SandboxKubernetesConfig):  # type: ignore[misc]
     """The `kubernetes` block."""
 
 

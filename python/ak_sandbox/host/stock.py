@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 
 from agentkernel.core import config
+from agentkernel.sandbox import ExecutionManager, SandboxPolicy
 from pydantic import BaseModel
 
 # The keys of each of the host's config models, as it defines them.
@@ -29,3 +30,13 @@ def block_keys(type_name: str) -> frozenset[str]:
     field = config._SandboxProfileConfig.model_fields.get(type_name)
     members = getattr(field and field.annotation, "__args__", ())
     return next((KEYS[model] for model in members if model in KEYS), frozenset())
+
+
+def policy_of(profile: BaseModel) -> SandboxPolicy:
+    """The policy that the requests of `profile` carry."""
+    return ExecutionManager._policy_from(profile)
+
+
+def is_loaded(sandbox: BaseModel) -> bool:
+    """Whether `sandbox` is the block that the host has now. Asking loads nothing."""
+    return getattr(config.AKConfig._instance, "sandbox", None) is sandbox

@@ -1,4 +1,4 @@
-"""The agent's install tools, and what the model is told of its permissions."""
+"""The agent's install tools."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -7,28 +7,13 @@ from typing import cast
 from agentkernel.core.model import SystemTool
 from agentkernel.sandbox import ExecutionManager, SandboxResult, SandboxTask, tools
 
-from ak_sandbox import _native
+from ak_sandbox import guidance
+from ak_sandbox.deployment import housekeeping, profiles, startup
 from ak_sandbox.host import file_tools
-from ak_sandbox.host.config import idle, profiles, startup
 from ak_sandbox.host.patching import assign, wrap
 from ak_sandbox.host.types import Manager
 
 _log = logging.getLogger("ak.sandbox.tools")
-
-_INSTALLING = (
-    "- install_packages(packages, ecosystem, sandbox_session_id, profile): install packages from the "
-    "registry into a sandbox session. Give one spec an entry, with no spaces: name or name==1.2.3 for "
-    "python, name or name@1.2.3 for node. URLs, paths and installer options are rejected."
-)
-_PROJECTS = (
-    "- install_project(path, ecosystem, groups, sandbox_session_id, profile): install what a project in the "
-    "workspace needs, from its requirements file, pyproject.toml, package.json or lock file. Name the extras "
-    'or dependency groups that you need too, such as ["dev"] to run its tests.'
-)
-_REFUSALS = (
-    'If a result says that something is "not permitted", report that to the user. Do not work round it '
-    "with run_command or run_code."
-)
 
 
 async def install_packages(
@@ -108,48 +93,27 @@ async def _reply(
         return tools._error_json(error, sandbox_session_id)
 
 
-def permissions(enforcement: _native.Enforcement) -> str:
-    """The languages and ecosystems that a profile both permits and has."""
-    languages, ecosystems = enforcement.languages, enforcement.ecosystems
-    runs = "those of its provider" if languages is None else ", ".join(languages) or "none (commands only)"
-    return f"languages: {runs}; package ecosystems: {', '.join(ecosystems) or 'none (no installs)'}"
-
-
 def _get_sandbox_tools(original: Callable[[], list[SystemTool]]) -> list[SystemTool]:
     config = profiles.sandbox_config()
     startup.check(config)
-    idle.start_unless_queued(config)
+    housekeeping.start_unless_queued(config)
     built = original()
     by_name = {tool.name: tool for tool in built}
-    has_projects = any(
-        profiles.enforcement(profile).project_ecosystems for profile in config.profiles.values()
-    )
-    ours: list[tuple[Callable[..., Awaitable[str]], str, bool]] = [
-        (install_packages, _INSTALLING, profiles.permits_installs(config)),
-        (install_project, _PROJECTS, has_projects),
+    ours: dict[str, Callable[..., Awaitable[str]]] = {
+        "install_packages": install_packages,
+        "install_project": install_project,
+    }
+    for name in ours.keys() & by_name.keys():
+        # The host has described its tool, whose parameters ours shares.
+        by_name[name].func = ours[name]
+    added = [name for name in guidance.offered_tools(config) if name not in by_name]
+    # Copies, so that they have whatever else the host gives a tool that runs commands, such as a tier.
+    built += [
+        by_name["run_command"].model_copy(update={"name": name, "description": "", "func": ours[name]})
+        for name in added
     ]
-    added = []
-    for function, description, is_offered in ours:
-        if (name := function.__name__) in by_name:
-            # The host has described its tool, whose parameters ours shares.
-            by_name[name].func = function
-        elif is_offered:
-            # A copy, so that it has whatever else the host gives a tool that runs commands, such as a tier.
-            built.append(
-                by_name["run_command"].model_copy(update={"name": name, "description": "", "func": function})
-            )
-            added.append(description)
-    guidance = [built[0].description]
-    if added:
-        guidance += ["One more tool:" if len(added) == 1 else "More tools:", *added]
-    guidance.append("What each profile permits:")
-    for name, profile in config.profiles.items():
-        enforcement = profiles.enforcement(profile)
-        guidance.append(f"- '{name}': {'; '.join([permissions(enforcement), *enforcement.guidance])}")
-    if "not permitted" not in built[0].description:
-        guidance.append(_REFUSALS)
     # The host puts the first tool's description into the system prompt.
-    built[0].description = "\n".join(guidance)
+    built[0].description = guidance.extend(built[0].description, added, config)
     return built
 
 

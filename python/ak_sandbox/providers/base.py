@@ -3,7 +3,8 @@
 import inspect
 import json
 import math
-from typing import ClassVar, NamedTuple, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self, cast
 
 from agentkernel.sandbox import (
     Sandbox,
@@ -16,9 +17,8 @@ from agentkernel.sandbox import (
 from pydantic import BaseModel
 
 from ak_sandbox import _native, _telemetry
-from ak_sandbox._calls import call
-from ak_sandbox._checks import RuleInput, for_core, kind_of, run_rule, worker_audit_context, worker_call
-from ak_sandbox.approval import Approval, Approved
+from ak_sandbox._calls import call, drive
+from ak_sandbox._hooks import Hooks, engine_call
 from ak_sandbox.model import declared_ecosystems, derive
 from ak_sandbox.packages import PackageInstaller
 from ak_sandbox.permission import Requester
@@ -27,11 +27,15 @@ PROFILE_LABEL = "agentkernel.io/profile"
 DEPLOYMENT_LABEL = "agentkernel.io/deployment"
 
 
-class _Caller(NamedTuple):
-    requester: Requester
-    audit_context: _native.AuditContext
-    class_name: str
-    capabilities: SandboxCapabilities
+class _Caller(Hooks):
+    """Who calls a handle, and what its provider declares now."""
+
+    def __init__(self, handle: "NativeSandbox") -> None:
+        within = engine_call.get()
+        super().__init__(within.requester if within else handle._provider._requester(), handle._principal)
+        self.audit_context = handle._provider._audit_context()
+        self.class_name = type(handle).__name__
+        self.capabilities = handle._provider.capabilities
 
 
 class NativeSandbox(Sandbox):
@@ -50,50 +54,27 @@ class NativeSandbox(Sandbox):
         self._native = native
         self._provider = provider
 
-    def _caller(self) -> _Caller:
-        worker = worker_call.get()
-        requester = worker.requester if worker else self._provider._requester()
-        return _Caller(
-            requester, self._provider._audit_context(), type(self).__name__, self._provider.capabilities
-        )
-
-    def _approval(self, decision: _native.Decision, caller: _Caller) -> Approval:
-        return Approval(decision, caller.requester, self._principal)
+    async def _call(self, operation: str, timeout: float | None, **payload: object) -> Any:
+        within = engine_call.get()
+        admitted = within.admitted if within else None
+        return await drive(self._native.call, _Caller(self), operation, payload, timeout, admitted)
 
     async def execute_code(
         self, code: str, language: str = "python", timeout: float | None = None
     ) -> SandboxResult:
         """Run `code` in one of the provider's languages."""
-        fields = await call(self._native.execute_code, self._caller(), code, language, timeout)
-        return SandboxResult.model_validate(fields)
+        return SandboxResult(**await self._call("execute_code", timeout, code=code, language=language))
 
     async def execute_command(self, command: str, timeout: float | None = None) -> SandboxResult:
         """Run a shell command."""
-        fields = await call(self._native.execute_command, self._caller(), command, timeout)
-        return SandboxResult.model_validate(fields)
+        return SandboxResult(**await self._call("execute_command", timeout, command=command))
 
     async def install_packages(
         self, packages: list[str], ecosystem: str = "python", timeout: float | None = None
     ) -> SandboxResult:
         """Validate `packages` and run the installer. One that fails gives a non-zero exit code."""
-        caller, payload = self._caller(), {"packages": packages, "ecosystem": ecosystem}
-        decision = self._native.authorize(caller, "install_packages", payload)
-        decision.enforce(caller.requester)
-        asked, worker = RuleInput.of(decision, payload), worker_call.get()
-        if asked is not None:
-            packages = asked.packages  # The copy that the rule sees.
-            if worker is None or worker.accepted != asked:
-                timeout = await run_rule(asked, decision.timeout if timeout is None else timeout)
-        request = (kind_of(payload, "ecosystem"), packages)
-        if decision.approver and (worker is None or worker.approved != request):
-            request = await self._approval(decision, caller).ask(request[0], list(packages))
-        arguments = (
-            request,
-            timeout,
-            asked and for_core(asked.rule, asked.ecosystem),
-            bool(decision.approver),
-        )
-        return SandboxResult.model_validate(await call(self._native.install_packages, caller, *arguments))
+        fields = await self._call("install_packages", timeout, packages=packages, ecosystem=ecosystem)
+        return SandboxResult(**fields)
 
     async def install_project(
         self,
@@ -103,27 +84,16 @@ class NativeSandbox(Sandbox):
         timeout: float | None = None,
     ) -> SandboxResult:
         """Install what the project at `path` in the workspace needs, through the gateway."""
-        worker, payload = worker_call.get(), {"path": path, "ecosystem": ecosystem, "groups": groups}
-        paths = {**getattr(self._provider._block, "package_rules", {}), **(worker.rules if worker else {})}
-        rules = {name: for_core(rule, name) for name, rule in paths.items()}
-        caller = self._caller()
-
-        async def attempt(approved: Approved | None, _is_all: bool = True) -> SandboxResult:
-            fields = await call(self._native.install_project, caller, payload, timeout, rules, approved)
-            return SandboxResult.model_validate(fields)
-
-        decision = self._native.authorize(caller, "install_project", payload)
-        if decision.approver is None or (worker and worker.is_asked_by_sender):
-            return await attempt(worker.approved if worker else None)
-        return await self._approval(decision, caller).install_project(attempt)
+        fields = await self._call("install_project", timeout, path=path, ecosystem=ecosystem, groups=groups)
+        return SandboxResult(**fields)
 
     async def upload_file(self, path: str, content: bytes) -> None:
         """Write a file in the workspace."""
-        await call(self._native.upload_file, self._caller(), path, content)
+        await self._call("upload_file", None, path=path, content=content)
 
     async def download_file(self, path: str) -> bytes:
         """Read a file from the workspace."""
-        return await call(self._native.download_file, self._caller(), path)
+        return cast(bytes, await self._call("download_file", None, path=path))
 
     async def close(self) -> None:
         """Leave the sandbox running, so that it can be attached to again."""
@@ -138,6 +108,8 @@ class NativeProvider(SandboxProvider):
 
     # Whether it can find its own sandboxes. The services of the others remove idle ones themselves.
     _lists_sandboxes: ClassVar[bool] = False
+    # The capabilities that the block decides, whatever a subclass declares beyond them.
+    _bounded_by_block: ClassVar[tuple[str, ...]] = ("package_ecosystems",)
     _profile_name = ""
     _idle_timeout = 0
     _audit_log: _native.AuditLog | None = None
@@ -150,6 +122,7 @@ class NativeProvider(SandboxProvider):
         settings = json.dumps(block.model_dump(mode="json") | facts)
         self._native = _native.Provider(self.type_name, settings, self._adapter(block))
         vars(self)["capabilities"] = self.capabilities_for(block)
+        self._set_profile(None, {})
 
     def _adapter(self, block: BaseModel) -> object:
         """The adapter over a vendor's SDK, for a provider that has one."""
@@ -175,7 +148,30 @@ class NativeProvider(SandboxProvider):
         return Requester(self._profile_name, "", "", None)
 
     def _audit_context(self) -> _native.AuditContext:
-        return worker_audit_context.get() or _native.AuditContext(self._audit_log, self._requester())
+        within = engine_call.get()
+        return within.audit_context if within else _native.AuditContext(self._audit_log, self._requester())
+
+    def _set_profile(
+        self,
+        policy: SandboxPolicy | None,
+        rules: Mapping[str, str],
+        deployment: str = "",
+        state_dir: str | None = None,
+    ) -> None:
+        """Say where its records go, and what `preinstall` is held to. With no `policy`, that is the request's."""
+        paths = {**getattr(self._block, "package_rules", {}), **rules}
+        asked = {name: Hooks.rule(path, name) for name, path in paths.items()}
+        self._native.set_profile(policy, asked, deployment, state_dir, self._idle_timeout)
+
+    def _is_unchanged(self, operation: str) -> bool:
+        """Whether nothing overrides or patches a method that `operation` would call, so that the engine need not."""
+        return all(
+            getattr(getattr(self, name), "__func__", None) is getattr(NativeProvider, name)
+            for name in ("create", "attach", "destroy")
+        ) and all(
+            getattr(self.sandbox_class, name, None) is getattr(NativeSandbox, name, None)
+            for name in ("__init__", operation)
+        )
 
     def _live_sandboxes(self) -> tuple[str, int]:
         """Its profile, and how many of its sandboxes this process has in use."""
@@ -198,23 +194,19 @@ class NativeProvider(SandboxProvider):
     def capabilities_for(cls, block: BaseModel) -> SandboxCapabilities:
         """What an instance with this config block declares. A subclass's own declaration narrows it."""
         own, inherited = _fields(cls.capabilities), _fields(cls._built_in().capabilities)
-        configured = cls._configured_capabilities(block)
-        for name, value in configured.items():
-            if (declared := own[name]) != inherited[name]:
-                configured[name] = _in_both(value, declared)
+        configured = {
+            name: value if own[name] == inherited[name] else _in_both(value, own[name])
+            for name, value in _native.capabilities(cls.type_name, block).items()
+            if name != "package_install" and (value != inherited[name] or name in cls._bounded_by_block)
+        }
         return derive(cls.capabilities, **configured)
-
-    @classmethod
-    def _configured_capabilities(cls, block: BaseModel) -> dict[str, object]:
-        """The capabilities that follow from the config block."""
-        return {"package_ecosystems": list(getattr(block, "package_installers", ()))}
 
     async def create(self, *, principal: SandboxPrincipal, policy: SandboxPolicy) -> Sandbox:
         """Make a sandbox. A call that fails or is cancelled leaves nothing behind."""
         native = await call(
             self._native.create,
             self._audit_context(),
-            _to_json(principal),
+            to_json(principal),
             policy,
             undo=lambda made: self.destroy(made.id),
         )
@@ -225,10 +217,9 @@ class NativeProvider(SandboxProvider):
 
         One that is looser than `policy` is tightened, refused, or replaced by one with another id.
         """
-        wanted = (sandbox_id, _to_json(principal), policy)
-        # The short cut makes no span.
-        at_once = None if _telemetry.is_tracing() else self._native.attach_now(*wanted)
-        native = at_once or await call(self._native.attach, self._audit_context(), *wanted)
+        native = await call(
+            self._native.attach, self._audit_context(), sandbox_id, to_json(principal), policy
+        )
         return self._handle(native, principal)
 
     def check_policy(self, policy: SandboxPolicy) -> None:
@@ -253,6 +244,11 @@ class NativeProvider(SandboxProvider):
         await call(self._native.destroy, self._audit_context(), sandbox_id)
 
 
+def declared(type_name: str) -> SandboxCapabilities:
+    """What the class of a built-in provider declares."""
+    return SandboxCapabilities(**_native.capabilities(type_name))
+
+
 def _fields(capabilities: SandboxCapabilities) -> dict[str, object]:
     return vars(capabilities) | {"package_ecosystems": declared_ecosystems(capabilities)}
 
@@ -263,6 +259,6 @@ def _in_both(configured: object, declared: object) -> object:
     return configured and declared
 
 
-def _to_json(principal: SandboxPrincipal) -> str:
-    # Credentials may hold objects for other providers, which ours do not read.
+def to_json(principal: SandboxPrincipal) -> str:
+    """`principal` for the core. Its credentials may hold objects for other providers, which ours do not read."""
     return principal.model_dump_json(fallback=lambda _: None)

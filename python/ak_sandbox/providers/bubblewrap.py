@@ -9,12 +9,11 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from agentkernel.sandbox import IsolationTier, SandboxCapabilities
 from pydantic import BaseModel
 
 from ak_sandbox import _native
 from ak_sandbox.host.provider_config import DEFAULT_IDLE_TIMEOUT, BubblewrapBlock, config_path
-from ak_sandbox.providers.base import NativeSandbox
+from ak_sandbox.providers.base import NativeSandbox, declared
 from ak_sandbox.providers.container import ContainerProvider
 
 
@@ -28,16 +27,7 @@ class BubblewrapSandboxProvider(ContainerProvider):
     type_name = "bubblewrap"
     config_model = BubblewrapBlock
     sandbox_class = BubblewrapSandbox
-    capabilities = SandboxCapabilities(
-        isolation=IsolationTier.OS_POLICY,
-        shell=True,
-        files=True,
-        package_install=True,
-        attach=True,
-        policy_network=True,
-        policy_filesystem=True,
-        policy_resources=True,
-    )
+    capabilities = declared(type_name)
 
     def __init__(
         self,
@@ -72,10 +62,6 @@ class BubblewrapSandboxProvider(ContainerProvider):
             idle_timeout=int(idle_timeout),
             identity_labels=labels or {},
         )
-
-    @classmethod
-    def _configured_capabilities(cls, block: BaseModel) -> dict[str, object]:
-        return super()._configured_capabilities(block) | {"policy_resources": _native.can_limit_resources()}
 
 
 @functools.cache

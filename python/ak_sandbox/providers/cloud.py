@@ -1,27 +1,16 @@
 """The `e2b`, `daytona` and `ec2_ssm` providers. Each needs its vendor's SDK only once it is built."""
 
-from typing import Any, cast
+from typing import cast
 
 from agentkernel.sandbox import (
     AttachedEnvironment,
     AttachedEnvironmentProvider,
-    IsolationTier,
-    SandboxCapabilities,
 )
 from pydantic import BaseModel
 
-from ak_sandbox import _native
 from ak_sandbox.host.provider_config import DEFAULT_IDLE_TIMEOUT, DaytonaBlock, E2BBlock, SsmBlock
 from ak_sandbox.providers.adapters.base import extra
-from ak_sandbox.providers.base import NativeProvider, NativeSandbox
-
-_HOSTED: dict[str, Any] = {
-    "shell": True,
-    "files": True,
-    "package_install": True,
-    "attach": True,
-    "policy_network": True,
-}
+from ak_sandbox.providers.base import NativeProvider, NativeSandbox, declared
 
 
 class _HostedProvider(NativeProvider):
@@ -41,13 +30,7 @@ class E2BSandboxProvider(_HostedProvider):
     type_name = "e2b"
     config_model = E2BBlock
     sandbox_class = E2BSandbox
-    capabilities = SandboxCapabilities(isolation=IsolationTier.MICRO_VM, stateful=True, **_HOSTED)
-
-    @classmethod
-    def _configured_capabilities(cls, block: BaseModel) -> dict[str, object]:
-        """Variables last between calls only in a template that has a kernel."""
-        has_kernel = cast(E2BBlock, block).template != _native.E2B_TEMPLATE_WITHOUT_KERNEL
-        return super()._configured_capabilities(block) | {"stateful": has_kernel}
+    capabilities = declared(type_name)
 
     def _adapter(self, block: BaseModel) -> object:
         with extra("e2b"):
@@ -65,7 +48,7 @@ class DaytonaSandboxProvider(_HostedProvider):
     type_name = "daytona"
     config_model = DaytonaBlock
     sandbox_class = DaytonaSandbox
-    capabilities = SandboxCapabilities(isolation=IsolationTier.CONTAINER, policy_resources=True, **_HOSTED)
+    capabilities = declared(type_name)
 
     def _adapter(self, block: BaseModel) -> object:
         with extra("daytona"):
@@ -83,14 +66,7 @@ class EC2SSMSandboxProvider(NativeProvider, AttachedEnvironmentProvider):
     type_name = "ec2_ssm"
     config_model = SsmBlock
     sandbox_class = EC2SSMEnvironment
-    capabilities = SandboxCapabilities(
-        isolation=IsolationTier.NONE,
-        shell=True,
-        attach=True,
-        provisions=False,
-        attaches_external=True,
-        principal_user=True,
-    )
+    capabilities = declared(type_name)
 
     def _adapter(self, block: BaseModel) -> object:
         with extra("aws"):

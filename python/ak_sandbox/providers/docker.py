@@ -1,10 +1,9 @@
 """The `docker` provider."""
 
-from agentkernel.sandbox import IsolationTier, SandboxCapabilities
 from pydantic import BaseModel
 
 from ak_sandbox.host.provider_config import DockerBlock
-from ak_sandbox.providers.base import NativeSandbox
+from ak_sandbox.providers.base import NativeSandbox, declared
 from ak_sandbox.providers.container import ContainerProvider
 
 
@@ -18,17 +17,7 @@ class DockerSandboxProvider(ContainerProvider):
     type_name = "docker"
     config_model = DockerBlock
     sandbox_class = DockerSandbox
-    capabilities = SandboxCapabilities(
-        isolation=IsolationTier.CONTAINER,
-        shell=True,
-        files=True,
-        package_install=True,
-        attach=True,
-        attaches_external=True,
-        policy_network=True,
-        policy_filesystem=True,
-        policy_resources=True,
-    )
+    capabilities = declared(type_name)
 
     def __init__(
         self, config: BaseModel, *, labels: dict[str, str] | None = None, idle_timeout: int = 0

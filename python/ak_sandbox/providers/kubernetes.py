@@ -1,12 +1,9 @@
 """The `kubernetes` provider."""
 
-from typing import cast
-
-from agentkernel.sandbox import IsolationTier, SandboxCapabilities
 from pydantic import BaseModel
 
 from ak_sandbox.host.provider_config import DEFAULT_IDLE_TIMEOUT, KubernetesBlock
-from ak_sandbox.providers.base import NativeSandbox
+from ak_sandbox.providers.base import NativeSandbox, declared
 from ak_sandbox.providers.container import ContainerProvider
 
 
@@ -20,17 +17,7 @@ class KubernetesSandboxProvider(ContainerProvider):
     type_name = "kubernetes"
     config_model = KubernetesBlock
     sandbox_class = KubernetesSandbox
-    capabilities = SandboxCapabilities(
-        isolation=IsolationTier.CONTAINER,
-        shell=True,
-        files=True,
-        package_install=True,
-        attach=True,
-        attaches_external=True,
-        principal_user=True,
-        policy_filesystem=True,
-        policy_resources=True,
-    )
+    capabilities = declared(type_name)
 
     def __init__(
         self,
@@ -40,10 +27,3 @@ class KubernetesSandboxProvider(ContainerProvider):
         labels: dict[str, str] | None = None,
     ) -> None:
         super().__init__(config, idle_timeout=int(idle_timeout), identity_labels=labels or {})
-
-    @classmethod
-    def _configured_capabilities(cls, block: BaseModel) -> dict[str, object]:
-        """Only the operator can know whether the cluster enforces NetworkPolicies."""
-        return super()._configured_capabilities(block) | {
-            "policy_network": bool(cast(KubernetesBlock, block).network_policy)
-        }

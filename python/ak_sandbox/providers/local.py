@@ -3,11 +3,10 @@
 import logging
 import sys
 
-from agentkernel.sandbox import IsolationTier, SandboxCapabilities
 from pydantic import BaseModel
 
 from ak_sandbox.host.provider_config import LocalBlock
-from ak_sandbox.providers.base import NativeProvider, NativeSandbox
+from ak_sandbox.providers.base import NativeProvider, NativeSandbox, declared
 
 _log = logging.getLogger("ak.sandbox.provider")
 
@@ -23,9 +22,7 @@ class LocalSubprocessSandboxProvider(NativeProvider):
     config_model = LocalBlock
     _lists_sandboxes = True
     sandbox_class = LocalSubprocessSandbox
-    capabilities = SandboxCapabilities(
-        isolation=IsolationTier.NONE, shell=True, languages=["python", "bash"], files=True, attach=True
-    )
+    capabilities = declared(type_name)
 
     def __init__(
         self, config: BaseModel, *, labels: dict[str, str] | None = None, idle_timeout: int = 0

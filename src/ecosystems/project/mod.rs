@@ -10,7 +10,7 @@ pub use self::workspace::{Kind, Needs, Size, Workspace, ancestors, join, parent,
 
 use super::plan::Plan;
 use super::{ALL, Ecosystem};
-use crate::error::Error;
+use crate::error::{Error, ErrorCode};
 use crate::text;
 
 /// The most direct dependencies of a project.
@@ -41,7 +41,7 @@ pub enum Stop {
 impl Stop {
     /// A refusal that is about no one place.
     pub fn invalid(why: impl Into<String>) -> Self {
-        Self::Refused(Error::Invalid(why.into()))
+        Self::Refused(ErrorCode::BadProject.error(why))
     }
 }
 
@@ -110,11 +110,12 @@ pub fn locate(path: &str, workspace: &Workspace) -> Reading<(Query, Vec<&'static
 /// The error for a `path` where none of `ecosystems` has a project.
 pub fn not_a_project(path: &str, ecosystems: &[&dyn Ecosystem]) -> Error {
     let markers = ecosystems.iter().flat_map(|ecosystem| ecosystem.manifests().markers());
-    Error::FileNotFound(format!(
-        "'{}' is not a manifest, or a folder that has one; give the path of one of {}, or of its folder",
-        shown(path),
-        Vec::from_iter(markers.copied()).join(", ")
-    ))
+    ErrorCode::FileNotFound
+        .error(format!("'{}' is not a manifest, or a folder that has one", shown(path)))
+        .with_hint(format!(
+            "give the path of one of {}, or of its folder",
+            Vec::from_iter(markers.copied()).join(", ")
+        ))
 }
 
 /// The refusal of a `group` that the project lacks.

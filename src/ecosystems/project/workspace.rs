@@ -12,7 +12,7 @@ use toml_parser::lexer::TokenKind;
 use super::{MAX_FOLDERS, Reading, Source, Stop};
 use crate::ecosystems::bounded::{List, read};
 use crate::ecosystems::tooling::SandboxInventory;
-use crate::error::Error;
+use crate::error::{Error, ErrorCode};
 use crate::text::{self, pattern};
 
 const MEBIBYTE: usize = 1024 * 1024;
@@ -111,7 +111,10 @@ impl Workspace {
     /// The most bytes in the next answer, and the error past that.
     pub fn room(&self) -> (usize, Error) {
         let too_large = "the project's manifests are over the limit of 24 MiB in all; install its parts one at a time";
-        (MAX_ANSWER_BYTES.saturating_sub(self.answered_bytes), Error::Invalid(too_large.into()))
+        (
+            MAX_ANSWER_BYTES.saturating_sub(self.answered_bytes),
+            ErrorCode::BadProject.error(too_large),
+        )
     }
 
     /// The most memory that a reading takes once `more` bytes have been added.
@@ -193,21 +196,21 @@ impl Workspace {
         Err(Stop::Refused(match entry.kind {
             Kind::File => return Ok(Some(Arc::clone(&entry.source))),
             Kind::Absent => return Ok(None),
-            Kind::Folder => {
-                Error::IsADirectory(format!("'{}' is a directory; name a file in it", shown(path)))
-            }
-            Kind::Outside => Error::Policy(format!(
-                "'{}' is a link that leaves the workspace; put the file itself there",
-                shown(path)
-            )),
-            Kind::Unreadable => {
-                Error::Invalid(format!("'{}' is not a regular file that can be read", shown(path)))
-            }
-            Kind::TooLarge => Error::Invalid(format!(
-                "'{}' is over the limit of {} MiB for such a file; check that it is the right one, or split it",
-                shown(path),
-                entry.size as usize
-            )),
+            Kind::Folder => ErrorCode::IsADirectory
+                .error(format!("'{}' is a directory", shown(path)))
+                .with_hint("name a file in it"),
+            Kind::Outside => ErrorCode::OutsideWorkspace
+                .error(format!("'{}' is a link that leaves the workspace", shown(path)))
+                .with_hint("put the file itself there"),
+            Kind::Unreadable => ErrorCode::BadProject
+                .error(format!("'{}' is not a regular file that can be read", shown(path))),
+            Kind::TooLarge => ErrorCode::BadProject
+                .error(format!(
+                    "'{}' is over the limit of {} MiB for such a file",
+                    shown(path),
+                    entry.size as usize
+                ))
+                .with_hint("check that it is the right one, or split it"),
         }))
     }
 
@@ -325,7 +328,9 @@ impl Workspace {
 }
 
 fn missing(path: &str) -> Stop {
-    Stop::Refused(Error::FileNotFound(format!("no file at '{}' in the workspace", shown(path))))
+    Stop::Refused(
+        ErrorCode::FileNotFound.error(format!("no file at '{}' in the workspace", shown(path))),
+    )
 }
 
 fn is_plain(path: &str) -> bool {

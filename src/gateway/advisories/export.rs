@@ -227,7 +227,7 @@ pub fn check_export(path: &Path, osv_name: &str) -> crate::error::Result<()> {
         index(*ecosystem, &export, &tempfile::tempfile().map_err(Fault::Disk)?, now)
     };
     check().map_err(|fault| {
-        crate::error::Error::Provision(match fault {
+        crate::error::ErrorCode::Registry.error(match fault {
             Fault::Corrupt(cause) => format!("it is corrupt ({cause})"),
             Fault::Disk(error) => format!("it cannot be checked ({error})"),
         })

@@ -30,7 +30,7 @@ use super::refusal::Refusal;
 use crate::config::{AdvisoryPolicy, AdvisorySource};
 use crate::ecosystems::registry::Dependency;
 use crate::ecosystems::{self, Ecosystem};
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 
 /// The most that is kept of one package's records. The largest real ones come to about 2 MiB.
 const MAX_ENTRY_BYTES: u64 = 16 * 1024 * 1024;
@@ -72,7 +72,9 @@ impl Source {
                 };
                 Kind::Exports(Arc::new(ecosystems::ALL.iter().map(export).collect()))
             }
-            (None, None) => return Err(Error::Config("package_advisories names no source".into())),
+            (None, None) => {
+                return Err(ErrorCode::BadConfig.error("package_advisories names no source"));
+            }
         }))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::error::Error;
+use crate::error::{Error, ErrorCode};
 use crate::text::{self, pattern};
 
 /// Facts about the machine that tell apart causes with the same message.
@@ -48,14 +48,13 @@ impl Machine {
         } else {
             "check bubblewrap.workdir and bubblewrap.read_only_paths"
         };
-        Error::Provision(format!("bubblewrap cannot start ({}): {remedy}", text::detail(said)))
+        ErrorCode::NotStarted
+            .error(format!("bubblewrap cannot start ({}): {remedy}", text::detail(said)))
     }
 }
 
 pub(super) fn not_installed() -> Error {
-    Error::Provision(
-        "bubblewrap is not installed, since bwrap is not on PATH; install the bubblewrap package, as with apt install bubblewrap or dnf install bubblewrap".into(),
-    )
+    ErrorCode::NotStarted.error("bubblewrap is not installed, since bwrap is not on PATH").with_hint("install the bubblewrap package, as with apt install bubblewrap or dnf install bubblewrap")
 }
 
 #[cfg(test)]

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::cgroup::Parents;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::text::{self, pattern};
 
 pub(super) const PREFIX: &str = "ak-bwrap-1-";
@@ -134,17 +134,19 @@ impl Directory {
     }
 
     pub fn gone(&self) -> Error {
-        Error::Gone(format!("sandbox '{}' no longer exists", self.id))
+        ErrorCode::Gone.error(format!("sandbox '{}' no longer exists", self.id))
     }
 
     pub fn failure(&self, what: &str, error: &io::Error) -> Error {
         if let Some(shortage) = crate::descriptors::shortage(error) {
-            return Error::Provision(format!("could not {what}, since {shortage}"));
+            return ErrorCode::NoDescriptors.error(format!("could not {what}, since {shortage}"));
         }
-        Error::Provision(format!(
-            "could not {what} in {}: {error}; check bubblewrap.workdir",
-            self.path.parent().unwrap_or(&self.path).display()
-        ))
+        ErrorCode::NotStarted
+            .error(format!(
+                "could not {what} in {}: {error}",
+                self.path.parent().unwrap_or(&self.path).display()
+            ))
+            .with_hint("check bubblewrap.workdir")
     }
 
     /// It blocks. A worker that is root gives the sandbox a user of its own.
@@ -272,7 +274,7 @@ impl Directory {
             }
         };
         remove.await.map_err(|error: io::Error| {
-            Error::Backend(format!("could not remove sandbox '{}': {error}", self.id))
+            ErrorCode::NotRemoved.error(format!("could not remove sandbox '{}': {error}", self.id))
         })
     }
 }

@@ -15,7 +15,7 @@ use tokio::net::unix::pipe::{Receiver, Sender};
 
 use super::Config;
 use super::directory::{Directory, Run};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{MAX_ARGUMENT_BYTES, Marker, Stream};
 use crate::providers::container::{Container, Event, Exec, Streams};
 use crate::runner::{LINK, RUNNER};
@@ -86,7 +86,7 @@ impl Jail {
         let exit = stream::once(async move {
             let code = connection.read_i32().await;
             code.map(Event::Exit)
-                .map_err(|_| Error::Backend("the sandbox's processes were ended".into()))
+                .map_err(|_| ErrorCode::ConnectionLost.error("the sandbox's processes were ended"))
         });
         Ok(Streams {
             events: output.chain(exit).fuse().boxed(),
@@ -99,9 +99,11 @@ impl Jail {
 
     fn unreachable(&self, error: io::Error) -> Error {
         match self.directory.workspace().exists() {
-            true => Error::Backend(crate::descriptors::shortage(&error).unwrap_or_else(|| {
-                format!("could not start a program in the sandbox ({error}); try again")
-            })),
+            true => {
+                ErrorCode::BackendFailed.error(crate::descriptors::shortage(&error).unwrap_or_else(
+                    || format!("could not start a program in the sandbox ({error}); try again"),
+                ))
+            }
             false => self.directory.gone(),
         }
     }
@@ -143,9 +145,9 @@ impl Container for Jail {
     async fn check(&self) -> Result<()> {
         match (self.directory.workspace().exists(), self.run.is_live()) {
             (false, _) => Err(self.directory.gone()),
-            (_, false) => Err(Error::Backend(
-                "the sandbox's processes were ended; the next call starts it again".into(),
-            )),
+            (_, false) => Err(ErrorCode::ConnectionLost
+                .error("the sandbox's processes were ended")
+                .with_hint("the next call starts it again")),
             _ => Ok(()),
         }
     }

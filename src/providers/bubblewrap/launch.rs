@@ -17,7 +17,7 @@ use super::directory::{Directory, Started};
 use super::mounts::{self, Arguments, HOME, OWN};
 use super::{Config, diagnosis, seccomp};
 use crate::config::Settings;
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::exec::killer::SHELL;
 use crate::providers::container::{Limits, MEBIBYTE, WORKSPACE};
 
@@ -56,7 +56,9 @@ impl Launch<'_> {
     pub fn spawn(&self) -> Result<(Child, UnixStream)> {
         let bwrap = find_bwrap()?;
         let filter = FILTER.as_ref().map_err(|cause| {
-            Error::Provision(format!("bubblewrap has no seccomp filter for this processor ({cause}); use another provider"))
+            ErrorCode::NotStarted
+                .error(format!("bubblewrap has no seccomp filter for this processor ({cause})"))
+                .with_hint("use another provider")
         })?;
         self.try_spawn(bwrap, filter)
             .map_err(|error| self.directory.failure("start the sandbox", &error))

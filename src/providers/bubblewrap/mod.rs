@@ -21,7 +21,8 @@ use self::provider::BubblewrapProvider;
 use super::Backend;
 use super::container::Limits;
 use crate::config::{Policy, Settings};
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
+use crate::policy::Capabilities;
 use crate::policy::{Claim, Gap, Standing};
 
 /// The `bubblewrap` backend.
@@ -32,6 +33,8 @@ pub static BACKEND: Backend = Backend {
         proxies_open_egress: true,
         ..Settings::default()
     },
+    declares: |settings| Capabilities::of_containers("os_policy", settings),
+    can_limit_resources,
     has_own_env: false,
     has_builds: true,
     has_proxy: true,
@@ -104,12 +107,12 @@ impl Config {
     fn check(&self) -> Result<()> {
         for path in &self.read_only_paths {
             if !path.is_absolute() || path.parent().is_none() {
-                return Err(Error::Config(format!(
+                return Err(ErrorCode::BadConfig.error(format!(
                     "read_only_paths takes absolute paths below the root, and {path:?} is not one"
                 )));
             }
             if let Some(own) = mounts::covered_by(path) {
-                return Err(Error::Config(format!(
+                return Err(ErrorCode::BadConfig.error(format!(
                     "{path:?}, under read_only_paths, would cover the sandbox's own {}, so list only \
                      the other files or folders that it needs",
                     own.display()
@@ -121,20 +124,9 @@ impl Config {
 
     /// Not the temporary directory, which a restart or a service's private one would empty.
     fn workdir(&self) -> PathBuf {
-        let default = || {
-            let state = std::env::var_os("XDG_STATE_HOME")
-                .map(PathBuf::from)
-                .filter(|path| path.is_absolute());
-            let is_writable =
-                |home: &PathBuf| rustix::fs::access(home, rustix::fs::Access::WRITE_OK).is_ok();
-            match state
-                .or_else(|| Some(std::env::home_dir().filter(is_writable)?.join(".local/state")))
-            {
-                Some(state) => state.join("ak-sandbox/sandboxes"),
-                None => {
-                    format!("/var/tmp/ak-sandboxes-{}", rustix::process::geteuid().as_raw()).into()
-                }
-            }
+        let default = || match crate::state::default_dir() {
+            Some(state) => state.join("sandboxes"),
+            None => format!("/var/tmp/ak-sandboxes-{}", rustix::process::geteuid().as_raw()).into(),
         };
         let workdir = self.workdir.clone().unwrap_or_else(default);
         std::path::absolute(&workdir).unwrap_or(workdir)

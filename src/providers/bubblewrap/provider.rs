@@ -18,7 +18,7 @@ use super::directory::{Directory, PREFIX, Started};
 use super::exec::{Jail, Request, ask};
 use super::launch::Launch;
 use crate::config::Settings;
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::notice::Code;
 use crate::providers::container::lifecycle::{self, Inspected, Lifecycle};
 use crate::providers::container::{Container, Limits, MEBIBYTE, Observed, Sandboxes, Shortfall};
@@ -50,6 +50,10 @@ impl Started {
             other => *other == Shortfall::Pids,
         });
         unmet.extend((self.has_network && !limits.has_network).then_some(Shortfall::Egress));
+        // With `network: host` it gets no proxy, so it would have no way out.
+        unmet.extend(
+            (!self.has_network && limits.named_network.is_some()).then_some(Shortfall::Connection),
+        );
         let shows_more = self.paths.iter().any(|path| !config.read_only_paths.contains(path));
         unmet.extend(shows_more.then_some(Shortfall::Paths));
         unmet
@@ -145,7 +149,7 @@ impl BubblewrapProvider {
         limits: &Limits,
     ) -> Result<(Jail, Vec<Shortfall>)> {
         let task = tokio::spawn(self.clone().bring_up(directory.clone(), limits.clone()));
-        task.await.map_err(|error| Error::Backend(error.to_string()))?
+        task.await.map_err(|error| ErrorCode::BackendFailed.error(error.to_string()))?
     }
 
     fn stamped(&self, sandbox: Arc<dyn Sandbox>) -> Arc<dyn Sandbox> {
@@ -212,7 +216,7 @@ impl Lifecycle for BubblewrapProvider {
     }
 
     async fn inspect(&self, id: &str, access: &Access, limits: &Limits) -> Result<Inspected> {
-        let gone = || Error::Gone(format!("sandbox '{}' does not exist", text::name(id)));
+        let gone = || ErrorCode::Gone.error(format!("sandbox '{}' does not exist", text::name(id)));
         let directory = self.directory(id).ok_or_else(gone)?;
         let had_scratch = directory.scratch().exists();
         let (jail, tightened) = self.ensure_running(&directory, limits).await?;

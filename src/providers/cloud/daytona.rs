@@ -13,8 +13,9 @@ use super::remote::{CodeMode, RemoteSandbox, Service, allowed_domains};
 use super::sdk::{Adapter, Failure, Reply, Request, Sdk};
 use super::whole_seconds;
 use crate::config::{Egress, Policy, Settings};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::notice::{Notice, Notices};
+use crate::policy::Capabilities;
 use crate::policy::{Claim, Gap, Standing};
 use crate::providers::container::fresh_name;
 use crate::providers::{Access, Attached, Backend, Provider, Sandbox, cancellable, tightened};
@@ -33,6 +34,12 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 pub static BACKEND: Backend = Backend {
     name: "daytona",
     default_settings: Settings::default,
+    declares: |_| Capabilities {
+        policy_network: true,
+        policy_resources: true,
+        ..Capabilities::basic("container")
+    },
+    can_limit_resources: || true,
     has_own_env: false,
     has_builds: false,
     has_proxy: false,
@@ -73,9 +80,9 @@ impl DaytonaProvider {
         let resources = (policy.cpu.is_some() || policy.memory_mb.is_some())
             .then(|| Value::from_iter(resources(policy)));
         if resources.is_some() && given(&config.snapshot).is_some() {
-            return Err(Error::Config(
-                "daytona cannot limit the cpu or memory of a snapshot; use daytona.image, or drop the limits".into(),
-            ));
+            return Err(ErrorCode::BadConfig
+                .error("daytona cannot limit the cpu or memory of a snapshot")
+                .with_hint("use daytona.image, or drop the limits"));
         }
         // A call in progress is no activity to Daytona, so the interval must outlast one.
         let minutes =
@@ -219,10 +226,9 @@ async fn find_started(sdk: &Sdk, id: &str) -> Result<Reply> {
                     .map_err(|failure| failure.provisioning("start the Daytona sandbox"));
             }
             (state @ ("error" | "build_failed"), _) => {
-                return Err(Error::Provision(format!(
-                    "Daytona sandbox '{}' is in state {state}; destroy its sandbox session",
-                    text::name(id)
-                )));
+                return Err(ErrorCode::NotStarted
+                    .error(format!("Daytona sandbox '{}' is in state {state}", text::name(id)))
+                    .with_hint("destroy its sandbox session"));
             }
             _ => tokio::time::sleep(POLL_INTERVAL).await,
         }
@@ -267,7 +273,7 @@ impl Provider for DaytonaProvider {
         let attach = async {
             let started = tokio::time::timeout(START_TIMEOUT, find_started(&sdk, id)).await;
             let reply = started.map_err(|_| {
-                Error::Provision("the Daytona sandbox did not start within 10 minutes".into())
+                ErrorCode::NotStarted.error("the Daytona sandbox did not start within 10 minutes")
             })??;
             let notice = hold_egress(&sdk, &reply, policy).await?;
             let gap = excess(&reply, policy);

@@ -12,12 +12,13 @@ use super::remote::{CodeMode, RemoteSandbox, Service, allowed_domains};
 use super::sdk::{Adapter, Failure, Request, Sdk};
 use super::whole_seconds;
 use crate::config::{Egress, Policy, Settings};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
+use crate::policy::Capabilities;
 use crate::providers::{Access, Attached, Backend, Provider, Sandbox, tightened};
 use crate::text::pattern;
 
 /// The host's default template, which has no code server.
-pub const TEMPLATE_WITHOUT_KERNEL: &str = "base";
+const TEMPLATE_WITHOUT_KERNEL: &str = "base";
 /// Just over the SDK's own timeout for a request.
 const CREATE_TIMEOUT: Duration = Duration::from_secs(65);
 const EVERYWHERE: &str = "0.0.0.0/0";
@@ -28,6 +29,12 @@ const LINGER_SECONDS: u32 = 15;
 pub static BACKEND: Backend = Backend {
     name: "e2b",
     default_settings: Settings::default,
+    declares: |settings| Capabilities {
+        stateful: settings.template.as_deref() != Some(TEMPLATE_WITHOUT_KERNEL),
+        policy_network: true,
+        ..Capabilities::basic("micro_vm")
+    },
+    can_limit_resources: || true,
     has_own_env: false,
     has_builds: false,
     has_proxy: false,
@@ -148,9 +155,9 @@ impl Provider for E2bProvider {
                     // A service that lacks this request gives the same 404 as for a sandbox that is gone.
                     Err(Error::Gone(_)) => {
                         call("connect", json!({"timeout": timeout}), action).await?;
-                        return Err(Error::Provision(format!(
-                            "could not {action}: the service answered 404; destroy its sandbox session"
-                        )));
+                        return Err(ErrorCode::NotStarted
+                            .error(format!("could not {action}: the service answered 404"))
+                            .with_hint("destroy its sandbox session"));
                     }
                     updated => drop(updated?),
                 }

@@ -10,7 +10,7 @@ use super::sdk::{Answer, Failure, Pending, Reply, Request, Sdk};
 use super::whole_seconds;
 use crate::config::Policy;
 use crate::ecosystems::shell_command;
-use crate::error::{Error, Opaque, Result};
+use crate::error::{Error, ErrorCode, Opaque, Result};
 use crate::exec::killer::{self, KillScope};
 use crate::exec::{
     Exit, KILL_TIMEOUT, Kill, Limit, MARKER_ENV, MAX_ARGUMENT_BYTES, Marker, Output, Process,
@@ -64,10 +64,12 @@ pub(super) fn allowed_domains(policy: &Policy) -> Result<Vec<String>> {
     let domains = policy.allowlist().domains;
     let is_domain = |entry: &&String| pattern!(r"^[A-Za-z0-9.*-]+$").is_match(entry);
     match domains.iter().find(|entry| !is_domain(entry)) {
-        Some(entry) => Err(Error::Policy(format!(
-            "network_allow entry '{}' is neither a domain nor a CIDR; give one of those in each entry",
-            text::name(entry)
-        ))),
+        Some(entry) => Err(ErrorCode::Unenforceable
+            .error(format!(
+                "network_allow entry '{}' is neither a domain nor a CIDR",
+                text::name(entry)
+            ))
+            .with_hint("give one of those in each entry")),
         None => Ok(domains),
     }
 }
@@ -87,12 +89,12 @@ impl RemoteSandbox {
     ) -> Result<Arc<dyn Sandbox>> {
         let id = reply.text("/id").to_owned();
         let object =
-            reply.sandbox.ok_or_else(|| Error::Provision("the SDK gave no sandbox".into()))?;
+            reply.sandbox.ok_or_else(|| ErrorCode::NotStarted.error("the SDK gave no sandbox"))?;
         Ok(Arc::new(Self { id, object, sdk, service }))
     }
 
     pub fn gone(id: &str) -> Error {
-        Error::Gone(format!("sandbox '{}' no longer exists", text::name(id)))
+        ErrorCode::Gone.error(format!("sandbox '{}' no longer exists", text::name(id)))
     }
 }
 
@@ -122,9 +124,9 @@ impl Sandbox for RemoteSandbox {
                 "run_command",
                 json!({"command": command, "env": env, "timeout": timeout}),
             )),
-            _ => Err(Error::Invalid(format!(
-                "this provider runs at most {MAX_ARGUMENT_BYTES} bytes at once; upload a file and run that"
-            ))),
+            _ => Err(ErrorCode::SourceTooLong
+                .error(format!("this provider runs at most {MAX_ARGUMENT_BYTES} bytes at once"))
+                .with_hint("upload a file and run that")),
         };
         let (request, work) = match (task, self.service.code_mode()) {
             (Task::Helper { .. }, _) => {
@@ -203,9 +205,9 @@ impl RemoteProcess {
                     output.write(stream, &bytes)?;
                     total += bytes.len();
                     if matches!(self.work, Work::Kernel) && total > MAX_KERNEL_OUTPUT_BYTES {
-                        return Err(Error::Policy(
-                            "the code printed over 64 MiB and was stopped; write to a file".into(),
-                        ));
+                        return Err(ErrorCode::TooLarge
+                            .error("the code printed over 64 MiB and was stopped")
+                            .with_hint("write to a file"));
                     }
                 }
                 Answer::Done(outcome) => {

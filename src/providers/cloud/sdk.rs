@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use crate::error::{Error, Opaque, Result};
+use crate::error::{Error, ErrorCode, Opaque, Result};
 use crate::exec::Stream;
 use crate::text;
 
@@ -107,11 +107,11 @@ impl Failure {
     }
 
     pub(super) fn provisioning(&self, action: &str) -> Error {
-        Error::Provision(format!("could not {action}: {self}"))
+        ErrorCode::NotStarted.error(format!("could not {action}: {self}"))
     }
 
     pub(super) fn during(&self, action: &str) -> Error {
-        Error::Backend(format!("could not {action}: {self}"))
+        ErrorCode::BackendFailed.error(format!("could not {action}: {self}"))
     }
 }
 
@@ -147,7 +147,7 @@ impl Sdk {
         }
         let key = key.trim().to_owned();
         if key.is_empty() || !key.chars().all(|c| c.is_ascii_graphic()) {
-            return Err(Error::Config(format!(
+            return Err(ErrorCode::Credentials.error(format!(
                 "the {provider} provider needs its API key, and nothing else, in the environment variable or the secret {}",
                 text::name(variable)
             )));

@@ -11,9 +11,10 @@ use super::sdk::{Adapter, CONTROL_TIMEOUT, Failure, Pending, Reply, Request, Sdk
 use super::whole_seconds;
 use crate::config::Settings;
 use crate::ecosystems::shell_command;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Exit, Kill, Limit, Output, Process, Program, Stream};
 use crate::notice::{Code, Notices};
+use crate::policy::Capabilities;
 use crate::policy::paths::WorkspacePath;
 use crate::providers::{
     Access, Attached, Backend, Principal, Provider, Sandbox, Task, cancellable, unknown_language,
@@ -44,6 +45,14 @@ const STREAMS: [(Stream, &str, usize); 2] = [
 pub static BACKEND: Backend = Backend {
     name: "ec2_ssm",
     default_settings: Settings::default,
+    declares: |_| Capabilities {
+        files: false,
+        provisions: false,
+        attaches_external: true,
+        principal_user: true,
+        ..Capabilities::basic("none")
+    },
+    can_limit_resources: || true,
     has_own_env: false,
     has_builds: false,
     has_proxy: false,
@@ -67,9 +76,9 @@ impl SsmProvider {
 #[async_trait]
 impl Provider for SsmProvider {
     async fn create(&self, _: &Access, _: &CancellationToken) -> Result<Arc<dyn Sandbox>> {
-        Err(Error::Config(
-            "ec2_ssm only attaches; set ec2_ssm.attach_to to an instance's id".into(),
-        ))
+        Err(ErrorCode::BadConfig
+            .error("ec2_ssm only attaches")
+            .with_hint("set ec2_ssm.attach_to to an instance's id"))
     }
 
     async fn attach(
@@ -106,14 +115,12 @@ impl Instance {
         let credential = |key: &str| match principal.credentials.get(key) {
             None | Some(Value::Null) => Ok(None),
             Some(Value::String(value)) => Ok(Some(value.clone()).filter(|value| !value.is_empty())),
-            Some(_) => {
-                Err(Error::Policy(format!("the principal's credentials['{key}'] must be a string")))
-            }
+            Some(_) => Err(ErrorCode::Identity
+                .error(format!("the principal's credentials['{key}'] must be a string"))),
         };
         let role = credential("role_arn")?.ok_or_else(|| {
-            Error::Policy(
-                "ec2_ssm in user mode needs credentials['role_arn'] on the principal".into(),
-            )
+            ErrorCode::Identity
+                .error("ec2_ssm in user mode needs credentials['role_arn'] on the principal")
         })?;
         let session: String = format!("ak-sandbox-{}", principal.subject)
             .chars()
@@ -148,16 +155,18 @@ impl Instance {
             listing.map_err(|failure| failure.provisioning("find the instance in SSM"))?;
         let id = text::name(&self.id);
         match listing.value.pointer("/InstanceInformationList/0") {
-            None => Err(Error::Gone(format!("instance '{id}' is not registered with SSM"))),
+            None => {
+                Err(ErrorCode::Gone.error(format!("instance '{id}' is not registered with SSM")))
+            }
             Some(_)
                 if matches!(
                     listing.text("/InstanceInformationList/0/PingStatus"),
                     "ConnectionLost" | "Inactive"
                 ) =>
             {
-                Err(Error::Provision(format!(
-                    "instance '{id}' is offline in SSM; start it, or its agent"
-                )))
+                Err(ErrorCode::NotStarted
+                    .error(format!("instance '{id}' is offline in SSM"))
+                    .with_hint("start it, or its agent"))
             }
             Some(_) => Ok(()),
         }
@@ -337,7 +346,7 @@ impl Process for Invocation {
                      stderr; redirect it to a file and read the end")
                 })),
             }),
-            (status, _) => Err(Error::Backend(text::detail(&format!(
+            (status, _) => Err(ErrorCode::BackendFailed.error(text::detail(&format!(
                 "the command did not run to its end: {status} {}",
                 reply.text("/StatusDetails")
             )))),

@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::replace::{replace, successor};
 use super::{Container, Limits, Sandboxes, Shortfall, fresh_name};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::notice::{Code, Notice, Notices};
 use crate::policy::Gap;
 use crate::providers::{Access, Attached, Sandbox, cancellable, tightened};
@@ -72,10 +72,9 @@ pub async fn create<L: Lifecycle>(
 ) -> Result<Arc<dyn Sandbox>> {
     let sandboxes = provider.sandboxes();
     let identity = provider.identity(access)?;
-    let container = provider
-        .make(&fresh_name(), access, cancel)
-        .await?
-        .ok_or_else(|| Error::Provision("the new sandbox's name was taken; try again".into()))?;
+    let container = provider.make(&fresh_name(), access, cancel).await?.ok_or_else(|| {
+        ErrorCode::NotStarted.error("the new sandbox's name was taken").with_hint("try again")
+    })?;
     sandboxes.trust(container.id(), Limits::new(&sandboxes.settings, &access.policy));
     Ok(sandboxes.open(container, &identity, &access.policy))
 }

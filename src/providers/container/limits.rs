@@ -23,6 +23,8 @@ pub struct Limits {
     pub has_network: bool,
     /// Whether its network must keep it from other sandboxes.
     pub is_apart: bool,
+    /// The network that the operator has named for it.
+    pub named_network: Option<String>,
     pub networks: Vec<IpNet>,
     pub cpu: Option<f64>,
     pub memory_mb: Option<i64>,
@@ -69,6 +71,8 @@ pub struct Observed {
     pub holds_egress: bool,
     /// Whether it is on a network with the operator's other containers.
     pub has_neighbours: bool,
+    /// Whether it is on no network, as a container is that was made to use the proxy.
+    pub is_offline: bool,
     /// Whether it has a deadline that is near, and that cannot be put off.
     pub is_ending: bool,
     pub cpu: Option<f64>,
@@ -87,6 +91,7 @@ pub enum Shortfall {
     Egress,
     Network,
     Isolation,
+    Connection,
     Lifetime,
     Cpu,
     Memory,
@@ -104,6 +109,7 @@ impl Shortfall {
             Self::Egress => "network_egress",
             Self::Network => "a network apart from other containers",
             Self::Isolation => "a network apart from the application",
+            Self::Connection => "network",
             Self::Lifetime => "idle_timeout",
             Self::Cpu => "cpu",
             Self::Memory => "memory_mb",
@@ -129,6 +135,7 @@ impl Limits {
             has_network: policy.network_egress != Egress::Deny && !policy.needs_proxy(settings),
             is_apart: settings.network.as_deref().is_none_or(|name| name == Settings::OWN_NETWORK)
                 && settings.attach_to().is_none(),
+            named_network: settings.network.clone(),
             networks: policy.allowlist().networks,
             cpu: policy.cpu.filter(|cores| *cores > 0.0),
             memory_mb,
@@ -156,6 +163,11 @@ impl Limits {
             (
                 Shortfall::Isolation,
                 self.egress == Egress::Allow && !self.has_network && !found.holds_egress,
+            ),
+            // With a network named it gets no proxy, so it would have no way out.
+            (
+                Shortfall::Connection,
+                found.is_offline && self.named_network.as_ref().is_some_and(|name| name != "none"),
             ),
             (Shortfall::Lifetime, found.is_ending),
             // Kubernetes rounds up to a thousandth of a core.

@@ -21,7 +21,7 @@ use self::sandbox::ContainerSandbox;
 pub(super) use self::sandbox::Sandboxes;
 pub(super) use self::toolbox::{SEED_MOUNT, SEED_WAS_EMPTY, Toolbox};
 use crate::config::Policy;
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 pub(super) use crate::exec::{Event, Streams};
 use crate::exec::{Marker, Output, Stream};
 use crate::text;
@@ -91,7 +91,7 @@ pub(super) trait Container: Send + Sync {
         bytes::Bytes::new()
     }
 
-    /// Fails unless the container is running, and with [`Error::Gone`] only if it really is.
+    /// Fails unless the container is running, and with [`|message| ErrorCode::Gone.error(message)`] only if it really is.
     async fn check(&self) -> Result<()>;
 
     /// Has the first process kill all others, for when nothing can be started. Says whether it was asked.
@@ -117,7 +117,7 @@ pub(super) async fn run_helper(
         0 => Ok(()),
         code => {
             let said = output.text(Stream::Stderr) + &output.text(Stream::Stdout);
-            Err(Error::Backend(text::detail(&format!("exit code {code} {said}"))))
+            Err(ErrorCode::BackendFailed.error(text::detail(&format!("exit code {code} {said}"))))
         }
     }
 }

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::lifecycle::Lifecycle;
 use super::{Container, Limits, workspace};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::providers::{Access, cancellable};
 
 const HEARTBEAT: Duration = Duration::from_secs(2);
@@ -62,7 +62,7 @@ pub(super) async fn replace(
 }
 
 fn busy() -> Error {
-    Error::Provision("another worker is replacing the sandbox; try again".into())
+    ErrorCode::Replacing.error("another worker is replacing the sandbox").with_hint("try again")
 }
 
 async fn is_gone(container: &dyn Container) -> bool {
@@ -101,9 +101,9 @@ async fn make_from(
 ) -> Result<Option<Arc<dyn Container>>> {
     // Only the old container's end may be `Gone`, since the host then starts afresh.
     let stopped = || {
-        Error::Provision(
-            "the sandbox's replacement stopped before it took over; its files are kept, so try again".into(),
-        )
+        ErrorCode::Replacing
+            .error("the sandbox's replacement stopped before it took over")
+            .with_hint("its files are kept, so try again")
     };
     let new = match provider.make(name, access, cancel).await {
         Ok(Some(new)) => new,
@@ -122,11 +122,8 @@ async fn make_from(
     provider.remove(name).await?;
     Err(match copied {
         Err(Error::Cancelled) => Error::Cancelled,
-        _ if is_gone(old).await => Error::Gone("the sandbox was removed".into()),
+        _ if is_gone(old).await => ErrorCode::Gone.error("the sandbox was removed"),
         Ok(()) | Err(Error::Gone(_)) => stopped(),
-        Err(error) => Error::Policy(format!(
-            "the sandbox is looser than the profile's policy, and its workspace could not be carried over to a new one \
-             ({error}); its files are kept, so raise workspace_mb or memory_mb if they do not fit, or destroy the sandbox session"
-        )),
+        Err(error) => ErrorCode::NotReplaced.error(format!("the sandbox is looser than the profile's policy, and its workspace could not be carried over to a new one ({error})")).with_hint("its files are kept, so raise workspace_mb or memory_mb if they do not fit, or destroy the sandbox session"),
     })
 }

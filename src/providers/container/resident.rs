@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::plain::PlainExec;
 use super::{ContainerSandbox, SCRATCH, USED_STAMP, WORKSPACE, kill};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Exit, Kill, Limit, Marker, Output, Process, Program, python};
 use crate::notice::Code;
 use crate::runner::frame::Interpreter;
@@ -141,13 +141,12 @@ impl RunnerExec {
         }
         match channel.interpreter.take_if(|found| *found != Interpreter::Ended) {
             None => Ok(exit),
-            Some(Interpreter::Busy) => Err(Error::Provision(
-                "the sandbox's interpreter is running another call; wait for that, and try again"
-                    .into(),
-            )),
-            Some(_) => Err(Error::Provision(
-                "the sandbox's interpreter ended as it started; try again".into(),
-            )),
+            Some(Interpreter::Busy) => Err(ErrorCode::NoRunner
+                .error("the sandbox's interpreter is running another call")
+                .with_hint("wait for that, and try again")),
+            Some(_) => Err(ErrorCode::NoRunner
+                .error("the sandbox's interpreter ended as it started")
+                .with_hint("try again")),
         }
     }
 
@@ -188,9 +187,9 @@ impl Process for RunnerExec {
                 };
                 let user =
                     if self.is_for_interpreter { "stateful" } else { "the registry gateway" };
-                Err(Error::Provision(format!(
-                    "{user} needs the runner, which did not start ({cause}); {remedy}"
-                )))
+                Err(ErrorCode::NoRunner
+                    .error(format!("{user} needs the runner, which did not start ({cause})"))
+                    .with_hint(format!("{remedy}")))
             }
             Ok(Err(_)) => {
                 let plain =

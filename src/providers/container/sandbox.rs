@@ -11,7 +11,7 @@ use super::resident::{RunnerExec, open_channel};
 use super::transfer::Transfer;
 use super::{Container, Exec, Limits, POLL_INTERVAL, Streams, Toolbox, WORKSPACE, run_helper};
 use crate::config::{Egress, Policy, Settings};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Exit, KILLED, Limit, Marker, Output, Process, Program};
 use crate::notice::{Code, Notices};
 use crate::policy::paths::WorkspacePath;
@@ -192,16 +192,13 @@ impl ContainerSandbox {
             match Streams::copy(&mut streams.events, &mut Output::capped(0)).await {
                 Ok(KILLED) => {}
                 // The runtime was killed as it started the process, and only its words say so.
-                Err(Error::Backend(cause)) if cause.contains("OOM-killed") => {}
+                Err(Error::Backend(cause)) if cause.message.contains("OOM-killed") => {}
                 _ => return Ok(()),
             }
         }
         match self.container.abandon().await {
             false => Ok(()),
-            true => Err(Error::Gone(format!(
-                "background processes, or files in memory, had used up the sandbox's memory limit of {limit} MB (policy.memory_mb), so that \
-                 nothing could start in it, and it was removed; the next call makes a new one"
-            ))),
+            true => Err(ErrorCode::Gone.error(format!("background processes, or files in memory, had used up the sandbox's memory limit of {limit} MB (policy.memory_mb), so that nothing could start in it, and it was removed")).with_hint("the next call makes a new one")),
         }
     }
 
@@ -255,10 +252,11 @@ impl ContainerSandbox {
     /// Adds the likely cause to the error of a call whose runner was killed.
     pub fn blame_memory(&self, error: Error) -> Error {
         match (error, self.memory_mb) {
-            (Error::Backend(message), Some(limit)) => Error::Backend(format!(
-                "{message}, most likely since the sandbox's processes used up its memory limit of {limit} MB \
-                 (policy.memory_mb); start fewer and try again"
-            )),
+            (error @ Error::Backend(_), Some(limit)) => error.with_hint("start fewer and try again").changed(|problem| {
+                problem.message += &format!(
+                    ", most likely since the sandbox's processes used up its memory limit of {limit} MB (policy.memory_mb)"
+                );
+            }),
             (error, _) => error,
         }
     }
@@ -340,9 +338,8 @@ impl Sandbox for ContainerSandbox {
                 Program::for_source(&self.settings().shell.argv(), "sh", &command, max_argument)?
             }
             Task::Helper { .. } if !self.is_owned() => {
-                return Err(Error::Policy(
-                    "the registry gateway cannot serve an attach_to target".into(),
-                ));
+                return Err(ErrorCode::Unenforceable
+                    .error("the registry gateway cannot serve an attach_to target"));
             }
             Task::Helper { source, input } => {
                 let argv = self.settings().isolated_python().into_iter().chain([source.to_owned()]);

@@ -64,7 +64,7 @@ impl Toolbox {
     pub fn first_sleep(lease: &Lease) -> String {
         format!(
             "sleep {}",
-            lease.idle_limit().map_or(2_147_483_647, |limit| 2 * limit.as_secs() + 5)
+            lease.idle_limit().length().map_or(2_147_483_647, |limit| 2 * limit.as_secs() + 5)
         )
     }
 

@@ -10,7 +10,7 @@ use tokio::io::{AsyncSeekExt, AsyncWriteExt};
 
 use super::{Container, Event, Exec, Streams, Toolbox, run_helper};
 use crate::config::Settings;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::exec::killer::shell_script;
 use crate::exec::{Output, Stream};
 use crate::text;
@@ -31,13 +31,13 @@ pub(super) async fn copy(
         };
         unpack(new, &archiver(new, settings).await, archive?).await?;
         // Even an empty file takes memory, which a folder's size does not count.
-        run_helper(new, Toolbox::for_settings(settings).has_room(), false)
-            .await
-            .map_err(|error| Error::Backend(format!("it leaves no memory for programs: {error}")))
+        run_helper(new, Toolbox::for_settings(settings).has_room(), false).await.map_err(|error| {
+            ErrorCode::Transfer.error(format!("it leaves no memory for programs: {error}"))
+        })
     };
-    tokio::time::timeout(TIMEOUT, copy)
-        .await
-        .unwrap_or_else(|_| Err(Error::Backend(format!("it took over {} s", TIMEOUT.as_secs()))))
+    tokio::time::timeout(TIMEOUT, copy).await.unwrap_or_else(|_| {
+        Err(ErrorCode::Transfer.error(format!("it took over {} s", TIMEOUT.as_secs())))
+    })
 }
 
 /// Minimal images have no tar.
@@ -52,16 +52,14 @@ async fn archiver(container: &dyn Container, settings: &Settings) -> Toolbox {
 }
 
 fn on_disk(error: std::io::Error) -> Error {
-    Error::Provision(format!("the worker's temporary directory failed: {error}"))
+    ErrorCode::Replacing.error(format!("the worker's temporary directory failed: {error}"))
 }
 
 fn check(code: i32, said: &mut Output) -> Result<()> {
     match code {
         0 => Ok(()),
-        _ => Err(Error::Backend(text::detail(&format!(
-            "exit code {code} {}",
-            said.text(Stream::Stderr)
-        )))),
+        _ => Err(ErrorCode::Transfer
+            .error(text::detail(&format!("exit code {code} {}", said.text(Stream::Stderr))))),
     }
 }
 
@@ -78,7 +76,7 @@ async fn pack(container: &dyn Container, toolbox: &Toolbox, by_force: bool) -> R
             Event::Output(Stream::Stdout, bytes) => {
                 size += bytes.len() as u64;
                 if size > MAX_ARCHIVE_BYTES {
-                    return Err(Error::Provision("it is over 8 GiB".into()));
+                    return Err(ErrorCode::Replacing.error("it is over 8 GiB"));
                 }
                 archive.write_all(&bytes).await.map_err(on_disk)?;
             }
@@ -87,7 +85,7 @@ async fn pack(container: &dyn Container, toolbox: &Toolbox, by_force: bool) -> R
             Event::Exit(code) => return check(code, &mut said).map(|()| archive),
         }
     }
-    Err(Error::Backend("the sandbox's stream ended with no exit code".into()))
+    Err(ErrorCode::ConnectionLost.error("the sandbox's stream ended with no exit code"))
 }
 
 async fn unpack(container: &dyn Container, toolbox: &Toolbox, mut archive: File) -> Result<()> {

@@ -135,6 +135,7 @@ impl Described {
                     && self.networks().next().is_none()),
             has_neighbours: !self.has_own_stack()
                 && (self.shares_a_network() || self.networks().any(|name| name != network::NAME)),
+            is_offline: !self.shares_a_network() && self.networks().next().is_none(),
             is_ending: false,
             cpu: set(host.nano_cpus).map(|nanos| nanos as f64 / 1e9).or(by_quota),
             memory_bytes: set(host.memory),
@@ -168,14 +169,20 @@ impl Described {
         }
         let can_move = !self.shares_a_network() && !facts.is_podman;
         if lacks(Shortfall::Network) && can_move {
-            network::join(engine, id).await?;
+            network::join(engine, id, network::NAME).await?;
             for other in self.networks().filter(|name| *name != network::NAME) {
                 disconnect(engine, id, other).await?;
             }
         }
+        let named = limits.named_network.as_deref().filter(|name| can_move && *name != "host");
+        if let Some(name) = named.filter(|_| lacks(Shortfall::Connection)) {
+            disconnect(engine, id, "none").await?;
+            network::join(engine, id, name).await?;
+        }
         let can_be_changed = |shortfall: &Shortfall| match shortfall {
             Shortfall::Egress | Shortfall::Isolation => !self.shares_a_network(),
             Shortfall::Network => can_move,
+            Shortfall::Connection => named.is_some(),
             // A tmpfs keeps its size, and would no longer fit.
             Shortfall::Memory => self.workspace_tmpfs().is_none(),
             Shortfall::Cpu | Shortfall::Pids => true,

@@ -10,7 +10,7 @@ use bollard::query_parameters::KillContainerOptions;
 use futures_util::{StreamExt, stream};
 
 use super::engine::Engine;
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::exec::{MARKER_ENV, MAX_ARGUMENT_BYTES, Stream};
 use crate::providers::container::{Container, Event, Exec, Streams, WORKSPACE};
 
@@ -59,7 +59,9 @@ impl Container for DockerContainer {
         let StartExecResults::Attached { output, input } =
             engine.call(engine.api().start_exec(&id, Some(options))).await?
         else {
-            return Err(Error::Backend("the Docker engine did not attach to the process".into()));
+            return Err(
+                ErrorCode::ConnectionLost.error("the Docker engine did not attach to the process")
+            );
         };
         let classifier = engine.clone();
         let output = output.map(move |frame| match frame {
@@ -95,9 +97,9 @@ impl Container for DockerContainer {
             (_, Some(true)) => ", since it passed its memory limit (policy.memory_mb)",
             _ => "",
         };
-        Err(Error::Backend(format!(
-            "the container stopped during the call{cause}; the next call starts it again"
-        )))
+        Err(ErrorCode::ConnectionLost
+            .error(format!("the container stopped during the call{cause}"))
+            .with_hint("the next call starts it again"))
     }
 }
 
@@ -110,5 +112,6 @@ async fn exit_code(engine: &Engine, exec_id: &str) -> Result<i32> {
         }
         tokio::time::sleep(Duration::from_millis(2 << attempt)).await;
     }
-    Err(Error::Backend("the connection to the Docker engine was lost during the call".into()))
+    Err(ErrorCode::ConnectionLost
+        .error("the connection to the Docker engine was lost during the call"))
 }

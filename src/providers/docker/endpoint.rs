@@ -6,7 +6,7 @@ use bollard::{API_DEFAULT_VERSION, Docker};
 use sha2::{Digest, Sha256};
 
 use super::ssh::SshTransport;
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::text;
 
 const DEFAULT_ADDRESS: &str = "unix:///var/run/docker.sock";
@@ -72,14 +72,15 @@ pub(super) fn connect() -> Result<Client> {
             )
         }
         _ => {
-            return Err(Error::Config(format!(
+            return Err(ErrorCode::BadEndpoint.error(format!(
                 "the Docker address '{}' must start with unix://, tcp:// or ssh://",
                 text::name(&address)
             )));
         }
     };
-    let api =
-        api.map_err(|error| Error::Provision(unreachable(&address, &text::causes(&error))))?;
+    let api = api.map_err(|error| {
+        ErrorCode::NotStarted.error(unreachable(&address, &text::causes(&error)))
+    })?;
     // The engine reads this header as base64url, and bollard writes standard base64.
     let api = api.with_request_modifier(|mut request| {
         if let Some(login) = request.headers_mut().get_mut("x-registry-auth")
@@ -146,10 +147,9 @@ fn find() -> Result<Endpoint> {
     let digest = hex::encode(Sha256::digest(&context));
     let metadata = contexts.join("meta").join(&digest).join("meta.json");
     let address = read_string(metadata, "/Endpoints/docker/Host").ok_or_else(|| {
-        Error::Config(format!(
-            "Docker context '{}' was not found; see docker context ls",
-            text::name(&context)
-        ))
+        ErrorCode::BadEndpoint
+            .error(format!("Docker context '{}' was not found", text::name(&context)))
+            .with_hint("see docker context ls")
     })?;
     let certificates =
         Some(contexts.join("tls").join(digest).join("docker")).filter(|path| path.is_dir());

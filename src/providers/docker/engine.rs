@@ -7,7 +7,7 @@ use bollard::errors::Error as ApiError;
 use bollard::models::{ContainerInspectResponse, ContainerStateStatusEnum as Status};
 
 use super::endpoint::Client;
-use crate::error::Error;
+use crate::error::{Error, ErrorCode};
 use crate::text;
 
 /// The longest that one request may take on an engine that is otherwise answering.
@@ -35,8 +35,8 @@ impl Fault {
     /// The error for a sandbox that could not be made or reached.
     pub fn provisioning(self, action: &str) -> Error {
         match self {
-            Self::Gone(message) => Error::Gone(message),
-            fault => Error::Provision(format!("could not {action}: {fault}")),
+            Self::Gone(message) => ErrorCode::Gone.error(message),
+            fault => ErrorCode::NotStarted.error(format!("could not {action}: {fault}")),
         }
     }
 }
@@ -44,8 +44,8 @@ impl Fault {
 impl From<Fault> for Error {
     fn from(fault: Fault) -> Self {
         match fault {
-            Fault::Gone(message) => Self::Gone(message),
-            fault => Self::Backend(fault.to_string()),
+            Fault::Gone(message) => ErrorCode::Gone.error(message),
+            fault => ErrorCode::BackendFailed.error(fault.to_string()),
         }
     }
 }

@@ -34,7 +34,8 @@ use super::container::{
 use super::lease::{LEASE_KEY, Lease};
 use super::{Access, Attached, Backend, Found, Provider, Sandbox, Search};
 use crate::config::Settings;
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
+use crate::policy::Capabilities;
 use crate::policy::Gap;
 use crate::text;
 
@@ -44,6 +45,11 @@ const DESTROY_TIMEOUT: Duration = Duration::from_secs(30);
 pub static BACKEND: Backend = Backend {
     name: "docker",
     default_settings: || Settings { proxies_open_egress: true, ..Settings::default() },
+    declares: |settings| Capabilities {
+        attaches_external: true,
+        ..Capabilities::of_containers("container", settings)
+    },
+    can_limit_resources: || true,
     has_own_env: false,
     has_builds: true,
     has_proxy: true,
@@ -126,7 +132,7 @@ impl DockerProvider {
         }
         let rejoin = async {
             comply::disconnect(engine, id, network::NAME).await?;
-            network::join(engine, id).await
+            network::join(engine, id, network::NAME).await
         };
         if rejoin.await.is_ok() { self.start(engine, id).await } else { started }
     }
@@ -205,10 +211,9 @@ impl Lifecycle for DockerProvider {
         let is_ours = is_managed && described.is_a_sandbox();
         let was_stopped = state.running != Some(true);
         if state.paused == Some(true) {
-            return Err(Error::Provision(format!(
-                "container '{}' is paused; unpause it",
-                text::name(id)
-            )));
+            return Err(ErrorCode::NotStarted
+                .error(format!("container '{}' is paused", text::name(id)))
+                .with_hint("unpause it"));
         }
         // Another's container is not started only to be refused.
         let is_refused =
@@ -231,9 +236,11 @@ impl Lifecycle for DockerProvider {
                 .map_err(|fault| fault.provisioning("tighten the container to its policy"))?;
             described = describe().await?;
             tightened = std::mem::replace(&mut unmet, described.shortfalls(limits));
-            // The agent loses nothing by being moved apart from others, so it is not told.
-            tightened
-                .retain(|shortfall| !unmet.contains(shortfall) && *shortfall != Shortfall::Network);
+            // The agent loses nothing by being moved to another network, so it is not told.
+            tightened.retain(|shortfall| {
+                !unmet.contains(shortfall)
+                    && !matches!(shortfall, Shortfall::Network | Shortfall::Connection)
+            });
         }
         unmet.extend(Vec::from_iter(facts.ignored(limits).filter(|limit| !unmet.contains(limit))));
         if is_ours && !needs_replacing {
@@ -262,7 +269,9 @@ impl Lifecycle for DockerProvider {
 
     async fn remove(&self, id: &str) -> Result<bool> {
         let removed = remove(&self.engine(DESTROY_TIMEOUT).await?, id).await;
-        removed.map_err(|fault| Error::Backend(format!("could not remove the container: {fault}")))
+        removed.map_err(|fault| {
+            ErrorCode::NotRemoved.error(format!("could not remove the container: {fault}"))
+        })
     }
 }
 
@@ -299,7 +308,7 @@ impl Provider for DockerProvider {
     async fn image(&self, id: &str, access: &Access) -> Result<String> {
         let container = self.engine(api_timeout(&access.policy)).await?.inspect(id).await?;
         container.image.ok_or_else(|| {
-            Error::Backend("the engine does not say which image the container runs".into())
+            ErrorCode::BackendFailed.error("the engine does not say which image the container runs")
         })
     }
 

@@ -24,10 +24,11 @@ pub(super) async fn mode(engine: &Engine, facts: &Facts) -> Result<String, Fault
     }
 }
 
-/// Puts a container on the network.
-pub(super) async fn join(engine: &Engine, id: &str) -> Result<(), Fault> {
+/// Puts a container on network `name`.
+pub(super) async fn join(engine: &Engine, id: &str, name: &str) -> Result<(), Fault> {
+    let network = if name == NAME { find_or_make(engine).await? } else { name.to_owned() };
     let request = NetworkConnectRequest { container: id.to_owned(), endpoint_config: None };
-    match engine.call(engine.api().connect_network(&find_or_make(engine).await?, request)).await {
+    match engine.call(engine.api().connect_network(&network, request)).await {
         // Another worker has done so.
         Err(Fault::Refused(_, cause)) if cause.contains("already") => Ok(()),
         joined => joined,

@@ -8,7 +8,7 @@ use docker_credential::{CredentialRetrievalError, DockerCredential};
 use futures_util::TryStreamExt;
 
 use super::engine::Engine;
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::text;
 
 /// What `docker login` files the default registry's login under.
@@ -40,9 +40,9 @@ pub(super) async fn pull(engine: &Engine, image: &str) -> Result<()> {
         {}
         Ok(())
     };
-    tokio::time::timeout(PULL_BOUND, pulled)
-        .await
-        .unwrap_or_else(|_| Err(Error::Provision(format!("could not {action} within 30 minutes"))))
+    tokio::time::timeout(PULL_BOUND, pulled).await.unwrap_or_else(|_| {
+        Err(ErrorCode::NotStarted.error(format!("could not {action} within 30 minutes")))
+    })
 }
 
 async fn login(registry: &str) -> Option<DockerCredentials> {

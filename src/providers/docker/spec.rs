@@ -15,6 +15,8 @@ use crate::text::pattern;
 pub(super) const HARDENED_USER: &str = "1000:1000";
 /// Marks a container that was made with `hardened`. Its value is the version of what that means.
 pub(super) const HARDENED_LABEL: &str = "agentkernel.io/hardened";
+/// It is among the addresses that the egress proxy is not asked for.
+const HOST_NAME: &str = "sandbox";
 /// As many as fit if each takes one page. An empty file takes memory that the size does not count.
 const FILES_A_MEBIBYTE: i64 = 256;
 
@@ -51,11 +53,12 @@ pub(super) fn claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
 }
 
 fn network_claims(settings: &Settings, limits: &Limits) -> Vec<Claim> {
-    if !limits.has_network {
-        let text = "a network of its own, apart from the application and from other sandboxes";
+    if !limits.has_network || settings.network.as_deref() == Some("none") {
+        let text = "a network of its own, apart from other sandboxes and from this machine's";
         return vec![Claim::new(Standing::Enforced, text)];
     }
-    let cause = if settings.network.is_some() { "network" } else { "resident_runner: false" };
+    let cause =
+        if settings.network.is_some() { "docker.network" } else { "resident_runner: false" };
     let neighbours = match &settings.network {
         Some(name) if !limits.is_apart => Claim::new(
             Standing::Open,
@@ -63,11 +66,11 @@ fn network_claims(settings: &Settings, limits: &Limits) -> Vec<Claim> {
         ),
         _ => Claim::new(
             Standing::Enforced,
-            "a network that carries nothing from one container to another",
+            "a network that carries nothing from one sandbox to another",
         ),
     };
     let outside = format!(
-        "with {cause}, sandboxes connect directly, so they reach the engine's machine, private addresses and a cloud's metadata service"
+        "with {cause}, sandboxes connect directly, so they reach the engine's machine with its published ports, private addresses and a cloud's metadata service"
     );
     vec![neighbours, Claim::new(Standing::Open, outside)]
 }
@@ -137,6 +140,8 @@ pub(super) fn container(
     ContainerCreateBody {
         image: Some(config.image.clone()),
         cmd: Some(Toolbox::for_settings(settings).keeper(&lease)),
+        // With no network, the engine gives a container's name no address.
+        hostname: (!limits.has_network).then(|| HOST_NAME.into()),
         working_dir: Some(WORKSPACE.into()),
         env: Some(env),
         labels: Some(
@@ -150,6 +155,7 @@ pub(super) fn container(
             runtime: Some(config.runtime.clone())
                 .filter(|name| !matches!(name.as_str(), "" | "docker")),
             network_mode: Some(network_mode),
+            extra_hosts: (!limits.has_network).then(|| vec![format!("{HOST_NAME}:127.0.0.1")]),
             mounts: Some(volumes(limits)),
             nano_cpus: limits.cpu.map(|cores| (cores * 1e9) as i64),
             memory,

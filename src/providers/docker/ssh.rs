@@ -17,7 +17,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::AsyncReadExt;
 use tokio::process::{ChildStderr, Command};
 
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::text;
 
 const MAX_IDLE_CONNECTIONS: usize = 4;
@@ -52,7 +52,7 @@ impl SshTransport {
         impl Fn(BollardRequest) -> BoxFuture<'static, Result<Response<Incoming>, ApiError>> + use<>,
     > {
         let uri: Uri = address.parse().map_err(|_| {
-            Error::Config("write the Docker address as ssh://user@host:port".into())
+            ErrorCode::BadEndpoint.error("write the Docker address as ssh://user@host:port")
         })?;
         let destination =
             format!("ssh://{}", uri.authority().map_or("", |authority| authority.as_str()));

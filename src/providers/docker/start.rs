@@ -13,7 +13,7 @@ use super::container::DockerContainer;
 use super::engine::{Engine, Fault};
 use super::{DockerProvider, endpoint, network, pull, remove, spec};
 use crate::config::Settings;
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::providers::Lease;
 use crate::providers::cancellable;
 use crate::providers::container::WORKSPACE;
@@ -99,10 +99,12 @@ impl DockerProvider {
                 return Ok(Some(made));
             };
             if code != 0 && entry_point.is_some_and(|argv| is_set_up_script(argv)) {
-                return Err(Error::Provision(format!(
-                    "the entry point of image {} failed with exit code {code}; run the image by hand to see why",
-                    text::name(&self.config.image)
-                )));
+                return Err(ErrorCode::NotStarted
+                    .error(format!(
+                        "the entry point of image {} failed with exit code {code}",
+                        text::name(&self.config.image)
+                    ))
+                    .with_hint("run the image by hand to see why"));
             }
             tracing::info!(target: "ak.sandbox.provider", "The entry point of {} exits without running its arguments, so it is left out", self.config.image);
             self.skips_entry_point.store(true, Ordering::Relaxed);
@@ -273,7 +275,8 @@ impl DockerProvider {
             Toolbox::for_settings(&self.sandboxes.settings).hand_over(described.is_read_only());
         let handed = engine.watch(run_helper(&container, hand_over, true)).await;
         handed.map_err(|fault| fault.provisioning("prepare the workspace"))?.map_err(|error| {
-            Error::Provision(format!("could not give the workspace to the image's user: {error}"))
+            ErrorCode::NotStarted
+                .error(format!("could not give the workspace to the image's user: {error}"))
         })
     }
 }

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::{Api, Client};
 
-use crate::error::Error;
+use crate::error::{Error, ErrorCode};
 use crate::text;
 
 const THROTTLE_PAUSES: [Duration; 3] =
@@ -29,7 +29,7 @@ impl PodId {
     }
 
     pub fn gone(&self, how: &str) -> Error {
-        Error::Gone(format!("sandbox pod '{self}' {how}"))
+        ErrorCode::Gone.error(format!("sandbox pod '{self}' {how}"))
     }
 }
 
@@ -62,7 +62,7 @@ impl Fault {
     }
 
     pub fn provisioning(self, action: &str, id: &PodId) -> Error {
-        Error::Provision(format!("could not {action} sandbox pod '{id}': {self}"))
+        ErrorCode::NotStarted.error(format!("could not {action} sandbox pod '{id}': {self}"))
     }
 }
 

@@ -35,14 +35,13 @@ fn network_claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
              if it does, set kubernetes.network_policy: true",
         ),
     };
+    let cluster = "network: cluster lets sandboxes reach other pods and private addresses";
     if let Some(text) = open {
-        return vec![Claim::new(Standing::Open, text)];
+        let texts = [Some(text), settings.network.as_ref().map(|_| cluster)];
+        return texts.into_iter().flatten().map(|text| Claim::new(Standing::Open, text)).collect();
     }
     let egress = match (policy.network_egress, &settings.network, policy.strict) {
-        (Egress::Allow, Some(_), _) => Claim::new(
-            Standing::Open,
-            "network: cluster lets sandboxes reach other pods and private addresses",
-        ),
+        (Egress::Allow, Some(_), _) => Claim::new(Standing::Open, cluster),
         (Egress::Allow, None, _) => Claim::new(
             Standing::Enforced,
             "a pod's own NetworkPolicy opens only public addresses and DNS",

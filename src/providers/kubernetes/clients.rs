@@ -13,7 +13,7 @@ use kube::{Client, Config};
 use serde_json::Value;
 use tower::{BoxError, ServiceBuilder};
 
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::providers::Principal;
 use crate::text;
 
@@ -34,10 +34,9 @@ impl User {
             return Ok(None);
         }
         let refusal = || {
-            Error::Policy(
+            ErrorCode::Identity.error(
                 "a user-mode principal needs a user (credentials['user'] or subject) and a list of \
-                 groups, each a non-empty name with no control characters or outer spaces"
-                    .into(),
+                 groups, each a non-empty name with no control characters or outer spaces",
             )
         };
         let credential = |key: &str| {
@@ -109,10 +108,9 @@ impl Clients {
             return Ok(client.clone());
         }
         let mut config = self.load().await.map_err(|error| {
-            Error::Config(format!(
-                "no Kubernetes credentials ({}); set kubernetes.kubeconfig, or run in a cluster",
-                text::causes(&error)
-            ))
+            ErrorCode::Credentials
+                .error(format!("no Kubernetes credentials ({})", text::causes(&error)))
+                .with_hint("set kubernetes.kubeconfig, or run in a cluster")
         })?;
         // Its retries after a 503 or a 504 could run a command twice.
         config.default_retry = false;
@@ -130,7 +128,7 @@ impl Clients {
         .await
         .unwrap_or_else(|error| Err(error.to_string()))
         .map_err(|cause| {
-            Error::Provision(format!("could not set up the Kubernetes client: {cause}"))
+            ErrorCode::NotStarted.error(format!("could not set up the Kubernetes client: {cause}"))
         })?;
         let mut cached = self.cached();
         if cached.len() >= MAX_CLIENTS {

@@ -54,6 +54,7 @@ pub(super) fn observe(pod: &Pod, holds_egress: bool) -> Observed {
     Observed {
         holds_egress,
         has_neighbours: false,
+        is_offline: false,
         is_ending: false,
         cpu: limit("cpu"),
         memory_bytes: limit("memory").map(|bytes| bytes as i64),

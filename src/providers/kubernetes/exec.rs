@@ -8,7 +8,7 @@ use kube::api::{AttachParams, DeleteParams};
 
 use super::api::{Cluster, Fault, PodId};
 use super::{comply, readiness};
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::exec::Stream;
 use crate::providers::container::{Container, Event, Exec, Streams};
 use crate::text;
@@ -59,11 +59,11 @@ impl Container for PodContainer {
         let started =
             self.cluster.call(|| pods.exec(&self.pod.name, exec.argv.clone(), &options)).await;
         let mut process = started.map_err(|fault| match fault {
-            Fault::Refused(403, _) => Error::Policy(format!(
-                "exec in pod '{}' is forbidden; it needs get and create on pods/exec ({fault})",
-                self.id
-            )),
-            fault => Error::Backend(format!("could not exec in pod '{}': {fault}", self.id)),
+            Fault::Refused(403, _) => ErrorCode::Identity
+                .error(format!("exec in pod '{}' is forbidden", self.id))
+                .with_hint(format!("it needs get and create on pods/exec ({fault})")),
+            fault => ErrorCode::BackendFailed
+                .error(format!("could not exec in pod '{}': {fault}", self.id)),
         })?;
         let output = stream::select(
             Streams::read(Stream::Stdout, process.stdout()),
@@ -97,7 +97,7 @@ impl Container for PodContainer {
         match self.cluster.find(&self.pod).await {
             Ok(Some(pod)) => readiness::is_running(&self.pod, &pod).map(drop),
             Ok(None) => Err(self.pod.gone("no longer exists")),
-            Err(fault) => Err(Error::Backend(fault.to_string())),
+            Err(fault) => Err(ErrorCode::BackendFailed.error(fault.to_string())),
         }
     }
 }
@@ -105,7 +105,8 @@ impl Container for PodContainer {
 /// A close with no status is a lost connection, never a success.
 fn exit_code(status: Option<Status>) -> Result<i32> {
     let status = status.ok_or_else(|| {
-        Error::Backend("the connection to the Kubernetes API was lost during the call".into())
+        ErrorCode::ConnectionLost
+            .error("the connection to the Kubernetes API was lost during the call")
     })?;
     if status.status.as_deref() == Some("Success") {
         return Ok(0);
@@ -115,7 +116,7 @@ fn exit_code(status: Option<Status>) -> Result<i32> {
         .find(|cause| cause.reason.as_deref() == Some("ExitCode"))
         .and_then(|cause| cause.message.as_deref()?.parse().ok())
         .ok_or_else(|| {
-            Error::Backend(format!(
+            ErrorCode::BackendFailed.error(format!(
                 "exec failed: {}",
                 text::detail(&status.message.clone().unwrap_or_default())
             ))

@@ -8,7 +8,7 @@ use super::api::{Cluster, Fault};
 use super::exec::PodContainer;
 use super::{DESTROY_TIMEOUT, KubernetesProvider, manifest};
 use crate::config::NetworkPolicies;
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::providers::container::SANDBOX_LABEL;
 use crate::providers::{Found, Principal, Search};
 
@@ -33,7 +33,9 @@ impl KubernetesProvider {
             }
             listed => {
                 listed
-                    .map_err(|fault| Error::Backend(format!("could not list pods: {fault}")))?
+                    .map_err(|fault| {
+                        ErrorCode::BackendFailed.error(format!("could not list pods: {fault}"))
+                    })?
                     .items
             }
         };

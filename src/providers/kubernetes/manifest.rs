@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use super::api::PodId;
 use super::{Config, comply};
 use crate::config::{Policy, Settings};
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::providers::container::{
     Limits, SANDBOX_LABEL, SCRATCH, SEED_MOUNT, Shortfall, Toolbox, WORKSPACE,
 };
@@ -109,10 +109,12 @@ pub(super) fn pod(
     let pod: Pod = typed(manifest)?;
     match limits.shortfalls(&comply::observe(&pod, true)).as_slice() {
         [] => Ok(pod),
-        undone => Err(Error::Config(format!(
-            "the kubernetes block's security contexts undo {}; remove what grants root or privileges",
-            Shortfall::list(undone)
-        ))),
+        undone => Err(ErrorCode::BadConfig
+            .error(format!(
+                "the kubernetes block's security contexts undo {}",
+                Shortfall::list(undone)
+            ))
+            .with_hint("remove what grants root or privileges")),
     }
 }
 
@@ -164,7 +166,7 @@ fn security_context(
     let keys = ["runAsUser", "runAsGroup"];
     for (key, id) in keys.into_iter().zip(settings.user.iter().flat_map(|user| user.split(':'))) {
         let id: u32 = id.parse().map_err(|_| {
-            Error::Config("on Kubernetes, user is a number, as in \"1000:1000\"".into())
+            ErrorCode::BadConfig.error("on Kubernetes, user is a number, as in \"1000:1000\"")
         })?;
         context.insert(key.into(), json!(id));
     }
@@ -187,7 +189,8 @@ fn resources(policy: &Policy) -> Value {
 /// Refuses a manifest with a field that the types would drop, since that could be a hardening.
 pub(super) fn typed<T: DeserializeOwned + serde::Serialize>(manifest: Value) -> Result<T> {
     let invalid = |cause: String| {
-        Error::Config(format!("check the kubernetes block's security contexts: {cause}"))
+        ErrorCode::BadConfig
+            .error(format!("check the kubernetes block's security contexts: {cause}"))
     };
     let object: T =
         serde_json::from_value(manifest.clone()).map_err(|error| invalid(error.to_string()))?;

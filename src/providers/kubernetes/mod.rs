@@ -28,7 +28,8 @@ use self::clients::Clients;
 use super::container::{Sandboxes, api_timeout, fresh_name, lifecycle};
 use super::{Access, Attached, Backend, Found, Lease, Principal, Provider, Sandbox, Search};
 use crate::config::{NetworkPolicies, Policy, Settings};
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
+use crate::policy::Capabilities;
 
 const DESTROY_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -36,6 +37,14 @@ const DESTROY_TIMEOUT: Duration = Duration::from_secs(30);
 pub static BACKEND: Backend = Backend {
     name: "kubernetes",
     default_settings: || Settings { hardens_in_memory: true, ..Settings::default() },
+    declares: |settings| Capabilities {
+        attaches_external: true,
+        principal_user: true,
+        // Only the operator can know whether the cluster enforces NetworkPolicies.
+        policy_network: settings.network_policy == Some(NetworkPolicies::Enforced),
+        ..Capabilities::of_containers("container", settings)
+    },
+    can_limit_resources: || true,
     has_own_env: true,
     has_builds: true,
     has_proxy: true,
@@ -92,14 +101,15 @@ impl KubernetesProvider {
     async fn cluster(&self, principal: &Principal, timeout: Duration) -> Result<Cluster> {
         let client =
             tokio::time::timeout(timeout, self.clients.get(principal)).await.map_err(|_| {
-                Error::Provision("the kubeconfig's credential plugin did not finish in time".into())
+                ErrorCode::NotStarted
+                    .error("the kubeconfig's credential plugin did not finish in time")
             })??;
         Ok(Cluster::new(client, timeout))
     }
 
     fn id_of(&self, name: &str) -> Result<PodId> {
         PodId::parse(name, &self.config.namespace)
-            .ok_or_else(|| Error::Config("kubernetes.namespace is not a valid name".into()))
+            .ok_or_else(|| ErrorCode::BadConfig.error("kubernetes.namespace is not a valid name"))
     }
 
     fn lease(&self, policy: &Policy) -> Lease {
@@ -156,7 +166,8 @@ impl Provider for KubernetesProvider {
             .find(|status| Some(&status.name) == name)
             .map(|status| status.image_id.clone());
         image.filter(|image| !image.is_empty()).ok_or_else(|| {
-            Error::Backend(format!("the cluster does not say which image pod '{id}' runs"))
+            ErrorCode::BackendFailed
+                .error(format!("the cluster does not say which image pod '{id}' runs"))
         })
     }
 

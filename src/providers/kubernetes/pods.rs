@@ -16,7 +16,7 @@ use super::{
     DESTROY_TIMEOUT, KubernetesProvider, clients, comply, manifest, network_policy, readiness,
 };
 use crate::config::NetworkPolicies;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::providers::container::lifecycle::{Inspected, Lifecycle};
 use crate::providers::container::{
     Container, Limits, Observed, POLL_INTERVAL, SANDBOX_LABEL, Sandboxes, Shortfall, api_timeout,
@@ -54,10 +54,7 @@ impl KubernetesProvider {
         let already_applied = self.sandboxes.is_trusted(&id.to_string(), limits, Duration::MAX);
         match comply::hold_egress(cluster, id, pod, &wanted, limits, already_applied).await {
             Ok(_) => Ok(()),
-            Err(fault @ Fault::Refused(403, _)) => Err(Error::Provision(format!(
-                "could not keep sandbox pod '{id}' apart from other pods: {fault}; grant the worker create, get, list and delete on \
-                 networkpolicies, or set kubernetes.network_policy: false to let pods reach each other"
-            ))),
+            Err(fault @ Fault::Refused(403, _)) => Err(ErrorCode::NotStarted.error(format!("could not keep sandbox pod '{id}' apart from other pods: {fault}")).with_hint("grant the worker create, get, list and delete on networkpolicies, or set kubernetes.network_policy: false to let pods reach each other")),
             Err(fault) => Err(fault.provisioning("create the NetworkPolicy of", id)),
         }
     }
@@ -87,9 +84,9 @@ impl KubernetesProvider {
             }
             Ok(was_there)
         };
-        removal
-            .await
-            .map_err(|fault| Error::Backend(format!("could not remove pod '{id}': {fault}")))
+        removal.await.map_err(|fault| {
+            ErrorCode::NotRemoved.error(format!("could not remove pod '{id}': {fault}"))
+        })
     }
 
     async fn clean_up(&self, id: &PodId, access: &Access, must_be_gone: bool) {
@@ -135,6 +132,13 @@ impl Lifecycle for KubernetesProvider {
             if let Some(network_policy) = network_policy.as_ref().filter(|_| self.holds_egress()) {
                 match cluster.call(|| policies.create(&options, network_policy)).await {
                     Err(Fault::Exists(_)) => return Ok(None),
+                    Err(fault @ Fault::Refused(403, _)) => {
+                        return Err(fault
+                            .provisioning("create the NetworkPolicy of", &id)
+                            .with_hint(
+                                "grant the worker create, get, list and delete on networkpolicies",
+                            ));
+                    }
                     created => created
                         .map_err(|fault| fault.provisioning("create the NetworkPolicy of", &id))?,
                 };
@@ -153,7 +157,9 @@ impl Lifecycle for KubernetesProvider {
                 self.check_other_policies(&id, &pod, wanted, policy).await?;
             }
             match cancel.run_until_cancelled(self.wait_until_running(&cluster, &id, pod)).await {
-                Some(Err(Error::Gone(cause))) => Err(Error::Provision(cause)),
+                Some(Err(Error::Gone(cause))) => {
+                    Err(ErrorCode::NotStarted.error(cause.to_string()))
+                }
                 waited => waited.ok_or(Error::Cancelled)?.map(Some),
             }
         };
@@ -174,7 +180,7 @@ impl Lifecycle for KubernetesProvider {
 
     async fn inspect(&self, id: &str, access: &Access, limits: &Limits) -> Result<Inspected> {
         let id = PodId::parse(id, &self.config.namespace).ok_or_else(|| {
-            Error::Gone(format!("no pod can be called '{}'", crate::text::name(id)))
+            ErrorCode::Gone.error(format!("no pod can be called '{}'", crate::text::name(id)))
         })?;
         let cluster = self.cluster(&access.principal, api_timeout(&access.policy)).await?;
         let found =

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::api::{Cluster, PodId};
 use super::comply;
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::exec::Limit;
 use crate::providers::container::SEED_WAS_EMPTY;
 use crate::text;
@@ -50,7 +50,7 @@ pub(super) async fn wait(cluster: &Cluster, id: &PodId, mut pod: Pod, seconds: f
     };
     match Limit::new(seconds, CancellationToken::new()).run(running).await {
         Ok(outcome) => outcome.map(|()| pod),
-        Err(_) => Err(Error::Provision(format!(
+        Err(_) => Err(ErrorCode::NotStarted.error(format!(
             "sandbox pod '{id}' was not running within {seconds} s (kubernetes.create_timeout): {}",
             obstacle(&pod)
         ))),
@@ -90,7 +90,7 @@ pub(super) fn is_running(id: &PodId, pod: &Pod) -> Result<bool> {
     let mut waits =
         statuses(pod).filter_map(|container| container.state.as_ref()?.waiting.as_ref());
     match waits.find(|wait| is_hopeless(wait)) {
-        Some(wait) => Err(Error::Provision(format!(
+        Some(wait) => Err(ErrorCode::NotStarted.error(format!(
             "sandbox pod '{id}' cannot start: {}",
             describe(&wait.reason, &wait.message)
         ))),

@@ -16,7 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::environment::Environment;
 use super::kill::{self, Selection};
 use super::watchdog::{Watchdog, Watched};
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::exec::{
     Exit, Kill, MARKER_ENV, MAX_CONNECTIONS, Marker, Output, Process, Program, Stream,
 };
@@ -75,7 +75,7 @@ impl LocalProcess {
                 let code = match error.kind() {
                     io::ErrorKind::NotFound => 127,
                     io::ErrorKind::PermissionDenied => 126,
-                    _ => return Err(Error::Backend(message)),
+                    _ => return Err(ErrorCode::BackendFailed.error(message)),
                 };
                 return output.write(Stream::Stderr, message.as_bytes()).map(|()| code);
             }
@@ -90,8 +90,9 @@ impl LocalProcess {
                 Some(copied) = pipes.copy_chunk(output) => drop(copied?),
             }
         };
-        let status =
-            status.map_err(|error| Error::Backend(format!("lost the process: {error}")))?;
+        let status = status.map_err(|error| {
+            ErrorCode::ConnectionLost.error(format!("lost the process: {error}"))
+        })?;
         pipes.drain(output).await?;
         Ok(status.code().unwrap_or_else(|| -status.signal().unwrap_or(1)))
     }
@@ -101,13 +102,13 @@ impl LocalProcess {
 impl Process for LocalProcess {
     async fn run(&mut self, output: &mut Output) -> Result<Exit> {
         // The agent may have removed it.
-        tokio::fs::create_dir_all(self.environment.directory())
-            .await
-            .map_err(|error| Error::Backend(format!("could not open the workspace: {error}")))?;
+        tokio::fs::create_dir_all(self.environment.directory()).await.map_err(|error| {
+            ErrorCode::BackendFailed.error(format!("could not open the workspace: {error}"))
+        })?;
         if let Some(repair) = self.environment.repair() {
             let mut log = Output::capped(CHUNK_BYTES);
             if self.run_program(repair, &mut log).await? != 0 {
-                return Err(Error::Provision(format!(
+                return Err(ErrorCode::NotStarted.error(format!(
                     "could not make the sandbox's virtual environment: {}",
                     text::detail(&log.text(Stream::Stderr))
                 )));
@@ -115,7 +116,7 @@ impl Process for LocalProcess {
         }
         let mut program = std::mem::take(&mut self.program);
         let _listening = listen(&mut program).await.map_err(|error| {
-            Error::Backend(format!("could not listen on the loopback: {error}"))
+            ErrorCode::BackendFailed.error(format!("could not listen on the loopback: {error}"))
         })?;
         self.run_program(program, output).await.map(Exit::from)
     }

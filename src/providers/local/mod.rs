@@ -25,8 +25,9 @@ use super::{
 };
 use crate::config::Settings;
 use crate::ecosystems::Installer;
-use crate::error::{Error, Result};
+use crate::error::{ErrorCode, Result};
 use crate::exec::{Limit, MAX_ARGUMENT_BYTES, Process, Program};
+use crate::policy::Capabilities;
 use crate::policy::paths::WorkspacePath;
 use crate::text;
 
@@ -40,6 +41,11 @@ pub static BACKEND: Backend = Backend {
         package_installers: Installer::default(),
         ..Settings::default()
     },
+    declares: |_| Capabilities {
+        languages: vec!["python".into(), "bash".into()],
+        ..Capabilities::basic("none")
+    },
+    can_limit_resources: || true,
     has_own_env: false,
     has_builds: false,
     has_proxy: false,
@@ -116,7 +122,7 @@ impl Provider for LocalProvider {
             Ok(self.sandbox(&directory, access))
         };
         make.await.map_err(|error: std::io::Error| {
-            Error::Provision(crate::descriptors::shortage(&error).unwrap_or_else(|| {
+            ErrorCode::NotStarted.error(crate::descriptors::shortage(&error).unwrap_or_else(|| {
                 format!("could not make a sandbox directory in {}: {error}; check local_subprocess.workdir", base.display())
             }))
         })
@@ -128,11 +134,11 @@ impl Provider for LocalProvider {
         match tokio::fs::metadata(id).await {
             Ok(metadata) if metadata.is_dir() => Ok(self.sandbox(Path::new(id), access).into()),
             Err(error) if !matches!(error.kind(), NotFound | NotADirectory) => {
-                Err(Error::Provision(format!(
-                    "could not open sandbox working directory '{shown}': {error}"
-                )))
+                Err(ErrorCode::NotStarted
+                    .error(format!("could not open sandbox working directory '{shown}': {error}")))
             }
-            _ => Err(Error::Gone(format!("sandbox working directory '{shown}' no longer exists"))),
+            _ => Err(ErrorCode::Gone
+                .error(format!("sandbox working directory '{shown}' no longer exists"))),
         }
     }
 
@@ -152,7 +158,7 @@ impl Provider for LocalProvider {
         }
         kill::kill(Selection::sandbox(id)).await;
         blocking(move || files::remove_tree(&directory)).await?.map_err(|error| {
-            Error::Backend(format!("could not remove '{}': {error}", text::name(id)))
+            ErrorCode::NotRemoved.error(format!("could not remove '{}': {error}", text::name(id)))
         })
     }
 }

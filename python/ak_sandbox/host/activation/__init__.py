@@ -2,16 +2,15 @@
 
 import threading
 
-from ak_sandbox.host import compat_check, tools
+from ak_sandbox.host import compat_check, config_keys, factory, tools
 from ak_sandbox.host.activation import contract, drop_in, exports, late_activation, logs, models
 from ak_sandbox.host.broker import completions, manager, replies, thread_broker, worker
-from ak_sandbox.host.config import factory, keys
 from ak_sandbox.host.queue import client as queue_client
 from ak_sandbox.host.queue import worker as queue_worker
 
 _HOOKS = (
     models,
-    keys,
+    config_keys,
     exports,
     drop_in,
     logs,

@@ -9,15 +9,16 @@ from agentkernel.core.tool import SystemToolFactory
 from agentkernel.sandbox.factory import SandboxProviderFactory
 from pydantic import BaseModel
 
+from ak_sandbox.deployment import profiles
 from ak_sandbox.errors import SandboxConfigError
+from ak_sandbox.host import config_keys
 from ak_sandbox.host.activation import models
-from ak_sandbox.host.config import keys, profiles
 from ak_sandbox.host.types import SandboxConfig
 
 
 def catch_up() -> None:
     """Give older model instances the new fields, and refuse agents that lack the tool."""
-    extensions = models.EXTENSIONS | keys.EXTENSIONS
+    extensions = models.EXTENSIONS | config_keys.EXTENSIONS
     agents: list[Agent] = []
     for instance in gc.get_objects():
         # By type alone: `isinstance` would wake lazy proxies.
@@ -33,7 +34,7 @@ def catch_up() -> None:
     sandbox = profiles.sandbox_config()
     # The stock models dropped our keys, so they are read again.
     fresh = cast(SandboxConfig, AKConfig().sandbox)
-    for key in keys.EXTENSIONS[SandboxConfig].model_fields:
+    for key in config_keys.EXTENSIONS[SandboxConfig].model_fields:
         setattr(sandbox, key, getattr(fresh, key))
     for name, profile in fresh.profiles.items():
         if name in sandbox.profiles:
@@ -49,7 +50,7 @@ def catch_up() -> None:
 
 def _copy_new_keys(fresh: BaseModel, loaded: BaseModel) -> None:
     for name, part in fresh:
-        extension, target = keys.EXTENSIONS.get(type(part)), getattr(loaded, name)
+        extension, target = config_keys.EXTENSIONS.get(type(part)), getattr(loaded, name)
         if extension is not None and target is not None:
             for key in extension.model_fields:
                 setattr(target, key, getattr(part, key))

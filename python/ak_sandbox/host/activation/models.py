@@ -2,7 +2,14 @@
 
 from typing import Any, Literal, cast, get_args
 
-from agentkernel.sandbox import Sandbox, SandboxCapabilities, SandboxPolicy, SandboxResult, SandboxSession
+from agentkernel.sandbox import (
+    Sandbox,
+    SandboxCapabilities,
+    SandboxPolicy,
+    SandboxResult,
+    SandboxSession,
+    SandboxTask,
+)
 from agentkernel.sandbox.broker.base import ExecutionCompletion, ExecutionRequest
 from pydantic import BaseModel
 
@@ -16,6 +23,7 @@ from ak_sandbox.model import (
     PolicyFields,
     ResultFields,
     SessionFields,
+    TaskFields,
     derive,
 )
 
@@ -24,6 +32,7 @@ EXTENSIONS: dict[type[BaseModel], type[BaseModel]] = {
     SandboxCapabilities: CapabilityFields,
     SandboxResult: ResultFields,
     SandboxSession: SessionFields,
+    SandboxTask: TaskFields,
     ExecutionCompletion: CompletionFields,
 }
 

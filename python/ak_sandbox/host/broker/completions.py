@@ -8,7 +8,7 @@ from agentkernel.sandbox.broker.base import BoundedCompletionStore, ExecutionReq
 from agentkernel.sandbox.broker.embedded import EmbeddedBroker
 from agentkernel.sandbox.broker.thread import ThreadBroker
 
-from ak_sandbox.host.broker.replies import clip_completion
+from ak_sandbox import replies
 from ak_sandbox.host.patching import wrap
 from ak_sandbox.host.types import Completion
 
@@ -39,7 +39,7 @@ def _set(
 
 
 def _shrunk(completion: Completion) -> Completion:
-    shrunk = clip_completion(completion, _SMALL_BYTES // 2, "it waited too long to be collected")
+    shrunk = replies.for_storage(completion, _SMALL_BYTES // 2, "it waited too long to be collected")
     result = shrunk.result and shrunk.result.model_copy(update={"output_files": []})
     return shrunk.model_copy(update={"result": result})
 

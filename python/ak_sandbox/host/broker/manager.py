@@ -1,11 +1,11 @@
-"""A request's course through `ExecutionManager`, on the agent's side."""
+"""Extends `ExecutionManager`: its install methods, and how it keeps sandbox sessions."""
 
-import contextlib
 import logging
 import math
 import time
 import uuid
 from collections.abc import Awaitable, Callable
+from typing import cast
 
 from agentkernel.core.base import Session
 from agentkernel.sandbox import (
@@ -17,29 +17,22 @@ from agentkernel.sandbox import (
     SandboxTask,
 )
 from agentkernel.sandbox.broker.base import BrokerOperation, ExecutionRequest
+from agentkernel.sandbox.broker.queue import QueueExecutionBroker
 
-from ak_sandbox import _native, _telemetry
-from ak_sandbox._checks import RuleInput, run_rule
-from ak_sandbox.errors import SandboxCapabilityError
-from ak_sandbox.host.broker import approvals, notices, orphans
-from ak_sandbox.host.broker.entries import AuditEntry, refusals
-from ak_sandbox.host.broker.worker import destroyed_meanwhile
-from ak_sandbox.host.config import idle, profiles, startup
-from ak_sandbox.host.config.cache import cache_of
+from ak_sandbox import _native
+from ak_sandbox._calls import drive
+from ak_sandbox.deployment import audit, housekeeping, startup
+from ak_sandbox.host.broker import changes, orphans
+from ak_sandbox.host.broker.submission import Submission, destroying
 from ak_sandbox.host.patching import assign, wrap
 from ak_sandbox.host.types import INSTALL_PROJECT, Manager, ProfileConfig, SandboxConfig
-from ak_sandbox.locks import KeyedLocks
 from ak_sandbox.model import PolicyFields
-from ak_sandbox.permission import Requester
 
 _log = logging.getLogger("ak.sandbox")
 
 
 _CACHE_KEY = Session.Keys.NON_VOLATILE_CACHE.value
 _POLICY_FIELDS = set(PolicyFields.model_fields)
-_resolving = KeyedLocks()
-# On a queue, a call that was sent behind its session's destroy would make a sandbox that nothing knows.
-_destroying: list[tuple[str, float]] = []
 
 
 async def _install_packages(
@@ -85,132 +78,22 @@ async def _submit_op(
     sandbox_session_id: str | None = None,
     wait: float | None = None,
 ) -> SandboxResult | SandboxTask:
-    """Check an operation, have it approved if it must be, and submit it."""
-    idle.start_unless_queued(self._config)  # A forked child has no thread yet.
-    began, name, subject = time.monotonic(), profile or self._config.default_profile, None
-    agent, ak_session_id = self._current_agent_name(), self._current_session_id()
-
-    def requester() -> Requester:
-        return Requester(name, agent, ak_session_id, sandbox_session_id or f"default:{name}")
-
-    # Before the session is resolved, which can store it or tear down an idle sandbox.
-    try:
-        name = self._resolve_profile_name(profile, sandbox_session_id)
-        who, config = requester(), profiles.named(self._config, name)
-        policy = self._policy_from(config)
-        payload = payload | _canonical_names(payload, config) | _telemetry.carrier()
-        decision = _native.authorize(operation, payload, policy, cache_of(self).get(name, config))
-        decision.enforce(who)
-        await run_rule(RuleInput.of(decision, payload), decision.timeout)
-        approval = (
-            await approvals.prepare(self, decision, operation, payload, policy, who)
-            if decision.approver
-            else None
-        )
-    except BaseException:
-        # A call that gets as far as a worker is recorded there.
-        with contextlib.suppress(Exception):
-            subject = (await self._resolve_principal()).subject if self._config.audit_log else None
-        with AuditEntry(operation, payload, requester(), subject, began):
-            raise
-
-    async def send(more: dict[str, object], wait: float | None) -> SandboxResult | SandboxTask:
-        return await _send(self, operation, payload | more, policy, who, sandbox_session_id, wait)
-
-    return await (send({}, wait) if approval is None else approval.send(send, wait))
-
-
-async def _send(
-    self: Manager,
-    operation: BrokerOperation,
-    payload: dict[str, object],
-    policy: SandboxPolicy,
-    who: Requester,
-    sandbox_session_id: str | None,
-    wait: float | None,
-) -> SandboxResult | SandboxTask:
-    """Submit an operation that has been checked, and keep its sandbox session however it ends."""
-    config = profiles.named(self._config, who.profile)
-    with refusals(operation, payload, who):
-        # Stored at once, so that parallel calls resolve to the same session.
-        async with _resolving.hold(
-            (who.sandbox_session_id, "" if config.scope == "per_runtime" else who.ak_session_id)
-        ):
-            session, is_ephemeral, notice = await self._resolve_session(
-                who.profile, sandbox_session_id, config
-            )
-            if not is_ephemeral:
-                self._write_session(session)
-            if notice:
-                notices.keep(self, session, [notice])
-        # Outside a conversation, only a `per_runtime` session has anywhere to be stored.
-        was_stored = not is_ephemeral and (config.scope == "per_runtime" or Session.current() is not None)
-        principal = await self._resolve_principal()
-        is_going = (session.sandbox_session_id, session.created_at) in _destroying
-        if is_going or (was_stored and self._find_session(session.sandbox_session_id) is None):
-            raise destroyed_meanwhile(session)
-    request = ExecutionRequest(
-        task_id=uuid.uuid4().hex,
-        operation=operation,
-        payload=payload,
-        profile=who.profile,
-        principal=principal,
-        policy=policy,
-        sandbox_session=session,
-        ak_session_id=who.ak_session_id,
-        agent=who.agent,
-        wait_deadline=self._deadline(wait),
+    """Admit an operation before its session is resolved, which can store that or tear down an idle sandbox, and submit it."""
+    housekeeping.start_unless_queued(self._config)  # A forked child has no thread yet.
+    submission = Submission(
+        self, operation, payload, profile or self._config.default_profile, sandbox_session_id, wait
     )
-    is_pending = False
     try:
-        outcome: SandboxResult | SandboxTask = await self._broker.submit(request, wait)
-        is_pending = isinstance(outcome, SandboxTask)
+        native = submission.read_profile(profile)
     except Exception as error:
-        notices.keep_changes(self, session)
-        notices.note_error(self, error)
-        if (
-            isinstance(error, SandboxCapabilityError)
-            and str(error.capability).startswith("language:")
-            and (known := profiles.enforcement(config).languages)
-        ):
-            # Only the reply has it. Callers match the host's text, and its notes.
-            error.hint = f"this profile runs: {', '.join(known)}"  # type: ignore[attr-defined]
+        audit.record(operation, payload, submission.requester, error, await submission.subject())
         raise
-    finally:
-        if is_ephemeral:
-            # Our workers dispose of it themselves; a stock one leaves that to the agent.
-            if session.sandbox_id and not is_pending:
-                await self._destroy_backend(session)
-        elif self._find_session(session.sandbox_session_id) is not None:
-            self._write_session(session)
-    # The manager's `upload` and `download` drop their results.
-    if operation not in ("upload_file", "download_file"):
-        notices.add_to_outcome(self, outcome)
-    if isinstance(outcome, SandboxTask):
-        self._record_task(outcome)
-        orphans.note_owner(self, request)
-    return outcome
-
-
-def _canonical_names(payload: dict[str, object], profile: ProfileConfig) -> dict[str, object]:
-    """Read `npm` and `javascript` as `node`, unless the profile has a language of that name."""
-    names: dict[str, object] = {}
-    if ecosystem := _native.canonical_ecosystem(payload.get("ecosystem")):
-        names["ecosystem"] = ecosystem
-    written = payload.get("language")
-    if (language := _native.canonical_language(written)) and language != written:
-        configured = profiles.capabilities(profile)
-        declared = configured or getattr(profiles.import_class(profile.type), "capabilities", None)
-        known = [*(profile.policy.languages or ()), *getattr(declared, "languages", ())]
-        # Any other provider may run a language that its class does not declare.
-        if written not in known and (language in known or configured):
-            names["language"] = language
-    return names
+    return cast(SandboxResult | SandboxTask, await drive(_native.submit, submission, native))
 
 
 def _write_session(original: Callable[..., None], self: Manager, session: SandboxSession) -> None:
     """Store `session`, without undoing what a later call has stored."""
-    notices.keep_changes(self, session)
+    changes.keep(self, session, changes.take(session))
     stored = self._find_session(session.sandbox_session_id)
     if stored is not None and (stored.created_at > session.created_at or stored == session):
         return
@@ -221,7 +104,7 @@ def _write_session(original: Callable[..., None], self: Manager, session: Sandbo
 
 
 def _remove_session(original: Callable[..., None], self: Manager, session: SandboxSession) -> None:
-    notices.forget(self, session.sandbox_session_id)
+    changes.forget(self, session.sandbox_session_id)
     original(self, session)
 
 
@@ -232,10 +115,20 @@ async def _resolve_session(
     sandbox_session_id: str | None,
     profile: ProfileConfig,
 ) -> object:
-    """To the host, an `idle_timeout` of 0 has always passed. Here it is none."""
-    if profile.idle_timeout <= 0:
-        profile = profile.model_copy(update={"idle_timeout": math.inf})
-    return await original(self, name, sandbox_session_id, profile)
+    """The core says whether a session is idle. A fleet shares a `per_runtime` sandbox, so only its sweep can know that."""
+    session = self._find_session(sandbox_session_id or f"default:{name}")
+    is_fleets = profile.scope == "per_runtime" and isinstance(self._broker, QueueExecutionBroker)
+    is_idle = (
+        session
+        and not is_fleets
+        and _native.is_idle(profile.idle_timeout, time.time() - session.last_used_at)
+    )
+    return await original(
+        self,
+        name,
+        sandbox_session_id,
+        profile if is_idle else profile.model_copy(update={"idle_timeout": math.inf}),
+    )
 
 
 async def _destroy_backend(self: Manager, session: SandboxSession) -> None:
@@ -250,13 +143,13 @@ async def _destroy_backend(self: Manager, session: SandboxSession) -> None:
         ak_session_id=self._current_session_id(),
         agent=self._current_agent_name(),
     )
-    _destroying.append(key := (session.sandbox_session_id, session.created_at))
+    destroying.append(key := (session.sandbox_session_id, session.created_at))
     try:
         await self._broker.submit(request, None)
     except Exception as error:
         _log.warning("Could not destroy the sandbox of session %s: %s", session.sandbox_session_id, error)
     finally:
-        _destroying.remove(key)
+        destroying.remove(key)
     session.status, session.sandbox_id = "closed", None
 
 
@@ -285,7 +178,7 @@ def _policy_from(original: Callable[..., SandboxPolicy], profile: ProfileConfig)
 def _init(original: Callable[..., None], self: Manager, config: SandboxConfig) -> None:
     startup.check(config)
     original(self, config)
-    idle.start_unless_queued(config)
+    housekeeping.start_unless_queued(config)
 
 
 def hook() -> None:

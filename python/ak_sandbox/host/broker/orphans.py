@@ -2,20 +2,19 @@
 
 import contextlib
 import os
-import socket
 import time
 from collections.abc import Awaitable, Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from agentkernel.sandbox import ExecutionManager, SandboxTask
 from agentkernel.sandbox.broker.base import ExecutionRequest
 
-from ak_sandbox.host.broker.entries import record_interruption
+from ak_sandbox.deployment.audit import record_interruption
 from ak_sandbox.host.broker.worker import in_flight
 from ak_sandbox.host.patching import wrap
 from ak_sandbox.host.types import Manager
 from ak_sandbox.permission import Requester
+from ak_sandbox.processes import Process
 
 # Its key in a stored task, which the host ignores. The number is the version of its format.
 _KEY = "ak_sandbox_owner_1"
@@ -23,42 +22,16 @@ _KEY = "ak_sandbox_owner_1"
 _MARGIN_SECONDS = 300
 
 
-class _Process(NamedTuple):
-    machine: str
-    # The boot and the namespace in which `pid` means something.
-    namespace: str
-    pid: int
-    began: str
-
-    @classmethod
-    def at(cls, pid: int) -> "_Process":
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        state, *fields = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
-        began = "" if state == "Z" else fields[18]
-        return cls(socket.gethostname(), f"{boot} {os.readlink('/proc/self/ns/pid')}", pid, began)
-
-    def has_ended(self) -> bool | None:
-        """`None` if that cannot be told from here."""
-        me = self.at(os.getpid())
-        if me.namespace != self.namespace:
-            # The machine, or the container, of that name has started again.
-            return True if me.machine == self.machine else None
-        try:
-            return self.at(self.pid).began != self.began
-        except (FileNotFoundError, ProcessLookupError):
-            return True
-
-
 def note_owner(manager: Manager, request: ExecutionRequest) -> None:
     """Store, with the task that `request` has become, which process has it."""
     if (stored := manager._nv_registry()["tasks"].get(request.task_id)) is not None:
         with contextlib.suppress(OSError):
-            process = list(_Process.at(os.getpid()))
+            process = list(Process.at(os.getpid()))
             stored[_KEY] = {"process": process, "operation": request.operation, "agent": request.agent}
 
 
 def _why_lost(manager: Manager, task: SandboxTask, owner: dict[str, Any]) -> str | None:
-    has_ended = _Process(*owner["process"]).has_ended() if owner else None
+    has_ended = Process(*owner["process"]).has_ended() if owner else None
     if has_ended:
         return "the process that ran it has stopped"
     policy = (

@@ -12,11 +12,11 @@ from agentkernel.sandbox.broker.base import ExecutionRequest
 from agentkernel.sandbox.broker.queue import QueueExecutionBroker
 from agentkernel.sandbox.errors import ExecutionBrokerError
 
+from ak_sandbox.deployment import audit
 from ak_sandbox.errors import SandboxCapabilityError
-from ak_sandbox.host.broker.entries import AuditEntry
 from ak_sandbox.host.patching import wrap
 from ak_sandbox.host.queue import queue_compat
-from ak_sandbox.host.types import Completion, ProfileConfig, Session
+from ak_sandbox.host.types import Completion, Session
 from ak_sandbox.permission import Requester
 
 # The host brings back only its own exception classes.
@@ -46,18 +46,18 @@ async def _submit(
             queue_compat.outgoing(request, cast(_ExecutionBrokerConfig, self._config).worker_timeout_ceiling),
             wait,
         )
-    except Exception:
-        if submitted.is_answered:
-            raise
-        # No worker has seen it, so none has recorded it.
-        with AuditEntry(
-            request.operation,
-            request.payload,
-            Requester.of(request),
-            request.principal.subject,
-            began,
-        ):
-            raise
+    except Exception as error:
+        if not submitted.is_answered:
+            # No worker has seen it, so none has recorded it.
+            audit.record(
+                request.operation,
+                request.payload,
+                Requester.of(request),
+                error,
+                request.principal.subject,
+                time.monotonic() - began,
+            )
+        raise
     finally:
         _submitted.reset(token)
     if isinstance(outcome, SandboxTask):
@@ -94,27 +94,11 @@ async def _result(
     return queue_compat.restore(completion) if completion is not None else None
 
 
-async def _resolve_session(
-    original: Callable[..., Awaitable[object]],
-    self: ExecutionManager,
-    name: str,
-    sandbox_session_id: str | None,
-    profile: ProfileConfig,
-) -> object:
-    """The whole fleet shares a `per_runtime` sandbox, so only the sweep can know that it is idle."""
-    if profile.scope == "per_runtime" and isinstance(self._broker, QueueExecutionBroker):
-        shared = self._find_session(sandbox_session_id or f"default:{name}")
-        if shared is not None:
-            shared.last_used_at = time.time()
-    return await original(self, name, sandbox_session_id, profile)
-
-
 def hook() -> None:
     """Wrap the client."""
     wrap(QueueExecutionBroker, "submit", _submit)
     wrap(QueueExecutionBroker, "_unwrap", _unwrap)
     wrap(QueueExecutionBroker, "result", _result)
-    wrap(ExecutionManager, "_resolve_session", _resolve_session)
     wrap(
         ExecutionManager,
         "ingest_completion",

@@ -6,7 +6,7 @@ from agentkernel.pipeline.response_store.base import ResponseStore
 from agentkernel.sandbox import SandboxSession
 from agentkernel.sandbox.errors import ExecutionBrokerError
 
-from ak_sandbox.host.config import profiles
+from ak_sandbox.deployment import profiles
 
 _log = logging.getLogger("ak.sandbox.broker.worker")
 
@@ -15,12 +15,12 @@ _LONGEST_CALL = 7 * 24 * 3600
 
 
 class Inventory:
-    """`Bindings` in the response store. Each message has a thread to itself, so calls may block."""
+    """The engine's bindings, in the response store. Each message has a thread to itself, so calls may block."""
 
     def __init__(self, store: ResponseStore) -> None:
         self._store = store
 
-    async def find(self, key: str, claimed: str | None) -> str | None:
+    def find(self, key: str, claimed: str | None) -> str | None:
         """The sandbox that any worker last recorded for the session."""
         try:
             return (self._store.get_message(_PREFIX + key) or {}).get("sandbox_id") or claimed
@@ -31,7 +31,7 @@ class Inventory:
                 ) from error
             return claimed
 
-    async def record(self, key: str, session: SandboxSession, replaced: str | None, busy_for: float) -> None:
+    def record(self, key: str, session: SandboxSession, busy_for: float) -> None:
         """Write the record now, so that it survives this worker and the next call finds it."""
         try:
             self._write(key, session, session.last_used_at + min(busy_for, _LONGEST_CALL))

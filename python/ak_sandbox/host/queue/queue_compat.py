@@ -13,9 +13,8 @@ from agentkernel.sandbox import SandboxPolicy, SandboxSession
 from agentkernel.sandbox.broker.base import ExecutionRequest
 
 from ak_sandbox import _native
+from ak_sandbox.deployment import profiles
 from ak_sandbox.errors import SandboxCapabilityError, SandboxPolicyError
-from ak_sandbox.host.broker.bindings import session_key, session_name
-from ak_sandbox.host.config import profiles
 from ak_sandbox.host.types import INSTALL_PROJECT, Completion, Policy
 from ak_sandbox.model import PackageInstallPolicy
 
@@ -37,7 +36,7 @@ def outgoing(request: ExecutionRequest, ceiling: float | None) -> ExecutionReque
     profile = request.profile + _mark(request)
     # The id is also the queue's group and the sweep's record, so it must be this user's alone.
     # The profile's suffix keeps a stock worker from taking a refusal for the sandbox's end.
-    sent = {"sandbox_session_id": session_key(session, request.ak_session_id), "profile": profile}
+    sent = {"sandbox_session_id": profiles.session_key(session, request.ak_session_id), "profile": profile}
     is_project = request.operation == INSTALL_PROJECT
     policy = {
         "timeout": timeout,
@@ -96,9 +95,10 @@ def restore(completion: Completion) -> Completion:
     """Give `completion` the names that the agent knows."""
     session: SandboxSession = completion.sandbox_session
     key, session.profile = session.sandbox_session_id, _REFUSAL.sub("", session.profile)
-    name = session.sandbox_session_id = session_name(key)
+    name = session.sandbox_session_id = _native.session_name(key)
     if result := completion.result:
         result.sandbox_session_id = name
+        # A stock worker's notice has the key.
         result.notice = result.notice and result.notice.replace(key, name)
     return completion
 

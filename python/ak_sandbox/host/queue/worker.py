@@ -1,10 +1,10 @@
 """The `queue` flavor's worker."""
 
+import bisect
 import contextlib
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from http import HTTPStatus
 from typing import cast
 
@@ -14,17 +14,16 @@ from agentkernel.sandbox.broker.base import ExecutionCompletion, ExecutionReques
 from agentkernel.sandbox.broker.wire import BrokerWireCodec
 from agentkernel.sandbox.errors import ExecutionBrokerError
 
+from ak_sandbox import replies
+from ak_sandbox.deployment import audit, housekeeping, profiles, startup
+from ak_sandbox.dispatch import add_notices
 from ak_sandbox.errors import SandboxPolicyError
-from ak_sandbox.host.broker.bindings import session_key, session_name
-from ak_sandbox.host.broker.entries import record_interruption, refusals
-from ak_sandbox.host.broker.worker import error_args, state_of
-from ak_sandbox.host.config import idle, profiles, startup
+from ak_sandbox.host.broker.worker import error_args, requester_of
 from ak_sandbox.host.patching import assign, wrap
 from ak_sandbox.host.queue import queue_compat
 from ak_sandbox.host.queue.claims import Claim
 from ak_sandbox.host.queue.inventory import Inventory
 from ak_sandbox.host.types import Completion, SandboxConfig
-from ak_sandbox.permission import Requester
 
 _log = logging.getLogger("ak.sandbox.broker.worker")
 
@@ -39,9 +38,9 @@ def _init(
     original: Callable[..., None], self: QueueBrokerWorker, *arguments: object, **keywords: object
 ) -> None:
     original(self, *arguments, **keywords)
-    inventory = state_of(self._core).bindings = Inventory(self._store)
+    inventory = vars(self._core)["_inventory"] = Inventory(self._store)
     # The host's sweep sees to those that are recorded, which a stock worker may be using without a stamp.
-    idle.start(profiles.sandbox_config(), inventory.sandbox_ids)
+    housekeeping.start(profiles.sandbox_config(), inventory.sandbox_ids)
 
 
 def _decode(message: QueueMessage) -> tuple[ExecutionRequest, list[str]]:
@@ -67,9 +66,7 @@ async def _process_request(self: QueueBrokerWorker, message: QueueMessage) -> No
             return
         completion = _interrupted(request)
     elif (refusal := queue_compat.refusal(request, unknown)) is not None:
-        who = Requester.of(request)
-        with contextlib.suppress(SandboxPolicyError), refusals(request.operation, request.payload, who):
-            raise SandboxPolicyError(refusal)
+        audit.record(request.operation, request.payload, requester_of(request), SandboxPolicyError(refusal))
         completion = _failure(request, refusal, SandboxPolicyError)
     else:
         error_args.set(None)
@@ -79,8 +76,8 @@ async def _process_request(self: QueueBrokerWorker, message: QueueMessage) -> No
     if completion.status != "succeeded" and not session.sandbox_id:
         # A stock worker that stores a completion with no sandbox drops the session's record.
         with contextlib.suppress(Exception):
-            session.sandbox_id = await Inventory(self._store).find(
-                session_key(session, request.ak_session_id), None
+            session.sandbox_id = Inventory(self._store).find(
+                profiles.session_key(session, request.ak_session_id), None
             )
     self._truncate(completion, ak_session_id=request.ak_session_id)
     self._send_completion(completion, ak_session_id=request.ak_session_id)
@@ -97,9 +94,9 @@ def _failure(request: ExecutionRequest, message: str, kind: type[Exception]) -> 
 
 
 def _interrupted(request: ExecutionRequest) -> ExecutionCompletion:
-    name = session_name(request.sandbox_session.sandbox_session_id)
-    who = replace(Requester.of(request), sandbox_session_id=name)
-    message = record_interruption(request.operation, request.payload, who, "its worker stopped")
+    message = audit.record_interruption(
+        request.operation, request.payload, requester_of(request), "its worker stopped"
+    )
     return _failure(request, message, ExecutionBrokerError)
 
 
@@ -128,15 +125,54 @@ def _process_completion(self: QueueBrokerWorker, message: QueueMessage) -> None:
         self._store.add_message(record)
     try:
         session = BrokerWireCodec.decode_completion(record["body"]).sandbox_session
-        Inventory(self._store).catch_up(session_key(session, record["session_id"]), session)
+        Inventory(self._store).catch_up(profiles.session_key(session, record["session_id"]), session)
         Claim(self._store, record["request_id"]).release()
     except Exception:
         _log.exception("Could not update the sweep's inventory for request %r", record.get("request_id"))
 
 
+def _truncate(
+    original: Callable[..., None], self: QueueBrokerWorker, completion: Completion, *, ak_session_id: str
+) -> None:
+    """Fit the streams into a queue record. The host then drops whatever else does not fit."""
+    record_limit = self._broker.inline_payload_max_bytes
+    if self._encoded_size(completion, ak_session_id) <= record_limit:
+        return
+    result = completion.result
+    if result is not None and result.files:
+        # Figures go before any output does, since the workspace has them.
+        add_notices(result, "some figures do not fit a queue record, so they are only in the workspace")
+        while result.output_files and self._encoded_size(completion, ak_session_id) > record_limit:
+            result.output_files.remove(max(result.output_files, key=lambda file: len(file.content)))
+        if self._encoded_size(completion, ak_session_id) <= record_limit:
+            return
+    if result is not None and result.output_files and not (result.stdout or result.stderr):
+        # The host would drop the file, and its manager would return that as an empty one.
+        completion.status, completion.result, completion.error_type = "failed", None, "ExecutionBrokerError"
+        completion.error = (
+            f"the file does not fit a queue record of {record_limit} bytes; "
+            "read it in parts, or raise sandbox.broker.inline_payload_max_bytes"
+        )
+    elif completion.result is not None:
+        completion.result.provider_data = {}
+    why = f"the {record_limit}-byte record limit"
+
+    def overflows(chars: int) -> bool:
+        return bool(
+            self._encoded_size(replies.for_storage(completion, chars, why), ak_session_id) > record_limit
+        )
+
+    fitted = replies.for_storage(
+        completion, bisect.bisect_left(range(record_limit), True, key=overflows) - 1, why
+    )
+    completion.result, completion.error = fitted.result, fitted.error
+    original(self, completion, ak_session_id=ak_session_id)
+
+
 def hook() -> None:
     """Extend the worker."""
     wrap(QueueBrokerWorker, "_validated_broker", _validated_broker)
+    wrap(QueueBrokerWorker, "_truncate", _truncate)
     wrap(QueueBrokerWorker, "__init__", _init)
     wrap(QueueBrokerWorker, "_on_request_permanent_failure", _on_request_permanent_failure)
     assign(QueueBrokerWorker, _process_request=_process_request, _process_completion=_process_completion)

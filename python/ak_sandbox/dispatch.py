@@ -1,0 +1,71 @@
+"""Calls the public method of a handle for an operation, and gives the engine's answer the form of the host's result."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from agentkernel.sandbox import Sandbox, SandboxFile, SandboxResult, SandboxTask
+
+from ak_sandbox import _native, legacy
+from ak_sandbox.errors import SandboxCapabilityError, SandboxConfigError
+from ak_sandbox.providers.base import NativeSandbox
+
+# The key of a transfer's payload which says that an absolute path means itself, as it does to the model.
+AS_GIVEN = "as_given"
+
+
+def _kind(payload: Mapping[str, Any], key: str) -> str:
+    """The payload's `language` or `ecosystem`. As for the guard, a missing one means python."""
+    return "python" if payload.get(key) is None else str(payload[key])
+
+
+def knows_its_limit(sandbox: Sandbox, operation: str) -> bool:
+    """Only a handle that was told the limit can stop its own work, so only that is given time to."""
+    if operation == "install_packages":
+        return legacy.takes_timeout(sandbox)
+    if operation in ("upload_file", "download_file"):
+        return getattr(type(sandbox), operation, None) is getattr(NativeSandbox, operation)
+    return True
+
+
+async def call(sandbox: Sandbox, operation: str, payload: Mapping[str, Any], timeout: float) -> SandboxResult:
+    """Have `sandbox` do `operation`."""
+    if payload.get(AS_GIVEN) and isinstance(sandbox, NativeSandbox):
+        sandbox._native.require_as_given(payload["path"])
+    match operation:
+        case "execute_code":
+            return await sandbox.execute_code(payload["code"], _kind(payload, "language"), timeout=timeout)
+        case "execute_command":
+            return await sandbox.execute_command(payload["command"], timeout=timeout)
+        case "install_packages":
+            return await legacy.install(sandbox, payload["packages"], _kind(payload, "ecosystem"), timeout)
+        case "install_project":
+            if not isinstance(sandbox, NativeSandbox):
+                raise SandboxCapabilityError(type(sandbox).__name__, operation)
+            return await sandbox.install_project(
+                payload["path"], payload.get("ecosystem"), payload.get("groups"), timeout
+            )
+        case "upload_file":
+            await sandbox.upload_file(payload["path"], payload["content"])
+            return SandboxResult()
+        case "download_file":
+            return result_of(await sandbox.download_file(payload["path"]), operation, payload)
+    raise SandboxConfigError(f"unknown sandbox operation: {operation}")
+
+
+def result_of(reply: Any, operation: str, payload: Mapping[str, Any]) -> SandboxResult:
+    """The result for `reply`: a handle's own, the fields of one, a file's bytes, or nothing."""
+    if isinstance(reply, SandboxResult):
+        result = reply
+    elif operation == "download_file":
+        result = SandboxResult(output_files=[SandboxFile(path=payload["path"], content=reply)])
+    else:
+        result = SandboxResult(**reply or {})
+    if operation == "install_packages":
+        names = _native.package_names(payload["packages"], _kind(payload, "ecosystem"))
+        result = result.model_copy(update={"requested": names})
+    return result
+
+
+def add_notices(outcome: SandboxResult | SandboxTask, *notices: str) -> None:
+    """Add `notices` to whatever `outcome` already says."""
+    outcome.notice = "; ".join(filter(None, (outcome.notice, *notices))) or None

@@ -1,0 +1,51 @@
+"""What the model is told of the install tools, and of what each profile permits."""
+
+from ak_sandbox import _native
+from ak_sandbox.deployment import profiles
+from ak_sandbox.host.types import SandboxConfig
+
+_INSTALLING = (
+    "- install_packages(packages, ecosystem, sandbox_session_id, profile): install packages from the "
+    "registry into a sandbox session. Give one spec an entry, with no spaces: name or name==1.2.3 for "
+    "python, name or name@1.2.3 for node. URLs, paths and installer options are rejected."
+)
+_PROJECTS = (
+    "- install_project(path, ecosystem, groups, sandbox_session_id, profile): install what a project in the "
+    "workspace needs, from its requirements file, pyproject.toml, package.json or lock file. Name the extras "
+    'or dependency groups that you need too, such as ["dev"] to run its tests.'
+)
+_REFUSALS = (
+    'If a result says that something is "not permitted", report that to the user. Do not work round it '
+    "with run_command or run_code."
+)
+
+
+def permissions(enforcement: _native.Enforcement) -> str:
+    """The languages and ecosystems that a profile both permits and has."""
+    languages, ecosystems = enforcement.languages, enforcement.ecosystems
+    runs = "those of its provider" if languages is None else ", ".join(languages) or "none (commands only)"
+    return f"languages: {runs}; package ecosystems: {', '.join(ecosystems) or 'none (no installs)'}"
+
+
+def offered_tools(config: SandboxConfig) -> list[str]:
+    """The names of those of our tools that some profile has a use for."""
+    has_projects = any(
+        profiles.enforcement(profile).project_ecosystems for profile in config.profiles.values()
+    )
+    is_offered = {"install_packages": profiles.permits_installs(config), "install_project": has_projects}
+    return [name for name in is_offered if is_offered[name]]
+
+
+def extend(hosts_text: str, added_tools: list[str], config: SandboxConfig) -> str:
+    """The host's guidance, followed by ours."""
+    lines = [hosts_text]
+    if added_tools:
+        lines.append("One more tool:" if len(added_tools) == 1 else "More tools:")
+        lines += [_INSTALLING if name == "install_packages" else _PROJECTS for name in added_tools]
+    lines.append("What each profile permits:")
+    for name, profile in config.profiles.items():
+        enforcement = profiles.enforcement(profile)
+        lines.append(f"- '{name}': {'; '.join([permissions(enforcement), *enforcement.guidance])}")
+    if "not permitted" not in hosts_text:
+        lines.append(_REFUSALS)
+    return "\n".join(lines)

@@ -1,0 +1,92 @@
+//! What a caller asks for, with all its arguments.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::ecosystems::{BadSpec, Rejection};
+use crate::error::Error;
+use crate::policy::Operation;
+
+/// An [`Operation`] with all its arguments.
+#[derive(Clone)]
+pub enum Call {
+    /// Run source code.
+    ExecuteCode {
+        /// Its language.
+        language: String,
+        /// The code.
+        source: String,
+    },
+    /// Run a shell command.
+    ExecuteCommand(String),
+    /// Install packages from a registry.
+    InstallPackages {
+        /// Where they come from.
+        ecosystem: String,
+        /// Their specs, or why the request does not hold a list of strings.
+        specs: Result<Vec<String>, BadSpec>,
+    },
+    /// Install what a project in the workspace needs.
+    InstallProject(ProjectCall),
+    /// Write a file in the workspace.
+    UploadFile {
+        /// Where.
+        path: String,
+        /// With what.
+        content: Bytes,
+    },
+    /// Read the file at this path in the workspace.
+    DownloadFile(String),
+    /// Remove the sandbox.
+    Destroy,
+    /// An operation whose arguments are not known or not of the right types. It is decided as any other, and then
+    /// fails in this way, unless another party's provider can make sense of it.
+    Unreadable(Operation, Error),
+}
+
+/// The arguments of [`Call::InstallProject`].
+#[derive(Clone, Default)]
+pub struct ProjectCall {
+    /// The project's folder, or a manifest.
+    pub path: String,
+    /// Its ecosystem. `None` goes by its files.
+    pub ecosystem: Option<String>,
+    /// The extras and groups to install too.
+    pub groups: Vec<String>,
+    /// Why the request's arguments are not those, if they are not.
+    pub malformed: Option<Rejection>,
+}
+
+/// What an approver is asked about, or has approved.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ApprovalRequest {
+    /// Where they come from.
+    pub ecosystem: String,
+    /// Their specs.
+    pub packages: Vec<String>,
+    /// Whether more may follow, once the project has been built and says what it needs.
+    pub is_partial: bool,
+}
+
+impl Call {
+    /// The part of the call that is authorized.
+    pub fn operation(&self) -> Operation {
+        match self {
+            Self::ExecuteCode { language, .. } => {
+                Operation::ExecuteCode { language: language.clone() }
+            }
+            Self::ExecuteCommand(_) => Operation::ExecuteCommand,
+            Self::InstallPackages { ecosystem, specs } => {
+                Operation::InstallPackages { ecosystem: ecosystem.clone(), specs: specs.clone() }
+            }
+            Self::InstallProject(call) => Operation::InstallProject {
+                ecosystem: call.ecosystem.clone(),
+                malformed: call.malformed,
+            },
+            Self::UploadFile { .. } => Operation::UploadFile,
+            Self::DownloadFile(_) => Operation::DownloadFile,
+            Self::Destroy => Operation::Destroy,
+            Self::Unreadable(operation, _) => operation.clone(),
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! What is known of one sandbox. `docs/state.md` has the format.
+
+use std::collections::BTreeMap;
+
+use indexmap::IndexSet;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::notice::Notice;
+
+pub(super) const FORMAT: u32 = 1;
+/// Of one ecosystem. The oldest are forgotten.
+const MAX_APPROVALS: usize = 512;
+const MAX_NOTICES: usize = 16;
+const MAX_PACKAGES: usize = 20_000;
+
+/// One sandbox, as the workers know it. Nothing in the sandbox can change it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SandboxRecord {
+    /// The version of its format.
+    pub v: u32,
+    /// Its provider's `type`.
+    pub provider: String,
+    /// Its id.
+    pub id: String,
+    /// Its deployment. A provider that code built has none.
+    pub deployment: String,
+    /// Its profile.
+    pub profile: String,
+    /// Who it was first used for. One that waits in a pool has nobody.
+    pub owner: Option<Owner>,
+    /// The image that it was made from, if that is known.
+    pub image: Option<String>,
+    /// The policy that it was last used under.
+    pub policy: Value,
+    /// Its profile's limit. At 0 it never expires.
+    pub idle_timeout: u64,
+    /// When it was last used, to some minutes.
+    pub used_at: Timestamp,
+    /// The specs that an approver has approved for it, by ecosystem.
+    pub approvals: BTreeMap<String, IndexSet<String>>,
+    /// What its agent has yet to be told.
+    pub notices: Vec<Notice>,
+    /// Whether it has lost its preinstalled packages, and not got them again yet.
+    pub lacks_preinstall: bool,
+    /// What the gateway has installed in it.
+    pub packages: Vec<Package>,
+    /// What a later release has added, which is kept.
+    #[serde(flatten)]
+    pub others: Map<String, Value>,
+}
+
+/// Whose a sandbox is.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Owner {
+    /// The agent's name.
+    pub agent: String,
+    /// The agent's name, or the user's, that its calls run as.
+    pub subject: String,
+    /// The conversation.
+    pub ak_session_id: String,
+    /// The sandbox session.
+    pub sandbox_session_id: String,
+}
+
+/// A release that the gateway served, and that was then found in the sandbox.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Package {
+    /// Its ecosystem.
+    pub ecosystem: String,
+    /// Its normalised name.
+    pub name: String,
+    /// Its version.
+    pub version: String,
+    /// The folder of the workspace that it was installed for. Empty is the workspace itself.
+    pub folder: String,
+    /// The index that it came from, with no login.
+    pub index: String,
+    /// The file that it was in.
+    pub file: String,
+    /// That file's hash, as `algorithm:hex`.
+    pub hash: String,
+    /// The names of the packages that it needs.
+    pub dependencies: Vec<String>,
+}
+
+impl SandboxRecord {
+    /// Remembers that `specs` are approved, and gives those that were before.
+    pub fn approve(&mut self, ecosystem: &str, specs: &[String]) -> Vec<String> {
+        let approved = self.approvals.entry(ecosystem.to_owned()).or_default();
+        let earlier = Vec::from_iter(approved.iter().cloned());
+        approved.extend(specs.iter().cloned());
+        approved.drain(..approved.len().saturating_sub(MAX_APPROVALS));
+        earlier
+    }
+
+    /// Keeps `notices` until they are told.
+    pub fn add_notices(&mut self, notices: impl IntoIterator<Item = Notice>) {
+        for notice in notices {
+            self.notices.retain(|kept| *kept != notice);
+            self.notices.push(notice);
+        }
+        self.notices.drain(..self.notices.len().saturating_sub(MAX_NOTICES));
+    }
+
+    /// Notes an install that has added `added`, and after which the packages that `is_gone` are no longer there.
+    pub fn add_packages(&mut self, added: Vec<Package>, is_gone: impl Fn(&Package) -> bool) {
+        let key = |package: &Package| {
+            [&package.ecosystem, &package.folder, &package.name, &package.version]
+                .map(String::clone)
+        };
+        let replaced = std::collections::HashSet::<_>::from_iter(added.iter().map(key));
+        self.packages.retain(|package| !is_gone(package) && !replaced.contains(&key(package)));
+        self.packages.extend(added);
+        self.packages.drain(..self.packages.len().saturating_sub(MAX_PACKAGES));
+    }
+}
