@@ -60,6 +60,7 @@ def test_the_reference_has_every_key():
         *config.BubblewrapPaths.model_fields,
         "deployment",
         "audit_log",
+        "state_dir",
     }
     keys |= {f"package_install.{key}" for key in config.PackageInstallConfig.model_fields}
 

@@ -16,6 +16,7 @@ pub mod engine;
 pub mod error;
 pub mod exec;
 pub mod gateway;
+pub mod guest;
 pub mod notice;
 pub mod policy;
 pub mod providers;

@@ -4,11 +4,11 @@
 mod common;
 
 use ak_sandbox::exec::Stream;
-use ak_sandbox::runner::frame::{Decoder, MAX_CHUNK_BYTES, Response, Traffic};
+use ak_sandbox::runner::frame::{Decoder, MAX_CHUNK_BYTES, Progress, Response, Traffic};
 use proptest::prelude::*;
 
-fn frame(kind: u8, body: &[u8]) -> Vec<u8> {
-    [&[kind][..], &(body.len() as u32).to_be_bytes(), body].concat()
+fn frame(kind: u8, id: u32, body: &[u8]) -> Vec<u8> {
+    [&[kind][..], &id.to_be_bytes(), &(body.len() as u32).to_be_bytes(), body].concat()
 }
 
 /// The reports in `bytes` when they arrive `chunk` at a time, and whether they end in an error.
@@ -30,8 +30,11 @@ fn decode(bytes: &[u8], chunk: usize) -> (Vec<Response>, bool) {
 
 fn valid_frame() -> impl Strategy<Value = (Vec<u8>, Response)> {
     prop_oneof![
-        Just((frame(b'P', b""), Response::Pong)),
-        any::<i32>().prop_map(|code| (frame(b'X', &code.to_be_bytes()), Response::Exit(code))),
+        Just((frame(b'P', 0, b""), Response::Pong)),
+        any::<(u32, i32)>().prop_map(|(id, code)| (
+            frame(b'X', id, &code.to_be_bytes()),
+            Response::Command(id, Progress::Exit(code))
+        )),
         any::<(u32, u32, Vec<u8>)>().prop_flat_map(|(id, count, bytes)| {
             let kinds = [
                 (b'A', Vec::new(), Traffic::Opened),
@@ -41,14 +44,13 @@ fn valid_frame() -> impl Strategy<Value = (Vec<u8>, Response)> {
                 (b'C', Vec::new(), Traffic::Closed),
             ];
             prop::sample::select(Vec::from(kinds.map(|(kind, rest, traffic)| {
-                (
-                    frame(kind, &[&id.to_be_bytes()[..], &rest].concat()),
-                    Response::Connection(id, traffic),
-                )
+                (frame(kind, id, &rest), Response::Connection(id, traffic))
             })))
         }),
-        any::<Vec<u8>>()
-            .prop_map(|body| (frame(b'E', &body), Response::Output(Stream::Stderr, body.into()))),
+        any::<Vec<u8>>().prop_map(|body| (
+            frame(b'E', 1, &body),
+            Response::Command(1, Progress::Output(Stream::Stderr, body.into()))
+        )),
     ]
 }
 
@@ -67,12 +69,12 @@ proptest! {
         noise: Vec<u8>,
         chunk in 1usize..9,
     ) {
-        let bytes: Vec<_> = frames.iter().flat_map(|(kind, body)| frame(*kind, body)).chain(noise).collect();
+        let bytes: Vec<_> = frames.iter().flat_map(|(kind, body)| frame(*kind, 1, body)).chain(noise).collect();
         prop_assert_eq!(decode(&bytes, chunk), decode(&bytes, usize::MAX));
     }
 
     #[test]
-    fn a_long_frame_is_refused_by_its_header(kind: u8, length in MAX_CHUNK_BYTES as u32 + 5..) {
-        prop_assert!(decode(&[&[kind][..], &length.to_be_bytes()].concat(), 5).1);
+    fn a_long_frame_is_refused_by_its_header(kind: u8, length in MAX_CHUNK_BYTES as u32 + 1..) {
+        prop_assert!(decode(&[&[kind, 0, 0, 0, 0][..], &length.to_be_bytes()].concat(), 5).1);
     }
 }

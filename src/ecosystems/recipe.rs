@@ -3,11 +3,12 @@
 use serde::{Deserialize, Serialize};
 
 use super::registry::{Dependency, Platform};
+use crate::guest::GuestProgram;
 
 /// One ecosystem's builds.
 pub trait Recipe: Send + Sync {
     /// A Python program that reads a [`Phase`] on its input and prints a [`Progress`]. The build's own output is its errors.
-    fn driver_source(&self) -> &'static str;
+    fn driver_program(&self) -> GuestProgram;
 
     /// The facts of `platform` that decide whether what was built on it works on another.
     fn target(&self, platform: &Platform) -> Platform;

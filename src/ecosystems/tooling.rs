@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::registry::{Content, Platform};
+use crate::guest::GuestProgram;
 
 /// One ecosystem's installers.
 pub trait Tooling: Send + Sync {
@@ -12,7 +13,7 @@ pub trait Tooling: Send + Sync {
     fn bypass<'a>(&self, prefix: &'a [String]) -> Option<&'a str>;
 
     /// A Python program that reads a [`SurveyRequest`] on its input and prints a [`SandboxInventory`].
-    fn survey_source(&self) -> &'static str;
+    fn survey_program(&self) -> GuestProgram;
 
     /// Whether the survey before an install edits the workspace, and the one after it puts that back.
     fn survey_edits_workspace(&self) -> bool {
@@ -86,7 +87,7 @@ pub struct ByHand {
 /// Takes the bulk of a package off an installer's hands, so that work done for one sandbox serves the next.
 pub trait Unpacking: Send + Sync {
     /// A Python program that reads an [`UnpackRequest`] on its input, and gets its files from the gateway.
-    fn source(&self) -> &'static str;
+    fn program(&self) -> GuestProgram;
 
     /// What the installer is given in place of a file, if that is worth it. It has `key`, for the program to ask by.
     fn skeleton(

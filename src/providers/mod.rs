@@ -23,6 +23,7 @@ pub use self::lease::Lease;
 use crate::config::{Policy, Profile, Settings};
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Limit, Process, Program};
+use crate::guest::GuestProgram;
 use crate::notice::{Code, Notice, Notices};
 use crate::policy::egress::EgressRules;
 use crate::policy::paths::WorkspacePath;
@@ -333,8 +334,8 @@ pub enum Task {
     Install(Program),
     /// Run a Python program of ours, isolated, in the interpreter that the sandbox's code runs in.
     Helper {
-        /// Its source.
-        source: &'static str,
+        /// Which.
+        program: GuestProgram,
         /// Its input.
         input: Bytes,
     },

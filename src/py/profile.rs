@@ -225,8 +225,8 @@ pub(super) fn require_state_dir(state_dir: std::path::PathBuf) -> Result<()> {
 
 /// The name and the source of each program that a bubblewrap sandbox starts with.
 #[pyfunction]
-pub(super) fn bubblewrap_programs() -> Vec<(&'static str, &'static str)> {
-    crate::providers::bubblewrap::PROGRAMS.into()
+pub(super) fn bubblewrap_programs() -> Vec<(&'static str, String)> {
+    crate::providers::bubblewrap::PROGRAMS.map(|program| (program.0, program.source())).into()
 }
 
 /// Raises unless the file at `path` is a whole export of the advisories of `ecosystem`, as OSV names that.

@@ -15,20 +15,11 @@ use crate::config::Settings;
 use crate::descriptors::ChannelCount;
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Event, KILLED, MAX_CONNECTIONS, Marker, Stream, Streams};
+use crate::guest::GuestProgram;
 use crate::text;
 
-/// The runner's source.
-pub const RUNNER: &str = concat!(
-    include_str!("libc.py"),
-    include_str!("frames.py"),
-    include_str!("relay.py"),
-    include_str!("spawn.py"),
-    include_str!("starvation.py"),
-    include_str!("disk.py"),
-    include_str!("jobs.py"),
-    include_str!("cell.py"),
-    include_str!("runner.py")
-);
+/// The runner.
+pub const RUNNER: GuestProgram = GuestProgram("runner");
 const START_TIMEOUT: Duration = Duration::from_secs(20);
 const PING_TIMEOUT: Duration = Duration::from_secs(3);
 /// A channel that has been quiet for longer is pinged before it is used, as connection pools do.
@@ -61,15 +52,21 @@ pub struct Paths<'a> {
 /// A program that speaks the runner's frames.
 #[derive(Clone)]
 pub struct Resident {
-    source: &'static str,
+    program: GuestProgram,
+    source: String,
     /// Python's magic number and the marshalled code, or nothing.
     bytecode: Bytes,
     arguments: Vec<String>,
 }
 
 impl Resident {
-    pub(super) fn new(source: &'static str, arguments: impl IntoIterator<Item = String>) -> Self {
-        Self { source, bytecode: Bytes::new(), arguments: arguments.into_iter().collect() }
+    pub(super) fn new(program: GuestProgram, arguments: impl IntoIterator<Item = String>) -> Self {
+        Self {
+            program,
+            source: program.source(),
+            bytecode: Bytes::new(),
+            arguments: arguments.into_iter().collect(),
+        }
     }
 
     /// The same program, which starts sooner in the Python that made `bytecode` of it.
@@ -78,9 +75,9 @@ impl Resident {
         Self { bytecode, ..self }
     }
 
-    /// Its source.
-    pub fn source(&self) -> &'static str {
-        self.source
+    /// Which it is.
+    pub fn program(&self) -> GuestProgram {
+        self.program
     }
 
     /// What follows `python -c` to start it.
@@ -130,6 +127,8 @@ pub struct Channel {
     pub interpreter: Option<Interpreter>,
     /// Whether the runner ended by being killed, as it is when memory runs out.
     pub was_killed: bool,
+    /// The id of the latest command.
+    pub(super) command: u32,
     pub(super) opened: Instant,
     /// Whole frames go through a task of their own, so that no deadline can cut one in two.
     pub(super) requests: mpsc::Sender<Bytes>,
@@ -172,6 +171,7 @@ impl Channel {
             losses: Vec::new(),
             interpreter: None,
             was_killed: false,
+            command: 0,
             opened: Instant::now(),
             requests,
             events: streams.events,

@@ -1,4 +1,7 @@
-//! The resident runner's wire format: a kind byte, a big-endian length, and that many bytes.
+//! The one wire format of the programs that stay in a sandbox. `ak_guest/frames.py` is the other end.
+//!
+//! A frame is a byte for its kind, the id of the command or the connection that it belongs to, a length, and that many
+//! bytes. Numbers are big-endian. A command's output comes in frames as it is written.
 //!
 //! A connection on the sandbox's loopback is a stream with a number. Each side may send [`WINDOW_BYTES`]
 //! of it ahead of the other's acknowledgements, and may finish sending while it still receives.
@@ -17,8 +20,8 @@ pub const MAX_CHUNK_BYTES: usize = 64 * 1024;
 /// How much of a stream may be unacknowledged, in each direction.
 pub const WINDOW_BYTES: usize = 256 * 1024;
 
-const HEADER_BYTES: usize = 5;
-const GREETING: &[u8] = b"ak-sandbox runner 2";
+const HEADER_BYTES: usize = 9;
+const GREETING: &[u8] = b"ak-sandbox runner 3";
 
 /// A frame from the runner.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -29,22 +32,29 @@ pub enum Response {
     Died,
     /// It answers a ping.
     Pong,
-    /// The command wrote this.
+    /// Something came of the command with this id.
+    Command(u32, Progress),
+    /// It listens on this port of the loopback, or at 0, could not.
+    Listening(u16),
+    /// Something happened on the connection with this number.
+    Connection(u32, Traffic),
+}
+
+/// What came of a command.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Progress {
+    /// It wrote this.
     Output(Stream, Bytes),
-    /// The command exited with this code.
+    /// It exited with this code.
     Exit(i32),
-    /// Whether a kill left none of the command's descendants.
+    /// Whether a kill left none of its descendants.
     Killed(bool),
-    /// It has killed every background process, since they left no room for another.
+    /// Every background process was killed, since they left no room for another.
     Starved(Starved),
     /// The sandbox has lost something that the agent should be told of.
     Lost(Loss),
     /// The code was not run, or its interpreter has gone.
     Interpreter(Interpreter),
-    /// It listens on this port of the loopback, or at 0, could not.
-    Listening(u16),
-    /// Something happened on the connection with this number.
-    Connection(u32, Traffic),
 }
 
 /// What a call found of a stateful sandbox's interpreter.
@@ -124,12 +134,12 @@ pub enum Traffic {
 pub enum Request<'a> {
     /// Answer, to show that you are alive.
     Ping,
-    /// Start a command, described by these fields. With no argv, its input is code for the interpreter.
-    Run(&'a [String]),
-    /// More of the command's input.
-    Input(&'a [u8]),
-    /// Kill the command and its descendants.
-    Kill,
+    /// Start a command with this id and these named fields. With no `argument`, its input is code for the interpreter.
+    Run(u32, &'a [(&'static str, String)]),
+    /// More of a command's input.
+    Input(u32, &'a [u8]),
+    /// Kill a command and its descendants.
+    Kill(u32),
     /// Listen on the loopback: a runner until its next command ends, and a link until another takes over.
     Listen,
     /// Send this on a connection.
@@ -147,25 +157,29 @@ pub enum Request<'a> {
 impl Request<'_> {
     /// The frame's bytes.
     pub fn encode(self) -> Bytes {
-        let frame = |kind: u8, parts: &[&[u8]]| {
-            let length: usize = parts.iter().map(|part| part.len()).sum();
-            let mut frame = BytesMut::with_capacity(HEADER_BYTES + length);
+        let frame = |kind: u8, id: u32, body: &[u8]| {
+            let mut frame = BytesMut::with_capacity(HEADER_BYTES + body.len());
             frame.put_u8(kind);
-            frame.put_u32(u32::try_from(length).unwrap_or(u32::MAX));
-            parts.iter().for_each(|part| frame.put_slice(part));
+            frame.put_u32(id);
+            frame.put_u32(u32::try_from(body.len()).unwrap_or(u32::MAX));
+            frame.put_slice(body);
             frame.freeze()
         };
         match self {
-            Self::Ping => frame(b'P', &[]),
-            Self::Run(fields) => frame(b'R', &[fields.join("\0").as_bytes()]),
-            Self::Input(chunk) => frame(b'I', &[chunk]),
-            Self::Kill => frame(b'K', &[]),
-            Self::Listen => frame(b'L', &[]),
-            Self::Data(id, chunk) => frame(b'D', &[&id.to_be_bytes(), chunk]),
-            Self::Delivered(id, count) => frame(b'W', &[&id.to_be_bytes(), &count.to_be_bytes()]),
-            Self::Finish(id) => frame(b'F', &[&id.to_be_bytes()]),
-            Self::Reset(id) => frame(b'Z', &[&id.to_be_bytes()]),
-            Self::Close(id) => frame(b'C', &[&id.to_be_bytes()]),
+            Self::Ping => frame(b'P', 0, &[]),
+            Self::Run(id, fields) => {
+                let fields =
+                    Vec::from_iter(fields.iter().map(|(name, value)| format!("{name}={value}")));
+                frame(b'R', id, fields.join("\0").as_bytes())
+            }
+            Self::Input(id, chunk) => frame(b'I', id, chunk),
+            Self::Kill(id) => frame(b'K', id, &[]),
+            Self::Listen => frame(b'L', 0, &[]),
+            Self::Data(id, chunk) => frame(b'D', id, chunk),
+            Self::Delivered(id, count) => frame(b'W', id, &count.to_be_bytes()),
+            Self::Finish(id) => frame(b'F', id, &[]),
+            Self::Reset(id) => frame(b'Z', id, &[]),
+            Self::Close(id) => frame(b'C', id, &[]),
         }
     }
 }
@@ -186,15 +200,14 @@ impl Decoder {
     pub fn next_response(&mut self) -> Result<Option<Response>> {
         let Some(mut header) = self.buffer.get(..HEADER_BYTES) else { return Ok(None) };
         let kind = header.get_u8();
+        let id = header.get_u32();
         let length = header.get_u32() as usize;
         // Checked by the header alone, so that garbage cannot make us wait for more of it.
         let is_valid = match kind {
             b'H' => length == GREETING.len(),
-            b'P' | b'B' => length == 0,
-            b'O' | b'E' => length <= MAX_CHUNK_BYTES,
-            b'X' | b'A' | b'F' | b'C' => length == 4,
-            b'D' => (4..=MAX_CHUNK_BYTES).contains(&length),
-            b'W' => length == 8,
+            b'P' | b'B' | b'A' | b'F' | b'C' => length == 0,
+            b'O' | b'E' | b'D' => length <= MAX_CHUNK_BYTES,
+            b'X' | b'W' => length == 4,
             b'L' => length == 2,
             b'K' | b'N' | b'S' | b'V' => length == 1,
             _ => false,
@@ -206,27 +219,32 @@ impl Decoder {
         }
         self.buffer.advance(HEADER_BYTES);
         let mut body = self.buffer.split_to(length).freeze();
+        let command = |progress| Response::Command(id, progress);
         Ok(Some(match kind {
             b'H' if body == GREETING => Response::Hello,
             b'B' => Response::Died,
             b'P' => Response::Pong,
-            b'O' => Response::Output(Stream::Stdout, body),
-            b'E' => Response::Output(Stream::Stderr, body),
-            b'X' => Response::Exit(body.get_i32()),
-            b'K' => Response::Killed(body.get_u8() == 1),
-            b'S' => Response::Starved(Starved::from_code(body.get_u8()).ok_or_else(garbled)?),
-            b'N' => Response::Lost(if body.get_u8() == 0 { Loss::Writes } else { Loss::Jobs }),
-            b'V' => Response::Interpreter(match body.get_u8() {
+            b'O' => command(Progress::Output(Stream::Stdout, body)),
+            b'E' => command(Progress::Output(Stream::Stderr, body)),
+            b'X' => command(Progress::Exit(body.get_i32())),
+            b'K' => command(Progress::Killed(body.get_u8() == 1)),
+            b'S' => {
+                command(Progress::Starved(Starved::from_code(body.get_u8()).ok_or_else(garbled)?))
+            }
+            b'N' => {
+                command(Progress::Lost(if body.get_u8() == 0 { Loss::Writes } else { Loss::Jobs }))
+            }
+            b'V' => command(Progress::Interpreter(match body.get_u8() {
                 0 => Interpreter::Absent,
                 1 => Interpreter::Busy,
                 _ => Interpreter::Ended,
-            }),
+            })),
             b'L' => Response::Listening(body.get_u16()),
-            b'A' => Response::Connection(body.get_u32(), Traffic::Opened),
-            b'D' => Response::Connection(body.get_u32(), Traffic::Data(body)),
-            b'W' => Response::Connection(body.get_u32(), Traffic::Delivered(body.get_u32())),
-            b'F' => Response::Connection(body.get_u32(), Traffic::Finished),
-            b'C' => Response::Connection(body.get_u32(), Traffic::Closed),
+            b'A' => Response::Connection(id, Traffic::Opened),
+            b'D' => Response::Connection(id, Traffic::Data(body)),
+            b'W' => Response::Connection(id, Traffic::Delivered(body.get_u32())),
+            b'F' => Response::Connection(id, Traffic::Finished),
+            b'C' => Response::Connection(id, Traffic::Closed),
             _ => return Err(garbled()),
         }))
     }

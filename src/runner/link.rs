@@ -13,10 +13,10 @@ use super::channel::{Channel, Resident};
 use super::frame::{Request, Response};
 use super::tunnel::Tunnel;
 use crate::exec::Service;
+use crate::guest::GuestProgram;
 
-/// The relay's source.
-pub const LINK: &str =
-    concat!(include_str!("frames.py"), include_str!("relay.py"), include_str!("link.py"));
+/// The relay.
+pub const LINK: GuestProgram = GuestProgram("link");
 /// Below the ports that the kernel hands out, and not a well-known one.
 const PORT: u16 = 31280;
 /// More than a service takes, so that it can tell the rest why not.

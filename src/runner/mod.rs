@@ -1,5 +1,5 @@
-//! The resident runner: a program that stays in a sandbox and runs its commands, the frames that it
-//! speaks, and our end of its stream. The runner is part of the sandbox, so it is not trusted.
+//! The resident runner: our end of the programs of [`crate::guest`] that stay in a sandbox, and the frames that they
+//! speak. The runner is part of the sandbox, so it is not trusted.
 
 mod channel;
 mod command;

@@ -162,7 +162,7 @@ impl SandboxBuilder {
 
     async fn drive(&self, phase: &Phase<'_>) -> Result<Progress, BuildFailure> {
         let task = Task::Helper {
-            source: self.recipe.driver_source(),
+            program: self.recipe.driver_program(),
             input: serde_json::to_vec(phase).unwrap_or_default().into(),
         };
         let unreadable = "its build backend gave an answer that cannot be read";

@@ -300,7 +300,7 @@ impl Session {
             discard,
         };
         let task = Task::Helper {
-            source: job.ecosystem.tooling().survey_source(),
+            program: job.ecosystem.tooling().survey_program(),
             input: serde_json::to_vec(&request).unwrap_or_default().into(),
         };
         let too_large = ErrorCode::UnreadableSandbox

@@ -159,7 +159,7 @@ impl Session {
                     let ((room, too_large), input) = (workspace.room(), needs.request().into());
                     let mut output = Output::whole(room, too_large);
                     if self
-                        .run(Task::Helper { source: Needs::SOURCE, input }, &mut output, limit)
+                        .run(Task::Helper { program: Needs::PROGRAM, input }, &mut output, limit)
                         .await?
                         .code
                         != 0

@@ -115,7 +115,7 @@ impl Session {
             .settings
             .isolated_python()
             .into_iter()
-            .chain([unpacking.source().to_owned()]);
+            .chain([unpacking.program().source()]);
         let stdin = serde_json::to_vec(request).unwrap_or_default().into();
         let program =
             Program { stdin, loopback: Some(files), needs_runner: true, ..Program::new(argv) };

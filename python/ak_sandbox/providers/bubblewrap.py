@@ -8,6 +8,8 @@ import site
 import sys
 import sysconfig
 from pathlib import Path
+from types import CodeType
+from typing import Any, cast
 
 from pydantic import BaseModel
 
@@ -66,10 +68,25 @@ class BubblewrapSandboxProvider(ContainerProvider):
 
 @functools.cache
 def _bytecode() -> dict[str, str]:
-    def compiled(name: str, source: str) -> bytes:
-        return importlib.util.MAGIC_NUMBER + marshal.dumps(compile(source, name, "exec", optimize=2))
+    def compiled(source: str) -> CodeType:
+        return compile(source, "<ak-sandbox>", "exec", dont_inherit=True, optimize=2)
 
-    return {name: compiled(name, source).hex() for name, source in _native.bubblewrap_programs()}
+    def with_code(constant: object) -> object:
+        """A program has its modules in one constant, as pairs of a name and a source. Its loader takes code too."""
+        is_modules = isinstance(constant, tuple) and constant[:1] == (("ak_guest", ""),)
+        return (
+            tuple((name, compiled(source)) for name, source in cast(Any, constant))
+            if is_modules
+            else constant
+        )
+
+    def marshalled(program: CodeType) -> bytes:
+        return marshal.dumps(program.replace(co_consts=tuple(map(with_code, program.co_consts))))
+
+    programs = _native.bubblewrap_programs()
+    return {
+        name: (importlib.util.MAGIC_NUMBER + marshalled(compiled(source))).hex() for name, source in programs
+    }
 
 
 def find_pip() -> list[Path]:

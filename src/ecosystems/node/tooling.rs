@@ -6,6 +6,7 @@ use serde_json::json;
 
 use crate::ecosystems::Digest;
 use crate::ecosystems::tooling::{ByHand, Sample, SandboxInventory, Tooling};
+use crate::guest::GuestProgram;
 use crate::text::pattern;
 
 const MAX_SCOPES: usize = 100;
@@ -28,8 +29,8 @@ impl Tooling for Npm {
         prefix.iter().map(String::as_str).find(|token| names_a_registry.is_match(token))
     }
 
-    fn survey_source(&self) -> &'static str {
-        include_str!("survey.py")
+    fn survey_program(&self) -> GuestProgram {
+        GuestProgram("node_survey")
     }
 
     fn survey_edits_workspace(&self) -> bool {

@@ -1,4 +1,4 @@
-//! What has been fetched of a sandbox's workspace. `workspace.py` is the other end.
+//! What has been fetched of a sandbox's workspace. `project_files.py` is the other end.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -13,6 +13,7 @@ use super::{MAX_FOLDERS, Reading, Source, Stop};
 use crate::ecosystems::bounded::{List, read};
 use crate::ecosystems::tooling::SandboxInventory;
 use crate::error::{Error, ErrorCode};
+use crate::guest::GuestProgram;
 use crate::text::{self, pattern};
 
 const MEBIBYTE: usize = 1024 * 1024;
@@ -75,7 +76,7 @@ struct Glob {
 
 impl Needs {
     /// The Python program that answers.
-    pub const SOURCE: &str = include_str!("workspace.py");
+    pub const PROGRAM: GuestProgram = GuestProgram("project_files");
 
     /// Its input.
     pub fn request(&self) -> Vec<u8> {

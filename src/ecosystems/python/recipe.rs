@@ -1,4 +1,4 @@
-//! Builds a source archive into a wheel, by PEP 517. `build.py` calls the backend.
+//! Builds a source archive into a wheel, by PEP 517. `python_build.py` calls the backend.
 
 use serde::Deserialize;
 use serde_json::json;
@@ -6,6 +6,7 @@ use serde_json::json;
 use super::{normalise, spec, versions};
 use crate::ecosystems::recipe::Recipe;
 use crate::ecosystems::registry::{Dependency, Platform};
+use crate::guest::GuestProgram;
 use crate::text::pattern;
 
 pub(super) struct Pep517;
@@ -25,8 +26,8 @@ struct BuildSystem {
 }
 
 impl Recipe for Pep517 {
-    fn driver_source(&self) -> &'static str {
-        include_str!("build.py")
+    fn driver_program(&self) -> GuestProgram {
+        GuestProgram("python_build")
     }
 
     fn target(&self, platform: &Platform) -> Platform {

@@ -1,5 +1,5 @@
 //! A wheel without its modules. pip resolves it, removes what it replaces and makes its scripts and its
-//! record, and `unpack.py` then writes the modules, with bytecode from the store.
+//! record, and `python_unpack.py` then writes the modules, with bytecode from the store.
 
 use std::collections::HashSet;
 use std::io::{self, BufReader, Cursor, Write};
@@ -7,18 +7,19 @@ use std::io::{self, BufReader, Cursor, Write};
 use super::metadata::{MAX_ZIP_BYTES, Metered};
 use crate::ecosystems::registry::Content;
 use crate::ecosystems::tooling::Unpacking;
+use crate::guest::GuestProgram;
 
 /// With fewer, pip is as quick by itself.
 const MIN_MODULES: usize = 10;
 const MAX_KEPT_BYTES: u64 = 8 * 1024 * 1024;
-/// `folders.py` has the same name.
+/// `python_folders.py` has the same name.
 const PENDING: &str = "AK_SANDBOX_PENDING";
 
 pub(super) struct Wheels;
 
 impl Unpacking for Wheels {
-    fn source(&self) -> &'static str {
-        concat!(include_str!("folders.py"), include_str!("unpack.py"))
+    fn program(&self) -> GuestProgram {
+        GuestProgram("python_unpack")
     }
 
     fn skeleton(

@@ -4,6 +4,7 @@ use std::io;
 
 use crate::ecosystems::Digest;
 use crate::ecosystems::tooling::{ByHand, Sample, SandboxInventory, Tooling, Unpacking};
+use crate::guest::GuestProgram;
 use crate::text::pattern;
 
 /// Modules that models ask for by the name that they import, and the distributions that have them.
@@ -52,8 +53,8 @@ impl Tooling for PipAndUv {
         prefix.iter().find(is_bypass).map(String::as_str)
     }
 
-    fn survey_source(&self) -> &'static str {
-        concat!(include_str!("folders.py"), include_str!("survey.py"))
+    fn survey_program(&self) -> GuestProgram {
+        GuestProgram("python_survey")
     }
 
     fn unpacking(&self) -> Option<&'static dyn Unpacking> {

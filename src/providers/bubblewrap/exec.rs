@@ -17,12 +17,13 @@ use super::Config;
 use super::directory::{Directory, Run};
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{MAX_ARGUMENT_BYTES, Marker, Stream};
+use crate::guest::GuestProgram;
 use crate::providers::container::{Container, Event, Exec, Streams};
 use crate::runner::{LINK, RUNNER};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// The first byte of a request, as `init.py` reads it.
+/// The first byte of a request, as `bubblewrap_init.py` reads it.
 #[derive(Clone, Copy)]
 #[repr(u8)]
 pub(super) enum Request {
@@ -134,8 +135,8 @@ impl Container for Jail {
         Some(started.map_err(|error| self.unreachable(error)))
     }
 
-    fn bytecode(&self, source: &str) -> bytes::Bytes {
-        match source {
+    fn bytecode(&self, program: GuestProgram) -> bytes::Bytes {
+        match program {
             RUNNER => self.config.python.runner.clone(),
             LINK => self.config.python.link.clone(),
             _ => bytes::Bytes::new(),

@@ -22,6 +22,7 @@ use super::Backend;
 use super::container::Limits;
 use crate::config::{Policy, Settings};
 use crate::error::{ErrorCode, Result};
+use crate::guest::GuestProgram;
 use crate::policy::Capabilities;
 use crate::policy::{Claim, Gap, Standing};
 
@@ -77,7 +78,7 @@ struct Python {
     /// pip's folders, or its wheel.
     pip: Vec<PathBuf>,
     /// Each of [`PROGRAMS`] as this Python compiled it: its magic number, and then the marshalled code.
-    #[serde(deserialize_with = "from_hex")]
+    #[serde(rename = "bubblewrap_init", deserialize_with = "from_hex")]
     init: Bytes,
     #[serde(deserialize_with = "from_hex")]
     runner: Bytes,
@@ -86,18 +87,8 @@ struct Python {
 }
 
 /// The programs that every sandbox starts with. To compile them there would take a fifth of its start.
-pub const PROGRAMS: [(&str, &str); 3] = [
-    (
-        "init",
-        concat!(
-            include_str!("../../runner/libc.py"),
-            include_str!("../../runner/disk.py"),
-            include_str!("init.py")
-        ),
-    ),
-    ("link", crate::runner::LINK),
-    ("runner", crate::runner::RUNNER),
-];
+pub const PROGRAMS: [GuestProgram; 3] =
+    [GuestProgram("bubblewrap_init"), crate::runner::LINK, crate::runner::RUNNER];
 
 fn from_hex<'de, D: serde::Deserializer<'de>>(field: D) -> Result<Bytes, D::Error> {
     hex::decode(String::deserialize(field)?).map(Bytes::from).map_err(serde::de::Error::custom)

@@ -24,6 +24,7 @@ use crate::config::Policy;
 use crate::error::{ErrorCode, Result};
 pub(super) use crate::exec::{Event, Streams};
 use crate::exec::{Marker, Output, Stream};
+use crate::guest::GuestProgram;
 use crate::text;
 
 /// Where every container keeps the agent's files.
@@ -87,7 +88,7 @@ pub(super) trait Container: Send + Sync {
     }
 
     /// A resident program as the worker's Python compiled it, if the container is likely to have that Python.
-    fn bytecode(&self, _source: &str) -> bytes::Bytes {
+    fn bytecode(&self, _program: GuestProgram) -> bytes::Bytes {
         bytes::Bytes::new()
     }
 

@@ -39,7 +39,7 @@ pub(super) async fn open_channel(
     sandbox: &ContainerSandbox,
     resident: &Resident,
 ) -> Result<Result<Box<Channel>, NotStarted>> {
-    let resident = &resident.clone().compiled(sandbox.container.bytecode(resident.source()));
+    let resident = &resident.clone().compiled(sandbox.container.bytecode(resident.program()));
     let open = async || -> Result<_> {
         let marker = Marker::fresh();
         let streams = match sandbox.container.fork_python(&resident.arguments(), &marker).await {

@@ -341,8 +341,8 @@ impl Sandbox for ContainerSandbox {
                 return Err(ErrorCode::Unenforceable
                     .error("the registry gateway cannot serve an attach_to target"));
             }
-            Task::Helper { source, input } => {
-                let argv = self.settings().isolated_python().into_iter().chain([source.to_owned()]);
+            Task::Helper { program, input } => {
+                let argv = self.settings().isolated_python().into_iter().chain([program.source()]);
                 Program { stdin: input, needs_runner: true, ..Program::new(argv) }
             }
             Task::Install(program) => program,

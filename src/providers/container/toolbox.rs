@@ -6,6 +6,7 @@ use super::{RENEWED_LEASE, SCRATCH, USED_STAMP, WORKSPACE};
 use crate::config::Settings;
 use crate::exec::killer::{self, KillScope, shell_script};
 use crate::exec::{Marker, Program};
+use crate::guest::GuestProgram;
 use crate::policy::paths::WorkspacePath;
 use crate::providers::Lease;
 
@@ -13,9 +14,6 @@ use crate::providers::Lease;
 pub const SEED_MOUNT: &str = "/ak-workspace";
 /// The termination message of a copy that found nothing.
 pub const SEED_WAS_EMPTY: &str = "empty";
-
-const PYTHON_TOOLS: &str =
-    concat!(include_str!("../../runner/starvation.py"), include_str!("toolbox.py"));
 
 /// Puts what installs have added on the paths. The image's own programs come first, unless an overlay
 /// environment has taken the place of its Python.
@@ -41,8 +39,13 @@ impl Toolbox {
         match self {
             Self::Shell => shell_script(script, arguments.iter().copied()),
             Self::Python(python) => {
-                let call = [PYTHON_TOOLS, name].into_iter().chain(arguments.iter().copied());
-                python.iter().cloned().chain(call.map(String::from)).collect()
+                let call = [name].into_iter().chain(arguments.iter().copied()).map(String::from);
+                python
+                    .iter()
+                    .cloned()
+                    .chain([GuestProgram("toolbox").source()])
+                    .chain(call)
+                    .collect()
             }
         }
     }
@@ -120,12 +123,12 @@ impl Toolbox {
     ///
     /// [`Starved`]: crate::runner::frame::Starved
     pub fn kill_background(&self) -> Vec<String> {
-        self.tool("relieve", include_str!("relieve.sh"), &[""])
+        self.tool("kill_background_if_exhausted", include_str!("starvation.sh"), &[""])
     }
 
     /// Fails if there is too little memory left to start a program.
     pub fn has_room(&self) -> Vec<String> {
-        self.tool("relieve", include_str!("relieve.sh"), &["ask"])
+        self.tool("kill_background_if_exhausted", include_str!("starvation.sh"), &["ask"])
     }
 
     /// `argv`, marked, in the workspace and with a writable home. This needs the shell.

@@ -10,6 +10,7 @@ use wildmatch::WildMatch;
 use crate::config::{Policy, Registries, Settings};
 use crate::ecosystems::python;
 use crate::exec::Program;
+use crate::guest::GuestProgram;
 use crate::policy::{Claim, Standing};
 
 /// Names the sandbox that a process belongs to, so that destroying it can end the process.
@@ -84,8 +85,8 @@ impl Environment {
         let venv = self.venv.as_ref()?;
         let parts = ["bin/python", "bin/pip", "pyvenv.cfg", "../node_modules"];
         (!parts.iter().all(|part| venv.join(part).exists())).then(|| {
-            let script = include_str!("make_environment.py");
-            Program::new([&self.interpreter, "-I", "-c", script, &venv.to_string_lossy()])
+            let script = GuestProgram("local_environment").source();
+            Program::new([&self.interpreter, "-I", "-c", &script, &venv.to_string_lossy()])
         })
     }
 

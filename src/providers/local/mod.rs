@@ -195,9 +195,9 @@ impl Sandbox for LocalSandbox {
             Task::Code { language, source } => source_in(&language, &source)?,
             Task::Command(command) => source_in("bash", &command)?,
             Task::Install(program) => self.environment.installer(program),
-            Task::Helper { source, input } => Program {
+            Task::Helper { program, input } => Program {
                 stdin: input,
-                ..Program::new([&self.environment.python(), "-I", "-S", "-c", source])
+                ..Program::new([&self.environment.python(), "-I", "-S", "-c", &program.source()])
             },
             Task::Write { path, content } => return Ok(Transfer::write(&self.id, path, content)),
             Task::Read { path, max_bytes } => return Ok(Transfer::read(&self.id, path, max_bytes)),

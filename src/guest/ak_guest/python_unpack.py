@@ -1,10 +1,11 @@
 """Writes the files of the wheels that pip was given skeletons of, or compiles one wheel for the store.
 
 While pip runs, it unpacks each wheel into a folder of its own. Once pip has finished, it moves them into place.
-It runs with -I -S on Python 3.8 or later, and runs no code of any package. gateway/parcels.rs is the other end.
+It runs with -I -S, and runs no code of any package. gateway/parcels.rs is the other end.
 """
 
-# ruff: noqa: F821 (folders.py is sent ahead of this file)
+from __future__ import annotations
+
 import contextlib
 import csv
 import fcntl
@@ -21,6 +22,24 @@ import warnings
 import zipfile
 from importlib.util import MAGIC_NUMBER, cache_from_source
 
+from ak_guest.python_folders import (
+    OVERLAY,
+    PENDING,
+    STAGING,
+    is_writable,
+    lock_unpacking,
+    package_folders,
+    pending,
+    read_lines,
+    site_folders,
+)
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from io import BufferedIOBase
+    from typing import IO
+
 BLOCK = 1 << 20
 MAX_PROCESSES = 4
 KEY_BYTES = 32
@@ -30,7 +49,7 @@ NEXT = "*" * KEY_BYTES
 MAX_SOURCE_BYTES = 8 << 20
 
 
-def ask(key):
+def ask(key: str) -> BufferedIOBase:
     connection = socket.create_connection(("127.0.0.1", int(os.environ["AK_PARCELS_PORT"])))
     stream = connection.makefile("rwb")
     stream.write(key.encode())
@@ -38,7 +57,7 @@ def ask(key):
     return stream
 
 
-def receive(stream):
+def receive(stream: BufferedIOBase) -> zipfile.ZipFile | None:
     """The next archive, or None if there is none."""
     header = stream.read(8)
     left, file = int.from_bytes(header, "big"), tempfile.TemporaryFile()  # noqa: SIM115 (the archive owns it)
@@ -49,7 +68,14 @@ def receive(stream):
     return zipfile.ZipFile(file) if file.tell() else None
 
 
-def left_out(wheel):
+def receive_wheel(stream: BufferedIOBase) -> zipfile.ZipFile:
+    wheel = receive(stream)
+    if wheel is None:
+        raise OSError("the worker did not send it")
+    return wheel
+
+
+def left_out(wheel: zipfile.ZipFile) -> Iterator[zipfile.ZipInfo]:
     """The members that a skeleton does not have."""
     for member in wheel.infolist():
         parts = member.filename.split("/")
@@ -59,7 +85,7 @@ def left_out(wheel):
             yield member
 
 
-def compiled(wheel, member):
+def compiled(wheel: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes | None:
     # Tests are most of some wheels' modules, and are seldom imported.
     if member.file_size <= MAX_SOURCE_BYTES and "tests" not in member.filename.split("/"):
         # As for pip, a file that does not compile is no error.
@@ -68,9 +94,9 @@ def compiled(wheel, member):
     return None
 
 
-def compile_for_store(key):
+def compile_for_store(key: str) -> None:
     stream = ask(key)
-    with receive(stream) as wheel, tempfile.TemporaryFile() as file:
+    with receive_wheel(stream) as wheel, tempfile.TemporaryFile() as file:
         receive(stream)
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as bytecode:
             bytecode.comment = MAGIC_NUMBER
@@ -84,11 +110,11 @@ def compile_for_store(key):
     sys.exit(0 if stream.read(1) else "the worker did not take the bytecode")
 
 
-def stage(stream, folder, must_compile):
+def stage(stream: BufferedIOBase, folder: str, must_compile: bool) -> None:
     """Unpack the wheel that `stream` has into `folder`, which then exists only if it is whole."""
     partial, made = folder + ".partial", set()
 
-    def create(name):
+    def create(name: str) -> IO[bytes]:
         path = os.path.join(partial, name)
         if (parent := os.path.dirname(path)) not in made:
             os.makedirs(parent, exist_ok=True)
@@ -96,9 +122,9 @@ def stage(stream, folder, must_compile):
         return open(path, "wb")
 
     try:
-        wheel, bytecode = receive(stream), receive(stream)
-        is_stored = bytecode is not None and bytecode.comment == MAGIC_NUMBER
-        stored = set(bytecode.namelist()) if is_stored else ()
+        wheel, offered = receive_wheel(stream), receive(stream)
+        bytecode = offered if offered and offered.comment == MAGIC_NUMBER else None
+        stored = set(bytecode.namelist() if bytecode else ())
         members = list(left_out(wheel))
         # pip compiles every module, over any bytecode that the wheel brings.
         stale = {cache_from_source(member.filename) for member in members if member.filename.endswith(".py")}
@@ -110,9 +136,9 @@ def stage(stream, folder, must_compile):
                 status = os.fstat(file.fileno())
                 if mode & 0o170000 == 0o100000 and mode & 0o111:
                     os.fchmod(file.fileno(), status.st_mode | 0o111)
-            if name in stored:
+            if bytecode and name in stored:
                 code = bytecode.read(name)
-            elif must_compile and not is_stored and name.endswith(".py"):
+            elif must_compile and not bytecode and name.endswith(".py"):
                 code = compiled(wheel, member)
             if code:
                 facts = (0, int(status.st_mtime), status.st_size)
@@ -125,8 +151,8 @@ def stage(stream, folder, must_compile):
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def stage_as_they_come(staging, must_compile):
-    def work():
+def stage_as_they_come(staging: str, must_compile: bool) -> None:
+    def work() -> None:
         while key := (stream := ask(NEXT)).read(KEY_BYTES).decode():
             # One that fails is tried again, if pip installs it.
             with contextlib.suppress(Exception), stream:
@@ -150,13 +176,13 @@ def stage_as_they_come(staging, must_compile):
 class Package:
     """One whose skeleton pip has installed."""
 
-    def __init__(self, info):
+    def __init__(self, info: str) -> None:
         self.info, self.root, self.mark = info, os.path.dirname(info), os.path.join(info, PENDING)
         self.key, self.installed_at = "".join(read_lines(self.mark)), os.stat(self.mark).st_ctime_ns
         self.record = {row[0]: row for row in csv.reader(read_lines(os.path.join(info, "RECORD"))) if row}
         self.record.pop(os.path.relpath(self.mark, self.root), None)
 
-    def complete(self, staged, moved):
+    def complete(self, staged: str, moved: set[str]) -> None:
         """Move its files into place, and add their paths to `moved`."""
         for folder, _, files in os.walk(staged):
             for name in (os.path.join(folder, file)[len(staged) + 1 :] for file in files):
@@ -166,7 +192,7 @@ class Package:
             csv.writer(file).writerows(sorted(self.record.values()))
         os.unlink(self.mark)
 
-    def merge(self, source, target, moved):
+    def merge(self, source: str, target: str, moved: set[str]) -> None:
         for entry in list(os.scandir(source)):
             path = os.path.join(target, entry.name)
             if not os.path.lexists(path):
@@ -181,21 +207,22 @@ class Package:
                 moved.add(path)
 
 
-def is_within(path, places):
+def is_within(path: str, places: set[str]) -> bool:
     return path in places or (path != "/" and is_within(os.path.dirname(path), places))
 
 
-def likely_destination():
+def likely_destination() -> str:
     """Where pip will install. If it is wrong, files are copied in place of being renamed."""
     overlay, own = os.path.join(OVERLAY, "site"), sysconfig.get_path("purelib")
     return overlay if os.path.exists(overlay) else own if is_writable(own) else site.getusersitepackages()
 
 
-def unpack_all(installer, key_prefix, must_compile):
+def unpack_all(installer: list[str], key_prefix: str, must_compile: bool) -> None:
     with contextlib.suppress(OSError):
         lock_unpacking(fcntl.LOCK_SH)
     site_folders()
-    staging, moved, has_failed = os.path.join(likely_destination(), STAGING + key_prefix), set(), False
+    staging, has_failed = os.path.join(likely_destination(), STAGING + key_prefix), False
+    moved: set[str] = set()
     stage_as_they_come(staging, must_compile)
     packages = map(Package, pending(package_folders(installer, site_folders())))
     ours = (package for package in packages if package.key.startswith(key_prefix))
@@ -212,7 +239,7 @@ def unpack_all(installer, key_prefix, must_compile):
     sys.exit(has_failed)
 
 
-def main():
+def main() -> None:
     request = json.load(sys.stdin)
     warnings.simplefilter("ignore")
     if "compile" in request:
@@ -223,6 +250,3 @@ def main():
         request["key_prefix"],
         request["must_compile"] or bool(os.environ.get("PYTHONDONTWRITEBYTECODE")),
     )
-
-
-main()

@@ -1,7 +1,9 @@
 """Sends the worker the files and folders of a project that it asks for.
 
-It runs with -I -S on Python 3.8 or later, in the workspace.
+It runs with -I -S, in the workspace.
 """
+
+from __future__ import annotations
 
 import base64
 import fnmatch
@@ -11,10 +13,14 @@ import os
 import re
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
 ROOT = os.getcwd()
 
 
-def fetch(path, most):
+def fetch(path: str, most: int) -> tuple[str, bytes]:
     """What is at `path`, and the bytes of a file if `most` is not 0."""
     real = os.path.realpath(path)
     if os.path.commonpath([ROOT, real]) != ROOT:
@@ -33,7 +39,7 @@ def fetch(path, most):
     return ("file", content) if len(content) <= most else ("too_large", b"")
 
 
-def children(folder, part):
+def children(folder: str, part: str) -> list[str]:
     """The folders in `folder` that one part of a pattern matches."""
     try:
         names = [entry.name for entry in os.scandir(folder) if entry.is_dir(follow_symlinks=part != "**")]
@@ -43,15 +49,16 @@ def children(folder, part):
     return sorted(fnmatch.filter(shown, part))
 
 
-def alternatives(pattern):
+def alternatives(pattern: str) -> Iterator[str]:
     found = re.search(r"\{([^{}]*,[^{}]*)\}", pattern)
-    for one in found[1].split(",") if found else ():
-        yield from alternatives(pattern[: found.start()] + one + pattern[found.end() :])
     if not found:
         yield pattern
+        return
+    for one in found[1].split(","):
+        yield from alternatives(pattern[: found.start()] + one + pattern[found.end() :])
 
 
-def matches(folder, parts):
+def matches(folder: str, parts: list[str]) -> Iterator[str]:
     if not parts:
         yield os.path.normpath(folder)
     elif not re.search(r"[*?\[]", parts[0]):
@@ -63,13 +70,13 @@ def matches(folder, parts):
             yield from matches(os.path.join(folder, name), parts if parts[0] == "**" else parts[1:])
 
 
-def folders(glob, most):
+def folders(glob: dict[str, str], most: int) -> list[str]:
     patterns = (pattern.split("/") for pattern in alternatives(glob["pattern"]))
     found = (folder for parts in patterns for folder in matches(glob["base"] or ".", parts))
     return list(itertools.islice((one for one in found if os.path.isfile(f"{one}/{glob['manifest']}")), most))
 
 
-def main():
+def main() -> None:
     request = json.load(sys.stdin)
     fetched = itertools.starmap(fetch, request["paths"])
     answer = {
@@ -78,6 +85,3 @@ def main():
         "globs": [folders(glob, request["most"]) for glob in request["globs"]],
     }
     sys.stdout.write(json.dumps(answer))
-
-
-main()

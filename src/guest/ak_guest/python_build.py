@@ -1,15 +1,20 @@
 """Builds a wheel from a source archive, one phase of recipe.rs at a time.
 
-It runs with -I -S on Python 3.8 or later, in the empty workspace of a sandbox that is then thrown away.
+It runs with -I -S, in the empty workspace of a sandbox that is then thrown away.
 """
 
+from __future__ import annotations
+
 import glob
-import itertools
 import json
 import os
 import shutil
 import subprocess
 import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 MAX_MANIFEST_CHARS = 256 << 10
 # With -S, the backend sees the standard library and its own tools, and none of the image's packages.
@@ -30,14 +35,14 @@ with open(answer, "w") as file:
 """
 
 
-def source():
+def source() -> str:
     """The one folder in the archive, or else the archive's root."""
     folders = [path for path in glob.glob("source/*") if os.path.isdir(path)]
     is_flat = any(os.path.exists(f"source/{name}") for name in ("setup.py", "pyproject.toml"))
     return folders[0] if len(folders) == 1 and not is_flat else "source"
 
 
-def unpack(request):
+def unpack(request: dict[str, Any]) -> dict[str, object]:
     with open(request["filename"], "wb") as archive:
         for part in sorted(os.listdir("in"), key=int):
             with open(f"in/{part}", "rb") as file:
@@ -46,13 +51,13 @@ def unpack(request):
     shutil.unpack_archive(archive.name, "source")
     os.remove(archive.name)
     try:
-        with open(f"{source()}/pyproject.toml", encoding="utf-8-sig") as file:
-            return {"manifest": file.read(MAX_MANIFEST_CHARS)}
+        with open(f"{source()}/pyproject.toml", encoding="utf-8-sig") as manifest:
+            return {"manifest": manifest.read(MAX_MANIFEST_CHARS)}
     except FileNotFoundError:
         return {}
 
 
-def call(request, name, *arguments):
+def call(request: dict[str, Any], name: str, *arguments: str) -> Any:
     tools, answer = sorted(map(os.path.abspath, glob.glob("tools-*"))), os.path.abspath("answer")
     path = ":".join([*(f"{folder}/bin" for folder in tools), os.environ.get("PATH", os.defpath)])
     code = subprocess.call(
@@ -68,26 +73,23 @@ def call(request, name, *arguments):
         return json.load(file)
 
 
-def ask(request):
+def ask(request: dict[str, Any]) -> dict[str, object]:
     return {"requires": call(request, "get_requires_for_build_wheel")}
 
 
-def build(request):
+def build(request: dict[str, Any]) -> dict[str, object]:
     os.mkdir("built")
     filename = call(request, "build_wheel", os.path.abspath("built"))
     os.mkdir("out")
+    parts = 0
     with open(os.path.join("built", filename), "rb") as wheel:
-        for number in itertools.count():
-            part = wheel.read(request["part_bytes"])
-            if not part:
-                return {"filename": os.path.basename(filename), "parts": number}
-            with open(f"out/{number}", "wb") as file:
+        while part := wheel.read(request["part_bytes"]):
+            with open(f"out/{parts}", "wb") as file:
                 file.write(part)
+            parts += 1
+    return {"filename": os.path.basename(filename), "parts": parts}
 
 
-def main():
+def main() -> None:
     request = json.load(sys.stdin)
     sys.stdout.write(json.dumps({"unpack": unpack, "ask": ask, "build": build}[request["phase"]](request)))
-
-
-main()

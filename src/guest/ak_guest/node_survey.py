@@ -1,7 +1,9 @@
 """Lists a sandbox's node packages, lock file and manifest, and prepares its workspace for npm.
 
-It runs with -I -S on Python 3.8 or later, and runs no code of any package.
+It runs with -I -S, and runs no code of any package.
 """
+
+from __future__ import annotations
 
 import contextlib
 import glob
@@ -10,6 +12,13 @@ import os
 import re
 import shutil
 import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+    from typing import Any
+
+    Object = dict[str, Any]
 
 MAX_FILE_CHARS = 32 << 20
 MAX_DEPTH = 64
@@ -21,7 +30,7 @@ CACHE = "node_modules/.ak-cache"
 INSTALL_SCRIPTS = ("preinstall", "install", "postinstall")
 
 
-def read(path):
+def read(path: str) -> str:
     try:
         if os.path.isfile(path):
             with open(path, encoding="utf-8-sig", errors="replace") as file:
@@ -31,18 +40,18 @@ def read(path):
     return ""
 
 
-def read_object(path):
+def read_object(path: str) -> Object:
     try:
         return as_object(json.loads(read(path) or "{}"))
     except (ValueError, RecursionError):
         return {}
 
 
-def as_object(value):
+def as_object(value: object) -> Object:
     return value if isinstance(value, dict) else {}
 
 
-def identity(entry, folder):
+def identity(entry: Any, folder: str) -> list[str]:
     """The name and the version in a manifest or a lock file's entry."""
     entry = as_object(entry)
     name, version = str(entry.get("name") or folder), str(entry.get("version", ""))
@@ -51,7 +60,7 @@ def identity(entry, folder):
     return [name, version]
 
 
-def folders(parent):
+def folders(parent: str) -> list[os.DirEntry[str]]:
     """Links are left out: they lead to the workspace's own code, or to a store that is listed anyway."""
     try:
         return [entry for entry in os.scandir(parent) if entry.is_dir(follow_symlinks=False)]
@@ -59,12 +68,12 @@ def folders(parent):
         return []
 
 
-def has_build(folder, manifest):
+def has_build(folder: str, manifest: Object) -> bool:
     is_gyp = os.path.isfile(os.path.join(folder, "binding.gyp")) and manifest.get("gypfile") is not False
     return is_gyp or any(map(as_object(manifest.get("scripts")).get, INSTALL_SCRIPTS))
 
 
-def is_certain(path, recorded):
+def is_certain(path: str, recorded: Object) -> bool:
     """Whether npm chose the release at `path`, and not a package above it by a bundle or a shrinkwrap."""
     above = [path[: found.start()] for found in re.finditer("/node_modules/", path)]
     return (
@@ -74,7 +83,7 @@ def is_certain(path, recorded):
     )
 
 
-def packages(project, recorded, depth=0):
+def packages(project: str, recorded: Object, depth: int = 0) -> Iterator[Object]:
     for entry in folders(os.path.join(project, "node_modules")) if depth < MAX_DEPTH else ():
         if entry.name == ".pnpm":
             for stored in folders(entry.path):
@@ -101,7 +110,7 @@ def packages(project, recorded, depth=0):
                 yield from packages(package.path, recorded, depth + 1)
 
 
-def locked(lock, depth=0):
+def locked(lock: Object, depth: int = 0) -> Iterator[list[str]]:
     for path, entry in as_object(lock.get("packages")).items():
         if "node_modules/" in path:
             yield identity(entry, path.rpartition("node_modules/")[2])
@@ -111,25 +120,25 @@ def locked(lock, depth=0):
             yield from locked(as_object(entry), depth + 1)
 
 
-def pnpm_locked(project):
+def pnpm_locked(project: str) -> Iterable[tuple[str, str]]:
     found = re.findall(
         r"(?m)^  ['/]?(@?[^@\s']+)@(\d[\w.+-]*)", read(os.path.join(project, "pnpm-lock.yaml"))
     )
     return dict.fromkeys(found)
 
 
-def tarball_path(name, version):
+def tarball_path(name: str, version: str) -> str:
     return f"/{name}/-/{name.rpartition('/')[2]}-{version}.tgz"
 
 
-def wanted_by(entries):
+def wanted_by(entries: Object) -> Iterator[tuple[str, object]]:
     """Each name and spec that a lock file's entries depend on."""
     for entry in entries.values():
         for field in DEPENDENCY_FIELDS:
             yield from as_object(as_object(entry).get(field)).items()
 
 
-def addresses(lock):
+def addresses(lock: Object) -> Iterator[tuple[str, str]]:
     """The usual path for each path in a lock file, since a registry lays out its tarballs as it likes."""
     entries = as_object(lock.get("packages"))
     # The registry's package of the same name must not stand in for one that is wanted by its URL.
@@ -141,23 +150,23 @@ def addresses(lock):
             yield found[1], usual
 
 
-def pnpm_store():
+def pnpm_store() -> str:
     """A store that is emptied for each install, unless pnpm would refuse it for not being the project's own."""
     current = re.search(r"storeDir\W+(/[^\"'\n]*)", read("node_modules/.modules.yaml"))
     cache = os.path.abspath(CACHE)
     return f"{cache}/store" if not current or current[1].startswith(cache) else ""
 
 
-def node_prefix():
+def node_prefix() -> str:
     node = shutil.which("node")
     return os.path.dirname(os.path.dirname(os.path.realpath(node))) if node else "/usr/local"
 
 
-def linked(modules):
+def linked(modules: str) -> Iterator[str]:
     return filter(os.path.islink, [*glob.glob(f"{modules}/*"), *glob.glob(f"{modules}/@*/*")])
 
 
-def project_folders(installer, own):
+def project_folders(installer: list[str], own: Iterable[str]) -> list[str]:
     """The workspace, the places that the installer is told, the npm workspaces of each, and the project's `own`."""
     named = [token.rpartition("=")[2] for token in installer[1:]]
     projects = [".", *filter(os.path.isdir, named)]
@@ -177,7 +186,7 @@ def project_folders(installer, own):
     return list(dict.fromkeys(map(os.path.normpath, [*projects, *own])))
 
 
-def registry_scopes():
+def registry_scopes() -> list[str]:
     """The scopes to which a file gives a registry of their own, which would outrank the gateway."""
     named = [
         value
@@ -199,13 +208,13 @@ def registry_scopes():
     return sorted(scopes)[:100]
 
 
-def registry_variables(scopes):
+def registry_variables(scopes: list[str]) -> list[str]:
     inherited = [name for name in os.environ if re.fullmatch(r"(?i)npm_config_@[\w.-]+:registry", name)]
     return inherited + [f"{tool}_config_{scope}:registry" for scope in scopes for tool in ("npm", "pnpm")]
 
 
 @contextlib.contextmanager
-def keeping_times(*paths):
+def keeping_times(*paths: str) -> Iterator[None]:
     """npm trusts its record of node_modules only while nothing there is newer than the record."""
     before = {path: os.stat(path) for path in paths if os.path.exists(path)}
     yield
@@ -214,7 +223,7 @@ def keeping_times(*paths):
             os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
-def hold_tags(path, is_before):
+def hold_tags(path: str, is_before: bool) -> None:
     """Gives an address to what a lock file has from a registry, for the length of the install.
 
     Without one, npm resolves again whatever is wanted by a tag, also by a package that is yet to come.
@@ -230,7 +239,7 @@ def hold_tags(path, is_before):
         name for name, wanted in wanted_by(entries) if re.fullmatch(r"(npm:.+@)?[A-Za-z][\w.-]*", str(wanted))
     }
 
-    def with_address(found):
+    def with_address(found: re.Match[str]) -> str:
         entry, folder = as_object(entries.get(found[1])), found[1].rpartition("node_modules/")[2]
         name, version = identity(entry, folder)
         address = STAND_IN + tarball_path(name, version)
@@ -245,7 +254,7 @@ def hold_tags(path, is_before):
         os.replace(file.name, path)
 
 
-def platform():
+def platform() -> dict[str, str]:
     machine = os.uname().machine
     return {
         "cpu": {"x86_64": "x64", "aarch64": "arm64"}.get(machine, machine),
@@ -256,7 +265,7 @@ def platform():
     }
 
 
-def prepare(projects, is_before):
+def prepare(projects: list[str], is_before: bool) -> None:
     """Sets the workspace up for an install, or puts it back after one."""
     with keeping_times("node_modules", RECORD):
         shutil.rmtree(CACHE, ignore_errors=True)
@@ -271,7 +280,7 @@ def prepare(projects, is_before):
                     hold_tags(path, is_before)
 
 
-def main():
+def main() -> None:
     request = json.load(sys.stdin)
     own = list(map(os.path.abspath, request["own_folders"]))
     os.chdir(request["folder"] or ".")
@@ -279,7 +288,8 @@ def main():
         shutil.rmtree(folder, ignore_errors=True)
     projects = project_folders(request["installer"], map(os.path.relpath, own))
     recorded = as_object(read_object(RECORD).get("packages"))
-    survey = {"installed": [package for project in projects for package in packages(project, recorded)]}
+    installed = [package for project in projects for package in packages(project, recorded)]
+    survey: dict[str, Any] = {"installed": installed}
     if request["is_before"]:
         manifests = [read_object(os.path.join(project, "package.json")) for project in projects]
         locks = [read_object(os.path.join(project, name)) for project in projects for name in LOCK_FILES]
@@ -299,6 +309,3 @@ def main():
         ]
     prepare(projects, request["is_before"])
     sys.stdout.write(json.dumps(survey))
-
-
-main()

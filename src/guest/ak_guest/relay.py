@@ -1,56 +1,56 @@
 """Relays connections on the sandbox's loopback as numbered streams. tunnel.rs is the other end."""
 
-# ruff: noqa: F821 (frames.py is sent ahead of this file)
+from __future__ import annotations
+
 import _socket as socket
 import select
 import sys
+
+from ak_guest.frames import CHUNK, CLOSE, DATA, DELIVERED, FINISH, LISTEN, OPENED, RESET, post
+from ak_guest.sockets import accept, listen_at
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+    from ak_guest.frames import Watch
 
 # How much of a stream may be unacknowledged, in each direction.
 WINDOW = 256 << 10
 
 
-def listen_at(address, family=socket.AF_INET):
-    """A listening socket, or None if `address` cannot be had."""
-    listener = socket.socket(family)
-    try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-        listener.listen(256)
-    except OSError:
-        listener.close()
-        return None
-    listener.setblocking(False)
-    return listener
-
-
 class Stream:
-    def __init__(self, name, client):
-        self.name, self.client, self.unsent = name, client, bytearray()
-        self.credit, self.unacknowledged = WINDOW, 0
-        self.is_reading, self.is_writing, self.is_finishing, self.is_closing = True, True, False, False
+    def __init__(self, number: int, client: socket.socket) -> None:
+        self.number = number
+        self.client = client
+        self.unsent = bytearray()
+        self.credit = WINDOW
+        self.unacknowledged = 0
+        self.is_reading = self.is_writing = True
+        self.is_finishing = self.is_closing = False
 
-    def events(self):
+    def events(self) -> int:
         can_read = self.is_reading and self.credit > 0
         return (select.POLLIN if can_read else 0) | (select.POLLOUT if self.unsent else 0)
 
-    def write(self):
+    def write(self) -> None:
         if self.unsent:
             sent = self.client.send(self.unsent)
             del self.unsent[:sent]
             self.unacknowledged += sent
         if self.unacknowledged >= WINDOW // 4:
-            post(b"W", self.name + self.unacknowledged.to_bytes(4, "big"))
+            post(DELIVERED, self.number, self.unacknowledged.to_bytes(4, "big"))
             self.unacknowledged = 0
         if self.is_finishing and self.is_writing and not self.unsent:
             self.is_writing = False
             self.client.shutdown(socket.SHUT_WR)
 
-    def read(self):
+    def read(self) -> None:
         if self.events() & select.POLLIN:
-            received = self.client.recv(min(self.credit, CHUNK - 4))
+            received = self.client.recv(min(self.credit, CHUNK))
             self.credit -= len(received)
             self.is_reading = bool(received)
-            post(b"D" if received else b"F", self.name + received)
+            post(DATA if received else FINISH, self.number, received)
         elif self.is_writing:
             self.client.getpeername()  # It fails once the client has reset the connection.
 
@@ -59,32 +59,32 @@ class Relay:
     # Whether a client past the limit is closed at once, or waits its turn.
     refuses_excess = False
 
-    def __init__(self, max_streams):
-        self.max_streams, self.listener, self.count, self.streams = max_streams, None, 0, {}
-        self.handlers = {b"L": self.listen}
-        self.handlers.update(
-            {kind: lambda body, kind=kind: self.take(kind, body) for kind in (b"D", b"W", b"F", b"C", b"Z")}
-        )
+    def __init__(self, max_streams: int) -> None:
+        self.max_streams = max_streams
+        self.listener: socket.socket | None = None
+        self.count = 0
+        self.streams: dict[int, Stream] = {}
 
-    def listen(self, _):
+    def listen(self, number: int) -> None:
         self.listener = self.listener or listen_at(("127.0.0.1", 0))
-        post(b"L", (self.listener.getsockname()[1] if self.listener else 0).to_bytes(2, "big"))
+        post(LISTEN, number, (self.listener.getsockname()[1] if self.listener else 0).to_bytes(2, "big"))
 
-    def watched(self):
+    def watched(self) -> Iterator[Watch]:
         if self.listener and (self.refuses_excess or len(self.streams) < self.max_streams):
             yield self.listener.fileno(), select.POLLIN, self.accept
         for stream in self.streams.values():
             # With no events it still wakes on a reset, but also, for ever, once both sides have finished.
             if stream.events() or stream.is_writing:
-                yield (
-                    stream.client.fileno(),
-                    stream.events(),
-                    lambda _, s=stream: self.pump(s, s.write, s.read),
-                )
+                yield stream.client.fileno(), stream.events(), self.action_for(stream)
 
-    def accept(self, _):
+    def action_for(self, stream: Stream) -> Callable[[int], bool]:
+        return lambda _: self.pump(stream, stream.write, stream.read)
+
+    def accept(self, _: int) -> bool:
+        if not self.listener:
+            return False
         try:
-            client = socket.socket(fileno=self.listener._accept()[0])
+            client = accept(self.listener)
         except OSError:
             return False
         if len(self.streams) >= self.max_streams:
@@ -96,32 +96,35 @@ class Relay:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 15)
         self.count = (self.count + 1) % (1 << 32)
-        name = self.count.to_bytes(4, "big")
-        self.streams[name] = stream = Stream(name, client)
-        post(b"A", name)
+        self.streams[self.count] = stream = Stream(self.count, client)
+        post(OPENED, self.count)
         self.pump(stream, stream.read)
         return True
 
-    def take(self, kind, body):
-        stream = self.streams.get(body[:4])
+    def take(self, kind: bytes, number: int, body: bytes) -> None:
+        if kind == LISTEN:
+            self.listen(number)
+            return
+        stream = self.streams.get(number)
         if stream is None:
             return
-        if kind == b"D":
-            stream.unsent += memoryview(body)[4:]
-        elif kind == b"W":
-            stream.credit += int.from_bytes(body[4:], "big")
-        elif kind == b"Z":
+        if kind == DATA:
+            stream.unsent += body
+        elif kind == DELIVERED:
+            stream.credit += int.from_bytes(body, "big")
+        elif kind == RESET:
             stream.is_closing = True
             stream.client.setsockopt(
                 socket.SOL_SOCKET, socket.SO_LINGER, (1).to_bytes(4, sys.byteorder) + bytes(4)
             )
         else:
-            stream.is_finishing, stream.is_closing = True, kind == b"C"
+            stream.is_finishing = True
+            stream.is_closing = kind == CLOSE
         self.pump(stream, stream.write)
 
-    def pump(self, stream, *steps):
+    def pump(self, stream: Stream, *steps: Callable[[], None]) -> bool:
         """Take those of `steps` that need no waiting. Return whether the stream has ended."""
-        if stream.name not in self.streams:
+        if stream.number not in self.streams:
             return True
         has_failed = False
         for step in steps:
@@ -133,11 +136,12 @@ class Relay:
                 has_failed = True
         if not has_failed and (stream.unsent or not stream.is_closing):
             return False
-        self.streams.pop(stream.name).client.close()
-        post(b"C", stream.name)
+        self.streams.pop(stream.number).client.close()
+        post(CLOSE, stream.number)
         return True
 
-    def close(self):
+    def close(self) -> None:
         for held in filter(None, (self.listener, *(stream.client for stream in self.streams.values()))):
             held.close()
-        self.listener, self.streams = None, {}
+        self.listener = None
+        self.streams = {}

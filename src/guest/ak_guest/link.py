@@ -4,7 +4,8 @@ Each worker starts its own. They hand one listening socket on to the worker that
 port that a background process was given goes on working.
 """
 
-# ruff: noqa: F821 (frames.py and relay.py are sent ahead of this file)
+from __future__ import annotations
+
 import _signal as signal
 import _socket as socket
 import posix as os
@@ -12,27 +13,38 @@ import select
 import sys
 import time
 
-PORT, MAX_STREAMS, SILENCE_SECONDS, RULES = *map(int, sys.argv[1:4]), sys.argv[4].encode()
+from ak_guest.frames import PING, greet, next_frame, ready, send
+from ak_guest.relay import Relay
+from ak_guest.sockets import LINK_ADDRESS, accept, displace_link, listen_at, send_descriptors
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from ak_guest.frames import Watch
+
 READ_AHEAD = 4096
 
 
 class Link(Relay):
     refuses_excess = True
 
-    def __init__(self):
-        super().__init__(MAX_STREAMS)
-        self.control = None
-        self.handlers[b"P"] = self.answer_ping
+    def __init__(self, port: int, max_streams: int, silence_seconds: int, rules: bytes) -> None:
+        super().__init__(max_streams)
+        self.port = port
+        self.silence_seconds = silence_seconds
+        self.rules = rules
+        self.control: socket.socket | None = None
 
-    def listen(self, body):
+    def listen(self, number: int) -> None:
         if not self.listener:
             self.take_over()
-        super().listen(body)
+        super().listen(number)
 
-    def take_over(self):
+    def take_over(self) -> None:
         """If the port cannot be had, as when its holder is stopped, `listen` takes any other."""
         for _ in range(2):
-            held = displace_link(RULES)
+            held = displace_link(self.rules)
             if len(held) == 2:
                 self.control, self.listener = held
                 for listener in held:
@@ -40,66 +52,68 @@ class Link(Relay):
                 return
             self.control = listen_at(LINK_ADDRESS, socket.AF_UNIX)
             if self.control:
-                self.listener = listen_at(("127.0.0.1", PORT))
+                self.listener = listen_at(("127.0.0.1", self.port))
                 return
             time.sleep(0.05)
 
-    def hand_over(self, _):
+    def hand_over(self, _: int) -> None:
+        if not (self.control and self.listener):
+            return
         try:
-            caller = socket.socket(fileno=self.control._accept()[0])
+            caller = accept(self.control)
         except OSError:
             return
         try:
             caller.settimeout(1)
-            rules = caller.recv(len(RULES))
-            held = b"".join(
-                each.fileno().to_bytes(4, sys.byteorder) for each in (self.control, self.listener)
-            )
-            caller.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, held)])
+            rules = caller.recv(len(self.rules))
+            send_descriptors(caller, b".", [self.control.fileno(), self.listener.fileno()])
         except OSError:
             return
         finally:
             caller.close()
-        if rules != RULES:
+        if rules != self.rules:
             os._exit(0)
         self.control.close()
         self.listener.close()
         self.control = self.listener = None
 
-    def answer_ping(self, _):
+    def answer_ping(self, number: int) -> None:
         if not self.listener and not self.streams:
             os._exit(0)
-        send(b"P")
+        send(PING, number)
 
-    def take_requests(self, _):
+    def take_requests(self, _: int) -> None:
         """No other process reads this stream, so one read can take several small frames."""
         unread = os.read(0, READ_AHEAD)
         if not unread:
             raise EOFError
         while unread:
-            unread += receive(5 - len(unread))
-            end = 5 + int.from_bytes(unread[1:5], "big")
-            self.handlers[unread[:1]](unread[5:end] + receive(end - len(unread)))
-            unread = unread[end:]
-        signal.alarm(SILENCE_SECONDS)
+            kind, number, body, unread = next_frame(unread)
+            if kind == PING:
+                self.answer_ping(number)
+            else:
+                self.take(kind, number, body)
+        signal.alarm(self.silence_seconds)
 
-    def watched(self):
+    def watched(self) -> Iterator[Watch]:
         yield 0, select.POLLIN, self.take_requests
         yield from super().watched()
         # Last, since it closes the listener.
         if self.control and self.listener:
             yield self.control.fileno(), select.POLLIN, self.hand_over
 
-    def serve(self):
-        signal.alarm(SILENCE_SECONDS)
+    def serve(self) -> None:
+        signal.alarm(self.silence_seconds)
         while True:
             for descriptor, action in ready(self.watched()):
                 action(descriptor)
 
 
-os.chdir("/")
-greet(b"ak-link")
-try:
-    Link().serve()
-except (EOFError, BrokenPipeError):
-    os._exit(0)
+def main() -> None:
+    os.chdir("/")
+    greet(b"ak-link")
+    port, max_streams, silence_seconds = map(int, sys.argv[1:4])
+    try:
+        Link(port, max_streams, silence_seconds, sys.argv[4].encode()).serve()
+    except (EOFError, BrokenPipeError):
+        os._exit(0)

@@ -1,11 +1,14 @@
 """Starts a command in a session of its own, which is how a killer tells its processes from the runner's."""
 
-# ruff: noqa: F821 (frames.py is sent ahead of this file)
+from __future__ import annotations
+
 import _signal as signal
 import posix as os
 
+from ak_guest.frames import IGNORED
 
-def spawn(argv, environment, streams):
+
+def spawn(argv: list[bytes], environment: dict[bytes, bytes], streams: list[int]) -> int:
     """Return the new process's id."""
     try:
         return os.posix_spawnp(
@@ -21,7 +24,9 @@ def spawn(argv, environment, streams):
         return spawn_by_fork(argv, environment, *streams)
 
 
-def spawn_by_fork(argv, environment, stdin, stdout, stderr):
+def spawn_by_fork(
+    argv: list[bytes], environment: dict[bytes, bytes], stdin: int, stdout: int, stderr: int
+) -> int:
     import subprocess
 
     process = subprocess.Popen(

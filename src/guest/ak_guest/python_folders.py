@@ -1,4 +1,6 @@
-"""Where a sandbox's Python packages are. It is sent ahead of survey.py and of unpack.py."""
+"""Where a sandbox's Python packages are."""
+
+from __future__ import annotations
 
 import contextlib
 import fcntl
@@ -6,6 +8,10 @@ import glob
 import os
 import shutil
 import site
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
 
 OVERLAY = os.path.expanduser("~/.ak-sandbox/venv")
 MAX_METADATA_CHARS = 8 << 20
@@ -15,11 +21,11 @@ STAGING = ".ak-sandbox-staging"
 PENDING = "AK_SANDBOX_PENDING"
 
 
-def site_folders():
+def site_folders() -> list[str]:
     """Where `site` would look, in its order."""
     folders = []
 
-    def add(folder, known=None, **_):
+    def add(folder: str, known: object = None, **_: object) -> object:
         folders.append(folder)
         for path in sorted(glob.glob(os.path.join(glob.escape(folder), "*.pth"))):
             lines = (line.strip() for line in read_lines(path))
@@ -28,14 +34,14 @@ def site_folders():
             )
         return known
 
-    site.addsitedir = add
+    site.addsitedir = add  # type: ignore[assignment]
     site.execsitecustomize = site.execusercustomize = lambda: None
     site.check_enableusersite = lambda: not os.environ.get("PYTHONNOUSERSITE")
     site.main()
     return folders
 
 
-def installer_folders(installer):
+def installer_folders(installer: list[str]) -> list[str]:
     """Where an installer that is told a place, or that belongs to another environment, may write."""
     named = [token.rpartition("=")[2] for token in installer[1:]]
     named += [os.environ.get(name, "") for name in ("PIP_TARGET", "PIP_PREFIX", "UV_PYTHON", "VIRTUAL_ENV")]
@@ -51,7 +57,7 @@ def installer_folders(installer):
     return folders
 
 
-def read_lines(path):
+def read_lines(path: str) -> Iterator[str]:
     if not os.path.isfile(path):
         return
     try:
@@ -64,30 +70,30 @@ def read_lines(path):
         return
 
 
-def is_writable(folder):
+def is_writable(folder: str) -> bool:
     while not os.path.exists(folder):
         folder = os.path.dirname(folder)
     return os.access(folder, os.W_OK)
 
 
-def package_folders(installer, sites):
+def package_folders(installer: list[str], sites: list[str]) -> list[str]:
     on_path = filter(None, os.environ.get("PYTHONPATH", "").split(":"))
     return list(dict.fromkeys(map(os.path.realpath, [*installer_folders(installer), *on_path, *sites])))
 
 
-def pending(folders):
+def pending(folders: list[str]) -> list[str]:
     """The `.dist-info` folder of each package that is still to be unpacked."""
     patterns = (os.path.join(glob.escape(folder), "*.dist-info", PENDING) for folder in folders)
     return [os.path.dirname(mark) for pattern in patterns for mark in glob.glob(pattern)]
 
 
-def lock_unpacking(kind):
+def lock_unpacking(kind: int) -> None:
     """An install holds this shared while it unpacks, and what cleans up after one holds it alone."""
     lock = os.open("/dev/shm/.ak-sandbox-unpacking", os.O_RDONLY | os.O_CREAT | os.O_NONBLOCK, 0o600)
     fcntl.flock(lock, kind)
 
 
-def discard_unfinished(folders):
+def discard_unfinished(folders: list[str]) -> None:
     """Remove the records of packages whose unpacking was cut short, so that they do not pass for installed."""
     patterns = (os.path.join(glob.escape(folder), STAGING + "*") for folder in folders)
     if left := [*pending(folders), *(path for pattern in patterns for path in glob.glob(pattern))]:

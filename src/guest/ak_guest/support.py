@@ -1,21 +1,28 @@
-"""What an agent's Python code gets, in a process of its own or in the interpreter. Python 3.8 or later.
+"""What an agent's Python code gets, in a process of its own or in the interpreter.
 
 It imports little until the code needs it, since it is paid for on every call.
 """
 
-# ruff: noqa: F821 (SPAWN is given, and is the source of spawn.py)
+from __future__ import annotations
+
 import os
 import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType, TracebackType
+    from typing import Any
 
 MAX_FIGURES = 20
 WORKSPACE = os.getcwd()
 # The source of all the code that has run, and what the worker is to be told of this call. report.rs reads that.
-sources, report = [], {}
+sources: list[str] = []
+report: dict[str, Any] = {}
 # The last figure that was shown, and its image.
-shown = []
+shown: list[Any] = []
 
 
-def own_import(name):
+def own_import(name: str) -> Any:
     """A module of the standard library, even if the workspace has a file of its name."""
     path = sys.path[:]
     sys.path[:] = filter(None, path)
@@ -25,13 +32,13 @@ def own_import(name):
         sys.path[:] = path
 
 
-def send_report():
+def send_report() -> None:
     if report:
         os.write(2, b"\x1eak-sandbox:" + own_import("json").dumps(report).encode() + b"\n")
         report.clear()
 
 
-def save_figure(figure):
+def save_figure(figure: Any) -> None:
     files, number, image = report.setdefault("files", []), 1, own_import("io").BytesIO()
     if len(files) >= MAX_FIGURES:
         report["has_more_figures"] = True
@@ -51,17 +58,17 @@ def save_figure(figure):
         print(f"The figure could not be saved: {error}", file=sys.stderr)
 
 
-def adapt_pyplot(pyplot):
+def adapt_pyplot(pyplot: Any) -> None:
     save_current = pyplot.savefig
 
-    def show(*_, block=None, **__):
+    def show(*_: object, block: object = None, **__: object) -> None:
         for number in pyplot.get_fignums():
             save_figure(pyplot.figure(number))
         # As when their windows are closed, the next plot starts afresh.
         if block is not False:
             pyplot.close("all")
 
-    def savefig(*arguments, **options):
+    def savefig(*arguments: object, **options: object) -> object:
         """With no screen, `show` leaves its figure to be saved, and code counts on that."""
         save = shown[0].savefig if shown and not pyplot.get_fignums() else save_current
         return save(*arguments, **options)
@@ -75,30 +82,31 @@ def adapt_pyplot(pyplot):
     own_import("atexit").register(send_report)
 
 
-def adapt_spawn(spawn):
-    prepare, names = (
-        spawn.get_preparation_data,
-        {"own_import": own_import, "sources": sources, "SPAWN": SPAWN},
-    )
-    exec(compile(SPAWN, "<ak-sandbox>", "exec"), names)
-    spawn.get_preparation_data = lambda name: {**prepare(name), "ak_sandbox_main": names["MainModule"]()}
+def adapt_spawn(spawn: Any) -> None:
+    from ak_guest.main_module import MainModule
+
+    prepare = spawn.get_preparation_data
+    spawn.get_preparation_data = lambda name: {
+        **prepare(name),
+        "ak_sandbox_main": MainModule(sources, own_import),
+    }
 
 
 class AfterImport:
     """Adapts a module once it has been imported."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         self.adapters = {"matplotlib.pyplot": adapt_pyplot, "multiprocessing.spawn": adapt_spawn}
 
-    def find_spec(self, name, path=None, target=None):
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in self.adapters:
             return None
         finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         if spec is not None and hasattr(spec.loader, "exec_module"):
             load = spec.loader.exec_module
 
-            def exec_module(module):
+            def exec_module(module: ModuleType) -> None:
                 load(module)
                 if module.__name__ == name:
                     self.adapters[name](module)
@@ -107,7 +115,7 @@ class AfterImport:
         return spec
 
 
-def own_frames(error):
+def own_frames(error: BaseException) -> TracebackType | None:
     """The traceback of `error` from the agent's first line on."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals is not vars(sys.modules["__main__"]):
@@ -115,6 +123,7 @@ def own_frames(error):
     return frames
 
 
-# So that what was printed before a timeout has left the process.
-sys.stdout.reconfigure(line_buffering=True)
-sys.meta_path.insert(0, AfterImport())
+def set_up() -> None:
+    # So that what was printed before a timeout has left the process.
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    sys.meta_path.insert(0, AfterImport())

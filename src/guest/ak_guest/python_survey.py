@@ -1,15 +1,29 @@
 """Lists a sandbox's Python packages and platform, and gives the installer somewhere to write.
 
-It runs with -I -S on Python 3.8 or later, and runs no code of any package: not even a .pth file.
+It runs with -I -S, and runs no code of any package: not even a .pth file.
 """
 
-# ruff: noqa: F821 (folders.py is sent ahead of this file)
+from __future__ import annotations
+
 import glob
 import json
 import os
 import shutil
 import site
 import sys
+
+from ak_guest.python_folders import (
+    OVERLAY,
+    discard_unfinished,
+    is_writable,
+    package_folders,
+    read_lines,
+    site_folders,
+)
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
 
 DESTINATION_OPTIONS = ("--target", "-t", "--prefix", "--root", "--python", "--user")
 # With any of these, pip may write where `package_folders` does not look, or check what a skeleton changes.
@@ -23,8 +37,8 @@ UNPACKING_BLOCKERS = (
 )
 
 
-def read_headers(path):
-    headers = []
+def read_headers(path: str) -> list[tuple[str, str]]:
+    headers: list[tuple[str, list[str]]] = []
     for line in read_lines(path):
         if line == "\n":
             break
@@ -36,7 +50,7 @@ def read_headers(path):
     return [(name, "".join(lines).replace("\n", "").strip()) for name, lines in headers]
 
 
-def editable_folder(info):
+def editable_folder(info: str) -> str | None:
     """The folder that a package is an editable install of, from the workspace."""
     try:
         origin = json.loads("".join(read_lines(os.path.join(info, "direct_url.json"))))
@@ -50,16 +64,16 @@ def editable_folder(info):
     return None
 
 
-def packages(folders, with_requirements):
+def packages(folders: list[str], with_requirements: bool) -> Iterator[dict[str, object]]:
     for folder in folders:
         for info in sorted(glob.glob(os.path.join(glob.escape(folder), "*.*-info"))):
             candidates = [os.path.join(info, "METADATA"), os.path.join(info, "PKG-INFO"), info]
             path = next(filter(os.path.isfile, candidates), None)
             headers = read_headers(path) if path else []
             fields = dict(reversed(headers))
-            if "name" in fields and "version" in fields:
+            if path and "name" in fields and "version" in fields:
                 status = os.stat(path)
-                package = {
+                package: dict[str, object] = {
                     "name": fields["name"],
                     "version": fields["version"],
                     "stamp": f"{status.st_ino}:{status.st_ctime_ns}",
@@ -70,12 +84,12 @@ def packages(folders, with_requirements):
                 yield package
 
 
-def platform():
+def platform() -> dict[str, str]:
     system, version = os.uname(), sys.version_info
     tag = {"cpython": "cp", "pypy": "pp"}.get(sys.implementation.name, "") + f"{version.major}{version.minor}"
     try:
-        glibc = os.confstr("CS_GNU_LIBC_VERSION").split()[1]
-    except (AttributeError, OSError, ValueError):
+        glibc = (os.confstr("CS_GNU_LIBC_VERSION") or "").split()[1]
+    except (IndexError, OSError, ValueError):
         glibc = ""
     return {
         "python_version": f"{version.major}.{version.minor}",
@@ -93,7 +107,7 @@ def platform():
     }
 
 
-def make_overlay(folders):
+def make_overlay(folders: list[str]) -> None:
     """An environment in the home directory that also sees the image's packages. The runner puts it on PATH."""
     import venv
 
@@ -111,11 +125,11 @@ def make_overlay(folders):
     os.symlink(own, os.path.join(OVERLAY, "site"))
 
 
-def runs_uv(installer):
+def runs_uv(installer: list[str]) -> bool:
     return "uv" in map(os.path.basename, installer)
 
 
-def prepare(installer, folders):
+def prepare(installer: list[str], folders: list[str]) -> dict[str, str]:
     """The variables that give the installer a place that it can write and that Python reads."""
     import sysconfig
 
@@ -136,7 +150,7 @@ def prepare(installer, folders):
     return {"PIP_PYTHON": python, "PIP_USER": "", "UV_PYTHON": python, "UV_SYSTEM_PYTHON": ""}
 
 
-def can_unpack(installer):
+def can_unpack(installer: list[str]) -> bool:
     """Whether the installer is a plain pip of this interpreter, so that what it installs can be found again."""
     program = shutil.which(installer[0]) or ""
     if installer in (["pip", "install"], ["pip3", "install"]):
@@ -148,17 +162,17 @@ def can_unpack(installer):
     return is_ours and not is_unseen and not any(map(os.environ.get, UNPACKING_BLOCKERS))
 
 
-def is_built_in(name):
+def is_built_in(name: str) -> bool:
     from importlib.machinery import PathFinder
 
     module = name.replace("-", "_")
     return module in sys.builtin_module_names or PathFinder.find_spec(module) is not None
 
 
-def main():
+def main() -> None:
     request = json.load(sys.stdin)
     is_before, installer, folders = request["is_before"], request["installer"], site_folders()
-    survey = {}
+    survey: dict[str, object] = {}
     if is_before:
         survey["platform"] = {**platform(), "installer": "uv" if runs_uv(installer) else "pip"}
         survey["variables"] = prepare(installer, folders)
@@ -168,6 +182,3 @@ def main():
     discard_unfinished(folders)
     survey["installed"] = list(packages(folders, is_before))
     sys.stdout.write(json.dumps(survey))
-
-
-main()

@@ -1,10 +1,11 @@
 """The first process of a bubblewrap sandbox. bwrap cannot start a program in a live one, so this does.
 
-Workers connect to the socket that is its standard input. It exits when none has been for LINGER_SECONDS, which ends every
+Workers connect to the socket that is its standard input. It exits when none has been for its linger time, which ends every
 process in the sandbox. Nothing inside can signal it, trace it or reach the socket.
 """
 
-# ruff: noqa: F821 (runner/libc.py and runner/disk.py come ahead of this file)
+from __future__ import annotations
+
 import _signal as signal
 import _socket as socket
 import posix as os
@@ -13,38 +14,41 @@ import select
 import sys
 import time
 
+from ak_guest.disk import DiskWatch
+from ak_guest.libc import c_function
+from ak_guest.sockets import accept, receive_descriptors
+from ak_guest.system import RLIMIT_LOCKS, attempt, exit_code, kill
+
 PR_SET_DUMPABLE, PR_SET_NAME, PR_CAPBSET_DROP = 4, 15, 24
 LANDLOCK_CREATE_RULESET, LANDLOCK_RESTRICT_SELF, SCOPE_ABSTRACT_SOCKETS = 444, 446, 1
-RLIMIT_LOCKS = 10
 WORKSPACE = "/workspace"
-USER, GROUP, MAX_PROCESSES, SHARES_NETWORK, LINGER_SECONDS = map(int, sys.argv[1:6])
 
 prctl, capset, syscall = map(c_function, ("prctl", "capset", "syscall"))
 
 
-def close_all_but_streams():
+def close_all_but_streams() -> None:
     # Not as one range: a Python that was built for an old C library, as conda's is, would try every number.
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         if descriptor > 2:
             os.closerange(descriptor, descriptor + 1)
 
 
-def confine():
+def confine(user: int, group: int, shares_network: bool) -> None:
     # The application may have left descriptors open to its children, such as a server's socket.
     close_all_but_streams()
-    if os.getuid() != USER:
+    if os.getuid() != user:
         for capability in range(64):
             prctl(PR_CAPBSET_DROP, capability, 0, 0, 0)
         try:
             os.setgroups([])
-            os.setresgid(GROUP, GROUP, GROUP)
-            os.setresuid(USER, USER, USER)
+            os.setresgid(group, group, group)
+            os.setresuid(user, user, user)
         except OSError as error:
             sys.exit(f"could not change user: {error.strerror}")
         # A change of user keeps the inheritable capabilities.
         if capset((0x20080522).to_bytes(4, sys.byteorder) + bytes(4), bytes(24)) != 0:
             sys.exit("could not drop capabilities")
-    if SHARES_NETWORK:
+    if shares_network:
         # Abstract sockets belong to the network. Linux 6.12 and later can hide them.
         scope = bytes(16) + SCOPE_ABSTRACT_SOCKETS.to_bytes(8, sys.byteorder)
         ruleset = syscall(LANDLOCK_CREATE_RULESET, scope, len(scope), 0)
@@ -59,7 +63,7 @@ def confine():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-def become(connection, streams, is_runner):
+def become(connection: socket.socket, streams: list[int], is_runner: bool, max_processes: int) -> None:
     """In a new child: read a request, and become its program. A runner is this interpreter, to start sooner."""
     size, request = int.from_bytes(connection.recv(4, socket.MSG_WAITALL), "big"), b""
     while len(request) < size:
@@ -73,7 +77,7 @@ def become(connection, streams, is_runner):
     os.setsid()
     # Not for this process's parent, which must be able to start a killer.
     allowed = resource.getrlimit(resource.RLIMIT_NPROC)[1]
-    most = MAX_PROCESSES if allowed == resource.RLIM_INFINITY else min(MAX_PROCESSES, allowed)
+    most = max_processes if allowed == resource.RLIM_INFINITY else min(max_processes, allowed)
     resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
     if is_runner:
         resource.setrlimit(RLIMIT_LOCKS, (int(lock_limit), resource.getrlimit(RLIMIT_LOCKS)[1]))
@@ -88,7 +92,7 @@ def become(connection, streams, is_runner):
     execvp(argv[0], argv)
 
 
-def start(connection, streams, is_runner):
+def start(connection: socket.socket, streams: list[int], is_runner: bool, max_processes: int) -> int | None:
     """Return the new process's id, or None if there is no room for one."""
     try:
         child = os.fork()
@@ -96,7 +100,7 @@ def start(connection, streams, is_runner):
         child = None
     if child == 0:
         try:
-            become(connection, streams, is_runner)
+            become(connection, streams, is_runner, max_processes)
         except BaseException as error:
             os.write(2, f"{error}\n".encode(errors="replace"))
         finally:
@@ -104,25 +108,27 @@ def start(connection, streams, is_runner):
     return child
 
 
-def answer(connection, data):
-    try:  # noqa: SIM105 (contextlib is slow to import)
-        connection.send(data, socket.MSG_DONTWAIT)
-    except OSError:
-        pass
+def answer(connection: socket.socket, data: bytes) -> None:
+    attempt(connection.send, data, socket.MSG_DONTWAIT)
 
 
 class Init:
-    def __init__(self):
-        self.listener, self.connections, self.children = socket.socket(fileno=0), {}, {}
+    def __init__(self, max_processes: int, linger_seconds: int) -> None:
+        self.max_processes = max_processes
+        self.linger_seconds = linger_seconds
+        self.listener = socket.socket(fileno=0)
+        self.connections: dict[int, socket.socket] = {}
+        self.children: dict[int, socket.socket] = {}
         self.wakeup, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        self.disk, self.next_look = DiskWatch(WORKSPACE), 0
+        self.disk = DiskWatch(WORKSPACE)
+        self.next_look = 0.0
         self.poll = select.poll()
         for descriptor in (0, self.wakeup):
             self.poll.register(descriptor, select.POLLIN)
 
-    def serve(self):
+    def serve(self) -> None:
         self.accept()
         while self.connections or self.is_joined():
             for descriptor, _ in self.poll.poll(self.keep_watch()):
@@ -133,7 +139,7 @@ class Init:
                 else:
                     self.take_request(self.connections[descriptor])
 
-    def keep_watch(self):
+    def keep_watch(self) -> float:
         """Look at the disk when that is due, and end if the sandbox's directory is gone. Return the milliseconds to wait."""
         if time.monotonic() >= self.next_look:
             if os.stat(WORKSPACE).st_nlink == 0:
@@ -141,38 +147,34 @@ class Init:
             self.next_look = time.monotonic() + self.disk.look()
         return max(self.next_look - time.monotonic(), 0) * 1000
 
-    def is_joined(self):
+    def is_joined(self) -> bool:
         """Wait for another worker, while only reaping."""
-        deadline = time.monotonic() + LINGER_SECONDS
+        deadline = time.monotonic() + self.linger_seconds
         while (left := deadline - time.monotonic()) > 0:
             if 0 in dict(self.poll.poll(min(left * 1000, self.keep_watch()))):
                 return True
             self.reap()
         return False
 
-    def accept(self):
-        descriptor, _ = self.listener._accept()
-        self.connections[descriptor] = socket.socket(fileno=descriptor)
-        self.poll.register(descriptor, select.POLLIN)
+    def accept(self) -> None:
+        connection = accept(self.listener)
+        self.connections[connection.fileno()] = connection
+        self.poll.register(connection.fileno(), select.POLLIN)
 
-    def take_request(self, connection):
+    def take_request(self, connection: socket.socket) -> None:
         """A request starts with a byte for its kind: to stay attached, to kill all, to end, or to start a program."""
         try:
-            kind, rights, _, _ = connection.recvmsg(1, socket.CMSG_SPACE(12))
+            kind, streams = receive_descriptors(connection, 1)
         except OSError:
-            kind, rights = b"", []
-        streams = [stream for _, _, data in rights for stream in memoryview(data).cast("i")]
+            kind, streams = b"", []
         if kind == b"A":
             answer(connection, kind)
         elif kind == b"Q":
             os._exit(0)
         elif kind == b"K":
-            try:  # noqa: SIM105
-                os.kill(-1, signal.SIGKILL)
-            except OSError:
-                pass
+            kill(-1)
             answer(connection, kind)
-        elif kind in (b"E", b"R") and (child := start(connection, streams, kind == b"R")):
+        elif kind in (b"E", b"R") and (child := start(connection, streams, kind == b"R", self.max_processes)):
             self.children[child] = connection
             # The child reads the rest. With no events, a hang-up still wakes the loop.
             self.poll.modify(connection.fileno(), 0)
@@ -184,20 +186,21 @@ class Init:
         for stream in streams:
             os.close(stream)
 
-    def reap(self):
+    def reap(self) -> None:
         try:
             os.read(self.wakeup, 4096)
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if connection := self.children.pop(ended[0], None):
-                    code = os.waitstatus_to_exitcode(ended[1])
-                    answer(connection, (code if code >= 0 else 128 - code).to_bytes(4, "big"))
+                    answer(connection, exit_code(ended[1]).to_bytes(4, "big"))
         except (ChildProcessError, BlockingIOError):
             pass
 
 
-confine()
-# The worker has stopped reading them by the time that anything else could write.
-for stream in (1, 2):
-    os.dup2(os.open("/dev/null", os.O_WRONLY), stream)
-Init().serve()
-os._exit(0)
+def main() -> None:
+    user, group, max_processes, shares_network, linger_seconds = map(int, sys.argv[1:6])
+    confine(user, group, bool(shares_network))
+    # The worker has stopped reading them by the time that anything else could write.
+    for stream in (1, 2):
+        os.dup2(os.open("/dev/null", os.O_WRONLY), stream)
+    Init(max_processes, linger_seconds).serve()
+    os._exit(0)

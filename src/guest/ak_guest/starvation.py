@@ -1,8 +1,11 @@
 """Notices when background processes have left a container no room to start another, and kills them."""
 
-import _signal as signal
+from __future__ import annotations
+
 import posix as os
 import resource
+
+from ak_guest.system import Process, kill, name_of, pids, read_file
 
 BY_MEMORY, BY_PROCESSES = 8, 9
 # About what it takes to start Python.
@@ -15,22 +18,16 @@ MARGIN_A_PROCESS = 48 << 10
 BYTES_A_SECOND = 500 << 20
 
 
-def read_cgroup(*names):
+def read_cgroup(*names: str) -> list[bytes]:
     """The words in the first of these files that there is: cgroup v2's, or else v1's."""
-    for name in names:
-        try:
-            with open(f"/sys/fs/cgroup/{name}", "rb") as file:
-                return file.read().split()
-        except OSError:
-            pass
-    return []
+    return next(filter(None, (read_file(f"/sys/fs/cgroup/{name}").split() for name in names)), [])
 
 
-def headroom(limit, used):
+def headroom(limit: list[bytes], used: list[bytes]) -> float:
     return int(limit[0]) - int(used[0]) if limit and used and limit[0].isdigit() else float("inf")
 
 
-def free_memory():
+def free_memory() -> float:
     free = headroom(
         read_cgroup("memory.max", "memory/memory.limit_in_bytes"),
         read_cgroup("memory.current", "memory/memory.usage_in_bytes"),
@@ -41,30 +38,19 @@ def free_memory():
     )
 
 
-def count_processes():
-    return sum(map(str.isdigit, os.listdir("/proc")))
-
-
-def is_crowded(free):
+def is_crowded(free: float) -> bool:
     """Whether many processes are about to use up the `free` bytes."""
-    count = count_processes() if free < BYTES_A_SECOND else 0
+    count = len(pids()) if free < BYTES_A_SECOND else 0
     return count >= MANY_PROCESSES and free < MIN_FREE_BYTES + count * MARGIN_A_PROCESS
 
 
-def free_threads():
+def free_threads() -> float:
     """What is left of the user's own limit, which is bubblewrap's. A high one is not worth the count."""
-    limit, count = resource.getrlimit(resource.RLIMIT_NPROC)[0], 0
-    if not 0 < limit <= 1 << 14:
-        return float("inf")
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        try:  # noqa: SIM105 (contextlib is slow to import)
-            count += len(os.listdir(f"/proc/{pid}/task"))
-        except OSError:
-            pass
-    return limit - count
+    limit = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+    return limit - sum(Process(pid).threads for pid in pids()) if 0 < limit <= 1 << 14 else float("inf")
 
 
-def starved_by():
+def starved_by() -> int:
     if free_memory() < MIN_FREE_BYTES:
         return BY_MEMORY
     processes = headroom(
@@ -73,35 +59,19 @@ def starved_by():
     return BY_PROCESSES if min(processes, free_threads()) < MIN_FREE_PROCESSES else 0
 
 
-def kill_group(group):
-    try:  # noqa: SIM105 (contextlib is slow to import)
-        os.killpg(group, signal.SIGKILL)
-    except OSError:
-        pass
-
-
-def links():
-    """The egress proxy's relays. Any process can take their name, so only the first few count."""
-    found = []
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{pid}/comm", "rb") as file:
-                found += [int(pid)] if file.read() == b"ak-link\n" else []
-        except OSError:
-            pass
-    return found[:2]
-
-
-def kill_background(spared):
-    """Kill all but `spared`, links and the first process's session, which no call can join. Return how many."""
-    spared, killed = {*spared, *links()}, set()
+def kill_background(spared: set[int]) -> int:
+    """Kill every call's processes but `spared` and the egress proxy's links. Return how many."""
+    # Any process can take a link's name, so only the first few count.
+    spared = {*spared, *[pid for pid in pids() if name_of(pid) == b"ak-link"][:2]}
+    killed: set[int] = set()
     for _ in range(20):
         found = set()
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        for pid in pids():
+            # The session by a system call, since memory may be too short to open a file.
             try:
                 if pid not in spared and pid != 1 and os.getsid(pid) != 1:
                     found.add(pid)
-                    os.kill(pid, signal.SIGKILL)
+                    kill(pid)
             except OSError:
                 pass
         if found <= killed:

@@ -1,37 +1,46 @@
 """Gives a process that multiprocessing spawns the code's `__main__`, which has no file for it to import.
 
-Functions travel as they are now. A class cannot, so its statement is run again. This file runs at both ends.
+Functions travel as they are now. A class cannot, so its statement is run again. This file runs at both ends, so it imports no other of ours.
 """
 
-# ruff: noqa: F821 (support.py gives own_import, sources and SPAWN)
+from __future__ import annotations
+
 import marshal
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import CodeType
+    from typing import Any
+
 main = vars(sys.modules["__main__"])
-FunctionType, ModuleType = type(lambda: 0), type(sys)
+FunctionType: Any = type(lambda: 0)
+ModuleType = type(sys)
 
 
-def make_function(code, cell_count):
-    cells = tuple(type((lambda: code).__closure__[0])() for _ in range(cell_count))
+def make_function(code: bytes, cell_count: int) -> Any:
+    closure: Any = (lambda: code).__closure__
+    cells = tuple(type(closure[0])() for _ in range(cell_count))
     return FunctionType(marshal.loads(code), main, None, None, cells)
 
 
-def fill_function(function, state):
+def fill_function(function: Any, state: tuple[dict[str, object], list[object]]) -> None:
     attributes, contents = state
     for name, value in attributes.items():
         setattr(function, name, value)
-    for cell, content in zip(function.__closure__ or (), contents):  # noqa: B905 (it runs on 3.8)
+    for cell, content in zip(function.__closure__ or (), contents):
         cell.cell_contents = content
 
 
-def make_cached(function, parameters):
+def make_cached(function: Any, parameters: dict[str, object]) -> Any:
     return __import__("functools").lru_cache(**parameters)(function)
 
 
 HELPERS = (make_function, fill_function, make_cached)
 
 
-def names_in(code):
+def names_in(code: CodeType) -> set[str]:
     return {*code.co_names}.union(
         *(names_in(inner) for inner in code.co_consts if hasattr(inner, "co_names"))
     )
@@ -40,36 +49,43 @@ def names_in(code):
 class MainModule:
     """It is pickled among a new process's instructions, and rebuilds `__main__` as they are read."""
 
-    def __init__(self):
-        ast, flags = own_import("ast"), own_import("__future__").annotations.compiler_flag
+    def __init__(self, sources: list[str], own_import: Callable[[str], Any]) -> None:
+        self.own_import = own_import
+        ast = own_import("ast")
+        flags = own_import("__future__").annotations.compiler_flag
         flags *= any("import annotations" in source for source in sources)
         classes = {
             name for name, value in main.items() if isinstance(value, type) and value.__module__ == "__main__"
         }
-        self.classes, self.values = {}, {}
+        self.classes: dict[str, CodeType] = {}
+        self.values: dict[str, bytes] = {}
         for node in (node for source in sources for node in ast.walk(ast.parse(source))):
             if isinstance(node, ast.ClassDef) and node.name in classes:
                 self.classes.pop(node.name, None)
-                self.classes[node.name] = compile(ast.Module([node], []), "<string>", "exec", flags)
+                self.classes[node.name] = compile(
+                    ast.Module([node], []), "<string>", "exec", flags, dont_inherit=True
+                )
         self.wanted = {name for name, value in main.items() if callable(value)}
         self.wanted.update(*map(names_in, self.classes.values()))
         seen = {"__name__", "__builtins__"}
         while names := (self.wanted & main.keys()) - seen:
             seen |= names
             for name in names:
-                try:  # noqa: SIM105 (what is left out fails in the process that needs it)
+                try:
                     self.values[name] = self.dumps(main[name])
                 except Exception:
                     pass
 
-    def dumps(self, value):
-        wanted, file = self.wanted, own_import("io").BytesIO()
+    def dumps(self, value: object) -> Any:
+        own_import = self.own_import
+        wanted = self.wanted
+        file = own_import("io").BytesIO()
 
-        class Pickler(own_import("pickle").Pickler):
-            def persistent_id(self, value):
+        class Pickler(own_import("pickle").Pickler):  # type: ignore[misc]
+            def persistent_id(self, value: Any) -> int | None:
                 return HELPERS.index(value) if isinstance(value, FunctionType) and value in HELPERS else None
 
-            def reducer_override(self, value):
+            def reducer_override(self, value: Any) -> Any:
                 if isinstance(value, ModuleType):
                     return own_import("importlib").import_module, (value.__name__,)
                 if type(value).__name__ == "_lru_cache_wrapper" and value.__module__ == "__main__":
@@ -103,21 +119,22 @@ class MainModule:
         Pickler(file).dump(value)
         return file.getvalue()
 
-    def __reduce__(self):
+    def __reduce__(self) -> tuple[Any, ...]:
         parts = {"values": self.values, "classes": list(map(marshal.dumps, self.classes.values()))}
-        return exec, (SPAWN + "\nrebuild(**parts)", {"parts": parts})
+        importer: Any = __spec__.loader
+        return exec, (importer.modules[__name__] + "\nrebuild(**parts)", {"parts": parts})
 
 
-def rebuild(values, classes):
+def rebuild(values: dict[str, bytes], classes: list[bytes]) -> None:
     import contextlib
     import io
     import pickle
 
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, index):
+        def persistent_load(self, index: int) -> object:
             return HELPERS[index]
 
-    def load_values():
+    def load_values() -> None:
         for name, value in list(values.items()):
             with contextlib.suppress(Exception):
                 main[name] = Unpickler(io.BytesIO(value)).load()

@@ -1,16 +1,25 @@
 """The helpers of toolbox.rs for an image with no shell. The first argument names the one to run."""
 
+from __future__ import annotations
+
 import os
 import signal
 import stat
 import sys
 import time
 
+from ak_guest.starvation import BY_MEMORY, kill_background, starved_by
+from ak_guest.system import Process, kill, kill_group, pids
 
-def keep(stamp, renewed, *limits):
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import IO, Any
+
+
+def keep(stamp: str, renewed: str, *limits: str) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps orphans.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    signal.signal(signal.SIGUSR1, lambda *_: kill_background({1}))  # noqa: F821 (starvation.py comes first)
+    signal.signal(signal.SIGUSR1, lambda *_: kill_background({1}))
     began = time.time()
     while True:
         try:
@@ -26,33 +35,33 @@ def keep(stamp, renewed, *limits):
         time.sleep(min(left, 3600))
 
 
-def renewed_limits(path):
+def renewed_limits(path: str) -> list[str]:
     if not os.path.isfile(path):
         return []
     with open(path) as file:
         return file.read(64).split()
 
 
-def renew(path, limits):
+def renew(path: str, limits: str) -> None:
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK, 0o644), "w") as file:
         file.write(limits)
 
 
-def no_op():
+def no_op() -> None:
     pass
 
 
-def stamp(path, renewed):
+def stamp(path: str, renewed: str) -> None:
     if os.path.exists(path):
         print(time.time() - os.stat(path).st_mtime, os.stat(path).st_size, *renewed_limits(renewed))
 
 
-def touch(path):
+def touch(path: str) -> None:
     os.close(os.open(path, os.O_CREAT | os.O_NONBLOCK, 0o644))
     os.utime(path)
 
 
-def hand_over(workspace, scratch):
+def hand_over(workspace: str, scratch: str) -> None:
     first = os.stat("/proc/1")
     try:
         os.chown(workspace, first.st_uid, first.st_gid)
@@ -63,7 +72,7 @@ def hand_over(workspace, scratch):
         os.chmod(scratch, 0o1777)
 
 
-def seed(workspace, volume, was_empty):
+def seed(workspace: str, volume: str, was_empty: str) -> None:
     import contextlib
     import shutil
 
@@ -75,10 +84,10 @@ def seed(workspace, volume, was_empty):
                 message.write(was_empty)
 
 
-def pack(workspace, force):
+def pack(workspace: str, force: str) -> None:
     import tarfile
 
-    def make_readable(entry):
+    def make_readable(entry: Any) -> Any:
         if force and (entry.isdir() or entry.isfile()) and not os.access(entry.name, os.R_OK | entry.isdir()):
             os.chmod(entry.name, entry.mode | 0o400 | entry.isdir() * 0o100)
         return None if entry.ischr() or entry.isblk() else entry
@@ -89,7 +98,7 @@ def pack(workspace, force):
         archive.add(".", filter=make_readable)
 
 
-def unpack(workspace, size):
+def unpack(workspace: str, size: str) -> None:
     import contextlib
     import shutil
     import tarfile
@@ -100,38 +109,37 @@ def unpack(workspace, size):
     with tarfile.open(fileobj=sys.stdin.buffer, mode="r|", errorlevel=1) as archive:
         # This is the sandbox's own workspace, so whatever it held may be there again.
         archive.extraction_filter = lambda entry, _: entry
-        archive.chown = lambda *_, **__: None
+        archive.chown = lambda *_, **__: None  # type: ignore[method-assign]
         archive.extractall(workspace, (entry for entry in archive if entry.name != "."))
 
 
-def relieve(only_asks):
-    cause = starved_by()  # noqa: F821
+def kill_background_if_exhausted(only_asks: str) -> None:
+    cause = starved_by()
     if only_asks:
-        sys.exit(cause == BY_MEMORY)  # noqa: F821
-    sys.exit(cause if cause and kill_background({os.getpid()}) else 0)  # noqa: F821
+        sys.exit(cause == BY_MEMORY)
+    sys.exit(cause if cause and kill_background({os.getpid()}) else 0)
 
 
-def kill_all():
+def kill_all() -> None:
     """Spares only the first process's session, which no call can join."""
     deadline = time.monotonic() + 3
     while time.monotonic() < deadline:
         survivors = False
-        for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
-            try:
-                with open(f"/proc/{pid}/stat", "rb") as file:
-                    state, _, group, session = file.read().rpartition(b")")[2].split()[:4]
-                if pid not in (1, os.getpid()) and session != b"1" and state != b"Z":
-                    survivors = True
-                    os.kill(pid if int(group) in (0, 1, os.getpgrp()) else -int(group), signal.SIGKILL)
-            except (OSError, ValueError):
-                pass
+        for process in map(Process, pids()):
+            if process.is_of_a_call() and process.is_running and process.pid != os.getpid():
+                survivors = True
+                if process.group in (0, 1, os.getpgrp()):
+                    kill(process.pid)
+                else:
+                    kill_group(process.group)
         if not survivors:
             return
     sys.exit(3)
 
 
-def transfer(direction, workspace, path, size, upload):
-    size, root = int(size), os.path.realpath(workspace)
+def transfer(direction: str, workspace: str, path: str, most: str, upload: str) -> None:
+    size = int(most)
+    root = os.path.realpath(workspace)
     target = os.path.realpath(os.path.join(root, path))
     if os.path.commonpath([root, target]) != root:
         sys.exit(67)
@@ -159,7 +167,7 @@ def transfer(direction, workspace, path, size, upload):
             os.remove(partial)
 
 
-def copy(source, sink, size):
+def copy(source: IO[bytes], sink: IO[bytes], size: int) -> None:
     while size:
         chunk = source.read(min(size, 1 << 18))
         if not chunk:
@@ -174,7 +182,8 @@ def copy(source, sink, size):
             raise
 
 
-try:
-    globals()[sys.argv[1]](*sys.argv[2:])
-except OSError as error:
-    sys.exit(str(error))
+def main() -> None:
+    try:
+        globals()[sys.argv[1]](*sys.argv[2:])
+    except OSError as error:
+        sys.exit(str(error))

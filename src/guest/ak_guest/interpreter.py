@@ -1,10 +1,9 @@
-"""The interpreter of a stateful sandbox. This command starts it and exits; runner/cell.py hands it each call.
+"""The interpreter of a stateful sandbox. This command starts it and exits; `cell` hands it each call.
 
 It belongs to no runner and no worker, so its variables outlast both.
 """
 
-# ruff: noqa: F821 (PATH is given, and support.py is sent ahead of this file)
-import __future__
+from __future__ import annotations
 
 import ast
 import builtins
@@ -15,7 +14,6 @@ import marshal
 import os
 import resource
 import signal
-import site
 import socket
 import sys
 import threading
@@ -23,35 +21,42 @@ import time
 import traceback
 import types
 
-SOCKET, STATE, USED = *sys.argv[1:3], os.path.expanduser(sys.argv[3])
-OVERLAY_SITE = os.path.expanduser("~/.ak-sandbox/venv/site")
-RLIMIT_LOCKS, CO_COROUTINE = 10, 0x80
+from ak_guest.packages import Packages
+from ak_guest.sockets import receive_descriptors
+from ak_guest.support import own_frames, own_import, report, save_figure, send_report, set_up, sources
+from ak_guest.system import RLIMIT_LOCKS, exit_code
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+CO_COROUTINE = 0x80
 # This command's exit code when an earlier interpreter has gone.
 REPLACED = 3
 CLEAN_UP_SECONDS = 0.6
 
-try:
-    import ctypes
-except ImportError:
-    ctypes = None
+ctypes: Any = None
+with contextlib.suppress(ImportError):
+    ctypes = importlib.import_module("ctypes")
+LIBC = ctypes and ctypes.CDLL(None)
 
 
-def mark(limit=None):
+def mark(limit: int | None = None) -> None:
     """Set the mark that the processes of a call inherit, or take it off."""
     hard = resource.getrlimit(RLIMIT_LOCKS)[1]
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(RLIMIT_LOCKS, (hard if limit is None else limit, hard))
 
 
-def flush():
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+def flush() -> None:
+    for stream in filter(None, (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)):
         with contextlib.suppress(Exception):
             stream.flush()
     if ctypes:
         LIBC.fflush(None)
 
 
-def restore_streams():
+def restore_streams() -> None:
     """Undo a redirect or a close that an earlier call has left."""
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         with contextlib.suppress(Exception):
@@ -62,7 +67,7 @@ def restore_streams():
         setattr(sys, name, stream)
 
 
-def forget_forkserver():
+def forget_forkserver() -> None:
     """Its children would have the mark and the output of the call that started it. It exits once they have."""
     with contextlib.suppress(KeyError, AttributeError, TypeError):
         server = sys.modules["multiprocessing.forkserver"]._forkserver
@@ -70,7 +75,7 @@ def forget_forkserver():
         server._forkserver_address = server._forkserver_alive_fd = server._forkserver_pid = None
 
 
-def display(*values, **_):
+def display(*values: object, **_: object) -> None:
     for value in values:
         if isinstance(value, getattr(sys.modules.get("matplotlib.figure"), "Figure", ())):
             save_figure(value)
@@ -78,94 +83,47 @@ def display(*values, **_):
             print(repr(value))
 
 
-class Packages:
-    """Follows the folders that installs write to."""
-
-    def __init__(self):
-        self.user_site = site.getusersitepackages() if site.ENABLE_USER_SITE else None
-        self.folders = list(filter(None, [OVERLAY_SITE, self.user_site, *site.getsitepackages()]))
-        self.seen, self.times = {}, {}
-        self.new_entries()
-
-    def new_entries(self):
-        """The `.pth` files and the records that have come since the last look, each with its folder."""
-        found = []
-        for folder in self.folders:
-            try:
-                changed_at = os.stat(folder).st_mtime_ns
-                if self.times.get(folder) == changed_at:
-                    continue
-                entries = [
-                    entry for entry in os.scandir(folder) if entry.name.endswith((".pth", ".dist-info"))
-                ]
-                now = {(entry.name, entry.stat().st_mtime_ns) for entry in entries}
-            except OSError:
-                continue
-            found += [(folder, name) for name, _ in sorted(now - self.seen.get(folder, set()))]
-            self.seen[folder], self.times[folder] = now, changed_at
-        return found
-
-    def catch_up(self):
-        """Make what has been installed importable. Return the packages that replaced imported ones."""
-        replaced, entries = [], self.new_entries()
-        for folder, name in entries:
-            if folder not in sys.path:
-                later = [
-                    at
-                    for at, path in enumerate(sys.path)
-                    if path in self.folders[self.folders.index(folder) :]
-                ]
-                sys.path.insert(min(later, default=len(sys.path)), folder)
-            if name.endswith(".pth"):
-                site.addpackage(folder, name, None)
-            elif is_imported(os.path.join(folder, name, "RECORD")):
-                replaced.append(name.partition("-")[0])
-        if entries:
-            importlib.invalidate_caches()
-        return replaced
-
-
-def is_imported(record):
-    with contextlib.suppress(OSError), open(record, errors="replace") as lines:
-        for path in (line.partition(",")[0] for line in lines):
-            if path.endswith(".py") and path[:-3].replace("/__init__", "").replace("/", ".") in sys.modules:
-                return True
-    return False
-
-
 class Interpreter:
-    def __init__(self):
-        self.main = sys.modules["__main__"] = types.ModuleType("__main__")
-        self.packages, self.environment, self.pid = Packages(), dict(os.environb), os.getpid()
-        self.loop, self.calls, self.is_running, self.was_interrupted = None, 0, False, False
-        self.flags, builtins.display = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, display
-        self.null, self.connection = os.open(os.devnull, os.O_RDWR), None
+    def __init__(self) -> None:
+        self.main: Any = types.ModuleType("__main__")
+        sys.modules["__main__"] = self.main
+        self.packages = Packages()
+        self.environment = dict(os.environb)
+        self.pid = os.getpid()
+        self.loop: Any = None
+        self.calls = 0
+        self.is_running = self.was_interrupted = False
+        self.flags: int = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        vars(builtins)["display"] = display
+        self.null = os.open(os.devnull, os.O_RDWR)
+        self.connection: socket.socket | None = None
 
-    def interrupt(self, *_):
+    def interrupt(self, *_: object) -> None:
         if self.is_running:
             self.was_interrupted = True
             raise KeyboardInterrupt
 
-    def serve(self, listener):
+    def serve(self, listener: socket.socket) -> None:
+        def close_sockets() -> None:
+            for held in filter(None, (listener, self.connection)):
+                held.close()
+
         # A child that kept them would hide this process's death.
-        os.register_at_fork(
-            after_in_child=lambda: (listener.close(), self.connection and self.connection.close())
-        )
+        os.register_at_fork(after_in_child=close_sockets)
         while True:
             signal.signal(signal.SIGINT, self.interrupt)
             self.connection, _ = listener.accept()
             with self.connection, contextlib.suppress(OSError, EOFError, ValueError):
-                self.connection.sendall(bytes([self.call() & 0xFF]))
+                self.connection.sendall(bytes([self.call(self.connection) & 0xFF]))
 
-    def call(self):
-        request, rights, _, _ = self.connection.recvmsg(4, socket.CMSG_SPACE(12))
-        stdin, stdout, stderr = (stream for _, _, data in rights for stream in memoryview(data).cast("i"))
+    def call(self, connection: socket.socket) -> int:
+        request, (stdin, stdout, stderr) = receive_descriptors(connection, 4)
         try:
             for number, stream in ((1, stdout), (2, stderr)):
                 os.dup2(stream, number)
                 os.close(stream)
             with open(stdin, "rb") as file:
-                request = self.connection.makefile("rb").read(int.from_bytes(request, "big"))
+                request = connection.makefile("rb").read(int.from_bytes(request, "big"))
                 environment, limit, size = marshal.loads(request)
                 source = file.read(size)
             if len(source) < size:
@@ -183,14 +141,14 @@ class Interpreter:
                 os.dup2(self.null, number)
             flush()  # What a closed pipe did not take must not reach the next call.
 
-    def follow(self, environment):
+    def follow(self, environment: dict[bytes, bytes]) -> None:
         """Apply what the runner has changed since the last call, and leave the code's own changes."""
         for name in self.environment.keys() - environment.keys():
             os.environb.pop(name, None)
         os.environb.update(environment.items() - self.environment.items())
         self.environment = environment
 
-    def run(self, source):
+    def run(self, source: str) -> int:
         self.calls, self.was_interrupted, threads = self.calls + 1, False, set(threading.enumerate())
         tasks = self.tasks()
         if replaced := self.packages.catch_up():
@@ -222,17 +180,17 @@ class Interpreter:
             sys.modules["matplotlib.pyplot"].close("all")
         return code
 
-    def cancel(self, tasks):
+    def cancel(self, tasks: set[Any]) -> None:
         for task in tasks:
             task.cancel()
         if tasks:
             with contextlib.suppress(BaseException):
                 self.loop.run_until_complete(sys.modules["asyncio"].wait(tasks, timeout=CLEAN_UP_SECONDS / 2))
 
-    def tasks(self):
+    def tasks(self) -> set[Any]:
         return sys.modules["asyncio"].all_tasks(self.loop) if self.loop else set()
 
-    def execute(self, source, filename):
+    def execute(self, source: str, filename: str) -> None:
         linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
         flags = self.flags
         module = compile(source, filename, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
@@ -244,7 +202,7 @@ class Interpreter:
         if "class " in source or "annotations" in source:
             sources.append(source)
         for code in codes:
-            self.flags |= code.co_flags & __future__.annotations.compiler_flag
+            self.flags |= code.co_flags & annotations.compiler_flag
             value = eval(code, vars(self.main))
             if code.co_flags & CO_COROUTINE:
                 asyncio = own_import("asyncio")
@@ -260,15 +218,15 @@ class Interpreter:
             pyplot.show()
 
 
-def is_at_work(thread):
+def is_at_work(thread: threading.Thread) -> bool:
     """Whether it is alive, and is not a pool's thread that waits for work."""
-    frame = sys._current_frames().get(thread.ident)
+    frame = sys._current_frames().get(thread.ident or 0)
     return frame is not None and not (
         frame.f_code.co_name == "_worker" and frame.f_globals.get("__name__") == "concurrent.futures.thread"
     )
 
 
-def stop_threads(threads):
+def stop_threads(threads: set[threading.Thread]) -> None:
     """End the work of an interrupted call's threads, or else this process."""
     queues = getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", {})
     for queue in {queues[thread] for thread in threads if thread in queues}:
@@ -287,7 +245,7 @@ def stop_threads(threads):
         time.sleep(0.01)
 
 
-def supervise(listener):
+def supervise(listener: socket.socket, state_path: str) -> None:
     """Write the interpreter's id, and then its exit code, where the runner finds them."""
     for number in (0, 1, 2):
         os.dup2(os.open(os.devnull, os.O_RDWR), number)
@@ -299,35 +257,35 @@ def supervise(listener):
             os._exit(1)
     listener.close()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    with open(STATE, "w", buffering=1) as state:
+    with open(state_path, "w", buffering=1) as state:
         print(child, file=state)
         status = os.waitpid(child, 0)[1]
-        print(os.WEXITSTATUS(status) if os.WIFEXITED(status) else 128 + os.WTERMSIG(status), file=state)
+        print(exit_code(status), file=state)
 
 
-def start():
+def start(address: str, state_path: str, used_path: str) -> int:
     with socket.socket(socket.AF_UNIX) as probe:
-        if probe.connect_ex(SOCKET) == 0:
+        if probe.connect_ex(address) == 0:
             return 0
-    for path in (SOCKET, STATE):
+    for path in (address, state_path):
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
-    listener, was_used = socket.socket(socket.AF_UNIX), os.path.exists(USED)
-    listener.bind(SOCKET)
+    listener, was_used = socket.socket(socket.AF_UNIX), os.path.exists(used_path)
+    listener.bind(address)
     listener.listen()
     with contextlib.suppress(OSError):
-        os.makedirs(os.path.dirname(USED), exist_ok=True)
-        open(USED, "w").close()
+        os.makedirs(os.path.dirname(used_path), exist_ok=True)
+        open(used_path, "w").close()
     del sys.argv[1:]
     mark()
     if os.fork() == 0:
         try:
-            supervise(listener)
+            supervise(listener, state_path)
         finally:
             os._exit(0)
     return REPLACED if was_used else 0
 
 
-LIBC = ctypes and ctypes.CDLL(None)
-sys.path[:] = PATH
-os._exit(start())
+def main() -> None:
+    set_up()
+    os._exit(start(sys.argv[1], sys.argv[2], os.path.expanduser(sys.argv[3])))

@@ -1,0 +1,38 @@
+"""Remembers on disk that a sandbox has background processes, so that their end with the sandbox's own can be told."""
+
+from __future__ import annotations
+
+import posix as os
+
+from ak_guest.system import Process, attempt, pids, read_file, write_file
+
+JOBS_MARK = b"/.ak-sandbox/has-jobs-1"
+
+
+def this_start() -> bytes:
+    """What tells this start of the sandbox from any other: the machine's boot, and when its first process began."""
+    return b" ".join([read_file("/proc/sys/kernel/random/boot_id").strip(), Process(1).began])
+
+
+def have_jobs_ended(home: bytes) -> bool:
+    """Whether an earlier start of the sandbox had background processes. It says so once."""
+    start = read_file(home + JOBS_MARK, 256)
+    return start not in (b"", this_start()) and attempt(os.unlink, home + JOBS_MARK)
+
+
+def note_jobs(home: bytes) -> None:
+    attempt(os.mkdir, home + JOBS_MARK.rpartition(b"/")[0])
+    write_file(home + JOBS_MARK, this_start())
+
+
+def forget_finished_jobs(home: bytes) -> None:
+    if os.access(home + JOBS_MARK, os.F_OK) and not has_jobs():
+        attempt(os.unlink, home + JOBS_MARK)
+
+
+def has_jobs() -> bool:
+    """Our own programs are not jobs."""
+    return any(
+        process.is_of_a_call() and process.name not in (b"ak-runner", b"ak-link")
+        for process in map(Process, pids())
+    )

@@ -1,0 +1,67 @@
+"""Lets the interpreter import what has been installed since it started."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import site
+import sys
+
+OVERLAY_SITE = os.path.expanduser("~/.ak-sandbox/venv/site")
+
+
+class Packages:
+    """Follows the folders that installs write to."""
+
+    def __init__(self) -> None:
+        self.user_site = site.getusersitepackages() if site.ENABLE_USER_SITE else None
+        self.folders = list(filter(None, [OVERLAY_SITE, self.user_site, *site.getsitepackages()]))
+        self.seen: dict[str, set[tuple[str, int]]] = {}
+        self.times: dict[str, int] = {}
+        self.new_entries()
+
+    def new_entries(self) -> list[tuple[str, str]]:
+        """The `.pth` files and the records that have come since the last look, each with its folder."""
+        found = []
+        for folder in self.folders:
+            try:
+                changed_at = os.stat(folder).st_mtime_ns
+                if self.times.get(folder) == changed_at:
+                    continue
+                entries = [
+                    entry for entry in os.scandir(folder) if entry.name.endswith((".pth", ".dist-info"))
+                ]
+                now = {(entry.name, entry.stat().st_mtime_ns) for entry in entries}
+            except OSError:
+                continue
+            found += [(folder, name) for name, _ in sorted(now - self.seen.get(folder, set()))]
+            self.seen[folder], self.times[folder] = now, changed_at
+        return found
+
+    def catch_up(self) -> list[str]:
+        """Make what has been installed importable. Return the packages that replaced imported ones."""
+        replaced, entries = [], self.new_entries()
+        for folder, name in entries:
+            if folder not in sys.path:
+                later = [
+                    at
+                    for at, path in enumerate(sys.path)
+                    if path in self.folders[self.folders.index(folder) :]
+                ]
+                sys.path.insert(min(later, default=len(sys.path)), folder)
+            if name.endswith(".pth"):
+                site.addpackage(folder, name, None)
+            elif is_imported(os.path.join(folder, name, "RECORD")):
+                replaced.append(name.partition("-")[0])
+        if entries:
+            importlib.invalidate_caches()
+        return replaced
+
+
+def is_imported(record: str) -> bool:
+    with contextlib.suppress(OSError), open(record, errors="replace") as lines:
+        for path in (line.partition(",")[0] for line in lines):
+            if path.endswith(".py") and path[:-3].replace("/__init__", "").replace("/", ".") in sys.modules:
+                return True
+    return False

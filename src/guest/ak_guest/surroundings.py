@@ -1,0 +1,49 @@
+"""Where a call runs: the sandbox's folders, and the variables that follow from what is installed."""
+
+from __future__ import annotations
+
+import posix as os
+import resource
+
+from ak_guest.system import RLIMIT_LOCKS, attempt, write_file
+
+
+class Settings:
+    """The runner's arguments, which `runner/channel.rs` gives."""
+
+    def __init__(self, arguments: list[str]) -> None:
+        self.idle_seconds, self.max_streams = map(int, arguments[:2])
+        self.workspace, self.scratch, self.used_stamp = arguments[2:5]
+        self.interpreter_paths = arguments[5:8]
+
+    def stamp(self, content: bytes) -> None:
+        """Record the start or the end of a call, by which its idle time is told."""
+        write_file(self.used_stamp, content)
+
+
+def prepare(settings: Settings, environment: dict[bytes, bytes], lock_limit: int) -> None:
+    """What the launcher of a plain exec does, in `toolbox.rs`."""
+    workspace = settings.workspace
+    if not os.access(environment.get(b"HOME", b""), os.W_OK):
+        environment[b"HOME"] = settings.scratch.encode()
+    if not os.access(workspace, os.X_OK):
+        attempt(os.mkdir, workspace)
+        attempt(lambda: os.chmod(workspace, os.stat(workspace).st_mode | 0o700))
+    attempt(os.chdir, workspace)
+    attempt(resource.setrlimit, RLIMIT_LOCKS, (lock_limit, resource.getrlimit(RLIMIT_LOCKS)[1]))
+    home, path = environment[b"HOME"], environment.get(b"PATH", b"/bin:/usr/bin").split(b":")
+    overlay = home + b"/.ak-sandbox/venv"
+    if is_folder(overlay + b"/site") and overlay + b"/bin" not in path:
+        path.insert(0, overlay + b"/bin")
+        environment[b"PYTHONPATH"] = b":".join(
+            filter(None, (overlay + b"/site", environment.get(b"PYTHONPATH")))
+        )
+    scripts = (home + b"/.local/bin", workspace.encode() + b"/node_modules/.bin")
+    path += [folder for folder in scripts if is_folder(folder) and folder not in path]
+    # `posix_spawnp` searches this process's own PATH.
+    os.putenv(b"PATH", b":".join(path))
+    environment[b"PATH"] = b":".join(path)
+
+
+def is_folder(path: bytes) -> bool:
+    return os.access(path + b"/", os.F_OK)
