@@ -12,8 +12,9 @@ import time
 from pathlib import Path
 
 from ak_sandbox._calls import call
+from ak_sandbox.cli import application
 from ak_sandbox.deployment import profiles
-from ak_sandbox.host import operator, stock
+from ak_sandbox.host import stock
 from lab import installers
 from lab.app import App
 from lab.backends import Backend
@@ -53,7 +54,7 @@ def malware(count):
 
 async def open_export():
     """Run in a new process, as a worker that has just started. Prints the seconds and the peak growth of its first look-up."""
-    config = operator.load(None)
+    config = application.load(None)
     provider, policy = profiles.provider("default"), stock.policy_of(config.profiles["default"])
     await call(provider._native.review, "node", [], policy)  # Starts the threads and the HTTP client.
     with PeakGrowth() as growth:

@@ -103,7 +103,7 @@ async def test_a_conversation_of_the_stock_host_goes_on_hardened_and_with_no_net
 @pytest.mark.parametrize("resident_runner", [True, False])
 async def test_a_container_is_tightened_in_place(app, docker, sleeper, resident_runner):
     docker.block["resident_runner"] = resident_runner
-    manager = app.start(docker.profile())
+    manager = app.start(docker.profile(network="ak-sandbox"))
     await manager.execute(command=f"echo kept > /opt/file; setsid {sleeper} >/dev/null 2>&1 &")
     container, policy = stored_id(manager), {}
     assert await interfaces(manager) == ["eth0"]
@@ -127,7 +127,7 @@ async def test_a_container_is_tightened_in_place(app, docker, sleeper, resident_
 
 
 async def test_a_container_that_is_loosened_or_restarted_is_tightened_again(app, docker):
-    container = await started(app.start(docker.profile()))
+    container = await started(app.start(docker.profile(network="ak-sandbox")))
     manager = restart(app, docker.profile(DENY | {"memory_mb": 256}))
     await started(manager)
 
@@ -159,7 +159,7 @@ async def test_a_stock_container_gets_the_default_limits_with_no_notice(app, doc
     access = ACCESS | {"policy": SandboxPolicy(**policy)}
     made = await docker.stock_provider().create(**access)
     try:
-        app.load(docker.profile(policy))
+        app.load(docker.profile(policy, network="bridge"))
 
         sandbox = await SandboxProviderFactory.get().attach(made.id, **access)
 

@@ -61,6 +61,26 @@ def test_check_tells_what_is_enforced_from_what_is_advice_and_touches_nothing(ap
     assert any("gateway" in line for line in unsealed["advice"]) and "per_call" in unsealed["warnings"][0]
 
 
+def test_check_says_where_records_go_and_what_a_fleet_lacks_with_no_shared_folder(app, cli, local, tmp_path):
+    def said(**keys):
+        app.load(local.profile(), **keys)
+        code, report = cli("check")
+        return code, {
+            part: lines
+            for part in ("enforced", "open", "errors")
+            if (lines := [line for line in report[part] if "state_dir" in line])
+        }
+
+    (tmp_path / "file").touch()
+    queue = {"flavor": "queue", "queue": {"type": "nats"}, "response_store": {"type": "redis"}}
+
+    assert said(state_dir=str(tmp_path / "state")) == (0, {"enforced": [f"state_dir: {tmp_path / 'state'}"]})
+    assert not (tmp_path / "state").exists()
+    assert "known only to the worker that had the call" in said(broker=queue)[1]["open"][0]
+    code, lines = said(state_dir=str(tmp_path / "file/state"))
+    assert code == 1 and "cannot be written" in lines["errors"][0]
+
+
 def test_check_claims_no_limit_that_does_not_hold(app, cli):
     policy = {"memory_mb": 0, "cpu": 0, "fs_allow_write": ["/workspace/out"]}
     app.load({"type": "docker", "policy": policy, "docker": {}})

@@ -58,6 +58,18 @@ async def test_a_sandbox_reaches_its_own_server_by_each_of_its_names(app, bubble
     assert (result.stdout, result.notice) == ("private\n", None)
 
 
+async def test_a_container_reaches_its_own_server_by_its_host_name(app, docker):
+    manager = app.start(docker.profile())
+    await manager.execute(command=SERVE)
+    url = "f'http://{socket.gethostname()}:8123/secret.txt'"
+
+    result = await manager.execute(
+        code=f"import socket, urllib.request; urllib.request.urlopen({url}).read()"
+    )
+
+    assert (result.exit_code, result.notice) == (0, None)
+
+
 def address_of(backend, sandbox_id):
     if backend.type == "bubblewrap":
         return "127.0.0.1"
@@ -174,6 +186,22 @@ async def test_a_sandbox_from_before_is_moved_apart_with_its_files(app, each_pro
     assert result.stdout == "private\n" and "files are kept" in result.notice
     app.new_user()
     assert "private" not in (await fetch(manager, address_of(each_provider, sandbox_id), 8123)).splitlines()
+
+
+@pytest.mark.parametrize(
+    ("each_provider", "network"),
+    [("bubblewrap", "host"), ("docker", "ak-sandbox")],
+    indirect=["each_provider"],
+)
+async def test_a_sandbox_gets_the_network_that_its_block_comes_to_name(app, each_provider, network):
+    interfaces = "import socket; print(open('file').read(), len(socket.if_nameindex()) > 1)"
+    old = app.start(each_provider.profile())
+    await old.upload("file", b"kept")
+    assert (await old.execute(code=interfaces)).stdout == "kept False\n"
+    manager = app.start(each_provider.profile(network=network))
+    app.switch_to(app.conversations[0])
+
+    assert (await manager.execute(code=interfaces)).stdout == "kept True\n"
 
 
 async def test_an_image_with_no_python_is_told_why_a_command_cannot_connect(app, docker):

@@ -8,6 +8,9 @@ import shutil
 import pytest
 from agentkernel.sandbox import tools
 from agentkernel.sandbox.broker.worker import BrokerWorkerCore
+from agentkernel.sandbox.errors import SandboxConfigError, SandboxTimeoutError
+
+from ak_sandbox import SandboxPermissionDeniedError
 
 ECHO = {"package_installers": {"python": ["echo"], "node": ["echo"]}}
 BOTH = {"package_install": {"ecosystems": ["python", "node"]}}
@@ -210,3 +213,21 @@ async def test_an_install_that_becomes_a_task(app, local, workdir, reply, snapsh
         await asyncio.sleep(0.02)
 
     assert [pending | {"task_id": "<id>"}, status] == snapshot
+
+
+async def test_an_error_has_its_code_and_its_hint_apart_from_its_text(app, local):
+    manager = app.start(local.profile({"timeout": 0.2, "languages": []}))
+
+    with pytest.raises(SandboxTimeoutError) as timeout:
+        await manager.execute(command="sleep 60")
+    with pytest.raises(SandboxPermissionDeniedError) as denial:
+        await manager.execute(code="1")
+    with pytest.raises(FileNotFoundError) as missing:
+        await manager.download("absent")
+    with pytest.raises(SandboxConfigError) as mistake:
+        app.start(local.profile(), state_dir="/dev/null/state")
+
+    codes = [caught.value.code for caught in (timeout, denial, missing, mistake)]
+    assert codes == ["timed_out", "not_permitted", "file_not_found", "state_dir"]
+    assert mistake.value.hint == "mend its permissions, or name another folder"
+    assert str(mistake.value).endswith(f"; {mistake.value.hint}")

@@ -88,7 +88,7 @@ if os.fork() == 0:
         ("kill -9 $PPID", "runner"),
         ("kill -9 $PPID $(cut -d' ' -f4 /proc/$PPID/stat)", "runner"),
         ("echo garbage > /proc/$PPID/fd/1", "not its protocol"),
-        (r"printf 'O\377\377\377\377' > /proc/$PPID/fd/1", "not its protocol"),
+        (r"printf 'O\0\0\0\1\377\377\377\377' > /proc/$PPID/fd/1", "not its protocol"),
         ("kill -STOP $PPID $(cut -d' ' -f4 /proc/$PPID/stat)", "it was killed"),
     ],
 )

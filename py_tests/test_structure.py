@@ -36,6 +36,8 @@ def test_provider_blocks_have_the_same_keys_and_defaults_in_both_languages():
     taken = set()
     for name, provider in BY_TYPE.items():
         ours, native = dumped(provider.config_model.__bases__[0]()), _native.defaults(name)["settings"]
+        # The host's key, of which the core has no default to show.
+        assert ours.pop("network_policy", None) is None
         assert ours == {key: native[key] for key in ours}, name
         taken |= ours.keys()
 
@@ -63,7 +65,9 @@ def python_imports():
 
 def folder(module):
     """The folder that `module` is in. Modules directly under the package or under `host` stand alone."""
-    found = re.match(r"ak_sandbox\.(cli|deployment|providers|host\.(activation|broker|queue))\b", module)
+    found = re.match(
+        r"ak_sandbox\.(cli|deployment|fleet|providers|host\.(activation|broker|queue))\b", module
+    )
     return found[0] if found else module
 
 
@@ -89,6 +93,13 @@ def test_no_imports_form_a_circle(read):
 
 
 def test_the_gateway_names_no_ecosystem():
-    for path in (ROOT / "src/gateway").rglob("*.rs"):
+    for path in (path for path in (ROOT / "src/gateway").rglob("*.rs") if path.name != "tests.rs"):
         code = path.read_text().partition("#[cfg(test)]")[0]
         assert not re.search(r"(?i)\b(python|node|pip|npm)\b", re.sub(r"//.*", "", code)), path
+
+
+def test_the_gateways_vetting_neither_fetches_nor_waits():
+    for path in (ROOT / "src/gateway/vet").rglob("*.rs"):
+        assert not re.search(
+            r"\b(async|tokio|reqwest|upstream::|serve::)", re.sub(r"//.*", "", path.read_text())
+        ), path

@@ -210,10 +210,9 @@ async def test_a_long_connection_is_in_the_log_before_it_ends(app, bubblewrap, o
 
 
 async def test_a_container_that_had_a_network_is_taken_off_it(app, docker, outside, run):
-    manager = app.start(docker.profile())
-    await manager.upload("file", b"kept")
-    manager._config.profiles["default"].policy.network_egress = "allowlist"
-    manager._config.profiles["default"].policy.network_allow = [NAME, ADDRESS]
+    await app.start(docker.profile(network="bridge")).upload("file", b"kept")
+    manager = app.start(docker.profile({"network_egress": "allowlist", "network_allow": [NAME, ADDRESS]}))
+    app.switch_to(app.conversations[0])
 
     result = await run(manager, "print(open('file').read(), socket.if_nameindex(), connect(LINES).recv(5))")
 

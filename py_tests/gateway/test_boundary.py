@@ -100,9 +100,12 @@ async def test_only_listed_files_of_admitted_packages_are_served_and_only_during
     assert "ConnectionRefusedError" in afterwards.stderr, afterwards
 
 
-@pytest.mark.parametrize(("egress", "has_a_route"), [("deny", False), ("allow", True)])
-async def test_only_a_container_with_a_network_has_a_route(gateway, docker, egress, has_a_route):
-    manager = gateway(backend=docker, policy={"network_egress": egress})
+@pytest.mark.parametrize(
+    ("egress", "block", "has_a_route"),
+    [("deny", {}, False), ("allow", {}, False), ("allow", {"network": "ak-sandbox"}, True)],
+)
+async def test_only_a_container_with_a_network_has_a_route(gateway, docker, egress, block, has_a_route):
+    manager = gateway(backend=docker, policy={"network_egress": egress}, **block)
 
     heading, *routes = (await manager.execute(command="cat /proc/net/route")).stdout.splitlines()
 

@@ -6,6 +6,8 @@ import logging
 import pytest
 from agentkernel.sandbox import tools
 
+from lab import installers
+
 
 def receipt(result):
     assert result.exit_code == 0, result
@@ -212,3 +214,23 @@ async def test_an_unknown_name_is_said_not_to_exist(gateway, ecosystem):
     assert "lab-typo: no such package exists" in blocked(
         await gateway().install_packages(["lab-typo"], ecosystem=ecosystem)
     )
+
+
+async def test_a_sandbox_with_the_oldest_python_installs_and_keeps_variables(gateway, upstream, bubblewrap):
+    prefix = installers.folder("python-oldest") / "package"
+    python = str(prefix / "bin/python")
+    upstream.add_wheel("lab-app", "1.0", ["lab-lib"])
+    upstream.add_wheel("lab-lib", "1.0")
+    manager = gateway(
+        backend=bubblewrap,
+        policy={"network_egress": "deny"},
+        stateful=True,
+        read_only_paths=[str(prefix)],
+        language_runtimes={"python": [python, "-c"]},
+        package_installers={"python": [python, "-m", "pip", "install"], "node": ["npm", "install"]},
+    )
+
+    assert receipt(await manager.install_packages(["lab-app"])) == ["lab-app 1.0", "lab-lib 1.0"]
+
+    await manager.execute(code="import sys, lab_app, lab_lib; version = sys.version_info[:2]")
+    assert (await manager.execute(code="version")).stdout == "(3, 8)\n"

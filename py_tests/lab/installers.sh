@@ -1,7 +1,7 @@
 #!/bin/bash
 # Installs the versions of pip, npm and pnpm that the gateway is tested with. Each gets one command, in
-# the lab's installers/NAME/bin. Needs python3 with pip, and micromamba for a Node that the newest npm accepts
-# and for a Python that was built for an old C library. Podman comes the same way.
+# the lab's installers/NAME/bin. Needs python3 with pip, and micromamba for a Node that the newest npm accepts,
+# for a Python that was built for an old C library, and for the oldest that a sandbox may have. Podman comes the same way.
 set -euo pipefail
 dir=${AK_LAB_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/ak-lab}/installers
 mkdir -p "$dir"
@@ -49,6 +49,7 @@ while read -r name tool version; do
 done <<END
 node node 24.16.0
 conda python 3.12
+python-oldest python 3.8
 pip-oldest pip 23.2.1
 pip-newest pip 26.3.1
 npm-oldest npm 10.9.11

@@ -7,7 +7,6 @@ from ak_sandbox._native import ProcessKiller
 from ak_sandbox.approval import InstallApprover, InstallRequest
 from ak_sandbox.errors import SandboxPermissionDeniedError
 from ak_sandbox.host.activation import activate
-from ak_sandbox.host.tools import install_packages, install_project
 from ak_sandbox.model import PackageInstallPolicy
 from ak_sandbox.packages import PackageInstaller
 from ak_sandbox.permission import PermissionAuditContext, SandboxPermissionGuard
@@ -17,6 +16,7 @@ from ak_sandbox.rules import (
     PackageSpecRuleFactory,
     PythonPackageSpecRule,
 )
+from ak_sandbox.tools import install_packages, install_project
 
 # isort: split
 from agentkernel.sandbox import ExecutionManager, Sandbox, SandboxCapabilities, SandboxPolicy

@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from agentkernel.sandbox import SandboxResult
+
 from ak_sandbox import _native
 from ak_sandbox.deployment import profiles
 from ak_sandbox.host.types import Completion, Result
@@ -60,3 +62,18 @@ def for_storage(completion: Completion, chars: int, why: str) -> Completion:
     result, error = completion.result, completion.error
     fitted = result and _with(result, _native.fit_storage(result, chars, why))
     return completion.model_copy(update={"result": fitted, "error": error and _native.clip(error, chars)})
+
+
+def size(result: SandboxResult | None) -> int:
+    """About how much memory `result` holds."""
+    if result is None:
+        return 0
+    return len(result.stdout) + len(result.stderr) + sum(len(file.content) for file in result.output_files)
+
+
+def shrunk(completion: Completion, chars: int) -> Completion:
+    """`completion`, which nobody has collected, with no files and each stream cut to `chars` characters."""
+    cut = for_storage(completion, chars, "it waited too long to be collected")
+    return cut.model_copy(
+        update={"result": cut.result and cut.result.model_copy(update={"output_files": []})}
+    )

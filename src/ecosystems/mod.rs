@@ -69,8 +69,10 @@ pub trait Ecosystem: Send + Sync {
     /// How its installers are pointed at the gateway, and what they leave in a sandbox.
     fn tooling(&self) -> &'static dyn Tooling;
 
-    /// How its projects say what they need.
-    fn manifests(&self) -> &'static dyn Manifests;
+    /// How its projects say what they need, if it has any.
+    fn manifests(&self) -> Option<&'static dyn Manifests> {
+        None
+    }
 
     /// How its source archives are built, if it has any.
     fn recipe(&self) -> Option<&'static dyn Recipe> {

@@ -1,7 +1,7 @@
 //! What the gateway needs to know of an ecosystem's registries: their pages, files and versions.
 
 use std::collections::BTreeMap;
-use std::io::{self, Read, Seek};
+use std::io::{self, BufRead, Read, Seek};
 
 use serde::{Deserialize, Serialize};
 use url::Url;
@@ -20,20 +20,11 @@ pub type Platform = BTreeMap<String, String>;
 
 /// One ecosystem's registry protocol. Methods that read pages or files block.
 pub trait Protocol: Send + Sync {
-    /// The `Accept` header of a request for a page.
-    fn accept(&self) -> &'static str;
-
-    /// The path of the page of package `name`, below the registry's URL.
-    fn page_path(&self, name: &str) -> String;
+    /// How its indexes list their packages.
+    fn layout(&self) -> Layout;
 
     /// Packages that a mirror of the public registry has.
     fn well_known_packages(&self) -> &'static [&'static str];
-
-    /// A path that a registry answers whatever packages it has.
-    fn root_path(&self) -> &'static str;
-
-    /// Packages that the answer at [`Self::root_path`] names, or `None` if it is not meant to name any.
-    fn packages_at_root(&self, raw: &RawPage) -> Option<Vec<String>>;
 
     /// What an installer's request is for.
     fn route(&self, path: &str) -> Option<Route>;
@@ -49,7 +40,9 @@ pub trait Protocol: Send + Sync {
     }
 
     /// Where a mirror has `file`, if its page may still give the address at the registry that it copies.
-    fn mirror_path(&self, name: &str, file: &RegistryFile) -> Option<String>;
+    fn mirror_path(&self, _name: &str, _file: &RegistryFile) -> Option<String> {
+        None
+    }
 
     /// Whether its pages give each release's dependencies, so that an installer resolves before it fetches.
     fn lists_dependencies(&self) -> bool;
@@ -58,15 +51,19 @@ pub trait Protocol: Send + Sync {
     fn listed_dependencies(&self, file: &RegistryFile) -> Vec<Dependency>;
 
     /// The most memory that [`Self::read_file`] takes for `size` bytes, or `None` if `file` need not be read.
-    fn read_cost(&self, file: &RegistryFile, size: u64) -> Option<u64>;
+    fn read_cost(&self, _file: &RegistryFile, _size: u64) -> Option<u64> {
+        None
+    }
 
     /// Reads `file`, without running any of it.
     fn read_file(
         &self,
-        file: &RegistryFile,
-        content: &mut dyn Content,
-        platform: &Platform,
-    ) -> io::Result<Contents>;
+        _file: &RegistryFile,
+        _content: &mut dyn Content,
+        _platform: &Platform,
+    ) -> io::Result<Contents> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     /// The most memory that [`Self::undeclared_bundles`] takes, or `None` if files can have none.
     fn bundle_search_cost(&self) -> Option<u64> {
@@ -79,7 +76,9 @@ pub trait Protocol: Send + Sync {
     }
 
     /// Reads the metadata file that a registry has beside a file.
-    fn read_metadata(&self, content: &mut dyn Read, platform: &Platform) -> io::Result<Contents>;
+    fn read_metadata(&self, _content: &mut dyn Read, _platform: &Platform) -> io::Result<Contents> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     /// Reads a spec, or a dependency of an installed package. `None` if `platform` does not need it.
     fn dependency(&self, text: &str, platform: &Platform) -> Option<Dependency>;
@@ -95,6 +94,56 @@ pub trait Protocol: Send + Sync {
 
     /// The release that an installer would try first for all of `ranges`. `releases` come oldest first.
     fn pick<'a>(&self, releases: &[&'a Release], ranges: &[&str]) -> Option<&'a Release>;
+}
+
+/// How an index lists its packages.
+#[derive(Clone, Copy)]
+pub enum Layout {
+    /// It has a page for each name.
+    Pages(&'static dyn PagedIndex),
+    /// It has one list for all names.
+    Catalogue(&'static dyn Catalogue),
+}
+
+/// An index that has a page for each name.
+pub trait PagedIndex: Send + Sync {
+    /// The `Accept` header of a request for a page.
+    fn accept(&self) -> &'static str;
+
+    /// The path of the page of package `name`, below the registry's URL.
+    fn page_path(&self, name: &str) -> String;
+
+    /// A path that a registry answers whatever packages it has.
+    fn root_path(&self) -> &'static str;
+
+    /// Packages that the answer at [`Self::root_path`] names, or `None` if it is not meant to name any.
+    fn packages_at_root(&self, raw: &RawPage) -> Option<Vec<String>>;
+}
+
+/// An index that has one list for all names. The gateway cuts it into pages, filters those, and joins them again.
+pub trait Catalogue: Send + Sync {
+    /// The paths, below the registry's URL, of the files that together list every package for `platform`.
+    fn paths(&self, platform: &Platform) -> Vec<String>;
+
+    /// Hands each entry of the file at `path` to `keep`, with its package's normalised name. It holds one at a time.
+    ///
+    /// A name's entries, one after another, are the page that [`Protocol::read_page`] gets.
+    fn split(
+        &self,
+        path: &str,
+        file: &mut dyn BufRead,
+        keep: &mut dyn FnMut(&str, &[u8]) -> io::Result<()>,
+    ) -> io::Result<()>;
+
+    /// Whether an installer asks for such a file at `path`.
+    fn is_asked_for(&self, path: &str) -> bool;
+
+    /// The content type and the bytes of the file at that `path`, made of the first body of each filtered page.
+    fn join(
+        &self,
+        path: &str,
+        pages: &mut dyn Iterator<Item = io::Result<Vec<u8>>>,
+    ) -> io::Result<(&'static str, Vec<u8>)>;
 }
 
 /// A file that can be read in any order.

@@ -38,7 +38,7 @@ impl Default for Budget {
 }
 
 /// Runs one install's blocking work, off the async threads.
-pub(super) struct Work {
+pub struct Work {
     budget: Arc<Budget>,
     /// One at a time, so that an install takes at most one core and one place in a pool's queue.
     reading: Arc<Semaphore>,
@@ -117,7 +117,7 @@ fn release_free_memory() {
 }
 
 /// Counts what an install remembers. Dropping it gives that back to the budget.
-pub(super) struct Allowance {
+pub struct Allowance {
     pool: Arc<Semaphore>,
     spent: Mutex<(u64, Vec<OwnedSemaphorePermit>)>,
 }

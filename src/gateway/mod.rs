@@ -3,52 +3,37 @@
 //!
 //! A request from the sandbox gives only a package's name, and selects among the files that the
 //! gateway has itself read on that package's page. Nothing else in it becomes a host or a URL.
+//!
+//! It has three parts: `upstream` fetches, `vet` decides, and `serve` answers an installer with the other two.
 
-mod advisories;
 mod budget;
-mod build;
-mod cache;
-mod credentials;
-mod download;
-mod files;
-mod filter;
-mod findings;
-mod graph;
-mod http;
-mod index;
-mod install;
-mod notice;
-mod pages;
-mod parcels;
 mod probe;
-mod receipt;
 mod refusal;
 mod review;
-mod run;
-mod scope;
-mod scripts;
-mod server;
-mod stale;
-mod store;
+mod serve;
+mod upstream;
+mod vet;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use self::advisories::{Lookup, Source};
-pub use self::advisories::{Match, SourceFailure, check_export};
 pub use self::budget::Budget;
 use self::budget::Work;
-pub use self::build::{BuildFailure, Builder, Built, Order};
-use self::cache::Cache;
-use self::download::Fetcher;
-use self::index::Index;
-pub use self::install::{Install, InstallRequest};
-pub use self::notice::{Block, Finding, notice};
-pub use self::parcels::{Compilation, Delivery};
-pub use self::receipt::{Installed, Origin, Receipt};
 pub use self::review::{Explained, Verdict};
-pub use self::run::Run;
-pub use self::stale::StaleRelease;
+pub use self::serve::{
+    BuildFailure, Builder, Built, Compilation, Delivery, Install, InstallRequest, Order, Run,
+};
+use self::upstream::advisories::{Lookup, Source};
+pub use self::upstream::advisories::{SourceFailure, check_export};
+use self::upstream::cache::Cache;
+use self::upstream::download::Fetcher;
+use self::upstream::http;
+use self::upstream::index::Index;
+pub use self::vet::advisories::Match;
+pub use self::vet::notice::{Block, Finding, notice};
+pub use self::vet::receipt::{Installed, Origin, Receipt};
+pub use self::vet::stale::StaleRelease;
+pub use self::vet::vetting::Vetting;
 use crate::config::{InstallPolicy, Settings};
 use crate::ecosystems::{self, Ecosystem};
 use crate::error::{ErrorCode, Result};

@@ -2,19 +2,21 @@
 
 use std::sync::Arc;
 
-use super::download::Fetcher;
-use super::filter::ReleaseFilter;
-use super::index::Index;
-use super::pages::Reading;
 use super::refusal::Refusal;
+use super::upstream::download::Fetcher;
+use super::upstream::index::Index;
+use super::vet::filter::ReleaseFilter;
+use super::vet::page::Reading;
 use super::{Finding, Gateway};
 use crate::config::InstallPolicy;
-use crate::ecosystems::registry::{Hide, Page};
+use crate::ecosystems::registry::{Hide, Layout, Page};
 use crate::error::{ErrorCode, Result};
 use crate::exec::Limit;
 
 const SECONDS: f64 = 20.0;
 const MAX_NAMES: usize = 3;
+const NOTHING_FOUND: &str =
+    "it answers, but no package was found on it, so its dates and hashes were not checked";
 
 impl Gateway {
     /// Fails unless every index of `ecosystem` can serve installs under `policy`. Returns what could not be checked.
@@ -70,7 +72,8 @@ impl Fetcher {
                 "no package was found at its URL; check the path, since a mirror often has a folder for each ecosystem",
             )
         };
-        let Some(root) = self.page(index, self.protocol.root_path(), true).await? else {
+        let Layout::Pages(paged) = self.protocol.layout() else { return Ok(Some(NOTHING_FOUND)) };
+        let Some(root) = self.page(paged, index, paged.root_path(), true).await? else {
             return match index.packages {
                 Some(_) => Ok(Some(
                     "it has no page at its root, so nothing was checked; list one whole name under packages",
@@ -78,11 +81,10 @@ impl Fetcher {
                 None => Err(wrong_url()),
             };
         };
-        let protocol = self.protocol;
         let ended = self.work.ended.clone();
         match self
             .work
-            .read(root.cost(), move || Ok(protocol.packages_at_root(&root.load(&ended)?)))
+            .read(root.cost(), move || Ok(paged.packages_at_root(&root.load(&ended)?)))
             .await?
         {
             Some(names) if !names.is_empty() => self
@@ -90,9 +92,7 @@ impl Fetcher {
                 .await?
                 .then_some(None)
                 .ok_or_else(wrong_url),
-            _ => Ok(Some(
-                "it answers, but no package was found on it, so its dates and hashes were not checked",
-            )),
+            _ => Ok(Some(NOTHING_FOUND)),
         }
     }
 
@@ -104,7 +104,7 @@ impl Fetcher {
         names: Vec<String>,
     ) -> Result<bool, Refusal> {
         for name in names {
-            let Some(page) = self.page(index, &self.protocol.page_path(&name), true).await? else {
+            let Some(page) = self.page_of(index, &name, &Default::default(), true).await? else {
                 continue;
             };
             let reading = Reading::new(rules, &name, Arc::default());

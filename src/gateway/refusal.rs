@@ -3,7 +3,7 @@
 use crate::ecosystems::registry::Hide;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(super) enum Refusal {
+pub enum Refusal {
     /// A rule hides this version, or with none, the whole package.
     Hidden(Option<String>, Hide),
     /// Rules hide every release. The findings say which of them mattered.

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use super::advisories::Match;
-use super::filter::ReleaseFilter;
-use super::notice::name_advisories;
-use super::pages::{Reading, releases};
 use super::refusal::Refusal;
+use super::vet::advisories::Match;
+use super::vet::filter::ReleaseFilter;
+use super::vet::notice::name_advisories;
+use super::vet::page::{Reading, releases};
 use super::{Finding, Gateway};
 use crate::config::InstallPolicy;
 use crate::ecosystems::registry::{Page, Release};
@@ -78,17 +78,19 @@ impl Gateway {
         let wanted = protocol.dependency(spec, &Default::default()).unwrap_or_default();
         let rules = Arc::new(ReleaseFilter { ecosystem, policy });
         let explain = async {
-            let (index, page) = match (fetcher.find_page(&wanted.name).await, &lookup) {
-                // Registries remove malware, so the advisory is all that is left of it.
-                (Err(Refusal::NotFound), Some(lookup)) => {
-                    let ids = lookup.with(&wanted.name, |all| all.blocking().join(", ")).await?;
-                    let flagged = Refusal::Failure(format!(
-                        "the registry no longer has it, and it is covered by {ids}"
-                    ));
-                    return Err(if ids.is_empty() { Refusal::NotFound } else { flagged });
-                }
-                (found, _) => found?,
-            };
+            let (index, page) =
+                match (fetcher.find_page(&wanted.name, &Default::default()).await, &lookup) {
+                    // Registries remove malware, so the advisory is all that is left of it.
+                    (Err(Refusal::NotFound), Some(lookup)) => {
+                        let ids =
+                            lookup.with(&wanted.name, |all| all.blocking().join(", ")).await?;
+                        let flagged = Refusal::Failure(format!(
+                            "the registry no longer has it, and it is covered by {ids}"
+                        ));
+                        return Err(if ids.is_empty() { Refusal::NotFound } else { flagged });
+                    }
+                    (found, _) => found?,
+                };
             let reading = Reading::new(&rules, &wanted.name, Arc::default());
             let reading = reading.with_advisories(lookup.as_deref()).await?;
             let wanted = wanted.clone();

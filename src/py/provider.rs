@@ -155,9 +155,13 @@ impl Provider {
         let access = access(principal, policy)?;
         let audit_context = audit_context.0.clone();
         awaitable(py, cancellation, |cancel| async move {
-            let session =
-                sessions.attach(&sandbox_id, Arc::clone(&access), &audit_context, &cancel).await?;
-            Ok(Sandbox::new(factory, access, session))
+            let session = Arc::clone(&sessions)
+                .attach(&sandbox_id, Arc::clone(&access), &audit_context, &cancel)
+                .await?;
+            // Where a runner is at hand, another look costs next to nothing.
+            let has_runner = sessions.attach_now(session.id(), Arc::clone(&access)).is_some();
+            let sandbox = Sandbox::new(factory, access, session);
+            Ok(if has_runner { sandbox.checked_again() } else { sandbox })
         })
     }
 

@@ -12,8 +12,7 @@ impl FromPyObject<'_, '_> for Parts {
     type Error = PyErr;
 
     fn extract(result: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let lines: Option<Vec<Model<serde_json::Value>>> =
-            result.getattr("installed")?.extract()?;
+        let lines: Option<Vec<Model<reply::Line>>> = result.getattr("installed")?.extract()?;
         Ok(Self {
             stdout: convert::name(&result.getattr("stdout")?),
             stderr: convert::name(&result.getattr("stderr")?),

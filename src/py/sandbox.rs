@@ -27,7 +27,7 @@ pub(super) struct Sandbox {
     factory: Arc<ProviderFactory>,
     access: Arc<Access>,
     session: ForkLocal<Session>,
-    /// Whether a call must first attach to it, since it has been replaced.
+    /// Whether a call must first attach to it, since it has been replaced or may be.
     needs_attach: Arc<AtomicBool>,
 }
 
@@ -40,6 +40,12 @@ impl Sandbox {
         let id = session.id().to_owned();
         let needs_attach = Arc::default();
         Self { id, factory, access, session: ForkLocal::new(session), needs_attach }
+    }
+
+    /// The same, whose first call follows it if it has been replaced by then.
+    pub(super) fn checked_again(self) -> Self {
+        self.needs_attach.store(true, Ordering::Relaxed);
+        self
     }
 
     pub(super) fn session(&self, py: Python<'_>) -> Option<Session> {

@@ -4,6 +4,7 @@
 mod file;
 mod text;
 
+use indexmap::IndexMap;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -24,6 +25,9 @@ const MIN_OUTPUT_CHARS: usize = 200;
 /// The keys of the receipt, of its count and of the notice, with their punctuation.
 const INSTALL_KEYS_CHARS: usize = 60;
 
+/// One line of a receipt, with its fields in the order that they are shown.
+pub type Line = IndexMap<String, Value>;
+
 /// The parts of a result that can be long.
 #[derive(Debug, Clone, Default, Serialize)]
 pub struct Parts {
@@ -34,7 +38,7 @@ pub struct Parts {
     /// The host's one notice.
     pub notice: Option<String>,
     /// The lines of an install's receipt.
-    pub installed: Option<Vec<Value>>,
+    pub installed: Option<Vec<Line>>,
 }
 
 impl Parts {
@@ -111,8 +115,8 @@ impl Parts {
 }
 
 /// A reply has a space after each colon and each comma.
-fn line_chars(line: &Value) -> usize {
-    line.to_string().chars().count() + 2 * line.as_object().map_or(0, serde_json::Map::len) + 1
+fn line_chars(line: &Line) -> usize {
+    serde_json::json!(line).to_string().chars().count() + 2 * line.len() + 1
 }
 
 fn without_progress_bars(stream: &str) -> String {
@@ -128,7 +132,12 @@ mod tests {
 
     #[test]
     fn a_large_install_lists_what_was_asked_for_first_and_keeps_the_end_of_its_output() {
-        let line = |number| json!({"name": format!("lib-{number}"), "version": "1.0", "hash": "a".repeat(71)});
+        let line = |number| {
+            serde_json::from_value::<Line>(
+                json!({"name": format!("lib-{number}"), "version": "1.0", "hash": "a".repeat(71)}),
+            )
+            .unwrap()
+        };
         let parts = Parts {
             stdout: format!("{}━━━ 100%\nSuccessfully installed", "Collecting\n".repeat(9000)),
             installed: Some((0..500).map(line).collect()),

@@ -198,21 +198,22 @@ impl Decoder {
 
     /// The next whole response. After an error the stream is of no further use.
     pub fn next_response(&mut self) -> Result<Option<Response>> {
+        // Checked as soon as each part is here, so that garbage cannot make us wait for more of it.
+        let lengths = match self.buffer.first() {
+            None => return Ok(None),
+            Some(b'H') => GREETING.len()..=GREETING.len(),
+            Some(b'P' | b'B' | b'A' | b'F' | b'C') => 0..=0,
+            Some(b'O' | b'E' | b'D') => 0..=MAX_CHUNK_BYTES,
+            Some(b'X' | b'W') => 4..=4,
+            Some(b'L') => 2..=2,
+            Some(b'K' | b'N' | b'S' | b'V') => 1..=1,
+            Some(_) => return Err(garbled()),
+        };
         let Some(mut header) = self.buffer.get(..HEADER_BYTES) else { return Ok(None) };
         let kind = header.get_u8();
         let id = header.get_u32();
         let length = header.get_u32() as usize;
-        // Checked by the header alone, so that garbage cannot make us wait for more of it.
-        let is_valid = match kind {
-            b'H' => length == GREETING.len(),
-            b'P' | b'B' | b'A' | b'F' | b'C' => length == 0,
-            b'O' | b'E' | b'D' => length <= MAX_CHUNK_BYTES,
-            b'X' | b'W' => length == 4,
-            b'L' => length == 2,
-            b'K' | b'N' | b'S' | b'V' => length == 1,
-            _ => false,
-        };
-        if !is_valid {
+        if !lengths.contains(&length) {
             return Err(garbled());
         } else if self.buffer.len() < HEADER_BYTES + length {
             return Ok(None);

@@ -206,7 +206,7 @@ mod tests {
         while let Ok(Some(frame)) =
             tokio::time::timeout(Duration::from_secs(1), frames.recv()).await
         {
-            sent.push((frame[0], frame[8], frame.slice(9..)));
+            sent.push((frame[0], frame[4], frame.slice(9..)));
         }
         sent
     }

@@ -216,7 +216,7 @@ impl Session {
         limit: &Limit,
     ) -> Result<Outcome> {
         let mut argv = [job.installer.as_slice(), &step.arguments].concat();
-        job.ecosystem.tooling().adapt(&mut argv, log.install.survey());
+        job.ecosystem.tooling().adapt(&mut argv, log.install.vetting.survey());
         let mut runs_left = MAX_RUNS;
         loop {
             let start = async { Ok(log.install.start(step.clone()).await) };

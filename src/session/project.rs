@@ -49,9 +49,12 @@ impl Session {
             installer: job.installer.clone(),
             ..query
         });
+        let manifests = ecosystem
+            .manifests()
+            .ok_or_else(|| project::not_a_project(&query.folder, ecosystems::ALL))?;
         loop {
             let query = Arc::clone(&query);
-            let read = move |workspace: &Workspace| ecosystem.manifests().read(&query, workspace);
+            let read = move |workspace: &Workspace| manifests.read(&query, workspace);
             let project;
             (workspace, project) = self.read(workspace, Some(&job), read, limit).await?;
             let Project { mut plan, direct, notices, is_partial } = project;

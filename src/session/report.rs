@@ -31,14 +31,22 @@ impl Session {
         let install = Arc::clone(&log.install);
         let extended = limit.with_grace(REPORT_GRACE);
         let mut receipt = self.receipt(job, &install, &[], &extended).await?;
-        let folders =
-            receipt.as_ref().map(|receipt| install.permitted_scripts(receipt)).unwrap_or_default();
-        let command =
-            job.ecosystem.tooling().script_command(&job.installer, &folders, install.survey());
+        let folders = receipt
+            .as_ref()
+            .map(|receipt| install.vetting.permitted_scripts(receipt))
+            .unwrap_or_default();
+        let command = job.ecosystem.tooling().script_command(
+            &job.installer,
+            &folders,
+            install.vetting.survey(),
+        );
         if let Some(argv) = command.filter(|_| !folders.is_empty()) {
             // They get no gateway, so a script cannot fetch packages of its own.
-            let env =
-                job.ecosystem.tooling().environment("http://127.0.0.1:1", true, install.survey());
+            let env = job.ecosystem.tooling().environment(
+                "http://127.0.0.1:1",
+                true,
+                install.vetting.survey(),
+            );
             let ran = self
                 .execute(
                     Task::Install(Program { env, needs_runner: true, ..Program::new(argv) }),
@@ -63,7 +71,8 @@ impl Session {
         }
         let mut findings = Vec::new();
         for release in &runs.stale {
-            let (finding, is_present) = install.stale_finding(release, receipt.as_ref().ok());
+            let (finding, is_present) =
+                install.vetting.stale_finding(release, receipt.as_ref().ok());
             findings.push(finding);
             if is_present && outcome.exit_code == 0 {
                 outcome.exit_code = 1;
@@ -73,7 +82,8 @@ impl Session {
             let found = extended.run(run.findings(receipt.as_ref().ok(), *has_failed)).await;
             findings.extend(found.unwrap_or_else(|_| run.refusals(*has_failed)));
         }
-        findings.extend(receipt.iter().flat_map(|receipt| install.skipped_scripts(receipt)));
+        findings
+            .extend(receipt.iter().flat_map(|receipt| install.vetting.skipped_scripts(receipt)));
         let findings = Vec::from_iter(indexmap::IndexSet::<_>::from_iter(findings));
         log.warn(&findings);
         outcome.notices.prepend(gateway::notice(&findings));

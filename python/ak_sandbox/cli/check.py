@@ -18,7 +18,8 @@ from ak_sandbox.cli.live import try_profile
 from ak_sandbox.deployment import loading, profiles, startup
 from ak_sandbox.errors import SandboxConfigError
 from ak_sandbox.guidance import permissions
-from ak_sandbox.host import compat_check, operator, stock
+from ak_sandbox.host import compat_check, stock
+from ak_sandbox.host.broker.worker import check_enforceable
 from ak_sandbox.host.types import SandboxConfig
 from ak_sandbox.providers.base import NativeProvider
 from ak_sandbox.rules import PackageSpecRuleFactory
@@ -134,7 +135,7 @@ async def _examine(config: SandboxConfig, name: str, live: bool) -> _ProfileRepo
         enforcement = profiles.native(profile, provider).enforcement(provider.capabilities)
         if missing := enforcement.undeclared:
             report.warnings.append(f"the provider {missing}")
-        operator.check_enforceable(name, profile)
+        check_enforceable(name, profile)
         enforcement.require()
         if isinstance(provider, NativeProvider):
             provider.check_policy(stock.policy_of(profile))

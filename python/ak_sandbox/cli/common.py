@@ -10,8 +10,8 @@ from typing import NoReturn
 import click
 from pydantic import ValidationError
 
+from ak_sandbox.cli import application
 from ak_sandbox.deployment import profiles
-from ak_sandbox.host import operator
 from ak_sandbox.host.provider_config import config_path
 from ak_sandbox.host.types import SandboxConfig
 
@@ -37,7 +37,7 @@ def load(
 ) -> SandboxConfig:
     """The `sandbox` block, which has `profile` if one is named. Otherwise say why not, and exit."""
     try:
-        config = operator.load(path, fallback=fallback)
+        config = application.load(path, fallback=fallback)
         if profile is not None:
             profiles.named(config, profile)
     except ValidationError as error:

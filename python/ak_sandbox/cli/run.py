@@ -15,12 +15,11 @@ import yaml
 from click.core import ParameterSource
 
 from ak_sandbox import spelling
-from ak_sandbox.cli import common
+from ak_sandbox.cli import application, common
 from ak_sandbox.cli.compose import ADVISORIES_VARIABLE, Remarks, compose
 from ak_sandbox.cli.project import copy_in
 from ak_sandbox.deployment import profiles
 from ak_sandbox.errors import SandboxTimeoutError
-from ak_sandbox.host import operator
 from ak_sandbox.host.types import Manager, Result, SandboxConfig
 
 TIMED_OUT = 124
@@ -114,7 +113,7 @@ async def _run(
         for number in (signal.SIGTERM, signal.SIGHUP):
             # So that the sandbox is destroyed on the way out, as it is after Ctrl-C.
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-    async with operator.throwaway_manager(config, name) as manager:
+    async with application.throwaway_manager(config, name) as manager:
         capabilities = profiles.provider(name).capabilities
         common.progress(f"using profile '{name}', with isolation: {capabilities.isolation.value}")
         async for key, installed in _installs(manager, name, wanted):

@@ -3,15 +3,12 @@
 import hashlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import agentkernel
-from pydantic import BaseModel
 
 from _ak_sandbox_autoload import SUPPORTED_HOSTS
-from ak_sandbox import _native
 from ak_sandbox.errors import SandboxConfigError
-from ak_sandbox.host.types import ProfileConfig
 
 # For each owner, its attributes. One that is replaced or wrapped is given with its parameters.
 _USED = {
@@ -58,17 +55,6 @@ _REPLACED = {
 # Ours, and outside the contract. A host that had a tool of this name would have it hidden.
 _ADDED_TOOL = "install_project"
 
-# The keys of the host's provider blocks that our providers read, beside their own.
-_PROVIDER_KEYS = {
-    "local_subprocess": "workdir",
-    "docker": "image runtime attach_to",
-    "kubernetes": """namespace image attach_to kubeconfig service_account image_pull_secrets labels node_selector
-        security_context container_security_context network_policy create_timeout""",
-    "e2b": "api_key_env template",
-    "daytona": "api_key_env target image snapshot env_vars",
-    "ec2_ssm": "region attach_to",
-}
-
 _originals: dict[str, Callable[..., object]] = {}
 
 
@@ -88,25 +74,6 @@ def check() -> None:
             + "; ".join(problems)
         )
     _originals.update({name: pkgutil.resolve_name(f"agentkernel.{name}") for name in _REPLACED})
-
-
-def refuse_later_keys(profile: ProfileConfig, type_name: str) -> None:
-    """Raise if the profile sets a key that a later host has added, since our provider would ignore it."""
-    known = _native.defaults()
-    parts: list[tuple[str, object, Iterable[str]]] = [
-        ("policy", profile.policy, known["policy"]),
-        ("policy.package_install", profile.policy.package_install, known["package_install"]),
-    ]
-    if profile.type in _PROVIDER_KEYS:
-        block_keys = [*known["settings"], *_PROVIDER_KEYS[type_name].split()]
-        parts.append((type_name, getattr(profile, type_name), block_keys))
-    for path, block, keys in parts:
-        if isinstance(block, BaseModel):
-            for key in sorted(block.model_dump(exclude_defaults=True).keys() - set(keys)):
-                raise SandboxConfigError(
-                    f"agentkernel {agentkernel.__version__} has the key {path}.{key}, which this release of "
-                    "ak-sandbox does not know and so cannot enforce; upgrade ak-sandbox, or remove the key"
-                )
 
 
 def warning() -> str | None:

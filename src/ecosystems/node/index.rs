@@ -10,14 +10,14 @@ use serde_json::value::to_raw_value;
 use super::packument::{self, Manifest, Packument};
 use super::{spec, tarball, versions};
 use crate::ecosystems::registry::{
-    Content, Contents, Dependency, Filter, Hide, MAX_DEPENDENCIES, MAX_KEPT_BYTES, Page, Platform,
-    Protocol, RawPage, RegistryFile, Release, Route,
+    Content, Contents, Dependency, Filter, Hide, Layout, MAX_DEPENDENCIES, MAX_KEPT_BYTES, Page,
+    PagedIndex, Platform, Protocol, RawPage, RegistryFile, Release, Route,
 };
 use crate::text::pattern;
 
 pub(super) struct NpmRegistry;
 
-impl Protocol for NpmRegistry {
+impl PagedIndex for NpmRegistry {
     /// The full document, since the abbreviated one has no dates.
     fn accept(&self) -> &'static str {
         "application/json"
@@ -27,16 +27,22 @@ impl Protocol for NpmRegistry {
         name.replace('/', "%2f")
     }
 
-    fn well_known_packages(&self) -> &'static [&'static str] {
-        &["is-number"]
-    }
-
     fn root_path(&self) -> &'static str {
         "-/ping"
     }
 
     fn packages_at_root(&self, _: &RawPage) -> Option<Vec<String>> {
         None
+    }
+}
+
+impl Protocol for NpmRegistry {
+    fn layout(&self) -> Layout {
+        Layout::Pages(&Self)
+    }
+
+    fn well_known_packages(&self) -> &'static [&'static str] {
+        &["is-number"]
     }
 
     /// A lock file's addresses keep the path that they had at their own registry, so any may come first.

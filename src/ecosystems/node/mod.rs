@@ -81,8 +81,8 @@ impl Ecosystem for Node {
         &tooling::Npm
     }
 
-    fn manifests(&self) -> &'static dyn Manifests {
-        &project::NodeManifests
+    fn manifests(&self) -> Option<&'static dyn Manifests> {
+        Some(&project::NodeManifests)
     }
 }
 

@@ -86,10 +86,14 @@ pub struct Project {
     pub is_partial: bool,
 }
 
+fn markers_of(ecosystem: &dyn Ecosystem) -> &'static [&'static str] {
+    ecosystem.manifests().map_or(&[], Manifests::markers)
+}
+
 /// The folder and the manifest that `path` means, and the ecosystems that have a project there.
 pub fn locate(path: &str, workspace: &Workspace) -> Reading<(Query, Vec<&'static dyn Ecosystem>)> {
     let markers = |ecosystem: &'static dyn Ecosystem| {
-        ecosystem.manifests().markers().iter().filter_map(|name| join(path, name))
+        markers_of(ecosystem).iter().filter_map(|name| join(path, name))
     };
     let paths = ALL.iter().flat_map(|ecosystem| markers(*ecosystem)).chain([path.to_owned()]);
     workspace.want(paths.map(|path| (path, Size::Unread)))?;
@@ -102,14 +106,16 @@ pub fn locate(path: &str, workspace: &Workspace) -> Reading<(Query, Vec<&'static
     }
     workspace.require(path, Size::Unread)?;
     let filename = path.rsplit('/').next().unwrap_or(path);
-    found.retain(|ecosystem| ecosystem.manifests().claims(filename));
+    found.retain(|ecosystem| {
+        ecosystem.manifests().is_some_and(|manifests| manifests.claims(filename))
+    });
     let (folder, filename) = (parent(path).into(), Some(filename.into()));
     Ok((Query { folder, filename, ..Query::default() }, found))
 }
 
 /// The error for a `path` where none of `ecosystems` has a project.
 pub fn not_a_project(path: &str, ecosystems: &[&dyn Ecosystem]) -> Error {
-    let markers = ecosystems.iter().flat_map(|ecosystem| ecosystem.manifests().markers());
+    let markers = ecosystems.iter().flat_map(|ecosystem| markers_of(*ecosystem));
     ErrorCode::FileNotFound
         .error(format!("'{}' is not a manifest, or a folder that has one", shown(path)))
         .with_hint(format!(

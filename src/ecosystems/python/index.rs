@@ -9,8 +9,8 @@ use super::listing::{self, Link};
 use super::{metadata, normalise, spec, versions, wheel_tags};
 use crate::ecosystems::Digest;
 use crate::ecosystems::registry::{
-    Content, Contents, Dependency, Filter, Page, Platform, Protocol, RawPage, RegistryFile,
-    Release, Route, SourceArchive,
+    Content, Contents, Dependency, Filter, Layout, Page, PagedIndex, Platform, Protocol, RawPage,
+    RegistryFile, Release, Route, SourceArchive,
 };
 
 pub(super) const METADATA_SUFFIX: &str = ".metadata";
@@ -20,7 +20,7 @@ const MAX_SERVED_BYTES: usize = 80 * 1024 * 1024;
 
 pub(super) struct SimpleIndex;
 
-impl Protocol for SimpleIndex {
+impl PagedIndex for SimpleIndex {
     /// JSON is preferred because it has dates.
     fn accept(&self) -> &'static str {
         "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
@@ -30,16 +30,22 @@ impl Protocol for SimpleIndex {
         format!("{name}/")
     }
 
-    fn well_known_packages(&self) -> &'static [&'static str] {
-        &["pip"]
-    }
-
     fn root_path(&self) -> &'static str {
         ""
     }
 
     fn packages_at_root(&self, raw: &RawPage) -> Option<Vec<String>> {
         Some(listing::projects(raw, 5))
+    }
+}
+
+impl Protocol for SimpleIndex {
+    fn layout(&self) -> Layout {
+        Layout::Pages(&Self)
+    }
+
+    fn well_known_packages(&self) -> &'static [&'static str] {
+        &["pip"]
     }
 
     fn route(&self, path: &str) -> Option<Route> {

@@ -85,8 +85,8 @@ impl Ecosystem for Python {
         &tooling::PipAndUv
     }
 
-    fn manifests(&self) -> &'static dyn Manifests {
-        &project::PythonManifests
+    fn manifests(&self) -> Option<&'static dyn Manifests> {
+        Some(&project::PythonManifests)
     }
 
     fn recipe(&self) -> Option<&'static dyn Recipe> {

@@ -59,9 +59,9 @@ impl Started {
         unmet
     }
 
-    /// Makes `limits` no looser than these, which another worker may still count on.
+    /// Makes `limits` no looser than these, which another worker may still count on. A network that the block names is given.
     fn tighten(&self, limits: &mut Limits) {
-        limits.has_network &= self.has_network;
+        limits.has_network &= self.has_network || limits.named_network.is_some();
         limits.cpu = limits.cpu.into_iter().chain(self.cpu).reduce(f64::min);
         limits.memory_mb = limits.memory_mb.into_iter().chain(self.memory_mb).min();
         limits.pids = Some(limits.pids.unwrap_or(Settings::DEFAULT_PIDS).min(self.pids));

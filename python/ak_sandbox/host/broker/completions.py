@@ -17,31 +17,19 @@ _MAX_LARGE_BYTES = 32 * 1024 * 1024
 _SMALL_BYTES = 32 * 1024
 
 
-def _size(result: SandboxResult | None) -> int:
-    if result is None:
-        return 0
-    return len(result.stdout) + len(result.stderr) + sum(len(file.content) for file in result.output_files)
-
-
 def _set(
     original: Callable[..., None], self: BoundedCompletionStore, task_id: str, completion: Completion
 ) -> None:
     """Past the bound, the oldest large results shrink. Dropping one would leave its task pending for ever."""
     original(self, task_id, completion)
-    if _size(completion.result) <= _SMALL_BYTES:
+    if replies.size(completion.result) <= _SMALL_BYTES:
         return
     total = 0
     for key, kept in reversed(list(self._items.items())):
-        if (size := _size(kept.result)) > _SMALL_BYTES:
+        if (size := replies.size(kept.result)) > _SMALL_BYTES:
             total += size
             if total > _MAX_LARGE_BYTES and key in self._items:
-                self._items[key] = _shrunk(cast(Completion, kept))
-
-
-def _shrunk(completion: Completion) -> Completion:
-    shrunk = replies.for_storage(completion, _SMALL_BYTES // 2, "it waited too long to be collected")
-    result = shrunk.result and shrunk.result.model_copy(update={"output_files": []})
-    return shrunk.model_copy(update={"result": result})
+                self._items[key] = replies.shrunk(cast(Completion, kept), _SMALL_BYTES // 2)
 
 
 async def _submit(
@@ -52,7 +40,7 @@ async def _submit(
 ) -> SandboxResult | SandboxTask:
     """A result that has been delivered will not be polled for."""
     outcome = await original(self, request, wait)
-    if isinstance(outcome, SandboxResult) and _size(outcome) > _SMALL_BYTES:
+    if isinstance(outcome, SandboxResult) and replies.size(outcome) > _SMALL_BYTES:
         await self.discard(request.task_id)
     return outcome
 

@@ -4,6 +4,7 @@ import asyncio
 import time
 from contextvars import ContextVar
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any, Protocol, cast
 
 from agentkernel.sandbox import Sandbox, SandboxResult, SandboxSession
@@ -15,8 +16,9 @@ from ak_sandbox._calls import drive
 from ak_sandbox._hooks import EngineCall, engine_call
 from ak_sandbox.deployment import audit, profiles
 from ak_sandbox.errors import SandboxCapabilityError
+from ak_sandbox.host import stock
 from ak_sandbox.host.patching import assign
-from ak_sandbox.host.types import Session, WorkerCore
+from ak_sandbox.host.types import ProfileConfig, Session, WorkerCore
 from ak_sandbox.permission import Requester
 from ak_sandbox.providers.base import NativeProvider, to_json
 
@@ -154,6 +156,17 @@ async def _run(self: WorkerCore, request: ExecutionRequest) -> tuple[SandboxResu
     result.sandbox_session_id = session.sandbox_session_id
     dispatch.add_notices(result, *session.changes or ())
     return result, session
+
+
+def check_enforceable(name: str, profile: ProfileConfig) -> None:
+    """Raise what the host's own checks would raise of every request under this profile."""
+    principal = SimpleNamespace(mode=profile.identity.mode)
+    request = cast(
+        ExecutionRequest, SimpleNamespace(profile=name, policy=stock.policy_of(profile), principal=principal)
+    )
+    core = BrokerWorkerCore()
+    core._check_principal(profiles.provider(name), request)
+    core._enforce_policy(profiles.provider(name), request)
 
 
 def hook() -> None:

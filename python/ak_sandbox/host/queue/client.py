@@ -14,8 +14,8 @@ from agentkernel.sandbox.errors import ExecutionBrokerError
 
 from ak_sandbox.deployment import audit
 from ak_sandbox.errors import SandboxCapabilityError
+from ak_sandbox.fleet import wire
 from ak_sandbox.host.patching import wrap
-from ak_sandbox.host.queue import queue_compat
 from ak_sandbox.host.types import Completion, Session
 from ak_sandbox.permission import Requester
 
@@ -43,7 +43,7 @@ async def _submit(
     try:
         outcome = await original(
             self,
-            queue_compat.outgoing(request, cast(_ExecutionBrokerConfig, self._config).worker_timeout_ceiling),
+            wire.outgoing(request, cast(_ExecutionBrokerConfig, self._config).worker_timeout_ceiling),
             wait,
         )
     except Exception as error:
@@ -75,13 +75,13 @@ def _unwrap(
     original: Callable[..., SandboxResult], self: QueueExecutionBroker, completion: Completion
 ) -> SandboxResult:
     """Note which sandbox the worker used, however the call ended, and raise its error typed."""
-    used, submitted = queue_compat.restore(completion).sandbox_session, _submitted.get(None)
+    used, submitted = wire.restore(completion).sandbox_session, _submitted.get(None)
     if submitted is not None:
         submitted.is_answered = True
         submitted.session.sandbox_id, submitted.session.last_used_at = used.sandbox_id, time.time()
         cast(Session, submitted.session).changes = cast(Session, used).changes
     if completion.error_type == SandboxCapabilityError.__name__:
-        raise queue_compat.capability_error(completion)
+        raise wire.capability_error(completion)
     if completion.error_type in _BUILT_IN_ERRORS:
         raise _BUILT_IN_ERRORS[completion.error_type](completion.error or "")
     return original(self, completion)
@@ -91,7 +91,7 @@ async def _result(
     original: Callable[..., Awaitable[Completion | None]], self: QueueExecutionBroker, task_id: str
 ) -> Completion | None:
     completion = await original(self, task_id)
-    return queue_compat.restore(completion) if completion is not None else None
+    return wire.restore(completion) if completion is not None else None
 
 
 def hook() -> None:
@@ -102,5 +102,5 @@ def hook() -> None:
     wrap(
         ExecutionManager,
         "ingest_completion",
-        lambda original, self, completion: original(self, queue_compat.restore(completion)),
+        lambda original, self, completion: original(self, wire.restore(completion)),
     )

@@ -1,28 +1,24 @@
 """The `queue` flavor's worker."""
 
-import bisect
 import contextlib
 import json
 import logging
 from collections.abc import Callable
+from functools import partial
 from http import HTTPStatus
 from typing import cast
 
 from agentkernel.pipeline.envelope import QueueMessage
 from agentkernel.sandbox import QueueBrokerWorker
-from agentkernel.sandbox.broker.base import ExecutionCompletion, ExecutionRequest
 from agentkernel.sandbox.broker.wire import BrokerWireCodec
-from agentkernel.sandbox.errors import ExecutionBrokerError
 
-from ak_sandbox import replies
 from ak_sandbox.deployment import audit, housekeeping, profiles, startup
-from ak_sandbox.dispatch import add_notices
 from ak_sandbox.errors import SandboxPolicyError
+from ak_sandbox.fleet import completions, wire
+from ak_sandbox.fleet.claims import Claim
+from ak_sandbox.fleet.inventory import Inventory
 from ak_sandbox.host.broker.worker import error_args, requester_of
 from ak_sandbox.host.patching import assign, wrap
-from ak_sandbox.host.queue import queue_compat
-from ak_sandbox.host.queue.claims import Claim
-from ak_sandbox.host.queue.inventory import Inventory
 from ak_sandbox.host.types import Completion, SandboxConfig
 
 _log = logging.getLogger("ak.sandbox.broker.worker")
@@ -43,18 +39,9 @@ def _init(
     housekeeping.start(profiles.sandbox_config(), inventory.sandbox_ids)
 
 
-def _decode(message: QueueMessage) -> tuple[ExecutionRequest, list[str]]:
-    """The request, and the fields of its policy that this release does not know."""
-    body = json.loads(message.body)
-    unknown = queue_compat.take_unknown_permissions(body)
-    request = BrokerWireCodec.decode_request(json.dumps(body))
-    queue_compat.arrive(request)
-    return request, unknown
-
-
 async def _process_request(self: QueueBrokerWorker, message: QueueMessage) -> None:
     """Execute one request and queue its completion. The core keeps a session's calls in order."""
-    request, unknown = _decode(message)
+    request, unknown = wire.incoming(message.body)
     claim, is_once_only = Claim(self._store, request.task_id), Claim.is_needed(request)
     # Not every transport counts a delivery to a worker that died, so a first one may be a second.
     is_claimed = is_once_only and claim.read() is not None
@@ -64,10 +51,10 @@ async def _process_request(self: QueueBrokerWorker, message: QueueMessage) -> No
     if is_claimed:
         if await claim.wait_for_holder():
             return
-        completion = _interrupted(request)
-    elif (refusal := queue_compat.refusal(request, unknown)) is not None:
+        completion = completions.interrupted(request, requester_of(request))
+    elif (refusal := wire.refusal(request, unknown)) is not None:
         audit.record(request.operation, request.payload, requester_of(request), SandboxPolicyError(refusal))
-        completion = _failure(request, refusal, SandboxPolicyError)
+        completion = completions.failure(request, refusal, SandboxPolicyError)
     else:
         error_args.set(None)
         with claim.held() if is_once_only else contextlib.nullcontext():
@@ -83,35 +70,20 @@ async def _process_request(self: QueueBrokerWorker, message: QueueMessage) -> No
     self._send_completion(completion, ak_session_id=request.ak_session_id)
 
 
-def _failure(request: ExecutionRequest, message: str, kind: type[Exception]) -> ExecutionCompletion:
-    return ExecutionCompletion(
-        task_id=request.task_id,
-        status="failed",
-        error=message,
-        error_type=kind.__name__,
-        sandbox_session=request.sandbox_session,
-    )
-
-
-def _interrupted(request: ExecutionRequest) -> ExecutionCompletion:
-    message = audit.record_interruption(
-        request.operation, request.payload, requester_of(request), "its worker stopped"
-    )
-    return _failure(request, message, ExecutionBrokerError)
-
-
 def _on_request_permanent_failure(
     original: Callable[..., None], self: QueueBrokerWorker, message: QueueMessage
 ) -> None:
     """The host would report a plain failure of a call that is still running, has succeeded or may have run."""
     try:
-        request, _ = _decode(message)
+        request, _ = wire.incoming(message.body)
         claim = Claim(self._store, request.task_id)
         is_claimed = claim.read() is not None
         if claim.is_answered() or claim.is_renewed():
             return
         if is_claimed:
-            return self._send_completion(_interrupted(request), ak_session_id=request.ak_session_id)
+            return self._send_completion(
+                completions.interrupted(request, requester_of(request)), ak_session_id=request.ak_session_id
+            )
     except Exception as error:
         _log.warning("Could not tell whether request %s has run: %s", message.message_id, error)
     return original(self, message)
@@ -135,38 +107,10 @@ def _truncate(
     original: Callable[..., None], self: QueueBrokerWorker, completion: Completion, *, ak_session_id: str
 ) -> None:
     """Fit the streams into a queue record. The host then drops whatever else does not fit."""
-    record_limit = self._broker.inline_payload_max_bytes
-    if self._encoded_size(completion, ak_session_id) <= record_limit:
-        return
-    result = completion.result
-    if result is not None and result.files:
-        # Figures go before any output does, since the workspace has them.
-        add_notices(result, "some figures do not fit a queue record, so they are only in the workspace")
-        while result.output_files and self._encoded_size(completion, ak_session_id) > record_limit:
-            result.output_files.remove(max(result.output_files, key=lambda file: len(file.content)))
-        if self._encoded_size(completion, ak_session_id) <= record_limit:
-            return
-    if result is not None and result.output_files and not (result.stdout or result.stderr):
-        # The host would drop the file, and its manager would return that as an empty one.
-        completion.status, completion.result, completion.error_type = "failed", None, "ExecutionBrokerError"
-        completion.error = (
-            f"the file does not fit a queue record of {record_limit} bytes; "
-            "read it in parts, or raise sandbox.broker.inline_payload_max_bytes"
-        )
-    elif completion.result is not None:
-        completion.result.provider_data = {}
-    why = f"the {record_limit}-byte record limit"
-
-    def overflows(chars: int) -> bool:
-        return bool(
-            self._encoded_size(replies.for_storage(completion, chars, why), ak_session_id) > record_limit
-        )
-
-    fitted = replies.for_storage(
-        completion, bisect.bisect_left(range(record_limit), True, key=overflows) - 1, why
-    )
-    completion.result, completion.error = fitted.result, fitted.error
-    original(self, completion, ak_session_id=ak_session_id)
+    size_of = partial(self._encoded_size, ak_session_id=ak_session_id)
+    if size_of(completion) > self._broker.inline_payload_max_bytes:
+        completions.fit(completion, self._broker.inline_payload_max_bytes, size_of)
+        original(self, completion, ak_session_id=ak_session_id)
 
 
 def hook() -> None:

@@ -1,0 +1,128 @@
+"""The tools that an agent gets from ak-sandbox. A model reads their docstrings."""
+
+import mimetypes
+import sys
+
+from agentkernel.sandbox import SandboxResult
+
+from ak_sandbox import _native, replies
+from ak_sandbox.deployment import profiles
+from ak_sandbox.host.tool_calls import answer, file_reply, outcome_reply, transfer
+from ak_sandbox.host.types import Manager
+
+
+async def install_packages(
+    packages: list[str],
+    ecosystem: str = "python",
+    sandbox_session_id: str | None = None,
+    profile: str | None = None,
+) -> str:
+    """Install packages from the registry into the sandbox, and return the outcome as a JSON string.
+
+    Args:
+        packages: One spec an entry, with no spaces, such as "requests==2.32.3" or "lodash@4".
+        ecosystem: Where the packages come from, such as "python" (the default) or "node".
+        sandbox_session_id: The sandbox session to install into; omit for the default session.
+        profile: The workload profile to run under; omit for the default profile.
+
+    Returns:
+        JSON with the installer's stdout, stderr and exit_code, and sandbox_session_id; or a task_id
+        with status "pending" if the install goes on in the background; or an "error". A "notice" says
+        which package a rule blocked, and "installed" may list what was installed.
+    """
+
+    async def install(manager: Manager) -> str:
+        wait = profiles.sandbox_config().broker.wait_timeout
+        return outcome_reply(
+            await manager.install_packages(
+                packages,
+                ecosystem=ecosystem,
+                wait=wait,
+                profile=profile,
+                sandbox_session_id=sandbox_session_id,
+            )
+        )
+
+    return await answer("install_packages", install, sandbox_session_id)
+
+
+async def install_project(
+    path: str = ".",
+    ecosystem: str | None = None,
+    groups: list[str] | None = None,
+    sandbox_session_id: str | None = None,
+    profile: str | None = None,
+) -> str:
+    """Install the dependencies of a project in the workspace, and return the outcome as a JSON string.
+
+    Args:
+        path: The project's folder, or one manifest, such as "requirements-dev.txt".
+        ecosystem: "python" or "node"; omit unless the folder has a project of each.
+        groups: The extras or dependency groups to install too. "dev" adds a node project's devDependencies.
+        sandbox_session_id: The sandbox session that has the project; omit for the default session.
+        profile: The workload profile to run under; omit for the default profile.
+
+    Returns:
+        JSON as install_packages gives it. An "error" names the file and the line that was refused.
+    """
+
+    async def install(manager: Manager) -> str:
+        wait = profiles.sandbox_config().broker.wait_timeout
+        return outcome_reply(
+            await manager.install_project(
+                path,
+                ecosystem=ecosystem,
+                groups=groups,
+                wait=wait,
+                profile=profile,
+                sandbox_session_id=sandbox_session_id,
+            )
+        )
+
+    return await answer("install_project", install, sandbox_session_id)
+
+
+async def read_sandbox_file(
+    path: str, sandbox_session_id: str | None = None, profile: str | None = None, offset: int = 0
+) -> str:
+    """Read a text file from the sandbox workspace, a part at a time if it is long.
+
+    Args:
+        path: The file's path in the workspace.
+        sandbox_session_id: The sandbox session that has it; omit for the default session.
+        profile: The workload profile to run under; omit for the default profile.
+        offset: The character to start at. A negative one counts from the end.
+
+    Returns:
+        JSON with path, content and sandbox_session_id, and if there is more, total_chars and the
+        next_offset to go on from. A file that is not UTF-8 text has its type and size in place of content. Or an "error".
+    """
+
+    async def read(manager: Manager) -> str:
+        start = max(-sys.maxsize, min(int(offset or 0), sys.maxsize))
+        result = await transfer(manager, "download_file", {"path": path}, sandbox_session_id, profile)
+        files = result.output_files if isinstance(result, SandboxResult) else []
+        media_type = mimetypes.guess_type(path)[0] or "application/octet-stream"
+        fields = _native.view_file(files[0].content if files else b"", media_type, start, replies.limit())
+        return file_reply(path, fields, sandbox_session_id, profile)
+
+    return await answer("read_sandbox_file", read, sandbox_session_id)
+
+
+async def write_sandbox_file(
+    path: str, content: str, sandbox_session_id: str | None = None, profile: str | None = None
+) -> str:
+    """Write a text file. The model is shown the host's description of this tool."""
+
+    async def write(manager: Manager) -> str:
+        payload = {"path": path, "content": content.encode()}
+        result = await transfer(manager, "upload_file", payload, sandbox_session_id, profile)
+        if isinstance(result, SandboxResult):
+            fields: dict[str, object] = {"written": True} | (
+                {"notice": result.notice} if result.notice else {}
+            )
+        else:
+            fields = {"task_id": result.task_id, "status": "pending"}
+        return file_reply(path, fields, sandbox_session_id, profile, vars(result).get("changes"))
+
+    return await answer("write_sandbox_file", write, sandbox_session_id)

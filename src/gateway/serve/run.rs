@@ -1,0 +1,255 @@
+//! One run of the installer: what it is served, and what its files turn out to need.
+//!
+//! A release that needs a URL is known only once it has been read. It is then hidden, and the
+//! installer is run again, as if the registry had never listed it.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use indexmap::IndexSet;
+use tokio::sync::{OnceCell, Semaphore};
+
+use super::install::Install;
+use crate::ecosystems::plan::Step;
+use crate::ecosystems::registry::{Contents, Hide, Route};
+use crate::gateway::budget::Allowance;
+use crate::gateway::lock;
+use crate::gateway::refusal::Refusal;
+use crate::gateway::upstream::listing::Listing;
+use crate::gateway::upstream::store::{PageFile, Section};
+use crate::gateway::vet::graph::Direct;
+use crate::gateway::vet::needs::{Inspected, Needs};
+use crate::gateway::vet::receipt::{Installed, Origin, Served};
+use crate::text;
+
+const CONCURRENT_PAGES: usize = 16;
+const MAX_REFUSALS: usize = 4096;
+
+type Loaded = Result<Arc<Listing>, Refusal>;
+
+/// The proxy for one run of an installer.
+pub struct Run {
+    pub(super) install: Arc<Install>,
+    pub(super) step: Step,
+    /// Where the sandbox reaches the gateway.
+    pub(super) address: OnceLock<String>,
+    pub(super) allowance: Arc<Allowance>,
+    pub(super) store: Arc<PageFile>,
+    pub(super) pages: Mutex<HashMap<String, Arc<OnceCell<Loaded>>>>,
+    pub(super) page_slots: Semaphore,
+    pub(super) needs: Arc<Needs>,
+    /// Held while the scope is worked out, so that requests which come together share the work.
+    pub(super) widening: tokio::sync::Mutex<bool>,
+    pub(super) refusals: Mutex<IndexSet<(String, Refusal)>>,
+    has_hidden_more: AtomicBool,
+}
+
+impl Install {
+    /// Prepares a run of the installer for `step`.
+    pub async fn start(self: &Arc<Self>, step: Step) -> Arc<Run> {
+        let allowance = self.fetcher.work.allowance();
+        let run = Run {
+            install: Arc::clone(self),
+            step,
+            address: OnceLock::new(),
+            store: Arc::new(PageFile::new(Arc::clone(&self.fetcher.cache))),
+            pages: Mutex::default(),
+            page_slots: Semaphore::new(CONCURRENT_PAGES),
+            needs: Arc::new(Needs::new(Arc::clone(&self.vetting), &allowance)),
+            widening: tokio::sync::Mutex::default(),
+            refusals: Mutex::default(),
+            has_hidden_more: AtomicBool::new(false),
+            allowance,
+        };
+        if let Err((name, refusal)) = run.seed().await.and(run.ask_advisories().await) {
+            run.note(&name, &refusal);
+            run.needs.stop();
+        }
+        Arc::new(run)
+    }
+}
+
+impl Run {
+    /// Whether the installer must not even start, as when an installed package's extra needs a URL.
+    pub fn is_stopped(&self) -> bool {
+        self.needs.is_stopped()
+    }
+
+    /// Whether the install must fail even if the installer made do without what was refused.
+    pub fn must_fail(&self) -> bool {
+        self.install.advisory_failure().is_some()
+    }
+
+    /// Whether another run would be served differently, and so might do better.
+    pub async fn should_rerun(&self, has_failed: bool) -> bool {
+        !self.must_fail()
+            && ((has_failed && self.has_hidden_more.load(Ordering::Relaxed))
+                || self.has_refused_too_early().await)
+    }
+
+    /// Finds out whether the source of advisories works, before the installer starts.
+    async fn ask_advisories(&self) -> Result<(), (String, Refusal)> {
+        let (vetting, Some(lookup)) = (&self.needs.vetting, &self.install.advisories) else {
+            return Ok(());
+        };
+        let requested = || vetting.requested.iter().map(|wanted| wanted.name.clone());
+        lookup.prefetch(requested());
+        // Where names are limited, the sandbox's word alone must not send one out.
+        if !self.needs.limits_names {
+            let ecosystem = vetting.rules.ecosystem;
+            let locked = vetting.survey().locked.iter();
+            // One with no version is a link to a folder of the project's own.
+            lookup.prefetch(
+                locked
+                    .filter(|(_, version)| !version.is_empty())
+                    .map(|(name, _)| ecosystem.normalise(name)),
+            );
+        }
+        let Some(name) = requested().find(|name| lookup.covers(name)) else { return Ok(()) };
+        lookup.find(&name).await.map(drop).map_err(|refusal| (name, refusal))
+    }
+
+    /// Runs `decision` off the async threads, since a graph can be large.
+    pub(super) async fn decide<T: Send + 'static>(
+        &self,
+        decision: impl FnOnce(&Needs) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let needs = Arc::clone(&self.needs);
+        self.install.fetcher.work.read(0, move || decision(&needs)).await
+    }
+
+    async fn seed(&self) -> Result<(), (String, Refusal)> {
+        match self.decide(Needs::seed).await {
+            Ok(None) => Ok(()),
+            Ok(Some(Direct(owner, why))) => {
+                Err((owner.name.clone(), Refusal::Hidden(Some(owner.version.clone()), why)))
+            }
+            Err(refusal) => Err(("the sandbox".into(), refusal)),
+        }
+    }
+
+    pub(super) fn note(&self, name: &str, refusal: &Refusal) {
+        let mut refusals = lock(&self.refusals);
+        if refusals.len() < MAX_REFUSALS {
+            refusals.insert((name.to_owned(), refusal.clone()));
+        }
+    }
+
+    /// The content type and the bytes of what `route` asks for. `accept` is the request's header.
+    pub(super) async fn answer(
+        &self,
+        route: &Route,
+        accept: &str,
+        is_download: bool,
+    ) -> Result<(&'static str, Section), Refusal> {
+        let (install, vetting) = (&self.install, &self.needs.vetting);
+        let name = route.name.as_str();
+        if let Some(entry) = vetting.rules.denial(name, None) {
+            return Err(Refusal::Hidden(None, Hide::Denied(entry)));
+        } else if let Some(failure) = install.advisory_failure() {
+            return Err(failure.clone());
+        }
+        self.admit(name, None).await?;
+        let listing = self.listing(name).await?;
+        let Some(filename) = &route.filename else {
+            let mut bodies = listing.bodies.iter();
+            let body = bodies.clone().rfind(|(kind, _)| accept.contains(kind)).or(bodies.next());
+            return body
+                .filter(|_| listing.has_kept || !listing.has_hidden)
+                .cloned()
+                .ok_or(Refusal::NothingLeft);
+        };
+        let file = install.fetcher.file_in(&listing, filename).await?;
+        let hidden =
+            file.hidden.clone().or_else(|| vetting.found_hidden(name).remove(&file.version));
+        if let Some(why) = hidden {
+            return Err(Refusal::Hidden(Some(file.version), why));
+        } else if route.is_metadata {
+            let mut contents = install.read_metadata(name, &listing, &file).await;
+            let metadata = contents.as_mut().ok().and_then(|contents| contents.metadata.take());
+            self.inspect(name, &file.version, contents).await?;
+            let store = Arc::clone(&self.store);
+            let stored = install
+                .fetcher
+                .work
+                .stream(move || store.add(&metadata.ok_or(Refusal::NotListed)?));
+            return Ok(("text/plain", stored.await?));
+        }
+        if vetting.choose(name, &file.version) {
+            install.allowance.charge(200)?;
+        }
+        self.admit(name, Some(&file.version)).await?;
+        let verified = install.obtain(name, &listing, &file, !is_download).await;
+        let contents = match &verified {
+            Ok(verified) => install.files.read(&file, Some(&verified.content)).await,
+            Err(refusal) => Err(refusal.clone()),
+        };
+        let needed = contents.iter().flat_map(|contents| &contents.dependencies);
+        let needed =
+            needed.filter(|dependency| dependency.only_with.is_empty() && !dependency.is_passive);
+        let dependencies =
+            IndexSet::<_>::from_iter(needed.map(|dependency| dependency.name.clone()));
+        let bundled = self.inspect(name, &file.version, contents).await?;
+        let verified = verified?;
+        let skeleton = if is_download { self.skeleton(name, &file, &verified).await } else { None };
+        if is_download {
+            let origin = Origin {
+                index: listing.index.base.to_string(),
+                file: file.archive.clone().unwrap_or(file.filename),
+                dependencies: Vec::from_iter(dependencies),
+            };
+            let line = Installed {
+                name: name.to_owned(),
+                version: file.version,
+                hash: verified.digest.to_string(),
+                built: file.archive.is_some(),
+            };
+            let served = Served { line, origin, bundled, has_scripts: file.has_scripts };
+            install.allowance.charge(served.size())?;
+            install.served.note(served);
+        }
+        Ok(("application/octet-stream", skeleton.unwrap_or(verified.content)))
+    }
+
+    /// Why advisories hide a release for what it carries inside itself, if they do.
+    async fn check_advisories(&self, contents: &Contents) -> Result<Option<Hide>, Refusal> {
+        let Some(lookup) = &self.install.advisories else { return Ok(None) };
+        lookup.prefetch(contents.bundled.iter().map(|(name, _)| name.clone()));
+        lookup.prefetch_needs(&contents.dependencies);
+        for (name, version) in &contents.bundled {
+            let release = text::name(&format!("{name}@{version}"));
+            let version = version.clone();
+            let name = self.needs.vetting.rules.ecosystem.normalise(name);
+            if let Some(flagged) = lookup.with(&name, move |all| all.against(&version)).await? {
+                return Ok(Some(Hide::BundlesAdvisory(release, flagged)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Learns what a release needs, and hides it if that is forbidden. Returns the packages inside it.
+    async fn inspect(
+        &self,
+        name: &str,
+        version: &str,
+        contents: Result<Contents, Refusal>,
+    ) -> Result<Vec<(String, String)>, Refusal> {
+        let flagged = match &contents {
+            Ok(contents) => self.check_advisories(contents).await?,
+            Err(_) => None,
+        };
+        let (name, version) = (name.to_owned(), version.to_owned());
+        let Direct(holder, why) = match self
+            .decide(move |needs| needs.inspect(&name, &version, contents, flagged))
+            .await?
+        {
+            Inspected::Clean(bundled) => return Ok(bundled),
+            Inspected::Forbidden(direct) => direct,
+        };
+        self.needs.vetting.hide(&holder.name, &holder.version, why.clone());
+        self.has_hidden_more.store(true, Ordering::Relaxed);
+        self.note(&holder.name, &Refusal::Hidden(Some(holder.version.clone()), why));
+        Err(Refusal::NothingLeft)
+    }
+}

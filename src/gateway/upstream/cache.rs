@@ -1,0 +1,273 @@
+//! Files by their hash, in a directory that any number of workers may share.
+//!
+//! A file gets its name by a rename once it is verified, and is verified again when it is read.
+//! So no lock is needed, and neither a crash nor another writer can make a bad file be served.
+//!
+//! Only an eviction lists the directory. It runs in the background, at most once for each twentieth of
+//! the bound that is added, so a file costs the same however many there are.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+use std::time::{Duration, SystemTime};
+
+use tempfile::NamedTempFile;
+use tokio_util::sync::CancellationToken;
+
+use super::store::Section;
+use crate::ecosystems::Digest;
+
+const PARTIAL_PREFIX: &str = "partial-";
+/// Of a build's records. The number is the version of their format.
+const RECORD_PREFIX: &str = "build-1-";
+/// Of the index of an export of advisories, which is never evicted. The number is the version of its format.
+const INDEX_PREFIX: &str = "advisories-2-";
+/// Its entries rate some malware as a vulnerability, so it is made again from the export, and removed.
+const SUPERSEDED_INDEX_PREFIX: &str = "advisories-1-";
+const MAX_RECORD_BYTES: u64 = 1024 * 1024;
+/// A download that has not grown for this long belongs to a worker that died.
+const ABANDONED_AFTER: Duration = Duration::from_secs(600);
+
+/// Every method blocks.
+pub struct Cache {
+    directory: PathBuf,
+    max_bytes: u64,
+    /// The bytes that may still be added before the directory is listed again.
+    until_listing: AtomicI64,
+    is_evicting: AtomicBool,
+}
+
+/// A lock that is held until it is dropped.
+pub struct FileLock {
+    file: File,
+    path: PathBuf,
+}
+
+impl Drop for FileLock {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+        // A forked child may still have the descriptor.
+        let _ = self.file.unlock();
+    }
+}
+
+fn make_directory(path: &Path) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+impl Cache {
+    pub fn new(directory: Option<PathBuf>, max_bytes: u64) -> Self {
+        let default = || {
+            let base = std::env::var_os("XDG_CACHE_HOME")
+                .filter(|path| !path.is_empty())
+                .map(PathBuf::from);
+            let is_writable =
+                |home: &PathBuf| rustix::fs::access(home, rustix::fs::Access::WRITE_OK).is_ok();
+            match base.or_else(|| {
+                std::env::home_dir().filter(is_writable).map(|home| home.join(".cache"))
+            }) {
+                Some(base) => base.join("ak-sandbox/packages"),
+                None => std::env::temp_dir()
+                    .join(format!("ak-packages-{}", rustix::process::getuid().as_raw())),
+            }
+        };
+        Self {
+            directory: directory.unwrap_or_else(default),
+            max_bytes,
+            until_listing: AtomicI64::new(0),
+            is_evicting: AtomicBool::new(false),
+        }
+    }
+
+    /// The file with this hash, open so that an eviction cannot take it away.
+    pub fn find(&self, digest: &Digest, ended: &CancellationToken) -> Option<Section> {
+        let file = File::open(self.directory.join(digest.joined_by('-'))).ok()?;
+        // The time orders evictions. Another user's file cannot be touched, which is no matter.
+        let _ = file.set_modified(SystemTime::now());
+        Section::whole(file).ok().filter(|file| digest.matches(file.reader(ended)).unwrap_or(false))
+    }
+
+    /// A file to write to, which is removed if it is dropped, or `None` when there is no place left to try.
+    ///
+    /// A file that `may_be_kept` is first tried in the cache, and any other in the temporary directory.
+    /// Before the last attempt, half of the cache is evicted.
+    pub fn scratch(&self, may_be_kept: bool, attempt: usize) -> Option<io::Result<NamedTempFile>> {
+        let make = |directory: &Path| {
+            make_directory(directory)?;
+            tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempfile_in(directory)
+        };
+        Some(match (attempt, may_be_kept) {
+            (0, true) | (1, false) => make(&self.directory),
+            (0, false) | (1, true) => make(&std::env::temp_dir()),
+            (2, _) => self.evict(|total| total / 2).and_then(|()| make(&self.directory)),
+            _ => return None,
+        })
+    }
+
+    /// Keeps a download that has been verified, if it is in the cache's directory and fits. Says whether it did.
+    pub fn keep(self: &Arc<Self>, download: NamedTempFile, digest: &Digest, size: u64) -> bool {
+        let is_here =
+            download.path().parent() == std::path::absolute(&self.directory).ok().as_deref();
+        if !is_here {
+            // The volume is full, so room is made for the next one.
+            self.evict_in_background(|total| total / 2);
+        }
+        let is_kept = is_here
+            && size <= self.max_bytes
+            && download.persist(self.directory.join(digest.joined_by('-'))).is_ok();
+        if is_kept && self.until_listing.fetch_sub(size as i64, Ordering::Relaxed) <= size as i64 {
+            self.evict_in_background(|total| total);
+        }
+        is_kept
+    }
+
+    fn path(&self, prefix: &str, key: &str) -> io::Result<PathBuf> {
+        Ok(self.directory.join(format!("{prefix}{}", Digest::sha256_of(key.as_bytes())?.hex())))
+    }
+
+    /// Unlike a package's file, it has no hash to be checked against, so only the worker's own user is believed.
+    fn open_own(&self, prefix: &str, key: &str) -> Option<File> {
+        let file = File::open(self.path(prefix, key).ok()?).ok()?;
+        (file.metadata().ok()?.uid() == rustix::process::geteuid().as_raw()).then_some(file)
+    }
+
+    /// The index that was last kept under `key`.
+    pub fn index(&self, key: &str) -> Option<File> {
+        self.open_own(INDEX_PREFIX, key)
+    }
+
+    pub fn keep_index(&self, key: &str, index: NamedTempFile) -> io::Result<()> {
+        let _ = fs::remove_file(self.path(SUPERSEDED_INDEX_PREFIX, key)?);
+        Ok(index.persist(self.path(INDEX_PREFIX, key)?).map(drop)?)
+    }
+
+    /// What was last recorded under `key`.
+    pub fn record<T: serde::de::DeserializeOwned>(&self, key: &str) -> Option<T> {
+        let file = self.open_own(RECORD_PREFIX, key)?;
+        let _ = file.set_modified(SystemTime::now());
+        serde_json::from_reader(io::BufReader::new(file.take(MAX_RECORD_BYTES))).ok()
+    }
+
+    pub fn keep_record(&self, key: &str, value: &impl serde::Serialize) -> io::Result<()> {
+        let file = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempfile_in(&self.directory)?;
+        fs::write(file.path(), serde_json::to_vec(value)?)?;
+        Ok(file.persist(self.path(RECORD_PREFIX, key)?).map(drop)?)
+    }
+
+    /// The lock on making what `key` records, or `None` while another has it. A worker that dies gives it up.
+    pub fn try_lock(&self, key: &str) -> io::Result<Option<FileLock>> {
+        let path = self.path(RECORD_PREFIX, key)?.with_extension("turn");
+        make_directory(&self.directory)?;
+        let file = File::options().create(true).append(true).open(&path)?;
+        match file.try_lock() {
+            // The one before has removed the file that was opened.
+            Ok(()) if file.metadata()?.nlink() == 0 => Ok(None),
+            Ok(()) => Ok(Some(FileLock { file, path })),
+            Err(fs::TryLockError::WouldBlock) => Ok(None),
+            Err(fs::TryLockError::Error(error)) => Err(error),
+        }
+    }
+
+    fn evict_in_background(self: &Arc<Self>, target: fn(u64) -> u64) {
+        if self.is_evicting.swap(true, Ordering::AcqRel) {
+            return;
+        }
+        let cache = Arc::clone(self);
+        tokio::task::spawn_blocking(move || {
+            // Other workers add files too, so the next listing is due long before the bound is reached.
+            let step = (cache.max_bytes / 20).max(1) as i64;
+            loop {
+                cache.until_listing.store(step, Ordering::Relaxed);
+                if cache.evict(target).is_err() || cache.until_listing.load(Ordering::Relaxed) > 0 {
+                    return cache.is_evicting.store(false, Ordering::Release);
+                }
+            }
+        });
+    }
+
+    /// Removes the least recently used files, down to `target` of their size and to just under the bound.
+    /// Only names that we make are touched.
+    fn evict(&self, target: fn(u64) -> u64) -> io::Result<()> {
+        let mut kept = Vec::new();
+        for entry in fs::read_dir(&self.directory)?.flatten() {
+            let (name, Ok(metadata)) =
+                (entry.file_name().to_string_lossy().into_owned(), entry.metadata())
+            else {
+                continue;
+            };
+            let used = metadata.modified()?;
+            if name
+                .split_once('-')
+                .is_some_and(|(algorithm, value)| Digest::from_hex(algorithm, value).is_some())
+                || name
+                    .strip_prefix(RECORD_PREFIX)
+                    .is_some_and(|key| Digest::from_hex("sha256", key).is_some())
+            {
+                kept.push((used, metadata.len(), entry.path()));
+            } else if name.starts_with(PARTIAL_PREFIX)
+                && used.elapsed().is_ok_and(|age| age > ABANDONED_AFTER)
+            {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+        kept.sort_unstable();
+        let bound = target(kept.iter().map(|(_, size, _)| size).sum())
+            .min(self.max_bytes - self.max_bytes / 20);
+        let mut total = 0;
+        for (_, size, path) in kept.into_iter().rev() {
+            if total + size <= bound {
+                total += size;
+            } else {
+                // Another worker may have been first.
+                let _ = fs::remove_file(path);
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    fn store(cache: &Arc<Cache>, content: &[u8]) -> Digest {
+        let digest = Digest::sha256_of(content).unwrap();
+        let mut download = cache.scratch(true, 0).unwrap().unwrap();
+        download.write_all(content).unwrap();
+        cache.keep(download, &digest, content.len() as u64);
+        digest
+    }
+
+    #[tokio::test]
+    async fn a_file_is_found_only_if_it_fitted_and_is_unchanged() {
+        let directory = tempfile::tempdir().unwrap();
+        let cache = Arc::new(Cache::new(Some(directory.path().into()), 100));
+        let has = |digest| cache.find(digest, &CancellationToken::new()).is_some();
+        let small = store(&cache, b"small");
+        let large = store(&cache, &[0; 101]);
+        assert!(has(&small) && !has(&large));
+
+        fs::write(directory.path().join(small.joined_by('-')), "other").unwrap();
+
+        assert!(!has(&small));
+    }
+
+    #[tokio::test]
+    async fn the_directory_is_not_listed_for_every_file() {
+        let directory = tempfile::tempdir().unwrap();
+        let cache = Arc::new(Cache::new(Some(directory.path().into()), 1000));
+        store(&cache, b"first");
+        while cache.is_evicting.load(Ordering::Acquire) {
+            tokio::task::yield_now().await;
+        }
+
+        store(&cache, b"second");
+
+        assert_eq!(cache.until_listing.load(Ordering::Relaxed), 50 - 6);
+    }
+}

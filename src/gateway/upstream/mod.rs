@@ -1,0 +1,12 @@
+//! What is fetched from registries and from the source of advisories: HTTP, logins, retries and the cache.
+
+pub mod advisories;
+pub mod cache;
+mod catalogue;
+mod credentials;
+pub mod download;
+pub mod files;
+pub mod http;
+pub mod index;
+pub mod listing;
+pub mod store;

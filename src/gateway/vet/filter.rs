@@ -1,0 +1,177 @@
+//! Which files of a package an install's policy hides.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+
+use jiff::Timestamp;
+
+use super::advisories::Advisories;
+use crate::config::InstallPolicy;
+use crate::ecosystems::plan::{Lock, Strictness};
+use crate::ecosystems::registry::{Filter, Hide, Platform, RegistryFile, SourceArchive};
+use crate::ecosystems::{Digest, Ecosystem};
+
+/// The rules of one install.
+pub struct ReleaseFilter {
+    pub ecosystem: &'static dyn Ecosystem,
+    pub policy: InstallPolicy,
+}
+
+impl ReleaseFilter {
+    pub fn permits_scripts(&self) -> bool {
+        self.policy.install_scripts == Some(true)
+    }
+
+    /// The entry of `deny` that covers `version` of `name`, or with none, all its versions.
+    pub fn denial(&self, name: &str, version: Option<&str>) -> Option<String> {
+        Some(self.policy.deny.as_ref()?.denies(self.ecosystem, name, version)?.written.clone())
+    }
+
+    fn by_age(&self, published: Option<Timestamp>) -> Option<Hide> {
+        let age = self.policy.min_release_age.as_ref()?;
+        let Some(published) = published else { return Some(Hide::NoDate) };
+        (!age.has_passed(published)).then(|| Hide::TooYoung(age.written.clone()))
+    }
+
+    /// Why a project whose earliest file is from `first` is hidden, if it is.
+    pub fn by_project_age(&self, first: Option<Timestamp>) -> Option<Hide> {
+        let age = self.policy.min_project_age.as_ref()?;
+        let Some(first) = first else { return Some(Hide::NoProjectDate) };
+        (!age.has_passed(first)).then(|| Hide::YoungProject(age.written.clone()))
+    }
+}
+
+/// Applies the rules to the page of one package.
+pub struct PageFilter<'a> {
+    pub rules: &'a ReleaseFilter,
+    pub name: &'a str,
+    pub platform: &'a Platform,
+    pub address: &'a str,
+    pub require_hashes: bool,
+    /// Versions that an earlier run of the installer showed must be hidden.
+    pub found_hidden: HashMap<String, Hide>,
+    pub lock: Option<(&'a Lock, Strictness)>,
+    /// Why none of its source archives is to be built, whatever the policy permits.
+    pub no_build: Option<Hide>,
+    /// The dates that another index gives, by hash.
+    pub dates: HashMap<Digest, Timestamp>,
+    /// Set if a file has a hash and no date.
+    pub lacks_dates: Cell<bool>,
+    pub advisories: Option<Advisories>,
+    /// What they made of the last version, since a release can have a hundred files.
+    pub last_flagged: RefCell<Option<(String, Option<Hide>)>>,
+    pub serves_skeletons: bool,
+    /// The earliest date of the files that it has been applied to.
+    pub first_published: Cell<Option<Timestamp>>,
+    /// Why the whole project is too young, once that is known.
+    pub young_project: Option<Hide>,
+}
+
+impl<'a> PageFilter<'a> {
+    pub fn new(
+        rules: &'a ReleaseFilter,
+        name: &'a str,
+        platform: &'a Platform,
+        require_hashes: bool,
+    ) -> Self {
+        Self {
+            rules,
+            name,
+            platform,
+            address: "",
+            require_hashes,
+            found_hidden: HashMap::new(),
+            lock: None,
+            no_build: None,
+            dates: HashMap::new(),
+            lacks_dates: Cell::new(false),
+            advisories: None,
+            last_flagged: RefCell::default(),
+            first_published: Cell::new(None),
+            young_project: None,
+            serves_skeletons: false,
+        }
+    }
+
+    fn by_advisories(&self, version: &str) -> Option<Hide> {
+        let advisories = self.advisories.as_ref()?;
+        let mut last = self.last_flagged.borrow_mut();
+        last.take_if(|(earlier, _)| earlier != version);
+        last.get_or_insert_with(|| {
+            (version.to_owned(), advisories.against(version).map(Hide::Advisory))
+        })
+        .1
+        .clone()
+    }
+
+    fn by_age(&self, file: &RegistryFile) -> Option<Hide> {
+        let mut exemptions = self.rules.policy.min_release_age_exempt.iter();
+        let why = self.young_project.clone().or_else(|| self.rules.by_age(file.published))?;
+        (!exemptions.any(|list| list.includes(self.rules.ecosystem, self.name, &file.version)))
+            .then_some(why)
+    }
+
+    /// A file whose listed hashes are of another kind than the lock's is checked once it has been fetched.
+    fn by_lock(&self, file: &RegistryFile) -> Option<Hide> {
+        let (lock, strictness) = self.lock?;
+        let not_locked = |applies: bool| applies.then(|| Hide::NotLocked(lock.file.clone()));
+        let Some(versions) = lock.hashes.get(self.name) else {
+            // A source archive that the agent's sandbox builds needs tools that no lock lists.
+            return not_locked(strictness == Strictness::Names && !self.rules.permits_scripts());
+        };
+        let Some(locked) =
+            versions.get(&self.rules.ecosystem.protocol().version_key(&file.version))
+        else {
+            return not_locked(strictness >= Strictness::Versions);
+        };
+        let is_comparable =
+            |hash: &Digest| locked.iter().any(|other| other.algorithm() == hash.algorithm());
+        let differs = file.hashes.iter().any(is_comparable)
+            && !file.hashes.iter().any(|hash| locked.contains(hash));
+        differs.then(|| Hide::OtherHash(lock.file.clone()))
+    }
+}
+
+impl Filter for PageFilter<'_> {
+    fn platform(&self) -> &Platform {
+        self.platform
+    }
+
+    fn address(&self) -> &str {
+        self.address
+    }
+
+    fn serves_skeletons(&self) -> bool {
+        self.serves_skeletons
+    }
+
+    fn source_archive(&self, version: &str) -> SourceArchive {
+        if self.rules.policy.builds(self.rules.ecosystem, self.name, version) {
+            self.no_build.clone().map_or(SourceArchive::Built, SourceArchive::Hidden)
+        } else if self.rules.permits_scripts() {
+            SourceArchive::Served
+        } else {
+            SourceArchive::Hidden(Hide::NeedsBuild)
+        }
+    }
+
+    fn denial(&self, name: &str, version: Option<&str>) -> Option<String> {
+        self.rules.denial(name, version)
+    }
+
+    fn apply(&self, file: &mut RegistryFile, own: Option<Hide>) {
+        file.published = file
+            .published
+            .or_else(|| file.hashes.iter().find_map(|hash| self.dates.get(hash)).copied());
+        self.lacks_dates
+            .update(|lacks| lacks || (file.published.is_none() && !file.hashes.is_empty()));
+        self.first_published.update(|first| first.into_iter().chain(file.published).min());
+        file.hidden = (self.denial(self.name, Some(&file.version)).map(Hide::Denied))
+            .or_else(|| self.by_advisories(&file.version))
+            .or_else(|| (self.require_hashes && file.hashes.is_empty()).then_some(Hide::NoHash))
+            .or_else(|| self.by_age(file))
+            .or_else(|| self.by_lock(file))
+            .or(own)
+            .or_else(|| self.found_hidden.get(&file.version).cloned());
+    }
+}

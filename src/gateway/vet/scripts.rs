@@ -1,0 +1,47 @@
+//! Which install scripts `allow_scripts` lets run, and which were skipped.
+
+use super::notice::Finding;
+use super::receipt::Receipt;
+use super::vetting::Vetting;
+
+impl Vetting {
+    /// The folders of the packages that the install added, and whose scripts are now to be run.
+    pub fn permitted_scripts(&self, receipt: &Receipt) -> Vec<String> {
+        let allowed =
+            self.rules.policy.allow_scripts.as_ref().filter(|_| !self.rules.permits_scripts());
+        let permitted = receipt.with_scripts.iter().filter(|package| {
+            allowed.is_some_and(|allowed| {
+                allowed.includes(self.rules.ecosystem, &package.name, &package.version)
+            })
+        });
+        permitted
+            .filter_map(|package| package.folder.clone())
+            .filter(|folder| folder.starts_with('/') && !folder.contains('\0'))
+            .collect()
+    }
+
+    /// What to say of the scripts that were not run.
+    pub fn skipped_scripts(&self, receipt: &Receipt) -> Vec<Finding> {
+        if self.rules.permits_scripts() {
+            return Vec::new();
+        }
+        let packages = receipt.with_scripts.iter().map(|package| Finding {
+            remedy: Some("if a package does not work without its script, ask the operator to list it under allow_scripts"),
+            ..Finding::new(&package.name, "its install script was skipped by install_scripts: false")
+        });
+        // An installer that is given names does not run the project's own scripts anyway.
+        let own = self.survey().own_scripts.iter().take(4).filter(|_| !self.plan.upgrades).map(
+            |script| Finding {
+                remedy: Some("run a script of the project's own as a command, if it is needed"),
+                ..Finding::new(
+                    "project",
+                    format!(
+                        "its own {} script was skipped by install_scripts: false",
+                        crate::text::name(script)
+                    ),
+                )
+            },
+        );
+        packages.chain(own).collect()
+    }
+}
