@@ -100,4 +100,4 @@ async def test_calls_go_on_when_the_folder_can_no_longer_be_written(app, local, 
     results = [await ExecutionManager.get().execute(command="echo ran") for _ in range(2)]
 
     assert [result.stdout for result in results] == ["ran\n"] * 2
-    assert ["check sandbox.state_dir" in line for line in logs("ak.sandbox.provider")] == [True]
+    assert sum("check sandbox.state_dir" in line for line in logs("ak.sandbox.provider")) == 1

@@ -36,6 +36,8 @@ pub enum Response {
     Command(u32, Progress),
     /// It listens on this port of the loopback, or at 0, could not.
     Listening(u16),
+    /// Another worker's relay has taken that port over.
+    HandedOver,
     /// Something happened on the connection with this number.
     Connection(u32, Traffic),
 }
@@ -202,7 +204,7 @@ impl Decoder {
         let lengths = match self.buffer.first() {
             None => return Ok(None),
             Some(b'H') => GREETING.len()..=GREETING.len(),
-            Some(b'P' | b'B' | b'A' | b'F' | b'C') => 0..=0,
+            Some(b'P' | b'B' | b'U' | b'A' | b'F' | b'C') => 0..=0,
             Some(b'O' | b'E' | b'D') => 0..=MAX_CHUNK_BYTES,
             Some(b'X' | b'W') => 4..=4,
             Some(b'L') => 2..=2,
@@ -225,6 +227,7 @@ impl Decoder {
             b'H' if body == GREETING => Response::Hello,
             b'B' => Response::Died,
             b'P' => Response::Pong,
+            b'U' => Response::HandedOver,
             b'O' => command(Progress::Output(Stream::Stdout, body)),
             b'E' => command(Progress::Output(Stream::Stderr, body)),
             b'X' => command(Progress::Exit(body.get_i32())),

@@ -35,6 +35,12 @@ enum State {
 }
 
 impl EgressRoute {
+    pub fn call_ended(&self) {
+        if let Ok(State::Open(link)) = self.state.try_lock().as_deref_mut() {
+            link.call_ended();
+        }
+    }
+
     /// The proxy's port in the sandbox, or why it has none.
     async fn port(&self, sandbox: &dyn Sandbox) -> Result<Result<u16, String>> {
         let mut state = self.state.lock().await;

@@ -122,6 +122,7 @@ impl Session {
             self.through(route.as_deref(), &limit).await?.dispatch(admitted, caller, &limit).await
         };
         let mut reply = trace::within(&span, work, Error::kind).await;
+        route.iter().for_each(|route| route.call_ended());
         let take_notices = async {
             let mut notices = self.take_notices().await;
             notices.extend(failures.into_iter().flat_map(|(failures, mark)| failures.since(mark)));

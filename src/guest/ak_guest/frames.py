@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 PING, RUN, INPUT, KILL, LISTEN, RESET = b"P", b"R", b"I", b"K", b"L", b"Z"
 # From it. A ping, a kill and a listen are answered by a frame of the same kind.
 HELLO, DIED, STDOUT, STDERR, EXIT = b"H", b"B", b"O", b"E", b"X"
-STARVED, LOST, INTERPRETER, OPENED = b"S", b"N", b"V", b"A"
+STARVED, LOST, INTERPRETER, OPENED, HANDED_OVER = b"S", b"N", b"V", b"A", b"U"
 # Both ways, on a connection.
 DATA, DELIVERED, FINISH, CLOSE = b"D", b"W", b"F", b"C"
 

@@ -13,7 +13,7 @@ import select
 import sys
 import time
 
-from ak_guest.frames import PING, greet, next_frame, ready, send
+from ak_guest.frames import HANDED_OVER, PING, greet, next_frame, ready, send
 from ak_guest.relay import Relay
 from ak_guest.sockets import LINK_ADDRESS, accept, displace_link, listen_at, send_descriptors
 
@@ -76,6 +76,7 @@ class Link(Relay):
         self.control.close()
         self.listener.close()
         self.control = self.listener = None
+        send(HANDED_OVER, 0)
 
     def answer_ping(self, number: int) -> None:
         if not self.listener and not self.streams:
