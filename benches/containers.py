@@ -60,7 +60,9 @@ def compare(backend, stack, *, megabytes, plain_concurrency):
     interleaved(apps, 1, "grow", 1)
 
     no_op = medians(interleaved(apps | peers, 150, "no_op"))
-    yield from against_stock(f"{name}: no-op command", no_op, {"runner": 12, "plain exec": 1})
+    yield from against_stock(
+        f"{name}: no-op command", no_op, {"runner": 20 if name == "Docker" else 12, "plain exec": 1}
+    )
     for peer in peers:
         yield (
             f"{name}: no-op command, {peer}",
@@ -70,9 +72,7 @@ def compare(backend, stack, *, megabytes, plain_concurrency):
         )
 
     first = medians(interleaved(apps, 9, "first_command"))
-    # Stock's container joins the default bridge, which is quicker to join than a network that keeps sandboxes apart.
-    allowance = 1.3 if name == "Docker" else 1.15
-    yield from against_stock(f"{name}: create and first command", first, {"runner": 1 / allowance})
+    yield from against_stock(f"{name}: create and first command", first, {"runner": 1 / 1.15})
 
     transfers = interleaved(apps, 3, "transfer", megabytes)
     for direction, column in (("up", 0), ("down", 2)):

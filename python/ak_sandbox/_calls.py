@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
-import functools
+import contextvars
+import weakref
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from ak_sandbox import _native, _telemetry
 from ak_sandbox.errors import SandboxConfigError
@@ -34,21 +35,55 @@ async def call[T](
             _telemetry.export(cancellation.take_spans())
 
 
+class _Waiters:
+    """The calls of one event loop that wait for the core. The loop keeps this, so its descriptor closes with the loop."""
+
+    _by_loop: ClassVar[weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, weakref.ref[Self]]] = (
+        weakref.WeakKeyDictionary()
+    )
+
+    def __init__(self) -> None:
+        self.wakeups = _native.Wakeups()
+        self._waiting: dict[int, asyncio.Future[None]] = {}
+
+    @classmethod
+    def of_this_loop(cls) -> Self:
+        loop = asyncio.get_running_loop()
+        known = cls._by_loop.get(loop)
+        if (waiters := known() if known else None) is None:
+            waiters = cls()
+            # In a context of its own, or the loop would keep its first caller's conversation.
+            contextvars.Context().run(loop.add_reader, waiters.wakeups.fileno(), waiters._wake)
+            cls._by_loop[loop] = weakref.ref(waiters)
+        return waiters
+
+    async def wait(self, number: int) -> None:
+        self._waiting[number] = woken = asyncio.get_running_loop().create_future()
+        try:
+            await woken
+        finally:
+            del self._waiting[number]
+
+    def _wake(self) -> None:
+        # A call that is not waiting here goes on anyway, once what it awaits has ended.
+        for number in self.wakeups.take():
+            if (woken := self._waiting.get(number)) and not woken.done():
+                woken.set_result(None)
+
+
 async def drive(start: Callable[..., _native.Work], *arguments: object) -> Any:
     """Await `start(cancellation, *arguments)`, and in this task whatever Python code that calls for.
 
     When cancelled, this too returns only once the work has cleaned up.
     """
     cancellation = _native.Cancellation(is_traced := _telemetry.is_tracing())
-    work, woken = start(cancellation, *arguments), asyncio.Event()
-    wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, woken.set)
+    waiters, work = _Waiters.of_this_loop(), start(cancellation, *arguments)
     cancelled: asyncio.CancelledError | None = None
     try:
-        while not (step := work.step(wake))[0]:
+        while not (step := work.step(waiters.wakeups, id(work)))[0]:
             try:
                 if step[1] is None:
-                    await woken.wait()
-                    woken.clear()
+                    await waiters.wait(id(work))
                 else:
                     work.resume(await step[1])
             except (Exception, SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:

@@ -19,6 +19,7 @@ mod spans;
 mod submit;
 mod suppliers;
 mod text;
+mod wakeups;
 mod work;
 
 use pyo3::prelude::*;
@@ -56,6 +57,8 @@ mod native {
     use super::submit::submit;
     #[pymodule_export]
     use super::text::{canonical_ecosystem, canonical_language, clip, printable, session_name};
+    #[pymodule_export]
+    use super::wakeups::Wakeups;
     #[pymodule_export]
     use super::work::Work;
 

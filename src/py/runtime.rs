@@ -277,14 +277,6 @@ where
     })
 }
 
-/// What runs an action on the Python thread, from any thread.
-pub(super) fn python_thread(
-    py: Python<'_>,
-) -> Result<impl Fn(Box<dyn FnOnce() + Send>) + Send + Sync + use<>> {
-    let threads = threads(py)?;
-    Ok(move |action| drop(threads.python_thread.send(Job::Run(action))))
-}
-
 /// A call's outcome, which becomes a Python value or exception only once it is on the Python thread.
 struct Delivery<T>(Result<T>);
 

@@ -4,8 +4,8 @@
 //! `drive` in `_calls.py` is the other end. What needs tokio is spawned there, and wakes the task when it ends.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::task::{Context, Poll, Wake, Waker};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll};
 
 use futures_util::future::BoxFuture;
 use pyo3::IntoPyObjectExt;
@@ -13,7 +13,8 @@ use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
 
 use super::errors::raised;
-use super::runtime::{ForkLocal, python_thread};
+use super::runtime::ForkLocal;
+use super::wakeups::Wakeups;
 use crate::error::{ErrorCode, Result};
 
 #[derive(Default)]
@@ -68,16 +69,6 @@ impl Callee {
     }
 }
 
-/// Has the Python thread call what wakes the task, since the thread that wakes a future may not take the GIL.
-#[derive(Default)]
-struct TaskWaker(OnceLock<Box<dyn Fn() + Send + Sync>>);
-
-impl Wake for TaskWaker {
-    fn wake(self: Arc<Self>) {
-        self.0.get().inspect(|wake| wake());
-    }
-}
-
 type Pending = BoxFuture<'static, PyResult<Py<PyAny>>>;
 
 /// A call that has not ended.
@@ -85,7 +76,6 @@ type Pending = BoxFuture<'static, PyResult<Py<PyAny>>>;
 pub(super) struct Work {
     future: ForkLocal<Pending>,
     mailbox: Arc<Mutex<Mailbox>>,
-    waker: Arc<TaskWaker>,
 }
 
 impl Work {
@@ -98,23 +88,19 @@ impl Work {
             let value = future.await?;
             Python::attach(|py| value.into_py_any(py))
         };
-        Self {
-            future: ForkLocal::new(Box::pin(future)),
-            mailbox: Arc::clone(&callee.mailbox),
-            waker: Arc::default(),
-        }
+        Self { future: ForkLocal::new(Box::pin(future)), mailbox: Arc::clone(&callee.mailbox) }
     }
 }
 
 #[pymethods]
 impl Work {
     /// Goes on as far as it can. Gives whether it has ended, with its result; or else what to await and `resume` it
-    /// with, or `None` to wait for `wake`.
-    fn step(&self, py: Python<'_>, wake: Py<PyAny>) -> PyResult<(bool, Option<Py<PyAny>>)> {
+    /// with, or `None` to wait until `wakeups` has `number`.
+    fn step(&self, wakeups: &Wakeups, number: u64) -> PyResult<(bool, Option<Py<PyAny>>)> {
         let failed = || ErrorCode::Internal.error("internal error in ak-sandbox");
         // It is taken out meanwhile, since the Python code that it calls lets other threads run.
         let mut future = self.future.take().ok_or_else(failed)?;
-        let waker = Waker::from(Arc::clone(&self.waker));
+        let waker = wakeups.waker(number);
         let polled = catch_unwind(AssertUnwindSafe(|| {
             future.as_mut().poll(&mut Context::from_waker(&waker))
         }));
@@ -122,20 +108,7 @@ impl Work {
             return Ok((true, Some(value?)));
         }
         self.future.set(future);
-        let awaitable = lock(&self.mailbox).awaitable.take();
-        if awaitable.is_some() || self.waker.0.get().is_some() {
-            return Ok((false, awaitable));
-        }
-        // Only now, so that a process whose calls never wait for the core starts no thread. A wake may have been missed.
-        let send = python_thread(py)?;
-        let task = Arc::new(wake.clone_ref(py));
-        self.waker.0.get_or_init(|| {
-            Box::new(move || {
-                let task = Arc::clone(&task);
-                send(Box::new(move || Python::attach(|py| drop(task.call0(py)))));
-            })
-        });
-        self.step(py, wake)
+        Ok((false, lock(&self.mailbox).awaitable.take()))
     }
 
     /// Hands over the result of what was awaited.

@@ -62,8 +62,8 @@ def main() -> None:
     environment = dict(entry.split(b"=", 1) for entry in entries if entry.find(b"=") > 0)
     settings = Settings(sys.argv[1:])
     greet(b"ak-runner")
-    # The first process, its sleep and the runner are always there.
-    has_background = len(pids()) > 3
+    # The first process, its sleep and the runner are always there, and a link is ours too.
+    has_background = sum(name_of(pid) != b"ak-link" for pid in pids()) > 3
     pipes: set[int] = set()
     status = 0
     disk = disk_watch(settings.workspace)
