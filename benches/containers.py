@@ -61,7 +61,7 @@ def compare(backend, stack, *, megabytes, plain_concurrency):
 
     no_op = medians(interleaved(apps | peers, 150, "no_op"))
     yield from against_stock(
-        f"{name}: no-op command", no_op, {"runner": 20 if name == "Docker" else 12, "plain exec": 1}
+        f"{name}: no-op command", no_op, {"runner": 15 if name == "Docker" else 12, "plain exec": 1}
     )
     for peer in peers:
         yield (

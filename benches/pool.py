@@ -37,7 +37,7 @@ def no_ops(docker):
         apps = {"stock": stock, "runner": ours}
         interleaved(apps, 1, "grow", 1)
         in_a_row = medians(interleaved(apps, 10, "no_ops", 15))
-        yield from against_stock("Docker: no-op command, 15 in a row", in_a_row, {"runner": 15})
+        yield from against_stock("Docker: no-op command, 15 in a row", in_a_row, {"runner": 20})
         quiet = medians(interleaved({name: after(2, ask) for name, ask in apps.items()}, 15, "no_op"))
         yield from against_stock("Docker: no-op command after 2 s of quiet", quiet, {"runner": 15})
 

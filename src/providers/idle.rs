@@ -68,6 +68,10 @@ impl Sandbox for Stamped {
         self.sandbox.locate(path)
     }
 
+    async fn warm_up(&self) {
+        self.sandbox.warm_up().await
+    }
+
     async fn start_resident(
         &self,
         resident: &Resident,

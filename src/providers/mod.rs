@@ -309,6 +309,9 @@ pub trait Sandbox: Send + Sync {
         Err(Error::capability(self.class_name(), "policy_network"))
     }
 
+    /// Does now what its next process would have to wait for. A failure is that process's to report.
+    async fn warm_up(&self) {}
+
     /// The same sandbox, with more variables for the agent's programs. Only a backend that has a proxy can.
     fn with_env(&self, _env: Vec<(String, String)>) -> Result<Arc<dyn Sandbox>> {
         Err(Error::capability(self.class_name(), "policy_network"))

@@ -67,6 +67,11 @@ impl<C: Clone + Send + 'static> ChannelPool<C> {
         }
     }
 
+    /// Whether anything is kept for `key`.
+    pub fn has(&self, key: &Key) -> bool {
+        lock(&self.slots).contains_key(key)
+    }
+
     /// Keeps `slot` until it expires.
     pub fn put(&self, key: Key, slot: Slot<C>) {
         let expiry = match &slot {

@@ -57,7 +57,9 @@ impl EgressRoute {
         let rules = hex::encode(Sha256::digest(
             self.allowed.as_ref().map_or("*".into(), |list| list.join("\0")),
         ));
-        let channel = match sandbox.start_resident(&Link::resident(&rules)).await? {
+        let relay = Link::resident(&rules);
+        let (started, ()) = tokio::join!(sandbox.start_resident(&relay), sandbox.warm_up());
+        let channel = match started? {
             Ok(channel) => channel,
             Err(NotStarted { cause, may_pass: true }) => return Ok(Err(cause)),
             Err(NotStarted { cause, .. }) => {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posix as os
 
-from ak_guest.system import Process, attempt, pids, read_file, write_file
+from ak_guest.system import Process, attempt, name_of, pids, read_file, write_file
 
 JOBS_MARK = b"/.ak-sandbox/has-jobs-1"
 
@@ -36,3 +36,8 @@ def has_jobs() -> bool:
         process.is_of_a_call() and process.name not in (b"ak-runner", b"ak-link")
         for process in map(Process, pids())
     )
+
+
+def has_other_processes(runners: int) -> bool:
+    """Whether there is any beside the first process, its sleep, links, and that many of this runner's."""
+    return sum(name_of(pid) != b"ak-link" for pid in pids()) > 2 + runners

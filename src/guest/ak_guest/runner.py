@@ -14,11 +14,11 @@ import time
 
 from ak_guest.disk import DiskWatch, file_system_of
 from ak_guest.frames import CHUNK, DIED, greet, send
-from ak_guest.jobs import has_jobs
+from ak_guest.jobs import has_jobs, has_other_processes
 from ak_guest.server import Server
 from ak_guest.sockets import listen_at, receive_descriptors
 from ak_guest.surroundings import Settings
-from ak_guest.system import name_of, pids, read_file
+from ak_guest.system import name_of, read_file
 
 DISK_WATCHER_ADDRESS = "\0ak-sandbox-disk-1"
 
@@ -62,8 +62,7 @@ def main() -> None:
     environment = dict(entry.split(b"=", 1) for entry in entries if entry.find(b"=") > 0)
     settings = Settings(sys.argv[1:])
     greet(b"ak-runner")
-    # The first process, its sleep and the runner are always there, and a link is ours too.
-    has_background = sum(name_of(pid) != b"ak-link" for pid in pids()) > 3
+    has_background = has_other_processes(runners=1)
     pipes: set[int] = set()
     status = 0
     disk = disk_watch(settings.workspace)

@@ -12,7 +12,7 @@ from ak_guest import frames
 from ak_guest.cell import Cell, UnavailableError
 from ak_guest.disk import DISK_MARK, is_file_size_limited
 from ak_guest.frames import CHUNK
-from ak_guest.jobs import forget_finished_jobs, have_jobs_ended, note_jobs
+from ak_guest.jobs import forget_finished_jobs, has_other_processes, have_jobs_ended, note_jobs
 from ak_guest.libc import c_function
 from ak_guest.relay import Relay
 from ak_guest.sockets import displace_link, send_descriptors
@@ -74,6 +74,7 @@ class Server:
         self.parent = parent
         self.environment = environment
         self.has_background = has_background
+        self.has_counted = False
         self.is_subreaper = prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
         self.relay = Relay(settings.max_streams)
         # The home folder of a call whose result the agent reads, and whether such a call has looked for ended jobs.
@@ -298,6 +299,10 @@ class Server:
         self.end_call()
         if leaves_something:
             os._exit(0)
+        # A link that started beside the runner may not have had its name yet.
+        if self.has_background and not self.has_counted:
+            self.has_background = has_other_processes(runners=2)
+        self.has_counted = True
         return True
 
     def take_stock(self, code: int, leaves_something: bool) -> None:

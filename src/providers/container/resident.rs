@@ -57,6 +57,18 @@ pub(super) async fn open_channel(
     }
 }
 
+/// Has a runner ready for the next call, unless the pool knows of one.
+pub(super) async fn start_runner(sandbox: &ContainerSandbox) {
+    if !sandbox.pool().has(&sandbox.key)
+        && let Ok(Ok(channel)) =
+            open_channel(sandbox, &Resident::runner(sandbox.settings(), &PATHS)).await
+    {
+        sandbox
+            .pool()
+            .put(sandbox.key.clone(), Slot::Idle(channel, Arc::clone(&sandbox.container)));
+    }
+}
+
 pub(super) struct RunnerExec {
     sandbox: Arc<ContainerSandbox>,
     program: Program,

@@ -304,6 +304,12 @@ impl Sandbox for ContainerSandbox {
         WorkspacePath::new(path, WORKSPACE)
     }
 
+    async fn warm_up(&self) {
+        if self.is_owned() && self.settings().resident_runner {
+            super::resident::start_runner(self).await
+        }
+    }
+
     async fn start_resident(
         &self,
         resident: &Resident,
