@@ -78,7 +78,9 @@ def test_check_says_where_records_go_and_what_a_fleet_lacks_with_no_shared_folde
     assert not (tmp_path / "state").exists()
     assert "known only to the worker that had the call" in said(broker=queue)[1]["open"][0]
     code, lines = said(state_dir=str(tmp_path / "file/state"))
-    assert code == 1 and "cannot be written" in lines["errors"][0]
+    assert code == 1 and "the start-up will fail" in lines["errors"][0]
+    (tmp_path / "records-1").touch()
+    assert said(state_dir=str(tmp_path))[0] == 1
 
 
 def test_check_claims_no_limit_that_does_not_hold(app, cli):

@@ -14,7 +14,7 @@ from agentkernel.sandbox.errors import SandboxGoneError
 
 import test_docker_engine
 import test_fleet
-from lab.app import sandbox_block, write_config
+from lab.app import run_python, sandbox_block, write_config
 from lab.backends import call_in_flight, started
 from lab.fleet import Fleet
 from lab.servers import wait_until
@@ -286,3 +286,24 @@ async def test_the_network_policy_of_a_pod_that_others_deleted_is_removed(app, k
     kubernetes.remove(pod)
 
     await asyncio.to_thread(wait_until, lambda: not kubernetes.sandboxes(), 120)
+
+
+def test_a_closed_loop_keeps_no_descriptor_though_its_errors_are_kept(app, local):
+    app.load(local.profile())
+    source = """
+    import asyncio, os
+    from agentkernel.core.base import Session
+    from agentkernel.sandbox import ExecutionManager
+    Session.current_session.set(Session("user"))
+    errors, counts = [], []
+    for _ in range(30):
+        try:
+            asyncio.run(ExecutionManager.get().download("absent"))
+        except FileNotFoundError as error:
+            errors.append(error)
+        counts.append(sum(os.path.realpath(f"/proc/self/fd/{n}").endswith("[eventfd]") for n in os.listdir("/proc/self/fd")))
+    asyncio.run(ExecutionManager.get().destroy_session("default:default"))
+    print(len(errors), counts[-1] - counts[0])
+    """
+
+    assert run_python(source, app.directory).stdout == "30 0\n"

@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
+/// ring, as for Docker and Kubernetes. It is deprecated for lacking post-quantum key exchange.
+#[allow(deprecated)]
+pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
 /// A client's settings, with the system's trust store. It blocks.
 pub fn client_config() -> Result<rustls::ClientConfig, rustls::Error> {
     let mut roots = rustls::RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    // ring, as for Docker and Kubernetes. It is deprecated for lacking post-quantum key exchange.
-    #[allow(deprecated)]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let builder = rustls::ClientConfig::builder_with_provider(provider);
+    let builder = rustls::ClientConfig::builder_with_provider(provider());
     Ok(builder
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots)

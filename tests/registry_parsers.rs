@@ -37,6 +37,10 @@ fn platform() -> Platform {
 struct Lab(Platform);
 
 impl Filter for Lab {
+    fn keeps_addresses(&self) -> bool {
+        true
+    }
+
     fn serves_skeletons(&self) -> bool {
         false
     }

@@ -1,5 +1,6 @@
 """The record of each sandbox in `state_dir`."""
 
+import asyncio
 import json
 import shutil
 
@@ -101,3 +102,24 @@ async def test_calls_go_on_when_the_folder_can_no_longer_be_written(app, local, 
 
     assert [result.stdout for result in results] == ["ran\n"] * 2
     assert sum("check sandbox.state_dir" in line for line in logs("ak.sandbox.provider")) == 1
+
+
+async def test_what_a_cut_install_was_served_is_in_it_until_a_receipt_says_otherwise(
+    gateway, upstream, state
+):
+    upstream.add_wheel("lab-app", "1.0", ["lab-slow"], with_metadata=True)
+    upstream.add_wheel("lab-slow", "1.0", with_metadata=True)
+    upstream.add_wheel("lab-other", "1.0")
+    upstream.faults["lab_slow-1.0-py3-none-any.whl"] = [None, "hang"]
+    manager = gateway(sandbox={"state_dir": str(state)})
+    install = asyncio.ensure_future(manager.install_packages(["lab-app"]))
+    while "/files/lab_slow-1.0-py3-none-any.whl" not in upstream.downloads():
+        assert not install.done(), install.result()
+        await asyncio.sleep(0.02)
+
+    install.cancel()
+    await asyncio.wait([install])
+
+    assert packages(state).keys() == {"lab-app"}
+    await manager.install_packages(["lab-other"])
+    assert packages(state).keys() == {"lab-other"}

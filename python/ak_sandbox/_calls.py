@@ -57,12 +57,12 @@ class _Waiters:
             cls._by_loop[loop] = weakref.ref(waiters)
         return waiters
 
-    async def wait(self, number: int) -> None:
+    def expect(self, number: int) -> asyncio.Future[None]:
         self._waiting[number] = woken = asyncio.get_running_loop().create_future()
-        try:
-            await woken
-        finally:
-            del self._waiting[number]
+        return woken
+
+    def forget(self, number: int) -> None:
+        self._waiting.pop(number, None)
 
     def _wake(self) -> None:
         # A call that is not waiting here goes on anyway, once what it awaits has ended.
@@ -83,7 +83,7 @@ async def drive(start: Callable[..., _native.Work], *arguments: object) -> Any:
         while not (step := work.step(waiters.wakeups, id(work)))[0]:
             try:
                 if step[1] is None:
-                    await waiters.wait(id(work))
+                    await waiters.expect(id(work))
                 else:
                     work.resume(await step[1])
             except (Exception, SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:
@@ -98,6 +98,9 @@ async def drive(start: Callable[..., _native.Work], *arguments: object) -> Any:
         if cancelled is None:
             raise
     finally:
+        waiters.forget(id(work))
+        # An exception keeps this frame, which must not keep the loop's descriptor.
+        del waiters
         if is_traced:
             _telemetry.export(cancellation.take_spans())
     if cancelled is not None:

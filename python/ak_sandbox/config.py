@@ -92,6 +92,7 @@ class RegistryConfig(BaseModel):
     credentials_command: Argv | None = Field(default=_REGISTRY["credentials_command"], repr=False)
     dates_from: str | None = Field(default=_REGISTRY["dates_from"], repr=False)
     packages: Entries | None = _REGISTRY["packages"]
+    mirror_of: Entries | None = Field(default=_REGISTRY["mirror_of"], repr=False)
     require_hashes: bool = _REGISTRY["require_hashes"]
 
     @model_validator(mode="before")

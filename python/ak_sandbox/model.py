@@ -57,6 +57,7 @@ class PackageInstallPolicy(_InstallPolicyBase):
     install_scripts: bool | None = _INSTALL["install_scripts"]
     build_from_source: bool | list[str] | dict[str, list[str]] | None = _INSTALL["build_from_source"]
     allow_scripts: dict[str, list[str]] | None = _INSTALL["allow_scripts"]
+    commands: bool | None = _INSTALL["commands"]
 
     @model_validator(mode="before")
     @classmethod

@@ -77,6 +77,15 @@ impl Profile {
                 .with_hint("remove one of them"));
         }
         let Some(install) = &self.policy.package_install else { return Ok(()) };
+        // The providers that build in sealed sandboxes are those that have a proxy.
+        let is_sealed = can_build
+            && self.settings.can_limit_egress()
+            && self.policy.network_egress != Egress::Allow;
+        if install.commands == Some(true) && !is_sealed {
+            return Err(ErrorCode::BadConfig
+                .error("commands serves installers through the sandbox's only way out")
+                .with_hint("set network_egress to deny or allowlist, on bubblewrap, docker, or kubernetes with network_policy: true; or remove the key"));
+        }
         if self.is_attached {
             return Err(ErrorCode::BadConfig.error("policy.package_install cannot be set with environment: attached, because an install would change a system that the sandbox does not own").with_hint("remove one of them"));
         }

@@ -105,6 +105,8 @@ pub struct InstallPolicy {
     pub build_from_source: Option<Choice>,
     /// The packages whose install scripts run, while all others' stay off.
     pub allow_scripts: Option<PackageList>,
+    /// Whether installers that a command or code starts get the gateway too.
+    pub commands: Option<bool>,
 }
 
 impl Default for InstallPolicy {
@@ -124,6 +126,7 @@ impl Default for InstallPolicy {
             install_scripts: None,
             build_from_source: None,
             allow_scripts: None,
+            commands: None,
         }
     }
 }
@@ -227,6 +230,7 @@ impl InstallPolicy {
             ("min_project_age", self.min_project_age.is_some()),
             ("advisories", self.advisories.is_some()),
             ("install_scripts", self.install_scripts == Some(false)),
+            ("commands", self.commands == Some(true)),
         ];
         everywhere
             .into_iter()

@@ -24,6 +24,8 @@ pub struct Registry {
     /// Whether a file that is listed with no strong hash is hidden.
     pub require_hashes: bool,
     dates_from: Option<String>,
+    /// Further addresses that it answers for, when a command runs an installer.
+    mirror_of: Option<Vec<String>>,
 }
 
 impl Default for Registry {
@@ -35,6 +37,7 @@ impl Default for Registry {
             packages: None,
             require_hashes: true,
             dates_from: None,
+            mirror_of: None,
         }
     }
 }
@@ -60,6 +63,11 @@ impl Registry {
         self.dates_from.clone().map(|url| Self { url, ..Self::default() })
     }
 
+    /// The addresses that it answers for, the one that installers are told first.
+    pub fn addresses(&self) -> Result<Vec<Url>> {
+        self.mirror_of.iter().flatten().chain([&self.url]).map(|url| index_url(url)).collect()
+    }
+
     /// The entries of `packages`, which is `None` for an index that may have any name.
     pub fn patterns(&self, ecosystem: &dyn Ecosystem) -> Result<Option<Vec<WildMatch>>> {
         let parse = |entry: &String| match ecosystem.parse_pattern(entry) {
@@ -74,7 +82,7 @@ impl Registry {
 
     fn check(&self, ecosystem: &dyn Ecosystem) -> Result<()> {
         let refuse = |why: &str| Err(ErrorCode::BadConfig.error(why));
-        self.url()?;
+        self.addresses()?;
         self.dates_from().map(|dates| dates.url()).transpose()?;
         match (&self.credentials_command, self.patterns(ecosystem)?) {
             (Some(_), _) if self.credentials_env.is_some() => {

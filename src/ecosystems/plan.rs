@@ -8,6 +8,8 @@ use super::Digest;
 /// An install, whether of named packages or of a project.
 #[derive(Debug, Clone, Default)]
 pub struct Plan {
+    /// Whether the agent has started the installer itself, so that what it asks for is known only as it does.
+    pub is_command: bool,
     /// The specs that are asked for.
     pub specs: Vec<String>,
     /// The names that must be in the sandbox afterwards.

@@ -29,6 +29,16 @@ pub trait Protocol: Send + Sync {
     /// What an installer's request is for.
     fn route(&self, path: &str) -> Option<Route>;
 
+    /// The package whose file is at `path`, going by the file's name, on any host.
+    fn route_file(&self, _path: &str) -> Option<Route> {
+        None
+    }
+
+    /// Whether `path`, on a host that is no index's, can be taken to mean `file` and not another of its name.
+    fn is_address_of(&self, _path: &str, _file: &RegistryFile) -> bool {
+        false
+    }
+
     /// The page of `name`, with what `filter` hides left out of its bodies. `None` if it cannot be read.
     ///
     /// It frees `raw` before it writes the bodies, since each can be as large.
@@ -113,6 +123,9 @@ pub trait PagedIndex: Send + Sync {
     /// The path of the page of package `name`, below the registry's URL.
     fn page_path(&self, name: &str) -> String;
 
+    /// The package whose page is at that `path`.
+    fn page_name(&self, path: &str) -> Option<String>;
+
     /// A path that a registry answers whatever packages it has.
     fn root_path(&self) -> &'static str;
 
@@ -158,6 +171,9 @@ pub trait Filter {
 
     /// Where that sandbox reaches the gateway.
     fn address(&self) -> &str;
+
+    /// Whether files keep the addresses that the registry gives them, so that a lock file has those.
+    fn keeps_addresses(&self) -> bool;
 
     /// Whether the installer may be served skeletons, and so must be told no hashes.
     fn serves_skeletons(&self) -> bool;
@@ -359,5 +375,14 @@ impl Dependency {
     pub fn hide_reason(&self) -> Option<Hide> {
         self.direct
             .map(|from| Hide::Direct { name: crate::text::name(&self.name), from: from.into() })
+    }
+}
+
+/// Whether `url` means another machine to a sandbox than to the worker.
+pub fn is_loopback(url: &Url) -> bool {
+    match url.host() {
+        Some(url::Host::Ipv4(address)) => address.is_loopback() || address.is_unspecified(),
+        Some(url::Host::Ipv6(address)) => address.is_loopback(),
+        _ => url.host_str().is_none_or(|name| name == "localhost"),
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
+use url::Url;
 
 use super::registry::{Content, Platform};
 use crate::guest::GuestProgram;
@@ -64,6 +65,12 @@ pub trait Tooling: Send + Sync {
         survey: &SandboxInventory,
     ) -> Vec<(String, String)>;
 
+    /// What points installers that an agent starts at the index at `address`, unless a project names another.
+    /// Its files will be in `folder`.
+    fn command_setup(&self, _address: &Url, _permits_scripts: bool, _folder: &str) -> CommandSetup {
+        CommandSetup::default()
+    }
+
     /// What the agent may have meant by a `name` that did not install.
     fn hint(&self, name: &str, survey: &SandboxInventory) -> Option<String>;
 
@@ -72,6 +79,15 @@ pub trait Tooling: Send + Sync {
 
     /// A tiny package, and a registry at `url` that has it.
     fn sample(&self, url: &str) -> std::io::Result<Sample>;
+}
+
+/// What a sandbox is given for the installers that an agent starts.
+#[derive(Debug, Clone, Default)]
+pub struct CommandSetup {
+    /// Variables. An empty one is unset.
+    pub variables: Vec<(String, String)>,
+    /// Config files, by their paths in a folder of ours.
+    pub files: Vec<(String, String)>,
 }
 
 /// An installer that an agent runs itself, where no registry can be reached.
@@ -123,6 +139,8 @@ pub enum UnpackRequest<'a> {
 pub struct SurveyRequest<'a> {
     /// Whether the install is still to come, so that the sandbox must be prepared for it.
     pub is_before: bool,
+    /// Whether it must change nothing, since an installer that the agent started is at work.
+    pub only_looks: bool,
     /// The installer's argv prefix.
     pub installer: &'a [String],
     /// The packages that are asked for.

@@ -80,7 +80,7 @@ pub(super) async fn forward(
             // The server's connection lasts as long as the body does.
             let _ = &driver;
             record.note_cut(&error);
-            error
+            io::Error::other(error)
         };
         return Ok((response.map(|body| body.map_err(note_cut).boxed_unsync()), None));
     } else if !is_websocket {
@@ -97,14 +97,16 @@ pub(super) async fn forward(
 /// hyper tells a client to go on when its body is first read, so that waits until the server has said so.
 fn await_continue(mut request: Request<Incoming>) -> Request<Body> {
     if !request.headers().contains_key(header::EXPECT) {
-        return request.map(BodyExt::boxed_unsync);
+        return request.map(|body| body.map_err(io::Error::other).boxed_unsync());
     }
     let said = Arc::new(Notify::new());
     let heard = Arc::clone(&said);
     hyper::ext::on_informational(&mut request, move |_| said.notify_one());
     request.map(|body| {
         let wait = async move { tokio::time::timeout(CONTINUE_TIMEOUT, heard.notified()).await };
-        StreamBody::new(wait.map(|_| BodyStream::new(body)).flatten_stream()).boxed_unsync()
+        StreamBody::new(wait.map(|_| BodyStream::new(body)).flatten_stream())
+            .map_err(io::Error::other)
+            .boxed_unsync()
     })
 }
 

@@ -21,6 +21,7 @@ use super::dial::{Purpose, dial};
 use super::failure::Failure;
 use super::forward::forward;
 use super::record::Record;
+use super::registries::stand_in;
 use super::tunnel::splice;
 use crate::exec::Connection;
 use crate::policy::egress::{Endpoint, Refusal};
@@ -30,7 +31,8 @@ pub(super) const BUFFER_BYTES: usize = 64 * 1024;
 const HEAD_TIMEOUT: Duration = Duration::from_secs(60);
 const HTTP_PORT: u16 = 80;
 
-pub(super) type Body = UnsyncBoxBody<Bytes, hyper::Error>;
+/// The body of an answer.
+pub type Body = UnsyncBoxBody<Bytes, io::Error>;
 /// What goes on with a connection once it is no longer HTTP.
 pub(super) type AfterUpgrade = BoxFuture<'static, io::Result<()>>;
 
@@ -39,6 +41,8 @@ pub(super) enum Mode {
     Proxy,
     /// A tunnel to the HTTP port. Many sites share an address there, so each request's host is checked.
     Within(Endpoint),
+    /// A tunnel whose requests the gateway answers, by the scheme of their URLs.
+    Gateway(&'static str, Endpoint),
     /// One past the sandbox's limit.
     Full,
 }
@@ -93,7 +97,24 @@ async fn respond(
         (refusal(failure.status(), record.fail(&failure)), None)
     };
     let record = |endpoint| Record::new(proxy, endpoint);
+    let ask_gateway = async |scheme, endpoint: &Endpoint, request: Request<Incoming>| match proxy
+        .ask_gateway(scheme, endpoint, request.into_parts().0)
+        .await
+    {
+        Ok(response) => (response, None),
+        Err(failure) => answer(&record(Some(endpoint.clone())), failure),
+    };
     match (mode, endpoint) {
+        (Mode::Gateway(scheme, meant), _) => ask_gateway(scheme, meant, request).await,
+        (Mode::Proxy, Some(endpoint)) if is_http && proxy.answers_for(&endpoint) => {
+            ask_gateway("http", &endpoint, request).await
+        }
+        (Mode::Proxy, Some(endpoint)) if is_connect && proxy.answers_for(&endpoint) => {
+            let proxy = Arc::clone(proxy);
+            established(hyper::upgrade::on(&mut request), |client| {
+                stand_in(proxy, client, endpoint)
+            })
+        }
         (Mode::Full, endpoint) => answer(&record(endpoint), Failure::TooMany),
         (Mode::Within(meant), endpoint) if !is_http || endpoint.as_ref() != Some(meant) => {
             answer(&record(Some(meant.clone())), Refusal::HostHeader.into())

@@ -2,12 +2,14 @@
 //!
 //! [`EgressRules`] give every verdict. Here are the connections: HTTP, tunnels, dialling and their records.
 
+mod authority;
 mod dial;
 mod failure;
 mod forward;
 mod http;
 mod notices;
 mod record;
+mod registries;
 mod resolve;
 mod tunnel;
 mod upstream;
@@ -21,7 +23,11 @@ use hyper_util::client::proxy::matcher::Matcher;
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 use tokio::time::Instant;
 
+pub use self::authority::Authority;
+use self::failure::Failure;
+pub use self::http::Body;
 pub use self::notices::FailedConnections;
+pub use self::registries::Registries;
 use self::resolve::Resolver;
 use crate::audit::AuditContext;
 use crate::config::{Egress, Policy, Settings};
@@ -39,6 +45,8 @@ const BURST: Duration = Duration::from_secs(4);
 pub struct Proxy {
     sandbox_id: String,
     rules: EgressRules,
+    /// Set if installers that the agent starts get the gateway.
+    registries: Option<Arc<dyn Registries>>,
     /// The worker's own proxy variables.
     upstreams: Matcher,
     resolver: Resolver,
@@ -54,10 +62,16 @@ pub struct Proxy {
 
 impl Proxy {
     /// The proxy of a sandbox under `policy`.
-    pub fn new(sandbox_id: &str, policy: &Policy, settings: &Settings) -> Self {
+    pub fn new(
+        sandbox_id: &str,
+        policy: &Policy,
+        settings: &Settings,
+        registries: Option<Arc<dyn Registries>>,
+    ) -> Self {
         Self {
             sandbox_id: sandbox_id.into(),
             rules: EgressRules::new(policy, settings),
+            registries,
             upstreams: Matcher::from_env(),
             resolver: Resolver::default(),
             audit_context: Mutex::default(),

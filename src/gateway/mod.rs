@@ -6,6 +6,7 @@
 //!
 //! It has three parts: `upstream` fetches, `vet` decides, and `serve` answers an installer with the other two.
 
+mod addresses;
 mod budget;
 mod probe;
 mod refusal;
@@ -17,6 +18,7 @@ mod vet;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+pub use self::addresses::{Addresses, Located};
 pub use self::budget::Budget;
 use self::budget::Work;
 pub use self::review::{Explained, Verdict};

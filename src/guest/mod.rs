@@ -18,7 +18,7 @@ macro_rules! modules {
 const MODULES: &[(&str, &str)] = modules!(
     bubblewrap_init cell disk frames interpreter jobs libc link
     local_environment main_module node_survey packages project_files python_build python_folders python_survey
-    python_unpack relay runner script server sockets spawn starvation
+    python_unpack relay runner script server setup_files sockets spawn starvation
     support surroundings system toolbox
 );
 
@@ -97,7 +97,7 @@ mod tests {
     fn a_program_is_sent_with_only_what_it_imports() {
         assert_eq!(
             Vec::from_iter(with_imports("link").into_keys()),
-            ["frames", "link", "relay", "sockets", "system"]
+            ["frames", "link", "relay", "setup_files", "sockets", "system"]
         );
     }
 }

@@ -243,6 +243,10 @@ impl Enforcement {
             )),
         }
         claims.extend(policy.package_install.iter().flat_map(missing_rules));
+        claims.extend(policy.serves_commands().then(|| {
+            Claim::new(Standing::Open, "commands: any process in the sandbox can fetch what the rules permit, at any time, and can run a package's install scripts")
+        }))
+        ;
         claims.extend(self.proxy.iter().flat_map(EgressRules::claims));
         let settings = &self.profile.settings;
         let preinstalled = (settings.preinstall.iter()).map(|(ecosystem, specs)| {

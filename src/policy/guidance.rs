@@ -74,6 +74,12 @@ impl Enforcement {
                 is_wheels_only.then(|| format!("{name} packages install only from wheels")),
             );
         }
+        said.extend(
+            self.profile
+                .policy
+                .serves_commands()
+                .then(|| "installers such as pip, uv and npm work in commands too".into()),
+        );
         said
     }
 }

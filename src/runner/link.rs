@@ -62,11 +62,14 @@ pub struct Link {
 }
 
 impl Link {
-    /// The relay. One that is started with other `rules` ends it.
-    pub fn resident(rules: &str) -> Resident {
+    /// The relay. One that is started with other `rules` ends it. `setup` is what `setup_files.py` takes.
+    pub fn resident(rules: &str, setup: &[String]) -> Resident {
         let numbers =
             [PORT.into(), MAX_STREAMS as u64, SILENCE.as_secs()].map(|number| number.to_string());
-        Resident::new(LINK, numbers.into_iter().chain([rules.to_owned()]))
+        Resident::new(
+            LINK,
+            numbers.into_iter().chain([rules.to_owned()]).chain(setup.iter().cloned()),
+        )
     }
 
     /// Serves the connections that arrive on `channel`, which has a [`Link::resident`] at its other end.

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use sha2::{Digest, Sha256};
 use tokio::sync::Mutex;
 
-use super::Session;
-use crate::audit::AuditContext;
-use crate::config::Egress;
-use crate::egress::{self, Proxy};
+use super::commands::CommandGateway;
+use super::{Caller, Session};
+use crate::config::{Egress, Policy};
+use crate::egress::{self, Authority, Proxy};
 use crate::error::{Error, Result};
 use crate::exec::Limit;
-use crate::notice::Code;
+use crate::notice::{Code, Notices};
 use crate::providers::Sandbox;
 use crate::runner::{Link, NotStarted};
 use crate::{descriptors, text};
@@ -23,8 +23,9 @@ const RETRY_PAUSE: Duration = Duration::from_secs(30);
 /// One sandbox's proxy, and the link to it. Dropping it ends every connection.
 pub(super) struct EgressRoute {
     pub proxy: Arc<Proxy>,
-    /// The `network_allow` that it was made for, or `None` for open egress.
-    allowed: Option<Vec<String>>,
+    gateway: Option<Arc<CommandGateway>>,
+    /// What it was made for.
+    terms: String,
     state: Mutex<State>,
 }
 
@@ -34,10 +35,28 @@ enum State {
     Failed(String, Instant),
 }
 
+/// All of `policy` that a route depends on.
+fn terms_of(policy: &Policy) -> String {
+    let hosts = match policy.network_egress {
+        Egress::Allow => "*".into(),
+        Egress::Allowlist => policy.network_allow.join("\0"),
+        Egress::Deny => String::new(),
+    };
+    match policy.serves_commands() {
+        true => format!("{hosts}\0{}", serde_json::json!(policy.package_install)),
+        false => hosts,
+    }
+}
+
 impl EgressRoute {
-    pub fn call_ended(&self) {
+    /// Gives what the gateway has to say of the call's installers.
+    pub async fn call_ended(&self, has_failed: bool) -> Notices {
         if let Ok(State::Open(link)) = self.state.try_lock().as_deref_mut() {
             link.call_ended();
+        }
+        match &self.gateway {
+            Some(gateway) => gateway.call_ended(has_failed).await,
+            None => Notices::default(),
         }
     }
 
@@ -54,10 +73,8 @@ impl EgressRoute {
             }
             _ => {}
         }
-        let rules = hex::encode(Sha256::digest(
-            self.allowed.as_ref().map_or("*".into(), |list| list.join("\0")),
-        ));
-        let relay = Link::resident(&rules);
+        let setup = self.gateway.as_ref().map_or(&[][..], |gateway| &gateway.setup.arguments);
+        let relay = Link::resident(&hex::encode(Sha256::digest(&self.terms)), setup);
         let (started, ()) = tokio::join!(sandbox.start_resident(&relay), sandbox.warm_up());
         let channel = match started? {
             Ok(channel) => channel,
@@ -79,29 +96,43 @@ impl EgressRoute {
 
 impl Session {
     /// The sandbox's route under this call's policy. One of another policy is ended.
-    pub(super) fn route(&self, audit_context: &AuditContext) -> Option<Arc<EgressRoute>> {
+    pub(super) async fn route(&self, caller: &Caller) -> Result<Option<Arc<EgressRoute>>> {
         let policy = self.policy();
         let settings = &self.shared.settings;
         let is_needed = self.shared.backend.uses_proxy(settings, policy);
-        let allowed =
-            (policy.network_egress == Egress::Allowlist).then(|| policy.network_allow.clone());
+        let terms = terms_of(policy);
         if is_needed && descriptors::has_excess_channels() {
             self.shared.activity.close_idle_route();
         }
+        let authority = match is_needed && policy.serves_commands() {
+            true => Some(self.authority().await?),
+            false => None,
+        };
         let route = self.shared.activity.with(self.id(), |entry| {
-            entry.route.take_if(|route| !is_needed || route.allowed != allowed);
+            entry.route.take_if(|route| !is_needed || route.terms != terms);
             let new = || {
-                let proxy = Arc::new(Proxy::new(self.id(), policy, settings));
-                Arc::new(EgressRoute {
-                    proxy,
-                    allowed: allowed.clone(),
-                    state: Mutex::new(State::Closed),
-                })
+                let gateway = authority
+                    .map(|authority| Arc::new(CommandGateway::new(self, caller, authority)));
+                let registries = gateway.clone().map(|gateway| gateway as _);
+                let proxy = Arc::new(Proxy::new(self.id(), policy, settings, registries));
+                Arc::new(EgressRoute { proxy, gateway, terms, state: Mutex::new(State::Closed) })
             };
             is_needed.then(|| Arc::clone(entry.route.get_or_insert_with(new)))
-        })?;
-        route.proxy.act_for(audit_context);
-        Some(route)
+        });
+        Ok(route.inspect(|route| {
+            route.proxy.act_for(&caller.audit_context);
+            route.gateway.iter().for_each(|gateway| gateway.act_for(self, caller));
+        }))
+    }
+
+    async fn authority(&self) -> Result<Arc<Authority>> {
+        let load = async || {
+            let key = self.shared.records().authority_key(Authority::new_key()?).await;
+            Authority::new(&key)
+                .map(Arc::new)
+                .map_err(|error| error.with_hint("delete ca-key-1.pem in sandbox.state_dir"))
+        };
+        self.shared.authority.get_or_try_init(load).await.cloned()
     }
 
     /// This session, with programs that are pointed to the proxy. If that cannot be reached, they have no way out.
@@ -113,7 +144,10 @@ impl Session {
         };
         let cause = match port {
             Ok(Ok(port)) => {
-                let variables = egress::variables(port, self.policy(), &self.shared.settings);
+                let mut variables = egress::variables(port, self.policy(), &self.shared.settings);
+                variables.extend(
+                    route.gateway.iter().flat_map(|gateway| gateway.setup.variables.clone()),
+                );
                 return Ok(Self { sandbox: self.sandbox.with_env(variables)?, ..self.clone() });
             }
             Ok(Err(cause)) => cause,
@@ -124,7 +158,7 @@ impl Session {
         let message =
             format!("no host can be reached, since the sandbox's proxy did not start ({cause})");
         // Under open egress nothing says that a call is meant to connect, so only one that fails to is told.
-        if route.allowed.is_some() {
+        if self.policy().network_egress != Egress::Allow {
             route.proxy.notices.add(message.clone());
         }
         Ok(Self { no_way_out: Some(Code::Egress.saying(message)), ..self.clone() })

@@ -10,7 +10,7 @@ use crate::audit::AuditContext;
 use crate::config::Policy;
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Exit, Limit, Output, Stream, supervise};
-use crate::notice::Notice;
+use crate::notice::{Notice, Notices};
 use crate::policy::paths::{FileFault, WorkspacePath};
 use crate::policy::{Checkpoint, Decision, Operation, Reason, Target, Withheld, authorize};
 use crate::providers::{Access, Sandbox, Task};
@@ -115,16 +115,21 @@ impl Session {
             ),
         };
         let is_transfer = matches!(call, Call::UploadFile { .. } | Call::DownloadFile(_));
-        let route = self.route(&caller.audit_context).filter(|_| !is_transfer);
+        let route = self.route(caller).await?.filter(|_| !is_transfer);
         let failures =
             route.as_ref().map(|route| (&route.proxy.notices, route.proxy.notices.mark()));
         let work = async {
             self.through(route.as_deref(), &limit).await?.dispatch(admitted, caller, &limit).await
         };
         let mut reply = trace::within(&span, work, Error::kind).await;
-        route.iter().for_each(|route| route.call_ended());
+        let has_failed = !matches!(reply, Ok(Reply::Ran(Outcome { exit_code: 0, .. })));
+        let of_installers = match &route {
+            Some(route) => route.call_ended(has_failed).await,
+            None => Notices::default(),
+        };
         let take_notices = async {
             let mut notices = self.take_notices().await;
+            notices.extend(of_installers);
             notices.extend(failures.into_iter().flat_map(|(failures, mark)| failures.since(mark)));
             notices
         };

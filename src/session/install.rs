@@ -15,7 +15,7 @@ use crate::ecosystems::plan::{Plan, Step};
 use crate::ecosystems::tooling::{SandboxInventory, SurveyRequest};
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Limit, Output, Program, Stream};
-use crate::gateway::{self, Builder, InstallRequest, Run, SourceFailure, StaleRelease};
+use crate::gateway::{self, Builder, Install, InstallRequest, Run, SourceFailure, StaleRelease};
 use crate::notice::Code;
 use crate::policy::SpecRule;
 use crate::providers::Task;
@@ -165,26 +165,49 @@ impl Session {
         outcome
     }
 
-    async fn take_steps(
+    /// Surveys the sandbox, and has the gateway ready for the job.
+    pub(super) async fn open_install(
         &self,
         job: &InstallJob,
         builder: Option<Arc<dyn Builder>>,
         limit: &Limit,
-    ) -> Result<Outcome> {
+    ) -> Result<Arc<Install>> {
         let request = InstallRequest {
             ecosystem: job.ecosystem,
             plan: Arc::clone(&job.plan),
             policy: self.policy().package_install.clone().unwrap_or_default(),
             rule: job.rule.clone(),
             builder,
-            may_unpack: self.shared.has_store() && job.building.is_empty(),
+            may_unpack: self.shared.has_store() && job.building.is_empty() && !job.plan.is_command,
             source_failure: job.source_failure.clone(),
             requester: job.requester.clone(),
             progress: Arc::clone(&job.audit_context.progress),
         };
-        let install =
-            self.shared.gateway.open(request, limit, self.survey(job, true, &[], limit)).await?;
-        let mut log = InstallLog::new(Arc::clone(&install), job);
+        self.shared.gateway.open(request, limit, self.survey(job, true, &[], limit)).await
+    }
+
+    async fn take_steps(
+        &self,
+        job: &InstallJob,
+        builder: Option<Arc<dyn Builder>>,
+        limit: &Limit,
+    ) -> Result<Outcome> {
+        let install = self.open_install(job, builder, limit).await?;
+        let outcome = self.run_steps(job, &install, limit).await;
+        // With no receipt, any of what was served may be there. The next receipt drops what is not.
+        if outcome.is_err() && job.building.is_empty() && !matches!(outcome, Err(Error::Gone(_))) {
+            self.record_served(job, &install.receipt_of_served()).await;
+        }
+        outcome
+    }
+
+    async fn run_steps(
+        &self,
+        job: &InstallJob,
+        install: &Arc<Install>,
+        limit: &Limit,
+    ) -> Result<Outcome> {
+        let mut log = InstallLog::new(Arc::clone(install), job);
         let mut outcome = Outcome::default();
         let mut runs = Runs::default();
         for step in &job.plan.steps {
@@ -293,6 +316,7 @@ impl Session {
         let names = Vec::from_iter(job.names());
         let request = SurveyRequest {
             is_before,
+            only_looks: job.plan.is_command,
             installer: &job.installer,
             names: &names,
             folder: &job.plan.folder,

@@ -52,21 +52,9 @@ impl InstallLog {
         }
     }
 
-    /// Records the packages that were blocked, and warns of those that are unsafe or not permitted.
+    /// Records what was blocked, and a source of advisories that failed.
     pub fn warn(&self, findings: &[Finding]) {
-        let mut warnings = 0..MAX_WARNINGS;
-        for Finding { package, text, block, .. } in findings {
-            let Some(block) = block else { continue };
-            if block.is_unsafe && warnings.next().is_some() {
-                tracing::warn!(target: "ak.sandbox.installs", "Sandbox package blocked: {} package={package} reason={text}", self.requester);
-            }
-            self.audit_context.write("package_blocked", "denied", || {
-                json!({
-                    "ecosystem": self.ecosystem, "package": package, "version": block.version,
-                    "rule": block.rule, "advisories": block.advisories, "reason": text,
-                })
-            });
-        }
+        log_blocked(findings, self.ecosystem, &self.requester, &self.audit_context);
         if let Some(cause) = self.install.advisory_failure_text().filter(|_| !self.is_for_build) {
             tracing::error!(target: "ak.sandbox.installs", "Sandbox install stopped: {} reason={cause}", self.requester);
             self.audit_context.note("reason", cause);
@@ -98,6 +86,28 @@ impl InstallLog {
         if let Some(doubt) = doubt {
             tracing::warn!(target: "ak.sandbox.installs", "Sandbox install not verified: {} reason={doubt}", self.requester);
         }
+    }
+}
+
+/// Records the packages that were blocked, and warns of those that are unsafe or not permitted.
+pub(super) fn log_blocked(
+    findings: &[Finding],
+    ecosystem: &str,
+    requester: &str,
+    audit_context: &AuditContext,
+) {
+    let mut warnings = 0..MAX_WARNINGS;
+    for Finding { package, text, block, .. } in findings {
+        let Some(block) = block else { continue };
+        if block.is_unsafe && warnings.next().is_some() {
+            tracing::warn!(target: "ak.sandbox.installs", "Sandbox package blocked: {requester} package={package} reason={text}");
+        }
+        audit_context.write("package_blocked", "denied", || {
+            json!({
+                "ecosystem": ecosystem, "package": package, "version": block.version,
+                "rule": block.rule, "advisories": block.advisories, "reason": text,
+            })
+        });
     }
 }
 

@@ -7,6 +7,7 @@ mod approval;
 mod background;
 mod build;
 mod call;
+mod commands;
 mod egress;
 mod handle;
 mod install;
@@ -53,6 +54,7 @@ pub struct Sessions {
     activity: Arc<Activity>,
     own: Arc<RwLock<OwnProfile>>,
     records: OnceLock<Records>,
+    authority: tokio::sync::OnceCell<Arc<crate::egress::Authority>>,
     pool: pool::Pool,
     compiler: unpack::Compiler,
     /// Its pool's and its store's work.
@@ -80,6 +82,7 @@ impl Sessions {
             activity: Arc::default(),
             own,
             records: OnceLock::new(),
+            authority: tokio::sync::OnceCell::new(),
             pool: pool::Pool::default(),
             compiler: unpack::Compiler::default(),
             background: Background::new(worker),

@@ -9,7 +9,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Session, Sessions};
+use super::{Caller, Session, Sessions};
 use crate::audit::AuditContext;
 use crate::config::{Policy, Settings};
 use crate::error::{Error, Result};
@@ -246,7 +246,8 @@ impl Keeper {
                     [sessions.settings.isolated_python(), vec![String::new()]].concat(),
                 )),
             };
-        let route = session.route(&self.audit_context);
+        let caller = Caller { audit_context: self.audit_context.clone(), ..Caller::default() };
+        let route = session.route(&caller).await?;
         session.through(route.as_deref(), &limit).await?.execute(no_op, &limit).await.map(drop)
     }
 }

@@ -116,7 +116,7 @@ impl Session {
                 })
                 .await?;
         }
-        let route = self.route(&caller.audit_context);
+        let route = self.route(caller).await?;
         let session = self.through(route.as_deref(), limit).await?;
         match session.install(ecosystem, specs, rule, caller, limit).await? {
             Outcome { exit_code: 0, .. } => Ok(()),

@@ -85,7 +85,15 @@ impl Session {
         let settings = &self.shared.settings;
         let policy = self.policy();
         let is_held = self.shared.backend.has_proxy && settings.can_limit_egress();
+        let is_served = |name: &str| {
+            policy.serves_commands()
+                && policy
+                    .package_install
+                    .iter()
+                    .any(|install| install.ecosystems.iter().any(|own| own == name))
+        };
         let is_stranded = |name: &str| match policy.network_egress {
+            _ if is_served(name) => false,
             Egress::Allow => false,
             Egress::Deny => is_held,
             Egress::Allowlist => {

@@ -8,7 +8,7 @@ use super::install_log::InstallLog;
 use super::{Outcome, Session};
 use crate::error::{Error, Result};
 use crate::exec::{Limit, Program};
-use crate::gateway::{self, Install, Origin, Receipt};
+use crate::gateway::{self, Install, Installed, Origin, Receipt};
 use crate::notice::Code;
 use crate::providers::Task;
 use crate::state::Package;
@@ -101,28 +101,27 @@ impl Session {
         Ok(())
     }
 
+    /// Adds what was served to the sandbox's record, where no survey has seen what became of it.
+    pub(super) async fn record_served(&self, job: &InstallJob, served: &Receipt) {
+        let added = job.packages_of(served);
+        if !added.is_empty() {
+            self.shared
+                .records()
+                .update(self.id(), move |record| record.add_packages(added.clone(), |_| false))
+                .await;
+        }
+    }
+
     /// Makes the sandbox's record say what `receipt` does.
     async fn record_packages(&self, job: &InstallJob, receipt: &Receipt) {
         let ecosystem = job.ecosystem;
         let folder = job.plan.folder.clone();
-        let added = Vec::from_iter(receipt.installed.iter().map(|line| {
-            let Origin { index, file, dependencies } =
-                receipt.origin(line).cloned().unwrap_or_default();
-            Package {
-                ecosystem: ecosystem.name().into(),
-                name: line.name.clone(),
-                version: line.version.clone(),
-                folder: folder.clone(),
-                index,
-                file,
-                hash: line.hash.clone(),
-                dependencies,
-            }
-        }));
+        let added = job.packages_of(receipt);
         let receipt = receipt.clone();
         // Where each folder has a tree of its own, the receipt says nothing of the others.
         let is_gone = move |package: &Package| {
             package.ecosystem == ecosystem.name()
+                && !package.by_command
                 && (package.folder == folder || !ecosystem.tooling().keeps_whole_tree())
                 && !receipt.has_release(ecosystem, &package.name, &package.version)
         };
@@ -145,6 +144,28 @@ impl Session {
             Err(error @ (Error::Cancelled | Error::Gone(_))) => Err(error),
             Err(error) => Ok(Err(error)),
         }
+    }
+}
+
+impl InstallJob {
+    /// The lines of `receipt`, as a sandbox's record has them.
+    fn packages_of(&self, receipt: &Receipt) -> Vec<Package> {
+        let package = |line: &Installed| {
+            let Origin { index, file, dependencies } =
+                receipt.origin(line).cloned().unwrap_or_default();
+            Package {
+                ecosystem: self.ecosystem.name().into(),
+                name: line.name.clone(),
+                version: line.version.clone(),
+                folder: self.plan.folder.clone(),
+                index,
+                file,
+                hash: line.hash.clone(),
+                dependencies,
+                by_command: self.plan.is_command,
+            }
+        };
+        receipt.installed.iter().map(package).collect()
     }
 }
 

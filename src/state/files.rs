@@ -67,7 +67,7 @@ impl Folder {
         }
     }
 
-    /// A file that a crash has torn counts as none. One of a later format is an error, so that it is left as it is.
+    /// A file that is torn or spoilt counts as none. One of a later format is an error, so that it is left as it is.
     pub fn read(&self, name: &str) -> io::Result<Option<SandboxRecord>> {
         #[derive(serde::Deserialize)]
         struct Version {
@@ -79,7 +79,7 @@ impl Folder {
             file => file?.take(MAX_BYTES).read_to_end(&mut json)?,
         };
         match serde_json::from_slice(&json) {
-            Ok(Version { v: FORMAT }) => Ok(Some(serde_json::from_slice(&json)?)),
+            Ok(Version { v: FORMAT }) => Ok(serde_json::from_slice(&json).ok()),
             Ok(_) => Err(io::Error::other("a later release of ak-sandbox has written the record")),
             Err(_) => Ok(None),
         }
@@ -107,6 +107,21 @@ impl Folder {
         }
         file.persist(self.0.join(name))?;
         Ok(())
+    }
+
+    /// The text of the file `name` beside the records, which is `new` unless another worker came first.
+    pub fn keep_first(&self, name: &str, new: &str) -> io::Result<String> {
+        self.require()?;
+        let path = self.0.with_file_name(name);
+        if !path.try_exists()? {
+            let mut file = tempfile::Builder::new()
+                .permissions(Permissions::from_mode(0o640))
+                .tempfile_in(&self.0)?;
+            file.write_all(new.as_bytes())?;
+            file.as_file().sync_data()?;
+            drop(file.persist_noclobber(&path));
+        }
+        fs::read_to_string(path)
     }
 
     pub fn remove(&self, name: &str) -> io::Result<()> {

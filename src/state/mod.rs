@@ -51,10 +51,18 @@ struct Shared {
     /// `None` if there is nowhere to write.
     folder: Option<Folder>,
     provider: &'static str,
-    unsaved: Mutex<HashMap<String, SandboxRecord>>,
+    unsaved: Mutex<HashMap<String, Unsaved>>,
     has_warned: AtomicBool,
     hung_at: Mutex<Option<Instant>>,
     pruned_at: Mutex<Option<Instant>>,
+}
+
+/// A record that could not be written.
+#[derive(Clone)]
+struct Unsaved {
+    /// What was last read of it.
+    base: SandboxRecord,
+    record: SandboxRecord,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -79,7 +87,7 @@ impl Records {
         let unsaved = lock(&self.0.unsaved).get(id).cloned();
         let name = Folder::name(self.0.provider, id);
         match unsaved {
-            Some(record) => Some(record),
+            Some(unsaved) => Some(unsaved.record),
             None => self.in_folder(move |folder| folder.read(&name)).await.flatten(),
         }
     }
@@ -105,7 +113,15 @@ impl Records {
             move |folder: &Folder| {
                 let mut given = None;
                 folder.update(&name, |saved| {
-                    let mut record = unsaved.or(saved).unwrap_or(blank);
+                    let mut record = match (saved, unsaved) {
+                        (Some(mut saved), Some(unsaved)) => {
+                            saved.replay(&unsaved.base, &unsaved.record);
+                            saved
+                        }
+                        (saved, unsaved) => {
+                            saved.or(unsaved.map(|unsaved| unsaved.record)).unwrap_or(blank)
+                        }
+                    };
                     given = Some(change(&mut record));
                     record
                 })?;
@@ -123,11 +139,21 @@ impl Records {
         if unsaved.len() >= MAX_UNSAVED && !unsaved.contains_key(id) {
             let oldest = unsaved
                 .values()
+                .map(|unsaved| &unsaved.record)
                 .min_by_key(|record| record.used_at)
                 .map(|record| record.id.clone());
             unsaved.remove(&oldest.unwrap_or_default());
         }
-        change(unsaved.entry(id.to_owned()).or_insert(known))
+        let new = || Unsaved { base: known.clone(), record: known };
+        change(&mut unsaved.entry(id.to_owned()).or_insert_with(new).record)
+    }
+
+    /// The private key of the gateway's certificates that all workers share. It is `new` if there is none, or no folder.
+    pub async fn authority_key(&self, new: String) -> String {
+        let offered = new.clone();
+        self.in_folder(move |folder| folder.keep_first("ca-key-1.pem", &offered))
+            .await
+            .unwrap_or(new)
     }
 
     /// Forgets a sandbox that has gone.

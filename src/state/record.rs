@@ -1,6 +1,6 @@
-//! What is known of one sandbox. `docs/state.md` has the format.
+//! What is known of one sandbox. It is stored as the JSON of these types.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use indexmap::IndexSet;
 use jiff::Timestamp;
@@ -66,8 +66,8 @@ pub struct Owner {
     pub sandbox_session_id: String,
 }
 
-/// A release that the gateway served, and that was then found in the sandbox.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// A release that the gateway has served to the sandbox.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Package {
     /// Its ecosystem.
@@ -86,6 +86,9 @@ pub struct Package {
     pub hash: String,
     /// The names of the packages that it needs.
     pub dependencies: Vec<String>,
+    /// Whether it was served to an installer that the agent started, so that where it is, if anywhere, is not known.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub by_command: bool,
 }
 
 impl SandboxRecord {
@@ -107,13 +110,36 @@ impl SandboxRecord {
         self.notices.drain(..self.notices.len().saturating_sub(MAX_NOTICES));
     }
 
+    /// Makes here the changes that turned `base` into `changed`, since another worker may have written meanwhile.
+    pub(super) fn replay(&mut self, base: &Self, changed: &Self) {
+        self.owner = self.owner.take().or_else(|| changed.owner.clone());
+        self.image = self.image.take().or_else(|| changed.image.clone());
+        if changed.lacks_preinstall != base.lacks_preinstall {
+            self.lacks_preinstall = changed.lacks_preinstall;
+        }
+        for (ecosystem, specs) in &changed.approvals {
+            self.approve(ecosystem, &Vec::from_iter(specs.iter().cloned()));
+        }
+        self.notices
+            .retain(|notice| changed.notices.contains(notice) || !base.notices.contains(notice));
+        self.add_notices(
+            changed.notices.iter().filter(|notice| !base.notices.contains(notice)).cloned(),
+        );
+        let [before, after] =
+            [base, changed].map(|record| HashSet::<_>::from_iter(&record.packages));
+        let added = changed.packages.iter().filter(|package| !before.contains(package));
+        self.add_packages(added.cloned().collect(), |package| {
+            before.contains(package) && !after.contains(package)
+        });
+    }
+
     /// Notes an install that has added `added`, and after which the packages that `is_gone` are no longer there.
     pub fn add_packages(&mut self, added: Vec<Package>, is_gone: impl Fn(&Package) -> bool) {
         let key = |package: &Package| {
             [&package.ecosystem, &package.folder, &package.name, &package.version]
                 .map(String::clone)
         };
-        let replaced = std::collections::HashSet::<_>::from_iter(added.iter().map(key));
+        let replaced = HashSet::<_>::from_iter(added.iter().map(key));
         self.packages.retain(|package| !is_gone(package) && !replaced.contains(&key(package)));
         self.packages.extend(added);
         self.packages.drain(..self.packages.len().saturating_sub(MAX_PACKAGES));

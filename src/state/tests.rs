@@ -48,7 +48,11 @@ async fn fields_that_a_later_release_added_are_kept_and_a_torn_file_is_made_agai
     let folder = tempfile::tempdir().unwrap();
     require(folder.path()).unwrap();
     let records = Records::new(Some(folder.path()), "docker");
-    for (stored, is_kept) in [(r#"{"v":1,"jobs":[1]}"#, true), (r#"{"v":1,"jobs":["#, false)] {
+    for (stored, is_kept) in [
+        (r#"{"v":1,"jobs":[1]}"#, true),
+        (r#"{"v":1,"jobs":["#, false),
+        (r#"{"v":1,"used_at":"x"}"#, false),
+    ] {
         fs::write(file_of(folder.path(), "box"), stored).unwrap();
 
         approve(&records, "a").await;
@@ -94,4 +98,26 @@ async fn only_the_record_of_a_sandbox_that_must_have_ended_is_pruned() {
 
     let left = ["ended", "recent", "lasting", "slow"].map(|id| file_of(folder.path(), id).exists());
     assert_eq!(left, [false, true, true, true]);
+}
+
+#[tokio::test]
+async fn a_change_that_had_to_wait_does_not_undo_another_workers() {
+    let folder = tempfile::tempdir().unwrap();
+    let state_dir = folder.path().join("state");
+    let [ours, theirs] = [(); 2].map(|()| Records::new(Some(&state_dir), "docker"));
+    let install = |name: &'static str| {
+        move |record: &mut SandboxRecord| {
+            record
+                .add_packages(vec![Package { name: name.into(), ..Package::default() }], |_| false)
+        }
+    };
+    fs::write(&state_dir, "in the way").unwrap();
+    ours.update("box", install("a")).await;
+    fs::remove_file(&state_dir).unwrap();
+    theirs.update("box", install("b")).await;
+
+    ours.update("box", |_| ()).await;
+
+    let packages = theirs.read("box").await.unwrap().packages;
+    assert_eq!(Vec::from_iter(packages.iter().map(|package| &package.name)), ["b", "a"]);
 }

@@ -101,8 +101,9 @@ def _report_state(config: SandboxConfig, overall: dict[str, list[str]]) -> None:
     lacks = "an approval, a notice that waits and the list of a sandbox's packages"
     folder = Path(config.state_dir) if config.state_dir else _native.default_state_dir()
     overall["enforced"] = []
-    if folder is None or not _can_be_made(folder):
-        problem = f"state_dir cannot be written by this user, so {lacks} last only as long as the worker; name another folder"
+    if folder is None or not _can_be_made(folder / "records-1"):
+        effect = "the start-up will fail" if config.state_dir else f"{lacks} last only as long as the worker"
+        problem = f"state_dir cannot be written by this user, so {effect}; name another folder"
         overall["errors" if config.state_dir else "open"].append(problem)
     elif config.broker.flavor == "queue":
         advice = (

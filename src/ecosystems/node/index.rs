@@ -27,6 +27,10 @@ impl PagedIndex for NpmRegistry {
         name.replace('/', "%2f")
     }
 
+    fn page_name(&self, path: &str) -> Option<String> {
+        spec::is_name(path).then(|| path.to_owned())
+    }
+
     fn root_path(&self) -> &'static str {
         "-/ping"
     }
@@ -58,6 +62,15 @@ impl Protocol for NpmRegistry {
             _ => (path.strip_prefix('/')?, None),
         };
         spec::is_name(name).then(|| Route { name: name.to_owned(), filename, is_metadata: false })
+    }
+
+    fn route_file(&self, path: &str) -> Option<Route> {
+        self.route(path).filter(|route| route.filename.is_some())
+    }
+
+    /// Only a lock file has such an address, and its hash is beside it.
+    fn is_address_of(&self, _: &str, _: &RegistryFile) -> bool {
+        true
     }
 
     fn read_page(&self, name: &str, raw: RawPage, filter: &dyn Filter) -> Option<Page> {
@@ -139,10 +152,6 @@ impl Protocol for NpmRegistry {
     fn undeclared_bundles(&self, content: &mut dyn Read) -> Vec<(String, String)> {
         let is_installed = |path: &str| pattern!(r"^[^/]+/node_modules/").is_match(path);
         tarball::read(content, is_installed).unwrap_or_default().bundled
-    }
-
-    fn read_metadata(&self, _: &mut dyn Read, _: &Platform) -> io::Result<Contents> {
-        Err(io::ErrorKind::Unsupported.into())
     }
 
     fn dependency(&self, text: &str, _: &Platform) -> Option<Dependency> {

@@ -3,9 +3,10 @@
 use std::io;
 
 use serde_json::json;
+use url::Url;
 
 use crate::ecosystems::Digest;
-use crate::ecosystems::tooling::{ByHand, Sample, SandboxInventory, Tooling};
+use crate::ecosystems::tooling::{ByHand, CommandSetup, Sample, SandboxInventory, Tooling};
 use crate::guest::GuestProgram;
 use crate::text::pattern;
 
@@ -154,6 +155,25 @@ impl Tooling for Npm {
             .chain(survey.registry_variables.iter().cloned())
             .map(|name| (name, registry.as_str()));
         npm.chain(pnpm).chain(registries).map(|(name, value)| (name, value.to_owned())).collect()
+    }
+
+    fn command_setup(&self, address: &Url, permits_scripts: bool, folder: &str) -> CommandSetup {
+        // As a variable it would outrank a project's own registry, and so put a namesake in place of its package.
+        let config = format!(
+            "registry={address}\naudit=false\nfund=false\nupdate-notifier=false\nfetch-timeout=86400000\n"
+        );
+        let mut setup = CommandSetup {
+            variables: vec![("npm_config_globalconfig".into(), format!("{folder}/npmrc"))],
+            files: vec![("npmrc".into(), config)],
+        };
+        if !permits_scripts {
+            setup.variables.push(("npm_config_ignore_scripts".into(), "true".into()));
+            setup
+                .variables
+                .push(("npm_config_script_shell".into(), format!("{folder}/script-shell")));
+            setup.files.push(("script-shell".into(), include_str!("script_shell.sh").into()));
+        }
+        setup
     }
 
     fn hint(&self, name: &str, _: &SandboxInventory) -> Option<String> {

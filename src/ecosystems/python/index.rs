@@ -1,9 +1,11 @@
 //! The Python simple index, as the gateway reads and serves it.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 use std::io::{self, Read, Write};
 
 use serde::Serialize;
+use url::Url;
 
 use super::listing::{self, Link};
 use super::{metadata, normalise, spec, versions, wheel_tags};
@@ -28,6 +30,11 @@ impl PagedIndex for SimpleIndex {
 
     fn page_path(&self, name: &str) -> String {
         format!("{name}/")
+    }
+
+    fn page_name(&self, path: &str) -> Option<String> {
+        let name = path.strip_suffix('/').unwrap_or(path);
+        (name.len() <= 256 && spec::is_name(name)).then(|| normalise(name))
     }
 
     fn root_path(&self) -> &'static str {
@@ -57,6 +64,26 @@ impl Protocol for SimpleIndex {
             filename: (!file.is_empty()).then(|| wheel.unwrap_or(file).to_owned()),
             is_metadata: wheel.is_some(),
         })
+    }
+
+    fn route_file(&self, path: &str) -> Option<Route> {
+        let (folder, last) = path.rsplit_once('/')?;
+        // Such a folder has an npm tarball, whose name a source archive could have too.
+        if folder.ends_with("/-") || folder.contains("/-/@") {
+            return None;
+        }
+        let filename = last.strip_suffix(METADATA_SUFFIX).unwrap_or(last);
+        Some(Route {
+            name: self.page_name(listing::project_of(filename)?)?,
+            filename: Some(filename.into()),
+            is_metadata: filename != last,
+        })
+    }
+
+    /// A mirror keeps the folder that a file is in, which is named by its hash.
+    fn is_address_of(&self, path: &str, file: &RegistryFile) -> bool {
+        let listed = file.url.split(['#', '?']).next().unwrap_or_default();
+        path.rsplit('/').nth(1) == listed.rsplit('/').nth(1)
     }
 
     fn page_refusal(&self, raw: &RawPage) -> Option<&'static str> {
@@ -92,12 +119,17 @@ impl Protocol for SimpleIndex {
         }
         offer_builds(name, &mut links, filter);
         let kept: Vec<_> = links.iter().filter(|link| link.file.hidden.is_none()).collect();
-        if kept.iter().map(|link| served_size(link)).sum::<usize>() > MAX_SERVED_BYTES {
+        let base_size = if filter.keeps_addresses() { base.as_str().len() } else { 0 };
+        let address_size =
+            |link: &Link| if base_size > 0 { 8 * (base_size + link.file.url.len()) } else { 0 };
+        if kept.iter().map(|link| served_size(link) + address_size(link)).sum::<usize>()
+            > MAX_SERVED_BYTES
+        {
             return None;
         }
         let bodies = vec![
-            ("text/html", html(&kept, filter).ok()?),
-            ("application/vnd.pypi.simple.v1+json", json(name, &kept, filter)?),
+            ("text/html", html(&kept, &base, filter).ok()?),
+            ("application/vnd.pypi.simple.v1+json", json(name, &kept, &base, filter)?),
         ];
         Some(Page {
             base,
@@ -105,10 +137,6 @@ impl Protocol for SimpleIndex {
             files: links.into_iter().map(|link| link.file).collect(),
             mentions: Vec::new(),
         })
-    }
-
-    fn mirror_path(&self, _: &str, _: &RegistryFile) -> Option<String> {
-        None
     }
 
     fn lists_dependencies(&self) -> bool {
@@ -183,6 +211,29 @@ fn hash<'a>(file: &'a RegistryFile, filter: &dyn Filter) -> Option<&'a Digest> {
     file.hashes.first().filter(|_| file.archive.is_none() && !filter.serves_skeletons())
 }
 
+/// Where an installer is told that `file` is: at the registry's own address if that is plain, or else beside its page.
+fn address<'a>(file: &'a RegistryFile, base: &Url, filter: &dyn Filter) -> Cow<'a, str> {
+    let is_plain = |url: &Url| {
+        let last =
+            percent_encoding::percent_decode_str(url.path().rsplit('/').next().unwrap_or_default());
+        // A login or a query may be a secret, and a sandbox's loopback is its own.
+        url.scheme() == "https"
+            && !url.authority().contains('@')
+            && url.query().is_none()
+            && !crate::ecosystems::registry::is_loopback(url)
+            && last.eq(file.filename.bytes())
+    };
+    let own =
+        (filter.keeps_addresses() && file.archive.is_none()).then(|| base.join(&file.url).ok());
+    match own.flatten().filter(is_plain) {
+        Some(mut url) => {
+            url.set_fragment(None);
+            String::from(url).into()
+        }
+        None => file.filename.as_str().into(),
+    }
+}
+
 fn is_wheel(file: &RegistryFile) -> bool {
     file.filename.ends_with(".whl")
 }
@@ -195,11 +246,16 @@ fn served_size(Link { file, requires_python, yanked }: &Link) -> usize {
 }
 
 /// For a pip before 22.2, which reads no JSON.
-fn html(links: &[&Link], filter: &dyn Filter) -> io::Result<Vec<u8>> {
+fn html(links: &[&Link], base: &Url, filter: &dyn Filter) -> io::Result<Vec<u8>> {
     let mut html = b"<!DOCTYPE html>\n<html><body>\n".to_vec();
     for Link { file, requires_python, yanked } in links {
         let fragment = hash(file, filter).map(|digest| format!("#{}", digest.joined_by('=')));
-        write!(html, "<a href=\"{}{}\"", file.filename, fragment.unwrap_or_default())?;
+        write!(
+            html,
+            "<a href=\"{}{}\"",
+            address(file, base, filter).replace('&', "&amp;"),
+            fragment.unwrap_or_default()
+        )?;
         for (attribute, value) in [
             ("data-core-metadata", &is_wheel(file).then(|| "true".to_owned())),
             ("data-upload-time", &file.published.map(|time| time.to_string())),
@@ -220,7 +276,7 @@ fn html(links: &[&Link], filter: &dyn Filter) -> io::Result<Vec<u8>> {
     Ok(html)
 }
 
-fn json(name: &str, links: &[&Link], filter: &dyn Filter) -> Option<Vec<u8>> {
+fn json(name: &str, links: &[&Link], base: &Url, filter: &dyn Filter) -> Option<Vec<u8>> {
     #[derive(Serialize)]
     struct Document<'a> {
         meta: BTreeMap<&'a str, &'a str>,
@@ -231,7 +287,7 @@ fn json(name: &str, links: &[&Link], filter: &dyn Filter) -> Option<Vec<u8>> {
     #[serde(rename_all = "kebab-case")]
     struct File<'a> {
         filename: &'a str,
-        url: &'a str,
+        url: Cow<'a, str>,
         #[serde(serialize_with = "as_map")]
         hashes: Option<&'a Digest>,
         /// The gateway makes the file if the registry has none. pip 23.0 crashes on this key's older name.
@@ -243,7 +299,7 @@ fn json(name: &str, links: &[&Link], filter: &dyn Filter) -> Option<Vec<u8>> {
     }
     let files = links.iter().map(|Link { file, requires_python, yanked }| File {
         filename: &file.filename,
-        url: &file.filename,
+        url: address(file, base, filter),
         hashes: hash(file, filter),
         core_metadata: is_wheel(file),
         upload_time: file.published.map(|time| format!("{time:.6}")),

@@ -98,6 +98,21 @@ fn version_in<'a>(filename: &'a str, project: &str) -> Option<&'a str> {
     version.parse::<pep440_rs::Version>().is_ok().then_some(version)
 }
 
+/// The project that a wheel or a source archive is named for.
+pub(super) fn project_of(filename: &str) -> Option<&str> {
+    let name = match filename.strip_suffix(".whl") {
+        Some(stem) => stem.split_once('-')?.0,
+        None => {
+            SOURCE_SUFFIXES
+                .iter()
+                .find_map(|suffix| filename.strip_suffix(suffix))?
+                .rsplit_once('-')?
+                .0
+        }
+    };
+    version_in(filename, &super::normalise(name)).map(|_| name)
+}
+
 fn short(value: &str) -> String {
     text::detail(&text::clip(value, MAX_ATTRIBUTE_CHARS))
 }

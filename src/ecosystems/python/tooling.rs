@@ -2,8 +2,12 @@
 
 use std::io;
 
+use url::Url;
+
 use crate::ecosystems::Digest;
-use crate::ecosystems::tooling::{ByHand, Sample, SandboxInventory, Tooling, Unpacking};
+use crate::ecosystems::tooling::{
+    ByHand, CommandSetup, Sample, SandboxInventory, Tooling, Unpacking,
+};
 use crate::guest::GuestProgram;
 use crate::text::pattern;
 
@@ -34,6 +38,9 @@ const DISTRIBUTIONS: [(&str, &str); 24] = [
     ("sklearn", "scikit-learn"),
     ("yaml", "pyyaml"),
 ];
+
+/// A file is verified whole before its first byte is sent, so installers must wait for it.
+const ONE_DAY: &str = "86400";
 
 pub(super) struct PipAndUv;
 
@@ -83,8 +90,6 @@ impl Tooling for PipAndUv {
         survey: &SandboxInventory,
     ) -> Vec<(String, String)> {
         let index = format!("{address}/simple/");
-        // A file is verified whole before its first byte is sent, so installers must wait for it.
-        let one_day = "86400";
         let fixed = [
             ("PIP_INDEX_URL", index.as_str()),
             ("PIP_CONFIG_FILE", "/dev/null"),
@@ -92,8 +97,8 @@ impl Tooling for PipAndUv {
             ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
             ("PIP_PROGRESS_BAR", "off"),
             ("PIP_RETRIES", "0"),
-            ("PIP_TIMEOUT", one_day),
-            ("PIP_DEFAULT_TIMEOUT", one_day),
+            ("PIP_TIMEOUT", ONE_DAY),
+            ("PIP_DEFAULT_TIMEOUT", ONE_DAY),
             // A sandbox is thrown away, so there is no system to protect (PEP 668).
             ("PIP_BREAK_SYSTEM_PACKAGES", "1"),
             ("PIP_ROOT_USER_ACTION", "ignore"),
@@ -104,7 +109,7 @@ impl Tooling for PipAndUv {
             ("UV_NO_CACHE", "1"),
             ("UV_NO_PROGRESS", "1"),
             ("UV_HTTP_RETRIES", "0"),
-            ("UV_HTTP_TIMEOUT", one_day),
+            ("UV_HTTP_TIMEOUT", ONE_DAY),
             // It keeps a planted `pip.py` out, but would also reach a build and break its imports.
             ("PYTHONSAFEPATH", if permits_scripts { "" } else { "1" }),
         ];
@@ -131,6 +136,29 @@ impl Tooling for PipAndUv {
             .into_iter()
             .chain(ours.map(|(name, value)| (name.into(), value.into())))
             .collect()
+    }
+
+    fn command_setup(&self, address: &Url, _: bool, folder: &str) -> CommandSetup {
+        // uv compares it, as text, with the one in a lock file.
+        let index = address.as_str().trim_end_matches('/');
+        let variables = [
+            ("PIP_INDEX_URL", index),
+            ("PIP_EXTRA_INDEX_URL", ""),
+            ("PIP_TRUSTED_HOST", if address.scheme() == "http" { address.authority() } else { "" }),
+            ("PIP_NO_CACHE_DIR", "1"),
+            ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
+            ("PIP_BREAK_SYSTEM_PACKAGES", "1"),
+            ("PIP_ROOT_USER_ACTION", "ignore"),
+            ("PIP_DEFAULT_TIMEOUT", ONE_DAY),
+            ("UV_HTTP_TIMEOUT", ONE_DAY),
+            // A variable would outrank a project's own index, and so put a namesake in place of its package.
+            ("XDG_CONFIG_DIRS", &format!("{folder}:/etc/xdg")),
+        ];
+        let for_uv = format!("[[index]]\nurl = {}\ndefault = true\n", serde_json::json!(index));
+        CommandSetup {
+            variables: variables.map(|(name, value)| (name.into(), value.into())).into(),
+            files: vec![("uv/uv.toml".into(), for_uv)],
+        }
     }
 
     fn hint(&self, name: &str, survey: &SandboxInventory) -> Option<String> {

@@ -10,7 +10,7 @@ use crate::config::InstallPolicy;
 use crate::ecosystems::Ecosystem;
 use crate::ecosystems::plan::Plan;
 use crate::ecosystems::registry::{Contents, RegistryFile};
-use crate::ecosystems::tooling::SandboxInventory;
+use crate::ecosystems::tooling::{InstalledPackage, SandboxInventory};
 use crate::error::{ErrorCode, Result};
 use crate::exec::Limit;
 use crate::gateway::Gateway;
@@ -24,7 +24,7 @@ use crate::gateway::vet::advisories::Match;
 use crate::gateway::vet::filter::ReleaseFilter;
 use crate::gateway::vet::notice::Finding;
 use crate::gateway::vet::page::Reading;
-use crate::gateway::vet::receipt::{Installed, Receipt};
+use crate::gateway::vet::receipt::{Installed, Receipt, Served};
 use crate::gateway::vet::vetting::Vetting;
 use crate::policy::SpecRule;
 
@@ -181,6 +181,20 @@ impl Install {
             Receipt::new(vetting.rules.ecosystem, before, &after.installed, &served, own_folders)
         })
         .await
+    }
+
+    /// A receipt of all that has been served, for a command, which may install anywhere, or an install that was cut short.
+    pub fn receipt_of_served(&self) -> Receipt {
+        let (vetting, served) = (&self.vetting, self.served.all());
+        let before = &vetting.survey().installed;
+        let added = served.iter().map(|Served { line, .. }| InstalledPackage {
+            name: line.name.clone(),
+            version: line.version.clone(),
+            stamp: line.hash.clone(),
+            ..InstalledPackage::default()
+        });
+        let after = Vec::from_iter(before.iter().cloned().chain(added));
+        Receipt::new(vetting.rules.ecosystem, before, &after, &served, &[])
     }
 
     /// How the page of `name` is filtered by the policy and the advisories.

@@ -62,7 +62,10 @@ impl Run {
         // It may also have resolved for a package that was there already, whose page it had no need of.
         let is_unexplained =
             names.iter().any(|name| !self.needs.graph(View::Wanted).is_known(name));
-        if is_unexplained && fetcher.protocol.lists_dependencies() {
+        if is_unexplained
+            && !self.needs.vetting.plan.is_command
+            && fetcher.protocol.lists_dependencies()
+        {
             self.needs.graph(View::Wanted).followed.clear();
             while self.follow(View::Wanted, None, true).await? {}
         }

@@ -47,6 +47,7 @@ impl Run {
             lock: Some((Arc::clone(&vetting.plan.lock), self.step.strictness)),
             no_build: install.builds.refusal(name),
             serves_skeletons: install.parcels.is_some(),
+            keeps_addresses: vetting.plan.is_command,
             ..reading
         };
         let store = Arc::clone(&self.store);

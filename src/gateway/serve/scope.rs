@@ -33,7 +33,7 @@ impl Run {
             } else if *has_read_manifest {
                 break;
             }
-            for spec in &vetting.survey().manifest {
+            for spec in Vec::from_iter(vetting.possible_requests()) {
                 if let Some(listed) = vetting.dependency(spec) {
                     self.permit(&listed.name, None).await?;
                 }

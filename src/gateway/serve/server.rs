@@ -9,7 +9,8 @@ use futures_util::future::BoxFuture;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::{Frame, Incoming};
-use hyper::header::{ACCEPT, CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE};
+use hyper::header::{ACCEPT, CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, HeaderMap};
+use hyper::http::request;
 use hyper::{Method, Request, Response};
 use hyper_util::rt::TokioIo;
 use percent_encoding::percent_decode_str;
@@ -17,6 +18,7 @@ use percent_encoding::percent_decode_str;
 use super::run::Run;
 use crate::ecosystems::registry::Layout;
 use crate::exec::{Connection, Loopback, Program, Service};
+use crate::gateway::Located;
 use crate::gateway::refusal::Refusal;
 use crate::gateway::upstream::store::Reader;
 use crate::gateway::upstream::store::Section;
@@ -61,6 +63,30 @@ impl Service for Run {
 }
 
 impl Run {
+    /// Answers an installer that the agent has started, or gives `None` if it asks for what is not the registry's.
+    pub async fn respond_to(
+        &self,
+        located: &Located,
+        request: &request::Parts,
+    ) -> Option<Response<Body>> {
+        let Located { index, route, foreign_path, .. } = located;
+        self.address.get_or_init(|| index.as_str().trim_end_matches('/').to_owned());
+        if let Some((path, filename)) = foreign_path.as_ref().zip(route.filename.as_ref()) {
+            let fetcher = &self.install.fetcher;
+            let listed = async {
+                self.admit(&route.name, None).await?;
+                fetcher.file_in(&*self.listing(&route.name).await?, filename).await
+            };
+            match listed.await {
+                Ok(file) if !fetcher.protocol.is_address_of(path, &file) => return None,
+                Err(Refusal::NotFound | Refusal::NotListed) => return None,
+                _ => {}
+            }
+        }
+        let answer = self.answer(route, accept(&request.headers), request.method == Method::GET);
+        Some(self.reply(&route.name, answer.await))
+    }
+
     async fn respond(&self, request: &Request<Incoming>) -> Response<Body> {
         let path = percent_decode_str(request.uri().path()).decode_utf8_lossy();
         if let Some(document) = self.step.documents.get(path.as_ref()) {
@@ -81,8 +107,7 @@ impl Run {
         else {
             return error(404, "the gateway serves only packages");
         };
-        let accept =
-            request.headers().get(ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        let accept = accept(request.headers());
         self.reply(&route.name, self.answer(&route, accept, request.method() == Method::GET).await)
     }
 
@@ -103,6 +128,10 @@ impl Run {
             }
         }
     }
+}
+
+fn accept(headers: &HeaderMap) -> &str {
+    headers.get(ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or_default()
 }
 
 fn response(status: u16, kind: &str, length: u64, body: Body) -> Response<Body> {

@@ -61,6 +61,7 @@ pub struct PageFilter<'a> {
     /// What they made of the last version, since a release can have a hundred files.
     pub last_flagged: RefCell<Option<(String, Option<Hide>)>>,
     pub serves_skeletons: bool,
+    pub keeps_addresses: bool,
     /// The earliest date of the files that it has been applied to.
     pub first_published: Cell<Option<Timestamp>>,
     /// Why the whole project is too young, once that is known.
@@ -90,6 +91,7 @@ impl<'a> PageFilter<'a> {
             first_published: Cell::new(None),
             young_project: None,
             serves_skeletons: false,
+            keeps_addresses: false,
         }
     }
 
@@ -139,6 +141,10 @@ impl Filter for PageFilter<'_> {
 
     fn address(&self) -> &str {
         self.address
+    }
+
+    fn keeps_addresses(&self) -> bool {
+        self.keeps_addresses
     }
 
     fn serves_skeletons(&self) -> bool {

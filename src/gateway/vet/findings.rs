@@ -12,6 +12,7 @@ use crate::gateway::refusal::Refusal;
 
 /// The most ranges of one package that are looked at.
 const MAX_RANGES: usize = 200;
+const MAX_GUESSES: usize = 3;
 
 /// What is known of one package once the installer has ended.
 struct Case {
@@ -26,6 +27,8 @@ struct Case {
     added: Vec<String>,
     /// The ranges that were asked for, if the installer would move to the newest release in them.
     upgrade: Vec<String>,
+    /// Whether the agent ran the installer, which may have had its own reason to pass a release over.
+    is_command: bool,
 }
 
 /// The hidden releases of one package that changed the outcome, and those that may have.
@@ -111,6 +114,7 @@ impl Needs {
             before: vetting.before.versions(&name).take(MAX_RANGES).cloned().collect(),
             added: added.map(|line| line.version.clone()).collect(),
             upgrade,
+            is_command: vetting.plan.is_command,
             name,
         };
         // Report releases hidden by the lock file only if the install failed, since keeping to it was asked for.
@@ -174,7 +178,11 @@ impl Case {
                 if ranges.iter().any(selects) {
                     ranges.retain(selects);
                 }
-                blame(&rivals, &ranges, &format!(", so {added} was installed"))
+                let consequence = match self.is_command {
+                    true => format!(", and {added} was served"),
+                    false => format!(", so {added} was installed"),
+                };
+                blame(&rivals, &ranges, &consequence)
             });
         let unmet = |ranges: &[&str]| {
             let is_there =
@@ -203,11 +211,21 @@ impl Case {
             .or_else(not_upgraded)
             .or_else(|| together.iter().find_map(|range| unmet(&[range])))
             .or_else(|| unmet(&together).filter(|_| !together.is_empty() && self.added.is_empty()));
-        (
-            certain,
-            blame(&all, &together, "")
-                .or_else(|| together.iter().find_map(|range| blame(&all, &[range], ""))),
-        )
+        // Nothing says which version a command has asked for, so any that is hidden may be the one.
+        let any_hidden = || {
+            let hidden = all
+                .iter()
+                .rev()
+                .filter_map(|release| Some((&release.version, release.hidden.as_ref()?)));
+            let told = hidden
+                .take(MAX_GUESSES)
+                .map(|(version, why)| Finding::release(&self.name, version, why, ""));
+            (self.is_command && together.is_empty() && self.added.is_empty())
+                .then(|| told.collect())
+        };
+        let possible = blame(&all, &together, "")
+            .or_else(|| together.iter().find_map(|range| blame(&all, &[range], "")));
+        (certain, possible.or_else(any_hidden))
     }
 }
 
@@ -231,6 +249,7 @@ mod tests {
             ranges,
             before: vec![],
             upgrade: vec![],
+            is_command: false,
             added: Vec::from_iter(added.map(String::from)),
         };
         let releases: Vec<_> = versions.split(' ').map(release).collect();

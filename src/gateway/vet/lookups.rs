@@ -22,6 +22,9 @@ impl Needs {
             towards.map(|name| self.graph(View::Wanted).dependents(name)).unwrap_or_default();
         let (vetting, graph) = (&self.vetting, self.graph(view));
         let protocol = vetting.protocol();
+        // Where pages give dependencies, or a lock file does, an installer asks for files in any order.
+        let is_unordered =
+            protocol.lists_dependencies() || (vetting.plan.is_command && view == View::Scope);
         let mut lookups = Vec::new();
         for name in graph.needed() {
             let mut add = |selector: &String, is_version| {
@@ -34,15 +37,14 @@ impl Needs {
             let present =
                 present.filter(|(_, is_claimed)| !**is_claimed || dependents.contains(name));
             let chosen = vetting.chosen(name);
-            let chosen = chosen.iter().filter(|_| protocol.lists_dependencies());
+            let chosen = chosen.iter().filter(|_| is_unordered);
             for version in present.map(|(version, _)| version).chain(chosen) {
                 if graph.needs(name, Some(version)) {
                     add(version, true);
                 }
             }
-            // Where pages give dependencies, an installer asks for files in any order.
             let mut ranges = HashSet::new();
-            for edge in graph.edges(name).filter(|_| protocol.lists_dependencies()) {
+            for edge in graph.edges(name).filter(|_| is_unordered) {
                 let is_met = || {
                     vetting
                         .before

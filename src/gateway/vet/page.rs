@@ -56,6 +56,7 @@ pub struct Reading {
     pub no_build: Option<Hide>,
     pub advisories: Option<Unread>,
     pub serves_skeletons: bool,
+    pub keeps_addresses: bool,
 }
 
 impl Reading {
@@ -72,6 +73,7 @@ impl Reading {
             no_build,
             advisories,
             serves_skeletons: false,
+            keeps_addresses: false,
         }
     }
 
@@ -94,6 +96,7 @@ impl Reading {
             no_build,
             advisories,
             serves_skeletons,
+            keeps_addresses,
         } = self;
         let protocol = rules.ecosystem.protocol();
         let mut filter = PageFilter {
@@ -102,6 +105,7 @@ impl Reading {
             lock: lock.as_ref().map(|(lock, strictness)| (lock.as_ref(), *strictness)),
             no_build,
             serves_skeletons,
+            keeps_addresses,
             ..PageFilter::new(&rules, &name, &platform, require_hashes)
         };
         let parse = |raw: RawPage, filter: &PageFilter<'_>| {

@@ -110,6 +110,18 @@ impl Vetting {
         self.requested.iter().any(|wanted| wanted.name == name)
     }
 
+    /// Specs that the agent may have asked for, beside the request: a manifest's, and for a command the names in `allow`.
+    /// An installer with a lock file asks for a dependency before what needs it.
+    pub(crate) fn possible_requests(&self) -> impl Iterator<Item = &String> {
+        let allow = self.rules.policy.allow.as_ref().filter(|_| self.plan.is_command);
+        let listed = allow
+            .and_then(|allow| allow.entries(self.rules.ecosystem.name()))
+            .into_iter()
+            .flatten();
+        let listed = listed.map(|entry| &entry.written).filter(|name| !name.contains(['*', '?']));
+        self.survey().manifest.iter().chain(listed)
+    }
+
     /// Whether the installer can do with skeletons. One that builds runs what it has just fetched, and one with a lock
     /// checks hashes itself.
     pub(crate) fn can_unpack(&self) -> bool {

@@ -15,6 +15,7 @@ import time
 
 from ak_guest.frames import HANDED_OVER, PING, greet, next_frame, ready, send
 from ak_guest.relay import Relay
+from ak_guest.setup_files import SetupFiles
 from ak_guest.sockets import LINK_ADDRESS, accept, displace_link, listen_at, send_descriptors
 
 TYPE_CHECKING = False
@@ -29,16 +30,20 @@ READ_AHEAD = 4096
 class Link(Relay):
     refuses_excess = True
 
-    def __init__(self, port: int, max_streams: int, silence_seconds: int, rules: bytes) -> None:
+    def __init__(
+        self, port: int, max_streams: int, silence_seconds: int, rules: bytes, setup: SetupFiles
+    ) -> None:
         super().__init__(max_streams)
         self.port = port
         self.silence_seconds = silence_seconds
         self.rules = rules
+        self.setup = setup
         self.control: socket.socket | None = None
 
     def listen(self, number: int) -> None:
         if not self.listener:
             self.take_over()
+        self.setup.restore()
         super().listen(number)
 
     def take_over(self) -> None:
@@ -81,6 +86,7 @@ class Link(Relay):
     def answer_ping(self, number: int) -> None:
         if not self.listener and not self.streams:
             os._exit(0)
+        self.setup.restore()
         send(PING, number)
 
     def take_requests(self, _: int) -> None:
@@ -115,6 +121,6 @@ def main() -> None:
     greet(b"ak-link")
     port, max_streams, silence_seconds = map(int, sys.argv[1:4])
     try:
-        Link(port, max_streams, silence_seconds, sys.argv[4].encode()).serve()
+        Link(port, max_streams, silence_seconds, sys.argv[4].encode(), SetupFiles(sys.argv[5:])).serve()
     except (EOFError, BrokenPipeError):
         os._exit(0)

@@ -307,5 +307,6 @@ def main() -> None:
             for field in DEPENDENCY_FIELDS
             for name, wanted in as_object(manifest.get(field)).items()
         ]
-    prepare(projects, request["is_before"])
+    if not request["only_looks"]:
+        prepare(projects, request["is_before"])
     sys.stdout.write(json.dumps(survey))

@@ -66,7 +66,8 @@ def editable_folder(info: str) -> str | None:
 
 def packages(folders: list[str], with_requirements: bool) -> Iterator[dict[str, object]]:
     for folder in folders:
-        for info in sorted(glob.glob(os.path.join(glob.escape(folder), "*.*-info"))):
+        # pip puts `~` before the name of what it is about to remove.
+        for info in sorted(glob.glob(os.path.join(glob.escape(folder), "[!~]*.*-info"))):
             candidates = [os.path.join(info, "METADATA"), os.path.join(info, "PKG-INFO"), info]
             path = next(filter(os.path.isfile, candidates), None)
             headers = read_headers(path) if path else []
@@ -175,10 +176,11 @@ def main() -> None:
     survey: dict[str, object] = {}
     if is_before:
         survey["platform"] = {**platform(), "installer": "uv" if runs_uv(installer) else "pip"}
-        survey["variables"] = prepare(installer, folders)
+        survey["variables"] = {} if request["only_looks"] else prepare(installer, folders)
         survey["built_in"] = list(filter(is_built_in, request["names"]))
         survey["can_unpack"] = can_unpack(installer)
     folders = package_folders(installer, folders)
-    discard_unfinished(folders)
+    if not request["only_looks"]:
+        discard_unfinished(folders)
     survey["installed"] = list(packages(folders, is_before))
     sys.stdout.write(json.dumps(survey))

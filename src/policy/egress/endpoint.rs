@@ -64,7 +64,8 @@ impl Endpoint {
         Some(Self { host: Host::parse(host)?, port: port.or(default_port)? })
     }
 
-    pub(super) fn of(url: &Url) -> Option<Self> {
+    /// Where `url` leads.
+    pub fn of(url: &Url) -> Option<Self> {
         Some(Self { host: Host::parse(url.host_str()?)?, port: url.port_or_known_default()? })
     }
 }

@@ -39,11 +39,20 @@ impl Policy {
         allowed
     }
 
+    /// Whether installers that a command or code starts get the gateway.
+    pub fn serves_commands(&self) -> bool {
+        self.network_egress != Egress::Allow
+            && self.package_install.as_ref().is_some_and(|install| install.commands == Some(true))
+    }
+
     /// Whether a container under this policy gets the egress proxy.
     pub fn needs_proxy(&self, settings: &Settings) -> bool {
         if self.network_egress == Egress::Allow {
             let has_runner = settings.resident_runner && settings.attach_to().is_none();
             return settings.proxies_open_egress && has_runner && settings.network.is_none();
+        }
+        if self.serves_commands() && settings.can_limit_egress() && settings.attach_to().is_none() {
+            return settings.resident_runner;
         }
         let is_wanted = match settings.network_policy {
             // A NetworkPolicy holds a list of networks by itself, and a proxy would come between them and the pod.

@@ -20,6 +20,11 @@ pub enum Refusal {
     /// No entry has its host.
     #[error("it is not in the profile's network_allow")]
     NotListed,
+    /// There is no list, and the proxy is there only for the gateway.
+    #[error(
+        "the sandbox has no network, and that is not a package of a registry in package_registries"
+    )]
+    NoNetwork,
     /// An entry has its host, with another port.
     #[error("the profile's network_allow has that host only with another port")]
     OtherPort,
@@ -34,6 +39,14 @@ pub enum Refusal {
     /// It would go round the gateway.
     #[error("it is a package registry, which only the install tools may use")]
     Registry,
+    /// The gateway answers for its host, and has nothing at that path.
+    #[error("it is a package registry, of which only packages' pages and files are served")]
+    NotAPackage,
+    /// The client broke off the handshake with the gateway.
+    #[error(
+        "only the gateway answers there, and the client did not take its certificate, which is in $SSL_CERT_FILE"
+    )]
+    Untrusted,
     /// TLS was meant for another host.
     #[error("the TLS server name was missing, or was not that host")]
     ServerName,
@@ -112,6 +125,7 @@ impl AllowedHost {
 pub struct EgressRules {
     /// Whether any public host is permitted, as under `network_egress: allow`.
     pub permits_internet: bool,
+    has_no_list: bool,
     entries: Vec<AllowedHost>,
     registries: Vec<Endpoint>,
     /// What is wrong with the list, with remedies. The proxy permits nothing on account of those.
@@ -124,7 +138,11 @@ impl EgressRules {
         if policy.network_egress == Egress::Allow {
             return Self { permits_internet: true, ..Self::default() };
         }
-        let mut rules = Self::default();
+        let mut rules =
+            Self { has_no_list: policy.network_egress == Egress::Deny, ..Self::default() };
+        if rules.has_no_list {
+            return rules;
+        }
         for written in
             policy.network_allow.iter().map(|entry| entry.trim()).filter(|entry| !entry.is_empty())
         {
@@ -171,7 +189,9 @@ impl EgressRules {
 
     /// Whether `endpoint` is listed. Only then may its name be resolved.
     pub fn check(&self, endpoint: &Endpoint) -> Result<(), Refusal> {
-        if self.registries.contains(endpoint) {
+        if self.has_no_list {
+            Err(Refusal::NoNetwork)
+        } else if self.registries.contains(endpoint) {
             Err(Refusal::Registry)
         } else if self.permits_internet || self.entries.iter().any(|entry| entry.has(endpoint)) {
             Ok(())

@@ -201,7 +201,7 @@ impl Process for RunnerExec {
                     if self.is_for_interpreter { "stateful" } else { "the registry gateway" };
                 Err(ErrorCode::NoRunner
                     .error(format!("{user} needs the runner, which did not start ({cause})"))
-                    .with_hint(format!("{remedy}")))
+                    .with_hint(remedy))
             }
             Ok(Err(_)) => {
                 let plain =

@@ -1,4 +1,4 @@
-# As runner/starvation.py does, with built-ins alone. Exits with 8 for memory and 9 for processes.
+# As ak_guest/starvation.py does, with built-ins alone. Exits with 8 for memory and 9 for processes.
 # With an argument it kills nothing, and exits with 1 if the memory is full.
 exec 2>/dev/null
 group=/sys/fs/cgroup cause=0

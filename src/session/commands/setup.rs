@@ -1,0 +1,43 @@
+//! The files and variables with which a sandbox's installers find the gateway, and trust it.
+
+use sha2::{Digest, Sha256};
+
+use crate::egress::Authority;
+use crate::gateway::Addresses;
+
+/// What clients read their trusted certificates from.
+const BUNDLE_VARIABLES: [&str; 6] = [
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "PIP_CERT",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "NODE_EXTRA_CA_CERTS",
+];
+
+pub struct Setup {
+    pub variables: Vec<(String, String)>,
+    /// What `setup_files.py` takes.
+    pub arguments: Vec<String>,
+}
+
+impl Setup {
+    pub fn new(addresses: &Addresses, authority: &Authority, permits_scripts: bool) -> Self {
+        // Named by what is in it, so that no worker uses another's files. Every sandbox can write there, and run what it wrote.
+        let told = Vec::from_iter(addresses.told().map(|(_, url)| url.as_str()));
+        let digest = hex::encode(Sha256::digest(format!(
+            "{} {told:?} {permits_scripts}",
+            authority.public_key()
+        )));
+        let folder = format!("/tmp/.ak-gateway-1-{}", digest.get(..16).unwrap_or_default());
+        let mut variables =
+            Vec::from(BUNDLE_VARIABLES.map(|name| (name.into(), format!("{folder}/bundle.pem"))));
+        let mut arguments = vec![folder.clone(), "ca.pem".into(), authority.certificate()];
+        for (ecosystem, address) in addresses.told() {
+            let own = ecosystem.tooling().command_setup(address, permits_scripts, &folder);
+            variables.extend(own.variables);
+            arguments.extend(own.files.into_iter().flat_map(<[String; 2]>::from));
+        }
+        Self { variables, arguments }
+    }
+}
