@@ -70,6 +70,20 @@ async def test_a_tunnel_to_port_80_carries_only_that_hosts_requests(manager, out
     assert outside.requests == [f"/{NAME}", "/ws"]
 
 
+async def test_a_websocket_url_has_a_variable_and_is_carried(manager, outside, run):
+    result = await run(
+        manager,
+        r"""
+        print(urllib.request.getproxies()['ws'] == urllib.request.getproxies()['wss'] == os.environ['http_proxy'])
+        client = proxy()
+        client.sendall(f'GET ws://{NAME}:{HTTP}/ws HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n'.encode())
+        print(head(client).split()[1])
+        """,
+    )
+
+    assert (result.stdout.split(), outside.requests) == (["True", "101"], ["/ws"])
+
+
 async def test_what_is_not_a_proxy_request_is_refused_and_never_quoted(manager, outside, run, audit_log):
     result = await run(
         manager,

@@ -1,7 +1,9 @@
 """build_from_source: archives are built in a throw-away sandbox, and the agent's gets only the wheel."""
 
 import asyncio
+import io
 import json
+import tarfile
 
 import pytest
 from agentkernel.sandbox import tools
@@ -186,3 +188,20 @@ def test_a_key_that_cannot_be_honoured_fails_at_load(app, provider, install, blo
 
     with pytest.raises(Exception, match=problem):
         app.load({"type": provider, "policy": policy, provider: keys | block})
+
+
+@pytest.mark.parametrize("mode", [0o666, 0o555], ids=oct)
+async def test_an_archives_folders_get_the_modes_that_pip_gives(builder, upstream, bubblewrap, mode):
+    members = packages.project_with_backend("lab-source", "1.0", "open('written', 'w')", (), (), ())
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w:gz") as tar:
+        folder = tarfile.TarInfo("lab_source-1.0")
+        folder.type, folder.mode = tarfile.DIRTYPE, mode
+        tar.addfile(folder)
+        for path, text in members.items():
+            file = tarfile.TarInfo(f"{folder.name}/{path}")
+            file.size = len(text.encode())
+            tar.addfile(file, io.BytesIO(text.encode()))
+    upstream.list_file("lab-source", "lab_source-1.0.tar.gz", archive.getvalue())
+
+    assert receipt(await builder(backend=bubblewrap).install_packages(["lab-source"])) == ["lab-source 1.0"]

@@ -208,7 +208,14 @@ async def test_a_source_archive_is_built_in_another_sandbox(start, upstream):
     upstream.add_buildable("lab-source", "1.0", "open('/workspace/built-here', 'w')")
     manager = start({"build_from_source": True})
 
-    assert await output(manager, "pip install -q lab-source && python -c 'import lab_source' && ls") == ""
+    built = await manager.execute(command="pip install -q lab-source && python -c 'import lab_source' && ls")
+    locked = await manager.execute(command=f"{FETCH} https://files.example.com/files/lab_source-1.0.tar.gz")
+
+    assert (built.exit_code, built.stdout) == (
+        0,
+        "",
+    ) and "a lock file that names it works only here" in built.notice
+    assert "lab-source: its source archive is not served" in locked.notice
 
 
 async def test_an_index_on_the_workers_loopback_needs_no_other_address(start, upstream):
@@ -292,3 +299,40 @@ async def test_the_audit_command_finds_what_a_command_was_served(app, start, aud
     code, report = run_cli(app, "audit")
 
     assert (code, [(row["name"], row["how"]) for row in report["blocked"]]) == (1, [("lab-lib", "served")])
+
+
+async def test_allow_covers_what_an_installed_package_and_another_platform_need(start, upstream):
+    upstream.add_wheel("lab-tool", "1.0", ["lab-lib", "lab-windows; sys_platform == 'win32'"])
+    upstream.add_wheel("lab-windows", "1.0")
+    manager = start({"allow": {"python": ["lab-t*"]}})
+    await output(manager, "pip install -q lab-tool")
+
+    results = [
+        await manager.execute(command=f"pip download -q {name}")
+        for name in ("lab-lib", "lab-windows", "lab-app")
+    ]
+
+    assert [result.exit_code for result in results] == [0, 0, 1]
+
+
+async def test_no_notice_comes_of_a_release_that_was_not_in_question(start, upstream):
+    upstream.add_wheel("lab-lib", "0.5")
+    manager = start({"min_release_age": "7d"})
+
+    for command in ("pip install -q lab-lib==0.5", "pip install -q --dry-run --no-deps lab-app"):
+        assert (await manager.execute(command=command)).notice is None
+
+
+@pytest.mark.parametrize("builds", [False, True])
+async def test_a_lock_keeps_the_source_archive_beside_a_wheel_though_it_is_not_served(
+    start, upstream, with_uv, builds
+):
+    upstream.add_buildable("lab-lib", "2.0.0")
+    manager = start({"build_from_source": builds}, **with_uv)
+    await put(manager, {"pyproject.toml": '[project]\nname = "p"\nversion = "1"\ndependencies = ["lab-lib"]'})
+
+    assert "lab_lib-2.0.0.tar.gz" in await output(manager, "$UV sync && cat uv.lock")
+
+    result = await manager.execute(command="pip download -q --no-binary :all: lab-lib==2.0.0")
+    assert result.exit_code != 0 and "lab-lib: 2.0.0 hidden" in result.notice
+    assert "/files/lab_lib-2.0.0.tar.gz" not in upstream.downloads()

@@ -18,6 +18,9 @@ pub const MAX_DEPENDENCIES: usize = 20_000;
 /// Facts about a sandbox, such as its processor. Each ecosystem's survey chooses the keys.
 pub type Platform = BTreeMap<String, String>;
 
+/// The key of a [`Platform`] for which a dependency counts if any platform has it. A sandbox cannot set it.
+pub const ANY_PLATFORM: &str = "any_platform";
+
 /// One ecosystem's registry protocol. Methods that read pages or files block.
 pub trait Protocol: Send + Sync {
     /// How its indexes list their packages.
@@ -332,6 +335,8 @@ pub struct Release {
     pub version: String,
     /// That file's name on the gateway.
     pub filename: String,
+    /// The name of the source archive that it is to be built from, if it is.
+    pub archive: Option<String>,
     /// Whether it can be installed on the sandbox's platform.
     pub is_usable: bool,
     /// Whether it is yanked or deprecated.

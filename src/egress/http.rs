@@ -90,7 +90,8 @@ async fn respond(
         }
         (authority, _) => authority.map(|authority| authority.as_str()),
     };
-    let is_http = uri.scheme_str().is_none_or(|scheme| scheme == "http") && !is_connect;
+    let is_http =
+        uri.scheme_str().is_none_or(|scheme| matches!(scheme, "http" | "ws")) && !is_connect;
     let default_port = if is_http { Some(HTTP_PORT) } else { uri.scheme().map(|_| 443) };
     let endpoint = authority.and_then(|authority| Endpoint::parse(authority, default_port));
     let answer = |record: &Record, failure: Failure| {

@@ -164,7 +164,10 @@ pub fn variables(port: u16, policy: &Policy, settings: &Settings) -> Vec<(String
     let url = format!("http://127.0.0.1:{port}");
     [
         ("http_proxy", url.clone()),
-        ("https_proxy", url),
+        ("https_proxy", url.clone()),
+        // aiohttp looks for a variable that is named for the URL's own scheme.
+        ("ws_proxy", url.clone()),
+        ("wss_proxy", url),
         ("all_proxy", String::new()),
         ("no_proxy", direct.join(",")),
     ]

@@ -64,6 +64,21 @@ async fn copy(from: impl AsyncRead + Unpin, to: &mut (impl AsyncWrite + Unpin)) 
     to.shutdown().await
 }
 
+/// Whether a server could take `opening` for the start of TLS, or `None` if it is too short to tell.
+///
+/// A record starts with its type and its version. Some servers take any low version, but so does a database's message start
+/// whose length is little-endian, so there the rest must be a record that can come first.
+fn may_be_tls(opening: &[u8]) -> Option<bool> {
+    match opening {
+        [20..=24, 3, ..] => Some(true),
+        [22, 0..=2, _, 0, 0, ..] | [22, 0..=2, _, _, _, 1, ..] => Some(true),
+        [21, 0..=2, _, 0, 2, ..] | [20, 0..=2, _, 0, 1, ..] => Some(true),
+        [20..=24] => None,
+        [20..=22, 0..=2, rest @ ..] if rest.len() < 4 => None,
+        _ => Some(false),
+    }
+}
+
 /// Reads until the client is seen not to speak TLS, or to name the host of `endpoint`. Gives what it read.
 async fn read_opening(
     client: &mut (impl AsyncRead + Unpin),
@@ -73,12 +88,11 @@ async fn read_opening(
     let mut acceptor = Acceptor::default();
     let mut fed = 0;
     while let Ok(1..) = client.read_buf(&mut opening).await {
-        match opening.as_slice() {
+        match may_be_tls(&opening) {
             _ if endpoint.port == HTTPS_PORT => {}
-            // A record's type, and then its version.
-            [20..=24] => continue,
-            [20..=24, 0..=3, ..] => {}
-            _ => return Ok(opening),
+            None => continue,
+            Some(true) => {}
+            Some(false) => return Ok(opening),
         }
         while let Some(mut unread @ [_, ..]) = opening.get(fed..) {
             fed += acceptor
@@ -139,6 +153,9 @@ mod tests {
             (records.clone().collect(), "a.example.com.:8443", Ok(())),
             (unnamed.clone(), "192.0.2.1:443", Ok(())),
             (b"SSH-2.0-x\r\n".into(), "a.example.com:22", Ok(())),
+            ([&[22, 1, 0, 0, 7, 0], &[0; 272][..]].concat(), "a.example.com:27017", Ok(())),
+            ([&[24, 1, 0, 0, 1, 0], &[0; 274][..]].concat(), "a.example.com:27017", Ok(())),
+            ([&[22, 1, 0], &named[3..]].concat(), "b.example.com:8443", Err(Refusal::NotTls)),
             (named.clone(), "b.example.com:443", Err(Refusal::ServerName)),
             (records.collect(), "b.example.com:8443", Err(Refusal::ServerName)),
             (named.clone(), "192.0.2.1:443", Err(Refusal::ServerName)),

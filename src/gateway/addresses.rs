@@ -25,6 +25,13 @@ pub struct Located {
     pub(super) foreign_path: Option<String>,
 }
 
+impl Located {
+    /// Whether it is for a file or its metadata, and not a page.
+    pub fn is_file(&self) -> bool {
+        self.route.filename.is_some()
+    }
+}
+
 impl Addresses {
     /// Those of the `permitted` ecosystems.
     pub fn new(settings: &Settings, permitted: &[String]) -> Self {

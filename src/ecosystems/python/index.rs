@@ -11,8 +11,8 @@ use super::listing::{self, Link};
 use super::{metadata, normalise, spec, versions, wheel_tags};
 use crate::ecosystems::Digest;
 use crate::ecosystems::registry::{
-    Content, Contents, Dependency, Filter, Layout, Page, PagedIndex, Platform, Protocol, RawPage,
-    RegistryFile, Release, Route, SourceArchive,
+    Content, Contents, Dependency, Filter, Hide, Layout, Page, PagedIndex, Platform, Protocol,
+    RawPage, RegistryFile, Release, Route, SourceArchive,
 };
 
 pub(super) const METADATA_SUFFIX: &str = ".metadata";
@@ -117,8 +117,18 @@ impl Protocol for SimpleIndex {
             };
             filter.apply(file, own);
         }
-        offer_builds(name, &mut links, filter);
-        let kept: Vec<_> = links.iter().filter(|link| link.file.hidden.is_none()).collect();
+        let with_wheels = versions_with_wheels(&links);
+        offer_builds(name, &mut links, with_wheels.clone(), filter);
+        // A lock file should have the archive beside the wheels, and no installer prefers it. It is refused if asked for.
+        let is_only_named = |file: &RegistryFile| {
+            filter.keeps_addresses()
+                && file.hidden == Some(Hide::NeedsBuild)
+                && with_wheels.contains(&versions::key(&file.version))
+        };
+        let kept: Vec<_> = links
+            .iter()
+            .filter(|link| link.file.hidden.is_none() || is_only_named(&link.file))
+            .collect();
         let base_size = if filter.keeps_addresses() { base.as_str().len() } else { 0 };
         let address_size =
             |link: &Link| if base_size > 0 { 8 * (base_size + link.file.url.len()) } else { 0 };
@@ -185,17 +195,29 @@ impl Protocol for SimpleIndex {
     }
 }
 
+/// The keys of the versions that have a wheel for the sandbox.
+fn versions_with_wheels(links: &[Link]) -> HashSet<String> {
+    let files = links.iter().map(|link| &link.file);
+    let offered = files.filter(|file| is_wheel(file) && file.is_usable && file.hidden.is_none());
+    offered.map(|file| versions::key(&file.version)).collect()
+}
+
 /// Lists a wheel in place of each source archive that may be built, where its release has no other for the sandbox.
-fn offer_builds(name: &str, links: &mut Vec<Link>, filter: &dyn Filter) {
-    let is_offered = |file: &RegistryFile| file.is_usable && file.hidden.is_none();
-    let wheels =
-        links.iter().map(|link| &link.file).filter(|file| is_wheel(file) && is_offered(file));
-    let mut covered: HashSet<_> = wheels.map(|file| versions::key(&file.version)).collect();
+fn offer_builds(
+    name: &str,
+    links: &mut Vec<Link>,
+    mut covered: HashSet<String>,
+    filter: &dyn Filter,
+) {
     links.retain_mut(|Link { file, .. }| {
         if is_wheel(file)
             || file.hidden.is_some()
             || filter.source_archive(&file.version) != SourceArchive::Built
         {
+            return true;
+        }
+        if filter.keeps_addresses() && covered.contains(&versions::key(&file.version)) {
+            file.hidden = Some(Hide::NeedsBuild);
             return true;
         }
         let Ok(version) = file.version.parse::<pep440_rs::Version>() else { return false };

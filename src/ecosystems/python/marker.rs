@@ -9,7 +9,7 @@ use std::iter::Peekable;
 use pep440_rs::{Version, VersionSpecifier};
 
 use super::normalise;
-use crate::ecosystems::registry::Platform;
+use crate::ecosystems::registry::{ANY_PLATFORM, Platform};
 use crate::text::pattern;
 
 const MAX_MARKER_BYTES: usize = 16 * 1024;
@@ -124,6 +124,9 @@ impl<'a, I: Iterator<Item = &'a str>> Parser<'a, I> {
     }
 
     fn compare(&self, left: &str, operator: &str, right: &str) -> Option<bool> {
+        if self.platform.contains_key(ANY_PLATFORM) {
+            return None;
+        }
         let is_version = VERSIONS.contains(&left) || VERSIONS.contains(&right);
         let left = self.value(left)?;
         let right = self.value(right)?;
@@ -142,7 +145,10 @@ impl<'a, I: Iterator<Item = &'a str>> Parser<'a, I> {
 
     fn value<'b>(&'b self, token: &'b str) -> Option<&'b str> {
         literal(token).or_else(|| {
-            let name = token.replace('.', "_");
+            let name = match token {
+                "python_implementation" => "platform_python_implementation".into(),
+                _ => token.replace('.', "_"),
+            };
             let fixed =
                 FIXED.iter().find(|(variable, _)| *variable == name).map(|(_, value)| *value);
             fixed.or_else(|| {

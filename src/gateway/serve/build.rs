@@ -23,6 +23,7 @@ use crate::gateway::refusal::Refusal;
 use crate::gateway::upstream::files::Verified;
 use crate::gateway::upstream::listing::Listing;
 use crate::gateway::upstream::store::Section;
+use crate::gateway::vet::notice::Finding;
 use crate::text;
 
 const MAX_BUILDS: usize = 64;
@@ -93,14 +94,22 @@ pub(super) struct Builds {
     slots: Semaphore,
     /// The packages whose builds have begun and not ended.
     pub unfinished: Mutex<IndexSet<String>>,
+    built: Mutex<IndexSet<String>>,
     /// The cause and the output, by package. No other release of it is tried.
     failed: Mutex<IndexMap<String, (String, String)>>,
 }
 
 impl Builds {
     pub fn new(builder: Option<Arc<dyn Builder>>) -> Self {
-        let (outcomes, unfinished, failed) = Default::default();
-        Self { builder, outcomes, slots: Semaphore::new(CONCURRENT_BUILDS), unfinished, failed }
+        let (outcomes, unfinished, built, failed) = Default::default();
+        Self {
+            builder,
+            outcomes,
+            slots: Semaphore::new(CONCURRENT_BUILDS),
+            unfinished,
+            built,
+            failed,
+        }
     }
 
     /// Why no release of `name` is to be built, whatever the policy permits.
@@ -117,6 +126,12 @@ impl Install {
         let failed = lock(&self.builds.failed);
         let (name, (_, output)) = failed.iter().find(|(_, (_, output))| !output.is_empty())?;
         Some(format!("The build of {} ended with:\n{output}", text::name(name)))
+    }
+
+    /// What to tell an agent whose own installer has been given what was built.
+    pub fn built_for_command(&self) -> Vec<Finding> {
+        let text = "it was built from source in another sandbox, so its hash is not the registry's, and a lock file that names it works only here";
+        lock(&self.builds.built).iter().map(|name| Finding::new(name, text)).collect()
     }
 
     /// What the archive behind `file` builds into, with the archive's hash.
@@ -206,6 +221,7 @@ impl Install {
             }
         };
         lock(&self.builds.unfinished).shift_remove(name);
+        lock(&self.builds.built).extend(built.is_ok().then(|| name.to_owned()));
         built
     }
 

@@ -56,6 +56,8 @@ impl Run {
         let mut possible = Vec::new();
         let fetcher = &self.install.fetcher;
         let mut names: IndexSet<String> = lock(&self.pages).keys().cloned().collect();
+        names
+            .retain(|name| !self.needs.vetting.plan.is_command || lock(&self.asked).contains(name));
         names.retain(|name| self.known_listing(name).is_some_and(|listing| listing.has_hidden));
         // An installer that fails while it resolves has fetched no file, so its choices are worked out.
         while !names.is_empty() && self.follow(View::Wanted, None, false).await? {}

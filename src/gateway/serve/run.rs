@@ -3,7 +3,7 @@
 //! A release that needs a URL is known only once it has been read. It is then hidden, and the
 //! installer is run again, as if the registry had never listed it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -37,6 +37,8 @@ pub struct Run {
     pub(super) allowance: Arc<Allowance>,
     pub(super) store: Arc<PageFile>,
     pub(super) pages: Mutex<HashMap<String, Arc<OnceCell<Loaded>>>>,
+    /// The names whose pages the installer has itself asked for.
+    pub(super) asked: Mutex<HashSet<String>>,
     pub(super) page_slots: Semaphore,
     pub(super) needs: Arc<Needs>,
     /// Held while the scope is worked out, so that requests which come together share the work.
@@ -55,6 +57,7 @@ impl Install {
             address: OnceLock::new(),
             store: Arc::new(PageFile::new(Arc::clone(&self.fetcher.cache))),
             pages: Mutex::default(),
+            asked: Mutex::default(),
             page_slots: Semaphore::new(CONCURRENT_PAGES),
             needs: Arc::new(Needs::new(Arc::clone(&self.vetting), &allowance)),
             widening: tokio::sync::Mutex::default(),
@@ -153,6 +156,7 @@ impl Run {
         self.admit(name, None).await?;
         let listing = self.listing(name).await?;
         let Some(filename) = &route.filename else {
+            lock(&self.asked).insert(name.to_owned());
             let mut bodies = listing.bodies.iter();
             let body = bodies.clone().rfind(|(kind, _)| accept.contains(kind)).or(bodies.next());
             return body

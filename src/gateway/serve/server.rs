@@ -16,7 +16,7 @@ use hyper_util::rt::TokioIo;
 use percent_encoding::percent_decode_str;
 
 use super::run::Run;
-use crate::ecosystems::registry::Layout;
+use crate::ecosystems::registry::{Hide, Layout, RegistryFile, Release};
 use crate::exec::{Connection, Loopback, Program, Service};
 use crate::gateway::Located;
 use crate::gateway::refusal::Refusal;
@@ -71,20 +71,40 @@ impl Run {
     ) -> Option<Response<Body>> {
         let Located { index, route, foreign_path, .. } = located;
         self.address.get_or_init(|| index.as_str().trim_end_matches('/').to_owned());
-        if let Some((path, filename)) = foreign_path.as_ref().zip(route.filename.as_ref()) {
-            let fetcher = &self.install.fetcher;
-            let listed = async {
-                self.admit(&route.name, None).await?;
-                fetcher.file_in(&*self.listing(&route.name).await?, filename).await
-            };
-            match listed.await {
-                Ok(file) if !fetcher.protocol.is_address_of(path, &file) => return None,
-                Err(Refusal::NotFound | Refusal::NotListed) => return None,
-                _ => {}
+        if let Some(filename) = &route.filename {
+            match (self.find_listed(&route.name, filename).await, foreign_path) {
+                (Ok(file), Some(path))
+                    if !self.install.fetcher.protocol.is_address_of(path, &file) =>
+                {
+                    return None;
+                }
+                (Err(Refusal::NotFound | Refusal::NotListed), Some(_)) => return None,
+                (Err(refusal), _) => return Some(self.reply(&route.name, Err(refusal))),
+                (Ok(_), _) => {}
             }
         }
         let answer = self.answer(route, accept(&request.headers), request.method == Method::GET);
         Some(self.reply(&route.name, answer.await))
+    }
+
+    /// The file that a lock file names, which may be an archive that is served only as what is built from it.
+    async fn find_listed(&self, name: &str, filename: &str) -> Result<RegistryFile, Refusal> {
+        let fetcher = &self.install.fetcher;
+        if let Some(entry) = self.needs.vetting.rules.denial(name, None) {
+            return Err(Refusal::Hidden(None, Hide::Denied(entry)));
+        }
+        self.admit(name, None).await?;
+        let listing = self.listing(name).await?;
+        let (found, archive) =
+            (fetcher.file_in(&listing, filename).await, Some(filename.to_owned()));
+        let is_built =
+            move |releases: &[Release]| releases.iter().any(|release| release.archive == archive);
+        match found {
+            Err(Refusal::NotListed) if fetcher.with_releases(&listing, is_built).await? => Err(Refusal::Limit(
+                "its source archive is not served, since no package's build may run in this sandbox; use install_packages, which has it built in another".into(),
+            )),
+            found => found,
+        }
     }
 
     async fn respond(&self, request: &Request<Incoming>) -> Response<Body> {

@@ -178,6 +178,15 @@ impl Case {
                 if ranges.iter().any(selects) {
                     ranges.retain(selects);
                 }
+                // Then the installer had a reason of its own to pass over newer releases.
+                let is_pinned = || {
+                    protocol
+                        .pick(&kept, &ranges)
+                        .is_some_and(|newest| key(&newest.version) != added_key)
+                };
+                if self.is_command && is_pinned() {
+                    return None;
+                }
                 let consequence = match self.is_command {
                     true => format!(", and {added} was served"),
                     false => format!(", so {added} was installed"),
@@ -217,15 +226,19 @@ impl Case {
                 .iter()
                 .rev()
                 .filter_map(|release| Some((&release.version, release.hidden.as_ref()?)));
+            let hidden = hidden.filter(|(_, why)| **why != Hide::NeedsBuild);
             let told = hidden
                 .take(MAX_GUESSES)
                 .map(|(version, why)| Finding::release(&self.name, version, why, ""));
-            (self.is_command && together.is_empty() && self.added.is_empty())
-                .then(|| told.collect())
+            (self.is_command && together.is_empty()).then(|| told.collect())
         };
         let possible = blame(&all, &together, "")
             .or_else(|| together.iter().find_map(|range| blame(&all, &[range], "")));
-        (certain, possible.or_else(any_hidden))
+        // A command that got the package has failed for some other reason.
+        (
+            certain,
+            possible.or_else(any_hidden).filter(|_| !self.is_command || self.added.is_empty()),
+        )
     }
 }
 

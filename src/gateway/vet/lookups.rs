@@ -34,8 +34,9 @@ impl Needs {
                 }
             };
             let present = vetting.before.versions.get(name).into_iter().flatten();
-            let present =
-                present.filter(|(_, is_claimed)| !**is_claimed || dependents.contains(name));
+            let present = present.filter(|(_, is_claimed)| {
+                !**is_claimed || is_unordered || dependents.contains(name)
+            });
             let chosen = vetting.chosen(name);
             let chosen = chosen.iter().filter(|_| is_unordered);
             for version in present.map(|(version, _)| version).chain(chosen) {

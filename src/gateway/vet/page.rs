@@ -36,6 +36,7 @@ pub fn releases(files: &[RegistryFile]) -> Vec<Release> {
     let release = |file: &RegistryFile| Release {
         version: file.version.clone(),
         filename: file.filename.clone(),
+        archive: file.archive.clone(),
         is_usable: file.is_usable,
         is_discouraged: file.is_discouraged,
         tags: file.tags.clone(),

@@ -25,9 +25,20 @@ impl Vetting {
         if self.rules.permits_scripts() {
             return Vec::new();
         }
+        let remedy = match self.plan.is_command {
+            true => {
+                "if a package does not work without its script, use install_packages, which runs those that allow_scripts lists"
+            }
+            false => {
+                "if a package does not work without its script, ask the operator to list it under allow_scripts"
+            }
+        };
         let packages = receipt.with_scripts.iter().map(|package| Finding {
-            remedy: Some("if a package does not work without its script, ask the operator to list it under allow_scripts"),
-            ..Finding::new(&package.name, "its install script was skipped by install_scripts: false")
+            remedy: Some(remedy),
+            ..Finding::new(
+                &package.name,
+                "its install script was skipped by install_scripts: false",
+            )
         });
         // An installer that is given names does not run the project's own scripts anyway.
         let own = self.survey().own_scripts.iter().take(4).filter(|_| !self.plan.upgrades).map(

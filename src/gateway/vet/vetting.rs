@@ -8,7 +8,7 @@ use indexmap::{IndexMap, IndexSet};
 use super::filter::ReleaseFilter;
 use super::page::Reading;
 use crate::ecosystems::plan::Plan;
-use crate::ecosystems::registry::{Dependency, Hide, Platform, Protocol};
+use crate::ecosystems::registry::{ANY_PLATFORM, Dependency, Hide, Platform, Protocol};
 use crate::ecosystems::tooling::SandboxInventory;
 use crate::ecosystems::{Ecosystem, validate};
 use crate::gateway::lock;
@@ -52,6 +52,9 @@ impl Before {
         survey.variables.retain(|name, value| is_variable(name) && !value.contains('\0'));
         survey.registry_variables.retain(|name| is_variable(name));
         survey.platform.retain(|_, value| value.len() <= 4096 && !value.contains('\0'));
+        // A command may lock for every platform, or install for another Python.
+        survey.platform.remove(ANY_PLATFORM);
+        survey.platform.extend(plan.is_command.then(|| (ANY_PLATFORM.into(), String::new())));
         Self { platform: Arc::new(survey.platform.clone()), survey, versions }
     }
 
@@ -110,7 +113,7 @@ impl Vetting {
         self.requested.iter().any(|wanted| wanted.name == name)
     }
 
-    /// Specs that the agent may have asked for, beside the request: a manifest's, and for a command the names in `allow`.
+    /// Specs that the agent may have asked for, beside the request: a manifest's, and for a command the names in `allow` and those that are there.
     /// An installer with a lock file asks for a dependency before what needs it.
     pub(crate) fn possible_requests(&self) -> impl Iterator<Item = &String> {
         let allow = self.rules.policy.allow.as_ref().filter(|_| self.plan.is_command);
@@ -119,7 +122,8 @@ impl Vetting {
             .into_iter()
             .flatten();
         let listed = listed.map(|entry| &entry.written).filter(|name| !name.contains(['*', '?']));
-        self.survey().manifest.iter().chain(listed)
+        let present = self.before.versions.keys().filter(|_| self.plan.is_command);
+        self.survey().manifest.iter().chain(listed).chain(present)
     }
 
     /// Whether the installer can do with skeletons. One that builds runs what it has just fetched, and one with a lock

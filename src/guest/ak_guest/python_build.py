@@ -11,6 +11,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -42,13 +43,27 @@ def source() -> str:
     return folders[0] if len(folders) == 1 and not is_flat else "source"
 
 
+def extract(archive: str) -> None:
+    """Unpack with the modes that pip gives: 755 and 644, and a file's x bit. Some archives have folders that cannot be entered."""
+    if archive.endswith(".zip"):
+        shutil.unpack_archive(archive, "source")
+        return
+
+    def with_plain_mode(member: tarfile.TarInfo) -> tarfile.TarInfo:
+        member.mode = 0o755 if member.isdir() or member.mode & 0o111 else 0o644
+        return member
+
+    with tarfile.open(archive) as tar:
+        tar.extractall("source", map(with_plain_mode, tar))
+
+
 def unpack(request: dict[str, Any]) -> dict[str, object]:
     with open(request["filename"], "wb") as archive:
         for part in sorted(os.listdir("in"), key=int):
             with open(f"in/{part}", "rb") as file:
                 shutil.copyfileobj(file, archive)
             os.remove(file.name)
-    shutil.unpack_archive(archive.name, "source")
+    extract(archive.name)
     os.remove(archive.name)
     try:
         with open(f"{source()}/pyproject.toml", encoding="utf-8-sig") as manifest:

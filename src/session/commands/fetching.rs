@@ -1,6 +1,7 @@
 //! What the installers of one call fetch from one ecosystem. To the gateway it is one install.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -42,6 +43,7 @@ pub(super) struct Fetching {
     /// By the address of the index, which pages have in them. The last of each is in use.
     runs: tokio::sync::Mutex<HashMap<Url, Vec<Arc<Run>>>>,
     requests: TaskTracker,
+    has_served_a_file: AtomicBool,
     told: Mutex<HashSet<Finding>>,
     /// The hashes of the files that are in the audit log.
     logged: Mutex<HashSet<String>>,
@@ -75,7 +77,7 @@ impl Fetching {
         let builder =
             SandboxBuilder::new(&session, &job, &limit)?.map(|builder| Arc::new(builder) as _);
         let install = session.open_install(&job, builder, &limit).await?;
-        let (runs, told, logged) = Default::default();
+        let (runs, has_served_a_file, told, logged) = Default::default();
         let requests = TaskTracker::new();
         requests.close();
         let life = Duration::from_secs_f64(life);
@@ -86,6 +88,7 @@ impl Fetching {
             life,
             runs,
             requests,
+            has_served_a_file,
             told,
             logged,
             ended,
@@ -114,6 +117,11 @@ impl Fetching {
         let in_flight = self.requests.token();
         self.job.audit_context.log.iter().try_for_each(|log| log.require())?;
         let response = self.run_at(&located.index).await.respond_to(located, request).await;
+        if located.is_file()
+            && response.as_ref().is_some_and(|response| response.status().is_success())
+        {
+            self.has_served_a_file.store(true, Ordering::Relaxed);
+        }
         // A body can be read only while its install lasts.
         let hold = move |frame| {
             let _ = (&self, &in_flight);
@@ -139,7 +147,7 @@ impl Fetching {
         self.log_served();
         self.session.record_served(&self.job, &receipt).await;
         // A pipe hides an installer's exit code.
-        let has_failed = has_failed || receipt.installed.is_empty();
+        let has_failed = has_failed || !self.has_served_a_file.load(Ordering::Relaxed);
         let limit = Limit::new(REPORT_SECONDS, CancellationToken::new());
         let runs = limit
             .run(self.runs.lock())
@@ -151,6 +159,7 @@ impl Fetching {
             findings.extend(found.unwrap_or_else(|_| run.refusals(has_failed)));
         }
         findings.extend(self.install.vetting.skipped_scripts(&receipt));
+        findings.extend(self.install.built_for_command());
         findings.retain(|finding| lock(&self.told).insert(finding.clone()));
         log_blocked(
             &findings,
