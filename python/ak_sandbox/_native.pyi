@@ -28,6 +28,7 @@ __all__ = [
     "Provider",
     "RuleAnswer",
     "Sandbox",
+    "Wakeups",
     "Work",
     "authorize",
     "bubblewrap_programs",
