@@ -38,7 +38,7 @@ struct Lab(Platform);
 
 impl Filter for Lab {
     fn keeps_addresses(&self) -> bool {
-        true
+        false
     }
 
     fn serves_skeletons(&self) -> bool {

@@ -129,9 +129,10 @@ impl Protocol for SimpleIndex {
             .iter()
             .filter(|link| link.file.hidden.is_none() || is_only_named(&link.file))
             .collect();
-        let base_size = if filter.keeps_addresses() { base.as_str().len() } else { 0 };
-        let address_size =
-            |link: &Link| if base_size > 0 { 8 * (base_size + link.file.url.len()) } else { 0 };
+        let address_size = |link: &Link| match address(&link.file, &base, filter) {
+            Cow::Owned(url) => 2 * url.len() + 4 * url.matches('&').count(),
+            Cow::Borrowed(_) => 0,
+        };
         if kept.iter().map(|link| served_size(link) + address_size(link)).sum::<usize>()
             > MAX_SERVED_BYTES
         {
