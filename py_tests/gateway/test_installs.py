@@ -2,6 +2,7 @@
 
 import json
 import logging
+import time
 
 import pytest
 from agentkernel.sandbox import tools
@@ -234,3 +235,15 @@ async def test_a_sandbox_with_the_oldest_python_installs_and_keeps_variables(gat
 
     await manager.execute(code="import sys, lab_app, lab_lib; version = sys.version_info[:2]")
     assert (await manager.execute(code="version")).stdout == "(3, 8)\n"
+
+
+async def test_a_calls_log_records_come_before_its_result_however_slow_the_handler(gateway, upstream, logs):
+    upstream.add_wheel("lab-app", "1.0")
+    manager, logger = gateway(), logging.getLogger("ak.sandbox.installs")
+    logger.addFilter(slow := lambda _: time.sleep(0.3) is None)
+    try:
+        await manager.install_packages(["lab-app"])
+    finally:
+        logger.removeFilter(slow)
+
+    assert len(logs("ak.sandbox.installs", logging.INFO)) == 1

@@ -7,7 +7,7 @@ use std::any::Any;
 use std::cell::Cell;
 use std::panic::AssertUnwindSafe;
 use std::pin::Pin;
-use std::sync::{Mutex, PoisonError, mpsc};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -93,6 +93,8 @@ struct Threads {
 
 pub(super) static WORKER: ForkLocal<Worker> = ForkLocal::empty();
 static THREADS: ForkLocal<&'static Threads> = ForkLocal::empty();
+/// Each action that the Python thread has yet to finish holds a clone.
+static WAITING: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
 
 thread_local! {
     static PYTHON_THREAD: Cell<Option<&'static mpsc::Sender<Job>>> = const { Cell::new(None) };
@@ -135,8 +137,22 @@ fn serve(jobs: mpsc::Receiver<Job>) -> Option<mpsc::Sender<()>> {
 pub(super) fn on_python_thread(action: impl FnOnce() + Send + 'static) {
     match PYTHON_THREAD.get() {
         // An error means that the interpreter is exiting, and nobody is left to tell.
-        Some(python_thread) => drop(python_thread.send(Job::Run(Box::new(action)))),
+        Some(python_thread) => {
+            let waiting = Arc::clone(&WAITING);
+            drop(python_thread.send(Job::Run(Box::new(move || {
+                action();
+                drop(waiting);
+            }))));
+        }
         None => action(),
+    }
+}
+
+/// Runs `action`, which needs no GIL, after what the Python thread has been given. A call's log records thus precede its result.
+pub(super) fn after_python_thread(action: impl FnOnce() + Send + 'static) {
+    match Arc::strong_count(&WAITING) {
+        1 => action(),
+        _ => on_python_thread(action),
     }
 }
 

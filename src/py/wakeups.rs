@@ -7,6 +7,8 @@ use std::task::{Wake, Waker};
 use pyo3::prelude::*;
 use rustix::event::{EventfdFlags, eventfd};
 
+use super::runtime::after_python_thread;
+
 struct Shared {
     signal: OwnedFd,
     woken: Mutex<Vec<u64>>,
@@ -21,10 +23,11 @@ struct TaskWaker(Weak<Shared>, u64);
 
 impl Wake for TaskWaker {
     fn wake(self: Arc<Self>) {
-        if let Some(shared) = self.0.upgrade() {
+        after_python_thread(move || {
+            let Some(shared) = self.0.upgrade() else { return };
             shared.woken.lock().unwrap_or_else(PoisonError::into_inner).push(self.1);
             let _ = rustix::io::write(&shared.signal, &1u64.to_ne_bytes());
-        }
+        });
     }
 }
 
