@@ -116,11 +116,14 @@ async def test_plain_exec_on_docker_kills_them_too(app, docker):
 async def test_a_container_that_they_take_down_says_why_and_comes_back(app, resident):
     shell = resident.type == "kubernetes"
     manager = app.start(resident.profile({"memory_mb": 160}, shell=shell, resident_runner=False))
+    sleeps = {"command": SLEEPS.format(1500)} if shell else {"code": SPAWNS.format(1500)}
 
-    # Whether that call or the next one meets the limit depends on the engine.
+    # Whether that call or the next one meets the limit depends on the engine. The container
+    # lives on if the kernel picks only sleeps to kill, so they are started until it does not.
     with pytest.raises(SandboxError, match="memory_mb"):
-        await manager.execute(**{"command": SLEEPS.format(1500)} if shell else {"code": SPAWNS.format(1500)})
-        await manager.execute(code="pass")
+        for _ in range(10):
+            await manager.execute(**sleeps)
+            await manager.execute(code="pass")
 
     assert await running(manager, "sleep 999") == 0
 

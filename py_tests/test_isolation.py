@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -157,20 +158,32 @@ asyncio.run(main())
 """
 
 
-@pytest.mark.parametrize("each_provider", ["bubblewrap", "docker"], indirect=True)
-def test_a_sandbox_still_reaches_a_public_address(app, each_provider):
+def reach_the_internet(app, backend, **variables):
     if os.geteuid() != 0:
         unavailable("a network namespace needs root")
-    app.load(each_provider.profile())
+    app.load(backend.profile())
     environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
 
     run = subprocess.run(
         ["unshare", "--net", sys.executable, "-c", REACH_THE_INTERNET, PUBLIC],
-        cwd=app.directory, env=environment, capture_output=True, text=True, timeout=120,
+        cwd=app.directory, env=environment | variables, capture_output=True, text=True, timeout=120,
     )  # fmt: skip
 
-    by_proxy, directly = run.stdout.splitlines() or pytest.fail(run.stderr)
+    return run.stdout.splitlines() or pytest.fail(run.stderr)
+
+
+@pytest.mark.parametrize("each_provider", ["bubblewrap", "docker"], indirect=True)
+def test_a_sandbox_still_reaches_a_public_address(app, each_provider):
+    by_proxy, directly = reach_the_internet(app, each_provider)
+
     assert by_proxy == "200 None" and "the HTTP proxy in $https_proxy" in directly
+
+
+@pytest.mark.parametrize("address", [f"tcp://{PUBLIC}:2375", f"ssh://operator@{PUBLIC}"])
+def test_a_sandbox_does_not_reach_the_public_address_of_a_remote_engine(app, bubblewrap, address):
+    by_proxy, _ = reach_the_internet(app, bubblewrap, DOCKER_HOST=address)
+
+    assert "reaches only public ones" in by_proxy
 
 
 @pytest.mark.parametrize("each_provider", ["bubblewrap", "docker"], indirect=True)
@@ -247,6 +260,23 @@ async def test_a_pod_takes_no_connection(app, kubernetes, policy, block, types):
     if not policy and "network" not in block:
         internet = spec["egress"][0]["to"][0]["ipBlock"]
         assert internet["cidr"] == "0.0.0.0/0" and {"10.0.0.0/8", "169.254.0.0/16"} < set(internet["except"])
+
+
+@pytest.mark.parametrize("shell", [True, False])
+async def test_a_pods_dns_is_only_the_clusters(app, kubernetes, shell):
+    manager = app.start(kubernetes.profile(shell=shell))
+    # The first pod shows the nameservers, and the second has them from its start.
+    for _ in range(2):
+        app.new_user()
+        config = (await manager.execute(code="print(open('/etc/resolv.conf').read())")).stdout
+        name = manager.list_sessions()[0].sandbox_id.split("/")[1]
+
+        _, dns = kubernetes.cluster.get("networkpolicy", name)["spec"]["egress"]
+
+        namespaces, *servers = dns["to"]
+        assert "kube-system" in namespaces["namespaceSelector"]["matchExpressions"][0]["values"]
+        listed = [server["ipBlock"]["cidr"].partition("/")[0] for server in servers]
+        assert listed and listed == re.findall(r"(?m)^nameserver (\S+)", config)[:3]
 
 
 async def test_the_policy_that_keeps_a_pod_apart_reaches_an_earlier_pod_and_goes_with_it(app, kubernetes):

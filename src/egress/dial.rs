@@ -122,7 +122,7 @@ async fn permitted(
 ) -> Result<Vec<IpAddr>, Failure> {
     let rules = &record.proxy.rules;
     let own = match found.iter().any(|address| rules.depends_on_own(*address, port)) {
-        true => own_addresses().await?,
+        true => [own_addresses().await?, engine_addresses(&record.proxy).await?].concat(),
         false => Vec::new(),
     };
     let mut permitted = Vec::new();
@@ -151,6 +151,17 @@ async fn own_addresses() -> Result<Vec<IpAddr>, Failure> {
         Failure::unreachable("the worker could not list its own addresses", &error)
     })?;
     Ok(interfaces.iter().map(if_addrs::Interface::ip).collect())
+}
+
+/// An engine trusts the worker's address, which is the one that the proxy connects from.
+async fn engine_addresses(proxy: &Proxy) -> Result<Vec<IpAddr>, Failure> {
+    let find = async || match tokio::task::spawn_blocking(proxy.find_engine).await? {
+        Some(machine) => proxy.resolver.addresses(&machine, RESOLVE_TIMEOUT).await,
+        None => Ok(Vec::new()),
+    };
+    proxy.engine_addresses.get_or_try_init(find).await.cloned().map_err(|error| {
+        Failure::unreachable("it could not be told from the Docker engine's address", &error)
+    })
 }
 
 async fn connect_any(addresses: &[IpAddr], port: u16) -> io::Result<(IpAddr, TcpStream)> {

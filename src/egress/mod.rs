@@ -15,12 +15,13 @@ mod tunnel;
 mod upstream;
 
 use std::collections::VecDeque;
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use hyper_util::client::proxy::matcher::Matcher;
-use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
+use tokio::sync::{OnceCell, Semaphore, SemaphorePermit, oneshot};
 use tokio::time::Instant;
 
 pub use self::authority::Authority;
@@ -50,6 +51,9 @@ pub struct Proxy {
     /// The worker's own proxy variables.
     upstreams: Matcher,
     resolver: Resolver,
+    /// Finds the machine of a remote engine, which counts as the worker's own.
+    find_engine: fn() -> Option<String>,
+    engine_addresses: OnceCell<Vec<IpAddr>>,
     /// Of the latest call.
     audit_context: Mutex<AuditContext>,
     /// What the agent has yet to be told.
@@ -67,6 +71,7 @@ impl Proxy {
         policy: &Policy,
         settings: &Settings,
         registries: Option<Arc<dyn Registries>>,
+        find_engine: fn() -> Option<String>,
     ) -> Self {
         Self {
             sandbox_id: sandbox_id.into(),
@@ -74,6 +79,8 @@ impl Proxy {
             registries,
             upstreams: Matcher::from_env(),
             resolver: Resolver::default(),
+            find_engine,
+            engine_addresses: OnceCell::new(),
             audit_context: Mutex::default(),
             notices: FailedConnections::default(),
             slots: Semaphore::new(MAX_CONNECTIONS),

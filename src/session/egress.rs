@@ -13,7 +13,7 @@ use crate::egress::{self, Authority, Proxy};
 use crate::error::{Error, Result};
 use crate::exec::Limit;
 use crate::notice::{Code, Notices};
-use crate::providers::Sandbox;
+use crate::providers::{Sandbox, docker};
 use crate::runner::{Link, NotStarted};
 use crate::{descriptors, text};
 
@@ -114,7 +114,13 @@ impl Session {
                 let gateway = authority
                     .map(|authority| Arc::new(CommandGateway::new(self, caller, authority)));
                 let registries = gateway.clone().map(|gateway| gateway as _);
-                let proxy = Arc::new(Proxy::new(self.id(), policy, settings, registries));
+                let proxy = Arc::new(Proxy::new(
+                    self.id(),
+                    policy,
+                    settings,
+                    registries,
+                    docker::remote_machine,
+                ));
                 Arc::new(EgressRoute { proxy, gateway, terms, state: Mutex::new(State::Closed) })
             };
             is_needed.then(|| Arc::clone(entry.route.get_or_insert_with(new)))

@@ -56,6 +56,12 @@ def stamp(path: str, renewed: str) -> None:
         print(time.time() - os.stat(path).st_mtime, os.stat(path).st_size, *renewed_limits(renewed))
 
 
+def show(path: str) -> None:
+    if os.path.isfile(path):
+        with open(path, "rb") as file:
+            sys.stdout.buffer.write(file.read(4096))
+
+
 def touch(path: str) -> None:
     os.close(os.open(path, os.O_CREAT | os.O_NONBLOCK, 0o644))
     os.utime(path)

@@ -29,6 +29,7 @@ pub fn private_networks() -> &'static [IpNet] {
     &NETWORKS
 }
 
-pub(super) fn is_private(address: IpAddr) -> bool {
+/// Whether `address` is in one of those.
+pub fn is_private(address: IpAddr) -> bool {
     private_networks().iter().any(|network| network.contains(&address))
 }

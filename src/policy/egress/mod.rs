@@ -8,7 +8,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-pub use self::addresses::private_networks;
+pub use self::addresses::{is_private, private_networks};
 pub use self::endpoint::{Endpoint, Host};
 pub use self::rules::{EgressRules, Refusal};
 use super::Gap;

@@ -112,10 +112,19 @@ pub(super) async fn run_helper(
     argv: Vec<String>,
     as_root: bool,
 ) -> Result<()> {
+    helper_output(container, argv, as_root).await.map(drop)
+}
+
+/// As [`run_helper`], for a helper that prints a few lines.
+pub(super) async fn helper_output(
+    container: &dyn Container,
+    argv: Vec<String>,
+    as_root: bool,
+) -> Result<String> {
     let mut streams = container.exec(Exec { argv, as_root, ..Exec::default() }).await?;
-    let mut output = Output::capped(1024);
+    let mut output = Output::capped(4096);
     match Streams::copy(&mut streams.events, &mut output).await? {
-        0 => Ok(()),
+        0 => Ok(output.text(Stream::Stdout)),
         code => {
             let said = output.text(Stream::Stderr) + &output.text(Stream::Stdout);
             Err(ErrorCode::BackendFailed.error(text::detail(&format!("exit code {code} {said}"))))

@@ -87,6 +87,12 @@ impl Toolbox {
         self.tool("stamp", script, &[USED_STAMP, RENEWED_LEASE])
     }
 
+    /// Prints the resolver's config, if there is one.
+    pub fn resolver_config(&self) -> Vec<String> {
+        let script = r#"[ ! -f "$1" ] || while read -r line; do echo "$line"; done <"$1""#;
+        self.tool("show", script, &["/etc/resolv.conf"])
+    }
+
     /// Makes the stamp as new as now.
     pub fn touch(&self) -> Vec<String> {
         self.tool("touch", r#"touch "$1""#, &[USED_STAMP])

@@ -107,6 +107,29 @@ pub(super) fn proxies(address: &str) -> Vec<String> {
     entries.flatten().collect()
 }
 
+/// The name or address of the engine's machine, if that is another than the worker's. It may run `ssh`, so it blocks.
+pub fn remote_machine() -> Option<String> {
+    let address = find().ok()?.address;
+    let (scheme, rest) = address.split_once("://").unwrap_or(("tcp", &address));
+    match scheme {
+        "unix" | "http+unix" => None,
+        // Only ssh knows what an alias of its config stands for.
+        "ssh" => {
+            let destination = format!("ssh://{}", rest.split('/').next()?);
+            let ssh = std::process::Command::new("ssh").args(["-G", "--", &destination]).output();
+            let config = String::from_utf8(ssh.ok()?.stdout).ok()?;
+            let value = |key| config.lines().find_map(|line| line.strip_prefix(key));
+            // The name of a machine behind a jump host means nothing here.
+            let is_direct = value("proxyjump ").or(value("proxycommand ")).is_none();
+            value("hostname ").filter(|_| is_direct).map(String::from)
+        }
+        _ => {
+            let url: hyper::Uri = format!("http://{rest}").parse().ok()?;
+            Some(url.host()?.trim_matches(['[', ']']).to_owned())
+        }
+    }
+}
+
 fn with_port(host: &str, default: u16) -> String {
     let host = host.trim_end_matches('/');
     let has_port = host.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());

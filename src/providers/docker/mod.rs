@@ -25,6 +25,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::comply::Described;
 use self::container::DockerContainer;
+pub use self::endpoint::remote_machine;
 use self::engine::{Engine, Fault};
 use self::facts::Facts;
 use super::container::lifecycle::{self, Inspected, Lifecycle};

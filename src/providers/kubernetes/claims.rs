@@ -44,7 +44,7 @@ fn network_claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
         (Egress::Allow, Some(_), _) => Claim::new(Standing::Open, cluster),
         (Egress::Allow, None, _) => Claim::new(
             Standing::Enforced,
-            "a pod's own NetworkPolicy opens only public addresses and DNS",
+            "a pod's own NetworkPolicy opens only the cluster's DNS, and public addresses outside the cluster",
         ),
         (_, _, true) => Claim::new(
             Standing::Enforced,

@@ -8,6 +8,7 @@ use kube::api::{DeleteParams, ListParams, PostParams, Preconditions};
 use kube::core::{Selector, SelectorExt};
 
 use super::api::{Cluster, Fault, PodId};
+use super::network_policy::{is_for_dns, owned_by};
 use crate::providers::container::{Limits, Observed, SANDBOX_LABEL, WORKSPACE};
 use crate::text::pattern;
 
@@ -134,9 +135,15 @@ fn lets_anything_in(policy: &NetworkPolicy) -> bool {
 
 /// Whether `found` lets no more out than `wanted`, which is the NetworkPolicy for `limits`.
 fn is_as_closed(found: &NetworkPolicy, wanted: &NetworkPolicy, limits: &Limits) -> bool {
-    let egress = |policy: &NetworkPolicy| policy.spec.as_ref().and_then(|spec| spec.egress.clone());
+    let rules = |policy: &NetworkPolicy| {
+        policy.spec.as_ref().and_then(|spec| spec.egress.clone()).unwrap_or_default()
+    };
+    let wanted_rules = rules(wanted);
+    // Pods of one cluster can have different nameservers.
+    let has_dns = wanted_rules.iter().any(is_for_dns);
+    let is_wanted = |rule| wanted_rules.contains(rule) || (has_dns && is_for_dns(rule));
     !limits_egress(wanted)
-        || (limits_egress(found) && egress(found) == egress(wanted))
+        || (limits_egress(found) && rules(found).iter().all(is_wanted))
         || is_within(found, limits)
 }
 
@@ -211,15 +218,6 @@ pub(super) async fn hold_egress(
     already_applied: bool,
 ) -> Result<bool, Fault> {
     let policies = cluster.network_policies(id);
-    let post = PostParams::default();
-    let delete = DeleteParams::default();
-    let create = async |policy: &NetworkPolicy| match cluster
-        .call(|| policies.create(&post, policy))
-        .await
-    {
-        Err(Fault::Exists(_)) => Ok(false),
-        created => created.map(|_| true),
-    };
     let looser = match Fault::unless_absent(cluster.call(|| policies.get(&id.name)).await) {
         Ok(Some(found))
             if selects(&found, pod)
@@ -234,28 +232,49 @@ pub(super) async fn hold_egress(
         Err(Fault::Refused(403, _)) => None,
         Err(fault) => return Err(fault),
     };
-    if create(wanted).await? {
+    if create(cluster, id, wanted).await? {
         return Ok(true);
     } else if already_applied && looser.is_none() {
         return Ok(false);
     }
+    let uid = looser.as_ref().and_then(|looser| looser.metadata.uid.clone());
+    swap(cluster, id, pod, wanted, uid).await?;
+    // That nothing can connect in any more changes nothing that the agent could see.
+    Ok(looser
+        .is_some_and(|looser| !selects(&looser, pod) || !is_as_closed(&looser, wanted, limits)))
+}
+
+/// Says whether `policy` was made, and was not there already.
+async fn create(cluster: &Cluster, id: &PodId, policy: &NetworkPolicy) -> Result<bool, Fault> {
+    let (policies, post) = (cluster.network_policies(id), PostParams::default());
+    match cluster.call(|| policies.create(&post, policy)).await {
+        Err(Fault::Exists(_)) => Ok(false),
+        created => created.map(|_| true),
+    }
+}
+
+/// Puts `wanted` in the place of the pod's NetworkPolicy, unless that is no longer the one with `uid`.
+pub(super) async fn swap(
+    cluster: &Cluster,
+    id: &PodId,
+    pod: &Pod,
+    wanted: &NetworkPolicy,
+    uid: Option<String>,
+) -> Result<(), Fault> {
+    let (policies, delete) = (cluster.network_policies(id), DeleteParams::default());
     // A copy stands in while it is swapped, so that the pod is never without one. It goes with the pod in any case.
-    let mut copy = super::network_policy::owned_by(wanted.clone(), pod);
+    let mut copy = owned_by(wanted.clone(), pod);
     let copy_name = format!("{}-next", id.name);
     copy.metadata.name = Some(copy_name.clone());
-    create(&copy).await?;
+    create(cluster, id, &copy).await?;
     // Another worker may have swapped it since, and removed the copy too.
-    let uid = looser.as_ref().and_then(|looser| looser.metadata.uid.clone());
     let only_that = delete.clone().preconditions(Preconditions { uid, resource_version: None });
     match cluster.call(|| policies.delete(&id.name, &only_that)).await {
         Ok(_) | Err(Fault::Absent(_) | Fault::Refused(409, _)) => {}
         Err(fault) => return Err(fault),
     }
-    create(wanted).await?;
-    Fault::unless_absent(cluster.call(|| policies.delete(&copy_name, &delete)).await)?;
-    // That nothing can connect in any more changes nothing that the agent could see.
-    Ok(looser
-        .is_some_and(|looser| !selects(&looser, pod) || !is_as_closed(&looser, wanted, limits)))
+    create(cluster, id, wanted).await?;
+    Fault::unless_absent(cluster.call(|| policies.delete(&copy_name, &delete)).await).map(drop)
 }
 
 #[cfg(test)]

@@ -11,6 +11,7 @@ mod network_policy;
 mod other_policies;
 mod pods;
 mod readiness;
+mod surroundings;
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
@@ -18,6 +19,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokio::time::Instant;
@@ -25,6 +27,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::api::{Cluster, PodId};
 use self::clients::Clients;
+use self::surroundings::Surroundings;
 use super::container::{Sandboxes, api_timeout, fresh_name, lifecycle};
 use super::{Access, Attached, Backend, Found, Lease, Principal, Provider, Sandbox, Search};
 use crate::config::{NetworkPolicies, Policy, Settings};
@@ -81,6 +84,8 @@ pub struct KubernetesProvider {
     clients: Clients,
     /// When the image was last seen to have nothing to copy into the workspace volume.
     seen_empty: Mutex<Option<Instant>>,
+    /// Those of the last new pod, which the next one will most likely have.
+    surroundings: Mutex<Option<Surroundings>>,
     /// What the operator has been told of the namespace's other NetworkPolicies.
     warnings: Mutex<HashSet<String>>,
 }
@@ -94,6 +99,7 @@ impl KubernetesProvider {
             sandboxes: Sandboxes::new(settings),
             clients,
             seen_empty: Mutex::default(),
+            surroundings: Mutex::default(),
             warnings: Mutex::default(),
         }
     }
@@ -110,6 +116,15 @@ impl KubernetesProvider {
     fn id_of(&self, name: &str) -> Result<PodId> {
         PodId::parse(name, &self.config.namespace)
             .ok_or_else(|| ErrorCode::BadConfig.error("kubernetes.namespace is not a valid name"))
+    }
+
+    fn network_policy(
+        &self,
+        id: &PodId,
+        policy: &Policy,
+        surroundings: &Surroundings,
+    ) -> Result<Option<NetworkPolicy>> {
+        network_policy::wanted(&self.config, &self.sandboxes.settings, id, policy, surroundings)
     }
 
     fn lease(&self, policy: &Policy) -> Lease {
@@ -173,7 +188,7 @@ impl Provider for KubernetesProvider {
 
     fn check_policy(&self, policy: &Policy) -> Result<()> {
         let id = self.id_of(&fresh_name())?;
-        network_policy::wanted(&self.config, &self.sandboxes.settings, &id, policy)?;
+        self.network_policy(&id, policy, &Surroundings::default())?;
         manifest::pod(
             &self.config,
             &self.sandboxes.settings,

@@ -12,10 +12,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::api::{Cluster, Fault, PodId};
 use super::exec::PodContainer;
+use super::surroundings::{self, Surroundings};
 use super::{
     DESTROY_TIMEOUT, KubernetesProvider, clients, comply, manifest, network_policy, readiness,
 };
-use crate::config::NetworkPolicies;
+use crate::config::{NetworkPolicies, Policy};
 use crate::error::{Error, ErrorCode, Result};
 use crate::providers::container::lifecycle::{Inspected, Lifecycle};
 use crate::providers::container::{
@@ -39,6 +40,63 @@ impl KubernetesProvider {
     /// One that only keeps the pod apart belongs to the pod, so that a removal need not wait.
     fn holds_egress(&self) -> bool {
         self.config.network_policy == NetworkPolicies::Enforced
+    }
+
+    fn last_surroundings(&self) -> std::sync::MutexGuard<'_, Option<Surroundings>> {
+        self.surroundings.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Those of a running pod, if its NetworkPolicy depends on them.
+    async fn surroundings(
+        &self,
+        cluster: &Cluster,
+        id: &PodId,
+        pod: &Pod,
+        policy: &Policy,
+    ) -> Option<Surroundings> {
+        let settings = &self.sandboxes.settings;
+        if !network_policy::opens_internet(&self.config, settings, policy) {
+            return None;
+        }
+        let known = self.last_surroundings().clone();
+        let nameservers = match known {
+            Some(known) => known.nameservers,
+            None => {
+                let container = PodContainer::new(cluster.clone(), id.clone(), pod);
+                let read = surroundings::nameservers(&container, settings);
+                // A pod that can run nothing fails at its call, which says why.
+                match tokio::time::timeout(api_timeout(policy), read).await {
+                    Ok(Ok(nameservers)) => nameservers,
+                    _ => Vec::new(),
+                }
+            }
+        };
+        Some(Surroundings { networks: surroundings::public_networks(pod), nameservers })
+    }
+
+    /// Fits a new pod's NetworkPolicy, which was made for the surroundings that were `expected`, to its real ones.
+    async fn fit_to_surroundings(
+        &self,
+        cluster: &Cluster,
+        id: &PodId,
+        pod: &Pod,
+        policy: &Policy,
+        expected: &Surroundings,
+    ) -> Result<()> {
+        let Some(found) = self.surroundings(cluster, id, pod, policy).await else { return Ok(()) };
+        if found != *expected
+            && let Some(mut wanted) = self.network_policy(id, policy, &found)?
+        {
+            if !self.holds_egress() {
+                wanted = network_policy::owned_by(wanted, pod);
+            }
+            let worker = self.cluster(&Principal::default(), api_timeout(policy)).await?;
+            (comply::swap(&worker, id, pod, &wanted, None).await)
+                .map_err(|fault| fault.provisioning("create the NetworkPolicy of", id))?;
+        }
+        // Only a new pod is believed for others, since an agent can write its own resolver's config.
+        *self.last_surroundings() = Some(found).filter(|found| !found.nameservers.is_empty());
+        Ok(())
     }
 
     /// Gives `pod` the NetworkPolicy that keeps it apart.
@@ -121,7 +179,8 @@ impl Lifecycle for KubernetesProvider {
         let seeds = self.seen_empty().is_none_or(|seen| seen.elapsed() > EMPTY_WORKSPACE_MEMORY);
         let settings = &self.sandboxes.settings;
         let policy = &access.policy;
-        let network_policy = network_policy::wanted(&self.config, settings, &id, policy)?;
+        let expected = self.last_surroundings().clone().unwrap_or_default();
+        let network_policy = self.network_policy(&id, policy, &expected)?;
         let pod = manifest::pod(&self.config, settings, &id, policy, &self.lease(policy), seeds)?;
         let cluster = self.cluster(&access.principal, api_timeout(&access.policy)).await?;
         // Only the wait can be cancelled: a request that was abandoned could land after the clean-up.
@@ -156,12 +215,16 @@ impl Lifecycle for KubernetesProvider {
                 // The pod as the cluster has it, since a webhook may have added labels.
                 self.check_other_policies(&id, &pod, wanted, policy).await?;
             }
-            match cancel.run_until_cancelled(self.wait_until_running(&cluster, &id, pod)).await {
-                Some(Err(Error::Gone(cause))) => {
-                    Err(ErrorCode::NotStarted.error(cause.to_string()))
-                }
-                waited => waited.ok_or(Error::Cancelled)?.map(Some),
-            }
+            let pod =
+                match cancel.run_until_cancelled(self.wait_until_running(&cluster, &id, pod)).await
+                {
+                    Some(Err(Error::Gone(cause))) => {
+                        return Err(ErrorCode::NotStarted.error(cause.to_string()));
+                    }
+                    waited => waited.ok_or(Error::Cancelled)??,
+                };
+            self.fit_to_surroundings(&cluster, &id, &pod, policy, &expected).await?;
+            Ok(Some(pod))
         };
         match started.await {
             Ok(None) => Ok(None),
@@ -202,8 +265,9 @@ impl Lifecycle for KubernetesProvider {
         let mut tightened = Vec::new();
         let mut holds_egress = true;
         // Without `network_policy: true`, egress is a gap of the whole provider, and is reported as that.
+        let surroundings = self.surroundings(&cluster, &id, &pod, &access.policy).await;
         if let Some(wanted) =
-            network_policy::wanted(&self.config, &self.sandboxes.settings, &id, &access.policy)?
+            self.network_policy(&id, &access.policy, &surroundings.unwrap_or_default())?
         {
             let worker = self.cluster(&Principal::default(), api_timeout(&access.policy)).await?;
             let is_held = match is_ours {
