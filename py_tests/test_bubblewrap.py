@@ -128,7 +128,16 @@ def test_it_sees_nothing_of_the_application_and_has_no_privileges(bubblewrap, wo
         assert run.returncode == 0 and run.stdout.startswith("{"), run.stdout + run.stderr
         assert list(Path(home, ".local/state/ak-sandbox/sandboxes").iterdir()) == []
     assert json.loads(run.stdout) == {
-        "variables": ["HOME", "LANG", "PATH", "PIP_BREAK_SYSTEM_PACKAGES"],
+        "variables": [
+            "HOME",
+            "LANG",
+            "PATH",
+            "PIP_BREAK_SYSTEM_PACKAGES",
+            "PIP_RETRIES",
+            "UV_HTTP_RETRIES",
+            "npm_config_fetch_retries",
+            "pnpm_config_fetch_retries",
+        ],
         "descriptors": 4,
         "processes": ["ak-init", "ak-runner", "ak-runner", "python"],
         "packages": ["pip"],

@@ -32,8 +32,6 @@ pub enum Code {
     Preinstall,
     /// A connection out of the sandbox was refused, or failed.
     Egress,
-    /// A command ran an installer that cannot reach a registry.
-    InstallerInCommand,
     /// The approver has yet to be asked.
     NeedsApproval,
     /// Part of a project was not installed as it is written.

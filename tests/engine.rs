@@ -146,7 +146,7 @@ impl Deployment {
 }
 
 fn install(spec: &str) -> Call {
-    Call::InstallPackages { ecosystem: "python".into(), specs: Ok(vec![spec.into()]) }
+    Call::InstallPackages { path: None, ecosystem: "python".into(), specs: Ok(vec![spec.into()]) }
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -49,8 +49,8 @@ impl Filter for Lab {
         &self.0
     }
 
-    fn address(&self) -> &str {
-        "http://gateway"
+    fn address_of(&self, path: &str) -> String {
+        format!("{}{path}", "http://gateway")
     }
 
     fn source_archive(&self, _: &str) -> ak_sandbox::ecosystems::registry::SourceArchive {

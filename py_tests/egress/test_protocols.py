@@ -84,6 +84,20 @@ async def test_a_websocket_url_has_a_variable_and_is_carried(manager, outside, r
     assert (result.stdout.split(), outside.requests) == (["True", "101"], ["/ws"])
 
 
+async def test_a_login_that_takes_two_requests_has_one_connection(manager, outside, run):
+    result = await run(
+        manager,
+        r"""
+        for client in (proxy(), proxy()):
+            for _ in range(3):
+                client.sendall(f'GET http://{NAME}:{HTTP}/login HTTP/1.1\r\n\r\n'.encode())
+                print(head(client).split()[1])
+        """,
+    )
+
+    assert result.stdout.split() == ["401", "200", "200"] * 2
+
+
 async def test_what_is_not_a_proxy_request_is_refused_and_never_quoted(manager, outside, run, audit_log):
     result = await run(
         manager,

@@ -6,7 +6,7 @@ from agentkernel.core.config import AKConfig
 from ak_sandbox._calls import call
 from ak_sandbox.deployment import profiles
 from ak_sandbox.host import stock
-from lab import installers
+from lab import installers, managers
 from lab.osv import Osv
 from lab.servers import serve
 from lab.upstream import Upstream
@@ -81,6 +81,17 @@ def any_python_installer(request):
 def any_node_installer(request):
     """The local provider's block for the oldest npm and the newest."""
     return installers.block(node=installers.argv(request.param))
+
+
+@pytest.fixture
+def checkout(upstream, tmp_path, monkeypatch):
+    """Gives local sandboxes a tool as their image would, and a folder in which it runs with no gateway."""
+
+    def of(tool):
+        monkeypatch.setenv("PATH", managers.path_with(tool))
+        return managers.Checkout(tmp_path / "checkout", tool, upstream.registries)
+
+    return of
 
 
 @pytest.fixture

@@ -190,7 +190,7 @@ async def test_of_a_lock_with_no_manifest_it_is_shown_every_release(gateway, ups
     hashes = {name: upstream.add_wheel(name, "1.0").removeprefix("sha256:") for name in ("lab-a", "lab-b")}
     entries = [
         f'[[packages]]\nname = "{name}"\nversion = "1.0"\n'
-        f'wheels = [{{name = "{packages.wheel(name, "1.0")[0]}", url = "https://mirror.example.com/x.whl", hashes = {{sha256 = "{digest}"}}}}]\n'
+        f'wheels = [{{name = "{packages.wheel(name, "1.0")[0]}", url = "https://mirror.example.com/{packages.wheel(name, "1.0")[0]}", hashes = {{sha256 = "{digest}"}}}}]\n'
         for name, digest in hashes.items()
     ]
     manager = gateway(DESK, **UV)
@@ -252,7 +252,7 @@ async def test_a_projects_build_tools_are_shown_and_then_served(gateway, upstrea
     await put(manager, packages.project_with_backend("mine", "1.0", tools=["lab-tool"], requires=["lab-lib"]))
 
     assert receipt(await manager.install_project()) == ["lab-lib 1.0"]
-    assert questions(desk) == [("python", ["lab-tool"]), ("python", ["lab-lib"])]
+    assert questions(desk) == [("python", ["lab-tool"]), ("python", ["lab-lib", "lab-tool"])]
     assert audit_log.events("install_project")[-1]["packages"] == ["lab-tool", "lab-lib"]
 
 

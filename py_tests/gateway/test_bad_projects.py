@@ -7,11 +7,12 @@ from test_installs import receipt
 from lab.projects import output, put, refusal
 
 hashes = test_python_projects.hashes
+ANOTHER_INDEX = "the index at mirror.example.com is not one of the operator's"
 REQUIREMENTS = {
-    "--index-url https://user:s3cret@mirror.example.com/": "--index-url: a manifest cannot choose an index",
-    "-ihttps://mirror.example.com/": "-i: a manifest cannot choose an index",
-    "lab-b --find-links=.": "--find-links: a manifest cannot",
-    "--index-u https://mirror.example.com/": "is not an option",
+    "--index-url https://user:s3cret@mirror.example.com/": ANOTHER_INDEX,
+    "-ihttps://mirror.example.com/": ANOTHER_INDEX,
+    "lab-b --find-links=.": "--find-links: packages come only from",
+    "--index-u https://mirror.example.com/": ANOTHER_INDEX,
     "git+https://user:s3cret@mirror.example.com/x.git#egg=x": "a URL, a repository or an archive",
     "-e git+ssh://git@mirror.example.com/x.git": "a URL, a repository or an archive",
     "lab-b @ https://mirror.example.com/x.whl": "a URL, a repository or an archive",
@@ -28,7 +29,6 @@ REQUIREMENTS = {
     "<<<<<<< HEAD": "that is not a requirement",
     "lab-b; pyton_version > '3'": "its marker cannot be read",
     "lab-b==1.0 --hash=sha256:abc": "a hash is written",
-    f"lab-b>=1 --hash=sha256:{'0' * 64}": "must be pinned",
     "lab-bad": "is not permitted by package_install.deny (lab-bad)",
     "other": "only lab packages are approved",
 }
@@ -38,7 +38,7 @@ PYPROJECTS = {
     'dependencies = "lab-a"': "line 3: it cannot be read",
     'dependencies = [\n"lab-a",\n"b @ git+https://mirror.example.com/b"]': "line 5: a URL",
     'requires-python = ">=4"': "line 3: it needs Python",
-    '[[tool.uv.index]]\nurl = "https://mirror.example.com/"': "line 3: a manifest cannot choose an index",
+    '[[tool.uv.index]]\nurl = "https://mirror.example.com/"': f"line 3: {ANOTHER_INDEX}",
     'dependencies = ["b"]\n[tool.uv.sources]\nb = {git = "https://mirror.example.com/b"}': "line 5: a URL",
     '[build-system]\nrequires = ["b @ https://mirror.example.com/b.whl"]': "line 4: a URL",
     f"x = [{'{a=1},' * 300_000}]": "it has too many entries",

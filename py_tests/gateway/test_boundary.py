@@ -9,19 +9,20 @@ from agentkernel.sandbox.errors import SandboxProvisionError, SandboxTimeoutErro
 # Stands in for an installer that has been taken over. It prints the status of each request.
 PROBE = """
 import http.client, json, os
-address = os.environ["PIP_INDEX_URL"].split("/")[2]
+address = os.environ["http_proxy"].split("/")[2]
+origin = os.environ["PIP_INDEX_URL"].removesuffix("/simple")
 open("address", "w").write(address)
 def status(method, target):
     connection = http.client.HTTPConnection(address)
-    connection.request(method, target, headers={"Host": "mirror.example.com"})
+    connection.request(method, origin + target, headers={"Host": "mirror.example.com"})
     return connection.getresponse().status
 print(json.dumps([status(*request) for request in json.load(open("requests"))]))
 """
 # Asks the gateway for a page. The first time, it then prints the sandbox's sockets and hangs, still connected.
 HOLD_ONCE = """
 import http.client, os, time
-connection = http.client.HTTPConnection(os.environ["PIP_INDEX_URL"].split("/")[2])
-connection.request("GET", "/simple/lab-app/")
+connection = http.client.HTTPConnection(os.environ["http_proxy"].split("/")[2])
+connection.request("GET", os.environ["PIP_INDEX_URL"] + "/lab-app/")
 print(connection.getresponse().status)
 if not os.path.exists("held"):
     open("held", "w")
@@ -79,10 +80,9 @@ async def test_only_listed_files_of_admitted_packages_are_served_and_only_during
         ("GET", "/simple/lab-optional/"): 403,
         ("GET", "/simple/lab-stranger/"): 403,
         ("GET", "/simple/lab-app/../lab-stranger/"): 403,
-        ("GET", "/simple/..%2f..%2ffiles/"): 404,
-        ("GET", f"{upstream.url}/files/lab_stranger-1.0-py3-none-any.whl"): 404,
-        ("POST", "/simple/lab-app/"): 404,
-        ("CONNECT", upstream.url.removeprefix("http://")): 404,
+        ("GET", "/simple/..%2f..%2ffiles/"): 403,
+        ("GET", "/files/lab_stranger-1.0-py3-none-any.whl"): 403,
+        ("POST", "/simple/lab-app/"): 403,
     }
     installers = {"python": ["python", "-c", PROBE], "node": ["true"]}
     manager = gateway(
@@ -124,8 +124,9 @@ async def test_an_install_that_times_out_leaves_a_working_channel(gateway, upstr
         await manager.install_packages(["lab-app"])
 
     afterwards = await manager.execute(command="cat /proc/net/tcp")
-    assert timeout.value.stdout.startswith("200\n") and LISTENING in timeout.value.stdout
-    assert afterwards.exit_code == 0 and LISTENING not in afterwards.stdout, afterwards
+    assert timeout.value.stdout.startswith("200\n") and timeout.value.stdout.count(LISTENING) == 2
+    # The one that is left is the sandbox's own proxy.
+    assert afterwards.stdout.count(LISTENING) == 1, afterwards
     assert (await manager.install_packages(["lab-app"])).stdout == "200\n"
     assert int((await manager.execute(command="echo $PPID")).stdout) == runner
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lab import installers
+from lab import installers, managers
 from lab.app import sandbox_block, write_config
 from test_cli import run_cli
 
@@ -129,19 +129,22 @@ def test_run_copies_a_project_in_and_installs_it(app, gateway, upstream, docker,
     project = tmp_path / "project"
     (project / ".venv").mkdir(parents=True)
     (project / "pyproject.toml").write_text(
-        '[project]\nname = "own"\noptional-dependencies = {test = ["lab-test"]}'
+        '[project]\nname = "own"\nversion = "1"\noptional-dependencies = {test = ["lab-test"]}'
     )
     (project / "own.py").write_text("#!/usr/bin/env python\nimport lab_test; print(lab_test.VERSION)")
     (project / "own.py").chmod(0o755)
+    managers.publish_wheels(upstream, "setuptools")
     gateway(
         {"build_from_source": ["docopt"], "allow_scripts": {"node": ["esbuild"]}},
         backend=docker,
         hardened=True,
     )
 
-    code, document = run_cli(app, "run", "--project", project, "--group", "test", "./own.py; ls -A")
+    code, document = run_cli(app, "run", "--project", project, "--group", "test", "./own.py; ls")
 
-    assert (code, document["result"]["stdout"]) == (0, "1.0\nown.py\npyproject.toml\n"), document
+    assert (code, document["result"]["stdout"]) == (0, "1.0\nown.egg-info\nown.py\npyproject.toml\n"), (
+        document
+    )
     assert [line["name"] for line in document["project"]["installed"]] == ["lab-test"]
     claims = run_cli(app, "check", as_json=False)[1]
     assert "build_from_source: [docopt]" in claims and "allow_scripts: [esbuild]" in claims

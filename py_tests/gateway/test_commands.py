@@ -336,3 +336,29 @@ async def test_a_lock_keeps_the_source_archive_beside_a_wheel_though_it_is_not_s
     result = await manager.execute(command="pip download -q --no-binary :all: lab-lib==2.0.0")
     assert result.exit_code != 0 and "lab-lib: 2.0.0 hidden" in result.notice
     assert "/files/lab_lib-2.0.0.tar.gz" not in upstream.downloads()
+
+
+@pytest.mark.parametrize(
+    "egress",
+    [{}, {"network_egress": "allowlist", "network_allow": ["api.example.invalid"]}],
+    ids=["deny", "allowlist"],
+)
+async def test_without_the_permission_an_attempt_is_told_of_the_tools_whatever_starts_it(
+    start, upstream, egress
+):
+    manager = start({"commands": False}, policy=egress)
+    await put(
+        manager,
+        {
+            "setup.sh": f"pip install -q -i {PUBLIC['python']} lab-app",
+            "web.sh": f"npm create --registry {PUBLIC['node']} lab",
+        },
+    )
+
+    for script in ("setup.sh", "web.sh"):
+        result = await manager.execute(command=f"sh {script} 2>&1 | tail -3")
+
+        assert "call install_project for a project or a requirements file" in result.notice, result
+        assert result.stdout.count("Retrying") < 2
+    assert (await manager.execute(command="echo pip install lab-app")).notice is None
+    assert upstream.requests == []

@@ -90,11 +90,14 @@ async def test_npm_packages_go_into_the_workspace_whatever_the_image_sets(start,
     [("@lab.two-x", []), ("@lab_two", []), ("@lab", ["sh", "-c", 'exec "$@"', "sh"])],
     ids=["plain", "underscore", "behind-a-shell"],
 )
-async def test_a_scopes_registry_in_the_workspace_is_overridden(gateway, upstream, scope, shim):
+async def test_a_scopes_registry_in_the_image_is_overridden(
+    gateway, upstream, scope, shim, tmp_path, monkeypatch
+):
     upstream.add_npm("lab-app", "1.0.0", dependencies={f"{scope}/lib": "1"})
     upstream.add_npm(f"{scope}/lib", "1.0.0")
     manager = gateway(**installers.block(node=[*shim, *installers.ON_PATH["node"]]))
-    await manager.upload(".npmrc", f"{scope}:registry = http://127.0.0.1:1/".encode())
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".npmrc").write_text(f"{scope}:registry = http://127.0.0.1:1/")
 
     assert len(receipt(await manager.install_packages(["lab-app"], ecosystem="node"))) == 2
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 import yaml
@@ -116,8 +117,9 @@ def test_it_takes_every_index_and_no_password_and_sets_no_age_rule_without_dates
     registries = profile["bubblewrap"]["package_registries"]
     assert registries["python"] == [
         {"url": private, "credentials_env": "PYTHON_INDEX_LOGIN"},
-        upstream.registries["python"],
+        {"url": upstream.registries["python"], "mirror_of": [ANY]},
     ]
+    assert profile["policy"]["package_install"]["commands"] is True
     scoped = {"url": f"{upstream.url}/acme/", "packages": ["@acme/*"], "credentials_env": "NODE_INDEX_LOGIN"}
     assert registries.get("node", [scoped])[0] == scoped
     assert "cret" not in run.stdout + run.stderr and "set PYTHON_INDEX_LOGIN" in run.stderr

@@ -16,8 +16,8 @@ UV = installers.block(python=installers.UV)
 FETCH = """
 import http.client, os
 for path in ("lab-app/", "lab-app/lab_app-1.0-py3-none-any.whl", "heavy/", "stranger/"):
-    connection = http.client.HTTPConnection(os.environ["PIP_INDEX_URL"].split("/")[2])
-    connection.request("GET", f"/simple/{path}")
+    connection = http.client.HTTPConnection(os.environ["http_proxy"].split("/")[2])
+    connection.request("GET", os.environ["PIP_INDEX_URL"] + f"/{path}")
     response = connection.getresponse()
     response.read()
     print(response.status)

@@ -49,39 +49,29 @@ async def test_what_is_locked_by_a_tag_stays(gateway, upstream):
     for name, version in [("lab-lib", "1.0.0"), ("lab-lib", "2.0.0"), ("lab-app", "1.0.0")]:
         upstream.add_npm(name, version)
     manager = gateway(ALLOW)
-    await plant(manager, "latest", upstream.lock_entry("lab-lib", "1.0.0"))
-
-    assert receipt(await install(manager, "lab-app")) == ["lab-app 1.0.0", "lab-lib 1.0.0"]
-    assert "resolved" not in await shell(manager, "cat package-lock.json")
-
-
-async def test_what_is_locked_stays_when_a_new_package_wants_it_by_a_tag(gateway, upstream):
-    for version in ("1.0.0", "2.0.0"):
-        upstream.add_npm("lab-lib", version)
-    upstream.add_npm("lab-app", "1.0.0", dependencies={"lab-lib": "latest"})
-    manager = gateway()
-    await plant(manager, "^1", upstream.lock_entry("lab-lib", "1.0.0"))
+    entry = upstream.lock_entry("lab-lib", "1.0.0", upstream.registries["node"])
+    await plant(manager, "latest", entry)
 
     assert receipt(await install(manager, "lab-app")) == ["lab-app 1.0.0", "lab-lib 1.0.0"]
 
 
 @pytest.mark.parametrize("ending", [SandboxTimeoutError, asyncio.CancelledError])
-async def test_an_install_that_is_cut_short_leaves_the_lock_file_as_it_was(gateway, upstream, ending):
+async def test_a_project_that_is_cut_short_has_its_lock_file_as_it_was(gateway, upstream, ending):
     upstream.add_npm("lab-lib", "1.0.0")
-    stuck = {"python": ["true"], "node": ["sh", "-c", "sleep 600"]}
+    stuck = {"python": ["true"], "node": ["sh", "-c", "echo half > package-lock.json; sleep 600"]}
     manager = gateway({"timeout": 8} if ending is SandboxTimeoutError else {}, package_installers=stuck)
     await plant(manager, "^1", upstream.lock_entry("lab-lib", "1.0.0"))
     lock = Path(manager.list_sessions()[0].sandbox_id, "package-lock.json")
     before = lock.read_text()
 
-    call = asyncio.create_task(install(manager, "lab-app"))
+    call = asyncio.create_task(manager.install_project())
     await asyncio.to_thread(wait_until, lambda: lock.read_text() != before)
     if ending is asyncio.CancelledError:
         call.cancel()
     with pytest.raises(ending):
         await call
 
-    assert lock.read_text() == before
+    assert lock.read_text() == before and list(lock.parent.glob(".venv/ak-sandbox/install-*")) == []
 
 
 async def test_an_older_nested_copy_is_named_beside_one_that_is_wanted_by_a_tag(gateway, upstream):
@@ -185,7 +175,7 @@ async def test_pnpm_gets_all_that_it_has_locked_from_the_gateway_again(gateway, 
 @pytest.mark.parametrize(
     ("path", "text"), [(".npmrc", "@s:registry={}"), ("pnpm-workspace.yaml", "registries:\n  '@s': {}\n")]
 )
-async def test_pnpm_ignores_a_scopes_planted_registry(gateway, upstream, pnpm, path, text):
+async def test_a_scopes_planted_registry_is_no_way_round_for_pnpm(gateway, upstream, pnpm, path, text):
     upstream.add_npm("@s/bad", "1.0.0")
     upstream.add_npm("lab-app", "1.0.0", dependencies={"@s/bad": "*"})
     manager = gateway({"deny": {"node": ["@s/bad"]}}, **installers.block(node=pnpm))

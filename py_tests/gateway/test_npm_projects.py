@@ -35,10 +35,10 @@ async def test_a_locked_project_in_a_folder_keeps_its_versions_and_its_files(
     }
     await put(manager, files)
 
-    plain, with_dev = [await manager.install_project("web app", groups=groups) for groups in (None, ["dev"])]
+    plain, with_dev = [await manager.install_project("web app", groups=groups) for groups in (["main"], None)]
 
     assert (receipt(plain), receipt(with_dev)) == (["lab-a 1.0.0", "lab-b 1.0.0"], ["lab-test 1.0.0"])
-    assert (plain.notice, with_dev.notice) == (None, None)
+    assert "left out: dev;" in plain.notice and with_dev.notice is None
     assert await output(manager, "ls 'web app/node_modules'") == "lab-a\nlab-b\nlab-test"
     assert {path: await manager.download(path) for path in files} == files
 
@@ -47,7 +47,7 @@ async def test_workspaces_are_linked_and_their_dependencies_installed(gateway, l
     manager = gateway(backend=docker, policy=SEALED, hardened=True)
     files = {
         "mono/package.json": {"workspaces": ["packages/*"], "scripts": {"prepare": "false"}},
-        "mono/yarn.lock": "",
+        "mono/bun.lock": "",
         "mono/packages/web/package.json": {
             "name": "web",
             "dependencies": {"core": "^2", "old": "npm:lab-b@1.0.0"},
@@ -65,10 +65,10 @@ async def test_workspaces_are_linked_and_their_dependencies_installed(gateway, l
 
     assert receipt(result) == ["lab-a 1.1.0", "lab-b 1.0.0", "lab-b 1.1.0"]
     assert await output(manager, """cd mono/packages/web && node -p 'require("core")' && ls ../..""") == (
-        "1.1.0\nnode_modules\npackage.json\npackages\nyarn.lock"
+        "1.1.0\nbun.lock\nnode_modules\npackage.json\npackages"
     )
     for said in (
-        "mono/yarn.lock is not read, so mono/package.json was used",
+        "mono/package.json was used and mono/bun.lock was not",
         "is a workspace of",
         "own prepare script was skipped",
     ):

@@ -1,14 +1,13 @@
-"""install_project on requirements files, pyproject.toml and lock files, with real pip and uv."""
+"""install_project with pip: requirements files, a project's real backend, and the environment that it gets."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 from agentkernel.sandbox import tools
 from test_installs import blocked, receipt
 
-from lab import installers, packages
+from lab import installers, managers, packages
+from lab.managers import HEAD
 from lab.projects import SEALED, output, put, refusal
 
 PYPROJECT = """
@@ -21,14 +20,16 @@ PYPROJECT = """
 
     [dependency-groups]
     test = ["lab-test"]
-    dev = [{include-group = "test"}]
+    dev = [{include-group = "test"}, "lab-c"]
 """
 APP = {"app/pyproject.toml": PYPROJECT, "app/src/my_app/__init__.py": "def main(): print('hello')"}
+VERSION_OF = "import {0}; print({0}.VERSION)".format
 
 
 @pytest.fixture
 def hashes(upstream):
-    """Publishes 1.0 and 2.0 of a few packages, of which lab-a needs lab-b."""
+    """Publishes the real setuptools, and 1.0 and 2.0 of a few packages, of which lab-a needs lab-b."""
+    managers.publish_wheels(upstream, "setuptools")
     return {
         f"{name} {version}": upstream.add_wheel(
             name, version, ["lab-b"] if name == "lab-a" else [], with_metadata=True
@@ -38,35 +39,13 @@ def hashes(upstream):
     }
 
 
-def uv_lock(hashes, *names):
-    entries = ['version = 1\n\n[[package]]\nname = "my-app"\nversion = "1.2"\nsource = { editable = "." }']
-    for name in names:
-        needs = '{ name = "lab-b" }, { name = "lab-c", marker = "os_name == \'nt\'" }' * (name == "lab-a")
-        entries.append(
-            f'[[package]]\nname = "{name}"\nversion = "1.0"\nsource = {{ registry = "https://mirror.example.com/" }}\n'
-            f'dependencies = [{needs}]\nwheels = [{{ url = "https://mirror.example.com/x.whl", hash = "{hashes[f"{name} 1.0"]}" }}]'
-        )
-    return "\n\n".join(entries)
-
-
-def pylock(hashes, **markers):
-    entries = ['lock-version = "1.0"\ndependency-groups = ["test"]']
-    for name, marker in markers.items():
-        name = name.replace("_", "-")
-        digest = hashes[f"{name} 1.0"].partition(":")[2]
-        entries.append(
-            f'[[packages]]\nname = "{name}"\nversion = "1.0"\nmarker = "{marker}"\n'
-            f'wheels = [{{ url = "https://mirror.example.com/x.whl", hashes = {{ sha256 = "{digest}" }} }}]'
-        )
-    return "\n\n".join(entries)
-
-
 async def test_requirements_as_people_write_them(gateway, upstream, hashes, any_python_installer):
     manager = gateway({"min_release_age": "7d"}, **any_python_installer)
     upstream.add_wheel("lab-b", "3.0", age=1)
     main = (
         "\ufeff# caf\u00e9\r\n\r\n-r more/base.txt  # the rest\r\n--constraint=more/limits.txt\r\n"
-        "  Lab_A ( >= 1 , \\\r\n <3 )\r\nlab-absent ; python_version < '3'\r\n-e .[fast]\r\nmy-app\r\n"
+        f"-i {upstream.registries['python']}\r\n"
+        "  Lab_A ( >= 1 , <3 )\r\nlab-absent ; python_version < '3'\r\n-e .[fast]\r\n"
     )
     more = {
         "app/more/base.txt": "lab-c == 1.0\r\n".encode("utf-16"),
@@ -81,17 +60,107 @@ async def test_requirements_as_people_write_them(gateway, upstream, hashes, any_
     assert await output(manager, "python -c 'import my_app, lab_a' && hello") == "hello"
 
 
-async def test_a_pyproject_gives_its_groups_and_an_editable_project(gateway, hashes, docker):
-    manager = gateway(backend=docker, policy=SEALED, hardened=True)
+async def test_an_option_that_only_a_later_pip_knows_is_left_to_it(gateway, upstream, hashes):
+    upstream.add_wheel("lab-b", "3.0rc1")
+    manager = gateway(**installers.block(python=installers.argv("pip-newest")))
+    await put(manager, {"requirements.txt": "--only-final :all:\nlab-b"})
+
+    assert receipt(await manager.install_project()) == ["lab-b 2.0"]
+
+
+@pytest.mark.parametrize("each_provider", ["bubblewrap", "docker", "kubernetes"], indirect=True)
+async def test_a_pyproject_gives_what_its_tests_need_and_an_editable_project(gateway, hashes, each_provider):
+    keys = {"network_policy": True} if each_provider.type == "kubernetes" else {}
+    manager = gateway(
+        {"allow": {"python": ["lab-*"]}}, backend=each_provider, policy=SEALED, hardened=True, **keys
+    )
     await put(manager, APP)
 
-    reply = json.loads(await tools.install_project("/workspace/app", groups=["all", "DEV"]))
+    reply = json.loads(await tools.install_project("/workspace/app", groups=["ALL"]))
 
-    assert [line["name"] for line in reply["installed"]] == ["lab-a", "lab-fast", "lab-test", "lab-b"], reply
-    assert "notice" not in reply
+    assert {line["name"] for line in reply["installed"]} == {"lab-a", "lab-test", "lab-fast", "lab-b"}, reply
+    assert reply["notice"] == "these groups were left out: dev, fast; name any that you need in groups"
     await put(manager, {"app/src/my_app/__init__.py": "def main(): print('edited')"})
     assert await output(manager, "hello") == "edited"
     assert "-e /workspace/app" in await output(manager, "pip freeze")
+
+
+async def test_default_groups_go_with_main_or_if_they_are_not_permitted(gateway, hashes, logs):
+    manager = gateway({"deny": {"python": ["lab-test"]}})
+    await put(manager, {"requirements.txt": "lab-b", "requirements/test.txt": "lab-test"})
+
+    unasked, main = [await manager.install_project(groups=groups) for groups in (None, ["main"])]
+
+    assert receipt(unasked) == ["lab-b 2.0"] and logs("ak.sandbox.broker") == []
+    assert "requirements/test.txt line 1" in unasked.notice and "package_install.deny" in unasked.notice
+    assert main.notice == "these groups were left out: test; name any that you need in groups"
+    assert "package_install.deny" in await refusal(manager, {}, ".", groups=["test"])
+
+
+@pytest.mark.parametrize("each_provider", ["local", "bubblewrap"], indirect=True)
+async def test_projects_keep_their_own_pins_and_python_has_the_last(gateway, hashes, each_provider):
+    manager = gateway(backend=each_provider)
+    await manager.install_packages(["lab-b==2.0", "lab-c"])
+    await put(manager, {"one/requirements.txt": "lab-b==1.0", "two/requirements.txt": "lab-b==2.0"})
+
+    first = await manager.install_project("one")
+    alone = await manager.execute(code=f"{VERSION_OF('lab_b')}; {VERSION_OF('lab_c')}")
+    added = await manager.install_packages(["lab-fast"])
+    second = await manager.install_project("two")
+
+    assert (first.notice, alone.stdout, receipt(added)) == (None, "1.0\n2.0\n", ["lab-fast 2.0"])
+    assert (
+        second.notice
+        == "python and run_code now use two/.venv; for the earlier project, run one/.venv/bin/python"
+    )
+    shown = [
+        await output(manager, f"{python} -c '{VERSION_OF('lab_b')}'")
+        for python in ("python", "one/.venv/bin/python")
+    ]
+    assert shown == ["2.0", "1.0"]
+    await output(manager, "one/.venv/bin/python -c 'import lab_fast' && rm -r two/.venv")
+    assert (await manager.execute(code=VERSION_OF("lab_c"))).stdout == "2.0\n"
+
+
+async def test_an_interpreter_that_is_running_gets_the_projects_packages(gateway, hashes, bubblewrap):
+    manager = gateway(backend=bubblewrap, stateful=True)
+    await manager.install_packages(["lab-b==2.0"])
+    await manager.execute(code="import subprocess, sys; kept = 1")
+    await put(manager, APP | {"app/requirements.txt": "lab-b==1.0"})
+
+    await manager.install_project("app")
+
+    child = f"subprocess.run([sys.executable, '-c', {VERSION_OF('lab_b')!r}])"
+    result = await manager.execute(
+        code=f"import my_app; {VERSION_OF('lab_b')}; sys.stdout.flush(); {child}; kept"
+    )
+    assert result.stdout == "1.0\n1.0\n1\n", result
+
+
+async def test_a_projects_own_environment_is_used_and_one_from_elsewhere_is_made_again(gateway, hashes):
+    manager = gateway()
+    await put(manager, {f"{name}/requirements.txt": "lab-b" for name in ("own", "moved", "other")})
+    await put(
+        manager, {"moved/.venv/pyvenv.cfg": "home = /opt/homebrew/bin", "other/.venv/notes.txt": "kept"}
+    )
+    await output(manager, "python -m venv --without-pip own/.venv && touch own/.venv/mark")
+
+    for name in ("own", "moved"):
+        assert receipt(await manager.install_project(name)) == ["lab-b 2.0"]
+        assert await output(manager, f"{name}/.venv/bin/python -c '{VERSION_OF('lab_b')}'") == "2.0"
+
+    assert "other/.venv is not a virtual environment" in await refusal(manager, {}, "other")
+    await output(manager, "ls own/.venv/mark other/.venv/notes.txt")
+
+
+async def test_path_says_which_environment_gets_named_packages(gateway, hashes, python_installer):
+    manager = gateway(**python_installer)
+
+    reply = json.loads(await tools.install_packages(["lab-b"], path="tools"))
+
+    assert [line["name"] for line in reply["installed"]] == ["lab-b"], reply
+    assert await output(manager, f"tools/.venv/bin/python -c '{VERSION_OF('lab_b')}'") == "2.0"
+    assert (await manager.execute(code="import lab_b")).exit_code == 1
 
 
 async def test_hashes_in_a_requirements_file_are_checked_and_must_be_complete(gateway, hashes):
@@ -104,11 +173,14 @@ async def test_hashes_in_a_requirements_file_are_checked_and_must_be_complete(ga
         await put(manager, {"requirements.txt": "".join(pins)})
         return await manager.install_project()
 
+    notice = blocked(await install(("lab-b 1.0", "lab-c 1.0")))
     assert (
         "lab-b: 1.0 hidden since the registry's file does not have the hash that requirements.txt gives"
-        in blocked(await install(("lab-b 1.0", "lab-c 1.0")))
+        in notice
     )
-    assert "lab-b: 2.0 hidden since requirements.txt has hashes" in blocked(await install(("lab-a 1.0",) * 2))
+    assert "made for another interpreter" in notice
+    partial = await install(("lab-a 1.0",) * 2)
+    assert partial.exit_code == 1 and "--require-hashes" in partial.stderr
     whole = await install(("lab-a 1.0",) * 2, ("lab-b 1.0",) * 2)
     assert (receipt(whole), whole.notice) == (["lab-a 1.0", "lab-b 1.0"], None)
 
@@ -124,83 +196,9 @@ async def test_a_hash_is_checked_where_the_index_gives_none(gateway, upstream, h
     assert "does not have the hash" in blocked(await manager.install_project())
 
 
-@pytest.mark.parametrize("name", ["uv.lock", "pylock.toml"])
-async def test_a_lock_file_gives_its_versions_under_allow(gateway, hashes, name, python_installer):
-    lock = {
-        "uv.lock": uv_lock(hashes, "lab-b", "lab-a", "lab-c", "lab-fast", "lab-test"),
-        "pylock.toml": pylock(
-            hashes,
-            lab_b="os_name == 'posix'",
-            lab_a="os_name != 'nt'",
-            lab_c="'x' in extras",
-            lab_test="'test' in dependency_groups",
-        ),
-    }
-    manager = gateway({"allow": {"python": ["lab-a", "lab-test"]}}, **python_installer)
-    await put(manager, APP | {f"app/{name}": lock[name], "app/poetry.lock": ""})
-
-    result = await manager.install_project("app", groups=["test"])
-
-    assert receipt(result) == ["lab-a 1.0", "lab-b 1.0", "lab-test 1.0"]
-    assert (
-        result.notice
-        == f"app/poetry.lock is not read, so app/{name} was used in its place and versions may differ"
-    )
-
-
-async def test_a_lock_file_is_no_way_round_the_rules(gateway, hashes):
-    manager = gateway({"allow": {"python": ["lab-a"]}, "deny": {"python": ["lab-fast"]}})
-    always = "os_name == 'posix'"
-
-    for extra, rule in [("lab_c", "package_install.allow"), ("lab_fast", "package_install.deny")]:
-        await put(manager, {"pylock.toml": pylock(hashes, lab_a=always, lab_b=always, **{extra: always})})
-        assert rule in blocked(await manager.install_project())
-    await put(
-        manager,
-        {"pylock.toml": pylock(hashes | {"lab-b 1.0": hashes["lab-b 2.0"]}, lab_a=always, lab_b=always)},
-    )
-    assert "the hash that pylock.toml gives" in blocked(await manager.install_project())
-
-
-async def test_a_stale_lock_file_keeps_the_versions_that_it_has(gateway, hashes):
-    manager = gateway()
-    await put(manager, APP | {"app/uv.lock": uv_lock(hashes, "lab-a", "lab-b")})
-
-    result = await manager.install_project("app", groups=["fast"])
-
-    assert receipt(result) == ["lab-a 1.0", "lab-b 1.0", "lab-fast 2.0"]
-    assert "app/uv.lock does not cover this install, since it has no release of lab-fast" in result.notice
-
-
-async def test_a_workspaces_member_and_poetrys_tables_come_from_the_workspace(gateway, upstream, hashes):
-    upstream.add_wheel("shared", "9.0")
-    manager = gateway()
-    files = {
-        "pyproject.toml": '[tool.uv]\nworkspace = {members = ["libs/*"]}\nsources = {shared = {workspace = true}}',
-        "libs/web/pyproject.toml": '[project]\nname = "web"\nversion = "1"\ndependencies = ["shared[more]"]',
-        "libs/shared/shared.py": "",
-        "libs/shared/pyproject.toml": """
-            [tool.poetry]
-            name = "shared"
-            extras = {more = ["lab-c"]}
-            [tool.poetry.dependencies]
-            python = "^3.8"
-            lab-b = [{version = "^1.0", python = ">=3.8"}, {version = "^2", python = "<3.8"}]
-            lab-c = {version = "~1.0", optional = true}
-            lab-fast = {version = "*", optional = true}
-        """,
-    }
-    await put(manager, files)
-
-    assert receipt(await manager.install_project("libs/web")) == ["lab-b 1.0", "lab-c 1.0"]
-    assert (await output(manager, "python -c 'import shared; print(shared.__file__)'")).endswith(
-        "libs/shared/shared.py"
-    )
-
-
 async def test_dependencies_that_only_a_build_gives_pass_the_guard_too(gateway, hashes, python_installer):
     manager = gateway({"deny": {"python": ["lab-fast"]}}, **python_installer)
-    requires = ["lab-c<2", 'lab-fast; extra == "fast"']
+    requires = ["lab-c<2", 'lab-fast; extra == "fast"', 'lab-b; extra == "tests"']
     await put(
         manager,
         packages.project_with_backend("own", "1.0", tools=["lab-test"], requires=requires) | {"own.py": ""},
@@ -208,95 +206,34 @@ async def test_dependencies_that_only_a_build_gives_pass_the_guard_too(gateway, 
 
     result = await manager.install_project()
 
-    assert (receipt(result), result.notice) == (["lab-c 1.0"], None)
+    assert receipt(result) == ["lab-b 2.0", "lab-c 1.0"] and "left out: fast;" in result.notice
     await output(manager, "cd / && python -c 'import own'")
     assert "pyproject.toml is not permitted by package_install.deny" in await refusal(
         manager, {}, ".", groups=["fast"]
     )
 
 
-async def test_a_project_whose_backend_is_not_permitted_is_still_importable(gateway, upstream, hashes):
+async def test_a_project_that_cannot_be_built_fails(gateway, upstream, hashes):
     upstream.add_wheel("maturin", "1.0")
     manager = gateway({"allow": {"python": ["lab-*"]}})
     system = '[build-system]\n    requires = ["maturin"]\n    build-backend = "maturin"'
     await put(manager, APP | {"app/pyproject.toml": f"{PYPROJECT}\n    {system}"})
+    await put(manager, {"broken/setup.py": "raise SystemExit('no such thing')"})
 
-    result = await manager.install_project("app")
-
-    assert receipt(result) == ["lab-a 2.0", "lab-b 2.0"] and await output(manager, "hello") == "hello"
-    assert "maturin: not served" in result.notice and "could not be built" in result.notice
-
-
-HEAD = '[project]\nname = "app"\nversion = "1"\nrequires-python = ">=3.9"\n'
-UV_PROJECTS = {
-    "conflicting extras": """
-        optional-dependencies = {old = ["lab-up==1", "lab-b"], new = ["lab-up==2", "lab-b"]}
-        [tool.uv]
-        conflicts = [[{extra = "old"}, {extra = "new"}]]
-    """,
-    "overrides": """
-        optional-dependencies = {old = ["lab-up==1", "lab-c"]}
-        [tool.uv]
-        override-dependencies = ["lab-b==2", "lab-c; os_name == 'nt'"]
-    """,
-    "an empty extra": 'optional-dependencies = {old = ["lab-up[none]==1"]}',
-}
+    assert "maturin: not served" in blocked(await manager.install_project("app"))
+    broken = await manager.install_project("broken")
+    assert broken.exit_code != 0 and "no such thing" in broken.stderr
 
 
-def uv(upstream, directory, *arguments):
-    command = [installers.UV[0], *arguments, "--no-config", "--no-cache", "--python", sys.executable]
-    environment = {"UV_DEFAULT_INDEX": upstream.registries["python"]}
-    done = subprocess.run(command, cwd=directory, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-@pytest.fixture
-def lab_up(upstream, hashes):
-    upstream.add_wheel("lab-up", "1.0", ["lab-b<2", 'lab-c; extra == "more"'], with_metadata=True)
-    upstream.add_wheel("lab-up", "2.0", ["lab-b>=2"], with_metadata=True)
-
-
-@pytest.mark.parametrize("case", UV_PROJECTS)
-async def test_a_real_uv_lock_gives_what_uv_would_install(gateway, upstream, lab_up, tmp_path, case):
-    (project := tmp_path / "project").mkdir()
-    (project / "pyproject.toml").write_text(HEAD + UV_PROJECTS[case])
-    exported = uv(upstream, project, "export", "--extra=old", "--no-hashes", "--no-annotate", "--no-header")
-    manager = gateway(**installers.block(python=installers.UV))
-    await put(manager, {name: (project / name).read_bytes() for name in ("pyproject.toml", "uv.lock")})
-
-    result = await manager.install_project(groups=["old"])
-
-    expected = [line.replace("==", " ") for line in exported.splitlines() if ";" not in line]
-    assert (receipt(result), result.notice) == (expected, None) and expected
-
-
-async def test_a_workspaces_root_an_added_extra_and_a_lock_file_alone(gateway, upstream, lab_up, tmp_path):
-    root = '[tool.uv]\nworkspace = {members = ["p/*"]}\nconstraint-dependencies = ["lab-c<2"]'
-    (member := tmp_path / "project/p/a/pyproject.toml").parent.mkdir(parents=True)
-    member.write_text(HEAD + 'dependencies = ["lab-up==1"]')
-    (member.parents[2] / "pyproject.toml").write_text(root)
-    uv(upstream, member.parents[2], "lock")
-    files = {"pyproject.toml": root, "uv.lock": (member.parents[2] / "uv.lock").read_bytes()}
-    member.write_text(HEAD + 'dependencies = ["lab-up[more]==1"]')
-    alone = uv(upstream, member.parents[2], "export", "--format=pylock.toml", "--no-emit-workspace")
-    expected = ["lab-b 1.0", "lab-c 1.0", "lab-up 1.0"]
-    manager = gateway({"allow": {"python": ["lab-up"]}})
-
-    await put(manager, files | {"p/a/pyproject.toml": member.read_text()})
-    stale = await manager.install_project()
-    await manager.destroy_session("default:default")
-    await put(manager, {"pylock.toml": alone})
-
-    assert receipt(stale) == expected and "it lacks the extra more of lab-up" in stale.notice
-    assert receipt(await manager.install_project()) == expected
-
-
-async def test_a_layout_of_its_own_is_left_to_the_projects_backend(gateway, upstream):
+async def test_a_layout_of_its_own_is_left_to_the_projects_backend(gateway, hashes):
     manager = gateway()
-    layout = '[tool.setuptools.packages.find]\nwhere = ["app"]'
-    await put(manager, {"pyproject.toml": HEAD + layout, "app/__init__.py": ""})
+    files = {
+        "pyproject.toml": HEAD + '[tool.setuptools]\nscript-files = ["bin/till"]',
+        "setup.cfg": "[options]\npackages = tills\npackage_dir =\n    =lib",
+        "lib/tills/__init__.py": "",
+        "bin/till": "#!/bin/sh\necho open",
+    }
+    await put(manager, files)
 
-    result = await manager.install_project()
-
-    assert "setuptools: no such package" in result.notice and "could not be built" in result.notice
+    assert (await manager.install_project()).exit_code == 0
+    assert await output(manager, "cd / && python -c 'import tills' && till") == "open"

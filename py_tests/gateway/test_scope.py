@@ -21,8 +21,8 @@ limited = pytest.mark.parametrize("start", ["allow", "rule"], indirect=True)
 PROBE = """
 import http.client, json, os
 def status(name):
-    connection = http.client.HTTPConnection(os.environ["PIP_INDEX_URL"].split("/")[2])
-    connection.request("GET", f"/simple/{name}/")
+    connection = http.client.HTTPConnection(os.environ["http_proxy"].split("/")[2])
+    connection.request("GET", os.environ["PIP_INDEX_URL"] + f"/{name}/")
     return connection.getresponse().status
 print(json.dumps({name: status(name) for name in json.load(open("names"))}))
 """
@@ -338,8 +338,8 @@ async def test_pnpm_goes_through_the_gateway(gateway, upstream, pnpm):
 @pytest.mark.parametrize(
     ("ecosystem", "script"),
     [
-        ("python", 'pip install --index-url {} "$@"'),
-        ("node", 'npm install --registry {} --replace-registry-host=never "$@"'),
+        ("python", 'no_proxy=127.0.0.1 pip install --index-url {} "$@"'),
+        ("node", 'npm install --registry {} --noproxy=127.0.0.1 "$@"'),
     ],
     ids=["python", "node"],
 )

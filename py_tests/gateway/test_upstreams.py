@@ -40,11 +40,7 @@ async def test_credentials_reach_the_registry_and_nothing_else(
     assert {sent for path, sent in upstream.requests if path.startswith("/elsewhere")} == {None}
     assert "401 Unauthorized; the operator must check its credentials" in refused.notice
     visible = f"{result} {refused} {caplog.text} {AKConfig.get()!r}"
-    assert (
-        "s3cr" not in visible
-        and header.split()[1] not in visible
-        and upstream.url not in f"{result}{refused}"
-    )
+    assert "s3cr" not in visible and header.split()[1] not in visible
 
 
 async def test_a_credentials_variable_that_is_not_set_is_named(gateway, upstream):

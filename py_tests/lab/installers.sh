@@ -1,6 +1,6 @@
 #!/bin/bash
-# Installs the versions of pip, npm and pnpm that the gateway is tested with. Each gets one command, in
-# the lab's installers/NAME/bin. Needs python3 with pip, and micromamba for a Node that the newest npm accepts,
+# Installs the versions of the installers that the gateway is tested with. Each gets one command, in the lab's
+# installers/NAME/bin, or files for tests to serve, in NAME/files. Needs python3 with pip, and micromamba for a Node that the newest npm accepts,
 # for a Python that was built for an old C library, and for the oldest that a sandbox may have. Podman comes the same way.
 set -euo pipefail
 dir=${AK_LAB_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/ak-lab}/installers
@@ -35,6 +35,26 @@ pnpm() {
   wrap "$1/bin/pnpm" "'$1/package/bin/pnpm'"
 }
 
+yarn() {
+  from_npm "$1" "$2"
+  wrap "$1/bin/yarn" "'$1/package/bin/yarn'"
+}
+
+# A tool in an environment of its own.
+python_tool() {
+  local program=${2%%[[=]*}
+  python3 -m venv --without-pip "$1/package"
+  python3 -m pip --python "$1/package/bin/python" install -q --disable-pip-version-check "$2"
+  wrap "$1/bin/$program" "'$1/package/bin/$program'"
+}
+
+wheels() { python3 -m pip download -q --disable-pip-version-check --only-binary :all: --dest "$1/files" ${2//,/ }; }
+
+tarball() {
+  mkdir -p "$1/files"
+  command npm pack --silent --pack-destination "$1/files" "$2" >/dev/null
+}
+
 wrap() {
   mkdir -p "$(dirname "$1")"
   printf '#!/bin/sh\nexec %s "$@"\n' "$2" >"$1"
@@ -55,5 +75,14 @@ pip-newest pip 26.3.1
 npm-oldest npm 10.9.11
 npm-newest npm 12.2.3
 pnpm pnpm 12.30.1
+yarn yarn yarn@1.22.22
+yarn-later yarn @yarnpkg/cli-dist@4.9.2
+poetry python_tool poetry==2.5.4
+pdm python_tool pdm[locked]==2.29.3
+pipenv python_tool pipenv==2026.14.2
+poetry-files wheels poetry==2.5.4
+uv-files wheels uv==0.14.0
+setuptools-files wheels setuptools==80.9.0,wheel==0.45.1
+pnpm-files tarball pnpm@10.34.10
 podman podman 5.8.2
 END

@@ -36,6 +36,8 @@ class Outside:
 
     def handler(site):
         class Site(Handler):
+            was_challenged = False
+
             def body(self):
                 if self.headers["Transfer-Encoding"] != "chunked":
                     return self.rfile.read(int(self.headers["Content-Length"] or 0))
@@ -48,6 +50,10 @@ class Outside:
                 site.requests.append(self.path)
                 if (path := self.path.partition("?")[0]) in site.files:
                     return self.reply(200, site.files[path], Content_Type="text/plain")
+                if path == "/login":
+                    # As in NTLM, only the connection that was challenged is let in.
+                    was_challenged, self.was_challenged = self.was_challenged, True
+                    return self.reply(200 if was_challenged else 401)
                 if self.headers["Upgrade"]:
                     self.reply(101, Upgrade="websocket", Connection="Upgrade")
                     return self.shout()

@@ -111,8 +111,9 @@ class Upstream:
         archive = packages.tarball({f"{root}/{path}": text for path, text in members.items()})
         return self.list_file(name, f"{root}.tar.gz", archive, **fields)
 
-    def add_npm(self, name, version, *, age=100, tag="latest", **fields):
-        manifest, content = packages.npm_package(name, version, **fields)
+    def add_npm(self, name, version, *, age=100, tag="latest", content=None, **fields):
+        manifest, made = packages.npm_package(name, version, **fields)
+        content = content or made
         filename = f"{name.replace('/', '-')}-{version}.tgz"
         self.files[filename], digest = content, hashlib.sha512(content).digest()
         manifest["dist"] = {
@@ -197,6 +198,8 @@ class Upstream:
                     )
                 else:
                     self.reply(upstream.absent_status)
+
+            do_HEAD = do_GET
 
             def send_file(self, content, fault):
                 self.close_connection = fault == "cut"

@@ -36,6 +36,11 @@ async def call(sandbox: Sandbox, operation: str, payload: Mapping[str, Any], tim
             return await sandbox.execute_code(payload["code"], _kind(payload, "language"), timeout=timeout)
         case "execute_command":
             return await sandbox.execute_command(payload["command"], timeout=timeout)
+        case "install_packages" if path := payload.get("path"):
+            if not isinstance(sandbox, NativeSandbox):
+                raise SandboxCapabilityError(type(sandbox).__name__, "install_packages:path")
+            ecosystem = _kind(payload, "ecosystem")
+            return await sandbox.install_packages(payload["packages"], ecosystem, timeout, path=path)
         case "install_packages":
             return await legacy.install(sandbox, payload["packages"], _kind(payload, "ecosystem"), timeout)
         case "install_project":

@@ -5,14 +5,14 @@ from ak_sandbox.deployment import profiles
 from ak_sandbox.host.types import SandboxConfig
 
 _INSTALLING = (
-    "- install_packages(packages, ecosystem, sandbox_session_id, profile): install packages from the "
+    "- install_packages(packages, ecosystem, sandbox_session_id, profile, path): install packages from the "
     "registry into a sandbox session. Give one spec an entry, with no spaces: name or name==1.2.3 for "
     "python, name or name@1.2.3 for node. URLs, paths and installer options are rejected."
 )
 _PROJECTS = (
     "- install_project(path, ecosystem, groups, sandbox_session_id, profile): install what a project in the "
-    "workspace needs, from its requirements file, pyproject.toml, package.json or lock file. Name the extras "
-    'or dependency groups that you need too, such as ["dev"] to run its tests.'
+    "workspace needs to run its tests, with its own tool and lock file, or from one requirements file. "
+    "Name any other extras or dependency groups that you need."
 )
 _REFUSALS = (
     'If a result says that something is "not permitted", report that to the user. Do not work round it '

@@ -2,6 +2,7 @@
 
 import mimetypes
 import sys
+from collections.abc import Mapping
 
 from agentkernel.sandbox import SandboxResult
 
@@ -16,6 +17,7 @@ async def install_packages(
     ecosystem: str = "python",
     sandbox_session_id: str | None = None,
     profile: str | None = None,
+    path: str | None = None,
 ) -> str:
     """Install packages from the registry into the sandbox, and return the outcome as a JSON string.
 
@@ -24,26 +26,15 @@ async def install_packages(
         ecosystem: Where the packages come from, such as "python" (the default) or "node".
         sandbox_session_id: The sandbox session to install into; omit for the default session.
         profile: The workload profile to run under; omit for the default profile.
+        path: The folder of the project or environment to install into; omit for where your code runs.
 
     Returns:
         JSON with the installer's stdout, stderr and exit_code, and sandbox_session_id; or a task_id
         with status "pending" if the install goes on in the background; or an "error". A "notice" says
         which package a rule blocked, and "installed" may list what was installed.
     """
-
-    async def install(manager: Manager) -> str:
-        wait = profiles.sandbox_config().broker.wait_timeout
-        return outcome_reply(
-            await manager.install_packages(
-                packages,
-                ecosystem=ecosystem,
-                wait=wait,
-                profile=profile,
-                sandbox_session_id=sandbox_session_id,
-            )
-        )
-
-    return await answer("install_packages", install, sandbox_session_id)
+    options = {"ecosystem": ecosystem, "path": path, "profile": profile}
+    return await _install("install_packages", packages, options, sandbox_session_id)
 
 
 async def install_project(
@@ -58,28 +49,25 @@ async def install_project(
     Args:
         path: The project's folder, or one manifest, such as "requirements-dev.txt".
         ecosystem: "python" or "node"; omit unless the folder has a project of each.
-        groups: The extras or dependency groups to install too. "dev" adds a node project's devDependencies.
+        groups: The extras or dependency groups to install beside the default ones. "main" leaves those out.
         sandbox_session_id: The sandbox session that has the project; omit for the default session.
         profile: The workload profile to run under; omit for the default profile.
 
     Returns:
         JSON as install_packages gives it. An "error" names the file and the line that was refused.
     """
+    options = {"ecosystem": ecosystem, "groups": groups, "profile": profile}
+    return await _install("install_project", path, options, sandbox_session_id)
 
+
+async def _install(method: str, what: object, options: Mapping[str, object], session_id: str | None) -> str:
     async def install(manager: Manager) -> str:
         wait = profiles.sandbox_config().broker.wait_timeout
         return outcome_reply(
-            await manager.install_project(
-                path,
-                ecosystem=ecosystem,
-                groups=groups,
-                wait=wait,
-                profile=profile,
-                sandbox_session_id=sandbox_session_id,
-            )
+            await getattr(manager, method)(what, wait=wait, sandbox_session_id=session_id, **options)
         )
 
-    return await answer("install_project", install, sandbox_session_id)
+    return await answer(method, install, session_id)
 
 
 async def read_sandbox_file(

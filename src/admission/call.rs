@@ -25,6 +25,8 @@ pub enum Call {
         ecosystem: String,
         /// Their specs, or why the request does not hold a list of strings.
         specs: Result<Vec<String>, BadSpec>,
+        /// The folder of the project or the environment that they go into. `None` is the sandbox's own.
+        path: Option<String>,
     },
     /// Install what a project in the workspace needs.
     InstallProject(ProjectCall),
@@ -76,7 +78,7 @@ impl Call {
                 Operation::ExecuteCode { language: language.clone() }
             }
             Self::ExecuteCommand(_) => Operation::ExecuteCommand,
-            Self::InstallPackages { ecosystem, specs } => {
+            Self::InstallPackages { ecosystem, specs, .. } => {
                 Operation::InstallPackages { ecosystem: ecosystem.clone(), specs: specs.clone() }
             }
             Self::InstallProject(call) => Operation::InstallProject {

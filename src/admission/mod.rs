@@ -95,7 +95,7 @@ impl Admission<'_> {
             self.hooks.refused(&error, None).await;
             return Err(error);
         }
-        if let Call::InstallPackages { ecosystem, specs: Ok(packages) } = admitted.call() {
+        if let Call::InstallPackages { ecosystem, specs: Ok(packages), .. } = admitted.call() {
             let wanted = ApprovalRequest {
                 ecosystem: ecosystem.clone(),
                 packages: packages.clone(),
@@ -134,7 +134,8 @@ impl Admission<'_> {
                 .approved
                 .take()
                 .filter(|earlier| earlier.ecosystem == needed.ecosystem);
-            let packages = [earlier.unwrap_or_default().packages, needed.packages].concat();
+            let both = earlier.unwrap_or_default().packages.into_iter().chain(needed.packages);
+            let packages = Vec::from_iter(indexmap::IndexSet::<_>::from_iter(both));
             admitted.clearance.approved =
                 Some(ApprovalRequest { ecosystem: needed.ecosystem, packages, is_partial: false });
             answer = attempt(admitted.clone(), !needed.is_partial).await?;

@@ -24,7 +24,7 @@ pub struct Registry {
     /// Whether a file that is listed with no strong hash is hidden.
     pub require_hashes: bool,
     dates_from: Option<String>,
-    /// Further addresses that it answers for, when a command runs an installer.
+    /// Further addresses that it answers for, such as those that lock files have.
     mirror_of: Option<Vec<String>>,
 }
 
@@ -203,7 +203,7 @@ impl Settings {
                 let (named, prefix) =
                     ecosystems::named(ecosystem).zip(self.package_installers.get(ecosystem))?;
                 install.allow_scripts.as_ref()?.entries(ecosystem)?.first()?;
-                Some(named.tooling().script_command(prefix, &[], &Default::default()).is_none())
+                Some(named.tooling().script_commands(prefix, &[]).is_none())
             };
             if let Some(key) = key.filter(|_| !self.has_gateway(ecosystem)) {
                 return Err(ErrorCode::BadConfig.error(format!("{key} is enforced by the registry gateway")).with_hint(format!("set package_registries.{} in the block of a bubblewrap, docker, kubernetes or local_subprocess provider, or remove the key", text::name(ecosystem))));

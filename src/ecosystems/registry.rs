@@ -29,13 +29,8 @@ pub trait Protocol: Send + Sync {
     /// Packages that a mirror of the public registry has.
     fn well_known_packages(&self) -> &'static [&'static str];
 
-    /// What an installer's request is for.
-    fn route(&self, path: &str) -> Option<Route>;
-
     /// The package whose file is at `path`, going by the file's name, on any host.
-    fn route_file(&self, _path: &str) -> Option<Route> {
-        None
-    }
+    fn route_file(&self, path: &str) -> Option<Route>;
 
     /// Whether `path`, on a host that is no index's, can be taken to mean `file` and not another of its name.
     fn is_address_of(&self, _path: &str, _file: &RegistryFile) -> bool {
@@ -129,6 +124,16 @@ pub trait PagedIndex: Send + Sync {
     /// The package whose page is at that `path`.
     fn page_name(&self, path: &str) -> Option<String>;
 
+    /// The name and the version of the release whose own page is at `url`, for the index at `index`.
+    fn release_at(&self, _index: &Url, _url: &Url) -> Option<(String, String)> {
+        None
+    }
+
+    /// That page's JSON, made from the last body of the package's filtered page, which is served at `page`.
+    fn release_page(&self, _body: &[u8], _page: &Url, _version: &str) -> Option<Vec<u8>> {
+        None
+    }
+
     /// A path that a registry answers whatever packages it has.
     fn root_path(&self) -> &'static str;
 
@@ -172,8 +177,8 @@ pub trait Filter {
     /// The sandbox that the page is for.
     fn platform(&self) -> &Platform;
 
-    /// Where that sandbox reaches the gateway.
-    fn address(&self) -> &str;
+    /// Where that sandbox's installer is told that the index's `path` is. pnpm wants the address that its lock file has.
+    fn address_of(&self, path: &str) -> String;
 
     /// Whether files keep the addresses that the registry gives them, so that a lock file has those.
     fn keeps_addresses(&self) -> bool;
@@ -229,8 +234,6 @@ pub enum Hide {
     BuildFailed(String),
     /// This file of the project's gives other hashes for the release.
     OtherHash(String),
-    /// This file of the project's lists all that may be installed, and lacks the release.
-    NotLocked(String),
     /// It takes a dependency from this place, which is not the registry.
     Direct {
         /// The dependency's name.
@@ -390,4 +393,14 @@ pub fn is_loopback(url: &Url) -> bool {
         Some(url::Host::Ipv6(address)) => address.is_loopback(),
         _ => url.host_str().is_none_or(|name| name == "localhost"),
     }
+}
+
+/// Whether a part of the path of `url` may be a token, as some hosted indexes have in place of a login.
+pub fn may_hold_a_token(url: &Url) -> bool {
+    let is_random = |part: &str| {
+        let has = |kind: fn(&u8) -> bool| part.bytes().any(|byte| kind(&byte));
+        let kinds = [u8::is_ascii_digit, u8::is_ascii_lowercase, u8::is_ascii_uppercase];
+        part.len() >= 12 && kinds.into_iter().filter(|kind| has(*kind)).count() > 1
+    };
+    url.path().split('/').any(is_random)
 }

@@ -5,8 +5,14 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use url::Url;
 
+use super::plan::Target;
 use super::registry::{Content, Platform};
 use crate::guest::GuestProgram;
+
+/// The file in an install's temporary folder that has the certificate of the gateway's authority.
+pub const CERTIFICATE: &str = "ca.pem";
+/// How many requests an installer may make at once. With more, its idle connections could take every place at the proxy.
+pub const CONCURRENT_REQUESTS: &str = "16";
 
 /// One ecosystem's installers.
 pub trait Tooling: Send + Sync {
@@ -15,11 +21,6 @@ pub trait Tooling: Send + Sync {
 
     /// A Python program that reads a [`SurveyRequest`] on its input and prints a [`SandboxInventory`].
     fn survey_program(&self) -> GuestProgram;
-
-    /// Whether the survey before an install edits the workspace, and the one after it puts that back.
-    fn survey_edits_workspace(&self) -> bool {
-        false
-    }
 
     /// How its packages are unpacked apart from the installer, if they can be.
     fn unpacking(&self) -> Option<&'static dyn Unpacking> {
@@ -44,23 +45,18 @@ pub trait Tooling: Send + Sync {
         None
     }
 
-    /// The command that runs the install scripts of the packages in `folders`, if this installer has one.
-    fn script_command(
-        &self,
-        _prefix: &[String],
-        _folders: &[String],
-        _survey: &SandboxInventory,
-    ) -> Option<Vec<String>> {
+    /// The commands that run the install scripts of the packages in `folders`, if this installer has any.
+    fn script_commands(&self, _prefix: &[String], _folders: &[String]) -> Option<Vec<Vec<String>>> {
         None
     }
 
-    /// Adds the arguments that point an installer at the gateway's `address`, where no variable can.
-    fn add_arguments(&self, _argv: &mut Vec<String>, _address: &str, _survey: &SandboxInventory) {}
+    /// Adds the arguments that point an installer at the index at `address`, where no variable can.
+    fn add_arguments(&self, _argv: &mut Vec<String>, _address: &Url, _survey: &SandboxInventory) {}
 
-    /// The variables that point an installer at the gateway's `address`. An empty one is unset.
+    /// The variables that point an installer at the index at `address`. An empty one is unset.
     fn environment(
         &self,
-        address: &str,
+        address: &Url,
         permits_scripts: bool,
         survey: &SandboxInventory,
     ) -> Vec<(String, String)>;
@@ -74,8 +70,8 @@ pub trait Tooling: Send + Sync {
     /// What the agent may have meant by a `name` that did not install.
     fn hint(&self, name: &str, survey: &SandboxInventory) -> Option<String>;
 
-    /// How to know its installers when an agent runs one itself.
-    fn by_hand(&self) -> ByHand;
+    /// The variables with which its installers fail at once where no registry can be reached.
+    fn without_retries(&self) -> &'static [(&'static str, &'static str)];
 
     /// A tiny package, and a registry at `url` that has it.
     fn sample(&self, url: &str) -> std::io::Result<Sample>;
@@ -88,16 +84,6 @@ pub struct CommandSetup {
     pub variables: Vec<(String, String)>,
     /// Config files, by their paths in a folder of ours.
     pub files: Vec<(String, String)>,
-}
-
-/// An installer that an agent runs itself, where no registry can be reached.
-pub struct ByHand {
-    /// Finds it in a command, or in code.
-    pub command: &'static regex::Regex,
-    /// The variables with which it fails at once.
-    pub without_retries: &'static [(&'static str, &'static str)],
-    /// Finds that failure in its output.
-    pub failure: &'static regex::Regex,
 }
 
 /// Takes the bulk of a package off an installer's hands, so that work done for one sandbox serves the next.
@@ -122,6 +108,8 @@ pub enum UnpackRequest<'a> {
     Unpack {
         /// The installer's argv prefix.
         installer: &'a [String],
+        /// The environment that it installs into, if that is not the sandbox's own.
+        environment: Option<&'a str>,
         /// How this install's keys start. Another may be under way in the same sandbox.
         key_prefix: &'a str,
         /// Whether to compile there and then what the store lacks.
@@ -139,14 +127,26 @@ pub enum UnpackRequest<'a> {
 pub struct SurveyRequest<'a> {
     /// Whether the install is still to come, so that the sandbox must be prepared for it.
     pub is_before: bool,
-    /// Whether it must change nothing, since an installer that the agent started is at work.
+    /// Whether it must change nothing.
     pub only_looks: bool,
     /// The installer's argv prefix.
     pub installer: &'a [String],
+    /// The project's own tool, if that installs in its place.
+    pub program: Option<&'a str>,
     /// The packages that are asked for.
     pub names: &'a [String],
-    /// The project's folder in the workspace.
+    /// What `folder` is.
+    pub target: Target,
+    /// The folder that the install is for, from the workspace.
     pub folder: &'a str,
+    /// Whether the install has succeeded, so that the agent is now to use it.
+    pub has_succeeded: bool,
+    /// The name of the install's temporary folder.
+    pub temporary: &'a str,
+    /// The name and the text of each file to write there.
+    pub files: &'a [(String, String)],
+    /// The files to put back afterwards as they were before.
+    pub kept_files: &'a [String],
     /// The folders of the project's own code.
     pub own_folders: &'a [String],
     /// The folders of packages whose scripts did not finish. They are removed, so that the next install tries again.
@@ -163,7 +163,7 @@ pub struct SandboxInventory {
     pub installed: Vec<InstalledPackage>,
     /// The name and the version of each package in a lock file.
     pub locked: Vec<(String, String)>,
-    /// The gateway's path for each other path by which a lock file names a release.
+    /// The usual path for each other address by which a lock file names a release.
     pub addresses: BTreeMap<String, String>,
     /// The specs in a manifest that the installer also installs.
     pub manifest: Vec<String>,
@@ -179,6 +179,23 @@ pub struct SandboxInventory {
     pub can_unpack: bool,
     /// The install scripts of the project and its workspaces.
     pub own_scripts: Vec<String>,
+}
+
+impl SandboxInventory {
+    /// The public index that the sandbox's installer was built with, for which the operator's stands in.
+    pub fn default_index(&self) -> Option<Url> {
+        Url::parse(self.platform.get("default_index")?).ok()
+    }
+
+    /// The path of `name` in the install's temporary folder.
+    pub fn temporary(&self, name: &str) -> String {
+        format!("{}/{name}", self.platform.get("temporary").map_or("", String::as_str))
+    }
+
+    /// The environment that the install goes into, from the workspace, if that is not the sandbox's own.
+    pub fn environment(&self) -> Option<&str> {
+        self.platform.get("environment").map(String::as_str)
+    }
 }
 
 /// A package in a sandbox.

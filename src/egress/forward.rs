@@ -1,14 +1,15 @@
-//! Carries one plain HTTP request to its server, on a connection of its own.
+//! Carries one plain HTTP request to its server, on a connection of its own unless that is part of a login.
 
 use std::io;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use http_body_util::{BodyExt, BodyStream, StreamBody};
 use hyper::body::Incoming;
+use hyper::client::conn::http1::SendRequest;
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::{Request, Response, StatusCode, Version};
 use hyper_util::rt::TokioIo;
@@ -38,15 +39,69 @@ const HOP_BY_HOP: [&str; 8] = [
     "upgrade",
 ];
 
+/// A connection to a server.
+pub(super) struct Upstream {
+    endpoint: Endpoint,
+    pub record: Arc<Record>,
+    sender: SendRequest<Body>,
+    proxy_login: Option<Option<HeaderValue>>,
+    driver: Arc<AbortOnDropHandle<hyper::Result<()>>>,
+    /// Whether the server has asked for a login, which NTLM and Negotiate tie to the connection.
+    has_login: bool,
+}
+
+/// The connection on which a client is logging in or has, which its next request to that server takes.
+#[derive(Default)]
+pub(super) struct LoggedIn(Mutex<Option<Upstream>>);
+
+impl LoggedIn {
+    pub async fn take(&self, endpoint: &Endpoint) -> Option<Upstream> {
+        let kept = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let mut kept = kept.filter(|kept| kept.endpoint == *endpoint)?;
+        kept.sender.ready().await.ok().map(|()| kept)
+    }
+}
+
+fn failed(error: hyper::Error) -> Failure {
+    Failure::unreachable("it gave no HTTP answer", &error)
+}
+
+impl Upstream {
+    pub async fn open(record: &Arc<Record>, endpoint: &Endpoint) -> Result<Self, Failure> {
+        let Server { connection, proxy_login } = dial(record, endpoint, Purpose::Request).await?;
+        let (reader, writer) = tokio::io::split(connection);
+        let (sender, connection) = hyper::client::conn::http1::Builder::new()
+            .preserve_header_case(true)
+            .title_case_headers(true)
+            .allow_obsolete_multiline_headers_in_responses(true)
+            .allow_spaces_after_header_name_in_responses(true)
+            .max_headers(MAX_HEADERS)
+            .max_buf_size(BUFFER_BYTES)
+            .handshake(TokioIo::new(tokio::io::join(reader, Lossy(writer))))
+            .await
+            .map_err(failed)?;
+        let driver = Arc::new(AbortOnDropHandle::new(tokio::spawn(connection.with_upgrades())));
+        let record = Arc::clone(record);
+        Ok(Self {
+            endpoint: endpoint.clone(),
+            record,
+            sender,
+            proxy_login,
+            driver,
+            has_login: false,
+        })
+    }
+}
+
 pub(super) async fn forward(
-    record: &Arc<Record>,
-    endpoint: &Endpoint,
+    mut upstream: Upstream,
     mut request: Request<Incoming>,
+    logged_in: &LoggedIn,
 ) -> Result<(Response<Body>, Option<AfterUpgrade>), Failure> {
-    let Server { connection, proxy_login } = dial(record, endpoint, Purpose::Request).await?;
+    let proxy_login = upstream.proxy_login.clone();
     let client = hyper::upgrade::on(&mut request);
     let wants_websocket = strip_hop_by_hop(request.headers_mut());
-    let authority = endpoint.to_string();
+    let authority = upstream.endpoint.to_string();
     let host = authority.strip_suffix(":80").unwrap_or(&authority);
     let origin = proxy_login.as_ref().map(|_| format!("http://{host}")).unwrap_or_default();
     let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
@@ -58,24 +113,16 @@ pub(super) async fn forward(
     headers.insert(header::HOST, host.parse().map_err(|_| Failure::Malformed)?);
     headers.extend(proxy_login.flatten().map(|login| (header::PROXY_AUTHORIZATION, login)));
 
-    let failed = |error: hyper::Error| Failure::unreachable("it gave no HTTP answer", &error);
-    let (reader, writer) = tokio::io::split(connection);
-    let (mut sender, connection) = hyper::client::conn::http1::Builder::new()
-        .preserve_header_case(true)
-        .title_case_headers(true)
-        .allow_obsolete_multiline_headers_in_responses(true)
-        .allow_spaces_after_header_name_in_responses(true)
-        .max_headers(MAX_HEADERS)
-        .max_buf_size(BUFFER_BYTES)
-        .handshake(TokioIo::new(tokio::io::join(reader, Lossy(writer))))
-        .await
-        .map_err(failed)?;
-    let driver = AbortOnDropHandle::new(tokio::spawn(connection.with_upgrades()));
-    let mut response = sender.send_request(await_continue(request)).await.map_err(failed)?;
+    let mut response =
+        upstream.sender.send_request(await_continue(request)).await.map_err(failed)?;
     let is_websocket = strip_hop_by_hop(response.headers_mut()) && wants_websocket;
-    let record = Arc::clone(record);
+    let record = Arc::clone(&upstream.record);
     *response.version_mut() = Version::HTTP_11;
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+        let driver = Arc::clone(&upstream.driver);
+        upstream.has_login |= response.status() == StatusCode::UNAUTHORIZED;
+        *logged_in.0.lock().unwrap_or_else(PoisonError::into_inner) =
+            upstream.has_login.then_some(upstream);
         let note_cut = move |error| {
             // The server's connection lasts as long as the body does.
             let _ = &driver;

@@ -19,7 +19,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use super::Proxy;
 use super::dial::{Purpose, dial};
 use super::failure::Failure;
-use super::forward::forward;
+use super::forward::{LoggedIn, Upstream, forward};
 use super::record::Record;
 use super::registries::stand_in;
 use super::tunnel::splice;
@@ -50,8 +50,9 @@ pub(super) enum Mode {
 pub(super) fn serve(proxy: Arc<Proxy>, connection: Connection, mode: Mode) -> AfterUpgrade {
     Box::pin(async move {
         let after_upgrade = Mutex::new(None);
+        let logged_in = LoggedIn::default();
         let service = hyper::service::service_fn(|request| async {
-            let (response, next) = respond(&proxy, &mode, request).await;
+            let (response, next) = respond(&proxy, &mode, &logged_in, request).await;
             *after_upgrade.lock().unwrap_or_else(PoisonError::into_inner) = next;
             Ok::<_, Infallible>(response)
         });
@@ -79,9 +80,9 @@ pub(super) fn serve(proxy: Arc<Proxy>, connection: Connection, mode: Mode) -> Af
 async fn respond(
     proxy: &Arc<Proxy>,
     mode: &Mode,
+    logged_in: &LoggedIn,
     mut request: Request<Incoming>,
 ) -> (Response<Body>, Option<AfterUpgrade>) {
-    proxy.pace().await;
     let uri = request.uri();
     let is_connect = request.method() == Method::CONNECT;
     let authority = match (uri.authority(), mode) {
@@ -102,14 +103,24 @@ async fn respond(
         .ask_gateway(scheme, endpoint, request.into_parts().0)
         .await
     {
-        Ok(response) => (response, None),
-        Err(failure) => answer(&record(Some(endpoint.clone())), failure),
-    };
-    match (mode, endpoint) {
-        (Mode::Gateway(scheme, meant), _) => ask_gateway(scheme, meant, request).await,
-        (Mode::Proxy, Some(endpoint)) if is_http && proxy.answers_for(&endpoint) => {
-            ask_gateway("http", &endpoint, request).await
+        // A package that is served adds no event of the proxy's, and a large lock has thousands.
+        Ok(response) if response.status().is_success() => (response, None),
+        refused => {
+            proxy.pace().await;
+            match refused {
+                Ok(response) => (response, None),
+                Err(failure) => answer(&record(Some(endpoint.clone())), failure),
+            }
         }
+    };
+    match (mode, &endpoint) {
+        (Mode::Gateway(scheme, meant), _) => return ask_gateway(scheme, meant, request).await,
+        (Mode::Proxy, Some(endpoint)) if is_http && proxy.answers_for(endpoint) => {
+            return ask_gateway("http", endpoint, request).await;
+        }
+        _ => proxy.pace().await,
+    }
+    match (mode, endpoint) {
         (Mode::Proxy, Some(endpoint)) if is_connect && proxy.answers_for(&endpoint) => {
             let proxy = Arc::clone(proxy);
             established(hyper::upgrade::on(&mut request), |client| {
@@ -121,10 +132,18 @@ async fn respond(
             answer(&record(Some(meant.clone())), Refusal::HostHeader.into())
         }
         (_, Some(endpoint)) if is_http => {
-            let record = record(Some(endpoint.clone()));
-            forward(&record, &endpoint, request)
-                .await
-                .unwrap_or_else(|failure| answer(&record, failure))
+            let kept = logged_in.take(&endpoint).await;
+            let record = kept
+                .as_ref()
+                .map_or_else(|| record(Some(endpoint.clone())), |kept| Arc::clone(&kept.record));
+            let forwarded = async {
+                let upstream = match kept {
+                    Some(kept) => kept,
+                    None => Upstream::open(&record, &endpoint).await?,
+                };
+                forward(upstream, request, logged_in).await
+            };
+            forwarded.await.unwrap_or_else(|failure| answer(&record, failure))
         }
         (_, Some(endpoint)) if is_connect => {
             let client = hyper::upgrade::on(&mut request);

@@ -46,7 +46,7 @@ const BURST: Duration = Duration::from_secs(4);
 pub struct Proxy {
     sandbox_id: String,
     rules: EgressRules,
-    /// Set if installers that the agent starts get the gateway.
+    /// Set if installers get the gateway through it.
     registries: Option<Arc<dyn Registries>>,
     /// The worker's own proxy variables.
     upstreams: Matcher,
@@ -65,17 +65,16 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    /// The proxy of a sandbox under `policy`.
+    /// The proxy of a sandbox, or of one install into it.
     pub fn new(
         sandbox_id: &str,
-        policy: &Policy,
-        settings: &Settings,
+        rules: EgressRules,
         registries: Option<Arc<dyn Registries>>,
         find_engine: fn() -> Option<String>,
     ) -> Self {
         Self {
             sandbox_id: sandbox_id.into(),
-            rules: EgressRules::new(policy, settings),
+            rules,
             registries,
             upstreams: Matcher::from_env(),
             resolver: Resolver::default(),
@@ -168,18 +167,38 @@ pub fn variables(port: u16, policy: &Policy, settings: &Settings) -> Vec<(String
             ["no_proxy", "NO_PROXY"].iter().find_map(|name| settings.env.get(*name).cloned()),
         );
     }
+    variables_with(port, &direct.join(","))
+}
+
+/// The same for programs that reach only the hosts in `direct` by themselves.
+pub fn variables_with(port: u16, direct: &str) -> Vec<(String, String)> {
     let url = format!("http://127.0.0.1:{port}");
     [
         ("http_proxy", url.clone()),
         ("https_proxy", url.clone()),
         // aiohttp looks for a variable that is named for the URL's own scheme.
         ("ws_proxy", url.clone()),
-        ("wss_proxy", url),
+        ("wss_proxy", url.clone()),
         ("all_proxy", String::new()),
-        ("no_proxy", direct.join(",")),
+        ("no_proxy", direct.into()),
     ]
     .into_iter()
     .flat_map(|(name, value)| [(name.to_uppercase(), value.clone()), (name.to_owned(), value)])
     .chain([("NODE_USE_ENV_PROXY".into(), "1".into())])
+    // From its second version, Yarn reads only its own.
+    .chain(["YARN_HTTP_PROXY", "YARN_HTTPS_PROXY"].map(|name| (name.into(), url.clone())))
     .collect()
+}
+
+/// The variables that have clients trust the certificates in the file at `path`.
+pub fn trust_variables(path: &str) -> [(String, String); 6] {
+    [
+        "SSL_CERT_FILE",
+        "REQUESTS_CA_BUNDLE",
+        "PIP_CERT",
+        "CURL_CA_BUNDLE",
+        "GIT_SSL_CAINFO",
+        "NODE_EXTRA_CA_CERTS",
+    ]
+    .map(|name| (name.into(), path.into()))
 }

@@ -13,8 +13,9 @@ use super::Proxy;
 use super::failure::Failure;
 use crate::audit::{self, AuditContext};
 use crate::exec::Connection;
-use crate::policy::egress::Endpoint;
+use crate::policy::egress::{Endpoint, Refusal};
 
+const USE_THE_TOOLS: &str = "an installer that a command starts cannot fetch packages, so call install_project for a project or a requirements file, and install_packages for named packages";
 /// A connection that lasts this long also has an event while it is open, in case the worker is killed.
 const LONG: Duration = Duration::from_secs(5);
 
@@ -91,6 +92,13 @@ impl Record {
             if matches!(failure, Failure::Unreachable(_)) { "failed" } else { "was refused" };
         let text = format!("a connection{to} {verb}, since {failure}");
         self.proxy.notices.add(text.clone());
+        let may_be_an_installer = matches!(
+            failure,
+            Failure::Refused(Refusal::NoNetwork | Refusal::NotListed | Refusal::Registry)
+        );
+        if may_be_an_installer && self.proxy.rules.has_only_install_tools {
+            self.proxy.notices.add(USE_THE_TOOLS.into());
+        }
         drop(self.failure.set(failure.clone()));
         text
     }

@@ -27,8 +27,8 @@ pub trait Registries: Send + Sync {
     /// What signs its certificates.
     fn authority(&self) -> &Authority;
 
-    /// Whether an index is at `endpoint`.
-    fn has_index_at(&self, endpoint: &Endpoint) -> bool;
+    /// Whether it answers at `endpoint`, whatever the rules say of that.
+    fn answers_at(&self, endpoint: &Endpoint) -> bool;
 
     /// The answer to `request` for `url`, or `None` if that is not a package's.
     async fn answer(self: Arc<Self>, url: Url, request: Parts) -> Option<Response<Body>>;
@@ -38,7 +38,7 @@ impl Proxy {
     /// Whether `endpoint` is answered here. A package's file may be on any web host, so one that would be refused is too.
     pub(super) fn answers_for(&self, endpoint: &Endpoint) -> bool {
         self.registries.as_ref().is_some_and(|registries| {
-            registries.has_index_at(endpoint)
+            registries.answers_at(endpoint)
                 || ([80, 443].contains(&endpoint.port) && self.rules.check(endpoint).is_err())
         })
     }

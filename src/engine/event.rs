@@ -64,8 +64,9 @@ impl Event<'_> {
         match self.call {
             Call::ExecuteCode { source, .. } => context.note("code", summarise(source.as_bytes())),
             Call::ExecuteCommand(command) => context.note("command", summarise(command.as_bytes())),
-            Call::InstallPackages { ecosystem, specs } => {
-                note_install(context, Some(ecosystem), specs.as_deref().ok())
+            Call::InstallPackages { ecosystem, specs, path } => {
+                note_install(context, Some(ecosystem), specs.as_deref().ok());
+                path.iter().for_each(|path| note_path(path));
             }
             Call::InstallProject(project) => {
                 let needed = self.reply().and_then(Reply::needs_approval);

@@ -20,6 +20,8 @@ pub struct Program {
     ///
     /// One that is empty is unset.
     pub env: Vec<(String, String)>,
+    /// Where it runs, from the workspace.
+    pub folder: String,
     /// Standard input. Readers go by its length, since not every transport can signal its end.
     pub stdin: Bytes,
     /// What it may reach on the loopback.
@@ -30,7 +32,7 @@ pub struct Program {
     pub is_for_interpreter: bool,
     /// Whether its sandbox must have no egress proxy, so that a runner first ends any that it finds.
     pub is_sealed: bool,
-    /// Whether it is the agent's own code or command, whose result can tell of what happened between calls.
+    /// Whether it is the agent's own code or command, which has the last project's environment, and whose result can tell of what happened between calls.
     pub is_agents: bool,
 }
 

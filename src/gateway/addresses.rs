@@ -1,10 +1,10 @@
-//! The registries' own addresses, under which the gateway answers installers that an agent starts.
+//! The registries' own addresses, under which the gateway answers installers.
 
 use percent_encoding::percent_decode_str;
 use url::Url;
 
-use crate::config::Settings;
-use crate::ecosystems::registry::{Layout, Route, is_loopback};
+use crate::config::{Registries, Settings};
+use crate::ecosystems::registry::{Layout, Route, is_loopback, may_hold_a_token};
 use crate::ecosystems::{self, Ecosystem};
 
 /// The addresses of the indexes that one policy permits.
@@ -20,33 +20,60 @@ pub struct Located {
     pub ecosystem: &'static dyn Ecosystem,
     /// The address of its index, as the installer knows that.
     pub index: Url,
-    pub(super) route: Route,
+    pub(super) subject: Subject,
     /// Its path, if it is on a host that is no index's.
     pub(super) foreign_path: Option<String>,
+}
+
+#[derive(Debug)]
+pub(super) enum Subject {
+    /// A package's page, or one of its files.
+    Package(Route),
+    /// The page of one release, by its name and its version.
+    Release(String, String),
+    /// The file at this path, of an index that has one list for all names.
+    Catalogue(String),
 }
 
 impl Located {
     /// Whether it is for a file or its metadata, and not a page.
     pub fn is_file(&self) -> bool {
-        self.route.filename.is_some()
+        matches!(&self.subject, Subject::Package(route) if route.filename.is_some())
     }
 }
 
+/// The addresses of the indexes of `ecosystem`. The first is the one that installers are told, which passes `can_be_told`.
+fn listed(settings: &Settings, ecosystem: &str, can_be_told: fn(&Url) -> bool) -> Vec<Url> {
+    let registries = settings.package_registries.get(ecosystem).into_iter();
+    let mut registries = Vec::from_iter(registries.flat_map(Registries::as_slice));
+    // Any of them answers for all, but a lock file should not have one that serves only some names.
+    registries.sort_by_key(|registry| registry.packages.is_some());
+    let urls = registries.into_iter().flat_map(|registry| registry.addresses().unwrap_or_default());
+    let stand_in = Url::parse(&format!("https://{ecosystem}.gateway.invalid/")).ok();
+    let mut urls =
+        Vec::from_iter(urls.map(super::upstream::http::without_credentials).chain(stand_in));
+    urls.sort_by_key(|url| may_hold_a_token(url) || !can_be_told(url));
+    urls
+}
+
 impl Addresses {
-    /// Those of the `permitted` ecosystems.
-    pub fn new(settings: &Settings, permitted: &[String]) -> Self {
+    /// Those of the `permitted` ecosystems, for installers that an agent starts. Its loopback is the sandbox's own.
+    pub fn for_commands(settings: &Settings, permitted: &[String]) -> Self {
         let of = |name: &String| {
-            let ecosystem = ecosystems::named(name)?;
-            let mut registries = Vec::from_iter(settings.package_registries.get(name)?.as_slice());
-            // Any of them answers for all, but a lock file should not have one that serves only some names.
-            registries.sort_by_key(|registry| registry.packages.is_some());
-            let listed =
-                registries.iter().flat_map(|registry| registry.addresses().unwrap_or_default());
-            let stand_in = Url::parse(&format!("https://{name}.gateway.invalid/")).ok()?;
-            let reachable = listed.filter(|url| !is_loopback(url)).chain([stand_in]);
-            Some((ecosystem, reachable.map(super::upstream::http::without_credentials).collect()))
+            let ecosystem = ecosystems::named(name).filter(|_| settings.has_gateway(name))?;
+            Some((ecosystem, listed(settings, name, |url| !is_loopback(url))))
         };
         Self { indexes: permitted.iter().filter_map(of).collect() }
+    }
+
+    /// Those of one install. They also stand in for the `public` index, which a tool may ask whatever it is told.
+    pub fn for_install(
+        settings: &Settings,
+        ecosystem: &'static dyn Ecosystem,
+        public: Option<Url>,
+    ) -> Self {
+        let urls = listed(settings, ecosystem.name(), |_| true).into_iter().chain(public);
+        Self { indexes: vec![(ecosystem, urls.collect())] }
     }
 
     /// Each ecosystem, with the address that its installers are told.
@@ -68,26 +95,46 @@ impl Addresses {
             .flat_map(|(ecosystem, urls)| urls.iter().map(|index| (*ecosystem, index)));
         let on_host = candidates.filter(|(_, index)| index.origin() == url.origin());
         let above = on_host.clone().filter(|(_, index)| url.path().starts_with(index.path()));
+        let located = |ecosystem, index: &Url, subject| Located {
+            ecosystem,
+            index: index.clone(),
+            subject,
+            foreign_path: None,
+        };
         let file = || {
             self.told().find_map(|(ecosystem, index)| {
-                let route = ecosystem.protocol().route_file(&path)?;
+                let subject = Subject::Package(ecosystem.protocol().route_file(&path)?);
                 let is_known = on_host.clone().any(|(own, _)| own.name() == ecosystem.name());
                 let foreign_path = (!is_known).then(|| path.to_string());
-                Some(Located { ecosystem, index: index.clone(), route, foreign_path })
+                Some(Located { foreign_path, ..located(ecosystem, index, subject) })
             })
         };
         let below_an_index = || {
             let (ecosystem, index) = above.max_by_key(|(_, index)| index.path().len())?;
             let rest =
                 percent_decode_str(url.path().strip_prefix(index.path())?).decode_utf8().ok()?;
-            let Layout::Pages(paged) = ecosystem.protocol().layout() else { return None };
-            let page = || {
-                Some(Route { name: paged.page_name(&rest)?, filename: None, is_metadata: false })
+            let from_root = format!("/{rest}");
+            let file = ecosystem.protocol().route_file(&from_root).map(Subject::Package);
+            let page = || match ecosystem.protocol().layout() {
+                Layout::Pages(paged) => Some(Subject::Package(Route {
+                    name: paged.page_name(&rest)?,
+                    filename: None,
+                    is_metadata: false,
+                })),
+                Layout::Catalogue(catalogue) => catalogue
+                    .is_asked_for(&from_root)
+                    .then(|| Subject::Catalogue(from_root.clone())),
             };
-            let route = ecosystem.protocol().route_file(&format!("/{rest}")).or_else(page)?;
-            Some(Located { ecosystem, index: index.clone(), route, foreign_path: None })
+            Some(located(ecosystem, index, file.or_else(page)?))
         };
-        below_an_index().or_else(file)
+        let release = || {
+            on_host.clone().find_map(|(ecosystem, index)| {
+                let Layout::Pages(paged) = ecosystem.protocol().layout() else { return None };
+                let (name, version) = paged.release_at(index, url)?;
+                Some(located(ecosystem, index, Subject::Release(name, version)))
+            })
+        };
+        below_an_index().or_else(release).or_else(file)
     }
 }
 
@@ -106,7 +153,7 @@ mod tests {
             "node": {"url": "http://127.0.0.1:4873/"},
         });
         let settings = serde_json::from_value(json!({"package_registries": registries})).unwrap();
-        Addresses::new(&settings, &["python".into(), "node".into()])
+        Addresses::for_commands(&settings, &["python".into(), "node".into()])
     }
 
     #[test]
@@ -117,6 +164,18 @@ mod tests {
 
         assert_eq!(told, ["https://public.example.com/simple/", "https://node.gateway.invalid/"]);
         assert!(addresses.all().all(|url| !url.as_str().contains("secret")));
+    }
+
+    #[test]
+    fn an_address_that_may_hold_a_token_is_not_told() {
+        let registries =
+            json!({"python": {"url": "https://hosted.example.com/k3JxT9aQw2LmZ8/acme/simple/"}});
+        let settings = serde_json::from_value(json!({"package_registries": registries})).unwrap();
+
+        let addresses =
+            Addresses::for_install(&settings, ecosystems::named("python").unwrap(), None);
+
+        assert_eq!(addresses.told().next().unwrap().1.as_str(), "https://python.gateway.invalid/");
     }
 
     #[test]
@@ -133,15 +192,21 @@ mod tests {
             ),
             ("https://other.example.com/npm/@acme/lib/-/lib-1.0.0.tgz", Some("@acme/lib foreign")),
             ("https://other.example.com/lib/-/other-1.0.0.tgz", Some("lib foreign")),
+            ("https://public.example.com/pypi/My_Lib/1.0%2Bcpu/json", Some("my-lib 1.0+cpu")),
+            ("https://other.example.com/pypi/lib/1.0/json", None),
             ("https://other.example.com/simple/lib/", None),
             ("http://public.example.com/simple/lib/", None),
             ("https://public.example.com/simple/", None),
             ("https://public.example.com/simple/..%2fadmin/", None),
             ("https://other.example.com/archive/main.tar.gz", None),
         ] {
-            let found = addresses.locate(&url.parse().unwrap()).map(|found| {
-                let kind = if found.route.filename.is_none() { "page" } else { "file" };
-                format!("{} {}", found.route.name, found.foreign_path.map_or(kind, |_| "foreign"))
+            let found = addresses.locate(&url.parse().unwrap()).map(|found| match found.subject {
+                Subject::Package(route) => {
+                    let kind = if route.filename.is_none() { "page" } else { "file" };
+                    format!("{} {}", route.name, found.foreign_path.map_or(kind, |_| "foreign"))
+                }
+                Subject::Release(name, version) => format!("{name} {version}"),
+                Subject::Catalogue(path) => path,
             });
             assert_eq!(found.as_deref(), expected, "{url}");
         }

@@ -16,6 +16,8 @@ pub enum Refusal {
     NotFound,
     /// Its page does not list the file.
     NotListed,
+    /// It is a source archive, of which only what another sandbox builds is served.
+    OnlyAsBuilt,
     /// This limit of ours was passed.
     Limit(String),
     /// The source of advisories failed in this way, which stops the install.
@@ -37,6 +39,7 @@ impl Refusal {
             | Self::OutOfScope(_)
             | Self::Unusable(_)
             | Self::NotListed
+            | Self::OnlyAsBuilt
             | Self::Advisories(_)
             | Self::Limit(_) => 403,
             Self::Failure(_) => 502,

@@ -16,8 +16,9 @@ macro_rules! modules {
 
 /// Each module's name and source.
 const MODULES: &[(&str, &str)] = modules!(
-    bubblewrap_init cell disk frames interpreter jobs libc link
-    local_environment main_module node_survey packages project_files python_build python_folders python_survey
+    bubblewrap_init cell disk frames install_files interpreter jobs libc link
+    local_environment main_module node_packages node_settings node_survey packages places project_files python_build
+    python_environment python_folders python_survey
     python_unpack relay runner script server setup_files sockets spawn starvation
     support surroundings system toolbox
 );
@@ -55,8 +56,9 @@ fn with_imports(name: &'static str) -> BTreeMap<&'static str, &'static str> {
         let source =
             MODULES.iter().find(|(known, _)| *known == name).map_or("", |(_, source)| source);
         if found.insert(name, source).is_none() {
-            let imports = pattern!(r"from ak_guest(?:\.| import )(\w+)").captures_iter(source);
-            wanted.extend(imports.filter_map(|import| Some(import.get(1)?.as_str())));
+            let imports =
+                pattern!(r"from ak_guest(?:\.(\w+)| import ([\w, ]+))").captures_iter(source);
+            wanted.extend(imports.flat_map(|import| import.extract::<1>().1[0].split(", ")));
         }
     }
     found

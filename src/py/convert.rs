@@ -81,7 +81,9 @@ pub(super) fn call(
             }
             Operation::ExecuteCommand => Call::ExecuteCommand(text("command")?),
             Operation::InstallPackages { ecosystem, specs } => {
-                Call::InstallPackages { ecosystem, specs }
+                let path =
+                    payload.call_method1(intern!(payload.py(), "get"), ("path",))?.extract()?;
+                Call::InstallPackages { ecosystem, specs, path }
             }
             Operation::InstallProject { .. } => Call::InstallProject(project(payload)?),
             Operation::UploadFile => {

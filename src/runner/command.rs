@@ -94,6 +94,7 @@ fn describe(program: &Program, marker: &Marker, limit: &Limit) -> Vec<(&'static 
         ("input_bytes", program.stdin.len().to_string()),
         ("variable", format!("{MARKER_ENV}={}", marker.as_str())),
     ];
+    fields.extend((!program.folder.is_empty()).then(|| ("folder", program.folder.clone())));
     fields.extend(program.is_sealed.then(|| ("is_sealed", String::new())));
     fields.extend(program.is_agents.then(|| ("is_agents", String::new())));
     fields.extend(program.env.iter().map(|(name, value)| ("variable", format!("{name}={value}"))));

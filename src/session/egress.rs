@@ -13,6 +13,7 @@ use crate::egress::{self, Authority, Proxy};
 use crate::error::{Error, Result};
 use crate::exec::Limit;
 use crate::notice::{Code, Notices};
+use crate::policy::egress::EgressRules;
 use crate::providers::{Sandbox, docker};
 use crate::runner::{Link, NotStarted};
 use crate::{descriptors, text};
@@ -116,8 +117,7 @@ impl Session {
                 let registries = gateway.clone().map(|gateway| gateway as _);
                 let proxy = Arc::new(Proxy::new(
                     self.id(),
-                    policy,
-                    settings,
+                    EgressRules::new(policy, settings),
                     registries,
                     docker::remote_machine,
                 ));
@@ -131,7 +131,7 @@ impl Session {
         }))
     }
 
-    async fn authority(&self) -> Result<Arc<Authority>> {
+    pub(super) async fn authority(&self) -> Result<Arc<Authority>> {
         let load = async || {
             let key = self.shared.records().authority_key(Authority::new_key()?).await;
             Authority::new(&key)

@@ -183,17 +183,17 @@ impl Session {
             Call::ExecuteCode { language, source } => {
                 check_source("code", source)?;
                 let task = Task::Code { language: language.clone(), source: source.clone() };
-                self.run_program(source, task, limit).await.map(Reply::Ran)
+                self.run_program(task, limit).await.map(Reply::Ran)
             }
             Call::ExecuteCommand(command) => {
                 check_source("a command", command)?;
-                self.run_program(command, Task::Command(command.clone()), limit)
+                self.run_program(Task::Command(command.clone()), limit).await.map(Reply::Ran)
+            }
+            Call::InstallPackages { ecosystem, specs, path } => {
+                let rule = admitted.rule(ecosystem);
+                self.install(ecosystem, &specs.clone()?, path.as_deref(), rule, caller, limit)
                     .await
                     .map(Reply::Ran)
-            }
-            Call::InstallPackages { ecosystem, specs } => {
-                let rule = admitted.rule(ecosystem);
-                self.install(ecosystem, &specs.clone()?, rule, caller, limit).await.map(Reply::Ran)
             }
             Call::InstallProject(call) => {
                 self.install_project(call, admitted, caller, limit).await.map(Reply::Ran)

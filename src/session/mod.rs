@@ -12,6 +12,7 @@ mod egress;
 mod handle;
 mod install;
 mod install_log;
+mod install_proxy;
 mod pool;
 mod preinstall;
 mod program;
@@ -19,6 +20,8 @@ mod project;
 mod records;
 mod removal;
 mod report;
+mod steps;
+mod survey;
 mod throwaway;
 mod unpack;
 

@@ -118,7 +118,7 @@ impl Session {
         }
         let route = self.route(caller).await?;
         let session = self.through(route.as_deref(), limit).await?;
-        match session.install(ecosystem, specs, rule, caller, limit).await? {
+        match session.install(ecosystem, specs, None, rule, caller, limit).await? {
             Outcome { exit_code: 0, .. } => Ok(()),
             Outcome { notices, stderr, .. } => {
                 Err(ErrorCode::Preinstall.error(notices.text().unwrap_or(stderr)))

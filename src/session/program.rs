@@ -1,10 +1,10 @@
-//! An agent's own code and commands: their figures, and an installer that is run by hand.
+//! An agent's own code and commands: their figures, and connections that fail.
 
 use serde::Serialize;
 
 use super::{Outcome, Session};
 use crate::config::Egress;
-use crate::ecosystems::{self, tooling::ByHand};
+use crate::ecosystems;
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::python::Report;
 use crate::exec::{Limit, Output};
@@ -24,35 +24,15 @@ pub struct Figure {
 }
 
 impl Session {
-    /// Runs `task`, whose code or command is `source`.
-    pub(super) async fn run_program(
-        &self,
-        source: &str,
-        task: Task,
-        limit: &Limit,
-    ) -> Result<Outcome> {
+    /// Runs the agent's code or command.
+    pub(super) async fn run_program(&self, task: Task, limit: &Limit) -> Result<Outcome> {
         let is_code = matches!(task, Task::Code { .. });
-        let installers = self.stranded_installers(source);
-        let variables = installers.iter().flat_map(|installer| installer.without_retries);
-        let variables =
-            Vec::from_iter(variables.map(|(name, value)| ((*name).into(), (*value).into())));
-        let sandbox = if variables.is_empty() {
-            self.sandbox.clone()
-        } else {
-            self.sandbox.with_env(variables)?
+        let sandbox = match self.stranded_installers() {
+            variables if variables.is_empty() => self.sandbox.clone(),
+            variables => self.sandbox.with_env(variables)?,
         };
         let mut outcome = Self { sandbox, ..self.clone() }.execute(task, limit).await?;
-        let has_failed = |installer: &ByHand| {
-            [&outcome.stdout, &outcome.stderr].iter().any(|said| installer.failure.is_match(said))
-        };
-        if installers.iter().any(has_failed) {
-            outcome.notices.prepend([Code::InstallerInCommand.saying(match self.policy().package_install {
-                Some(_) => "an installer cannot reach a registry from inside this sandbox; use install_packages",
-                None => "an installer cannot reach a registry from inside this sandbox, and its profile permits no installs",
-            })]);
-        } else if outcome.exit_code != 0 && self.went_round_the_proxy(&outcome) {
-            outcome.notices.prepend(self.why_not_connected());
-        }
+        outcome.notices.prepend(self.why_not_connected(&outcome));
         if is_code && let Some(report) = Report::take(&mut outcome.stderr) {
             outcome.notices.prepend(report.notices());
             self.fetch_figures(report.files, &mut outcome, limit).await?;
@@ -60,19 +40,24 @@ impl Session {
         Ok(outcome)
     }
 
-    /// Whether a program failed as one does that ignores the proxy variables.
-    fn went_round_the_proxy(&self, outcome: &Outcome) -> bool {
+    /// What to say of a program that failed to connect by itself, which no proxy has seen.
+    fn why_not_connected(&self, outcome: &Outcome) -> Option<Notice> {
         let failure = crate::text::pattern!(
             r"Temporary failure in name resolution|Network is unreachable|bad address|EAI_AGAIN|ENETUNREACH"
         );
-        self.shared.backend.uses_proxy(&self.shared.settings, self.policy())
-            && failure.is_match(&outcome.stderr)
-    }
-
-    /// What to say of a program that could not connect. Under an allowlist, every call is told that there is no proxy.
-    fn why_not_connected(&self) -> Option<Notice> {
+        let egress = self.policy().network_egress;
+        let has_proxy = self.shared.backend.uses_proxy(&self.shared.settings, self.policy());
+        if egress == Egress::Deny && self.is_held() {
+            // A pipe hides the exit code, and moves what was said.
+            let has_tried =
+                [&outcome.stdout, &outcome.stderr].iter().any(|said| failure.is_match(said));
+            return has_tried.then(|| Code::Egress.saying("this sandbox has no network"));
+        } else if !has_proxy || outcome.exit_code == 0 || !failure.is_match(&outcome.stderr) {
+            return None;
+        }
         match &self.no_way_out {
-            Some(notice) => (self.policy().network_egress == Egress::Allow).then(|| notice.clone()),
+            // Under an allowlist, every call is told that there is no proxy.
+            Some(notice) => (egress == Egress::Allow).then(|| notice.clone()),
             None => Some(Code::Egress.saying(
                 "a program tried to connect directly, but this sandbox's only way out is the HTTP proxy in $https_proxy; \
                  use a client that takes it, such as curl, requests or httpx, or pass trust_env=True to aiohttp",
@@ -80,31 +65,25 @@ impl Session {
         }
     }
 
-    /// The installers that `source` seems to run, if this sandbox has no way to a registry.
-    fn stranded_installers(&self, source: &str) -> Vec<ByHand> {
+    /// Whether the provider holds the sandbox to its egress policy.
+    fn is_held(&self) -> bool {
+        self.shared.backend.has_proxy && self.shared.settings.can_limit_egress()
+    }
+
+    /// The variables with which the installers that have no way to a registry fail at once.
+    fn stranded_installers(&self) -> Vec<(String, String)> {
         let settings = &self.shared.settings;
         let policy = self.policy();
-        let is_held = self.shared.backend.has_proxy && settings.can_limit_egress();
-        let is_served = |name: &str| {
-            policy.serves_commands()
-                && policy
-                    .package_install
-                    .iter()
-                    .any(|install| install.ecosystems.iter().any(|own| own == name))
-        };
+        let is_held = self.is_held();
         let is_stranded = |name: &str| match policy.network_egress {
-            _ if is_served(name) => false,
+            _ if policy.serves_commands() => false,
             Egress::Allow => false,
             Egress::Deny => is_held,
-            Egress::Allowlist => {
-                is_held && policy.needs_proxy(settings) && settings.has_gateway(name)
-            }
+            Egress::Allowlist => is_held && settings.has_gateway(name),
         };
         let stranded = ecosystems::ALL.iter().filter(|ecosystem| is_stranded(ecosystem.name()));
-        stranded
-            .map(|ecosystem| ecosystem.tooling().by_hand())
-            .filter(|installer| installer.command.is_match(source))
-            .collect()
+        let variables = stranded.flat_map(|ecosystem| ecosystem.tooling().without_retries());
+        variables.map(|(name, value)| ((*name).into(), (*value).into())).collect()
     }
 
     /// The code has succeeded, so a figure that cannot be fetched is only a notice.

@@ -6,14 +6,16 @@ use super::install::InstallJob;
 use super::{Caller, Outcome, Session};
 use crate::admission::{Admitted, ApprovalRequest, ProjectCall};
 use crate::ecosystems::baseline::MAX_SPECS;
+use crate::ecosystems::plan::Plan;
 use crate::ecosystems::project::{
     self, Needs, Place, Project, Query, Reading, Stop, Workspace, shown,
 };
 use crate::ecosystems::{self, Ecosystem};
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Limit, Output, Stream};
+use crate::gateway::Addresses;
 use crate::notice::Code;
-use crate::policy::{Decision, Operation, SpecRule};
+use crate::policy::{Decision, Operation, Reason, SpecRule};
 use crate::providers::Task;
 use crate::text;
 
@@ -23,6 +25,22 @@ const MAX_ROUNDS: usize = 300;
 const MAX_REQUESTED: usize = 64;
 const NOT_YET_APPROVED: &str = "the project's dependencies were not installed, since the approver has yet to be asked; call install_project again";
 
+/// Why a project cannot be installed with the groups that it was read with.
+enum Obstacle {
+    Invalid(Error),
+    /// The guard refuses what is written at this place.
+    Denied(Reason, String),
+}
+
+impl std::fmt::Display for Obstacle {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Invalid(error) => write!(formatter, "{error}"),
+            Self::Denied(reason, place) => write!(formatter, "{place}: {reason}"),
+        }
+    }
+}
+
 impl Session {
     pub(super) async fn install_project(
         &self,
@@ -31,34 +49,27 @@ impl Session {
         caller: &Caller,
         limit: &Limit,
     ) -> Result<Outcome> {
-        let path = match self.locate(&call.path) {
-            Err(Error::IsADirectory(_)) => String::new(),
-            located => project::join("", located?.as_str()).ok_or_else(|| {
-                ErrorCode::BadProject.error("a project's path has at most 1,024 bytes and 64 parts, and no control character")
-            })?,
-        };
+        let path = self.folder_at(&call.path)?;
         let located = path.clone();
         let locate = move |workspace: &Workspace| project::locate(&located, workspace);
-        let (mut workspace, (query, found)) =
-            self.read(Workspace::default(), None, locate, limit).await?;
+        let mut workspace = Workspace::default();
+        let (query, found) = self.read(&mut workspace, None, locate, limit).await?;
         let ecosystem = self.choose(&path, call.ecosystem.as_deref(), found, caller)?;
         let mut job = self.job(ecosystem, admitted.rule(ecosystem.name()), caller)?;
         let approved = admitted.clearance().approved.as_ref();
-        let query = Arc::new(Query {
+        let query = Query {
             groups: call.groups.clone(),
             installer: job.installer.clone(),
+            indexes: Addresses::for_install(&self.shared.settings, ecosystem, None)
+                .all()
+                .cloned()
+                .collect(),
+            temporary: job.temporary.clone(),
             ..query
-        });
-        let manifests = ecosystem
-            .manifests()
-            .ok_or_else(|| project::not_a_project(&query.folder, ecosystems::ALL))?;
+        };
         loop {
-            let query = Arc::clone(&query);
-            let read = move |workspace: &Workspace| manifests.read(&query, workspace);
-            let project;
-            (workspace, project) = self.read(workspace, Some(&job), read, limit).await?;
-            let Project { mut plan, direct, notices, is_partial } = project;
-            self.check_direct(&job, &direct, caller, limit).await?;
+            let Project { mut plan, tool, direct, notices, notices_on_success, is_partial } =
+                self.read_permitted(&mut workspace, &query, &job, caller, limit).await?;
             plan.specs = direct.into_iter().map(|(spec, _)| spec).collect();
             if let Some(request) = self.lacks_approval(ecosystem, &plan, approved) {
                 return Ok(Outcome {
@@ -70,12 +81,17 @@ impl Session {
             }
             plan.approved_earlier = self.note_approved(ecosystem, &plan.specs, caller).await;
             job.plan = Arc::new(plan);
-            let notices = notices.into_iter().map(|message| Code::Project.saying(message));
+            let as_notices = |messages: Vec<String>| {
+                messages.into_iter().map(|message| Code::Project.saying(message))
+            };
             if !is_partial {
                 drop(workspace);
-                let mut outcome = self.carry_out(&job, limit).await?;
+                let mut outcome = self.carry_out_with(tool, &job, limit).await?;
                 outcome.requested = Some(job.names().take(MAX_REQUESTED).collect());
-                outcome.notices.prepend(notices);
+                if outcome.exit_code == 0 {
+                    outcome.notices.extend(as_notices(notices_on_success));
+                }
+                outcome.notices.prepend(as_notices(notices));
                 return Ok(outcome);
             }
             let mut outcome = match workspace.is_built {
@@ -87,11 +103,99 @@ impl Session {
                 false => self.carry_out(&job, limit).await?,
             };
             if outcome.exit_code != 0 {
-                outcome.notices.prepend(notices);
+                outcome.notices.prepend(as_notices(notices));
                 return Ok(outcome);
             }
             (workspace.is_built, workspace.survey) = (true, None);
         }
+    }
+
+    /// The workspace's path for the `path` that the agent has written.
+    pub(super) fn folder_at(&self, path: &str) -> Result<String> {
+        match self.locate(path) {
+            Err(Error::IsADirectory(_)) => Ok(String::new()),
+            located => project::join("", located?.as_str()).ok_or_else(|| {
+                ErrorCode::BadProject.error("a project's path has at most 1,024 bytes and 64 parts, and no control character")
+            }),
+        }
+    }
+
+    /// Fetches the project's `tool`, if that is needed, and then carries out `job`.
+    async fn carry_out_with(
+        &self,
+        tool: Option<Plan>,
+        job: &InstallJob,
+        limit: &Limit,
+    ) -> Result<Outcome> {
+        if let Some(plan) = tool {
+            let name = text::name(&plan.specs.join(" "));
+            let mut fetched =
+                self.carry_out(&InstallJob { plan: Arc::new(plan), ..job.clone() }, limit).await?;
+            if fetched.exit_code != 0 {
+                let message = format!(
+                    "the project is installed by {name}, which the image lacks and which could not be fetched"
+                );
+                fetched.notices.prepend([Code::Project.saying(message)]);
+                return Ok(fetched);
+            }
+        }
+        self.carry_out(job, limit).await
+    }
+
+    /// The project, once its direct dependencies have passed. Default groups that do not pass are left out, since nobody
+    /// has asked for them.
+    async fn read_permitted(
+        &self,
+        workspace: &mut Workspace,
+        query: &Query,
+        job: &InstallJob,
+        caller: &Caller,
+        limit: &Limit,
+    ) -> Result<Project> {
+        let obstacle = match self.read_checked(workspace, query.clone(), job, caller, limit).await?
+        {
+            Ok(project) => return Ok(project),
+            Err(obstacle) => obstacle,
+        };
+        let groups = [&query.groups[..], &[project::MAIN.into()]].concat();
+        match self
+            .read_checked(workspace, Query { groups, ..query.clone() }, job, caller, limit)
+            .await?
+        {
+            Ok(mut project) => {
+                project.notices.push(format!("the default groups were left out ({obstacle})"));
+                Ok(project)
+            }
+            Err(Obstacle::Invalid(error)) => Err(error),
+            Err(Obstacle::Denied(reason, place)) => {
+                let ecosystem = Some(job.ecosystem.name().into());
+                let operation = Operation::InstallProject { ecosystem, malformed: None };
+                Err(reason.into_error_at(Some(&place), &operation, &caller.audit_context.requester))
+            }
+        }
+    }
+
+    async fn read_checked(
+        &self,
+        workspace: &mut Workspace,
+        query: Query,
+        job: &InstallJob,
+        caller: &Caller,
+        limit: &Limit,
+    ) -> Result<Result<Project, Obstacle>> {
+        let manifests = (job.ecosystem.manifests())
+            .ok_or_else(|| project::not_a_project(&query.folder, ecosystems::ALL))?;
+        let query = Arc::new(query);
+        let read = move |workspace: &Workspace| match manifests.read(&query, workspace) {
+            Err(Stop::Refused(error)) => Ok(Err(Obstacle::Invalid(error))),
+            read => read.map(Ok),
+        };
+        Ok(match self.read(workspace, Some(job), read, limit).await? {
+            Ok(project) => {
+                self.check_direct(job, &project.direct, caller, limit).await?.map(|()| project)
+            }
+            refused => refused,
+        })
     }
 
     /// The ecosystem to install from, of those that were `found` at `path`.
@@ -132,11 +236,12 @@ impl Session {
     /// Runs `reader` off the async threads, and fetches what it lacks until it has all.
     async fn read<T: Send + 'static>(
         &self,
-        mut workspace: Workspace,
+        kept: &mut Workspace,
         job: Option<&InstallJob>,
         reader: impl Fn(&Workspace) -> Reading<T> + Clone + Send + 'static,
         limit: &Limit,
-    ) -> Result<(Workspace, T)> {
+    ) -> Result<T> {
+        let mut workspace = std::mem::take(kept);
         let mut answered: Option<(Needs, Vec<u8>)> = None;
         for _ in 0..MAX_ROUNDS {
             let cost = workspace.cost(answered.as_ref().map_or(0, |(_, answer)| answer.len()));
@@ -153,7 +258,10 @@ impl Session {
             (workspace, read) =
                 limit.bound("reading the project", self.shared.gateway.parse(cost, work)).await?;
             match (read.ok_or_else(|| unreadable("its answer cannot be read"))?, job) {
-                (Ok(value), _) => return Ok((workspace, value)),
+                (Ok(value), _) => {
+                    *kept = workspace;
+                    return Ok(value);
+                }
                 (Err(Stop::Refused(error)), _) => return Err(error),
                 (Err(Stop::Needs(needs)), Some(job)) if needs.is_survey => {
                     workspace.survey = Some(self.read_survey(job, limit).await?)
@@ -187,14 +295,14 @@ impl Session {
             .with_hint("install its parts one at a time"))
     }
 
-    /// Fails unless the agent could have named each of them.
+    /// Gives an obstacle unless the agent could have named each of them.
     async fn check_direct(
         &self,
         job: &InstallJob,
         direct: &[(String, Place)],
         caller: &Caller,
         limit: &Limit,
-    ) -> Result<()> {
+    ) -> Result<Result<(), Obstacle>> {
         let ecosystem = job.ecosystem.name();
         for (spec, place) in direct {
             let named = Operation::InstallPackages {
@@ -203,15 +311,7 @@ impl Session {
             };
             match self.decide(&named, caller) {
                 Decision::Refuse(reason) => {
-                    let operation = Operation::InstallProject {
-                        ecosystem: Some(ecosystem.into()),
-                        malformed: None,
-                    };
-                    return Err(reason.into_error_at(
-                        Some(&place.to_string()),
-                        &operation,
-                        &caller.audit_context.requester,
-                    ));
+                    return Ok(Err(Obstacle::Denied(reason, place.to_string())));
                 }
                 Decision::AskRule(rule) if job.rule.is_none() => {
                     return Err(ErrorCode::RuleNotAsked
@@ -220,8 +320,9 @@ impl Session {
                 Decision::AskRule(_) | Decision::Permit => {}
             }
         }
-        let Some(rule) = &job.rule else { return Ok(()) };
-        limit.bound("the operator's package rule", ask(rule.as_ref(), direct)).await
+        let Some(rule) = &job.rule else { return Ok(Ok(())) };
+        let asked = async { Ok(ask(rule.as_ref(), direct).await.map_err(Obstacle::Invalid)) };
+        limit.bound("the operator's package rule", asked).await
     }
 }
 

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::install::{InstallJob, Runs};
+use super::install::InstallJob;
 use super::install_log::InstallLog;
+use super::steps::Runs;
+use super::survey::Moment;
 use super::{Outcome, Session};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Limit, Program};
 use crate::gateway::{self, Install, Installed, Origin, Receipt};
 use crate::notice::Code;
@@ -30,39 +32,25 @@ impl Session {
     ) -> Result<()> {
         let install = Arc::clone(&log.install);
         let extended = limit.with_grace(REPORT_GRACE);
-        let mut receipt = self.receipt(job, &install, &[], &extended).await?;
+        let has_succeeded = outcome.exit_code == 0;
+        let after = |discard| Moment::After { has_succeeded, discard };
+        let mut receipt = self.receipt(job, &install, after(&[]), &extended).await?;
         let folders = receipt
             .as_ref()
             .map(|receipt| install.vetting.permitted_scripts(receipt))
             .unwrap_or_default();
-        let command = job.ecosystem.tooling().script_command(
-            &job.installer,
-            &folders,
-            install.vetting.survey(),
-        );
-        if let Some(argv) = command.filter(|_| !folders.is_empty()) {
-            // They get no gateway, so a script cannot fetch packages of its own.
-            let env = job.ecosystem.tooling().environment(
-                "http://127.0.0.1:1",
-                true,
-                install.vetting.survey(),
-            );
-            let ran = self
-                .execute(
-                    Task::Install(Program { env, needs_runner: true, ..Program::new(argv) }),
-                    limit,
-                )
-                .await;
+        let commands = job.ecosystem.tooling().script_commands(&job.installer, &folders);
+        if let Some(commands) = commands.filter(|_| !folders.is_empty()) {
+            let ran = self.run_scripts(job, &install, commands, limit).await;
             let has_passed = ran.as_ref().is_ok_and(|ran| ran.exit_code == 0);
             let names =
                 receipt.as_mut().map(|receipt| receipt.take_scripts(&folders)).unwrap_or_default();
             // This also takes away the cache that the scripts' runner made.
-            let after = self
-                .receipt(job, &install, if has_passed { &[] } else { &folders }, &extended)
-                .await;
+            let discard = if has_passed { &[][..] } else { &folders };
+            let again = self.receipt(job, &install, after(discard), &extended).await;
             outcome.append(ran?);
             if !has_passed {
-                receipt = after?;
+                receipt = again?;
                 outcome.notices.prepend([Code::ScriptFailed.saying(format!(
                     "an install script failed, so {} was removed again; a script that downloads fails where there is no network",
                     some_of(&names)
@@ -89,7 +77,7 @@ impl Session {
         outcome.notices.prepend(gateway::notice(&findings));
         let doubt = doubt(job, &receipt, outcome.exit_code != 0);
         if let Some(receipt) = receipt.as_ref().ok().filter(|_| job.building.is_empty()) {
-            self.record_packages(job, receipt).await;
+            self.record_packages(job, &install, receipt).await;
         }
         let installed = receipt.map(|receipt| receipt.installed).unwrap_or_default();
         log.note_advisories(
@@ -101,9 +89,33 @@ impl Session {
         Ok(())
     }
 
+    /// Scripts get no gateway, so one cannot fetch packages of its own.
+    async fn run_scripts(
+        &self,
+        job: &InstallJob,
+        install: &Install,
+        commands: Vec<Vec<String>>,
+        limit: &Limit,
+    ) -> Result<Outcome> {
+        let nowhere = url::Url::parse("http://127.0.0.1:1/")
+            .map_err(|error| ErrorCode::Internal.error(error.to_string()))?;
+        let env = job.ecosystem.tooling().environment(&nowhere, true, install.vetting.survey());
+        let mut outcome = Outcome::default();
+        for argv in commands {
+            let program = Program { env: env.clone(), needs_runner: true, ..Program::new(argv) };
+            outcome.append(self.execute(Task::Install(program), limit).await?);
+        }
+        Ok(outcome)
+    }
+
     /// Adds what was served to the sandbox's record, where no survey has seen what became of it.
-    pub(super) async fn record_served(&self, job: &InstallJob, served: &Receipt) {
-        let added = job.packages_of(served);
+    pub(super) async fn record_served(
+        &self,
+        job: &InstallJob,
+        install: &Install,
+        served: &Receipt,
+    ) {
+        let added = job.packages_of(served, install.vetting.folder());
         if !added.is_empty() {
             self.shared
                 .records()
@@ -113,16 +125,16 @@ impl Session {
     }
 
     /// Makes the sandbox's record say what `receipt` does.
-    async fn record_packages(&self, job: &InstallJob, receipt: &Receipt) {
+    async fn record_packages(&self, job: &InstallJob, install: &Install, receipt: &Receipt) {
         let ecosystem = job.ecosystem;
-        let folder = job.plan.folder.clone();
-        let added = job.packages_of(receipt);
+        let folder = install.vetting.folder().to_owned();
+        let added = job.packages_of(receipt, &folder);
         let receipt = receipt.clone();
-        // Where each folder has a tree of its own, the receipt says nothing of the others.
+        // The receipt says nothing of other folders.
         let is_gone = move |package: &Package| {
             package.ecosystem == ecosystem.name()
                 && !package.by_command
-                && (package.folder == folder || !ecosystem.tooling().keeps_whole_tree())
+                && package.folder == folder
                 && !receipt.has_release(ecosystem, &package.name, &package.version)
         };
         self.shared
@@ -136,10 +148,10 @@ impl Session {
         &self,
         job: &InstallJob,
         install: &Install,
-        discard: &[String],
+        moment: Moment<'_>,
         limit: &Limit,
     ) -> Result<Result<Receipt>> {
-        match self.survey(job, false, discard, limit).await {
+        match self.survey(job, moment, limit).await {
             Ok(survey) => Ok(install.receipt(survey).await),
             Err(error @ (Error::Cancelled | Error::Gone(_))) => Err(error),
             Err(error) => Ok(Err(error)),
@@ -149,7 +161,7 @@ impl Session {
 
 impl InstallJob {
     /// The lines of `receipt`, as a sandbox's record has them.
-    fn packages_of(&self, receipt: &Receipt) -> Vec<Package> {
+    fn packages_of(&self, receipt: &Receipt, folder: &str) -> Vec<Package> {
         let package = |line: &Installed| {
             let Origin { index, file, dependencies } =
                 receipt.origin(line).cloned().unwrap_or_default();
@@ -157,7 +169,7 @@ impl InstallJob {
                 ecosystem: self.ecosystem.name().into(),
                 name: line.name.clone(),
                 version: line.version.clone(),
-                folder: self.plan.folder.clone(),
+                folder: folder.into(),
                 index,
                 file,
                 hash: line.hash.clone(),

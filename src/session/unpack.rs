@@ -76,6 +76,7 @@ impl Session {
         let delivery = Arc::new(install.delivery(image.clone(), ended));
         let request = UnpackRequest::Unpack {
             installer: &job.installer,
+            environment: install.vetting.survey().environment(),
             key_prefix: delivery.key_prefix(),
             must_compile: job.is_prewarm,
         };

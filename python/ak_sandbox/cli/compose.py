@@ -47,6 +47,7 @@ async def compose(advisories: str | None, deployment: list[str], remarks: Remark
     install = [
         f"ecosystems: [{', '.join(registries)}]",
         "timeout: 300",
+        "commands: true  # pip, uv and npm work in commands too, under these rules",
         await _age_rule(registries, remarks),
         *_against_namesakes({name: found[name] for name in registries}),
         "build_from_source: true  # in a throw-away sandbox, away from the agent's files",
@@ -97,6 +98,7 @@ def _flow(entry: Entry) -> str:
 def _entry(index: indexes.Index, variable: str, remarks: Remarks) -> Entry:
     """An index as the config has it. A login that is known is put in this process's `variable`."""
     entry: Entry = {"url": index.url} | ({"packages": index.packages} if index.packages else {})
+    entry |= {"mirror_of": [index.mirror_of]} if index.mirror_of else {}
     if index.login is not None:
         entry["credentials_env"] = variable
         os.environ.setdefault(variable, index.login)

@@ -30,6 +30,8 @@ class Index:
     packages: list[str] | None = None
     # Whether its path or its query may be a secret.
     has_token: bool = False
+    # The public index that it stands in for, whose address projects' lock files have.
+    mirror_of: str | None = None
 
     @classmethod
     def at(cls, url: str, packages: list[str] | None = None) -> "Index":
@@ -75,7 +77,15 @@ def of_pip() -> list[Index]:
     public_hosts = {urlsplit(url).hostname for url in defaults}
     if len(indexes) > 1:
         indexes.sort(key=lambda index: urlsplit(index.url).hostname in public_hosts or _has_pip(index))
+    _stand_in(indexes, defaults[0] if defaults else None)
     return indexes
+
+
+def _stand_in(indexes: list[Index], public: str | None) -> None:
+    """Have the last of `indexes`, which may have any name, answer for the `public` one, unless that is among them."""
+    is_listed = any(index.url.rstrip("/") == (public or "").rstrip("/") for index in indexes)
+    if indexes and not indexes[-1].packages and not is_listed:
+        indexes[-1].mirror_of = public
 
 
 def _has_pip(index: Index) -> bool:
@@ -115,6 +125,12 @@ def of_npm() -> list[Index]:
         if key.startswith("@")
     ]
     indexes += [Index.at(urls["registry"])] if "registry" in urls else []
+    # With no settings, npm shows the registry that it was built with.
+    unset = (f"--userconfig={os.devnull}", f"--globalconfig={os.devnull}/none", "--global")
+    built_in = _output(
+        "env", "-i", f"PATH={os.environ.get('PATH', '')}", "npm", "config", "get", "registry", *unset
+    )
+    _stand_in(indexes, built_in.strip() or None)
     for place, key, value in re.findall(r"(?m)^\s*(//\S+?):(_authToken|_auth|_password)\s*=\s*(\S+)", text):
         for index in indexes:
             address = "//" + index.url.partition("//")[2].rstrip("/") + "/"

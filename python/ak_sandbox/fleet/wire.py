@@ -60,6 +60,8 @@ def _mark(request: ExecutionRequest) -> str:
     need = profile and profiles.native(profile).needs_our_worker(request.operation, request.payload)
     if request.operation != "destroy" and profiles.sandbox_config().audit_log:
         need = need or "a deployment with audit_log"
+    if _has_path(request):
+        need = need or "an install with a path"
     if request.operation == "destroy" and not request.sandbox_session.sandbox_id:
         need = "destroying a sandbox whose id is not known yet"
     return f" [ak-sandbox: {need} needs a worker that has ak-sandbox; upgrade this worker]" if need else ""
@@ -70,7 +72,13 @@ def _provider_keys(request: ExecutionRequest) -> list[str]:
     config = profiles.sandbox_config()
     if (profile := config.profiles.get(request.profile)) is None or request.operation == "destroy":
         return []
-    return profiles.native(profile).required_keys + (["audit_log"] if config.audit_log else [])
+    keys = profiles.native(profile).required_keys + (["audit_log"] if config.audit_log else [])
+    # A worker of an earlier release would pass over the argument, and install somewhere else.
+    return keys + (["path"] if _has_path(request) else [])
+
+
+def _has_path(request: ExecutionRequest) -> bool:
+    return request.operation == "install_packages" and "path" in request.payload
 
 
 def refusal(request: ExecutionRequest, unknown: list[str]) -> str | None:

@@ -70,10 +70,17 @@ class NativeSandbox(Sandbox):
         return SandboxResult(**await self._call("execute_command", timeout, command=command))
 
     async def install_packages(
-        self, packages: list[str], ecosystem: str = "python", timeout: float | None = None
+        self,
+        packages: list[str],
+        ecosystem: str = "python",
+        timeout: float | None = None,
+        *,
+        path: str | None = None,
     ) -> SandboxResult:
-        """Validate `packages` and run the installer. One that fails gives a non-zero exit code."""
-        fields = await self._call("install_packages", timeout, packages=packages, ecosystem=ecosystem)
+        """Validate `packages` and run the installer, for the folder at `path` if one is given. One that fails gives a non-zero exit code."""
+        fields = await self._call(
+            "install_packages", timeout, packages=packages, ecosystem=ecosystem, path=path
+        )
         return SandboxResult(**fields)
 
     async def install_project(

@@ -50,22 +50,21 @@ impl Protocol for NpmRegistry {
     }
 
     /// A lock file's addresses keep the path that they had at their own registry, so any may come first.
-    fn route(&self, path: &str) -> Option<Route> {
-        let conventional = pattern!(r"/((?:@[^/]+/)?[^/]+)/-/(?:@[^/]+/)?([^/]+)$").captures(path);
-        let by_version = pattern!(r"/download/(@[^/]+/[^/]+)/([^/]+)/[0-9a-f]+$").captures(path);
-        let (name, filename) = match (
-            conventional.map(|found| found.extract()),
-            by_version.map(|found| found.extract()),
-        ) {
-            (Some((_, [name, file])), _) => (name, Some(file.to_owned())),
-            (_, Some((_, [name, version]))) => (name, Some(filename(name, version))),
-            _ => (path.strip_prefix('/')?, None),
-        };
-        spec::is_name(name).then(|| Route { name: name.to_owned(), filename, is_metadata: false })
-    }
-
     fn route_file(&self, path: &str) -> Option<Route> {
-        self.route(path).filter(|route| route.filename.is_some())
+        let conventional = pattern!(r"/((?:@[^/]+/)?[^/]+)/-/(?:@[^/]+/)?([^/]+)$").captures(path);
+        let (name, filename) = match conventional.map(|found| found.extract()) {
+            Some((_, [name, file])) => (name, file.to_owned()),
+            None => {
+                let by_version = pattern!(r"/download/(@[^/]+/[^/]+)/([^/]+)/[0-9a-f]+$");
+                let (_, [name, version]) = by_version.captures(path)?.extract();
+                (name, filename(name, version))
+            }
+        };
+        spec::is_name(name).then(|| Route {
+            name: name.into(),
+            filename: Some(filename),
+            is_metadata: false,
+        })
     }
 
     /// Only a lock file has such an address, and its hash is beside it.
@@ -103,7 +102,7 @@ impl Protocol for NpmRegistry {
         }
         drop(packument);
         drop(raw.body);
-        let body = document(name, &files, filter.address()).ok()?;
+        let body = document(name, &files, filter).ok()?;
         Some(Page {
             base: raw.url,
             bodies: vec![("application/json", body)],
@@ -230,8 +229,8 @@ fn move_tag(tag: &str, tagged: &Version, versions: &[Version], files: &mut [Regi
     deprecated.into_iter().for_each(|file| file.tags.push(tag.to_owned()));
 }
 
-/// The document of the releases that are kept, with their tarballs at `address`.
-fn document(name: &str, files: &[RegistryFile], address: &str) -> io::Result<Vec<u8>> {
+/// The document of the releases that are kept.
+fn document(name: &str, files: &[RegistryFile], filter: &dyn Filter) -> io::Result<Vec<u8>> {
     let kept = || files.iter().filter(|file| file.hidden.is_none());
     let tags: BTreeMap<_, _> =
         kept().flat_map(|file| file.tags.iter().map(|tag| (tag, &file.version))).collect();
@@ -243,7 +242,8 @@ fn document(name: &str, files: &[RegistryFile], address: &str) -> io::Result<Vec
     serde_json::to_writer(&mut body, &times)?;
     body.extend(br#","versions":{"#);
     for (index, file) in kept().enumerate() {
-        let mut dist = json!({"tarball": format!("{address}/{name}/-/{}", file.filename)});
+        let mut dist =
+            json!({"tarball": filter.address_of(&format!("/{name}/-/{}", file.filename))});
         if let (Some(dist), Some(digest)) = (dist.as_object_mut(), file.hashes.first()) {
             dist.insert("integrity".into(), digest.integrity().into());
         }

@@ -2,11 +2,14 @@
 
 use std::io;
 
+use indexmap::IndexMap;
 use serde_json::json;
 use url::Url;
 
 use crate::ecosystems::Digest;
-use crate::ecosystems::tooling::{ByHand, CommandSetup, Sample, SandboxInventory, Tooling};
+use crate::ecosystems::tooling::{
+    CERTIFICATE, CONCURRENT_REQUESTS, CommandSetup, Sample, SandboxInventory, Tooling,
+};
 use crate::guest::GuestProgram;
 use crate::text::pattern;
 
@@ -34,10 +37,6 @@ impl Tooling for Npm {
         GuestProgram("node_survey")
     }
 
-    fn survey_edits_workspace(&self) -> bool {
-        true
-    }
-
     fn keeps_whole_tree(&self) -> bool {
         true
     }
@@ -46,32 +45,29 @@ impl Tooling for Npm {
         true
     }
 
-    fn script_command(
-        &self,
-        prefix: &[String],
-        folders: &[String],
-        survey: &SandboxInventory,
-    ) -> Option<Vec<String>> {
-        // Only npm keeps the record that says which release is in a folder, and only in the project.
+    fn script_commands(&self, prefix: &[String], folders: &[String]) -> Option<Vec<Vec<String>>> {
+        // Only a project has the record that says which release is in a folder.
         let is_elsewhere = |token: &String| {
             pattern!(r"^(-g|-C|--(global|prefix|location)(=.*)?)$").is_match(token)
         };
         let npm =
             prefix.iter().position(|token| pattern!(r"(^|/)npm([.-][^/]*)?$").is_match(token));
-        let launcher =
-            prefix.iter().take(npm.filter(|_| !prefix.iter().any(is_elsewhere))? + 1).cloned();
-        let project = survey.platform.get("project").map(|project| format!("--prefix={project}"));
-        Some(
-            launcher
-                .chain(["rebuild".into()])
-                .chain(project)
-                .chain(folders.iter().cloned())
-                .collect(),
-        )
+        let launcher = prefix.get(..=npm.filter(|_| !prefix.iter().any(is_elsewhere))?)?;
+        // pnpm keeps each package in a tree of its own.
+        let tree_of = pattern!(r"^(.*/\.pnpm/[^/]+|.*?)/node_modules/");
+        let mut by_tree = IndexMap::<_, Vec<String>>::new();
+        for folder in folders {
+            let (_, [tree]) = tree_of.captures(folder)?.extract();
+            by_tree.entry(tree).or_default().push(folder.clone());
+        }
+        let command = |(tree, folders): (&str, Vec<String>)| {
+            [launcher, &["rebuild".into(), format!("--prefix={tree}")], &folders].concat()
+        };
+        Some(by_tree.into_iter().map(command).collect())
     }
 
     /// A shell drops a variable with a scope in its name, and npm reads `_` there as `-`.
-    fn add_arguments(&self, argv: &mut Vec<String>, address: &str, survey: &SandboxInventory) {
+    fn add_arguments(&self, argv: &mut Vec<String>, address: &Url, survey: &SandboxInventory) {
         let Some(npm) =
             argv.iter().position(|token| pattern!(r"(^|/)p?npm([.-][^/]*)?$").is_match(token))
         else {
@@ -86,75 +82,95 @@ impl Tooling for Npm {
             .filter(|scope| pattern!(r"^@[A-Za-z0-9_.-]{1,214}$").is_match(scope));
         argv.splice(
             end..end,
-            scopes.take(MAX_SCOPES).map(|scope| format!("{option}{scope}:registry={address}/")),
+            scopes.take(MAX_SCOPES).map(|scope| format!("{option}{scope}:registry={address}")),
         );
     }
 
     fn environment(
         &self,
-        address: &str,
+        address: &Url,
         permits_scripts: bool,
         survey: &SandboxInventory,
     ) -> Vec<(String, String)> {
-        let registry = format!("{address}/");
+        let fact = |key| survey.platform.get(key).map_or("", String::as_str);
+        // A project's own registry is refused by the proxy unless it is the operator's, so that no namesake is installed.
+        let registry =
+            Some(fact("own_registry")).filter(|own| !own.is_empty()).unwrap_or(address.as_str());
         let ignores_scripts = (!permits_scripts).to_string();
-        // npm takes a file from its own cache without asking, which would pass by the rules.
-        let cache = survey
-            .platform
-            .get("cache")
-            .map(|folder| format!("{folder}/{}", address.rsplit(':').next().unwrap_or_default()));
+        let if_permitted = if permits_scripts { "true" } else { "" };
+        // Each takes a file from its own cache without asking, which would pass by the rules.
+        let cache = survey.temporary("cache");
+        let certificate = survey.temporary(CERTIFICATE);
         let shared = [
-            ("registry", registry.as_str()),
+            // An image's own would be trusted in place of the usual variable's.
+            ("cafile", certificate.as_str()),
+            ("registry", registry),
             ("ignore_scripts", &ignores_scripts),
-            // npm 10 runs a linked folder's `prepare` in spite of that.
-            ("script_shell", "true"),
-            // npm 12 runs no script that is not approved, unless this is set.
-            ("dangerously_allow_all_scripts", if permits_scripts { "true" } else { "" }),
-            ("cache", cache.as_deref().unwrap_or_default()),
-            // The port differs each time, so no lock file may hold it or be followed to another host.
-            ("omit_lockfile_registry_resolved", "true"),
-            ("replace_registry_host", "always"),
             ("offline", "false"),
-            ("prefer_online", "true"),
-            ("noproxy", "127.0.0.1"),
-            ("audit", "false"),
-            ("fund", "false"),
-            ("progress", "false"),
             ("update_notifier", "false"),
             ("fetch_retries", "0"),
             ("fetch_timeout", "86400000"),
         ];
-        // Each reads both spellings, and an image may have set either.
-        let spellings = |prefix: &str, key: &str| {
-            [format!("{prefix}_{key}"), format!("{prefix}_{key}").to_uppercase()]
-        };
-        let npm = shared
-            .iter()
-            .filter(|(key, _)| *key != "script_shell" || !permits_scripts)
-            .flat_map(|(key, value)| spellings("npm_config", key).map(|name| (name, *value)));
-        let pnpm = [
-            ("dangerously_allow_all_builds", if permits_scripts { "true" } else { "" }),
-            ("cache_dir", cache.as_deref().unwrap_or_default()),
-            ("registry", registry.as_str()),
-            ("ignore_scripts", &ignores_scripts),
-            ("fetch_retries", "0"),
-            ("update_notifier", "false"),
+        let of_npm = [
+            // npm 10 runs a linked folder's `prepare` in spite of `ignore_scripts`.
+            ("script_shell", "true"),
+            // npm 12 runs no script that is not approved, unless this is set.
+            ("dangerously_allow_all_scripts", if_permitted),
+            ("cache", &cache),
+            // The cache is gone by the time that anyone reads the log that an error names.
+            ("logs_dir", fact("logs")),
+            // A lock file may have any registry's addresses, at which only the gateway answers.
+            ("allow_remote", "all"),
+            ("prefer_online", "true"),
+            ("audit", "false"),
+            ("fund", "false"),
+            ("progress", "false"),
+            // Without it node-gyp downloads the headers.
+            ("nodedir", fact("node_headers")),
         ];
-        let pnpm = pnpm
-            .into_iter()
-            .chain(
-                survey
-                    .platform
-                    .get("store")
-                    .filter(|store| !store.is_empty())
-                    .map(|store| ("store_dir", store.as_str())),
-            )
-            .flat_map(|(key, value)| spellings("pnpm_config", key).map(|name| (name, value)));
-        let others = ["YARN_REGISTRY", "BUN_CONFIG_REGISTRY"].map(String::from).into_iter();
-        let registries = others
-            .chain(survey.registry_variables.iter().cloned())
-            .map(|name| (name, registry.as_str()));
-        npm.chain(pnpm).chain(registries).map(|(name, value)| (name, value.to_owned())).collect()
+        let of_npm = of_npm.into_iter().filter(|(key, _)| match *key {
+            "script_shell" => !permits_scripts,
+            "nodedir" => permits_scripts,
+            _ => true,
+        });
+        let of_pnpm = [
+            ("dangerously_allow_all_builds", if_permitted),
+            ("cache_dir", &cache),
+            ("store_dir", fact("store")),
+            ("network_concurrency", CONCURRENT_REQUESTS),
+        ];
+        // Before version 11, pnpm reads npm's variables, of which npm warns if it does not know them.
+        let of_old_pnpm = of_pnpm.into_iter().filter(|_| fact("tool") == "pnpm");
+        let npm =
+            shared.into_iter().chain(of_npm).chain(of_old_pnpm).map(|setting| ("npm", setting));
+        let pnpm = shared.into_iter().chain(of_pnpm).map(|setting| ("pnpm", setting));
+        // Each reads both spellings, and an image may have set either.
+        let both = npm.chain(pnpm).flat_map(|(tool, (key, value))| {
+            let name = format!("{tool}_config_{key}");
+            [(name.to_uppercase(), value), (name, value)]
+        });
+        let of_yarn = match fact("tool") {
+            // It stops at a variable that it does not know.
+            "later yarn" => vec![
+                ("YARN_NPM_REGISTRY_SERVER", registry),
+                ("YARN_GLOBAL_FOLDER", fact("yarn_folder")),
+                ("YARN_UNSAFE_HTTP_WHITELIST", "*"),
+                ("YARN_ENABLE_TELEMETRY", "0"),
+                ("YARN_HTTP_RETRY", "0"),
+                ("YARN_HTTP_TIMEOUT", "86400000"),
+                ("YARN_NETWORK_CONCURRENCY", CONCURRENT_REQUESTS),
+            ],
+            _ => vec![
+                ("YARN_REGISTRY", registry),
+                ("YARN_CACHE_FOLDER", &cache),
+                ("YARN_NETWORK_TIMEOUT", "86400000"),
+                ("YARN_DISABLE_SELF_UPDATE_CHECK", "true"),
+            ],
+        };
+        let others = of_yarn.into_iter().chain([("BUN_CONFIG_REGISTRY", registry)]);
+        let scopes = survey.registry_variables.iter().map(|name| (name.as_str(), address.as_str()));
+        let rest = others.chain(scopes).map(|(name, value)| (name.to_owned(), value));
+        both.chain(rest).map(|(name, value)| (name, value.to_owned())).collect()
     }
 
     fn command_setup(&self, address: &Url, permits_scripts: bool, folder: &str) -> CommandSetup {
@@ -163,7 +179,11 @@ impl Tooling for Npm {
             "registry={address}\naudit=false\nfund=false\nupdate-notifier=false\nfetch-timeout=86400000\n"
         );
         let mut setup = CommandSetup {
-            variables: vec![("npm_config_globalconfig".into(), format!("{folder}/npmrc"))],
+            variables: vec![
+                ("npm_config_globalconfig".into(), format!("{folder}/npmrc")),
+                // The one that installs use, since pnpm refuses a node_modules that came from another.
+                ("pnpm_config_store_dir".into(), "~/.ak-sandbox/pnpm-store".into()),
+            ],
             files: vec![("npmrc".into(), config)],
         };
         if !permits_scripts {
@@ -185,15 +205,8 @@ impl Tooling for Npm {
             .then(|| "it is built into Node, so require it without installing".into())
     }
 
-    fn by_hand(&self) -> ByHand {
-        ByHand {
-            command: pattern!(r"\b(npm|pnpm|yarn)\W+(install|i|ci|add)\b|\bnpx\b"),
-            without_retries: &[
-                ("npm_config_fetch_retries", "0"),
-                ("npm_config_fetch_timeout", "5000"),
-            ],
-            failure: pattern!(r"\b(EAI_AGAIN|ENOTFOUND|ENETUNREACH|ETIMEDOUT|E403|FETCH_ERROR)\b"),
-        }
+    fn without_retries(&self) -> &'static [(&'static str, &'static str)] {
+        &[("npm_config_fetch_retries", "0"), ("pnpm_config_fetch_retries", "0")]
     }
 
     fn sample(&self, url: &str) -> io::Result<Sample> {

@@ -2,11 +2,17 @@
 //!
 //! A reader that lacks a file stops and names it. It is run again once the file has been fetched.
 
+mod groups;
 mod source;
+mod tool;
 mod workspace;
 
+pub use self::groups::{Groups, MAIN};
 pub use self::source::{Place, Source};
+pub use self::tool::Tool;
 pub use self::workspace::{Kind, Needs, Size, Workspace, ancestors, join, parent, shown};
+
+use url::Url;
 
 use super::plan::Plan;
 use super::{ALL, Ecosystem};
@@ -25,9 +31,6 @@ pub const MAX_GROUPS: usize = 64;
 /// For a URL or a repository in a manifest.
 pub const NOT_IN_THE_REGISTRY: &str =
     "a URL, a repository or an archive cannot be installed; name a release in the registry";
-/// For a manifest that chooses an index.
-pub const INDEX_OPTION: &str =
-    "a manifest cannot choose an index, since the operator's is used; remove that setting";
 
 /// Why a reader did not finish.
 #[derive(Debug)]
@@ -71,6 +74,36 @@ pub struct Query {
     pub groups: Vec<String>,
     /// The operator's installer.
     pub installer: Vec<String>,
+    /// The addresses that the operator's indexes answer for, the one that installers are told first.
+    pub indexes: Vec<Url>,
+    /// The name of the install's temporary folder.
+    pub temporary: String,
+}
+
+impl Query {
+    /// The address that installers are told.
+    pub fn index(&self) -> &str {
+        self.indexes.first().map_or("", Url::as_str)
+    }
+
+    /// Fails unless the index that is `written` at `place` is the operator's, or the public one that theirs stands in for.
+    pub fn check_index(&self, written: &str, place: &Place, workspace: &Workspace) -> Reading<()> {
+        let address = |url: &Url| (url.origin(), url.path().trim_end_matches('/').to_owned());
+        let named = Url::parse(written).ok().filter(Url::has_host);
+        let public = workspace.survey()?.default_index();
+        if named.iter().any(|named| {
+            self.indexes.iter().chain(&public).any(|known| address(known) == address(named))
+        }) {
+            return Ok(());
+        }
+        // Only the host, since the rest may hold a password.
+        let host =
+            named.as_ref().and_then(Url::host_str).map(|host| format!(" at {}", text::name(host)));
+        Err(place.refuse(&format!(
+            "the index{} is not one of the operator's, and no other is used in its place; ask for it in package_registries, or remove that setting",
+            host.unwrap_or_default()
+        )))
+    }
 }
 
 /// A project that has been read.
@@ -78,10 +111,14 @@ pub struct Query {
 pub struct Project {
     /// How to install it. Its `specs` are those of `direct`.
     pub plan: Plan,
+    /// How to fetch its tool first, if the image has no copy that will do.
+    pub tool: Option<Plan>,
     /// The spec of each direct dependency, and where it is written.
     pub direct: Vec<(String, Place)>,
     /// What the agent should know.
     pub notices: Vec<String>,
+    /// What it should also know if the install succeeds.
+    pub notices_on_success: Vec<String>,
     /// Whether the plan only builds what must be built for the rest to be known.
     pub is_partial: bool,
 }
@@ -124,31 +161,22 @@ pub fn not_a_project(path: &str, ecosystems: &[&dyn Ecosystem]) -> Error {
         ))
 }
 
-/// The refusal of a `group` that the project lacks.
-pub(super) fn unknown_group<'a>(group: &str, known: impl Iterator<Item = &'a str>) -> Stop {
-    let known = Vec::from_iter(known.take(20).map(text::name));
-    Stop::invalid(format!(
-        "the project has no extra or group '{}' (it has: {})",
-        text::name(group),
-        if known.is_empty() { "none".into() } else { known.join(", ") }
-    ))
+/// The notice that the lock files at `paths` were passed over for `used`.
+pub(super) fn unused_notice(paths: &[String], used: &str) -> Option<String> {
+    let unused = Vec::from_iter(paths.iter().filter(|path| *path != used).map(|path| shown(path)));
+    (!unused.is_empty()).then(|| {
+        format!(
+            "{} was used and {} was not, so versions may differ from that",
+            shown(used),
+            unused.join(" and ")
+        )
+    })
 }
 
-/// The notice for each of `unread` that is in `folder`. `used` is what was read in its place.
-pub(super) fn unread_notices(
-    workspace: &Workspace,
-    folder: &str,
-    unread: &[&str],
-    used: &str,
-) -> Reading<Vec<String>> {
-    let mut notices = Vec::new();
-    for path in unread.iter().filter_map(|name| join(folder, name)) {
-        if workspace.has(&path)? {
-            notices.push(format!(
-                "{} is not read, so {used} was used in its place and versions may differ",
-                shown(&path)
-            ));
-        }
-    }
-    Ok(notices)
+/// The notice that `lock` lacks something, for which the tool has resolved.
+pub(super) fn outdated_notice(lock: &str) -> String {
+    format!(
+        "{} is out of date, so its versions were kept where they fit and the rest was resolved; the file is unchanged",
+        shown(lock)
+    )
 }

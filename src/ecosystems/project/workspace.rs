@@ -9,7 +9,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde::{Deserialize, Serialize};
 use toml_parser::lexer::TokenKind;
 
-use super::{MAX_FOLDERS, Reading, Source, Stop};
+use super::{MAX_FOLDERS, Query, Reading, Source, Stop};
 use crate::ecosystems::bounded::{List, read};
 use crate::ecosystems::tooling::SandboxInventory;
 use crate::error::{Error, ErrorCode};
@@ -62,6 +62,7 @@ pub enum Kind {
 pub struct Needs {
     paths: BTreeMap<String, Size>,
     globs: Vec<Glob>,
+    program: Option<&'static str>,
     /// Whether it is the survey, and nothing else.
     pub is_survey: bool,
 }
@@ -82,7 +83,7 @@ impl Needs {
     pub fn request(&self) -> Vec<u8> {
         let paths = self.paths.iter().map(|(path, size)| (path, *size as usize * MEBIBYTE));
         let (paths, most) = (Vec::from_iter(paths), MAX_FOLDERS + 1);
-        serde_json::json!({"paths": paths, "globs": self.globs, "most": most}).to_string().into()
+        serde_json::json!({"paths": paths, "globs": self.globs, "most": most, "program": self.program}).to_string().into()
     }
 }
 
@@ -97,6 +98,8 @@ struct Entry {
 pub struct Workspace {
     /// Its absolute path in the sandbox.
     pub root: String,
+    /// The absolute path of the folder where the sandbox has what is ours.
+    pub own_folder: String,
     /// Whether the folders of a partial plan have been built since it was first read.
     pub is_built: bool,
     /// The ecosystem's survey, once a reader has asked for it.
@@ -104,6 +107,8 @@ pub struct Workspace {
     entries: HashMap<String, Entry>,
     /// `None` for one that leads out of the workspace.
     globs: HashMap<Glob, Option<Vec<String>>>,
+    /// The path and the version of each program that was looked for, if the image has it.
+    programs: HashMap<&'static str, Option<(String, String)>>,
     answered_bytes: usize,
     parsed_cost: Cell<usize>,
 }
@@ -128,13 +133,19 @@ impl Workspace {
         #[derive(Deserialize)]
         struct Answer<'a> {
             root: String,
+            own_folder: String,
+            program: Option<(String, String)>,
             #[serde(borrow)]
             paths: List<'a, MAX_PATHS>,
             globs: List<'a, MAX_PATHS>,
         }
         self.answered_bytes += answer.len();
         let answer: Answer<'_> = serde_json::from_slice(answer).ok()?;
-        self.root = Some(answer.root).filter(|root| root.starts_with('/') && is_plain(root))?;
+        let is_absolute = |path: &String| path.starts_with('/') && is_plain(path);
+        self.root = Some(answer.root).filter(is_absolute)?;
+        self.own_folder = Some(answer.own_folder).filter(is_absolute)?;
+        let found = answer.program.filter(|(path, version)| is_absolute(path) && is_plain(version));
+        self.programs.extend(needs.program.map(|name| (name, found)));
         for ((path, size), found) in needs.paths.into_iter().zip(answer.paths.0) {
             let (kind, content): (Kind, &str) = read(found)?;
             let bytes = STANDARD
@@ -284,6 +295,25 @@ impl Workspace {
             return Err(too_many());
         }
         Ok(folders.into_iter().collect())
+    }
+
+    /// The path and the version of the image's own copy of program `name`.
+    pub fn program(&self, name: &'static str) -> Reading<Option<&(String, String)>> {
+        let needs = || Stop::Needs(Needs { program: Some(name), ..Needs::default() });
+        self.programs.get(name).map(Option::as_ref).ok_or_else(needs)
+    }
+
+    /// Those of the files called `names` that `folder` has, by their paths.
+    pub fn present(&self, folder: &str, names: &[&str]) -> Reading<Vec<String>> {
+        let mut paths = Vec::from_iter(names.iter().filter_map(|name| join(folder, name)));
+        self.want(paths.iter().map(|path| (path.clone(), Size::Unread)))?;
+        paths.retain(|path| matches!(self.has(path), Ok(true)));
+        Ok(paths)
+    }
+
+    /// The path in the sandbox of `name`, in the temporary folder of the install that `query` is for.
+    pub fn temporary(&self, query: &Query, name: &str) -> String {
+        format!("{}/{}/{name}", self.own_folder, query.temporary)
     }
 
     /// What the sandbox says of itself.

@@ -37,6 +37,15 @@ impl PagedIndex for SimpleIndex {
         (name.len() <= 256 && spec::is_name(name)).then(|| normalise(name))
     }
 
+    fn release_at(&self, index: &Url, url: &Url) -> Option<(String, String)> {
+        let (name, version) = super::release_page::route(index, url)?;
+        Some((self.page_name(name)?, version))
+    }
+
+    fn release_page(&self, body: &[u8], page: &Url, version: &str) -> Option<Vec<u8>> {
+        super::release_page::write(body, page, version)
+    }
+
     fn root_path(&self) -> &'static str {
         ""
     }
@@ -53,17 +62,6 @@ impl Protocol for SimpleIndex {
 
     fn well_known_packages(&self) -> &'static [&'static str] {
         &["pip"]
-    }
-
-    fn route(&self, path: &str) -> Option<Route> {
-        let rest = path.strip_prefix("/simple/")?;
-        let (name, file) = rest.split_once('/').unwrap_or((rest, ""));
-        let wheel = file.strip_suffix(METADATA_SUFFIX);
-        (name.len() <= 256 && spec::is_name(name)).then(|| Route {
-            name: normalise(name),
-            filename: (!file.is_empty()).then(|| wheel.unwrap_or(file).to_owned()),
-            is_metadata: wheel.is_some(),
-        })
     }
 
     fn route_file(&self, path: &str) -> Option<Route> {
@@ -244,6 +242,7 @@ fn address<'a>(file: &'a RegistryFile, base: &Url, filter: &dyn Filter) -> Cow<'
             && !url.authority().contains('@')
             && url.query().is_none()
             && !crate::ecosystems::registry::is_loopback(url)
+            && !crate::ecosystems::registry::may_hold_a_token(base)
             && last.eq(file.filename.bytes())
     };
     let own =

@@ -82,7 +82,7 @@ impl Link {
     }
 }
 
-fn version_in<'a>(filename: &'a str, project: &str) -> Option<&'a str> {
+pub(super) fn version_in<'a>(filename: &'a str, project: &str) -> Option<&'a str> {
     let is_project = |name: &str| super::normalise(name) == project;
     let version = match filename.strip_suffix(".whl") {
         Some(stem) => {

@@ -128,6 +128,7 @@ impl<'a, I: Iterator<Item = &'a str>> Parser<'a, I> {
             return None;
         }
         let is_version = VERSIONS.contains(&left) || VERSIONS.contains(&right);
+        let is_release = left == "platform_release";
         let left = self.value(left)?;
         let right = self.value(right)?;
         match operator {
@@ -139,6 +140,7 @@ impl<'a, I: Iterator<Item = &'a str>> Parser<'a, I> {
             }
             "==" => Some(left == right),
             "!=" => Some(left != right),
+            _ if is_release => compare_release(left, operator, right),
             _ => None,
         }
     }
@@ -158,7 +160,43 @@ impl<'a, I: Iterator<Item = &'a str>> Parser<'a, I> {
     }
 }
 
+/// pip compares a kernel's release as a version, and uv as text. `None` where they differ.
+fn compare_release(release: &str, operator: &str, other: &str) -> Option<bool> {
+    let number = pattern!(r"^\d+(\.\d+)*").find(release)?.as_str().parse::<Version>().ok()?;
+    let as_version =
+        format!("{operator}{other}").parse::<VersionSpecifier>().ok()?.contains(&number);
+    let as_text = match operator {
+        "<" => release < other,
+        "<=" => release <= other,
+        ">" => release > other,
+        ">=" => release >= other,
+        _ => return None,
+    };
+    (as_version == as_text).then_some(as_text)
+}
+
 /// Installers read escapes in a literal, so one that has any is not decided here.
 fn literal(token: &str) -> Option<&str> {
     token.strip_prefix(['"', '\''])?.strip_suffix(['"', '\'']).filter(|text| !text.contains('\\'))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_old_name_and_a_kernels_release_are_compared() {
+        let facts =
+            [("platform_python_implementation", "CPython"), ("platform_release", "6.1.0-13-amd64")];
+        let platform = Platform::from_iter(facts.map(|(key, value)| (key.into(), value.into())));
+        for (marker, expected) in [
+            ("python_implementation == 'PyPy'", false),
+            ("platform_release >= '999'", false),
+            ("platform_release >= '5.4'", true),
+            // To uv, this holds.
+            ("platform_release >= '20'", true),
+        ] {
+            assert_eq!(holds(marker, &platform), Some(expected), "{marker}");
+        }
+    }
 }

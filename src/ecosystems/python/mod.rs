@@ -7,6 +7,7 @@ mod metadata;
 mod page_status;
 mod project;
 mod recipe;
+mod release_page;
 mod skeleton;
 pub mod spec;
 mod tooling;

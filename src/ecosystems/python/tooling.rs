@@ -6,7 +6,7 @@ use url::Url;
 
 use crate::ecosystems::Digest;
 use crate::ecosystems::tooling::{
-    ByHand, CommandSetup, Sample, SandboxInventory, Tooling, Unpacking,
+    CONCURRENT_REQUESTS, CommandSetup, Sample, SandboxInventory, Tooling, Unpacking,
 };
 use crate::guest::GuestProgram;
 use crate::text::pattern;
@@ -40,7 +40,7 @@ const DISTRIBUTIONS: [(&str, &str); 24] = [
 ];
 
 /// A file is verified whole before its first byte is sent, so installers must wait for it.
-const ONE_DAY: &str = "86400";
+pub(super) const ONE_DAY: &str = "86400";
 
 pub(super) struct PipAndUv;
 
@@ -74,6 +74,9 @@ impl Tooling for PipAndUv {
     }
 
     fn adapt(&self, argv: &mut Vec<String>, survey: &SandboxInventory) {
+        if survey.environment().is_some() {
+            without_destination(argv);
+        }
         if survey
             .platform
             .get("python_version")
@@ -85,13 +88,15 @@ impl Tooling for PipAndUv {
 
     fn environment(
         &self,
-        address: &str,
+        address: &Url,
         permits_scripts: bool,
         survey: &SandboxInventory,
     ) -> Vec<(String, String)> {
-        let index = format!("{address}/simple/");
+        // uv compares it, as text, with the one in a lock file.
+        let index = address.as_str().trim_end_matches('/').to_owned();
         let fixed = [
             ("PIP_INDEX_URL", index.as_str()),
+            ("PIP_TRUSTED_HOST", trusted_host(address)),
             ("PIP_CONFIG_FILE", "/dev/null"),
             ("PIP_NO_CACHE_DIR", "1"),
             ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
@@ -108,6 +113,10 @@ impl Tooling for PipAndUv {
             ("UV_NO_CONFIG", "1"),
             ("UV_NO_CACHE", "1"),
             ("UV_NO_PROGRESS", "1"),
+            ("UV_PYTHON_DOWNLOADS", "never"),
+            // Its cache is gone afterwards, and may be on another file system.
+            ("UV_LINK_MODE", "copy"),
+            ("UV_CONCURRENT_DOWNLOADS", CONCURRENT_REQUESTS),
             ("UV_HTTP_RETRIES", "0"),
             ("UV_HTTP_TIMEOUT", ONE_DAY),
             // It keeps a planted `pip.py` out, but would also reach a build and break its imports.
@@ -144,7 +153,7 @@ impl Tooling for PipAndUv {
         let variables = [
             ("PIP_INDEX_URL", index),
             ("PIP_EXTRA_INDEX_URL", ""),
-            ("PIP_TRUSTED_HOST", if address.scheme() == "http" { address.authority() } else { "" }),
+            ("PIP_TRUSTED_HOST", trusted_host(address)),
             ("PIP_NO_CACHE_DIR", "1"),
             ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
             ("PIP_BREAK_SYSTEM_PACKAGES", "1"),
@@ -171,22 +180,13 @@ impl Tooling for PipAndUv {
         Some(format!("to import that module, install {distribution}"))
     }
 
-    fn by_hand(&self) -> ByHand {
-        ByHand {
-            command: pattern!(r"\b(pip[0-9.]*|uv)\W+(\S+ ){0,4}(install|download|add|sync)\b"),
-            without_retries: &[
-                ("PIP_RETRIES", "0"),
-                ("PIP_DEFAULT_TIMEOUT", "5"),
-                ("UV_HTTP_RETRIES", "0"),
-            ],
-            failure: pattern!(r"\(from versions: none\)|Failed to fetch|non-zero exit status"),
-        }
+    fn without_retries(&self) -> &'static [(&'static str, &'static str)] {
+        // pip says why it could not connect only as it tries again, which the first time is at once.
+        &[("PIP_RETRIES", "1"), ("UV_HTTP_RETRIES", "0")]
     }
 
     fn sample(&self, _: &str) -> io::Result<Sample> {
-        let module = ("ak_sandbox_check.py".into(), String::new());
-        let (filename, wheel) =
-            super::wheel::make("ak-sandbox-check", "1.0", &[], module, [].into())?;
+        let (filename, wheel) = super::wheel::with_empty_module("ak_sandbox_check")?;
         let hash = Digest::sha256_of(wheel.as_slice())?.joined_by('=');
         let page = format!("<a href=\"/{filename}#{hash}\">{filename}</a>");
         Ok(Sample {
@@ -199,6 +199,21 @@ impl Tooling for PipAndUv {
             .into(),
         })
     }
+}
+
+/// pip passes over a plain HTTP index that it has not been told to trust.
+fn trusted_host(address: &Url) -> &str {
+    if address.scheme() == "http" { address.authority() } else { "" }
+}
+
+/// Takes out the operator's options that say where packages go, which would contradict an environment.
+fn without_destination(argv: &mut Vec<String>) {
+    let mut is_value = false;
+    argv.retain(|token| {
+        let takes_value = pattern!(r"^(-t|-p|--target|--prefix|--root|--python)$").is_match(token);
+        let is_whole = pattern!(r"^--(user$|system$|(target|prefix|root|python)=)").is_match(token);
+        !(std::mem::replace(&mut is_value, takes_value) || takes_value || is_whole)
+    });
 }
 
 /// Keeps `python -m pip` from running a `pip.py` in the working directory. It needs Python 3.11.

@@ -95,6 +95,8 @@ pub(super) struct Builds {
     /// The packages whose builds have begun and not ended.
     pub unfinished: Mutex<IndexSet<String>>,
     built: Mutex<IndexSet<String>>,
+    /// The name and the version of each release that an installer has asked for, and that is served only as built.
+    wanted: Mutex<IndexSet<(String, String)>>,
     /// The cause and the output, by package. No other release of it is tried.
     failed: Mutex<IndexMap<String, (String, String)>>,
 }
@@ -108,7 +110,15 @@ impl Builds {
             slots: Semaphore::new(CONCURRENT_BUILDS),
             unfinished,
             built,
+            wanted: Mutex::default(),
             failed,
+        }
+    }
+
+    pub fn note_wanted(&self, name: &str, version: &str) {
+        let mut wanted = lock(&self.wanted);
+        if wanted.len() < MAX_BUILDS {
+            wanted.insert((name.into(), version.into()));
         }
     }
 
@@ -126,6 +136,25 @@ impl Install {
         let failed = lock(&self.builds.failed);
         let (name, (_, output)) = failed.iter().find(|(_, (_, output))| !output.is_empty())?;
         Some(format!("The build of {} ended with:\n{output}", text::name(name)))
+    }
+
+    /// The specs of the locked releases that were asked for and are served only as built, so not with the lock's hashes.
+    pub fn locked_builds(&self) -> Vec<String> {
+        let ecosystem = self.vetting.rules.ecosystem;
+        let is_locked = |(name, version): &&(String, String)| {
+            !self
+                .vetting
+                .plan
+                .lock
+                .hashes(name, &ecosystem.protocol().version_key(version))
+                .is_empty()
+        };
+        let wanted = lock(&self.builds.wanted);
+        wanted
+            .iter()
+            .filter(is_locked)
+            .map(|(name, version)| ecosystem.pin(name, version))
+            .collect()
     }
 
     /// What to tell an agent whose own installer has been given what was built.

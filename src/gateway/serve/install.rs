@@ -13,7 +13,6 @@ use crate::ecosystems::registry::{Contents, RegistryFile};
 use crate::ecosystems::tooling::{InstalledPackage, SandboxInventory};
 use crate::error::{ErrorCode, Result};
 use crate::exec::Limit;
-use crate::gateway::Gateway;
 use crate::gateway::budget::{Allowance, Work};
 use crate::gateway::refusal::Refusal;
 use crate::gateway::upstream::advisories::{Lookup, SourceFailure};
@@ -26,6 +25,7 @@ use crate::gateway::vet::notice::Finding;
 use crate::gateway::vet::page::Reading;
 use crate::gateway::vet::receipt::{Installed, Receipt, Served};
 use crate::gateway::vet::vetting::Vetting;
+use crate::gateway::{Addresses, Gateway};
 use crate::policy::SpecRule;
 
 /// What a survey takes in memory for each of its bytes, at most.
@@ -57,6 +57,7 @@ pub struct InstallRequest {
 pub struct Install {
     /// What it is judged by.
     pub vetting: Arc<Vetting>,
+    pub(super) addresses: Addresses,
     pub(super) rule: Option<OperatorRule>,
     pub(super) fetcher: Arc<Fetcher>,
     pub(super) advisories: Option<Arc<Lookup>>,
@@ -101,6 +102,11 @@ impl Gateway {
             ecosystem.tooling().unpacking().filter(|_| may_unpack && vetting.can_unpack());
         Ok(Arc::new(Install {
             files: Files::new(&fetcher, &self.settings, &vetting, &allowance, advisories.is_some()),
+            addresses: Addresses::for_install(
+                &self.settings,
+                ecosystem,
+                vetting.survey().default_index(),
+            ),
             vetting,
             rule: rule.map(OperatorRule::new),
             fetcher,

@@ -44,7 +44,8 @@ impl Run {
         let reading = Reading {
             address: self.address.get().cloned().unwrap_or_default(),
             found_hidden: vetting.found_hidden(name),
-            lock: Some((Arc::clone(&vetting.plan.lock), self.step.strictness)),
+            lock: Some(Arc::clone(&vetting.plan.lock)),
+            locked_addresses: Arc::clone(&vetting.before.addresses),
             no_build: install.builds.refusal(name),
             serves_skeletons: install.parcels.is_some(),
             keeps_addresses: vetting.plan.is_command,

@@ -11,8 +11,7 @@ use indexmap::IndexSet;
 use tokio::sync::{OnceCell, Semaphore};
 
 use super::install::Install;
-use crate::ecosystems::plan::Step;
-use crate::ecosystems::registry::{Contents, Hide, Route};
+use crate::ecosystems::registry::{Contents, Hide, RegistryFile, Release, Route};
 use crate::gateway::budget::Allowance;
 use crate::gateway::lock;
 use crate::gateway::refusal::Refusal;
@@ -31,8 +30,7 @@ type Loaded = Result<Arc<Listing>, Refusal>;
 /// The proxy for one run of an installer.
 pub struct Run {
     pub(super) install: Arc<Install>,
-    pub(super) step: Step,
-    /// Where the sandbox reaches the gateway.
+    /// The address of the index, as the installer knows it.
     pub(super) address: OnceLock<String>,
     pub(super) allowance: Arc<Allowance>,
     pub(super) store: Arc<PageFile>,
@@ -48,12 +46,11 @@ pub struct Run {
 }
 
 impl Install {
-    /// Prepares a run of the installer for `step`.
-    pub async fn start(self: &Arc<Self>, step: Step) -> Arc<Run> {
+    /// Prepares a run of the installer.
+    pub async fn start(self: &Arc<Self>) -> Arc<Run> {
         let allowance = self.fetcher.work.allowance();
         let run = Run {
             install: Arc::clone(self),
-            step,
             address: OnceLock::new(),
             store: Arc::new(PageFile::new(Arc::clone(&self.fetcher.cache))),
             pages: Mutex::default(),
@@ -139,6 +136,41 @@ impl Run {
         }
     }
 
+    /// The filtered page of `name`, if the installer may have it.
+    pub(super) async fn permitted_listing(&self, name: &str) -> Loaded {
+        if let Some(entry) = self.needs.vetting.rules.denial(name, None) {
+            return Err(Refusal::Hidden(None, Hide::Denied(entry)));
+        } else if let Some(failure) = self.install.advisory_failure() {
+            return Err(failure.clone());
+        }
+        self.admit(name, None).await?;
+        self.listing(name).await
+    }
+
+    /// The file called `filename`. A lock file may name an archive that is served only as what is built from it.
+    pub(super) async fn file_in(
+        &self,
+        name: &str,
+        listing: &Listing,
+        filename: &str,
+    ) -> Result<RegistryFile, Refusal> {
+        let fetcher = &self.install.fetcher;
+        let found = fetcher.file_in(listing, filename).await;
+        if !matches!(found, Err(Refusal::NotListed)) {
+            return found;
+        }
+        let archive = Some(filename.to_owned());
+        let find = move |releases: &[Release]| {
+            releases
+                .iter()
+                .find(|release| release.archive == archive)
+                .map(|release| release.version.clone())
+        };
+        let version = fetcher.with_releases(listing, find).await?.ok_or(Refusal::NotListed)?;
+        self.install.builds.note_wanted(name, &version);
+        Err(Refusal::OnlyAsBuilt)
+    }
+
     /// The content type and the bytes of what `route` asks for. `accept` is the request's header.
     pub(super) async fn answer(
         &self,
@@ -148,13 +180,7 @@ impl Run {
     ) -> Result<(&'static str, Section), Refusal> {
         let (install, vetting) = (&self.install, &self.needs.vetting);
         let name = route.name.as_str();
-        if let Some(entry) = vetting.rules.denial(name, None) {
-            return Err(Refusal::Hidden(None, Hide::Denied(entry)));
-        } else if let Some(failure) = install.advisory_failure() {
-            return Err(failure.clone());
-        }
-        self.admit(name, None).await?;
-        let listing = self.listing(name).await?;
+        let listing = self.permitted_listing(name).await?;
         let Some(filename) = &route.filename else {
             lock(&self.asked).insert(name.to_owned());
             let mut bodies = listing.bodies.iter();
@@ -164,7 +190,7 @@ impl Run {
                 .cloned()
                 .ok_or(Refusal::NothingLeft);
         };
-        let file = install.fetcher.file_in(&listing, filename).await?;
+        let file = self.file_in(name, &listing, filename).await?;
         let hidden =
             file.hidden.clone().or_else(|| vetting.found_hidden(name).remove(&file.version));
         if let Some(why) = hidden {
@@ -179,6 +205,9 @@ impl Run {
                 .work
                 .stream(move || store.add(&metadata.ok_or(Refusal::NotListed)?));
             return Ok(("text/plain", stored.await?));
+        }
+        if file.archive.is_some() {
+            install.builds.note_wanted(name, &file.version);
         }
         if vetting.choose(name, &file.version) {
             install.allowance.charge(200)?;

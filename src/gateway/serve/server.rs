@@ -1,137 +1,125 @@
 //! The gateway as an installer sees it: the variables that point to it, and HTTP.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::TryStreamExt;
-use futures_util::future::BoxFuture;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
-use hyper::body::{Frame, Incoming};
+use hyper::body::Frame;
 use hyper::header::{ACCEPT, CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, HeaderMap};
 use hyper::http::request;
-use hyper::{Method, Request, Response};
-use hyper_util::rt::TokioIo;
-use percent_encoding::percent_decode_str;
+use hyper::{Method, Response};
+use url::Url;
 
 use super::run::Run;
-use crate::ecosystems::registry::{Hide, Layout, RegistryFile, Release};
-use crate::exec::{Connection, Loopback, Program, Service};
+use crate::ecosystems::registry::{Layout, Release, Route};
+use crate::exec::Program;
 use crate::gateway::Located;
+use crate::gateway::addresses::Subject;
 use crate::gateway::refusal::Refusal;
-use crate::gateway::upstream::store::Reader;
-use crate::gateway::upstream::store::Section;
+use crate::gateway::upstream::store::{Reader, Section};
 use crate::gateway::vet::notice::Finding;
 
-const BUFFER_BYTES: usize = 64 * 1024;
-
 type Body = UnsyncBoxBody<Bytes, std::io::Error>;
-
-impl Loopback for Run {
-    /// Variables outrank any config file that the agent may have planted.
-    fn announce(&self, program: &mut Program, port: u16) {
-        let address = self.address.get_or_init(|| format!("http://127.0.0.1:{port}"));
-        let rules = &self.needs.vetting.rules;
-        let survey = self.needs.vetting.survey();
-        let tooling = rules.ecosystem.tooling();
-        tooling.add_arguments(&mut program.argv, address, survey);
-        program.env.extend(tooling.environment(address, rules.permits_scripts(), survey));
-        program.argv.extend(
-            self.step
-                .document_options
-                .iter()
-                .map(|(option, path)| format!("{option}={address}{path}")),
-        );
-        program.env.extend(self.step.variables.iter().cloned());
-        program.env.extend(["no_proxy", "NO_PROXY"].map(|name| (name.into(), "127.0.0.1".into())));
-    }
-}
-
-impl Service for Run {
-    fn serve(self: Arc<Self>, connection: Connection) -> BoxFuture<'static, std::io::Result<()>> {
-        let service = hyper::service::service_fn(move |request| {
-            let run = Arc::clone(&self);
-            async move { Ok::<_, Infallible>(run.respond(&request).await) }
-        });
-        let served = hyper::server::conn::http1::Builder::new()
-            .max_buf_size(BUFFER_BYTES)
-            .serve_connection(TokioIo::new(connection), service);
-        // A connection that fails is the installer's to report.
-        Box::pin(async move { served.await.or(Ok(())) })
-    }
-}
+type Answer = Result<(&'static str, Section), Refusal>;
 
 impl Run {
-    /// Answers an installer that the agent has started, or gives `None` if it asks for what is not the registry's.
+    /// Points `program` at the index. Variables outrank any config file that the agent may have planted.
+    pub fn aim(&self, program: &mut Program) {
+        let Some((ecosystem, address)) = self.install.addresses.told().next() else { return };
+        let vetting = &self.needs.vetting;
+        let tooling = ecosystem.tooling();
+        tooling.add_arguments(&mut program.argv, address, vetting.survey());
+        program.env.extend(tooling.environment(
+            address,
+            vetting.rules.permits_scripts(),
+            vetting.survey(),
+        ));
+    }
+
+    /// Answers the installer of an install, or gives `None` if it asks for what is not the registry's.
+    pub async fn respond_at(
+        &self,
+        mut url: Url,
+        request: &request::Parts,
+    ) -> Option<Response<Body>> {
+        // A registry lays its files out as it likes, and a lock file says which release a path means.
+        if let Some(usual) = self.needs.vetting.before.addresses.usual_path(url.path()) {
+            url.set_path(usual);
+        }
+        self.respond_to(&self.install.addresses.locate(&url)?, request).await
+    }
+
+    /// The same for a request that has been located.
     pub async fn respond_to(
         &self,
         located: &Located,
         request: &request::Parts,
     ) -> Option<Response<Body>> {
-        let Located { index, route, foreign_path, .. } = located;
+        let Located { index, subject, foreign_path, ecosystem } = located;
         self.address.get_or_init(|| index.as_str().trim_end_matches('/').to_owned());
-        if let Some(filename) = &route.filename {
-            match (self.find_listed(&route.name, filename).await, foreign_path) {
-                (Ok(file), Some(path))
-                    if !self.install.fetcher.protocol.is_address_of(path, &file) =>
-                {
-                    return None;
+        match (subject, ecosystem.protocol().layout()) {
+            (Subject::Package(route), _) => {
+                if let Some(path) = foreign_path {
+                    match self.is_ours(route, path).await {
+                        Ok(true) => {}
+                        Ok(false) | Err(Refusal::NotFound | Refusal::NotListed) => return None,
+                        Err(refusal) => return Some(self.reply(&route.name, Err(refusal))),
+                    }
                 }
-                (Err(Refusal::NotFound | Refusal::NotListed), Some(_)) => return None,
-                (Err(refusal), _) => return Some(self.reply(&route.name, Err(refusal))),
-                (Ok(_), _) => {}
+                let answer =
+                    self.answer(route, accept(&request.headers), request.method == Method::GET);
+                Some(self.reply(&route.name, answer.await))
             }
-        }
-        let answer = self.answer(route, accept(&request.headers), request.method == Method::GET);
-        Some(self.reply(&route.name, answer.await))
-    }
-
-    /// The file that a lock file names, which may be an archive that is served only as what is built from it.
-    async fn find_listed(&self, name: &str, filename: &str) -> Result<RegistryFile, Refusal> {
-        let fetcher = &self.install.fetcher;
-        if let Some(entry) = self.needs.vetting.rules.denial(name, None) {
-            return Err(Refusal::Hidden(None, Hide::Denied(entry)));
-        }
-        self.admit(name, None).await?;
-        let listing = self.listing(name).await?;
-        let (found, archive) =
-            (fetcher.file_in(&listing, filename).await, Some(filename.to_owned()));
-        let is_built =
-            move |releases: &[Release]| releases.iter().any(|release| release.archive == archive);
-        match found {
-            Err(Refusal::NotListed) if fetcher.with_releases(&listing, is_built).await? => Err(Refusal::Limit(
-                "its source archive is not served, since no package's build may run in this sandbox; use install_packages, which has it built in another".into(),
-            )),
-            found => found,
+            (Subject::Release(name, version), _) => {
+                Some(self.reply(name, self.release_page(name, version, index).await))
+            }
+            (Subject::Catalogue(path), Layout::Catalogue(catalogue)) => {
+                Some(self.reply("the index", self.catalogue(catalogue, path).await))
+            }
+            (Subject::Catalogue(_), Layout::Pages(_)) => None,
         }
     }
 
-    async fn respond(&self, request: &Request<Incoming>) -> Response<Body> {
-        let path = percent_decode_str(request.uri().path()).decode_utf8_lossy();
-        if let Some(document) = self.step.documents.get(path.as_ref()) {
-            let kind = if path.ends_with('/') { "text/html" } else { "application/octet-stream" };
-            return whole(200, kind, document.clone().into());
-        }
+    /// Whether `path`, on a host that is no index's, means the registry's file of that name and not a namesake.
+    async fn is_ours(&self, route: &Route, path: &str) -> Result<bool, Refusal> {
+        let listing = self.permitted_listing(&route.name).await?;
+        let file = self
+            .file_in(&route.name, &listing, route.filename.as_deref().unwrap_or_default())
+            .await?;
         let protocol = self.install.fetcher.protocol;
-        let is_reading = matches!(*request.method(), Method::GET | Method::HEAD);
-        if let Layout::Catalogue(catalogue) = protocol.layout()
-            && is_reading
-            && catalogue.is_asked_for(&path)
-        {
-            return self.reply("the index", self.catalogue(catalogue, &path).await);
-        }
-        let locked = self.needs.vetting.survey().addresses.get(request.uri().path());
-        let Some(route) =
-            protocol.route(locked.map_or(&path, String::as_str)).filter(|_| is_reading)
-        else {
-            return error(404, "the gateway serves only packages");
-        };
-        let accept = accept(request.headers());
-        self.reply(&route.name, self.answer(&route, accept, request.method() == Method::GET).await)
+        let locked =
+            self.needs.vetting.plan.lock.hashes(&route.name, &protocol.version_key(&file.version));
+        Ok(!locked.is_empty() || protocol.is_address_of(path, &file))
     }
 
-    fn reply(&self, subject: &str, answer: Result<(&str, Section), Refusal>) -> Response<Body> {
+    async fn release_page(&self, name: &str, version: &str, index: &Url) -> Answer {
+        let fetcher = &self.install.fetcher;
+        let protocol = fetcher.protocol;
+        let Layout::Pages(paged) = protocol.layout() else { return Err(Refusal::NotFound) };
+        let listing = self.permitted_listing(name).await?;
+        let key = protocol.version_key(version);
+        let find = move |releases: &[Release]| {
+            releases.iter().find(|release| protocol.version_key(&release.version) == key).cloned()
+        };
+        let release = fetcher.with_releases(&listing, find).await?.ok_or(Refusal::NotListed)?;
+        if let Some(why) = release.hidden {
+            return Err(Refusal::Hidden(Some(release.version), why));
+        }
+        let (_, body) = listing.bodies.last().cloned().ok_or(Refusal::NotListed)?;
+        let address = index.join(&paged.page_path(name)).map_err(|_| Refusal::NotListed)?;
+        let store = Arc::clone(&self.store);
+        let mut reader = body.reader(&fetcher.work.ended);
+        let write = move || {
+            let page =
+                paged.release_page(&reader.read_up_to(u64::MAX)?, &address, &release.version);
+            Ok(("application/json", store.add(&page.ok_or(Refusal::NotListed)?)?))
+        };
+        fetcher.work.read(4 * body.length, write).await
+    }
+
+    fn reply(&self, subject: &str, answer: Answer) -> Response<Body> {
         match answer {
             Ok((kind, content)) => response(
                 200,

@@ -117,15 +117,12 @@ impl Files {
     ) -> Result<(), Refusal> {
         let lock = &self.vetting.plan.lock;
         let ended = self.fetcher.work.ended.clone();
-        let locked = lock
-            .hashes
-            .get(name)
-            .and_then(|versions| versions.get(&self.fetcher.protocol.version_key(&file.version)));
+        let locked = lock.hashes(name, &self.fetcher.protocol.version_key(&file.version));
         // Only the first of the registry's hashes has been verified.
-        let is_open = |locked: &&Vec<Digest>| {
-            !locked.is_empty() && file.hashes.first().is_none_or(|first| !locked.contains(first))
-        };
-        let Some(locked) = locked.filter(is_open).cloned() else { return Ok(()) };
+        if locked.is_empty() || file.hashes.first().is_some_and(|first| locked.contains(first)) {
+            return Ok(());
+        }
+        let locked = locked.to_vec();
         let content = content.clone();
         let refusal =
             Refusal::Hidden(Some(file.version.clone()), Hide::OtherHash(lock.file.clone()));

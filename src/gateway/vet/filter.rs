@@ -6,8 +6,9 @@ use std::collections::HashMap;
 use jiff::Timestamp;
 
 use super::advisories::Advisories;
+use super::locked_addresses::LockedAddresses;
 use crate::config::InstallPolicy;
-use crate::ecosystems::plan::{Lock, Strictness};
+use crate::ecosystems::plan::Lock;
 use crate::ecosystems::registry::{Filter, Hide, Platform, RegistryFile, SourceArchive};
 use crate::ecosystems::{Digest, Ecosystem};
 
@@ -50,7 +51,8 @@ pub struct PageFilter<'a> {
     pub require_hashes: bool,
     /// Versions that an earlier run of the installer showed must be hidden.
     pub found_hidden: HashMap<String, Hide>,
-    pub lock: Option<(&'a Lock, Strictness)>,
+    pub lock: Option<&'a Lock>,
+    pub locked_addresses: Option<&'a LockedAddresses>,
     /// Why none of its source archives is to be built, whatever the policy permits.
     pub no_build: Option<Hide>,
     /// The dates that another index gives, by hash.
@@ -83,6 +85,7 @@ impl<'a> PageFilter<'a> {
             require_hashes,
             found_hidden: HashMap::new(),
             lock: None,
+            locked_addresses: None,
             no_build: None,
             dates: HashMap::new(),
             lacks_dates: Cell::new(false),
@@ -115,17 +118,9 @@ impl<'a> PageFilter<'a> {
 
     /// A file whose listed hashes are of another kind than the lock's is checked once it has been fetched.
     fn by_lock(&self, file: &RegistryFile) -> Option<Hide> {
-        let (lock, strictness) = self.lock?;
-        let not_locked = |applies: bool| applies.then(|| Hide::NotLocked(lock.file.clone()));
-        let Some(versions) = lock.hashes.get(self.name) else {
-            // A source archive that the agent's sandbox builds needs tools that no lock lists.
-            return not_locked(strictness == Strictness::Names && !self.rules.permits_scripts());
-        };
-        let Some(locked) =
-            versions.get(&self.rules.ecosystem.protocol().version_key(&file.version))
-        else {
-            return not_locked(strictness >= Strictness::Versions);
-        };
+        let lock = self.lock.filter(|lock| lock.releases.contains_key(self.name))?;
+        let locked =
+            lock.hashes(self.name, &self.rules.ecosystem.protocol().version_key(&file.version));
         let is_comparable =
             |hash: &Digest| locked.iter().any(|other| other.algorithm() == hash.algorithm());
         let differs = file.hashes.iter().any(is_comparable)
@@ -139,8 +134,9 @@ impl Filter for PageFilter<'_> {
         self.platform
     }
 
-    fn address(&self) -> &str {
-        self.address
+    fn address_of(&self, path: &str) -> String {
+        let locked = self.locked_addresses.and_then(|addresses| addresses.of(path));
+        locked.map_or_else(|| format!("{}{path}", self.address), ToString::to_string)
     }
 
     fn keeps_addresses(&self) -> bool {

@@ -13,6 +13,8 @@ use crate::gateway::refusal::Refusal;
 /// The most ranges of one package that are looked at.
 const MAX_RANGES: usize = 200;
 const MAX_GUESSES: usize = 3;
+const LOCKED_REMEDY: &str =
+    "the project's lock file names that release, so ask for another or remove the lock file";
 
 /// What is known of one package once the installer has ended.
 struct Case {
@@ -66,15 +68,9 @@ impl Needs {
                     Finding::not_approved(name, version.as_deref())
                 }
                 Refusal::Hidden(Some(version), why)
-                    if !matches!(why, Hide::OtherHash(_))
-                        && locked.iter().any(|(one, at)| one == name && at == version) =>
+                    if locked.iter().any(|(one, at)| one == name && at == version) =>
                 {
-                    Finding {
-                        remedy: Some(
-                            "the project's lock file names that release, so ask for another or remove the lock file",
-                        ),
-                        ..finding
-                    }
+                    about_locked(finding, why)
                 }
                 _ => finding,
             }
@@ -117,13 +113,31 @@ impl Needs {
             is_command: vetting.plan.is_command,
             name,
         };
-        // Report releases hidden by the lock file only if the install failed, since keeping to it was asked for.
-        let is_telling =
-            |release: &&Release| has_failed || !matches!(release.hidden, Some(Hide::NotLocked(_)));
-        case.examine(
-            vetting.protocol(),
-            &Vec::from_iter(releases.iter().filter(is_telling).cloned()),
-        )
+        let (certain, possible) = case.examine(vetting.protocol(), releases);
+        // A tool that looks for a locked release on the page asks for no file of it.
+        let locked = releases.iter().filter(|release| {
+            let key = vetting.protocol().version_key(&release.version);
+            vetting
+                .plan
+                .lock
+                .releases
+                .get(&case.name)
+                .is_some_and(|locked| locked.contains_key(&key))
+        });
+        let hidden = locked.filter_map(|Release { version, hidden, .. }| {
+            let why = hidden.as_ref()?;
+            Some(about_locked(Finding::release(&case.name, version, why, ""), why))
+        });
+        let hidden = Some(Vec::from_iter(hidden)).filter(|hidden| has_failed && !hidden.is_empty());
+        (hidden.or(certain), possible)
+    }
+}
+
+/// `finding`, for a release that a lock file names.
+fn about_locked(finding: Finding, why: &Hide) -> Finding {
+    match why {
+        Hide::OtherHash(_) | Hide::NeedsBuild | Hide::BuildFailed(_) => finding,
+        _ => Finding { remedy: Some(LOCKED_REMEDY), ..finding },
     }
 }
 

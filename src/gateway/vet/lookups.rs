@@ -23,8 +23,10 @@ impl Needs {
         let (vetting, graph) = (&self.vetting, self.graph(view));
         let protocol = vetting.protocol();
         // Where pages give dependencies, or a lock file does, an installer asks for files in any order.
-        let is_unordered =
-            protocol.lists_dependencies() || (vetting.plan.is_command && view == View::Scope);
+        let may_have_lock = vetting.plan.is_command
+            || vetting.plan.resolves_for_all
+            || !vetting.plan.lock.releases.is_empty();
+        let is_unordered = protocol.lists_dependencies() || (may_have_lock && view == View::Scope);
         let mut lookups = Vec::new();
         for name in graph.needed() {
             let mut add = |selector: &String, is_version| {

@@ -4,6 +4,7 @@ pub mod advisories;
 pub mod filter;
 pub mod findings;
 pub mod graph;
+pub mod locked_addresses;
 pub mod lookups;
 pub mod needs;
 pub mod notice;

@@ -93,9 +93,8 @@ impl Needs {
         }
         if let Some(mut scope) = self.limited_scope() {
             scope.mention(&plan.looked_up)?;
-            for dependency in
-                requested.iter().cloned().chain(plan.approved_earlier.iter().filter_map(parse))
-            {
+            let others = plan.approved_earlier.iter().chain(&plan.standard_tools).filter_map(parse);
+            for dependency in requested.iter().cloned().chain(others) {
                 scope.want(dependency)?;
             }
         }
@@ -160,6 +159,11 @@ impl Needs {
         }
         if let Some(mut scope) = self.limited_scope() {
             scope.describe(owner.clone(), dependencies.clone(), false)?;
+            if self.vetting.plan.resolves_for_all {
+                scope.mention(&Vec::from_iter(
+                    dependencies.iter().map(|needed| needed.name.clone()),
+                ))?;
+            }
         }
         let described = lock(&self.wanted).describe(owner.clone(), dependencies, true);
         if !matches!(described, Ok(None)) {

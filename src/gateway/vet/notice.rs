@@ -57,7 +57,7 @@ impl Block {
             Hide::NeedsBuild => Self::by("install_scripts", false),
             Hide::Direct { .. } => Self::by("dependencies", true),
             Hide::Unreadable => Self::by("dependencies", false),
-            Hide::BuildFailed(_) | Hide::OtherHash(_) | Hide::NotLocked(_) => return None,
+            Hide::BuildFailed(_) | Hide::OtherHash(_) => return None,
         })
     }
 }
@@ -200,11 +200,7 @@ impl Finding {
             ),
             Hide::OtherHash(file) => (
                 format!("since the registry's file does not have the hash that {file} gives"),
-                "find out why the hashes differ before you change the lock file",
-            ),
-            Hide::NotLocked(file) => (
-                format!("since {file} has hashes for all that may be installed, and lacks it"),
-                "add it there with its hashes",
+                "if the lock file was made for another interpreter or platform, make it again for this one; if not, find out why the hashes differ",
             ),
             Hide::Direct { name, from } => (
                 format!("since it takes {name} from {from}"),
@@ -250,6 +246,10 @@ impl Finding {
             Refusal::NotListed => Self::new(
                 package,
                 "the registry does not list a file that was asked for; a lock file may name a release that is gone",
+            ),
+            Refusal::OnlyAsBuilt => Self::new(
+                package,
+                "its source archive is not served, since no package's build may run in this sandbox; use install_project or install_packages, which have it built in another",
             ),
             Refusal::Advisories(cause) => Self {
                 remedy: Some("tell the operator, who must mend the source of advisories"),

@@ -7,7 +7,8 @@ use indexmap::IndexMap;
 
 use super::advisories::{Unread, note_clean_releases};
 use super::filter::{PageFilter, ReleaseFilter};
-use crate::ecosystems::plan::{Lock, Strictness};
+use super::locked_addresses::LockedAddresses;
+use crate::ecosystems::plan::Lock;
 use crate::ecosystems::registry::{Hide, Page, Platform, RawPage, RegistryFile, Release};
 use crate::gateway::refusal::Refusal;
 
@@ -53,7 +54,8 @@ pub struct Reading {
     pub platform: Arc<Platform>,
     pub address: String,
     pub found_hidden: HashMap<String, Hide>,
-    pub lock: Option<(Arc<Lock>, Strictness)>,
+    pub lock: Option<Arc<Lock>>,
+    pub locked_addresses: Arc<LockedAddresses>,
     pub no_build: Option<Hide>,
     pub advisories: Option<Unread>,
     pub serves_skeletons: bool,
@@ -71,6 +73,7 @@ impl Reading {
             address,
             found_hidden,
             lock,
+            locked_addresses: Arc::default(),
             no_build,
             advisories,
             serves_skeletons: false,
@@ -94,6 +97,7 @@ impl Reading {
             address,
             found_hidden,
             lock,
+            locked_addresses,
             no_build,
             advisories,
             serves_skeletons,
@@ -103,7 +107,8 @@ impl Reading {
         let mut filter = PageFilter {
             address: &address,
             found_hidden,
-            lock: lock.as_ref().map(|(lock, strictness)| (lock.as_ref(), *strictness)),
+            lock: lock.as_deref(),
+            locked_addresses: Some(&locked_addresses),
             no_build,
             serves_skeletons,
             keeps_addresses,

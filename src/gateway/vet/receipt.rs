@@ -133,9 +133,12 @@ impl Receipt {
         let is_own = |package: &&InstalledPackage| {
             package.folder.as_ref().is_some_and(|folder| own_folders.contains(folder))
         };
-        // By name, since a build also leaves a record of the project in its folder.
-        let own_names: HashSet<_> =
-            after.iter().filter(is_own).map(|package| ecosystem.normalise(&package.name)).collect();
+        // By release, since a build also leaves a record of the project in its folder.
+        let own_releases: HashSet<_> = after
+            .iter()
+            .filter(is_own)
+            .map(|package| key(&package.name, &package.version))
+            .collect();
         let mut present: HashMap<_, HashSet<_>> = HashMap::new();
         for package in after {
             let recorded = package.recorded_as.iter().map(|(name, version)| (name, version));
@@ -146,8 +149,9 @@ impl Receipt {
             for ((name, version), _) in &identities {
                 present.entry(name.clone()).or_default().insert(version.clone());
             }
+            let release = key(&package.name, &package.version);
             if unchanged.contains(&(&package.name, &package.version, &package.stamp))
-                || own_names.contains(&ecosystem.normalise(&package.name))
+                || (own_releases.contains(&release) && !files.contains_key(&release))
             {
                 continue;
             }
@@ -184,7 +188,7 @@ impl Receipt {
                         },
                     ));
                 }
-                None if were_there.contains(&key(&package.name, &package.version)) => {}
+                None if were_there.contains(&release) => {}
                 None => drop(unserved.insert(format!(
                     "{} {}",
                     text::name(&ecosystem.normalise(&package.name)),

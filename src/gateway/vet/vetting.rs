@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use indexmap::{IndexMap, IndexSet};
 
 use super::filter::ReleaseFilter;
+use super::locked_addresses::LockedAddresses;
 use super::page::Reading;
 use crate::ecosystems::plan::Plan;
 use crate::ecosystems::registry::{ANY_PLATFORM, Dependency, Hide, Platform, Protocol};
@@ -22,19 +23,16 @@ pub struct Before {
     /// The versions of each package that are installed or locked, and whether an installer would go by
     /// their own metadata.
     pub versions: HashMap<String, IndexMap<String, bool>>,
+    pub addresses: Arc<LockedAddresses>,
 }
 
 impl Before {
     fn new(mut survey: SandboxInventory, ecosystem: &dyn Ecosystem, plan: &Plan) -> Self {
         survey.manifest.extend(plan.indirect.iter().cloned());
-        // A lock that the installer is told of by its arguments counts as one that it reads itself.
-        let pins = plan
-            .specs
-            .iter()
-            .chain(&plan.indirect)
-            .filter_map(|spec| ecosystem.parse_spec(spec).ok());
-        let pins = pins.filter(|spec| plan.lock.hashes.contains_key(spec.name));
-        survey.locked.extend(pins.filter_map(|spec| Some((spec.name.to_owned(), spec.pin?))));
+        let releases = plan.lock.releases.keys().flat_map(|name| {
+            plan.lock.versions(name).map(move |version| (name.clone(), version.to_owned()))
+        });
+        survey.locked.extend(releases);
         let installed = survey
             .installed
             .iter()
@@ -54,8 +52,12 @@ impl Before {
         survey.platform.retain(|_, value| value.len() <= 4096 && !value.contains('\0'));
         // A command may lock for every platform, or install for another Python.
         survey.platform.remove(ANY_PLATFORM);
-        survey.platform.extend(plan.is_command.then(|| (ANY_PLATFORM.into(), String::new())));
-        Self { platform: Arc::new(survey.platform.clone()), survey, versions }
+        survey.platform.extend(
+            (plan.is_command || plan.resolves_for_all)
+                .then(|| (ANY_PLATFORM.into(), String::new())),
+        );
+        let addresses = Arc::new(LockedAddresses::new(&survey.addresses));
+        Self { platform: Arc::new(survey.platform.clone()), survey, versions, addresses }
     }
 
     pub fn versions(&self, name: &str) -> impl Iterator<Item = &String> + use<'_> {
@@ -95,6 +97,16 @@ impl Vetting {
         Self { rules: Arc::new(rules), plan, before, requested, has_rule, found_hidden, chosen }
     }
 
+    /// Whether packages' install scripts and builds may run in the sandbox.
+    pub fn permits_scripts(&self) -> bool {
+        self.rules.permits_scripts()
+    }
+
+    /// The folder that the sandbox's record has the install's packages under.
+    pub fn folder(&self) -> &str {
+        self.survey().environment().unwrap_or(&self.plan.folder)
+    }
+
     /// What the sandbox said of itself before the install.
     pub fn survey(&self) -> &SandboxInventory {
         &self.before.survey
@@ -131,9 +143,9 @@ impl Vetting {
     pub(crate) fn can_unpack(&self) -> bool {
         self.survey().can_unpack
             && !self.rules.permits_scripts()
-            && self.plan.lock.hashes.values().flat_map(HashMap::values).all(Vec::is_empty)
+            && !self.plan.lock.has_hashes()
             && self.plan.own_folders.is_empty()
-            && self.plan.steps.iter().all(|step| step.tools.is_empty())
+            && self.plan.steps.iter().all(|step| step.program.is_none())
     }
 
     /// How the page of `name` is filtered by the policy alone.

@@ -18,6 +18,8 @@ def main() -> None:
     shared = Path(sysconfig.get_config_var("WHEEL_PKG_DIR") or bundled)
     wheel = next((wheel for folder in (shared, bundled) for wheel in folder.glob("pip-*.whl")), None)
     venv.create(target, symlinks=True)
+    # The workspace may be a repository.
+    (target / ".gitignore").write_text("*\n")
     if wheel is not None:
         # ensurepip takes seconds to do the same, most of them compiling.
         with zipfile.ZipFile(wheel) as archive:

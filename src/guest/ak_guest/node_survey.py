@@ -1,17 +1,28 @@
-"""Lists a sandbox's node packages, lock file and manifest, and prepares its workspace for npm.
+"""Lists a sandbox's node packages, lock file and manifest, and prepares its workspace for an install.
 
 It runs with -I -S, and runs no code of any package.
 """
 
 from __future__ import annotations
 
-import contextlib
 import glob
 import json
 import os
 import re
 import shutil
 import sys
+
+from ak_guest import install_files, node_settings
+from ak_guest.node_packages import (
+    INSTALL_SCRIPTS,
+    MAX_DEPTH,
+    as_object,
+    identity,
+    installed,
+    read,
+    read_object,
+)
+from ak_guest.places import OWN, TOOLS, link
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,94 +31,8 @@ if TYPE_CHECKING:
 
     Object = dict[str, Any]
 
-MAX_FILE_CHARS = 32 << 20
-MAX_DEPTH = 64
 DEPENDENCY_FIELDS = ("dependencies", "devDependencies", "optionalDependencies", "peerDependencies")
 LOCK_FILES = ("package-lock.json", "npm-shrinkwrap.json")
-RECORD = "node_modules/.package-lock.json"
-STAND_IN = "http://gateway.invalid"
-CACHE = "node_modules/.ak-cache"
-INSTALL_SCRIPTS = ("preinstall", "install", "postinstall")
-
-
-def read(path: str) -> str:
-    try:
-        if os.path.isfile(path):
-            with open(path, encoding="utf-8-sig", errors="replace") as file:
-                return file.read(MAX_FILE_CHARS)
-    except OSError:
-        pass
-    return ""
-
-
-def read_object(path: str) -> Object:
-    try:
-        return as_object(json.loads(read(path) or "{}"))
-    except (ValueError, RecursionError):
-        return {}
-
-
-def as_object(value: object) -> Object:
-    return value if isinstance(value, dict) else {}
-
-
-def identity(entry: Any, folder: str) -> list[str]:
-    """The name and the version in a manifest or a lock file's entry."""
-    entry = as_object(entry)
-    name, version = str(entry.get("name") or folder), str(entry.get("version", ""))
-    if version.startswith("npm:"):
-        name, _, version = version[4:].rpartition("@")
-    return [name, version]
-
-
-def folders(parent: str) -> list[os.DirEntry[str]]:
-    """Links are left out: they lead to the workspace's own code, or to a store that is listed anyway."""
-    try:
-        return [entry for entry in os.scandir(parent) if entry.is_dir(follow_symlinks=False)]
-    except OSError:
-        return []
-
-
-def has_build(folder: str, manifest: Object) -> bool:
-    is_gyp = os.path.isfile(os.path.join(folder, "binding.gyp")) and manifest.get("gypfile") is not False
-    return is_gyp or any(map(as_object(manifest.get("scripts")).get, INSTALL_SCRIPTS))
-
-
-def is_certain(path: str, recorded: Object) -> bool:
-    """Whether npm chose the release at `path`, and not a package above it by a bundle or a shrinkwrap."""
-    above = [path[: found.start()] for found in re.finditer("/node_modules/", path)]
-    return (
-        path in recorded
-        and not as_object(recorded[path]).get("inBundle")
-        and not any(as_object(recorded.get(folder)).get("hasShrinkwrap") for folder in above)
-    )
-
-
-def packages(project: str, recorded: Object, depth: int = 0) -> Iterator[Object]:
-    for entry in folders(os.path.join(project, "node_modules")) if depth < MAX_DEPTH else ():
-        if entry.name == ".pnpm":
-            for stored in folders(entry.path):
-                yield from packages(stored.path, recorded, depth + 1)
-        elif not entry.name.startswith("."):
-            for package in folders(entry.path) if entry.name.startswith("@") else [entry]:
-                manifest, folder = (
-                    os.path.join(package.path, "package.json"),
-                    package.path.rpartition("node_modules/")[2],
-                )
-                if os.path.isfile(manifest):
-                    fields, status = read_object(manifest), os.stat(manifest)
-                    name, version = identity(fields, folder)
-                    path = os.path.relpath(package.path)
-                    record = recorded.get(path)
-                    yield {
-                        "name": name,
-                        "version": version,
-                        "stamp": f"{status.st_ino}:{status.st_ctime_ns}",
-                        "has_build": has_build(package.path, fields),
-                        "recorded_as": identity(record, folder) if record else None,
-                        "recorded_at": os.path.abspath(path) if is_certain(path, recorded) else None,
-                    }
-                yield from packages(package.path, recorded, depth + 1)
 
 
 def locked(lock: Object, depth: int = 0) -> Iterator[list[str]]:
@@ -139,27 +64,35 @@ def wanted_by(entries: Object) -> Iterator[tuple[str, object]]:
 
 
 def addresses(lock: Object) -> Iterator[tuple[str, str]]:
-    """The usual path for each path in a lock file, since a registry lays out its tarballs as it likes."""
+    """The usual path for each other address in a lock file, since a registry lays out its tarballs as it likes."""
     entries = as_object(lock.get("packages"))
     # The registry's package of the same name must not stand in for one that is wanted by its URL.
     by_url = {name for name, wanted in wanted_by(entries) if "://" in str(wanted)}
     for path, entry in entries.items():
         folder = path.rpartition("node_modules/")[2]
         found = re.match(r"https?://[^/]+(/[^?#]*)", str(as_object(entry).get("resolved")))
-        if found and folder not in by_url and found[1] != (usual := tarball_path(*identity(entry, folder))):
-            yield found[1], usual
+        if (
+            found
+            and folder not in by_url
+            and not found[1].endswith(usual := tarball_path(*identity(entry, folder)))
+        ):
+            yield entry["resolved"], usual
 
 
-def pnpm_store() -> str:
-    """A store that is emptied for each install, unless pnpm would refuse it for not being the project's own."""
-    current = re.search(r"storeDir\W+(/[^\"'\n]*)", read("node_modules/.modules.yaml"))
-    cache = os.path.abspath(CACHE)
-    return f"{cache}/store" if not current or current[1].startswith(cache) else ""
+def other_addresses() -> Iterator[tuple[str, str]]:
+    """The same for the lock files of pnpm and Yarn. An entry that is wanted by its URL has no version in these places."""
+    from urllib.parse import unquote, urlsplit
 
-
-def node_prefix() -> str:
-    node = shutil.which("node")
-    return os.path.dirname(os.path.dirname(os.path.realpath(node))) if node else "/usr/local"
+    name, version = r"""((?:@[^/@\s]+/)?[^/@\s'"]+)""", r"(\d[\w.+-]*)"
+    of_pnpm = rf"(?m)^  ['/]?{name}@{version}'?:\n    resolution: .*tarball: ([^\s,}}]+)"
+    of_yarn = rf"""(?m)^"?{name}@(?!npm:)[^:\n]*:\n  version "{version}"\n  resolved "(.*)\""""
+    of_later_yarn = rf"""(?m)^  resolution: "{name}@npm:{version}::__archiveUrl=([^&"]+)"""
+    yarn_lock = read("yarn.lock")
+    found = [*re.findall(of_pnpm, read("pnpm-lock.yaml")), *re.findall(of_yarn, yarn_lock)]
+    found += [(name, version, unquote(url)) for name, version, url in re.findall(of_later_yarn, yarn_lock)]
+    for package, release, url in found:
+        if not urlsplit(url).path.endswith(usual := tarball_path(package, release)):
+            yield url, usual
 
 
 def linked(modules: str) -> Iterator[str]:
@@ -172,7 +105,7 @@ def project_folders(installer: list[str], own: Iterable[str]) -> list[str]:
     projects = [".", *filter(os.path.isdir, named)]
     if {"-g", "--global", "--location=global"} & set(installer):
         configured = [value for name, value in os.environ.items() if name.lower() == "npm_config_prefix"]
-        prefixes = [*projects[1:], *configured, node_prefix()]
+        prefixes = [*projects[1:], *configured, node_settings.node_prefix()]
         projects += [os.path.join(prefix, "lib") for prefix in prefixes]
     for project in projects[:]:
         patterns = read_object(os.path.join(project, "package.json")).get("workspaces")
@@ -186,127 +119,106 @@ def project_folders(installer: list[str], own: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(map(os.path.normpath, [*projects, *own])))
 
 
-def registry_scopes() -> list[str]:
-    """The scopes to which a file gives a registry of their own, which would outrank the gateway."""
-    named = [
-        value
-        for name, value in os.environ.items()
-        if re.fullmatch(r"(?i)npm_config_(user|global)config", name)
-    ]
-    prefix = node_prefix()
-    files = [
-        ".npmrc",
-        "etc/npmrc",
-        os.path.expanduser("~/.npmrc"),
-        "/etc/npmrc",
-        f"{prefix}/etc/npmrc",
-        f"{prefix}/lib/node_modules/npm/npmrc",
-        *named,
-    ]
-    scopes = {scope for path in files for scope in re.findall(r"(?m)^\W*?(@[\w.-]+):registry", read(path))}
-    scopes.update(re.findall(r"""(?m)^\s+["'](@[\w.-]+)["']\s*:""", read("pnpm-workspace.yaml")))
-    return sorted(scopes)[:100]
+def tool_of(request: Object) -> str:
+    """Which of the tools that differ in their variables is to run."""
+    names = " ".join(
+        map(os.path.basename, [request["program"]] if request["program"] else request["installer"])
+    )
+    if "yarn" in names:
+        manager = str(read_object("package.json").get("packageManager"))
+        is_later = (
+            re.match(r"yarn@(?!1\.)", manager)
+            or "\n__metadata:" in read("yarn.lock")
+            or "yarnPath:" in read(".yarnrc.yml")
+        )
+        return (
+            "later yarn"
+            if is_later or (os.path.isfile(".yarnrc.yml") and not os.path.isfile("yarn.lock"))
+            else "yarn"
+        )
+    return "pnpm" if "pnpm" in names else "npm"
 
 
-def registry_variables(scopes: list[str]) -> list[str]:
-    inherited = [name for name in os.environ if re.fullmatch(r"(?i)npm_config_@[\w.-]+:registry", name)]
-    return inherited + [f"{tool}_config_{scope}:registry" for scope in scopes for tool in ("npm", "pnpm")]
-
-
-@contextlib.contextmanager
-def keeping_times(*paths: str) -> Iterator[None]:
-    """npm trusts its record of node_modules only while nothing there is newer than the record."""
-    before = {path: os.stat(path) for path in paths if os.path.exists(path)}
-    yield
-    for path, status in before.items():
-        with contextlib.suppress(OSError):
-            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-
-
-def hold_tags(path: str, is_before: bool) -> None:
-    """Gives an address to what a lock file has from a registry, for the length of the install.
-
-    Without one, npm resolves again whatever is wanted by a tag, also by a package that is yet to come.
-    It writes none itself, since the gateway's port changes.
-    """
-    with open(path, encoding="utf-8", newline="") as file:
-        old = file.read(MAX_FILE_CHARS)
-        if file.read(1):
-            return
-    new = re.sub(f'"resolved": "{STAND_IN}/[^"]*",', "", old)
-    entries = as_object(json.loads(new.lstrip("\ufeff"))["packages"]) if is_before else {}
-    tagged = {
-        name for name, wanted in wanted_by(entries) if re.fullmatch(r"(npm:.+@)?[A-Za-z][\w.-]*", str(wanted))
-    }
-
-    def with_address(found: re.Match[str]) -> str:
-        entry, folder = as_object(entries.get(found[1])), found[1].rpartition("node_modules/")[2]
-        name, version = identity(entry, folder)
-        address = STAND_IN + tarball_path(name, version)
-        is_held = (folder in tagged or "integrity" in entry) and version and "resolved" not in entry
-        return found[0] + (f'"resolved": {json.dumps(address)},' if is_held else "")
-
-    new = re.sub(r'"([^"\n]+)":\s*\{', with_address, new)
-    if new != old:
-        with open(f"{path}.ak", "w", encoding="utf-8", newline="") as file:
-            file.write(new)
-        shutil.copymode(path, file.name)
-        os.replace(file.name, path)
-
-
-def platform() -> dict[str, str]:
+def platform(request: Object) -> dict[str, str]:
     machine = os.uname().machine
     return {
         "cpu": {"x86_64": "x64", "aarch64": "arm64"}.get(machine, machine),
         "libc": "musl" if glob.glob("/lib/ld-musl-*") else "glibc",
-        "project": os.getcwd(),
-        "cache": os.path.abspath(CACHE),
-        "store": pnpm_store(),
+        "temporary": install_files.temporary_folder(request),
+        "logs": f"{OWN}/npm-logs",
+        "tool": tool_of(request),
+        "store": node_settings.pnpm_store(),
+        "yarn_folder": node_settings.yarn_folder(),
+        "node_headers": node_settings.node_headers(),
+        "default_index": node_settings.default_registry(),
+        "own_registry": node_settings.own_registry(),
     }
 
 
-def prepare(projects: list[str], is_before: bool) -> None:
-    """Sets the workspace up for an install, or puts it back after one."""
-    with keeping_times("node_modules", RECORD):
-        shutil.rmtree(CACHE, ignore_errors=True)
-        if is_before:
-            # This also makes node_modules, without which npm looks for a project further up.
-            with contextlib.suppress(OSError):
-                os.makedirs(CACHE)
-        for path in [RECORD, *(os.path.join(project, name) for project in projects for name in LOCK_FILES)]:
-            if os.path.isfile(path) and not os.path.islink(path):
-                # A lock file that cannot be read is npm's to report.
-                with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-                    hold_tags(path, is_before)
-
-
-def main() -> None:
-    request = json.load(sys.stdin)
-    own = list(map(os.path.abspath, request["own_folders"]))
-    os.chdir(request["folder"] or ".")
-    for folder in request["discard"]:
-        shutil.rmtree(folder, ignore_errors=True)
-    projects = project_folders(request["installer"], map(os.path.relpath, own))
-    recorded = as_object(read_object(RECORD).get("packages"))
-    installed = [package for project in projects for package in packages(project, recorded)]
-    survey: dict[str, Any] = {"installed": installed}
-    if request["is_before"]:
-        manifests = [read_object(os.path.join(project, "package.json")) for project in projects]
-        locks = [read_object(os.path.join(project, name)) for project in projects for name in LOCK_FILES]
-        survey["platform"] = platform()
-        scripts = {name for manifest in manifests for name in as_object(manifest.get("scripts"))}
-        survey["own_scripts"] = [name for name in (*INSTALL_SCRIPTS, "prepare") if name in scripts]
-        survey["scopes"] = registry_scopes()
-        survey["registry_variables"] = registry_variables(survey["scopes"])
-        survey["locked"] = [release for lock in locks for release in locked(lock)]
-        survey["locked"] += [release for project in projects for release in pnpm_locked(project)]
-        survey["addresses"] = {path: usual for lock in locks for path, usual in addresses(lock)}
-        survey["manifest"] = [
+def before(request: Object, projects: list[str]) -> Object:
+    manifests = [read_object(os.path.join(project, "package.json")) for project in projects]
+    locks = [read_object(os.path.join(project, name)) for project in projects for name in LOCK_FILES]
+    scripts = {name for manifest in manifests for name in as_object(manifest.get("scripts"))}
+    scopes = node_settings.scopes_of_image()
+    return {
+        "platform": platform(request),
+        "own_scripts": [name for name in (*INSTALL_SCRIPTS, "prepare") if name in scripts],
+        "scopes": scopes,
+        "registry_variables": node_settings.registry_variables(scopes),
+        "locked": [
+            *(release for lock in locks for release in locked(lock)),
+            *(release for project in projects for release in pnpm_locked(project)),
+        ],
+        "addresses": dict([*(pair for lock in locks for pair in addresses(lock)), *other_addresses()]),
+        "manifest": [
             f"{name}@{wanted}"
             for manifest in manifests
             for field in DEPENDENCY_FIELDS
             for name, wanted in as_object(manifest.get(field)).items()
-        ]
+        ],
+    }
+
+
+def offer(program: str) -> None:
+    """Put the tool that was fetched into the working directory on the agent's PATH."""
+    # From version 12, pnpm's command is a script that only its install script makes into a program.
+    launcher = os.path.abspath("node_modules/pnpm/bin/pnpm.mjs")
+    if os.path.isfile(launcher):
+        os.chmod(launcher, 0o755)
+    link(
+        launcher if os.path.isfile(launcher) else os.path.abspath(f"node_modules/.bin/{program}"),
+        f"{TOOLS}/{program}",
+    )
+
+
+def mark_own(packages: list[Object], folders: list[str]) -> None:
+    """Tell the copies that pnpm and Yarn make of a project's own folders from the registry's packages."""
+    own = {
+        tuple(identity(read_object(os.path.join(folder, "package.json")), "")): folder for folder in folders
+    }
+    for package in packages:
+        package["folder"] = own.get((package["name"], package["version"]))
+
+
+def main() -> None:
+    request = json.load(sys.stdin)
+    workspace, folder = os.getcwd(), request["folder"] or "."
     if not request["only_looks"]:
-        prepare(projects, request["is_before"])
-    sys.stdout.write(json.dumps(survey))
+        (install_files.set_up if request["is_before"] else install_files.put_back)(request)
+        # A store would give files without the rules, and node_modules has its own links or copies.
+        shutil.rmtree(node_settings.OWN_STORE, ignore_errors=True)
+        if request["is_before"] and request["target"]["kind"] != "project":
+            # Without it, npm looks for a project further up.
+            os.makedirs(os.path.join(folder, "node_modules"), exist_ok=True)
+    own = list(map(os.path.abspath, request["own_folders"]))
+    os.chdir(folder)
+    for failed in request["discard"]:
+        shutil.rmtree(failed, ignore_errors=True)
+    if request["has_succeeded"] and request["target"]["kind"] == "tool":
+        offer(request["target"]["program"])
+    projects = project_folders(request["installer"], map(os.path.relpath, own))
+    packages = installed(projects)
+    survey = before(request, projects) if request["is_before"] else {}
+    os.chdir(workspace)
+    mark_own(packages, request["own_folders"])
+    sys.stdout.write(json.dumps({"installed": packages, **survey}))

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import importlib
 import os
 import site
 import sys
+
+from ak_guest.places import PROJECT
 
 OVERLAY_SITE = os.path.expanduser("~/.ak-sandbox/venv/site")
 
@@ -17,6 +20,10 @@ class Packages:
     def __init__(self) -> None:
         self.user_site = site.getusersitepackages() if site.ENABLE_USER_SITE else None
         self.folders = list(filter(None, [OVERLAY_SITE, self.user_site, *site.getsitepackages()]))
+        self.project_site: str | None = None
+        # What the project's environment has put on the path.
+        self.project_paths: list[str] = []
+        self.own_executable = sys.executable
         self.seen: dict[str, set[tuple[str, int]]] = {}
         self.times: dict[str, int] = {}
         self.new_entries()
@@ -39,10 +46,29 @@ class Packages:
             self.seen[folder], self.times[folder] = now, changed_at
         return found
 
+    def follow_project(self) -> None:
+        """Put the last project's environment first, in the place of an earlier project's."""
+        project = os.path.realpath(PROJECT)
+        sites = glob.glob(
+            f"{glob.escape(project)}/lib/python{sys.version_info[0]}.{sys.version_info[1]}/site-packages"
+        )
+        if (current := sites[0] if sites else None) == self.project_site:
+            return
+        sys.path[:] = [path for path in sys.path if path not in self.project_paths]
+        if self.project_site:
+            self.folders.remove(self.project_site)
+            self.seen.pop(self.project_site, None)
+            self.times.pop(self.project_site, None)
+        self.project_site, self.project_paths = current, []
+        self.folders[:0] = sites[:1]
+        sys.executable = f"{project}/bin/python" if current else self.own_executable
+
     def catch_up(self) -> list[str]:
         """Make what has been installed importable. Return the packages that replaced imported ones."""
+        self.follow_project()
         replaced, entries = [], self.new_entries()
         for folder, name in entries:
+            before = set(sys.path)
             if folder not in sys.path:
                 later = [
                     at
@@ -54,6 +80,8 @@ class Packages:
                 site.addpackage(folder, name, None)
             elif is_imported(os.path.join(folder, name, "RECORD")):
                 replaced.append(name.partition("-")[0])
+            if folder == self.project_site:
+                self.project_paths += [path for path in sys.path if path not in before]
         if entries:
             importlib.invalidate_caches()
         return replaced

@@ -11,7 +11,10 @@ import itertools
 import json
 import os
 import re
+import shutil
 import sys
+
+from ak_guest.places import OWN
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -76,11 +79,31 @@ def folders(glob: dict[str, str], most: int) -> list[str]:
     return list(itertools.islice((one for one in found if os.path.isfile(f"{one}/{glob['manifest']}")), most))
 
 
+def program(name: str) -> tuple[str, str] | None:
+    """The path and the version of the image's own copy of a tool."""
+    if not (path := shutil.which(name)):
+        return None
+    import subprocess
+
+    # Outside any project, so that it does not hand over to the version which that asks for.
+    environment = {**os.environ, "COREPACK_ENABLE_NETWORK": "0", "PDM_CHECK_UPDATE": "false"}
+    try:
+        said = subprocess.check_output(
+            [path, "--version"], cwd="/", env=environment, stdin=subprocess.DEVNULL, timeout=60
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    version = re.search(rb"\d+\.\d+(\.\d+)?", said)
+    return (os.path.abspath(path), version[0].decode()) if version else None
+
+
 def main() -> None:
     request = json.load(sys.stdin)
     fetched = itertools.starmap(fetch, request["paths"])
     answer = {
         "root": ROOT,
+        "own_folder": OWN,
+        "program": request["program"] and program(request["program"]),
         "paths": [[kind, base64.b64encode(content).decode()] for kind, content in fetched],
         "globs": [folders(glob, request["most"]) for glob in request["globs"]],
     }

@@ -8,10 +8,13 @@ from __future__ import annotations
 import glob
 import json
 import os
+import re
 import shutil
 import site
 import sys
 
+from ak_guest import install_files
+from ak_guest.python_environment import Environment, paths_file, write_pip_scripts
 from ak_guest.python_folders import (
     OVERLAY,
     discard_unfinished,
@@ -24,6 +27,7 @@ from ak_guest.python_folders import (
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
+    from typing import Any
 
 DESTINATION_OPTIONS = ("--target", "-t", "--prefix", "--root", "--python", "--user")
 # With any of these, pip may write where `package_folders` does not look, or check what a skeleton changes.
@@ -50,11 +54,11 @@ def read_headers(path: str) -> list[tuple[str, str]]:
     return [(name, "".join(lines).replace("\n", "").strip()) for name, lines in headers]
 
 
-def editable_folder(info: str) -> str | None:
-    """The folder that a package is an editable install of, from the workspace."""
+def source_folder(info: str) -> str | None:
+    """The folder that a package was installed from, from the workspace."""
     try:
         origin = json.loads("".join(read_lines(os.path.join(info, "direct_url.json"))))
-        if origin["dir_info"]["editable"]:
+        if "dir_info" in origin:
             from urllib.parse import unquote, urlsplit
 
             folder = os.path.relpath(unquote(urlsplit(origin["url"]).path))
@@ -78,7 +82,7 @@ def packages(folders: list[str], with_requirements: bool) -> Iterator[dict[str, 
                     "name": fields["name"],
                     "version": fields["version"],
                     "stamp": f"{status.st_ino}:{status.st_ctime_ns}",
-                    "folder": editable_folder(info),
+                    "folder": source_folder(info),
                 }
                 if with_requirements:
                     package["requires"] = [value for name, value in headers if name == "requires-dist"]
@@ -115,13 +119,8 @@ def make_overlay(folders: list[str]) -> None:
     venv.create(OVERLAY, symlinks=True, clear=True)
     (own,) = glob.glob(os.path.join(glob.escape(OVERLAY), "lib/*/site-packages"))
     with open(os.path.join(own, "image.pth"), "w") as file:
-        file.writelines(f"{folder}\nimport site; site.addsitedir({folder!r})\n" for folder in folders)
-    for name in ("pip", "pip3"):
-        with open(os.path.join(OVERLAY, "bin", name), "w") as file:
-            file.write(
-                f"#!{OVERLAY}/bin/python\nimport runpy\nrunpy.run_module('pip', run_name='__main__', alter_sys=True)\n"
-            )
-            os.fchmod(file.fileno(), 0o755)
+        file.write(paths_file(folders))
+    write_pip_scripts(OVERLAY)
     # Last, since it marks the environment as whole.
     os.symlink(own, os.path.join(OVERLAY, "site"))
 
@@ -170,17 +169,78 @@ def is_built_in(name: str) -> bool:
     return module in sys.builtin_module_names or PathFinder.find_spec(module) is not None
 
 
+def default_index(folders: list[str]) -> str:
+    """The address that the sandbox's pip was built with."""
+    sources = ("".join(read_lines(f"{folder}/pip/_internal/models/index.py")) for folder in folders)
+    found = (re.search(r"""(?m)^PyPI = PackageIndex\(\s*["'](.*?)["']""", source) for source in sources)
+    return next((f"{match[1]}simple/" for match in found if match), "")
+
+
+def environment_of(request: dict[str, Any]) -> Environment | None:
+    """Where the install goes, unless that is the sandbox's own Python."""
+    kind = request["target"]["kind"]
+    if kind == "sandbox":
+        return Environment.active()
+    return Environment(request["folder"]) if kind == "tool" else Environment.of_folder(request["folder"])
+
+
+def set_up(request: dict[str, Any], environment: Environment | None, own: list[str]) -> dict[str, str]:
+    """Prepare for the install, and return the variables that its installer needs."""
+    install_files.set_up(request)
+    if environment is None:
+        return prepare(request["installer"], own)
+    environment.create()
+    if request["target"]["kind"] == "project":
+        environment.hide_sandbox()
+    elsewhere = ("PIP_USER", "PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "UV_SYSTEM_PYTHON", "PYTHONPATH")
+    return {"PIP_PYTHON": environment.python, "UV_PYTHON": environment.python, **dict.fromkeys(elsewhere, "")}
+
+
+def finish(request: dict[str, Any], environment: Environment | None, own: list[str]) -> None:
+    install_files.put_back(request)
+    target = request["target"]
+    if environment and target["kind"] == "project":
+        environment.show_sandbox(own)
+        if request["has_succeeded"]:
+            environment.activate()
+    elif environment and target["kind"] == "tool" and request["has_succeeded"]:
+        environment.offer(target["program"])
+
+
+def describe(request: dict[str, Any], environment: Environment | None, own: list[str]) -> dict[str, str]:
+    active = Environment.active()
+    return {
+        **platform(),
+        "installer": "uv"
+        if runs_uv([request["program"]] if request["program"] else request["installer"])
+        else "pip",
+        "default_index": default_index(own),
+        "temporary": install_files.temporary_folder(request),
+        **({"environment": environment.name()} if environment else {}),
+        **({"active": active.name()} if active else {}),
+    }
+
+
 def main() -> None:
     request = json.load(sys.stdin)
-    is_before, installer, folders = request["is_before"], request["installer"], site_folders()
+    is_before, installer = request["is_before"], request["installer"]
+    sites = site_folders()
+    environment = environment_of(request)
     survey: dict[str, object] = {}
     if is_before:
-        survey["platform"] = {**platform(), "installer": "uv" if runs_uv(installer) else "pip"}
-        survey["variables"] = {} if request["only_looks"] else prepare(installer, folders)
+        survey["variables"] = {} if request["only_looks"] else set_up(request, environment, sites)
+        survey["platform"] = describe(request, environment, sites)
         survey["built_in"] = list(filter(is_built_in, request["names"]))
-        survey["can_unpack"] = can_unpack(installer)
-    folders = package_folders(installer, folders)
+        survey["can_unpack"] = can_unpack(installer) and (environment is None or environment.has_our_python())
+    if environment is None:
+        folders = package_folders(installer, sites)
+    else:
+        folders = (
+            environment.package_folders() if request["target"]["kind"] != "project" else environment.sites()
+        )
     if not request["only_looks"]:
         discard_unfinished(folders)
     survey["installed"] = list(packages(folders, is_before))
+    if not is_before:
+        finish(request, environment, package_folders(installer[:1], sites))
     sys.stdout.write(json.dumps(survey))

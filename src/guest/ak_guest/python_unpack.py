@@ -22,6 +22,7 @@ import warnings
 import zipfile
 from importlib.util import MAGIC_NUMBER, cache_from_source
 
+from ak_guest.python_environment import Environment
 from ak_guest.python_folders import (
     OVERLAY,
     PENDING,
@@ -217,14 +218,16 @@ def likely_destination() -> str:
     return overlay if os.path.exists(overlay) else own if is_writable(own) else site.getusersitepackages()
 
 
-def unpack_all(installer: list[str], key_prefix: str, must_compile: bool) -> None:
+def unpack_all(installer: list[str], environment: str | None, key_prefix: str, must_compile: bool) -> None:
     with contextlib.suppress(OSError):
         lock_unpacking(fcntl.LOCK_SH)
     site_folders()
-    staging, has_failed = os.path.join(likely_destination(), STAGING + key_prefix), False
+    sites = Environment(environment).sites() if environment else []
+    staging = os.path.join(sites[0] if sites else likely_destination(), STAGING + key_prefix)
+    has_failed = False
     moved: set[str] = set()
     stage_as_they_come(staging, must_compile)
-    packages = map(Package, pending(package_folders(installer, site_folders())))
+    packages = map(Package, pending(sites or package_folders(installer, site_folders())))
     ours = (package for package in packages if package.key.startswith(key_prefix))
     for package in sorted(ours, key=lambda package: package.installed_at):
         try:
@@ -247,6 +250,7 @@ def main() -> None:
     # Where Python keeps no bytecode of its own, every import would compile again.
     unpack_all(
         request["installer"],
+        request["environment"],
         request["key_prefix"],
         request["must_compile"] or bool(os.environ.get("PYTHONDONTWRITEBYTECODE")),
     )

@@ -25,7 +25,7 @@ from ak_guest.starvation import (
     kill_background,
     starved_by,
 )
-from ak_guest.surroundings import Settings, prepare
+from ak_guest.surroundings import Settings, prepare, use_project
 from ak_guest.system import Process, attempt, exit_code, kill_group, pids, write_file
 
 prctl = c_function("prctl")
@@ -180,6 +180,8 @@ class Server:
             if not value:
                 del environment[name]
         argv = fields.get(b"argument", [])
+        if self.agents_home:
+            use_project(environment, argv)
         signal.alarm(int(fields[b"seconds"][0]))
         if self.has_background and argv:
             self.kill_background_if_exhausted()
@@ -192,6 +194,8 @@ class Server:
             os.set_blocking(descriptor, False)
         streams = [stdin, child_stdout, child_stderr]
         try:
+            for folder in fields.get(b"folder", ()):
+                os.chdir(folder)
             if argv:
                 self.command = spawn(argv, environment, streams)
                 # So that the command, and not the container or the runner, goes when memory runs out.

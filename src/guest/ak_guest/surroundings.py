@@ -45,5 +45,32 @@ def prepare(settings: Settings, environment: dict[bytes, bytes], lock_limit: int
     environment[b"PATH"] = b":".join(path)
 
 
+def use_project(environment: dict[bytes, bytes], argv: list[bytes]) -> None:
+    """Give one of the agent's programs the last project's environment, and the tools that were fetched."""
+    own = environment[b"HOME"] + b"/.ak-sandbox"
+    if not is_folder(own):
+        return
+    first = [own + b"/bin"] if is_folder(own + b"/bin") else []
+    if os.access(own + b"/project/bin/python", os.X_OK):
+        project = os.readlink(own + b"/project")
+        first.insert(0, project + b"/bin")
+        # The environment has the overlay behind its own packages, and this variable would put it in front.
+        rest = [
+            path
+            for path in environment.pop(b"PYTHONPATH", b"").split(b":")
+            if path and path != own + b"/venv/site"
+        ]
+        environment.update({b"PYTHONPATH": b":".join(rest)} if rest else {})
+        # `language_runtimes` may name the image's Python by its path.
+        if argv and argv[0].startswith(b"/") and is_same_file(argv[0], project + b"/bin/python"):
+            argv[0] = project + b"/bin/python"
+    environment[b"PATH"] = b":".join([*first, environment[b"PATH"]])
+    os.putenv(b"PATH", environment[b"PATH"])
+
+
+def is_same_file(one: bytes, other: bytes) -> bool:
+    return os.access(one, os.F_OK) and os.stat(one)[1:3] == os.stat(other)[1:3]
+
+
 def is_folder(path: bytes) -> bool:
     return os.access(path + b"/", os.F_OK)

@@ -45,13 +45,22 @@ impl Policy {
             && self.package_install.as_ref().is_some_and(|install| install.commands == Some(true))
     }
 
+    /// Whether such installers meet the proxy, which serves them or says what to use in their place.
+    pub fn watches_installers(&self, settings: &Settings) -> bool {
+        let mut permitted = self.package_install.iter().flat_map(|install| &install.ecosystems);
+        self.network_egress != Egress::Allow && permitted.any(|name| settings.has_gateway(name))
+    }
+
     /// Whether a container under this policy gets the egress proxy.
     pub fn needs_proxy(&self, settings: &Settings) -> bool {
         if self.network_egress == Egress::Allow {
             let has_runner = settings.resident_runner && settings.attach_to().is_none();
             return settings.proxies_open_egress && has_runner && settings.network.is_none();
         }
-        if self.serves_commands() && settings.can_limit_egress() && settings.attach_to().is_none() {
+        if self.watches_installers(settings)
+            && settings.can_limit_egress()
+            && settings.attach_to().is_none()
+        {
             return settings.resident_runner;
         }
         let is_wanted = match settings.network_policy {

@@ -20,11 +20,12 @@ pub enum Refusal {
     /// No entry has its host.
     #[error("it is not in the profile's network_allow")]
     NotListed,
-    /// There is no list, and the proxy is there only for the gateway.
-    #[error(
-        "the sandbox has no network, and that is not a package of a registry in package_registries"
-    )]
+    /// There is no list.
+    #[error("the sandbox has no network")]
     NoNetwork,
+    /// Only the gateway answers.
+    #[error("only packages can be fetched, and only from the indexes in package_registries")]
+    NotAnIndex,
     /// An entry has its host, with another port.
     #[error("the profile's network_allow has that host only with another port")]
     OtherPort,
@@ -125,7 +126,10 @@ impl AllowedHost {
 pub struct EgressRules {
     /// Whether any public host is permitted, as under `network_egress: allow`.
     pub permits_internet: bool,
-    has_no_list: bool,
+    /// Why nothing at all is permitted, if that is so.
+    closed: Option<Refusal>,
+    /// Whether installs are permitted, but only by the install tools.
+    pub has_only_install_tools: bool,
     entries: Vec<AllowedHost>,
     registries: Vec<Endpoint>,
     /// What is wrong with the list, with remedies. The proxy permits nothing on account of those.
@@ -138,10 +142,13 @@ impl EgressRules {
         if policy.network_egress == Egress::Allow {
             return Self { permits_internet: true, ..Self::default() };
         }
-        let mut rules =
-            Self { has_no_list: policy.network_egress == Egress::Deny, ..Self::default() };
-        if rules.has_no_list {
-            return rules;
+        let has_only_install_tools =
+            policy.watches_installers(settings) && !policy.serves_commands();
+        let mut rules = Self { has_only_install_tools, ..Self::default() };
+        if policy.network_egress == Egress::Deny {
+            let reason =
+                if has_only_install_tools { Refusal::NoNetwork } else { Refusal::NotAnIndex };
+            return Self { closed: Some(reason), ..rules };
         }
         for written in
             policy.network_allow.iter().map(|entry| entry.trim()).filter(|entry| !entry.is_empty())
@@ -187,10 +194,15 @@ impl EgressRules {
         rules
     }
 
+    /// Rules that refuse every connection, for that `reason`.
+    pub fn closed(reason: Refusal) -> Self {
+        Self { closed: Some(reason), ..Self::default() }
+    }
+
     /// Whether `endpoint` is listed. Only then may its name be resolved.
     pub fn check(&self, endpoint: &Endpoint) -> Result<(), Refusal> {
-        if self.has_no_list {
-            Err(Refusal::NoNetwork)
+        if let Some(reason) = self.closed {
+            Err(reason)
         } else if self.registries.contains(endpoint) {
             Err(Refusal::Registry)
         } else if self.permits_internet || self.entries.iter().any(|entry| entry.has(endpoint)) {

@@ -48,7 +48,7 @@ impl LocalProcess {
     fn spawn(&self, program: &Program) -> io::Result<Child> {
         let (name, arguments) = program.argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let mut command = kill::marked_command(name, &self.marker);
-        self.environment.apply(&mut command);
+        self.environment.apply(&mut command, program);
         for (name, value) in &program.env {
             if value.is_empty() {
                 command.env_remove(name)

@@ -16,6 +16,9 @@ use crate::policy::{Claim, Standing};
 /// Names the sandbox that a process belongs to, so that destroying it can end the process.
 pub(super) const SANDBOX_ENV: &str = "AK_SANDBOX_DIRECTORY";
 
+/// In the environment, since the home folder is the application's. `places.py` has it too.
+const OWN_FOLDER: &str = "ak-sandbox";
+
 /// What programs get of the application's variables, beside `inherit_env`: the paths, the locale, proxies and certificates.
 const INHERITED: &str = "PATH HOME LANG LANGUAGE LC_* TZ http_proxy https_proxy all_proxy no_proxy HTTP_PROXY HTTPS_PROXY \
     ALL_PROXY NO_PROXY SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE CURL_CA_BUNDLE GIT_SSL_CAINFO NODE_EXTRA_CA_CERTS PIP_CERT";
@@ -70,12 +73,27 @@ impl Environment {
         &self.directory
     }
 
-    /// The interpreter that runs the sandbox's Python code.
+    /// The sandbox's own interpreter.
     pub(super) fn python(&self) -> String {
         match &self.venv {
             Some(venv) => venv.join("bin/python").to_string_lossy().into_owned(),
             None => self.interpreter.clone(),
         }
+    }
+
+    /// The environment of the last project that was installed, if it is still there.
+    fn project(&self) -> Option<PathBuf> {
+        let project =
+            std::fs::read_link(self.venv.as_ref()?.join(OWN_FOLDER).join("project")).ok()?;
+        project.join("bin/python").exists().then_some(project)
+    }
+
+    /// The interpreter that runs the agent's Python code.
+    pub(super) fn agents_python(&self) -> String {
+        self.project().map_or_else(
+            || self.python(),
+            |project| project.join("bin/python").to_string_lossy().into_owned(),
+        )
     }
 
     /// The program that makes the environment, if that is missing or the agent has broken it.
@@ -102,21 +120,20 @@ impl Environment {
                 settings.filter(|(name, _)| !REDIRECTING_VARIABLES.contains(&name.as_str())),
             );
         }
-        program.env.extend([
-            ("PIP_PYTHON".into(), self.python()),
-            ("UV_PYTHON".into(), self.python()),
-            ("PIP_USER".into(), "0".into()),
-        ]);
+        // First, since an install into a project's environment has its own.
+        let own =
+            [("PIP_PYTHON", self.python()), ("UV_PYTHON", self.python()), ("PIP_USER", "0".into())];
+        program.env.splice(..0, own.map(|(name, value)| (name.into(), value)));
         python::without_working_directory(&mut program.argv);
         program
     }
 
     /// Sets the directory and the variables that `command` runs with.
-    pub(super) fn apply(&self, command: &mut Command) {
+    pub(super) fn apply(&self, command: &mut Command, program: &Program) {
         let listed = self.settings.inherit_env.iter().map(String::as_str);
         let patterns = Vec::from_iter(INHERITED.split_whitespace().chain(listed));
         command.env_clear().envs(variables_like(&patterns));
-        command.current_dir(&self.directory).env(SANDBOX_ENV, &self.directory);
+        command.current_dir(self.directory.join(&program.folder)).env(SANDBOX_ENV, &self.directory);
         let Some(venv) = &self.venv else { return };
         for variable in REDIRECTING_VARIABLES {
             command.env_remove(variable);
@@ -140,7 +157,13 @@ impl Environment {
                 command.env_remove(variable);
             }
         }
-        let mut path = venv.join("bin").into_os_string();
+        let mut path = OsString::new();
+        let tools = Some(venv.join(OWN_FOLDER)).filter(|own| own.join("bin").is_dir());
+        for first in self.project().into_iter().chain(tools).filter(|_| program.is_agents) {
+            path.push(first.join("bin"));
+            path.push(":");
+        }
+        path.push(venv.join("bin"));
         path.push(":");
         path.push(std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into()));
         path.push(":");

@@ -185,11 +185,13 @@ impl Sandbox for LocalSandbox {
     fn process(self: Arc<Self>, task: Task, _: &Limit) -> Result<Box<dyn Process>> {
         let source_in = |language: &str, source: &str| {
             let interpreter = match language {
-                "python" => self.environment.python(),
+                "python" => self.environment.agents_python(),
                 "bash" => "bash".into(),
                 _ => return Err(unknown_language(self.as_ref(), language)),
             };
-            Program::for_code(&[interpreter, "-c".into()], language, source, MAX_ARGUMENT_BYTES)
+            let runtime = [interpreter, "-c".into()];
+            let program = Program::for_code(&runtime, language, source, MAX_ARGUMENT_BYTES)?;
+            Ok(Program { is_agents: true, ..program })
         };
         let program = match task {
             Task::Code { language, source } => source_in(&language, &source)?,

@@ -15,7 +15,7 @@ use url::Url;
 
 use super::lock;
 use crate::ecosystems::Ecosystem;
-use crate::ecosystems::plan::{Plan, Step};
+use crate::ecosystems::plan::Plan;
 use crate::egress::Body;
 use crate::error::{ErrorCode, Result};
 use crate::exec::Limit;
@@ -136,7 +136,7 @@ impl Fetching {
         if let Some(run) = runs.last().filter(|run| !run.is_stopped() || runs.len() >= MAX_RUNS) {
             return Arc::clone(run);
         }
-        let run = self.install.start(Step::default()).await;
+        let run = self.install.start().await;
         runs.push(Arc::clone(&run));
         run
     }
@@ -145,7 +145,7 @@ impl Fetching {
     pub async fn report(&self, has_failed: bool) -> Option<Notice> {
         let receipt = self.install.receipt_of_served();
         self.log_served();
-        self.session.record_served(&self.job, &receipt).await;
+        self.session.record_served(&self.job, &self.install, &receipt).await;
         // A pipe hides an installer's exit code.
         let has_failed = has_failed || !self.has_served_a_file.load(Ordering::Relaxed);
         let limit = Limit::new(REPORT_SECONDS, CancellationToken::new());

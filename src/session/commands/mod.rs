@@ -66,7 +66,7 @@ impl LatestCall {
 impl CommandGateway {
     pub fn new(session: &Session, caller: &Caller, authority: Arc<Authority>) -> Self {
         let policy = session.policy().package_install.clone().unwrap_or_default();
-        let addresses = Addresses::new(&session.shared.settings, &policy.ecosystems);
+        let addresses = Addresses::for_commands(&session.shared.settings, &policy.ecosystems);
         Self {
             setup: Setup::new(&addresses, &authority, policy.install_scripts == Some(true)),
             authority,
@@ -142,7 +142,7 @@ impl Registries for CommandGateway {
         &self.authority
     }
 
-    fn has_index_at(&self, endpoint: &Endpoint) -> bool {
+    fn answers_at(&self, endpoint: &Endpoint) -> bool {
         self.addresses.all().any(|url| Endpoint::of(url).as_ref() == Some(endpoint))
     }
 

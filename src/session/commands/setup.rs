@@ -2,18 +2,8 @@
 
 use sha2::{Digest, Sha256};
 
-use crate::egress::Authority;
+use crate::egress::{Authority, trust_variables};
 use crate::gateway::Addresses;
-
-/// What clients read their trusted certificates from.
-const BUNDLE_VARIABLES: [&str; 6] = [
-    "SSL_CERT_FILE",
-    "REQUESTS_CA_BUNDLE",
-    "PIP_CERT",
-    "CURL_CA_BUNDLE",
-    "GIT_SSL_CAINFO",
-    "NODE_EXTRA_CA_CERTS",
-];
 
 pub struct Setup {
     pub variables: Vec<(String, String)>,
@@ -30,8 +20,7 @@ impl Setup {
             authority.public_key()
         )));
         let folder = format!("/tmp/.ak-gateway-1-{}", digest.get(..16).unwrap_or_default());
-        let mut variables =
-            Vec::from(BUNDLE_VARIABLES.map(|name| (name.into(), format!("{folder}/bundle.pem"))));
+        let mut variables = Vec::from(trust_variables(&format!("{folder}/bundle.pem")));
         let mut arguments = vec![folder.clone(), "ca.pem".into(), authority.certificate()];
         for (ecosystem, address) in addresses.told() {
             let own = ecosystem.tooling().command_setup(address, permits_scripts, &folder);

@@ -40,6 +40,7 @@ async def _install_packages(
     packages: list[str],
     *,
     ecosystem: str = "python",
+    path: str | None = None,
     profile: str | None = None,
     sandbox_session_id: str | None = None,
     wait: float | None = None,
@@ -47,6 +48,7 @@ async def _install_packages(
     """Install `packages` into a sandbox session. As with `execute`, a slow call becomes a task."""
     # Copied, so that what was checked is what is installed.
     payload = {"packages": packages[:] if isinstance(packages, list) else packages, "ecosystem": ecosystem}
+    payload |= {"path": path} if path else {}
     return await self._submit_op(
         "install_packages", payload, profile=profile, sandbox_session_id=sandbox_session_id, wait=wait
     )

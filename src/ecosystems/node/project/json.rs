@@ -26,6 +26,11 @@ impl<'a> Object<'a> {
         }
     }
 
+    /// One with nothing in it, for a workspace's root that has no manifest.
+    pub fn empty(source: &'a Arc<Source>) -> Self {
+        Self { source, fields: BTreeMap::new() }
+    }
+
     fn get(&self, key: &str) -> Option<&'a RawValue> {
         // Old manifests write an empty list for no dependencies.
         self.fields

@@ -1,4 +1,4 @@
-//! npm's lock file. npm reads it too, so this finds only its hashes and what must be refused.
+//! A project's lock file. Its tool reads it too, so this finds only its hashes and what must be refused.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -23,7 +23,29 @@ pub(super) struct Locked {
 }
 
 impl Locked {
-    /// Reads the lock file of the project in `root`.
+    /// Finds the releases in a lock file of pnpm's or Yarn's, which check its hashes themselves.
+    pub fn skim(source: &Arc<Source>) -> Reading<Self> {
+        let mut locked = Self::default();
+        locked.lock.file = shown(&source.path);
+        let of_pnpm = pattern!(r"(?m)^  ['/]?((?:@[^/@\s]+/)?[^/@\s']+)[@/](\d[A-Za-z0-9.+-]*)");
+        let of_yarn = pattern!(
+            r#"(?m)^"?(?:[^\s"]+@npm:)?((?:@[^/@\s]+/)?[A-Za-z][^/@\s"]*)@.*\r?\n  version:? "?(\d[A-Za-z0-9.+-]*)"#
+        );
+        let form = if source.path.ends_with(".yaml") { of_pnpm } else { of_yarn };
+        for (count, found) in form.captures_iter(&source.text).enumerate() {
+            let (_, [name, version]) = found.extract();
+            // pnpm lists each package twice.
+            if count == 2 * MAX_LOCKED {
+                return Err(source
+                    .whole()
+                    .refuse(&format!("it has over {MAX_LOCKED} packages, which is the limit")));
+            }
+            locked.lock.add(name, version, versions::key(version), []);
+        }
+        Ok(locked)
+    }
+
+    /// Reads npm's lock file of the project in `root`.
     pub fn read(source: &Arc<Source>, root: &str) -> Reading<Self> {
         let mut locked = Self::default();
         locked.lock.file = shown(&source.path);
@@ -104,7 +126,12 @@ impl Locked {
                     .refuse("that is not a hash; make the lock file again with npm")
             })
         });
-        self.lock.add(&release.name, versions::key(&release.range), hash.transpose()?);
+        self.lock.add(
+            &release.name,
+            &release.range,
+            versions::key(&release.range),
+            hash.transpose()?,
+        );
         self.versions.insert(path, release.range);
         Ok(())
     }

@@ -1,7 +1,9 @@
-//! A node project: `package.json`, its workspaces and its lock file.
+//! A node project: `package.json`, its workspaces and its lock file, as far as the guard needs them.
 
 mod json;
 mod lock;
+mod manager;
+mod members;
 
 use std::sync::Arc;
 
@@ -9,19 +11,19 @@ use indexmap::{IndexMap, IndexSet};
 
 use self::json::Object;
 use self::lock::Locked;
-use super::{packument, spec, tooling, versions};
-use crate::ecosystems::plan::{Plan, Step};
+use self::manager::{Choice, LOCK_FILES, Manager};
+use self::members::Settings;
+use super::{packument, spec, versions};
+use crate::ecosystems::plan::{Plan, Target};
 use crate::ecosystems::project::{
-    self, MAX_DIRECT, MAX_FOLDERS, Manifests, NOT_IN_THE_REGISTRY, Place, Project, Query, Reading,
-    Size, Source, Stop, Workspace, ancestors, join, shown,
+    Groups, MAX_DIRECT, MAX_FOLDERS, Manifests, NOT_IN_THE_REGISTRY, Place, Project, Query,
+    Reading, Size, Source, Stop, Tool, Workspace, join, shown,
 };
 use crate::text::pattern;
 
 const MANIFEST: &str = "package.json";
-/// In the order that npm prefers them.
-const LOCK_FILES: [&str; 2] = ["npm-shrinkwrap.json", "package-lock.json"];
-const UNREAD: [&str; 5] =
-    ["yarn.lock", "pnpm-lock.yaml", "pnpm-workspace.yaml", "bun.lock", "bun.lockb"];
+const PNPM_WORKSPACE: &str = "pnpm-workspace.yaml";
+const DEV: &str = "dev";
 /// Each list, and whether what it names is sure to be installed.
 const FIELDS: [(&str, bool); 4] = [
     ("dependencies", true),
@@ -35,65 +37,39 @@ pub(super) struct NodeManifests;
 
 impl Manifests for NodeManifests {
     fn markers(&self) -> &'static [&'static str] {
-        &[MANIFEST]
+        &[MANIFEST, PNPM_WORKSPACE]
     }
 
     fn claims(&self, filename: &str) -> bool {
-        filename == MANIFEST || LOCK_FILES.contains(&filename) || UNREAD.contains(&filename)
+        self.markers().contains(&filename) || LOCK_FILES.contains(&filename)
     }
 
     fn read(&self, query: &Query, workspace: &Workspace) -> Reading<Project> {
-        if !tooling::is_npm(&query.installer) {
-            return Err(Stop::invalid(
-                "a node project is installed only by npm, which package_installers.node does not run; use install_packages, or tell the operator",
-            ));
-        } else if let Some(group) = query.groups.iter().find(|group| *group != "dev") {
-            return Err(project::unknown_group(group, ["dev"].into_iter()));
-        }
-        let above =
-            ancestors(&query.folder).map(|folder| (in_folder(folder, MANIFEST), Size::Manifest));
-        workspace.want(above.chain(files_of_root(&query.folder)))?;
-        let (root, members) = find_root(&query.folder, workspace)?;
-        let manifests = members.iter().map(|folder| (in_folder(folder, MANIFEST), Size::Manifest));
-        workspace.want(manifests.chain(files_of_root(root)))?;
-
-        let mut reader = Reader::new(workspace, root, members, !query.groups.is_empty())?;
+        let (root, members) = members::find_root(&query.folder, workspace)?;
+        workspace
+            .want(members.iter().map(|folder| (in_folder(folder, MANIFEST), Size::Manifest)))?;
+        let choice = match workspace.read(&in_folder(root, MANIFEST), Size::Manifest)? {
+            Some(source) => Choice::new(root, &Object::parse(&source)?, query, workspace)?,
+            None => {
+                let source = workspace.require(&in_folder(root, PNPM_WORKSPACE), Size::Manifest)?;
+                Choice::new(root, &Object::empty(&source), query, workspace)?
+            }
+        };
+        let groups = Groups::choose(&query.groups, &[DEV.into()], &[DEV.into()])?;
+        // From its second version, Yarn cannot leave them out.
+        let has_dev = groups.chosen.contains(DEV) || matches!(choice.manager, Manager::Yarn(2..));
+        let mut reader = Reader::new(workspace, root, members, choice.manager, has_dev)?;
         reader.read_manifests()?;
-        reader.finish(&query.folder)
+        let left_out = groups.notice().filter(|_| reader.has_left_out_dev);
+        Ok(Project {
+            notices_on_success: Vec::from_iter(left_out),
+            ..reader.finish(choice, query)?
+        })
     }
 }
 
 fn in_folder(folder: &str, name: &str) -> String {
     join(folder, name).unwrap_or_default()
-}
-
-fn files_of_root(root: &str) -> impl Iterator<Item = (String, Size)> {
-    let locks = LOCK_FILES.map(|name| (in_folder(root, name), Size::Lock));
-    locks.into_iter().chain(UNREAD.map(|name| (in_folder(root, name), Size::Unread)))
-}
-
-/// The folder that npm would install in, and its workspaces.
-fn find_root<'a>(folder: &'a str, workspace: &Workspace) -> Reading<(&'a str, Vec<String>)> {
-    let members_of = |root: &str| {
-        let source = workspace.require(&in_folder(root, MANIFEST), Size::Manifest)?;
-        let manifest = Object::parse(&source)?;
-        let patterns = match manifest.object("workspaces") {
-            Ok(yarn_style) => yarn_style.strings("packages")?,
-            Err(_) => manifest.strings("workspaces")?,
-        };
-        workspace.folders(root, &patterns, MANIFEST)
-    };
-    for above in ancestors(folder).skip(1) {
-        match members_of(above) {
-            Ok(members) if members.iter().any(|member| member == folder) => {
-                return Ok((above, members));
-            }
-            Err(needs @ Stop::Needs(_)) => return Err(needs),
-            // npm too passes over a manifest further up that it cannot read.
-            _ => {}
-        }
-    }
-    Ok((folder, members_of(folder)?))
 }
 
 /// A package from the registry that a manifest names.
@@ -111,7 +87,11 @@ struct Wanted {
 struct Reader<'a> {
     workspace: &'a Workspace,
     root: &'a str,
+    manager: Manager,
+    /// What has the project's catalogs.
+    settings: Settings,
     has_dev: bool,
+    has_left_out_dev: bool,
     /// The root, its workspaces, and the folders that they link to.
     folders: IndexSet<String>,
     /// How many of those are the root and its workspaces.
@@ -128,6 +108,7 @@ impl<'a> Reader<'a> {
         workspace: &'a Workspace,
         root: &'a str,
         folders: Vec<String>,
+        manager: Manager,
         has_dev: bool,
     ) -> Reading<Self> {
         let mut members = IndexMap::new();
@@ -139,10 +120,18 @@ impl<'a> Reader<'a> {
             members.extend(name.map(|name| (name, manifest.text("version"))));
         }
         let folders = IndexSet::from_iter([root.to_owned()].into_iter().chain(folders));
+        let settings = match manager {
+            Manager::Pnpm => Settings::read(&in_folder(root, PNPM_WORKSPACE), workspace)?,
+            Manager::Yarn(2..) => Settings::read(&in_folder(root, ".yarnrc.yml"), workspace)?,
+            _ => None,
+        };
         Ok(Self {
             workspace,
             root,
+            manager,
+            settings: settings.unwrap_or_default(),
             has_dev,
+            has_left_out_dev: false,
             own: folders.len(),
             folders,
             members,
@@ -157,8 +146,11 @@ impl<'a> Reader<'a> {
             let rest = self.folders.iter().skip(next);
             self.workspace
                 .want(rest.map(|folder| (in_folder(folder, MANIFEST), Size::Manifest)))?;
-            let source = self.workspace.require(&in_folder(&folder, MANIFEST), Size::Manifest)?;
-            self.read_manifest(&folder, &source, next < self.own)?;
+            if let Some(source) =
+                self.workspace.read(&in_folder(&folder, MANIFEST), Size::Manifest)?
+            {
+                self.read_manifest(&folder, &source, next < self.own)?;
+            }
             next += 1;
         }
         Ok(())
@@ -166,7 +158,9 @@ impl<'a> Reader<'a> {
 
     fn read_manifest(&mut self, folder: &str, source: &Arc<Source>, is_own: bool) -> Reading<()> {
         let manifest = Object::parse(source)?;
-        check_overrides(&manifest.object("overrides")?, 0)?;
+        if self.manager == Manager::Npm {
+            check_overrides(&manifest.object("overrides")?, 0)?;
+        }
         let dev = manifest.object("devDependencies")?;
         let (optional, peers) =
             (manifest.object("optionalDependencies")?, manifest.object("peerDependenciesMeta")?);
@@ -174,9 +168,12 @@ impl<'a> Reader<'a> {
             for (alias, selector, place) in manifest.object(field)?.texts()? {
                 let is_installed = match field {
                     "devDependencies" => self.has_dev,
+                    "peerDependencies" if matches!(self.manager, Manager::Yarn(_)) => continue,
                     "peerDependencies" => !peers.object(&alias)?.is_set("optional"),
                     _ => true,
                 };
+                self.has_left_out_dev |= field == "devDependencies" && !is_installed;
+                let Some(selector) = self.in_npms_terms(&alias, selector) else { continue };
                 let dependency = packument::dependency(&alias, &selector);
                 if let Some(path) = local_path(&selector) {
                     self.link(folder, path, &place)?;
@@ -208,10 +205,25 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    /// The root gets its workspace whatever range it asks for.
+    /// A selector of pnpm's or Yarn's as npm would write it, or `None` if it is for the project's own code.
+    fn in_npms_terms(&self, alias: &str, selector: String) -> Option<String> {
+        match selector.split_once(':').filter(|_| self.manager != Manager::Npm) {
+            Some(("workspace" | "link", _)) => None,
+            Some(("portal", path)) => Some(format!("file:{path}")),
+            // The tool says so if a catalog lacks the name.
+            Some(("catalog", name)) => self.settings.range(name, alias).cloned(),
+            Some(("patch", _)) => Some(String::new()),
+            // Yarn's way to write a plain range.
+            Some(("npm", range)) if spec::is_range(range) => Some(range.into()),
+            _ => Some(selector),
+        }
+    }
+
+    /// With npm, the root gets its workspace whatever range it asks for.
     fn is_member(&self, folder: &str, name: &str, range: &str) -> bool {
         self.members.get(name).is_some_and(|version| {
-            folder == self.root || version.iter().all(|version| versions::satisfies(range, version))
+            (folder == self.root && self.manager == Manager::Npm)
+                || version.iter().all(|version| versions::satisfies(range, version))
         })
     }
 
@@ -232,26 +244,31 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn finish(self, asked: &str) -> Reading<Project> {
+    fn finish(self, choice: Choice, query: &Query) -> Reading<Project> {
         let (workspace, root) = (self.workspace, self.root);
-        let mut source = None;
-        for name in LOCK_FILES.iter().rev() {
-            source = workspace.read(&in_folder(root, name), Size::Lock)?.or(source);
-        }
-        let manifest = workspace.require(&in_folder(root, MANIFEST), Size::Manifest)?;
-        let used = shown(&source.as_ref().unwrap_or(&manifest).path);
-        let mut notices = project::unread_notices(workspace, root, &UNREAD, &used)?;
-        notices.extend((root != asked).then(|| {
-            format!("{} is a workspace of {}, so that whole project was installed, with its modules beside it", shown(asked), shown(&manifest.path))
+        let mut notices = Vec::from_iter(choice.notice.clone());
+        notices.extend((root != query.folder).then(|| {
+            format!(
+                "{} is a workspace of {}, so that whole project was installed",
+                shown(&query.folder),
+                shown(root)
+            )
         }));
-        let locked =
-            source.map(|source| Locked::read(&source, root)).transpose()?.unwrap_or_default();
-
-        let (mut direct, mut expected) = (IndexMap::new(), IndexSet::new());
+        let locked = match (&choice.lock, self.manager) {
+            (Some(source), Manager::Npm) => Locked::read(source, root)?,
+            (Some(source), _) => Locked::skim(source)?,
+            (None, _) => Locked::default(),
+        };
+        let mut direct = IndexMap::new();
+        let mut expected = IndexSet::new();
         for wanted in self.wanted {
-            let pin = locked
-                .version(&wanted.folder, &wanted.alias)
-                .filter(|version| versions::satisfies(&wanted.range, version));
+            let fits = |version: &str| versions::satisfies(&wanted.range, version);
+            let pin = match self.manager {
+                Manager::Npm => {
+                    locked.version(&wanted.folder, &wanted.alias).filter(|version| fits(version))
+                }
+                _ => locked.lock.only_version(&wanted.name, fits),
+            };
             let spec = spec_for(&wanted.name, pin.unwrap_or(&wanted.range))
                 .map_err(|why| wanted.place.refuse(why))?;
             if direct.len() == MAX_DIRECT {
@@ -260,28 +277,33 @@ impl<'a> Reader<'a> {
             direct.entry(spec).or_insert(wanted.place);
             expected.extend(wanted.is_expected.then_some(wanted.name));
         }
-        let prefix = format!("--prefix={}", workspace.absolute(root));
-        let arguments = [
-            prefix.as_str(),
-            if self.has_dev { "--include=dev" } else { "--omit=dev" },
-            "--no-save",
-            "--package-lock=true",
-            "--install-links=false",
-            "--global=false",
-        ];
-        // npm reads the files for itself, so in case it finds a repository that was not seen here, it has no git.
-        let variables =
-            ["npm_config_git", "NPM_CONFIG_GIT"].map(|name| (name.into(), "false".into())).into();
+        // The operator's installer serves only where it is npm.
+        let any_npm = || Tool { program: "npm", range: "*".into(), spec: "npm@>=10".into() };
+        let tool = choice
+            .tool
+            .clone()
+            .or_else(|| (!super::tooling::is_npm(&query.installer)).then(any_npm));
+        let provided = tool.map(|tool| tool.provide(&super::Node, workspace)).transpose()?;
+        let (program, tool) = provided.map_or((None, None), |(path, plan)| (Some(path), plan));
+        let kept = LOCK_FILES.into_iter().chain([MANIFEST, PNPM_WORKSPACE, ".yarnrc.yml"]);
         let plan = Plan {
             expected: expected.into_iter().collect(),
             lock: Arc::new(locked.lock),
+            target: Target::Project,
             folder: root.into(),
             own_folders: self.folders.into_iter().collect(),
+            kept_files: kept.map(|name| in_folder(root, name)).collect(),
             looked_up: self.looked_up.into_iter().chain(locked.looked_up).collect(),
-            steps: vec![Step { variables, ..Step::new(arguments) }],
+            steps: vec![choice.step(program, root, self.has_dev, workspace)],
             ..Plan::default()
         };
-        Ok(Project { plan, direct: direct.into_iter().collect(), notices, is_partial: false })
+        Ok(Project {
+            plan,
+            tool,
+            direct: direct.into_iter().collect(),
+            notices,
+            ..Project::default()
+        })
     }
 }
 
@@ -302,7 +324,7 @@ fn why_not(name: &str, selector: &str) -> &'static str {
     if !spec::is_name(name) {
         "that is not a name that npm accepts"
     } else if pattern!(r"^(workspace|catalog|link|portal|patch):").is_match(selector) {
-        "npm does not read that protocol, which is pnpm's or Yarn's; write a version range, or * for a workspace"
+        "npm does not read that protocol, which is pnpm's or Yarn's; name the project's tool in packageManager"
     } else {
         NOT_IN_THE_REGISTRY
     }

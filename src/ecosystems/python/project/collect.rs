@@ -5,14 +5,13 @@ use std::rc::Rc;
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::in_folder;
+use super::groups::Selection;
 use super::pyproject::Pyproject;
 use super::requirement::Requirement;
+use super::requirements_file::as_path;
 use super::uv::{Origin, Roots};
-use crate::ecosystems::project::{
-    self, INDEX_OPTION, MAX_DIRECT, MAX_FOLDERS, Place, Reading, Size, Stop, Workspace,
-};
-use crate::ecosystems::python::{normalise, versions};
+use crate::ecosystems::project::{MAX_DIRECT, MAX_FOLDERS, Place, Query, Reading, Stop, Workspace};
+use crate::ecosystems::python::versions;
 use crate::ecosystems::registry::Platform;
 use crate::text;
 
@@ -44,29 +43,33 @@ pub(super) struct Local {
     /// Whether some of what it needs is known only once it is built.
     pub needs_build: bool,
     /// The extras that have been added. The empty one is what it always needs.
-    pub extras: HashSet<String>,
+    pub extras: IndexSet<String>,
+    /// Whether a requirements file names it, so that the installer need not be told.
+    pub is_in_a_file: bool,
 }
 
 pub(super) struct Collector<'a> {
     pub workspace: &'a Workspace,
     pub platform: &'a Platform,
-    /// The folder that the agent named, or that has the file that it named.
+    pub query: &'a Query,
+    /// The project's folder.
     pub folder: &'a str,
+    /// Where the tool runs, which the paths in a requirements file start from.
+    pub working_folder: String,
+    /// The extras and groups that are installed.
+    pub chosen: IndexSet<String>,
     pub wanted: Vec<Requirement>,
     pub constraints: Vec<Requirement>,
     pub locals: IndexMap<String, Local>,
-    pub options: IndexSet<&'static str>,
-    pub requires_hashes: bool,
     pub notices: IndexSet<String>,
     /// The requirements files that have been read, and whether as constraints.
     pub files: HashSet<(String, bool)>,
     /// Those that are being read.
     pub including: Vec<String>,
     loaded: HashMap<String, Option<Rc<Pyproject>>>,
-    /// The project whose extras and groups the agent can name.
-    own: Option<Rc<Pyproject>>,
     /// The groups that have been added, and whether that has ended.
-    pub groups: HashMap<String, bool>,
+    groups: HashMap<String, bool>,
+    is_in_groups: bool,
     roots: Roots,
     depth: usize,
     /// How much has been gone through, since one list can be reached in many ways.
@@ -74,24 +77,25 @@ pub(super) struct Collector<'a> {
 }
 
 impl<'a> Collector<'a> {
-    pub fn new(workspace: &'a Workspace, folder: &'a str) -> Reading<Self> {
-        let (wanted, constraints, locals, options, notices, files, including, loaded, groups) =
+    pub fn new(workspace: &'a Workspace, query: &'a Query, folder: &'a str) -> Reading<Self> {
+        let (wanted, constraints, locals, chosen, notices, files, including, loaded, groups) =
             Default::default();
         let platform = &workspace.survey()?.platform;
         Ok(Self {
             workspace,
             platform,
+            query,
             folder,
+            working_folder: folder.into(),
             wanted,
             constraints,
             locals,
-            options,
-            requires_hashes: false,
+            chosen,
             notices,
             files,
             including,
             loaded,
-            own: None,
+            is_in_groups: false,
             groups,
             roots: Roots::default(),
             depth: 0,
@@ -108,72 +112,38 @@ impl<'a> Collector<'a> {
         Ok(self.loaded.get(folder).cloned().flatten())
     }
 
-    /// Adds the project that the agent named, if `folder` has one.
-    pub fn add_own(&mut self, folder: &str) -> Reading<Option<Rc<Pyproject>>> {
-        self.own = self.load(folder)?;
-        let Some(own) = self.own.clone() else { return Ok(None) };
-        for (line, place) in &own.root().constraints {
-            if let Some(constraint) = Requirement::parse(line, place, self.platform)? {
-                self.add_requirement(constraint, true)?;
-            }
-        }
-        self.add_local(&own, &[], &own.place)?;
+    /// Adds what the project that the agent named always needs.
+    pub fn add_own(&mut self, own: &Rc<Pyproject>) -> Reading<()> {
+        self.add_local(own, &[], &own.place)?;
         // A workspace's root that is no package itself stands for its members.
         for folder in own.root().members.iter().flatten().filter(|_| !own.is_installable) {
-            self.want_members(&own)?;
+            self.want_members(own)?;
             if let Some(member) = self.load(folder)? {
                 self.add_local(&member, &[], &own.place)?;
-            }
-        }
-        Ok(Some(own))
-    }
-
-    /// Adds each of `groups`: an extra, a dependency group, or a requirements file that is named for it.
-    pub fn add_groups(&mut self, groups: &[String]) -> Reading<()> {
-        let own = self.own.clone().or_else(|| Some(Rc::clone(&self.locals.first()?.1.project)));
-        for written in groups {
-            let group = normalise(written);
-            let is_group = own.as_ref().is_some_and(|own| own.groups.contains_key(&group));
-            let is_extra = own.as_ref().is_some_and(|own| own.extras.contains_key(&group));
-            if let Some(own) = own.as_ref().filter(|_| is_group) {
-                self.add_entry(&Entry::Group(group.clone(), own.place.clone()), Some(own))?;
-            }
-            if let Some(own) = own.as_ref().filter(|_| is_extra) {
-                self.add_local(own, std::slice::from_ref(&group), &own.place)?;
-            }
-            if is_group || is_extra || self.add_group_file(written)? {
-                continue;
-            }
-            match &own {
-                Some(own) if own.has_unknown_extras => self.add_local(own, &[group], &own.place)?,
-                _ => {
-                    let known =
-                        own.iter().flat_map(|own| own.extras.keys().chain(own.groups.keys()));
-                    return Err(project::unknown_group(
-                        written,
-                        known.map(String::as_str).filter(|name| !name.is_empty()),
-                    ));
-                }
             }
         }
         Ok(())
     }
 
-    fn add_group_file(&mut self, group: &str) -> Reading<bool> {
-        let names = [
-            "requirements-{}.txt",
-            "requirements_{}.txt",
-            "{}-requirements.txt",
-            "requirements/{}.txt",
-        ];
-        let paths = names.map(|name| in_folder(self.folder, &name.replace("{}", group)));
-        self.workspace.want(paths.clone().map(|path| (path, Size::Manifest)))?;
-        for path in paths {
-            if self.workspace.has(&path)? {
-                return self.add_file(&path, None, false).map(|()| true);
-            }
+    /// Has `project` built before anything else, so that it says which extras it has.
+    pub fn require_build(&mut self, project: &Pyproject) {
+        self.locals.entry(project.folder.clone()).and_modify(|local| local.needs_build = true);
+    }
+
+    /// Adds the chosen extras and dependency groups of `own`.
+    pub fn add_groups(&mut self, own: &Rc<Pyproject>, selection: &Selection) -> Reading<()> {
+        // The installer is told the extras of a folder, unless it has that from a file.
+        self.is_in_groups = self.locals.get(&own.folder).is_some_and(|local| local.is_in_a_file);
+        self.add_local(own, &selection.among(own.extras.keys()), &own.place)?;
+        self.is_in_groups = true;
+        for group in selection.among(own.groups.keys()) {
+            self.add_entry(&Entry::Group(group, own.place.clone()), Some(own))?;
         }
-        Ok(false)
+        Ok(())
+    }
+
+    pub fn has_hashes(&self) -> bool {
+        self.wanted.iter().chain(&self.constraints).any(|wanted| !wanted.hashes.is_empty())
     }
 
     pub fn add_requirement(
@@ -191,7 +161,7 @@ impl<'a> Collector<'a> {
                 .place
                 .refuse(&format!("the project has over {most} such lines, which is the limit")));
         }
-        list.push(requirement);
+        list.push(Requirement { is_of_a_group: self.is_in_groups, ..requirement });
         Ok(())
     }
 
@@ -256,14 +226,28 @@ impl<'a> Collector<'a> {
         place: &Place,
         owner: Option<&Rc<Pyproject>>,
     ) -> Reading<()> {
+        // PDM's and Hatch's ways to write the project's own folder.
+        let root = text::pattern!(r"file:///\$\{PROJECT_ROOT\}|\{root:uri\}");
+        if let Some(owner) = owner.filter(|_| root.is_match(line) || line.starts_with("-e ")) {
+            let line = root.replace(line.trim_start_matches("-e "), ".");
+            if let Some(target) = as_path(&line) {
+                return self.add_path(&target, &[&owner.folder], place).map(drop);
+            }
+        }
         let Some(wanted) = Requirement::parse(line, place, self.platform)? else { return Ok(()) };
-        let Some((owner, (origin, place))) =
-            owner.and_then(|owner| Some((owner, owner.origin(&wanted.name)?)))
-        else {
+        let origin =
+            owner.and_then(|owner| Some((owner, owner.origin(&wanted.name, &self.chosen)?)));
+        let Some((owner, (origin, place))) = origin else {
             return self.add_requirement(wanted, false);
         };
         let folder = match origin {
             Origin::Refused(why) => return Err(place.refuse(why)),
+            Origin::Index(name) => {
+                if let Some(url) = owner.index_named(name) {
+                    self.query.check_index(url, place, self.workspace)?;
+                }
+                return self.add_requirement(wanted, false);
+            }
             Origin::Folder(folder) => folder.clone(),
             Origin::Member => self
                 .member(owner, &wanted.name)?
@@ -300,9 +284,10 @@ impl<'a> Collector<'a> {
         extras: &[String],
         from: &Place,
     ) -> Reading<()> {
-        if let Some(place) = &project.index {
-            return Err(place.refuse(INDEX_OPTION));
-        } else if let Some((range, place)) = &project.requires_python {
+        for (url, place) in project.default_indexes() {
+            self.query.check_index(url, place, self.workspace)?;
+        }
+        if let Some((range, place)) = &project.requires_python {
             self.check_python(range, place)?;
         }
         if !project.is_installable {
@@ -316,8 +301,10 @@ impl<'a> Collector<'a> {
             let local = self.locals.entry(project.folder.clone()).or_insert_with(|| Local {
                 project: Rc::clone(project),
                 needs_build: false,
-                extras: HashSet::new(),
+                extras: IndexSet::new(),
+                is_in_a_file: false,
             });
+            local.is_in_a_file |= !self.including.is_empty();
             match project.extras.get(extra) {
                 _ if !local.extras.insert(extra.clone()) => {}
                 Some(entries) => {
@@ -337,7 +324,7 @@ impl<'a> Collector<'a> {
     }
 
     /// Fails unless the sandbox's Python is in `range`.
-    pub fn check_python(&self, range: &str, place: &Place) -> Result<(), Stop> {
+    fn check_python(&self, range: &str, place: &Place) -> Result<(), Stop> {
         match self.platform.get("python_full_version").filter(|python| !versions::satisfies(range, python)) {
             Some(python) => Err(place.refuse(&format!(
                 "it needs Python {}, and the sandbox has {}; change that line, or use a profile with another image",
@@ -349,7 +336,7 @@ impl<'a> Collector<'a> {
     }
 
     /// Whether `name` is one of the project's own folders.
-    pub fn local_named(&self, name: &str) -> Option<&Rc<Pyproject>> {
+    fn local_named(&self, name: &str) -> Option<&Rc<Pyproject>> {
         self.locals
             .values()
             .map(|local| &local.project)
@@ -365,6 +352,7 @@ impl<'a> Collector<'a> {
                 continue;
             };
             let (wanted, known) = (self.wanted.remove(next), self.locals.len());
+            self.is_in_groups = true;
             self.add_local(&project, &wanted.extras, &wanted.place)?;
             if self.locals.len() > known {
                 next = 0;

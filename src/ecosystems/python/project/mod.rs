@@ -1,69 +1,74 @@
-//! A Python project: which of its files are read, and the installer's runs for them.
+//! A Python project: which tool it has, and what that tool will ask for directly.
+//!
+//! The tool reads the project for itself. This reading is for the guard, and what it misses is not served.
 
 mod collect;
-mod editable;
-mod locked;
+mod groups;
+mod lock;
+mod manager;
+mod pipfile;
 mod poetry;
-mod pylock;
 mod pyproject;
 mod requirement;
 mod requirements_file;
+mod steps;
 mod uv;
-mod uv_lock;
 
+use std::rc::Rc;
 use std::sync::Arc;
 
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexMap;
 
 use self::collect::Collector;
-use self::locked::Pins;
-use self::pyproject::{PYPROJECT, SETUP};
+use self::groups::Selection;
+use self::lock::Locked;
+use self::manager::Manager;
+use self::pipfile::PIPFILE;
+use self::pyproject::{PYPROJECT, Pyproject, SETUP};
 use self::requirement::Requirement;
-use crate::ecosystems::plan::{Plan, Step};
+use super::versions;
+use crate::ecosystems::plan::{Plan, Target};
 use crate::ecosystems::project::{
-    self, Manifests, Project, Query, Reading, Size, Stop, Workspace, join, shown,
+    self, Manifests, Place, Project, Query, Reading, Workspace, join, parent, shown,
 };
-use crate::text::pattern;
+use crate::text::{self, pattern};
 
 const REQUIREMENTS: &str = "requirements.txt";
-const PYLOCK: &str = "pylock.toml";
-const UV_LOCK: &str = "uv.lock";
-const UNREAD: [&str; 5] = ["poetry.lock", "pdm.lock", "Pipfile", "Pipfile.lock", "environment.yml"];
-const CONSTRAINTS_PATH: &str = "/project/constraints.txt";
+const ENVIRONMENT: &str = ".venv";
 
 pub(super) struct PythonManifests;
 
 impl Manifests for PythonManifests {
     fn markers(&self) -> &'static [&'static str] {
-        &[PYPROJECT, REQUIREMENTS, PYLOCK, UV_LOCK, SETUP]
+        &[PYPROJECT, REQUIREMENTS, SETUP, PIPFILE, "pylock.toml", "uv.lock"]
     }
 
     fn claims(&self, filename: &str) -> bool {
-        is_project_file(filename)
-            || is_pylock(filename)
+        manager::is_project_file(filename)
             || pattern!(r"\.(txt|in|pip)$|^requirements").is_match(filename)
     }
 
     fn read(&self, query: &Query, workspace: &Workspace) -> Reading<Project> {
-        let mut collector = Collector::new(workspace, &query.folder)?;
-        let path = |name: &str| in_folder(&query.folder, name);
-        let (pins, mut notices) = match query.filename.as_deref() {
-            Some(name) if is_pylock(name) => {
-                let source = workspace.require(&path(name), Size::Lock)?;
-                (Some(pylock::read(&source, &query.groups, true, &mut collector)?), Vec::new())
-            }
-            Some(name) if !is_project_file(name) => {
-                collector.add_file(&path(name), None, false)?;
-                collector.add_groups(&query.groups)?;
-                (None, Vec::new())
-            }
-            named => read_folder(query, named, &mut collector)?,
+        let named_file = query.filename.as_deref().filter(|name| !manager::is_project_file(name));
+        let folder = match named_file {
+            Some(_) => folder_of_requirements(&query.folder, workspace)?,
+            None => &query.folder,
         };
-        collector.settle()?;
-        notices.extend(collector.notices.iter().cloned());
-        let mut project = assemble(&collector, pins)?;
-        project.notices.splice(0..0, notices);
-        Ok(project)
+        let mut collector = Collector::new(workspace, query, folder)?;
+        let mut job = match named_file {
+            Some(name) => Job::of_file(in_folder(&query.folder, name), folder),
+            None => manager::choose(query, &mut collector)?,
+        };
+        if let Some(own) = job.own.as_ref().filter(|own| own.has_unknown_extras) {
+            collector.add_own(own)?;
+            collector.require_build(own);
+        } else {
+            job.collect(&mut collector)?;
+        }
+        match collector.locals.values().any(|local| local.needs_build) {
+            true => Ok(job.build_first(&collector)),
+            false => job.finish(&collector),
+        }
     }
 }
 
@@ -71,144 +76,179 @@ fn in_folder(folder: &str, name: &str) -> String {
     join(folder, name).unwrap_or_default()
 }
 
-/// Whether naming the file means the project beside it.
-fn is_project_file(filename: &str) -> bool {
-    [PYPROJECT, UV_LOCK, SETUP, "setup.cfg"].contains(&filename) || UNREAD.contains(&filename)
+/// The project that a requirements file in `folder` is for, as `requirements/dev.txt` is for the folder above.
+fn folder_of_requirements<'a>(folder: &'a str, workspace: &Workspace) -> Reading<&'a str> {
+    let is_part = pattern!(r"(^|/)(requirements[^/]*|reqs|docs?|tests?|ci)$").is_match(folder)
+        && workspace.present(folder, &[PYPROJECT, SETUP, ENVIRONMENT])?.is_empty();
+    Ok(if is_part { parent(folder) } else { folder })
 }
 
-fn is_pylock(filename: &str) -> bool {
-    pattern!(r"^pylock\.([^.]+\.)?toml$").is_match(filename)
+/// One project, as far as it has been read.
+#[derive(Default)]
+struct Job {
+    manager: Manager,
+    /// The folder that has its environment.
+    root: String,
+    /// The project that the agent named, if it has a `pyproject.toml` or a `setup.py` that counts.
+    own: Option<Rc<Pyproject>>,
+    locked: Option<Locked>,
+    /// Whether its tool has a lock file, which the agent has asked to do without.
+    passes_lock_over: bool,
+    /// The requirements files that the installer is given.
+    files: Vec<String>,
+    /// Whether the agent named one file, and so wants only that.
+    is_one_file: bool,
+    selection: Selection,
+    notices: Vec<String>,
 }
 
-/// Reads the project in a folder, by its lock file if it has one. Gives what is locked, and the notices.
-fn read_folder(
-    query: &Query,
-    named: Option<&str>,
-    collector: &mut Collector<'_>,
-) -> Reading<(Option<Pins>, Vec<String>)> {
-    let (workspace, folder) = (collector.workspace, query.folder.as_str());
-    let names = [SETUP, REQUIREMENTS, PYLOCK, UV_LOCK].into_iter().chain(UNREAD);
-    workspace.want(
-        names
-            .map(|name| (in_folder(folder, name), Size::Unread))
-            .chain([(in_folder(folder, PYPROJECT), Size::Manifest)]),
-    )?;
-    let own = collector.add_own(folder)?;
-    let uv_lock = in_folder(own.as_ref().map_or(folder, |own| &own.root().folder), UV_LOCK);
-    let mut locks = Vec::new();
-    for path in [in_folder(folder, PYLOCK), uv_lock.clone()] {
-        locks.extend(workspace.has(&path)?.then_some(path));
+impl Job {
+    fn of_file(path: String, folder: &str) -> Self {
+        Self { root: folder.into(), files: vec![path], is_one_file: true, ..Self::default() }
     }
-    // Naming the project's own file is the way to do without a lock file.
-    let is_unlocked = named.is_some_and(|name| name != UV_LOCK && !UNREAD.contains(&name));
-    let lock =
-        if named == Some(UV_LOCK) { locks.last() } else { locks.first().filter(|_| !is_unlocked) };
-    let mut used = Vec::from_iter(own.as_ref().map(|own| own.place.path().to_owned()));
-    let pins = match lock {
-        Some(path) if *path == uv_lock && own.is_none() => {
-            return Err(Stop::invalid(format!(
-                "{} has no pyproject.toml beside it, which says what to install; add that file",
-                shown(path)
-            )));
-        }
-        Some(path) => {
-            used = vec![path.clone()];
-            let source = workspace.require(path, Size::Lock)?;
-            Some(if *path == uv_lock {
-                collector.add_groups(&query.groups)?;
-                uv_lock::read(&source, collector)?
-            } else {
-                pylock::read(&source, &query.groups, own.is_none(), collector)?
-            })
-        }
-        None => {
-            let requirements = in_folder(folder, REQUIREMENTS);
-            if !is_unlocked && workspace.has(&requirements)? {
-                collector.add_file(&requirements, None, false)?;
-                used.push(requirements);
-            }
-            if used.is_empty() {
-                return Err(Stop::Refused(project::not_a_project(
-                    &in_folder(folder, named.unwrap_or_default()),
-                    &[&super::Python],
-                )));
-            }
-            collector.add_groups(&query.groups)?;
-            None
-        }
-    };
-    let used = Vec::from_iter(used.iter().map(|path| shown(path))).join(" with ");
-    let mut notices = project::unread_notices(workspace, folder, &UNREAD, &used)?;
-    let has_overrides = own.is_some_and(|own| own.root().has_overrides) && pins.is_none();
-    notices.extend(has_overrides.then(|| "tool.uv.override-dependencies was not applied, since that takes a lock file; run uv lock".into()));
-    notices.extend(locks.first().filter(|_| is_unlocked).map(|path| {
-        format!(
-            "{} was not used, since {used} was named; give the folder to keep the locked versions",
-            shown(path)
-        )
-    }));
-    Ok((pins, notices))
-}
 
-fn assemble(collector: &Collector<'_>, pins: Option<Pins>) -> Reading<Project> {
-    let own_folders = collector.locals.keys().cloned().collect();
-    let unknown = Vec::from_iter(collector.locals.values().filter(|local| local.needs_build));
-    if !unknown.is_empty() {
-        let steps =
-            unknown.iter().map(|local| editable::build(collector, &local.project)).collect();
+    fn collect(&mut self, collector: &mut Collector<'_>) -> Reading<()> {
+        let pipfile =
+            (self.manager == Manager::Pipenv).then(|| pipfile::read(collector)).transpose()?;
+        self.selection = Selection::choose(self, pipfile.as_ref(), collector)?;
+        collector.chosen.clone_from(&self.selection.groups.chosen);
+        if let Some(own) = &self.own {
+            collector.add_own(own)?;
+        }
+        self.files.extend(self.selection.files.iter().cloned());
+        for path in &self.files {
+            collector.add_file(path, None, false)?;
+        }
+        let lists = pipfile.iter().flatten();
+        for (_, entries) in lists.filter(|(name, _)| name.is_empty() || self.selection.has(name)) {
+            entries.iter().try_for_each(|entry| collector.add_entry(entry, None))?;
+        }
+        if let Some(own) = &self.own {
+            collector.add_groups(own, &self.selection)?;
+        }
+        collector.settle()
+    }
+
+    fn plan(&self, collector: &Collector<'_>) -> Plan {
+        Plan {
+            target: Target::Project,
+            folder: self.root.clone(),
+            own_folders: collector.locals.keys().cloned().collect(),
+            standard_tools: steps::STANDARD_BACKENDS.map(String::from).into(),
+            ..Plan::default()
+        }
+    }
+
+    /// The install that only builds the folders which say what they need once they are built.
+    fn build_first(&self, collector: &Collector<'_>) -> Project {
+        let unknown = Vec::from_iter(collector.locals.values().filter(|local| local.needs_build));
         let notice = format!(
             "{} gives its dependencies only when it is built, and that failed; mend the build, or name a requirements file to install only that",
             Vec::from_iter(unknown.iter().take(4).map(|local| local.project.place.to_string()))
                 .join(", ")
         );
-        let direct = direct(collector.wanted.iter().map(|wanted| (wanted.spec(), wanted)));
-        return Ok(Project {
-            plan: Plan { own_folders, steps, ..Plan::default() },
-            direct,
+        let steps = unknown.iter().map(|local| steps::build(collector, &local.project)).collect();
+        Project {
+            plan: Plan { steps, ..self.plan(collector) },
+            direct: direct(collector.wanted.iter().map(|wanted| (wanted.spec(), wanted))),
             notices: vec![notice],
             is_partial: true,
+            ..Project::default()
+        }
+    }
+
+    fn is_overridden(&self, wanted: &Requirement) -> bool {
+        self.own.iter().any(|own| own.overrides(&wanted.name))
+    }
+
+    /// The spec that the guard sees: the locked release, where that is certain.
+    fn spec_of(&self, wanted: &Requirement) -> String {
+        let range = if self.is_overridden(wanted) { "" } else { &wanted.range };
+        let fits = |version: &str| versions::satisfies(range, version);
+        match self.locked.as_ref().and_then(|locked| locked.lock.only_version(&wanted.name, fits)) {
+            Some(version) => wanted.spec_in(&format!("=={version}")),
+            None => wanted.spec_in(range),
+        }
+    }
+
+    /// The direct dependencies that the lock file has no release for.
+    fn unmet<'a>(&self, collector: &'a Collector<'_>) -> Vec<&'a Requirement> {
+        let is_unmet = |wanted: &&Requirement| {
+            !self.is_overridden(wanted) && self.locked.iter().any(|locked| !locked.covers(wanted))
+        };
+        collector.wanted.iter().filter(is_unmet).collect()
+    }
+
+    fn finish(mut self, collector: &Collector<'_>) -> Reading<Project> {
+        let unmet = self.unmet(collector);
+        match (&self.locked, unmet.first(), self.manager) {
+            (Some(locked), Some(wanted), Manager::Pipenv) => {
+                return Err(wanted.place.refuse(&format!(
+                    "{} has no release of {} that fits; run pipenv lock, or name {PIPFILE} to do without the lock file",
+                    shown(&locked.path),
+                    text::name(&wanted.name)
+                )));
+            }
+            // Poetry stops by itself, and says why.
+            (Some(locked), Some(_), manager) if manager != Manager::Poetry => {
+                self.notices.push(project::outdated_notice(&locked.path));
+            }
+            _ => {}
+        }
+        let tool = self.manager.tool(self.own.as_deref());
+        let provided =
+            tool.map(|tool| tool.provide(&super::Python, collector.workspace)).transpose()?;
+        let (program, tool) = provided.map_or((None, None), |(path, plan)| (Some(path), plan));
+        let mut plan = self.plan(collector);
+        steps::add(&mut plan, &self, collector, program, &unmet);
+        let sure = collector.wanted.iter().filter(|wanted| !self.is_overridden(wanted));
+        plan.expected = sure.map(|wanted| wanted.name.clone()).collect();
+        plan.constraints = collector
+            .constraints
+            .iter()
+            .map(|limit| format!("{}{}", limit.name, limit.range))
+            .collect();
+        let direct = direct(collector.wanted.iter().map(|wanted| (self.spec_of(wanted), wanted)));
+        let notices_on_success = self
+            .selection
+            .groups
+            .notice()
+            .into_iter()
+            .chain(self.switch_notice(collector))
+            .collect();
+        plan.lock = Arc::new(match self.locked {
+            Some(locked) if self.own.is_none() && self.manager == Manager::Pylock => {
+                (plan.indirect, plan.lacks_extras) = (locked.pins().collect(), true);
+                locked.lock
+            }
+            Some(locked) => locked.lock,
+            None => lock::of_hashes(collector),
         });
+        self.notices.extend(collector.notices.iter().cloned());
+        Ok(Project {
+            plan,
+            tool,
+            direct,
+            notices: self.notices,
+            notices_on_success,
+            is_partial: false,
+        })
     }
-    let selection = match pins {
-        Some(pins) => pins.select(collector),
-        None => locked::by_hashes(collector)?,
-    };
-    let mut step = Step::new(selection.options.iter().chain(&collector.options).copied());
-    let specs = selection.direct.iter().map(|(spec, _)| spec);
-    step.arguments.extend(
-        IndexSet::<&String>::from_iter(specs.chain(&selection.indirect)).into_iter().cloned(),
-    );
-    step.strictness = selection.strictness;
-    if !selection.constraints.is_empty() {
-        step.documents.insert(CONSTRAINTS_PATH.into(), selection.constraints.join("\n").into());
-        step.document_options.push(("--constraint", CONSTRAINTS_PATH));
+
+    /// What to say if the agent's Python has had another project's environment until now.
+    fn switch_notice(&self, collector: &Collector<'_>) -> Option<String> {
+        let own = in_folder(&self.root, ENVIRONMENT);
+        let earlier = collector.platform.get("active").filter(|earlier| **earlier != own)?;
+        Some(format!(
+            "python and run_code now use {}; for the earlier project, run {}/bin/python",
+            shown(&own),
+            shown(earlier)
+        ))
     }
-    let has_any = !(selection.direct.is_empty() && selection.indirect.is_empty());
-    let mut steps = Vec::from_iter(has_any.then_some(step));
-    // Last, so that the project's own code replaces any release of it that a dependency brought in.
-    steps.extend(editable::steps(collector)?);
-    let plan = Plan {
-        expected: collector.wanted.iter().map(|wanted| wanted.name.clone()).collect(),
-        lacks_extras: selection.direct.is_empty(),
-        indirect: selection.indirect,
-        constraints: selection.constraints,
-        lock: Arc::new(selection.lock),
-        own_folders,
-        steps,
-        ..Plan::default()
-    };
-    Ok(Project {
-        plan,
-        direct: selection.direct,
-        notices: Vec::from_iter(selection.notice),
-        is_partial: false,
-    })
 }
 
 /// Each spec once, with the first place that has it.
-fn direct<'a>(
-    specs: impl Iterator<Item = (String, &'a Requirement)>,
-) -> Vec<(String, project::Place)> {
+fn direct<'a>(specs: impl Iterator<Item = (String, &'a Requirement)>) -> Vec<(String, Place)> {
     let mut places = IndexMap::new();
     for (spec, wanted) in specs {
         places.entry(spec).or_insert_with(|| wanted.place.clone());

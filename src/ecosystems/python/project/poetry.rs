@@ -1,4 +1,4 @@
-//! Poetry's own tables, turned into standard requirements.
+//! Poetry's own tables, as far as they name direct dependencies.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,13 +7,22 @@ use serde::Deserialize;
 use toml::{Spanned, Value};
 
 use super::collect::Entry;
-use super::pyproject::{EntryPoints, Pyproject, one_or_many};
+use super::pyproject::{Pyproject, one_or_many};
 use super::requirement;
-use crate::ecosystems::project::{
-    INDEX_OPTION, NOT_IN_THE_REGISTRY, Place, Reading, Source, Workspace,
-};
+use super::uv::{Origin, Tie};
+use crate::ecosystems::project::{NOT_IN_THE_REGISTRY, Place, Reading, Source, Workspace};
 use crate::ecosystems::python::{normalise, spec, versions};
 use crate::text::{self, pattern};
+
+/// What a Pipfile writes as keys, beside `markers`.
+const MARKER_KEYS: [&str; 6] = [
+    "sys_platform",
+    "os_name",
+    "platform_system",
+    "platform_machine",
+    "python_version",
+    "platform_python_implementation",
+];
 
 type Dependencies = BTreeMap<String, Spanned<Value>>;
 
@@ -22,25 +31,31 @@ type Dependencies = BTreeMap<String, Spanned<Value>>;
 #[serde(default, rename_all = "kebab-case")]
 pub(super) struct Poetry {
     name: Option<Spanned<String>>,
-    version: Option<String>,
+    requires_poetry: Option<String>,
     dependencies: Dependencies,
     dev_dependencies: Dependencies,
     group: BTreeMap<String, Group>,
     extras: BTreeMap<String, Vec<String>>,
-    scripts: BTreeMap<String, Value>,
-    plugins: EntryPoints,
-    package_mode: Option<bool>,
-    build: Option<Value>,
     pub source: Vec<Spanned<Value>>,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "kebab-case")]
 struct Group {
+    optional: bool,
+    include_groups: Vec<String>,
     dependencies: Dependencies,
 }
 
 impl Poetry {
+    /// Whether it says more than how the project is built.
+    pub fn manages_dependencies(&self) -> bool {
+        !(self.dependencies.is_empty()
+            && self.dev_dependencies.is_empty()
+            && self.group.is_empty()
+            && self.source.is_empty())
+    }
+
     /// Fills in what the standard tables have left open.
     pub fn describe(
         &self,
@@ -51,24 +66,41 @@ impl Poetry {
         let python =
             workspace.survey()?.platform.get("python_full_version").map_or("", String::as_str);
         let folder = project.folder.clone();
+        let suits = |choice: &&Value| {
+            let ranges = choice.get("python").and_then(Value::as_str).unwrap_or("*");
+            ranges.split('|').any(|one| !one.is_empty() && versions::satisfies(&range(one), python))
+        };
         // Each dependency is converted once, however many extras name it.
         let convert = |listed: &Dependencies, with_optional: bool| {
             let dependency = |(name, choices): (&String, &Spanned<Value>)| {
-                let suits = |choice: &&Value| {
-                    let ranges = choice.get("python").and_then(Value::as_str).unwrap_or("*");
-                    (with_optional || choice.get("optional").and_then(Value::as_bool) != Some(true))
-                        && ranges.split("||").any(|one| versions::satisfies(&range(one), python))
+                let name = normalise(&text::clip(name, 256));
+                let place = source.at(choices.span().start);
+                let is_wanted = |choice: &&Value| {
+                    with_optional || choice.get("optional").and_then(Value::as_bool) != Some(true)
                 };
-                let (name, place) =
-                    (normalise(&text::clip(name, 256)), source.at(choices.span().start));
-                let chosen = one_or_many(choices.get_ref()).iter().filter(suits);
-                let entries = chosen
-                    .map(|choice| entry(&name, choice, place.clone(), &folder, workspace))
-                    .collect();
-                (name, Entry::Shared(entries))
+                let chosen = one_or_many(choices.get_ref()).iter().filter(suits).filter(is_wanted);
+                let entries =
+                    chosen.map(|choice| entry(&name, choice, place.clone(), &folder, workspace));
+                let entries = Entry::Shared(entries.collect());
+                (name, entries)
             };
             BTreeMap::from_iter(listed.iter().filter(|(name, _)| *name != "python").map(dependency))
         };
+        // These also say where the standard tables' dependencies come from.
+        let all_lists = self.group.values().map(|group| &group.dependencies);
+        for (name, choices) in
+            all_lists.chain([&self.dependencies, &self.dev_dependencies]).flatten()
+        {
+            let origins = one_or_many(choices.get_ref())
+                .iter()
+                .filter(suits)
+                .filter(|choice| choice.get("markers").is_none());
+            let ties =
+                origins.filter_map(|choice| Origin::of(choice, "source", &folder, workspace));
+            let place = source.at(choices.span().start);
+            let ties = ties.map(|origin| Tie { origin, only_with: None, place: place.clone() });
+            project.ties.entry(normalise(name)).or_default().extend(ties);
+        }
         project
             .extras
             .entry(String::new())
@@ -78,80 +110,73 @@ impl Poetry {
             let entries = names.iter().filter_map(|name| all.get(&normalise(name))).cloned();
             project.extras.entry(normalise(extra)).or_insert_with(|| entries.collect());
         }
-        let legacy = Some(("dev", &self.dev_dependencies)).filter(|(_, listed)| !listed.is_empty());
-        for (name, listed) in self
-            .group
-            .iter()
-            .map(|(name, group)| (name.as_str(), &group.dependencies))
-            .chain(legacy)
-        {
-            project
-                .groups
-                .entry(normalise(name))
-                .or_default()
-                .extend(convert(listed, true).into_values());
+        if !self.dev_dependencies.is_empty() {
+            let entries = convert(&self.dev_dependencies, true).into_values();
+            project.groups.entry("dev".into()).or_default().extend(entries);
         }
-        match &self.name {
-            _ if project.name.is_some() => {}
-            Some(name) => project
-                .set_name(&name.get_ref().replace(' ', "-"), &source.at(name.span().start))?,
-            None => project.name = Some("project".into()),
+        for (name, group) in &self.group {
+            let included = group
+                .include_groups
+                .iter()
+                .map(|name| Entry::Group(normalise(name), source.whole()));
+            let entries = convert(&group.dependencies, true).into_values().chain(included);
+            project.groups.entry(normalise(name)).or_default().extend(entries);
+            project.optional_groups.extend(group.optional.then(|| normalise(name)));
         }
-        let scripts = self
-            .scripts
-            .iter()
-            .filter_map(|(name, target)| Some((name.clone(), target.as_str()?.to_owned())));
-        project.entry_points.entry("console_scripts".into()).or_default().extend(scripts);
-        project.entry_points.extend(self.plugins.clone());
-        project.version = project.version.take().or(self.version.clone());
-        project.has_real_build =
-            self.package_mode != Some(false) && (project.has_real_build || self.build.is_some());
-        project.has_backend &= self.package_mode != Some(false);
+        if let Some(name) = self.name.as_ref().filter(|_| project.name.is_none()) {
+            project.set_name(&name.get_ref().replace(' ', "-"), &source.at(name.span().start))?;
+        }
+        project.required_poetry =
+            self.requires_poetry.as_deref().map(range).filter(|range| !range.is_empty());
         (project.is_installable, project.has_unknown_extras) = (true, false);
         Ok(())
     }
 }
 
-fn entry(name: &str, choice: &Value, place: Place, folder: &str, workspace: &Workspace) -> Entry {
-    let text = |key| choice.get(key).and_then(Value::as_str);
-    let extras = Vec::from_iter(
-        choice.get("extras").into_iter().flat_map(one_or_many).filter_map(Value::as_str),
-    )
-    .join(",");
-    if let Some(path) = text("path") {
-        return match workspace.resolve(folder, path).filter(|_| !spec::looks_like_an_archive(path))
-        {
-            Some(folder) => Entry::Folder {
-                folder,
-                extras: requirement::extras(&extras).unwrap_or_default(),
-                place,
-            },
-            None => Entry::Refused(NOT_IN_THE_REGISTRY, place),
-        };
-    } else if text("git").or(text("url")).or(text("file")).is_some() {
-        return Entry::Refused(NOT_IN_THE_REGISTRY, place);
-    } else if text("source").is_some_and(|index| !index.eq_ignore_ascii_case("pypi")) {
-        return Entry::Refused(INDEX_OPTION, place);
+/// One dependency, as Poetry or Pipenv writes it.
+pub(super) fn entry(
+    name: &str,
+    choice: &Value,
+    place: Place,
+    folder: &str,
+    workspace: &Workspace,
+) -> Entry {
+    let text = |key: &str| choice.get(key).and_then(Value::as_str);
+    let extras = choice.get("extras").into_iter().flat_map(one_or_many).filter_map(Value::as_str);
+    let extras = Vec::from_iter(extras).join(",");
+    let by_key = MARKER_KEYS.iter().filter_map(|key| Some(format!("{key} {}", text(key)?)));
+    let conditions = (text("markers").map(|marker| format!("({marker})")).into_iter())
+        .chain(text("platform").map(|platform| format!("sys_platform == '{platform}'")))
+        .chain(by_key);
+    let condition = Vec::from_iter(conditions).join(" and ");
+    let applies = || {
+        let condition = Some(condition.as_str()).filter(|condition| !condition.is_empty());
+        workspace
+            .survey()
+            .and_then(|survey| requirement::applies(condition, &place, &survey.platform))
+    };
+    match Origin::of(choice, "source", folder, workspace) {
+        Some(Origin::Folder(_) | Origin::Refused(_)) if matches!(applies(), Ok(false)) => {
+            Entry::Shared([].into())
+        }
+        Some(Origin::Folder(folder)) => Entry::Folder {
+            folder,
+            extras: requirement::extras(&extras).unwrap_or_default(),
+            place,
+        },
+        Some(Origin::Refused(_)) => Entry::Refused(NOT_IN_THE_REGISTRY, place),
+        _ => {
+            let versions = choice.as_str().or(text("version")).map(range).unwrap_or_default();
+            Entry::Line(format!("{name}[{extras}]{versions};{condition}"), place)
+        }
     }
-    // PEP 440 has no "or", and the last choice is by custom the newest.
-    let versions =
-        choice.as_str().or(text("version")).and_then(|ranges| ranges.rsplit('|').next()).map(range);
-    let conditions = text("markers")
-        .map(|marker| format!("({marker})"))
-        .into_iter()
-        .chain(text("platform").map(|platform| format!("sys_platform == '{platform}'")));
-    Entry::Line(
-        format!(
-            "{name}[{extras}]{};{}",
-            versions.unwrap_or_default(),
-            Vec::from_iter(conditions).join(" and ")
-        ),
-        place,
-    )
 }
 
-/// Poetry's `^1.2`, `~1.2`, `1.2` and `*` as PEP 440 specifiers.
+/// Poetry's `^1.2`, `~1.2`, `1.2` and `*` as PEP 440 specifiers. That has no "or", so the rules then see the name alone.
 fn range(written: &str) -> String {
+    if written.contains('|') {
+        return String::new();
+    }
     let clauses =
         pattern!(r"([<>=!~^]*)\s*([^\s,<>=!~^]+)").captures_iter(written).filter_map(|found| {
             let (_, [operator, version]) = found.extract();
@@ -193,6 +218,7 @@ mod tests {
             (">= 1.2, < 1.5", ">=1.2,<1.5"),
             ("~=1.2", "~=1.2"),
             ("*", ""),
+            ("^1 || ^2", ""),
         ] {
             assert_eq!(super::range(poetry), standard);
         }

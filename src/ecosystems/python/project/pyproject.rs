@@ -1,29 +1,28 @@
 //! What `pyproject.toml` says of the project in a folder, or where it cannot say, the project's build.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use indexmap::IndexSet;
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
 use super::collect::Entry;
 use super::in_folder;
+use super::manager::Manager;
 use super::poetry::Poetry;
 use super::requirement::{self, Requirement};
-use super::uv::{self, Origin, Roots, Uv};
+use super::uv::{self, Origin, Roots, Tie, Uv};
 use crate::ecosystems::project::{Place, Reading, Size, Source, Workspace, ancestors};
 use crate::ecosystems::python::marker::{self, When};
 use crate::ecosystems::python::{normalise, spec};
 use crate::ecosystems::registry::Platform;
-use crate::text::pattern;
 
 pub(super) const PYPROJECT: &str = "pyproject.toml";
 pub(super) const SETUP: &str = "setup.py";
 
 pub(super) type Lines = Vec<Spanned<String>>;
-/// The entry points in each group, by their names.
-pub(super) type EntryPoints = BTreeMap<String, BTreeMap<String, String>>;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
@@ -38,31 +37,25 @@ struct Document {
 #[serde(default, rename_all = "kebab-case")]
 struct ProjectTable {
     name: Option<Spanned<String>>,
-    version: Option<String>,
     requires_python: Option<Spanned<String>>,
     dynamic: Vec<String>,
     dependencies: Option<Lines>,
     optional_dependencies: BTreeMap<String, Lines>,
-    scripts: BTreeMap<String, String>,
-    gui_scripts: BTreeMap<String, String>,
-    entry_points: EntryPoints,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 struct BuildSystem {
     requires: Lines,
-    build_backend: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Tools {
-    uv: uv::Table,
+    uv: Option<uv::Table>,
     pdm: Pdm,
     poetry: Option<Poetry>,
     setuptools: Option<Spanned<Value>>,
-    hatch: Option<Value>,
 }
 
 #[derive(Default, Deserialize)]
@@ -70,6 +63,54 @@ struct Tools {
 struct Pdm {
     dev_dependencies: BTreeMap<String, Lines>,
     source: Vec<Spanned<Value>>,
+    resolution: Option<Value>,
+    distribution: Option<bool>,
+}
+
+impl Pdm {
+    /// Whether it says more than how the project is built.
+    fn manages_dependencies(&self) -> bool {
+        !self.dev_dependencies.is_empty()
+            || !self.source.is_empty()
+            || self.resolution.is_some()
+            || self.distribution.is_some()
+    }
+
+    /// The names whose ranges it replaces, or that it leaves out.
+    fn overridden(&self) -> HashSet<String> {
+        let setting = |key| self.resolution.as_ref()?.get(key);
+        let overrides =
+            setting("overrides").and_then(Value::as_table).into_iter().flat_map(toml::Table::keys);
+        let excludes =
+            setting("excludes").into_iter().flat_map(one_or_many).filter_map(Value::as_str);
+        overrides.map(String::as_str).chain(excludes).map(normalise).collect()
+    }
+}
+
+/// An index that a project names.
+pub(super) struct Index {
+    name: String,
+    url: String,
+    /// Whether it counts only for a dependency that is tied to it.
+    is_explicit: bool,
+    place: Place,
+}
+
+impl Index {
+    /// Those of a `setting`, which is a table, an address or a list of addresses. Poetry's table for the public index has none.
+    pub fn all_in(setting: &Spanned<Value>, source: &Arc<Source>) -> Vec<Self> {
+        let index = |value: &Value| {
+            let text = |key| value.get(key).and_then(Value::as_str);
+            Some(Self {
+                name: text("name").unwrap_or_default().into(),
+                url: value.as_str().or(text("url"))?.into(),
+                is_explicit: value.get("explicit").and_then(Value::as_bool) == Some(true)
+                    || text("priority") == Some("explicit"),
+                place: source.at(setting.span().start),
+            })
+        };
+        one_or_many(setting.get_ref()).iter().filter_map(index).collect()
+    }
 }
 
 /// The project in one folder.
@@ -81,32 +122,34 @@ pub(super) struct Pyproject {
     pub is_installable: bool,
     /// Its normalised name, if that is known.
     pub name: Option<String>,
-    pub version: Option<String>,
     pub requires_python: Option<(String, Place)>,
     /// What it needs with each extra, and under the empty one, always. That is missing until it is known.
     pub extras: BTreeMap<String, Vec<Entry>>,
     pub has_unknown_extras: bool,
     pub groups: BTreeMap<String, Vec<Entry>>,
-    pub entry_points: EntryPoints,
+    /// Poetry's groups that are installed only when they are asked for.
+    pub optional_groups: HashSet<String>,
+    /// The tool that its tables are for, where no lock file says.
+    pub manager: Manager,
+    pub required_poetry: Option<String>,
+    /// What Poetry's tables tie each name to.
+    pub ties: BTreeMap<String, Vec<Tie>>,
     uv: Uv,
     workspace_root: Option<Rc<Uv>>,
-    /// Where it chooses an index, if it does.
-    pub index: Option<Place>,
-    /// Whether it names a way to be built, or has settings for the default one.
-    pub has_backend: bool,
-    /// What it names to be built with, if it does.
-    pub build_requires: Option<Vec<String>>,
-    /// Whether a build would do more than point to its code.
-    pub has_real_build: bool,
-    /// Whether it was built to learn what it needs, and so is installed already.
-    pub is_built: bool,
+    /// Those of Poetry and PDM.
+    indexes: Vec<Index>,
+    overridden_for_pdm: HashSet<String>,
+    has_build_system: bool,
+    /// What it names to be built with.
+    pub build_requires: Vec<String>,
 }
 
 impl Pyproject {
     /// The files that [`Self::load`] starts with.
     pub fn files(folder: &str) -> impl Iterator<Item = (String, Size)> {
         let above = ancestors(folder).map(|folder| (in_folder(folder, PYPROJECT), Size::Manifest));
-        above.chain([(in_folder(folder, SETUP), Size::Unread)])
+        let beside = [(SETUP, Size::Unread), (uv::SETTINGS_FILE, Size::Manifest)];
+        above.chain(beside.map(|(name, size)| (in_folder(folder, name), size)))
     }
 
     /// `None` if `folder` has neither file.
@@ -118,19 +161,18 @@ impl Pyproject {
             source.as_ref().map(|source| workspace.toml(source)).transpose()?.unwrap_or_default();
         let Some(source) = source.or(setup.clone()) else { return Ok(None) };
         let Document { project: table, build_system, dependency_groups, tool } = document;
-        let backend = build_system.as_ref().and_then(|system| system.build_backend.as_deref());
-        let is_plain = pattern!(
-            r"^(setuptools\.build_meta|hatchling\.build|flit_core\.buildapi|poetry\.(core\.)?masonry\.api|pdm\.backend|uv_build)$"
-        );
-        let uv = tool.uv.read(folder, &source, workspace)?;
+        let uv =
+            tool.uv.as_ref().unwrap_or(&uv::Table::default()).read(folder, &source, workspace)?;
         let workspace_root =
             if uv.members.is_some() { None } else { roots.above(folder, workspace)? };
-        let index = tool
-            .pdm
-            .source
-            .iter()
-            .chain(tool.poetry.iter().flat_map(|poetry| &poetry.source))
-            .find(is_default_index);
+        let sources =
+            tool.pdm.source.iter().chain(tool.poetry.iter().flat_map(|poetry| &poetry.source));
+        let manager = match &tool.poetry {
+            Some(poetry) if poetry.manages_dependencies() => Manager::Poetry,
+            _ if tool.pdm.manages_dependencies() => Manager::Pdm,
+            _ if tool.uv.is_some() || workspace_root.is_some() => Manager::Uv,
+            _ => Manager::Pip,
+        };
         let mut project = Self {
             folder: folder.into(),
             place: setup
@@ -140,30 +182,22 @@ impl Pyproject {
                 .whole(),
             is_installable: table.is_some() || setup.is_some() || build_system.is_some(),
             name: None,
-            version: None,
             requires_python: None,
             extras: BTreeMap::new(),
             has_unknown_extras: table.is_none(),
             groups: BTreeMap::new(),
-            entry_points: EntryPoints::new(),
-            index: (index.map(|index| source.at(index.span().start)).or(uv.index.clone()))
-                .or_else(|| workspace_root.as_ref()?.index.clone()),
+            optional_groups: HashSet::new(),
+            manager,
+            required_poetry: None,
+            ties: BTreeMap::new(),
             uv,
             workspace_root,
-            build_requires: build_system
-                .as_ref()
-                .map(|system| system.requires.iter().map(|line| line.get_ref().clone()).collect()),
-            has_backend: build_system.is_some() || tool.setuptools.is_some(),
-            has_real_build: setup.is_some()
-                || tool
-                    .setuptools
-                    .iter()
-                    .map(Spanned::get_ref)
-                    .chain(tool.hatch.as_ref().and_then(|hatch| hatch.get("build")))
-                    .any(changes_layout)
-                || backend.is_some_and(|backend| !is_plain.is_match(backend))
-                || table.as_ref().is_some_and(|table| !table.dynamic.is_empty()),
-            is_built: false,
+            indexes: sources.flat_map(|setting| Index::all_in(setting, &source)).collect(),
+            overridden_for_pdm: tool.pdm.overridden(),
+            has_build_system: build_system.is_some(),
+            build_requires: (build_system.iter().flat_map(|system| &system.requires))
+                .map(|line| line.get_ref().clone())
+                .collect(),
         };
         let platform = &workspace.survey()?.platform;
         for (line, place) in
@@ -207,15 +241,9 @@ impl Pyproject {
         self.has_unknown_extras = is_dynamic("optional-dependencies");
         let named = table.optional_dependencies.iter().filter(|(extra, _)| spec::is_name(extra));
         self.extras.extend(named.map(|(extra, lines)| (normalise(extra), entries(source, lines))));
-        self.version = table.version;
         self.requires_python = table
             .requires_python
             .map(|range| (range.get_ref().clone(), source.at(range.span().start)));
-        self.entry_points = table.entry_points;
-        self.entry_points.extend([
-            ("console_scripts".into(), table.scripts),
-            ("gui_scripts".into(), table.gui_scripts),
-        ]);
         Ok(())
     }
 
@@ -251,7 +279,7 @@ impl Pyproject {
             .dev_dependencies
             .iter()
             .map(|(name, lines)| (name.clone(), entries(source, lines)));
-        let uv = Some(&tool.uv.dev_dependencies)
+        let uv = (tool.uv.as_ref().map(|uv| &uv.dev_dependencies))
             .filter(|lines| !lines.is_empty())
             .map(|lines| ("dev".into(), entries(source, lines)));
         for (name, entries) in standard.chain(pdm).chain(uv) {
@@ -292,9 +320,66 @@ impl Pyproject {
         self.workspace_root.as_deref().unwrap_or(&self.uv)
     }
 
-    /// Where it takes `name` from, if that is not simply the registry.
-    pub fn origin(&self, name: &str) -> Option<&(Origin, Place)> {
-        self.uv.origins.get(name).or_else(|| self.root().origins.get(name))
+    /// Where it takes `name` from with the `chosen` extras and groups, if it says.
+    pub fn origin(&self, name: &str, chosen: &IndexSet<String>) -> Option<(&Origin, &Place)> {
+        let ties = [&self.ties, &self.uv.ties, &self.root().ties];
+        let mut ties = ties.into_iter().filter_map(|ties| ties.get(name)).flatten();
+        let tie = ties.find(|tie| tie.only_with.iter().all(|group| chosen.contains(group)))?;
+        Some((&tie.origin, &tie.place))
+    }
+
+    fn all_indexes(&self) -> impl Iterator<Item = &Index> {
+        self.indexes.iter().chain(&self.uv.indexes).chain(&self.root().indexes)
+    }
+
+    /// The address of each index that any package may come from.
+    pub fn default_indexes(&self) -> impl Iterator<Item = (&str, &Place)> {
+        let default = self.all_indexes().filter(|index| !index.is_explicit);
+        default.map(|index| (index.url.as_str(), &index.place))
+    }
+
+    /// The address of the index that it calls `name`.
+    pub fn index_named(&self, name: &str) -> Option<&str> {
+        Some(&self.all_indexes().find(|index| index.name.eq_ignore_ascii_case(name))?.url)
+    }
+
+    /// Whether its tool replaces the range of `name`, or leaves that out.
+    pub fn overrides(&self, name: &str) -> bool {
+        self.root().overridden.contains(name) || self.overridden_for_pdm.contains(name)
+    }
+
+    /// The name of every dependency, of any extra, group and platform.
+    pub fn all_names(&self) -> Vec<String> {
+        let mut entries =
+            Vec::from_iter(self.extras.values().chain(self.groups.values()).flatten());
+        let mut names = Vec::new();
+        while let Some(entry) = entries.pop() {
+            match entry {
+                Entry::Line(line, _) => names.push(requirement::name_in(line)),
+                Entry::Shared(shared) => entries.extend(shared.iter()),
+                _ => {}
+            }
+        }
+        names
+    }
+
+    pub fn required_uv(&self) -> Option<&str> {
+        self.root().required_version.as_deref()
+    }
+
+    /// Whether uv installs its own code, and not only its dependencies.
+    pub fn is_a_package_to_uv(&self) -> bool {
+        self.uv.is_package.unwrap_or(self.has_build_system || self.place.path().ends_with(SETUP))
+    }
+
+    pub fn default_groups_of_uv(&self) -> Vec<String> {
+        match &self.uv.default_groups {
+            None => vec!["dev".into()],
+            Some(Value::Array(names)) => {
+                names.iter().filter_map(Value::as_str).map(normalise).collect()
+            }
+            Some(_) => self.groups.keys().cloned().collect(),
+        }
     }
 
     /// Takes what the sandbox says that the build gave. It is checked as any manifest is.
@@ -320,12 +405,12 @@ impl Pyproject {
                 self.extras.entry(extra).or_default().push(entry.clone());
             }
         }
-        (self.has_unknown_extras, self.is_built) = (false, true);
+        self.has_unknown_extras = false;
         Ok(())
     }
 }
 
-pub(super) fn placed<'a>(
+fn placed<'a>(
     source: &'a Arc<Source>,
     lines: &'a [Spanned<String>],
 ) -> impl Iterator<Item = (String, Place)> {
@@ -339,28 +424,4 @@ fn entries(source: &Arc<Source>, lines: &[Spanned<String>]) -> Vec<Entry> {
 /// A list's items, or a value that stands for a list of one.
 pub(super) fn one_or_many(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
-}
-
-/// Whether a backend's settings put code anywhere but in the folder or its `src`, or make some.
-fn changes_layout(settings: &Value) -> bool {
-    let is_usual = |path: &Value| matches!(path.as_str(), Some("src" | "src/" | "." | ""));
-    settings.as_table().into_iter().flatten().any(|(key, value)| match key.as_str() {
-        "where" | "sources" => {
-            !one_or_many(value).iter().all(is_usual) || one_or_many(value).len() > 1
-        }
-        "package-dir" => value.as_table().is_none_or(|folders| {
-            folders.iter().any(|(name, path)| !name.is_empty() || !is_usual(path))
-        }),
-        "ext-modules" | "cmdclass" | "hooks" | "force-include" | "dev-mode-dirs" => true,
-        "sdist" => false,
-        _ => changes_layout(value),
-    })
-}
-
-/// Poetry's entry for the public index has no URL. One that is `explicit` counts only where a dependency names it.
-pub(super) fn is_default_index(index: &&Spanned<Value>) -> bool {
-    let field = |key| index.get_ref().get(key);
-    field("url").is_some()
-        && field("explicit").and_then(Value::as_bool) != Some(true)
-        && field("priority").and_then(Value::as_str) != Some("explicit")
 }

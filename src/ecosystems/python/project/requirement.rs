@@ -1,7 +1,5 @@
 //! One requirement of a project, as people write it.
 
-use std::collections::HashSet;
-
 use crate::ecosystems::Digest;
 use crate::ecosystems::baseline::MAX_SPEC_CHARS;
 use crate::ecosystems::project::{NOT_IN_THE_REGISTRY, Place, Reading};
@@ -20,6 +18,8 @@ pub(super) struct Requirement {
     /// The one version in that range, if there is only one.
     pub pin: Option<String>,
     pub hashes: Vec<Digest>,
+    /// Whether it is wanted for a dependency group, which no file that pip is given has.
+    pub is_of_a_group: bool,
     pub place: Place,
 }
 
@@ -56,6 +56,7 @@ impl Requirement {
             range,
             pin,
             hashes: Vec::new(),
+            is_of_a_group: false,
             place: place.clone(),
         }))
     }
@@ -95,25 +96,9 @@ pub(super) fn applies(
     })
 }
 
-/// The same for a lock file's marker, which may also ask whether an extra or a group is among those `chosen`.
-pub(super) fn applies_with(
-    chosen: &HashSet<String>,
-    condition: Option<&str>,
-    place: &Place,
-    platform: &Platform,
-) -> Reading<bool> {
-    let question = pattern!(
-        r#"\bextra\s*([=!])=\s*['"]([^'"]*)['"]|['"]([^'"]*)['"]\s*(not\s+)?in\s+(?:extras|dependency_groups)\b"#
-    );
-    let answer = |found: &regex::Captures<'_>| {
-        let name = found.get(2).or(found.get(3)).map_or("", |name| name.as_str());
-        let is_negated =
-            found.get(4).is_some() || found.get(1).is_some_and(|sign| sign.as_str() == "!");
-        if chosen.contains(&normalise(name)) == is_negated { "'a' == 'b'" } else { "'a' == 'a'" }
-    };
-    applies(
-        condition.map(|condition| question.replace_all(condition, answer)).as_deref(),
-        place,
-        platform,
+/// The normalised name that a requirement's `line` starts with.
+pub(super) fn name_in(line: &str) -> String {
+    normalise(
+        pattern!(r"^[A-Za-z0-9._-]{0,256}").find(line.trim()).map_or("", |name| name.as_str()),
     )
 }

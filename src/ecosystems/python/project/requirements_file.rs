@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use super::collect::{Collector, Entry};
+use super::lock::is_strong;
 use super::requirement::{self, Requirement};
 use crate::ecosystems::Digest;
 use crate::ecosystems::project::{
-    INDEX_OPTION, NOT_IN_THE_REGISTRY, Place, Reading, Size, Source, ancestors, parent, shown,
+    NOT_IN_THE_REGISTRY, Place, Reading, Size, Source, ancestors, parent, shown,
 };
 use crate::ecosystems::python::spec;
-use crate::text::{self, pattern};
+use crate::text::pattern;
 
 const MAX_DEPTH: usize = 32;
 const MAX_FILES: usize = 64;
@@ -50,106 +51,89 @@ impl Collector<'_> {
     }
 
     fn add_line_of_file(&mut self, line: &str, place: &Place, is_constraint: bool) -> Reading<()> {
-        if let Some(found) = pattern!(r"^(?:-e|--editable[=\s])\s*(.*)").captures(line) {
-            let (_, [target]) = found.extract();
-            return self
-                .add_path(pattern!(r"\s--").split(target).next().unwrap_or_default(), place);
-        }
+        let bases = Vec::from_iter(ancestors(self.folder));
+        let editable = pattern!(r"^(?:-e|--editable[=\s])\s*(.*?)(?:\s--.*)?$").captures(line);
         let start = pattern!(r"(^|\s)-").find(line).map_or(line.len(), |found| found.start());
-        let (wanted, options) = line.split_at(start);
+        let (wanted, options) = match editable.map(|found| found.extract()) {
+            Some((_, [target])) => (target, ""),
+            None => line.split_at(start),
+        };
         let options =
             shlex::split(options).ok_or_else(|| place.refuse("a quotation mark is not closed"))?;
         let hashes = self.add_options(options, place)?;
-        if wanted.is_empty() {
-            return match hashes.is_empty() {
-                true => Ok(()),
-                false => Err(place.refuse(
-                    "a hash belongs to a requirement; end the line above with a backslash",
-                )),
-            };
-        } else if pattern!(r"^(\.|/|file:|[\w.-]+/)").is_match(wanted) {
-            return self.add_path(wanted, place);
-        } else if let Some(found) =
-            pattern!(r"^[\w.-]+\s*(\[[^\]]*\])?\s*@\s*((?:file:)?\.[^;]*)(.*)").captures(wanted)
+        if let Some(target) =
+            as_path(wanted).or((start == 0 && !wanted.is_empty()).then(|| wanted.into()))
         {
-            let part = |index| found.get(index).map_or("", |part| part.as_str().trim());
-            return self.add_path(&[part(2), part(1), part(3)].concat(), place);
+            // pip goes by where it is run, which for `requirements/dev.txt` is a folder further up.
+            if let Some(base) = self.add_path(&target, &bases, place)? {
+                self.working_folder = base;
+            }
+        } else if !wanted.is_empty()
+            && let Some(parsed) = Requirement::parse(wanted, place, self.platform)?
+        {
+            self.add_requirement(Requirement { hashes, ..parsed }, is_constraint)?;
         }
-        let Some(parsed) = Requirement::parse(wanted, place, self.platform)? else { return Ok(()) };
-        self.add_requirement(Requirement { hashes, ..parsed }, is_constraint)
+        Ok(())
     }
 
-    /// Acts on a line's options, and returns its hashes.
+    /// Follows the options that lead to more packages, and returns the line's hashes. The rest are the installer's to judge.
     fn add_options(&mut self, options: Vec<String>, place: &Place) -> Reading<Vec<Digest>> {
         let (mut options, mut hashes) = (options.into_iter(), Vec::new());
         while let Some(token) = options.next() {
             let found = pattern!(r"^(--[a-z-]+|-[a-zA-Z])=?((?s).*)$").captures(&token);
-            let (_, [option, attached]) = found
-                .ok_or_else(|| {
-                    place.refuse("an option is expected here; write one requirement to a line")
-                })?
-                .extract();
+            let Some((_, [option, attached])) = found.map(|found| found.extract()) else {
+                continue;
+            };
             let mut value = || {
                 let given =
                     if attached.is_empty() { options.next() } else { Some(attached.to_owned()) };
                 given.ok_or_else(|| place.refuse(&format!("{option} needs a value")))
             };
-            match option {
-                "-r" | "--requirement" | "-c" | "--constraint" => {
-                    let path = Some(value()?).filter(|path| !path.contains("://"));
-                    let path =
-                        path.and_then(|path| self.workspace.resolve(parent(place.path()), &path));
-                    let path = path.ok_or_else(|| {
-                        place.refuse(
-                            "a file that is included must be in the workspace, and not at a URL",
-                        )
-                    })?;
-                    self.add_file(&path, Some(place), matches!(option, "-c" | "--constraint"))?;
-                }
-                "--hash" if hashes.len() < MAX_HASHES => {
-                    let hash = Digest::try_from(value()?)
-                        .ok()
-                        .filter(|hash| !matches!(hash.algorithm(), "md5" | "sha1"));
-                    hashes.push(hash.ok_or_else(|| {
-                        place.refuse("a hash is written --hash=sha256: and 64 hexadecimal digits")
-                    })?);
-                }
-                "--hash" => {
-                    return Err(
-                        place.refuse(&format!("a requirement has at most {MAX_HASHES} hashes"))
-                    );
-                }
-                "-i" | "--index-url" | "--extra-index-url" | "--pypi-url" | "--no-index" | "-f"
-                | "--find-links" | "--trusted-host" => {
-                    return Err(place.refuse(&format!("{option}: {INDEX_OPTION}")));
-                }
-                "--pre" => drop(self.options.insert("--pre")),
-                "--require-hashes" => self.requires_hashes = true,
-                "--prefer-binary" => {}
-                "--only-binary" | "--use-feature" => drop(value()?),
-                "--no-binary" | "-C" | "--config-settings" | "--global-option"
-                | "--install-option" => {
-                    value()?;
-                    self.notices.insert(format!(
-                        "{option} was ignored, since the operator decides what is built and how"
-                    ));
-                }
-                _ => {
-                    return Err(place.refuse(&format!(
-                        "{} is not an option of a requirements file; remove it",
-                        text::name(option)
-                    )));
-                }
+            // pip takes any prefix of a long option that no other has.
+            let is = |short: &str, long: &str| {
+                option == short || (option.len() > 3 && long.starts_with(option))
+            };
+            if is("-r", "--requirement") || is("-c", "--constraint") {
+                let path = Some(value()?).filter(|path| !path.contains("://"));
+                let path =
+                    path.and_then(|path| self.workspace.resolve(parent(place.path()), &path));
+                let path = path.ok_or_else(|| {
+                    place.refuse(
+                        "a file that is included must be in the workspace, and not at a URL",
+                    )
+                })?;
+                self.add_file(&path, Some(place), is("-c", "--constraint"))?;
+            } else if is("-i", "--index-url") || is("", "--extra-index-url") || is("", "--pypi-url")
+            {
+                self.query.check_index(&value()?, place, self.workspace)?;
+            } else if is("-f", "--find-links") || (is("", "--no-index") && option.len() > 5) {
+                return Err(place.refuse(&format!(
+                    "{option}: packages come only from the operator's indexes; remove that option"
+                )));
+            } else if is("", "--hash") {
+                let hash = Digest::try_from(value()?)
+                    .ok()
+                    .filter(|hash| is_strong(hash) && hashes.len() < MAX_HASHES);
+                hashes.push(hash.ok_or_else(|| {
+                    place.refuse(&format!(
+                        "a hash is written --hash=sha256: and 64 hexadecimal digits, at most {MAX_HASHES} times"
+                    ))
+                })?);
             }
         }
         Ok(hashes)
     }
 
-    /// Adds `./folder[extra] ; marker`.
-    fn add_path(&mut self, line: &str, place: &Place) -> Reading<()> {
+    /// Adds `./folder[extra] ; marker`, from the first of `bases` that has it. Returns that base.
+    pub fn add_path(
+        &mut self,
+        line: &str,
+        bases: &[&str],
+        place: &Place,
+    ) -> Reading<Option<String>> {
         let (target, condition) = requirement::split_marker(line);
         if !requirement::applies(condition, place, self.platform)? {
-            return Ok(());
+            return Ok(None);
         }
         let found = pattern!(r"^(?:file:)?([^:#\[]+)(?:#egg=[\w.-]+)?(?:\[([^\]]*)\])?$")
             .captures(target.trim_matches(['"', '\'']));
@@ -162,17 +146,27 @@ impl Collector<'_> {
         let (Some(path), Some(extras)) = (path, requirement::extras(part(2))) else {
             return Err(place.refuse(NOT_IN_THE_REGISTRY));
         };
-        // pip goes by where it is run, which for `requirements/dev.txt` is a folder further up.
-        for base in ancestors(self.folder) {
+        for base in bases {
             if let Some(folder) = self.workspace.resolve(base, path)
                 && self.load(&folder)?.is_some_and(|project| project.is_installable)
             {
-                return self
-                    .add_entry(&Entry::Folder { folder, extras, place: place.clone() }, None);
+                self.add_entry(&Entry::Folder { folder, extras, place: place.clone() }, None)?;
+                return Ok(Some((*base).to_owned()));
             }
         }
         Err(place.refuse("a path must be a folder in the workspace that has a pyproject.toml or a setup.py; for any other package, name a release in the registry"))
     }
+}
+
+/// The requirement as `./folder[extra] ; marker`, if it names a path.
+pub(super) fn as_path(wanted: &str) -> Option<String> {
+    if pattern!(r"^(\.|/|file:|[\w.-]+/)").is_match(wanted) {
+        return Some(wanted.into());
+    }
+    let found =
+        pattern!(r"^[\w.-]+\s*(\[[^\]]*\])?\s*@\s*((?:file:)?\.[^;]*)(.*)").captures(wanted)?;
+    let part = |index| found.get(index).map_or("", |part| part.as_str().trim());
+    Some([part(2), part(1), part(3)].concat())
 }
 
 /// Each logical line without its comments, and where it starts.

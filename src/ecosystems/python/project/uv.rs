@@ -1,25 +1,31 @@
-//! `tool.uv` in `pyproject.toml`: where packages come from, and which folders make a workspace.
+//! uv's settings: where packages come from, and which folders make a workspace.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
-use super::pyproject::{Lines, PYPROJECT, is_default_index, one_or_many, placed};
+use super::pyproject::{Index, Lines, PYPROJECT, one_or_many};
 use super::{in_folder, requirement};
 use crate::ecosystems::project::{
-    INDEX_OPTION, NOT_IN_THE_REGISTRY, Place, Reading, Size, Source, Workspace, ancestors,
+    NOT_IN_THE_REGISTRY, Place, Reading, Size, Source, Workspace, ancestors,
 };
 use crate::ecosystems::python::{normalise, spec};
 
+pub(super) const SETTINGS_FILE: &str = "uv.toml";
+
+/// `tool.uv`, or `uv.toml`.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub(super) struct Table {
     pub dev_dependencies: Lines,
-    constraint_dependencies: Lines,
-    override_dependencies: Lines,
+    default_groups: Option<Value>,
+    package: Option<bool>,
+    required_version: Option<String>,
+    override_dependencies: Vec<Value>,
+    exclude_dependencies: Vec<Value>,
     sources: BTreeMap<String, Spanned<Value>>,
     workspace: Option<Members>,
     index: Vec<Spanned<Value>>,
@@ -35,42 +41,74 @@ struct Members {
     exclude: Vec<String>,
 }
 
-/// Where `tool.uv.sources` takes a package from.
+/// Where a project takes a package from.
 pub(super) enum Origin {
     Folder(String),
     Member,
+    /// The index of this name.
+    Index(String),
     Refused(&'static str),
 }
 
-/// What one folder's table says.
+impl Origin {
+    /// What the table `choice` says, in the project at `folder`. `index_key` is the key that names an index.
+    pub fn of(
+        choice: &Value,
+        index_key: &str,
+        folder: &str,
+        workspace: &Workspace,
+    ) -> Option<Self> {
+        let text = |key| choice.get(key).and_then(Value::as_str);
+        let path = text("path")
+            .or(text("file"))
+            .filter(|path| !spec::looks_like_an_archive(path) && !path.contains("://"));
+        match path.and_then(|path| workspace.resolve(folder, path)) {
+            Some(folder) => Some(Self::Folder(folder)),
+            None if choice.get("workspace").is_some() => Some(Self::Member),
+            None if ["git", "url", "path", "file"].into_iter().any(|key| text(key).is_some()) => {
+                Some(Self::Refused(NOT_IN_THE_REGISTRY))
+            }
+            None => text(index_key).map(|name| Self::Index(name.into())),
+        }
+    }
+}
+
+/// What ties a package to an [`Origin`].
+pub(super) struct Tie {
+    pub origin: Origin,
+    /// The extra or the group without which it does not hold.
+    pub only_with: Option<String>,
+    pub place: Place,
+}
+
+/// What one folder's settings say.
 pub(super) struct Uv {
     pub folder: String,
-    pub origins: BTreeMap<String, (Origin, Place)>,
+    pub ties: BTreeMap<String, Vec<Tie>>,
     /// The folders of its workspace, if it is the root of one.
     pub members: Option<Vec<String>>,
-    pub constraints: Vec<(String, Place)>,
-    pub has_overrides: bool,
-    /// Where it chooses an index, if it does.
-    pub index: Option<Place>,
+    /// The names whose ranges it replaces, or that it leaves out.
+    pub overridden: HashSet<String>,
+    pub indexes: Vec<Index>,
+    /// A list of names, or `all`.
+    pub default_groups: Option<Value>,
+    pub is_package: Option<bool>,
+    pub required_version: Option<String>,
 }
 
 impl Table {
     /// Reads it as the table of the project in `folder`.
     pub fn read(&self, folder: &str, source: &Arc<Source>, workspace: &Workspace) -> Reading<Uv> {
-        let mut origins = BTreeMap::new();
+        let mut ties = BTreeMap::<_, Vec<_>>::new();
         for (name, choices) in &self.sources {
             let place = source.at(choices.span().start);
             for choice in one_or_many(choices.get_ref()) {
                 let text = |key| choice.get(key).and_then(Value::as_str);
-                let path = text("path").filter(|path| !spec::looks_like_an_archive(path));
-                let origin = match path.and_then(|path| workspace.resolve(folder, path)) {
-                    Some(folder) => Origin::Folder(folder),
-                    None if choice.get("workspace").is_some() => Origin::Member,
-                    None if text("index").is_some() => Origin::Refused(INDEX_OPTION),
-                    None => Origin::Refused(NOT_IN_THE_REGISTRY),
-                };
                 if requirement::applies(text("marker"), &place, &workspace.survey()?.platform)? {
-                    origins.insert(normalise(name), (origin, place.clone()));
+                    let only_with = text("extra").or(text("group")).map(normalise);
+                    let origin = Origin::of(choice, "index", folder, workspace);
+                    let tie = origin.map(|origin| Tie { origin, only_with, place: place.clone() });
+                    ties.entry(normalise(name)).or_default().extend(tie);
                 }
             }
         }
@@ -79,23 +117,30 @@ impl Table {
                 members.iter().cloned().chain(exclude.iter().map(|pattern| format!("!{pattern}")));
             workspace.folders(folder, &Vec::from_iter(patterns), PYPROJECT)
         });
-        let single =
-            [&self.index_url, &self.extra_index_url, &self.find_links].into_iter().flatten();
-        let index = self
-            .index
-            .iter()
-            .filter(is_default_index)
-            .chain(single)
-            .map(|setting| setting.span().start)
-            .min();
-        Ok(Uv {
+        // One that is a table is for another package's dependencies, which are not direct.
+        let overrides = self.override_dependencies.iter().chain(&self.exclude_dependencies);
+        let mut uv = Uv {
             folder: folder.into(),
-            origins,
-            constraints: placed(source, &self.constraint_dependencies).collect(),
-            has_overrides: !self.override_dependencies.is_empty(),
+            ties,
             members: members.transpose()?,
-            index: index.map(|offset| source.at(offset)),
-        })
+            overridden: overrides.filter_map(Value::as_str).map(requirement::name_in).collect(),
+            indexes: self.indexes(source),
+            default_groups: self.default_groups.clone(),
+            is_package: self.package,
+            required_version: self.required_version.clone(),
+        };
+        if let Some(source) = workspace.read(&in_folder(folder, SETTINGS_FILE), Size::Manifest)? {
+            let settings: Self = workspace.toml(&source)?;
+            uv.indexes.extend(settings.indexes(&source));
+            uv.required_version = settings.required_version.or(uv.required_version);
+        }
+        Ok(uv)
+    }
+
+    fn indexes(&self, source: &Arc<Source>) -> Vec<Index> {
+        let plain =
+            [&self.index_url, &self.extra_index_url, &self.find_links].into_iter().flatten();
+        self.index.iter().chain(plain).flat_map(|setting| Index::all_in(setting, source)).collect()
     }
 }
 

@@ -4,19 +4,19 @@
 use std::io::{self, BufRead};
 use std::sync::{Arc, Mutex};
 
-use http_body_util::Full;
+use http_body_util::{BodyExt, Full};
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
-use crate::ecosystems::plan::{Plan, Step};
+use crate::ecosystems::plan::Plan;
 use crate::ecosystems::registry::{
     Catalogue, Dependency, Filter, Layout, Page, Platform, Protocol, RawPage, RegistryFile,
     Release, Route,
 };
 use crate::ecosystems::tooling::Tooling;
 use crate::ecosystems::{self, Digest, Ecosystem, Pattern, Rejection, Spec, Version};
-use crate::exec::{Limit, Service};
+use crate::exec::Limit;
 use crate::gateway::upstream::index::Index;
 use crate::gateway::{Gateway, InstallRequest};
 
@@ -103,7 +103,7 @@ impl Protocol for Lines {
         &[]
     }
 
-    fn route(&self, path: &str) -> Option<Route> {
+    fn route_file(&self, path: &str) -> Option<Route> {
         let filename = path.strip_prefix('/')?;
         Some(Route {
             name: filename.split_once('-')?.0.into(),
@@ -197,7 +197,8 @@ async fn ask(
     })
     .await;
     let cache = tempfile::tempdir().unwrap();
-    let settings = serde_json::from_value(json!({"package_cache_dir": cache.path()})).unwrap();
+    let settings = json!({"package_cache_dir": cache.path(), "package_registries": {Lines.name(): {"url": url}}});
+    let settings = serde_json::from_value(settings).unwrap();
     let mut gateway = Gateway::new(Arc::new(settings), Arc::default()).unwrap();
     let index = Index::new(&serde_json::from_value(json!({"url": url})).unwrap(), &Lines).unwrap();
     gateway.indexes.insert(Lines.name(), vec![Arc::new(index)]);
@@ -214,14 +215,15 @@ async fn ask(
     };
     let limit = Limit::new(60.0, Default::default());
     let install = gateway.open(request, &limit, async { Ok(b"{}".to_vec()) }).await.unwrap();
-    let run = install.start(Step::default()).await;
-    let address =
-        listen(move |client| drop(tokio::spawn(Arc::clone(&run).serve(Box::new(client))))).await;
-    let client = crate::gateway::upstream::http::client().await.unwrap();
+    let run = install.start().await;
     let mut answers = Vec::new();
     for path in paths {
-        let answer = client.get(format!("{address}{path}")).send().await.unwrap();
-        answers.push((answer.status().as_u16(), answer.text().await.unwrap()));
+        let request = hyper::Request::new(()).into_parts().0;
+        let answer =
+            run.respond_at(format!("{url}{path}").parse().unwrap(), &request).await.unwrap();
+        let status = answer.status().as_u16();
+        let body = answer.into_body().collect().await.unwrap().to_bytes();
+        answers.push((status, String::from_utf8(body.into()).unwrap()));
     }
     (answers, asked.lock().unwrap().clone())
 }

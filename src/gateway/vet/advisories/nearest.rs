@@ -15,8 +15,7 @@ pub fn note_clean_releases(files: &mut [RegistryFile], protocol: &dyn Protocol) 
 
 /// Notes the nearest files that `count`, for each flagged one that has no way round yet.
 fn note(files: &mut [RegistryFile], counts: impl Fn(&RegistryFile) -> bool) {
-    // A lock keeps out every other release, though the project could move to one.
-    let is_clean = |file: &RegistryFile| matches!(file.hidden, None | Some(Hide::NotLocked(_)));
+    let is_clean = |file: &RegistryFile| file.hidden.is_none();
     let mut before = None;
     let mut earlier = Vec::new();
     for file in files.iter() {

@@ -1,0 +1,21 @@
+"""Where a sandbox has what is ours."""
+
+from __future__ import annotations
+
+import os
+
+# A local sandbox's home folder is the application's.
+_LOCAL = os.environ.get("AK_SANDBOX_DIRECTORY")
+OWN = f"{_LOCAL}/.venv/ak-sandbox" if _LOCAL else os.path.expanduser("~/.ak-sandbox")
+# A link to the environment of the last project that was installed, which the agent's programs use.
+PROJECT = f"{OWN}/project"
+# Links to the tools that were fetched for projects.
+TOOLS = f"{OWN}/bin"
+
+
+def link(target: str, path: str) -> None:
+    """Make `path` a link to `target`, in one step."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    partial = f"{path}.{os.getpid()}"
+    os.symlink(target, partial)
+    os.replace(partial, path)

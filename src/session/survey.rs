@@ -1,0 +1,87 @@
+//! Asks a sandbox what it has, sets it up for an install, and puts it in order afterwards.
+
+use super::Session;
+use super::install::InstallJob;
+use crate::ecosystems::tooling::{CERTIFICATE, SandboxInventory, SurveyRequest};
+use crate::error::{ErrorCode, Result};
+use crate::exec::{Limit, Output, Stream};
+use crate::providers::Task;
+use crate::text;
+
+const MAX_SURVEY_BYTES: usize = 8 * 1024 * 1024;
+
+/// When a survey is taken.
+#[derive(Clone, Copy)]
+pub(super) enum Moment<'a> {
+    /// While nothing may be changed.
+    Looking,
+    Before,
+    After {
+        has_succeeded: bool,
+        /// The folders of packages whose scripts did not finish.
+        discard: &'a [String],
+    },
+}
+
+impl Session {
+    /// What the sandbox says of itself.
+    pub(super) async fn read_survey(
+        &self,
+        job: &InstallJob,
+        limit: &Limit,
+    ) -> Result<SandboxInventory> {
+        let json = self.survey(job, Moment::Looking, limit).await?;
+        self.shared.gateway.read_survey(json, std::convert::identity).await
+    }
+
+    /// Runs the ecosystem's survey in the sandbox, and returns what it prints.
+    pub(super) async fn survey(
+        &self,
+        job: &InstallJob,
+        moment: Moment<'_>,
+        limit: &Limit,
+    ) -> Result<Vec<u8>> {
+        let plan = &job.plan;
+        let mut files = Vec::new();
+        if matches!(moment, Moment::Before) {
+            files.push((CERTIFICATE.into(), self.authority().await?.certificate()));
+            files.extend(plan.files.iter().cloned());
+        }
+        let (has_succeeded, discard) = match moment {
+            Moment::After { has_succeeded, discard } => (has_succeeded, discard),
+            _ => (false, &[][..]),
+        };
+        let request = SurveyRequest {
+            is_before: !matches!(moment, Moment::After { .. }),
+            only_looks: matches!(moment, Moment::Looking),
+            installer: &job.installer,
+            program: plan.steps.iter().find_map(|step| step.program.as_deref()),
+            names: &Vec::from_iter(job.names()),
+            target: plan.target,
+            folder: &plan.folder,
+            has_succeeded,
+            temporary: &job.temporary,
+            files: &files,
+            kept_files: &plan.kept_files,
+            own_folders: &plan.own_folders,
+            discard,
+        };
+        let task = Task::Helper {
+            program: job.ecosystem.tooling().survey_program(),
+            input: serde_json::to_vec(&request).unwrap_or_default().into(),
+        };
+        let too_large = ErrorCode::UnreadableSandbox
+            .error("the sandbox's list of its packages is over 8 MiB")
+            .with_hint("start a new sandbox session");
+        let mut output = Output::whole(MAX_SURVEY_BYTES, too_large);
+        match self.run(task, &mut output, limit).await?.code {
+            0 => Ok(output.into_file()),
+            code => Err(ErrorCode::UnreadableSandbox.error(format!(
+                "could not list the sandbox's packages or prepare it for an install (exit code {code}): {}",
+                text::detail(
+                    output.text(Stream::Stderr).trim_end().lines().last().unwrap_or_default()
+                )
+            ))),
+        }
+    }
+}
