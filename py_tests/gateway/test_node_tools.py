@@ -51,8 +51,12 @@ async def test_a_lock_that_is_out_of_date_keeps_its_versions_and_its_text(gatewa
 
     result = await manager.install_project()
 
-    assert receipt(result) == ["lab-a 1.0.0", "lab-b 1.0.0", "lab-test 1.0.0"]
-    assert f"{lock} is out of date" in result.notice and await manager.download(lock) == locked[lock]
+    assert await manager.download(lock) == locked[lock]
+    if tool == "yarn-later":
+        assert result.exit_code == 1 and "The lockfile would have been modified" in result.stdout
+    else:
+        assert receipt(result) == ["lab-a 1.0.0", "lab-b 1.0.0", "lab-test 1.0.0"]
+        assert f"{lock} is out of date" in result.notice
 
 
 @pytest.mark.parametrize("tool", TOOLS)
@@ -146,6 +150,7 @@ async def test_the_version_that_a_project_asks_for_is_fetched(gateway, upstream,
     result = await manager.install_project("web")
 
     assert (receipt(result), result.notice) == (["lab-a 1.0.0", "lab-b 1.0.0"], None)
+    assert "pnpm-store" in await output(manager, "cd web && pnpm store path")
     assert (await output(manager, "pnpm --version; ls . web")).split() == [
         own["version"],
         ".:",
@@ -194,7 +199,7 @@ async def test_named_packages_leave_true_addresses_in_the_lock_files_of_their_pa
 ):
     monkeypatch.setenv("HOME", str(tmp_path))
     public = "https://npm.example.com/"
-    locked = checkout("yarn").lock(manifest("yarn"))
+    locked = checkout("npm").lock(manifest("npm"))
     manager = gateway(
         package_registries={
             "node": {"url": upstream.registries["node"], "mirror_of": [public]},
@@ -208,11 +213,54 @@ async def test_named_packages_leave_true_addresses_in_the_lock_files_of_their_pa
     assert receipt(result) == ["lab-a 1.0.0", "lab-b 1.0.0", "lab-test 1.0.0"]
     entries = json.loads(await manager.download("web/package-lock.json"))["packages"]
     assert entries["node_modules/lab-test"]["resolved"] == f"{public}lab-test/-/lab-test-1.0.0.tgz"
-    lines = [
-        line for line in (await manager.download("web/yarn.lock")).decode().splitlines() if "resolved" in line
-    ]
-    assert len(lines) == 3 and all(public in line or upstream.url in line for line in lines)
+    assert (
+        entries["node_modules/lab-a"]
+        == json.loads(locked["package-lock.json"])["packages"]["node_modules/lab-a"]
+    )
     await output(manager, "test ! -e package.json")
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+async def test_named_packages_are_added_by_the_projects_own_tool(gateway, upstream, checkout, tool):
+    locked = checkout(tool).lock(manifest(tool))
+    (lock,) = set(locked) & set(managers.LOCK_FILES)
+    manager = gateway({"allow": {"node": ["lab-a", "lab-test"]}})
+    await put(manager, {f"web/{path}": content for path, content in locked.items()})
+    await manager.install_project("web")
+
+    added = await manager.install_packages(["lab-test"], ecosystem="node", path="web")
+
+    assert "lab-test 1.0.0" in receipt(added) and added.notice is None
+    assert b"lab-test" in await manager.download(f"web/{lock}")
+    await output(manager, "test ! -e web/package-lock.json")
+    again = await manager.install_project("web")
+    assert (again.exit_code, again.notice) == (0, None)
+
+
+async def test_each_project_keeps_its_own_yarn_which_can_add_packages_as_a_command(
+    gateway, upstream, bubblewrap
+):
+    for name, package in [("yarn", "yarn"), ("yarn-later", "@yarnpkg/cli-dist")]:
+        folder = installers.folder(name) / "package/lib/node_modules" / package
+        own = json.loads((folder / "package.json").read_text())
+        files = {
+            str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+        }
+        upstream.add_npm(package, own["version"], members=files, bin=own["bin"])
+    registries = {"node": {"url": upstream.registries["node"], "mirror_of": ["https://npm.example.com/"]}}
+    manager = gateway(
+        {"commands": True, "ecosystems": ["node"]},
+        backend=bubblewrap,
+        policy=SEALED,
+        package_registries=registries,
+    )
+    for tool in ("yarn-later", "yarn"):
+        await put(manager, {f"{tool}/{path}": content for path, content in manifest(tool).items()})
+        assert (await manager.install_project(tool)).exit_code == 0
+
+    for tool, version in [("yarn", "1.22.22"), ("yarn-later", "4.9.2")]:
+        assert await output(manager, f"cd {tool} && yarn --version") == version
+        await output(manager, f"""cd {tool} && yarn add lab-test && yarn node -e 'require("lab-test")'""")
 
 
 async def test_a_listed_addon_is_told_where_nodes_headers_are(gateway, upstream, tmp_path, monkeypatch):

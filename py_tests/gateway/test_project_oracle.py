@@ -77,4 +77,7 @@ async def test_a_project_installs_as_its_own_tool_installs_it(gateway, upstream,
         if expected is not None:
             assert sorted({(line.name, line.version) for line in result.installed}) == expected, result
         kept = {path.name: path.read_bytes() for path in directory.iterdir() if path.is_file()}
-        assert kept == before
+        assert set(kept) - set(before) == (
+            {"yarn.lock"} if tool == "yarn-later" and not is_locked and expected else set()
+        )
+        assert before.items() <= kept.items()

@@ -92,7 +92,10 @@ async def test_default_groups_go_with_main_or_if_they_are_not_permitted(gateway,
     unasked, main = [await manager.install_project(groups=groups) for groups in (None, ["main"])]
 
     assert receipt(unasked) == ["lab-b 2.0"] and logs("ak.sandbox.broker") == []
-    assert "requirements/test.txt line 1" in unasked.notice and "package_install.deny" in unasked.notice
+    assert (
+        "lab-test at requirements/test.txt line 1" in unasked.notice
+        and "package_install.deny" in unasked.notice
+    )
     assert main.notice == "these groups were left out: test; name any that you need in groups"
     assert "package_install.deny" in await refusal(manager, {}, ".", groups=["test"])
 
@@ -109,17 +112,35 @@ async def test_projects_keep_their_own_pins_and_python_has_the_last(gateway, has
     second = await manager.install_project("two")
 
     assert (first.notice, alone.stdout, receipt(added)) == (None, "1.0\n2.0\n", ["lab-fast 2.0"])
-    assert (
-        second.notice
-        == "python and run_code now use two/.venv; for the earlier project, run one/.venv/bin/python"
-    )
-    shown = [
-        await output(manager, f"{python} -c '{VERSION_OF('lab_b')}'")
-        for python in ("python", "one/.venv/bin/python")
+    assert "now use two/.venv; the earlier project keeps one/.venv" in second.notice
+    await output(manager, "cd one && test $(python -c 'import sys; print(sys.prefix)') = $PWD/.venv")
+    places = ("python", "one/.venv/bin/python", "cd one; python", "cd two; python")
+    assert [await output(manager, f"{python} -c '{VERSION_OF('lab_b')}'") for python in places] == [
+        "2.0",
+        "1.0",
+        "1.0",
+        "2.0",
     ]
-    assert shown == ["2.0", "1.0"]
     await output(manager, "one/.venv/bin/python -c 'import lab_fast' && rm -r two/.venv")
     assert (await manager.execute(code=VERSION_OF("lab_c"))).stdout == "2.0\n"
+
+
+async def test_a_command_that_was_installed_before_a_project_sees_its_packages(
+    gateway, upstream, hashes, bubblewrap
+):
+    files = {
+        "lab_runner.py": f"def main():\n    {VERSION_OF('lab_b')}",
+        "lab_runner-1.0.dist-info/entry_points.txt": "[console_scripts]\nlab-run = lab_runner:main",
+    }
+    upstream.add_wheel("lab-runner", "1.0", files=files)
+    manager = gateway(backend=bubblewrap)
+    await manager.install_packages(["lab-runner", "lab-b==2.0"])
+    await put(manager, {"my app/requirements.txt": "lab-b==1.0"})
+
+    await manager.install_project("my app")
+
+    assert await output(manager, "lab-run") == "1.0"
+    assert "my app/.venv" in await output(manager, "pip show lab-b")
 
 
 async def test_an_interpreter_that_is_running_gets_the_projects_packages(gateway, hashes, bubblewrap):
@@ -161,6 +182,7 @@ async def test_path_says_which_environment_gets_named_packages(gateway, hashes, 
     assert [line["name"] for line in reply["installed"]] == ["lab-b"], reply
     assert await output(manager, f"tools/.venv/bin/python -c '{VERSION_OF('lab_b')}'") == "2.0"
     assert (await manager.execute(code="import lab_b")).exit_code == 1
+    assert "in tools/.venv, which run_code does not use" in reply["notice"]
 
 
 async def test_hashes_in_a_requirements_file_are_checked_and_must_be_complete(gateway, hashes):

@@ -1,5 +1,7 @@
 """install_project with uv, Poetry, PDM and Pipenv, on lock files that those have made."""
 
+import json
+
 import pytest
 import test_python_projects
 from test_installs import blocked, receipt
@@ -210,10 +212,13 @@ async def test_poetry_gets_its_own_code_and_its_default_index_is_the_operators(
         {"pyproject.toml": POETRY % '{source = "ours"}' + f'[[tool.poetry.source]]\nname = "ours"\nurl = "{ELSEWHERE}"\npriority = "explicit"'},
         {"pyproject.toml": f'{HEAD}dependencies = ["shared"]\n[[tool.pdm.source]]\nname = "ours"\nurl = "{ELSEWHERE}"'},
         {"pyproject.toml": f'{HEAD}dependencies = ["shared"]\n[tool.uv]', "uv.toml": f'extra-index-url = ["{ELSEWHERE}"]'},
+        {"pyproject.toml": f'{HEAD}dependencies = ["shared"]\n[tool.uv.pip]\nindex-url = "{ELSEWHERE}"'},
+        {"pyproject.toml": f'{HEAD}dependencies = ["shared"]', "pdm.toml": f'[pypi]\nurl = "{ELSEWHERE}"'},
+        {"pyproject.toml": f'{HEAD}dependencies = ["shared"]', "pdm.toml": f'[pypi.ours]\nurl = "{ELSEWHERE}"'},
         {"Pipfile": f'[[source]]\nname = "ours"\nurl = "{ELSEWHERE}"\n[packages]\nshared = "*"'},
         {"requirements.txt": f"--extra-index-url {ELSEWHERE.replace('//', '//ci:s3cret@')}\nshared"},
     ],
-    ids=["poetry", "pdm", "uv", "pipenv", "pip"],
+    ids=["poetry", "pdm", "uv", "uv pip", "pdm.toml", "pdm.toml by name", "pipenv", "pip"],
 )  # fmt: skip
 async def test_another_index_is_refused_by_name_and_no_namesake_is_installed(gateway, upstream, files):
     upstream.add_wheel("shared", "9.0")
@@ -244,6 +249,9 @@ async def test_a_tool_that_the_image_lacks_is_fetched_under_the_rules(
         manager,
         "uv run --frozen python -c 'import lab_a' && ! python -c 'import uv' && ! ls ~/.ak-sandbox/install-*",
     )
+    await put(manager, {".python-version": "3.9"})
+    assert ".python-version asks for Python 3.9" in (await manager.install_project()).notice
+    await output(manager, "uv run --frozen python -c 'import lab_a'")
     await put(manager, {"uv.toml": 'required-version = "<0.2"'})
     assert "uv<0.2" in blocked(await manager.install_project())
 
@@ -265,3 +273,20 @@ async def test_a_locked_source_archive_is_built_in_another_sandbox(
     assert [(line.name, line.hash) for line in result.installed] == [("lab-source", digest)], result
     assert (result.exit_code, result.notice) == (0, None)
     assert await output(manager, "python -c 'import lab_source; print(lab_source.FACTS)'") == "{'saw': False}"
+
+
+async def test_poetry_is_told_the_true_archive_of_what_is_built(gateway, upstream, bubblewrap):
+    digest = upstream.add_buildable("lab-source", "1.0")
+    public = {"url": upstream.registries["python"], "mirror_of": ["https://public.example.com/simple/"]}
+    manager = gateway(
+        {"build_from_source": True, "commands": True, "ecosystems": ["python"]},
+        backend=bubblewrap,
+        policy=SEALED,
+        package_registries={"python": public},
+    )
+
+    (file,) = json.loads(
+        await output(manager, "curl -s https://public.example.com/pypi/lab-source/1.0/json")
+    )["urls"]
+
+    assert (file["filename"], f"sha256:{file['digests']['sha256']}") == ("lab_source-1.0.tar.gz", digest)

@@ -66,7 +66,7 @@ pub enum Target {
     Folder,
     /// The environment of a project, which the agent's code then uses.
     Project,
-    /// A folder of ours for this program, which is then on the agent's `PATH`.
+    /// A folder of ours, which then has this program in its `bin`.
     Tool(&'static str),
 }
 

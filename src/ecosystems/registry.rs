@@ -130,7 +130,8 @@ pub trait PagedIndex: Send + Sync {
     }
 
     /// That page's JSON, made from the last body of the package's filtered page, which is served at `page`.
-    fn release_page(&self, _body: &[u8], _page: &Url, _version: &str) -> Option<Vec<u8>> {
+    /// `best` is the file that stands for the release.
+    fn release_page(&self, _body: &[u8], _page: &Url, _best: &RegistryFile) -> Option<Vec<u8>> {
         None
     }
 

@@ -82,7 +82,7 @@ pub trait Tooling: Send + Sync {
 pub struct CommandSetup {
     /// Variables. An empty one is unset.
     pub variables: Vec<(String, String)>,
-    /// Config files, by their paths in a folder of ours.
+    /// Config files, by their paths in a folder of ours. One below `~` gets a link in the home folder.
     pub files: Vec<(String, String)>,
 }
 

@@ -19,7 +19,7 @@ const MODULES: &[(&str, &str)] = modules!(
     bubblewrap_init cell disk frames install_files interpreter jobs libc link
     local_environment main_module node_packages node_settings node_survey packages places project_files python_build
     python_environment python_folders python_survey
-    python_unpack relay runner script server setup_files sockets spawn starvation
+    python_unpack relay runner script server setup_files shims sockets spawn starvation
     support surroundings system toolbox
 );
 

@@ -78,21 +78,25 @@ impl Session {
             outcome.notices.prepend(self.no_way_out.clone().filter(|_| is_untold));
             return Ok(outcome);
         };
-        let upgrades = ecosystem.tooling().upgrades_requested();
-        let folder = path.map(|path| self.folder_at(path)).transpose()?;
-        let plan = Plan {
-            specs: specs.to_vec(),
-            target: if folder.is_some() { Target::Folder } else { Target::Sandbox },
-            steps: vec![Step { folder: folder.clone().unwrap_or_default(), ..Step::new(specs) }],
-            folder: folder.unwrap_or_default(),
-            upgrades,
-            approved_earlier: self.note_approved(ecosystem, specs, caller).await,
-            ..Plan::default()
+        let mut job = self.job(ecosystem, rule, caller)?;
+        let target = if path.is_some() { Target::Folder } else { Target::Sandbox };
+        let folder = self.folder_at(path.unwrap_or("."))?;
+        let (plan, tool) = match self.addition(&job, &folder, specs, limit).await? {
+            Some(project) => (project.plan, project.tool),
+            None => {
+                let steps = vec![Step { folder: folder.clone(), ..Step::new(specs) }];
+                (Plan { target, folder, steps, ..Plan::default() }, None)
+            }
         };
-        let mut job = InstallJob { plan: Arc::new(plan), ..self.job(ecosystem, rule, caller)? };
+        job.plan = Arc::new(Plan {
+            specs: specs.to_vec(),
+            upgrades: ecosystem.tooling().upgrades_requested(),
+            approved_earlier: self.note_approved(ecosystem, specs, caller).await,
+            ..plan
+        });
         let expected = job.names().collect();
         Arc::make_mut(&mut job.plan).expected = expected;
-        self.carry_out(&job, limit).await
+        self.carry_out_with(tool, &job, limit).await
     }
 
     /// A job with nothing in its plan yet.

@@ -28,15 +28,21 @@ const NOT_YET_APPROVED: &str = "the project's dependencies were not installed, s
 /// Why a project cannot be installed with the groups that it was read with.
 enum Obstacle {
     Invalid(Error),
-    /// The guard refuses what is written at this place.
-    Denied(Reason, String),
+    /// The guard refuses the spec that is written at that place.
+    Denied {
+        reason: Reason,
+        spec: String,
+        place: String,
+    },
 }
 
 impl std::fmt::Display for Obstacle {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Invalid(error) => write!(formatter, "{error}"),
-            Self::Denied(reason, place) => write!(formatter, "{place}: {reason}"),
+            Self::Denied { reason, spec, place } => {
+                write!(formatter, "{} at {place}: {reason}", text::name(spec))
+            }
         }
     }
 }
@@ -68,8 +74,15 @@ impl Session {
             ..query
         };
         loop {
-            let Project { mut plan, tool, direct, notices, notices_on_success, is_partial } =
-                self.read_permitted(&mut workspace, &query, &job, caller, limit).await?;
+            let Project {
+                mut plan,
+                tool,
+                direct,
+                notices,
+                notices_on_success,
+                left_out,
+                is_partial,
+            } = self.read_permitted(&mut workspace, &query, &job, caller, limit).await?;
             plan.specs = direct.into_iter().map(|(spec, _)| spec).collect();
             if let Some(request) = self.lacks_approval(ecosystem, &plan, approved) {
                 return Ok(Outcome {
@@ -89,7 +102,9 @@ impl Session {
                 let mut outcome = self.carry_out_with(tool, &job, limit).await?;
                 outcome.requested = Some(job.names().take(MAX_REQUESTED).collect());
                 if outcome.exit_code == 0 {
-                    outcome.notices.extend(as_notices(notices_on_success));
+                    outcome.notices.extend(as_notices(
+                        left_out.into_iter().chain(notices_on_success).collect(),
+                    ));
                 }
                 outcome.notices.prepend(as_notices(notices));
                 return Ok(outcome);
@@ -110,6 +125,22 @@ impl Session {
         }
     }
 
+    /// How the tool of the project in `folder` adds `specs`, if that must.
+    pub(super) async fn addition(
+        &self,
+        job: &InstallJob,
+        folder: &str,
+        specs: &[String],
+        limit: &Limit,
+    ) -> Result<Option<Project>> {
+        let Some(manifests) = job.ecosystem.manifests() else { return Ok(None) };
+        let query =
+            Query { folder: folder.into(), installer: job.installer.clone(), ..Query::default() };
+        let asked = Arc::new((query, specs.to_vec()));
+        let read = move |workspace: &Workspace| manifests.addition(&asked.0, &asked.1, workspace);
+        self.read(&mut Workspace::default(), Some(job), read, limit).await
+    }
+
     /// The workspace's path for the `path` that the agent has written.
     pub(super) fn folder_at(&self, path: &str) -> Result<String> {
         match self.locate(path) {
@@ -121,7 +152,7 @@ impl Session {
     }
 
     /// Fetches the project's `tool`, if that is needed, and then carries out `job`.
-    async fn carry_out_with(
+    pub(super) async fn carry_out_with(
         &self,
         tool: Option<Plan>,
         job: &InstallJob,
@@ -164,10 +195,10 @@ impl Session {
         {
             Ok(mut project) => {
                 project.notices.push(format!("the default groups were left out ({obstacle})"));
-                Ok(project)
+                Ok(Project { left_out: None, ..project })
             }
             Err(Obstacle::Invalid(error)) => Err(error),
-            Err(Obstacle::Denied(reason, place)) => {
+            Err(Obstacle::Denied { reason, place, .. }) => {
                 let ecosystem = Some(job.ecosystem.name().into());
                 let operation = Operation::InstallProject { ecosystem, malformed: None };
                 Err(reason.into_error_at(Some(&place), &operation, &caller.audit_context.requester))
@@ -311,7 +342,11 @@ impl Session {
             };
             match self.decide(&named, caller) {
                 Decision::Refuse(reason) => {
-                    return Ok(Err(Obstacle::Denied(reason, place.to_string())));
+                    return Ok(Err(Obstacle::Denied {
+                        reason,
+                        spec: spec.clone(),
+                        place: place.to_string(),
+                    }));
                 }
                 Decision::AskRule(rule) if job.rule.is_none() => {
                     return Err(ErrorCode::RuleNotAsked

@@ -8,6 +8,7 @@ use super::install_log::InstallLog;
 use super::steps::Runs;
 use super::survey::Moment;
 use super::{Outcome, Session};
+use crate::ecosystems::plan::Target;
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Limit, Program};
 use crate::gateway::{self, Install, Installed, Origin, Receipt};
@@ -85,6 +86,15 @@ impl Session {
         );
         log.finish(outcome.exit_code, &installed, doubt.as_deref());
         outcome.installed = Some(installed);
+        let survey = install.vetting.survey();
+        let is_apart = job.plan.target == Target::Folder && outcome.exit_code == 0;
+        let apart = survey.environment().filter(|own| {
+            is_apart && survey.platform.get("active").is_none_or(|active| active != own)
+        });
+        outcome.notices.prepend(apart.map(|environment| {
+            let environment = text::name(environment);
+            Code::Project.saying(format!("the packages are in {environment}, which run_code does not use; run its programs from {environment}/bin"))
+        }));
         outcome.notices.prepend(doubt.map(|message| Code::IncompleteReceipt.saying(message)));
         Ok(())
     }

@@ -178,13 +178,24 @@ impl Tooling for Npm {
         let config = format!(
             "registry={address}\naudit=false\nfund=false\nupdate-notifier=false\nfetch-timeout=86400000\n"
         );
+        let quoted = json!(address.as_str());
         let mut setup = CommandSetup {
-            variables: vec![
-                ("npm_config_globalconfig".into(), format!("{folder}/npmrc")),
-                // The one that installs use, since pnpm refuses a node_modules that came from another.
-                ("pnpm_config_store_dir".into(), "~/.ak-sandbox/pnpm-store".into()),
+            variables: vec![("npm_config_globalconfig".into(), format!("{folder}/npmrc"))],
+            files: vec![
+                ("npmrc".into(), config),
+                (
+                    "~/.yarnrc".into(),
+                    format!(
+                        "registry {quoted}\ndisable-self-update-check true\nnetwork-timeout 86400000\n"
+                    ),
+                ),
+                (
+                    "~/.yarnrc.yml".into(),
+                    format!(
+                        "npmRegistryServer: {quoted}\nunsafeHttpWhitelist: ['*']\nenableTelemetry: false\nenableScripts: {permits_scripts}\n"
+                    ),
+                ),
             ],
-            files: vec![("npmrc".into(), config)],
         };
         if !permits_scripts {
             setup.variables.push(("npm_config_ignore_scripts".into(), "true".into()));

@@ -59,6 +59,16 @@ pub trait Manifests: Send + Sync {
     /// Whether a file that the agent names is this ecosystem's.
     fn claims(&self, filename: &str) -> bool;
 
+    /// How the project's own tool adds `specs` to it, where the operator's installer would spoil what that has made.
+    fn addition(
+        &self,
+        _query: &Query,
+        _specs: &[String],
+        _workspace: &Workspace,
+    ) -> Reading<Option<Project>> {
+        Ok(None)
+    }
+
     /// Reads the project.
     fn read(&self, query: &Query, workspace: &Workspace) -> Reading<Project>;
 }
@@ -119,6 +129,8 @@ pub struct Project {
     pub notices: Vec<String>,
     /// What it should also know if the install succeeds.
     pub notices_on_success: Vec<String>,
+    /// What to say, if it succeeds, of the groups that it leaves out.
+    pub left_out: Option<String>,
     /// Whether the plan only builds what must be built for the rest to be known.
     pub is_partial: bool,
 }

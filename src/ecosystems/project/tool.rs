@@ -41,6 +41,7 @@ impl Tool {
         let own = &workspace.own_folder;
         let folder =
             format!("{own}/tools-1/{}-{}", self.program, digest.get(..12).unwrap_or_default());
+        let path = format!("{folder}/bin/{}", self.program);
         let plan = Plan {
             specs: vec![self.spec.clone()],
             target: Target::Tool(self.program),
@@ -48,6 +49,6 @@ impl Tool {
             folder,
             ..Plan::default()
         };
-        Ok((format!("{own}/bin/{}", self.program), Some(plan)))
+        Ok((path, Some(plan)))
     }
 }

@@ -42,8 +42,8 @@ impl PagedIndex for SimpleIndex {
         Some((self.page_name(name)?, version))
     }
 
-    fn release_page(&self, body: &[u8], page: &Url, version: &str) -> Option<Vec<u8>> {
-        super::release_page::write(body, page, version)
+    fn release_page(&self, body: &[u8], page: &Url, best: &RegistryFile) -> Option<Vec<u8>> {
+        super::release_page::write(body, page, best)
     }
 
     fn root_path(&self) -> &'static str {

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use url::Url;
 
 use super::{listing, versions};
+use crate::ecosystems::registry::RegistryFile;
 
 #[derive(Deserialize)]
 struct Page {
@@ -34,15 +35,24 @@ pub(super) fn route<'a>(index: &Url, url: &'a Url) -> Option<(&'a str, String)> 
         .then(|| (name, version.into()))
 }
 
-/// The page of `version`, from the JSON `body` of the simple page at `address`.
+/// The page of the release of `best`, from the JSON `body` of the simple page at `address`.
 ///
 /// It leaves the dependencies open, so that the client reads them from a file's metadata, which the gateway vets.
-pub(super) fn write(body: &[u8], address: &Url, version: &str) -> Option<Vec<u8>> {
+pub(super) fn write(body: &[u8], address: &Url, best: &RegistryFile) -> Option<Vec<u8>> {
+    let version = &best.version;
     let Page { name, mut files } = serde_json::from_slice(body).ok()?;
     let key = versions::key(version);
     files.retain(|file| {
         listing::version_in(&file.filename, &name).map(versions::key).as_ref() == Some(&key)
     });
+    // A lock file must have the registry's own archive, and not the wheel that is built from it.
+    if let Some((archive, built)) =
+        best.archive.as_ref().zip(files.iter_mut().find(|file| file.filename == best.filename))
+    {
+        (built.filename, built.url) = (archive.clone(), archive.clone());
+        built.hashes =
+            best.hashes.iter().map(|hash| (hash.algorithm().into(), hash.hex().into())).collect();
+    }
     let is_yanked = |file: &File| file.yanked != Value::Bool(false);
     let entry = |file: &File| {
         Some(json!({

@@ -95,7 +95,7 @@ pub(super) struct Builds {
     /// The packages whose builds have begun and not ended.
     pub unfinished: Mutex<IndexSet<String>>,
     built: Mutex<IndexSet<String>>,
-    /// The name and the version of each release that an installer has asked for, and that is served only as built.
+    /// The name and the version of each release whose archive an installer wants, and that is served only as built.
     wanted: Mutex<IndexSet<(String, String)>>,
     /// The cause and the output, by package. No other release of it is tried.
     failed: Mutex<IndexMap<String, (String, String)>>,
@@ -138,21 +138,11 @@ impl Install {
         Some(format!("The build of {} ended with:\n{output}", text::name(name)))
     }
 
-    /// The specs of the locked releases that were asked for and are served only as built, so not with the lock's hashes.
+    /// The specs of the releases that an installer wants with their archives' hashes, and that are served only as built.
     pub fn locked_builds(&self) -> Vec<String> {
         let ecosystem = self.vetting.rules.ecosystem;
-        let is_locked = |(name, version): &&(String, String)| {
-            !self
-                .vetting
-                .plan
-                .lock
-                .hashes(name, &ecosystem.protocol().version_key(version))
-                .is_empty()
-        };
-        let wanted = lock(&self.builds.wanted);
-        wanted
+        lock(&self.builds.wanted)
             .iter()
-            .filter(is_locked)
             .map(|(name, version)| ecosystem.pin(name, version))
             .collect()
     }

@@ -206,7 +206,8 @@ impl Run {
                 .stream(move || store.add(&metadata.ok_or(Refusal::NotListed)?));
             return Ok(("text/plain", stored.await?));
         }
-        if file.archive.is_some() {
+        let key = || install.fetcher.protocol.version_key(&file.version);
+        if file.archive.is_some() && !vetting.plan.lock.hashes(name, &key()).is_empty() {
             install.builds.note_wanted(name, &file.version);
         }
         if vetting.choose(name, &file.version) {

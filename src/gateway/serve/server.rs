@@ -48,7 +48,18 @@ impl Run {
         if let Some(usual) = self.needs.vetting.before.addresses.usual_path(url.path()) {
             url.set_path(usual);
         }
-        self.respond_to(&self.install.addresses.locate(&url)?, request).await
+        let addresses = &self.install.addresses;
+        // An installer does without a registry's other services, which npm's has below that name.
+        let is_service = |index: &Url| {
+            url.as_str().strip_prefix(index.as_str()).is_some_and(|rest| rest.starts_with("-/"))
+        };
+        match addresses.locate(&url) {
+            Some(located) => self.respond_to(&located, request).await,
+            None => addresses
+                .all()
+                .any(is_service)
+                .then(|| error(404, "the gateway serves only packages")),
+        }
     }
 
     /// The same for a request that has been located.
@@ -107,13 +118,13 @@ impl Run {
         if let Some(why) = release.hidden {
             return Err(Refusal::Hidden(Some(release.version), why));
         }
+        let best = fetcher.file_in(&listing, &release.filename).await?;
         let (_, body) = listing.bodies.last().cloned().ok_or(Refusal::NotListed)?;
         let address = index.join(&paged.page_path(name)).map_err(|_| Refusal::NotListed)?;
         let store = Arc::clone(&self.store);
         let mut reader = body.reader(&fetcher.work.ended);
         let write = move || {
-            let page =
-                paged.release_page(&reader.read_up_to(u64::MAX)?, &address, &release.version);
+            let page = paged.release_page(&reader.read_up_to(u64::MAX)?, &address, &best);
             Ok(("application/json", store.add(&page.ok_or(Refusal::NotListed)?)?))
         };
         fetcher.work.read(4 * body.length, write).await

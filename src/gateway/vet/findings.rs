@@ -67,6 +67,10 @@ impl Needs {
                 Refusal::OutOfScope(version) if vetting.rules.policy.approver.is_some() => {
                     Finding::not_approved(name, version.as_deref())
                 }
+                Refusal::OutOfScope(_) if vetting.plan.is_command => Finding {
+                    remedy: Some("do without it, or ask the operator to permit it"),
+                    ..finding
+                },
                 Refusal::Hidden(Some(version), why)
                     if locked.iter().any(|(one, at)| one == name && at == version) =>
                 {

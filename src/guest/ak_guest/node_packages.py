@@ -133,6 +133,10 @@ def in_plug_and_play() -> Iterator[Object]:
     entry = (
         r"""\["(?:[^"]*#)?npm:([^"#:]+)[^"]*", \{\\?\s*"packageLocation": "([^"]*?)/node_modules/([^"]+)/\""""
     )
+    # A patched release has its own version after its patch's name.
+    table = re.sub(
+        r'\["patch:[^"]*?::version=([^&"]+)[^"]*"', r'["npm:\1"', re.sub(r'\["virtual:\w+#', '["', table)
+    )
     for version, place, name in dict.fromkeys(re.findall(entry, table)):
         if os.path.exists(place):
             yield {"name": name, "version": version, "stamp": stamp(place)}

@@ -75,3 +75,9 @@ def pnpm_store() -> str:
 def yarn_folder() -> str:
     """A cache for this project alone, since Yarn runs packages from there, and would take another's without the rules."""
     return f"{OWN}/yarn-1/{hashlib.sha256(os.fsencode(os.getcwd())).hexdigest()[:16]}"
+
+
+def for_pnpm() -> dict[str, str]:
+    """The variables with which a later pnpm command takes the node_modules of an install as it is."""
+    stores = dict.fromkeys(("npm_config_store_dir", "pnpm_config_store_dir"), pnpm_store())
+    return {**stores, "pnpm_config_verify_deps_before_run": "false"}

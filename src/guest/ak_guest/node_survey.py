@@ -22,7 +22,8 @@ from ak_guest.node_packages import (
     read,
     read_object,
 )
-from ak_guest.places import OWN, TOOLS, link
+from ak_guest.places import OWN, link
+from ak_guest.shims import add_tool
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -180,14 +181,14 @@ def before(request: Object, projects: list[str]) -> Object:
 
 
 def offer(program: str) -> None:
-    """Put the tool that was fetched into the working directory on the agent's PATH."""
+    """Give the tool that was fetched into the working directory its place in `bin`."""
     # From version 12, pnpm's command is a script that only its install script makes into a program.
     launcher = os.path.abspath("node_modules/pnpm/bin/pnpm.mjs")
     if os.path.isfile(launcher):
         os.chmod(launcher, 0o755)
     link(
         launcher if os.path.isfile(launcher) else os.path.abspath(f"node_modules/.bin/{program}"),
-        f"{TOOLS}/{program}",
+        f"bin/{program}",
     )
 
 
@@ -216,6 +217,8 @@ def main() -> None:
         shutil.rmtree(failed, ignore_errors=True)
     if request["has_succeeded"] and request["target"]["kind"] == "tool":
         offer(request["target"]["program"])
+    elif request["has_succeeded"] and request["program"]:
+        add_tool(request["program"], ".", node_settings.for_pnpm() if tool_of(request) == "pnpm" else {})
     projects = project_folders(request["installer"], map(os.path.relpath, own))
     packages = installed(projects)
     survey = before(request, projects) if request["is_before"] else {}

@@ -9,8 +9,6 @@ _LOCAL = os.environ.get("AK_SANDBOX_DIRECTORY")
 OWN = f"{_LOCAL}/.venv/ak-sandbox" if _LOCAL else os.path.expanduser("~/.ak-sandbox")
 # A link to the environment of the last project that was installed, which the agent's programs use.
 PROJECT = f"{OWN}/project"
-# Links to the tools that were fetched for projects.
-TOOLS = f"{OWN}/bin"
 
 
 def link(target: str, path: str) -> None:

@@ -5,13 +5,22 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
+import re
+import shlex
 import sys
 
-from ak_guest.places import PROJECT, TOOLS, link
+from ak_guest.places import PROJECT, link
 from ak_guest.python_folders import read_lines
+from ak_guest.shims import add_environment, write_script
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
 
 # Puts the sandbox's own packages behind a project's. Python reads such files in the order of their names.
 SANDBOX_PATHS = "zz_ak_sandbox.pth"
+# These work on an environment from outside it, and a project's pins could break them.
+MANAGERS = ("hatch", "nox", "pdm", "pipenv", "pipx", "poetry", "tox", "virtualenv")
 
 
 class Environment:
@@ -72,37 +81,43 @@ class Environment:
                 os.unlink(f"{site}/{SANDBOX_PATHS}")
 
     def show_sandbox(self, folders: list[str]) -> None:
-        """Let it see the packages in `folders` too, pip among them."""
+        """Let it see the packages in `folders` too, and run their commands."""
         if not self.works() or not self.has_our_python() or self.path == sys.prefix:
             return
         with open(f"{self.sites()[0]}/{SANDBOX_PATHS}", "w") as file:
             file.write(paths_file(folders))
-        if any(os.path.isdir(f"{folder}/pip") for folder in folders):
-            write_pip_scripts(self.path)
+        write_commands(self.path, folders)
 
     def activate(self) -> None:
+        earlier = self.active()
+        add_environment(self.path, earlier.path if earlier else None)
         link(self.path, PROJECT)
-
-    def offer(self, program: str) -> None:
-        link(f"{self.path}/bin/{program}", f"{TOOLS}/{program}")
 
 
 def paths_file(folders: list[str]) -> str:
     return "".join(f"{folder}\nimport site; site.addsitedir({folder!r})\n" for folder in folders)
 
 
-def write_pip_scripts(environment: str) -> None:
-    """Give `environment` a `pip` command, for a pip that it imports from elsewhere."""
-    for name in ("pip", "pip3"):
-        with contextlib.suppress(FileExistsError), open(f"{environment}/bin/{name}", "x") as file:
-            # A first line cannot hold a path with a space.
-            file.write(
-                '#!/bin/sh\nexec "${0%/*}/python" -m pip "$@"\n'
-                if " " in environment
-                else pip_script(environment)
+def commands_in(folders: list[str]) -> Iterator[tuple[str, str, str]]:
+    """The name, the module and the function of each command that the packages in `folders` have."""
+    for folder in folders:
+        for path in glob.glob(f"{glob.escape(folder)}/*-info/entry_points.txt"):
+            section = re.search(r"(?ms)^\[console_scripts\](.*?)(^\[|\Z)", "".join(read_lines(path)))
+            yield from re.findall(r"(?m)^(\w[\w.-]*) *= *([\w.]+):([\w.]+)", section[1] if section else "")
+
+
+def write_commands(environment: str, folders: list[str]) -> None:
+    """Give `environment` the commands of the packages that it imports from `folders`, so that they see its own too."""
+    python = shlex.quote(f"{environment}/bin/python")
+    # A first line cannot hold a path that needs quotes, so a shell then starts Python, which takes that line for a string.
+    first = f"#!{python}" if python[0] != "'" else f"#!/bin/sh\n'''exec' {python} \"$0\" \"$@\"\n' '''"
+    for name, module, function in commands_in(folders):
+        if name not in MANAGERS and not os.path.lexists(path := f"{environment}/bin/{name}"):
+            call = f"from {module} import {function.partition('.')[0]}\nsys.exit({function}())"
+            write_script(
+                path,
+                f"{first}\nimport sys\n"
+                + 'if __name__ == "__main__":\n    '
+                + call.replace("\n", "\n    ")
+                + "\n",
             )
-            os.fchmod(file.fileno(), 0o755)
-
-
-def pip_script(environment: str) -> str:
-    return f"#!{environment}/bin/python\nimport runpy\nrunpy.run_module('pip', run_name='__main__', alter_sys=True)\n"

@@ -14,7 +14,7 @@ import site
 import sys
 
 from ak_guest import install_files
-from ak_guest.python_environment import Environment, paths_file, write_pip_scripts
+from ak_guest.python_environment import Environment, paths_file, write_commands
 from ak_guest.python_folders import (
     OVERLAY,
     discard_unfinished,
@@ -23,6 +23,7 @@ from ak_guest.python_folders import (
     read_lines,
     site_folders,
 )
+from ak_guest.shims import add_tool
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -120,7 +121,7 @@ def make_overlay(folders: list[str]) -> None:
     (own,) = glob.glob(os.path.join(glob.escape(OVERLAY), "lib/*/site-packages"))
     with open(os.path.join(own, "image.pth"), "w") as file:
         file.write(paths_file(folders))
-    write_pip_scripts(OVERLAY)
+    write_commands(OVERLAY, folders)
     # Last, since it marks the environment as whole.
     os.symlink(own, os.path.join(OVERLAY, "site"))
 
@@ -198,13 +199,16 @@ def set_up(request: dict[str, Any], environment: Environment | None, own: list[s
 
 def finish(request: dict[str, Any], environment: Environment | None, own: list[str]) -> None:
     install_files.put_back(request)
-    target = request["target"]
-    if environment and target["kind"] == "project":
+    if environment and request["target"]["kind"] == "project":
         environment.show_sandbox(own)
         if request["has_succeeded"]:
             environment.activate()
-    elif environment and target["kind"] == "tool" and request["has_succeeded"]:
-        environment.offer(target["program"])
+        if request["has_succeeded"] and request["program"]:
+            # uv would otherwise download the Python that this file names.
+            is_pinned = os.path.isfile(os.path.join(request["folder"], ".python-version"))
+            add_tool(
+                request["program"], request["folder"], {"UV_PYTHON": environment.python} if is_pinned else {}
+            )
 
 
 def describe(request: dict[str, Any], environment: Environment | None, own: list[str]) -> dict[str, str]:

@@ -13,6 +13,14 @@ SYSTEM_ROOTS = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bun
 MAX_ROOTS_BYTES = 2 << 20
 
 
+def link_in_home(path: str, name: str) -> None:
+    """For a tool that takes no variable for its config file. A file of the image's own stays."""
+    place = f"{os.environ.get(b'HOME', b'/tmp').decode()}/{name}"
+    if attempt(os.readlink, place) and os.readlink(place).startswith("/tmp/.ak-gateway"):
+        attempt(os.unlink, place)
+    attempt(os.symlink, path, place)
+
+
 class SetupFiles:
     def __init__(self, arguments: list[str]) -> None:
         """`arguments` are a folder and then each file's name and text, or nothing."""
@@ -28,6 +36,8 @@ class SetupFiles:
                 attempt(os.mkdir, path.rpartition("/")[0])
                 write_file(path, self.bundle() if name == BUNDLE else self.files[name])
                 attempt(os.chmod, path, 0o755)
+                if name.startswith("~/"):
+                    link_in_home(path, name[2:])
 
     def bundle(self) -> bytes:
         paths = [os.environ.get(b"SSL_CERT_FILE", b""), *map(str.encode, SYSTEM_ROOTS)]

@@ -46,14 +46,14 @@ def prepare(settings: Settings, environment: dict[bytes, bytes], lock_limit: int
 
 
 def use_project(environment: dict[bytes, bytes], argv: list[bytes]) -> None:
-    """Give one of the agent's programs the last project's environment, and the tools that were fetched."""
+    """Give one of the agent's programs the last project's environment, behind the commands of `shims.py`."""
     own = environment[b"HOME"] + b"/.ak-sandbox"
     if not is_folder(own):
         return
     first = [own + b"/bin"] if is_folder(own + b"/bin") else []
     if os.access(own + b"/project/bin/python", os.X_OK):
         project = os.readlink(own + b"/project")
-        first.insert(0, project + b"/bin")
+        first.append(project + b"/bin")
         # The environment has the overlay behind its own packages, and this variable would put it in front.
         rest = [
             path

@@ -159,7 +159,7 @@ impl Environment {
         }
         let mut path = OsString::new();
         let tools = Some(venv.join(OWN_FOLDER)).filter(|own| own.join("bin").is_dir());
-        for first in self.project().into_iter().chain(tools).filter(|_| program.is_agents) {
+        for first in tools.into_iter().chain(self.project()).filter(|_| program.is_agents) {
             path.push(first.join("bin"));
             path.push(":");
         }

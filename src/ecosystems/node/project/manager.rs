@@ -45,8 +45,37 @@ fn major(version: &str) -> Option<u32> {
 }
 
 impl Choice {
-    /// For the project in `root`, whose `package.json` is `manifest`.
-    pub fn new(
+    /// For the project in `root`.
+    pub fn of(root: &str, query: &Query, workspace: &Workspace) -> Reading<Self> {
+        match workspace.read(&in_folder(root, super::MANIFEST), Size::Manifest)? {
+            Some(source) => Self::new(root, &Object::parse(&source)?, query, workspace),
+            None => {
+                let source = workspace.require(&in_folder(root, PNPM_WORKSPACE), Size::Manifest)?;
+                Self::new(root, &Object::empty(&source), query, workspace)
+            }
+        }
+    }
+
+    /// The step with which `program` adds `specs` to the manifest in `folder`.
+    pub fn adding(&self, program: String, folder: &str, specs: &[String]) -> Step {
+        let options: &[&str] = match self.manager {
+            Manager::Pnpm => &["--reporter=append-only", "--ignore-workspace-root-check"],
+            Manager::Yarn(..=1) => {
+                &["--non-interactive", "--no-progress", "--ignore-workspace-root-check"]
+            }
+            _ => &[],
+        };
+        let arguments =
+            ["add"].iter().chain(options).copied().chain(specs.iter().map(String::as_str));
+        Step {
+            program: Some(program),
+            folder: folder.into(),
+            without_scripts: self.manager.without_scripts(),
+            ..Step::new(arguments).with([("CI", "true")])
+        }
+    }
+
+    fn new(
         root: &str,
         manifest: &Object<'_>,
         query: &Query,
@@ -119,7 +148,10 @@ impl Choice {
                     Some(["--frozen-lockfile", "--pure-lockfile", "lockfile needs to be updated"]),
                 )
             }
-            Manager::Yarn(_) => (Vec::new(), Some(["--immutable", "--no-immutable", "YN0028"])),
+            // It would not run with a lock file that is out of date, so it has no way to do without.
+            Manager::Yarn(_) => {
+                (vec![if self.lock.is_some() { "--immutable" } else { "--no-immutable" }], None)
+            }
         };
         arguments.splice(..0, program.is_some().then_some("install"));
         let step = |option: Option<&str>| Step {

@@ -44,27 +44,53 @@ impl Manifests for NodeManifests {
         self.markers().contains(&filename) || LOCK_FILES.contains(&filename)
     }
 
+    fn addition(
+        &self,
+        query: &Query,
+        specs: &[String],
+        workspace: &Workspace,
+    ) -> Reading<Option<Project>> {
+        if !super::tooling::is_npm(&query.installer)
+            || !workspace.has(&in_folder(&query.folder, MANIFEST))?
+        {
+            return Ok(None);
+        }
+        let found = members::find_root(&query.folder, workspace)
+            .and_then(|(root, members)| Ok((root, members, Choice::of(root, query, workspace)?)));
+        let (root, members, choice) = match found {
+            // What is wrong with a manifest is npm's to report.
+            Err(Stop::Refused(_)) => return Ok(None),
+            found => found?,
+        };
+        let Some(tool) = choice.tool.as_ref().filter(|_| choice.manager != Manager::Npm) else {
+            return Ok(None);
+        };
+        let (program, tool) = tool.provide(&super::Node, workspace)?;
+        let plan = Plan {
+            lock: Arc::new(
+                choice.lock.as_ref().map(Locked::skim).transpose()?.unwrap_or_default().lock,
+            ),
+            target: Target::Project,
+            folder: root.into(),
+            own_folders: [root.to_owned()].into_iter().chain(members).collect(),
+            steps: vec![choice.adding(program, &query.folder, specs)],
+            ..Plan::default()
+        };
+        Ok(Some(Project { plan, tool, ..Project::default() }))
+    }
+
     fn read(&self, query: &Query, workspace: &Workspace) -> Reading<Project> {
         let (root, members) = members::find_root(&query.folder, workspace)?;
         workspace
             .want(members.iter().map(|folder| (in_folder(folder, MANIFEST), Size::Manifest)))?;
-        let choice = match workspace.read(&in_folder(root, MANIFEST), Size::Manifest)? {
-            Some(source) => Choice::new(root, &Object::parse(&source)?, query, workspace)?,
-            None => {
-                let source = workspace.require(&in_folder(root, PNPM_WORKSPACE), Size::Manifest)?;
-                Choice::new(root, &Object::empty(&source), query, workspace)?
-            }
-        };
+        let choice = Choice::of(root, query, workspace)?;
         let groups = Groups::choose(&query.groups, &[DEV.into()], &[DEV.into()])?;
         // From its second version, Yarn cannot leave them out.
         let has_dev = groups.chosen.contains(DEV) || matches!(choice.manager, Manager::Yarn(2..));
         let mut reader = Reader::new(workspace, root, members, choice.manager, has_dev)?;
         reader.read_manifests()?;
         let left_out = groups.notice().filter(|_| reader.has_left_out_dev);
-        Ok(Project {
-            notices_on_success: Vec::from_iter(left_out),
-            ..reader.finish(choice, query)?
-        })
+        Ok(Project { left_out, ..reader.finish(choice, query)? })
     }
 }
 
@@ -285,7 +311,11 @@ impl<'a> Reader<'a> {
             .or_else(|| (!super::tooling::is_npm(&query.installer)).then(any_npm));
         let provided = tool.map(|tool| tool.provide(&super::Node, workspace)).transpose()?;
         let (program, tool) = provided.map_or((None, None), |(path, plan)| (Some(path), plan));
-        let kept = LOCK_FILES.into_iter().chain([MANIFEST, PNPM_WORKSPACE, ".yarnrc.yml"]);
+        // From its second version, Yarn runs nothing without the lock file that it has installed.
+        let needs_new_lock = matches!(self.manager, Manager::Yarn(2..)) && choice.lock.is_none();
+        notices.extend(needs_new_lock.then(|| "Yarn needs a yarn.lock, and so writes one".into()));
+        let locks = LOCK_FILES.into_iter().filter(|_| !needs_new_lock);
+        let kept = locks.chain([MANIFEST, PNPM_WORKSPACE, ".yarnrc.yml"]);
         let plan = Plan {
             expected: expected.into_iter().collect(),
             lock: Arc::new(locked.lock),

@@ -136,9 +136,9 @@ impl Locked {
         let Map(sections) = serde_json::from_str::<Map<'_, 1000>>(&source.text).ok()?;
         for (_, section) in sections.into_iter().filter(|(name, _)| name != "_meta") {
             for (name, entry) in read::<Map<'_, MAX_LOCKED>>(section)?.0 {
-                let Map(fields) = read::<Map<'_, 100>>(entry)?;
-                let Some(version) = fields.get("version").and_then(|pin| read::<String>(pin))
-                else {
+                // The earliest form has only the pin.
+                let Map(fields) = read::<Map<'_, 100>>(entry).unwrap_or_default();
+                let Some(version) = read::<String>(fields.get("version").unwrap_or(&entry)) else {
                     continue;
                 };
                 let hashes =

@@ -29,7 +29,7 @@ use self::requirement::Requirement;
 use super::versions;
 use crate::ecosystems::plan::{Plan, Target};
 use crate::ecosystems::project::{
-    self, Manifests, Place, Project, Query, Reading, Workspace, join, parent, shown,
+    self, Manifests, Place, Project, Query, Reading, Size, Workspace, join, parent, shown,
 };
 use crate::text::{self, pattern};
 
@@ -209,12 +209,10 @@ impl Job {
             .map(|limit| format!("{}{}", limit.name, limit.range))
             .collect();
         let direct = direct(collector.wanted.iter().map(|wanted| (self.spec_of(wanted), wanted)));
-        let notices_on_success = self
-            .selection
-            .groups
-            .notice()
+        let left_out = self.selection.groups.notice();
+        let notices_on_success = [self.switch_notice(collector), self.python_notice(collector)?]
             .into_iter()
-            .chain(self.switch_notice(collector))
+            .flatten()
             .collect();
         plan.lock = Arc::new(match self.locked {
             Some(locked) if self.own.is_none() && self.manager == Manager::Pylock => {
@@ -231,8 +229,26 @@ impl Job {
             direct,
             notices: self.notices,
             notices_on_success,
+            left_out,
             is_partial: false,
         })
+    }
+
+    /// What to say if uv would have fetched another Python than the sandbox's.
+    fn python_notice(&self, collector: &Collector<'_>) -> Reading<Option<String>> {
+        let file =
+            collector.workspace.read(&in_folder(&self.root, ".python-version"), Size::Manifest)?;
+        let own = collector.platform.get("python_version");
+        Ok(file.zip(own).filter(|_| self.manager == Manager::Uv).and_then(|(file, own)| {
+            let asked = pattern!(r"\d\.\d{1,2}").find(&file.text)?.as_str();
+            (asked != own).then(|| {
+                format!(
+                    "{} asks for Python {asked}, and the sandbox's {} was used",
+                    file.whole(),
+                    text::name(own)
+                )
+            })
+        }))
     }
 
     /// What to say if the agent's Python has had another project's environment until now.
@@ -240,7 +256,7 @@ impl Job {
         let own = in_folder(&self.root, ENVIRONMENT);
         let earlier = collector.platform.get("active").filter(|earlier| **earlier != own)?;
         Some(format!(
-            "python and run_code now use {}; for the earlier project, run {}/bin/python",
+            "python and run_code now use {}; the earlier project keeps {}, which a command uses in that project's folder",
             shown(&own),
             shown(earlier)
         ))

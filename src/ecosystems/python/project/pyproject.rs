@@ -22,6 +22,8 @@ use crate::ecosystems::registry::Platform;
 pub(super) const PYPROJECT: &str = "pyproject.toml";
 pub(super) const SETUP: &str = "setup.py";
 
+const PDM_SETTINGS: &str = "pdm.toml";
+
 pub(super) type Lines = Vec<Spanned<String>>;
 
 #[derive(Default, Deserialize)]
@@ -87,6 +89,26 @@ impl Pdm {
     }
 }
 
+/// The indexes in PDM's settings for the project in `folder`: the main one, and those that have names.
+fn indexes_of_pdm(folder: &str, workspace: &Workspace) -> Reading<Vec<Index>> {
+    #[derive(Deserialize)]
+    struct Settings {
+        pypi: Option<Spanned<Value>>,
+    }
+    let Some(source) = workspace.read(&in_folder(folder, PDM_SETTINGS), Size::Manifest)? else {
+        return Ok(Vec::new());
+    };
+    let Some(main) = workspace.toml::<Settings>(&source)?.pypi else { return Ok(Vec::new()) };
+    let named = main
+        .get_ref()
+        .as_table()
+        .into_iter()
+        .flat_map(toml::Table::values)
+        .filter(|value| value.is_table());
+    let all = named.chain([main.get_ref()]).map(|table| Spanned::new(main.span(), table.clone()));
+    Ok(all.flat_map(|table| Index::all_in(&table, &source)).collect())
+}
+
 /// An index that a project names.
 pub(super) struct Index {
     name: String,
@@ -148,7 +170,11 @@ impl Pyproject {
     /// The files that [`Self::load`] starts with.
     pub fn files(folder: &str) -> impl Iterator<Item = (String, Size)> {
         let above = ancestors(folder).map(|folder| (in_folder(folder, PYPROJECT), Size::Manifest));
-        let beside = [(SETUP, Size::Unread), (uv::SETTINGS_FILE, Size::Manifest)];
+        let beside = [
+            (SETUP, Size::Unread),
+            (uv::SETTINGS_FILE, Size::Manifest),
+            (PDM_SETTINGS, Size::Manifest),
+        ];
         above.chain(beside.map(|(name, size)| (in_folder(folder, name), size)))
     }
 
@@ -205,6 +231,7 @@ impl Pyproject {
         {
             Requirement::parse(&line, &place, platform)?;
         }
+        project.indexes.extend(indexes_of_pdm(folder, workspace)?);
         if let Some(table) = table {
             project.add_table(table, &source, tool.poetry.is_some())?;
         }

@@ -32,6 +32,8 @@ pub(super) struct Table {
     index_url: Option<Spanned<Value>>,
     extra_index_url: Option<Spanned<Value>>,
     find_links: Option<Spanned<Value>>,
+    /// The settings of `uv pip`.
+    pip: Option<Box<Table>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -140,7 +142,8 @@ impl Table {
     fn indexes(&self, source: &Arc<Source>) -> Vec<Index> {
         let plain =
             [&self.index_url, &self.extra_index_url, &self.find_links].into_iter().flatten();
-        self.index.iter().chain(plain).flat_map(|setting| Index::all_in(setting, source)).collect()
+        let own = self.index.iter().chain(plain).flat_map(|setting| Index::all_in(setting, source));
+        own.chain(self.pip.iter().flat_map(|pip| pip.indexes(source))).collect()
     }
 }
 
