@@ -51,7 +51,7 @@ pub(super) fn write(body: &[u8], address: &Url, best: &RegistryFile) -> Option<V
     {
         (built.filename, built.url) = (archive.clone(), archive.clone());
         built.hashes =
-            best.hashes.iter().map(|hash| (hash.algorithm().into(), hash.hex().into())).collect();
+            best.hashes.iter().map(|hash| (hash.algorithm().into(), hash.hex())).collect();
     }
     let is_yanked = |file: &File| file.yanked != Value::Bool(false);
     let entry = |file: &File| {
