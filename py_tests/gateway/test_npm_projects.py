@@ -212,4 +212,6 @@ async def test_what_is_left_out_or_linked_needs_no_permission_and_runs_no_script
     result = await manager.install_project()
 
     assert (receipt(result), await output(manager, MARKS)) == (["lab-b 1.1.0"], "")
-    assert "own prepare script was skipped" in result.notice and "lab-a" not in result.notice
+    left_out, of_gateway = result.notice.split("; registry gateway: ")
+    assert left_out.startswith("the default groups were left out (lab-a@1 at package.json")
+    assert "own prepare script was skipped" in of_gateway and "lab-a" not in of_gateway
