@@ -38,6 +38,8 @@ pub enum Code {
     Project,
     /// The gateway's rules, or its upstream, changed the outcome of an install.
     Gateway,
+    /// An install that failed or was cut short was undone.
+    Undone,
     /// An install script failed.
     ScriptFailed,
     /// The installer was run as often as it may be.

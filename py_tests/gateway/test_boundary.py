@@ -124,8 +124,8 @@ async def test_an_install_that_times_out_leaves_a_working_channel(gateway, upstr
         await manager.install_packages(["lab-app"])
 
     afterwards = await manager.execute(command="cat /proc/net/tcp")
-    assert timeout.value.stdout.startswith("200\n") and timeout.value.stdout.count(LISTENING) == 2
-    # The one that is left is the sandbox's own proxy.
+    assert timeout.value.stdout.startswith("200\n") and timeout.value.stdout.count(LISTENING) == 3
+    # The install's proxy and its turn have gone. The one that is left is the sandbox's own proxy.
     assert afterwards.stdout.count(LISTENING) == 1, afterwards
     assert (await manager.install_packages(["lab-app"])).stdout == "200\n"
     assert int((await manager.execute(command="echo $PPID")).stdout) == runner

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import re
 import tarfile
 
 import pytest
@@ -205,3 +206,18 @@ async def test_an_archives_folders_get_the_modes_that_pip_gives(builder, upstrea
     upstream.list_file("lab-source", "lab_source-1.0.tar.gz", archive.getvalue())
 
     assert receipt(await builder(backend=bubblewrap).install_packages(["lab-source"])) == ["lab-source 1.0"]
+
+
+async def test_users_who_wait_for_a_build_that_fails_all_get_its_cause(app, builder, upstream, bubblewrap):
+    fail = "import time, uuid; time.sleep(8); raise SystemExit(f'token-{uuid.uuid4().hex}')"
+    upstream.add_buildable("lab-source", "1.0", fail)
+    manager = builder(backend=bubblewrap)
+
+    async def token():
+        app.new_user()
+        result = await manager.install_packages(["lab-source"])
+        return re.findall(r"token-\w{32}", result.stderr)[0]
+
+    together = set(await asyncio.gather(token(), token(), token()))
+
+    assert len(together) == 1 and await token() not in together

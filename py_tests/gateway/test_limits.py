@@ -136,3 +136,12 @@ async def test_a_cache_that_cannot_be_made_does_not_fail_an_install(gateway, ups
     cache.write_text("a file")
 
     assert receipt(await gateway(**UV).install_packages(["lab-app"])) == ["lab-app 1.0"]
+
+
+async def test_a_source_build_is_served_when_the_caches_volume_is_full(
+    gateway, bubblewrap, upstream, small_volume
+):
+    upstream.add_buildable("lab-source", "1.0", "FACTS['large'] = 'x' * 3_000_000")
+    manager = gateway({"build_from_source": True}, backend=bubblewrap, policy={"network_egress": "deny"})
+
+    assert receipt(await manager.install_packages(["lab-source"])) == ["lab-source 1.0"]

@@ -181,14 +181,16 @@ async def test_the_log_has_what_was_served_however_the_install_ended(gateway, up
     ]
 
 
-async def test_an_installer_that_fails_late_has_a_receipt_of_what_it_left(gateway, upstream, logs):
+async def test_an_installer_that_fails_late_leaves_nothing_and_the_log_has_what_it_was_served(
+    gateway, upstream, logs
+):
     upstream.add_wheel("lab-app", "1.0")
     late = ["sh", "-c", '"$@"; exit 1', "sh", *installers.UV]
 
     result = await gateway(**installers.block(python=late)).install_packages(["lab-app"])
 
-    assert (result.exit_code, [line.name for line in result.installed]) == (1, ["lab-app"])
-    assert records(logs) == [("Sandbox install failed", ["lab-app"], ["lab-app"])]
+    assert (result.exit_code, result.installed) == (1, []) and "was undone" in result.notice
+    assert records(logs) == [("Sandbox install failed", ["lab-app"], [])]
 
 
 @pytest.mark.parametrize("ecosystem", ["python", "node"])
@@ -249,3 +251,15 @@ async def test_an_import_name_gets_a_hint(gateway, upstream):
 
     for name, hint in (hints | dict.fromkeys(["json", "sqlite3"], "standard library")).items():
         assert hint in blocked(await manager.install_packages([name])).lower()
+
+
+@pytest.mark.parametrize("undated", [0, 1])
+async def test_a_young_release_and_one_with_no_date_are_both_named(gateway, upstream, undated):
+    for version in ("1.0", "2.0"):
+        upstream.add_wheel("lab-lib", version, age=1)
+    del upstream.projects["lab-lib"][undated]["upload-time"]
+
+    result = await gateway({"min_release_age": "7d"}).install_packages(["lab-lib"])
+
+    assert result.exit_code != 0 and "hidden by min_release_age (7d)" in result.notice
+    assert "1.0" in result.notice and "2.0" in result.notice and "date" in result.notice

@@ -84,3 +84,33 @@ async def test_a_sandbox_that_is_replaced_gets_them_again(gateway, docker):
     result = await manager.execute(code="import lab_app")
 
     assert result.exit_code == 0 and "preinstalled packages are there again" in result.notice
+
+
+@pytest.mark.parametrize("fault", ["reset", 503])
+async def test_a_conversation_starts_while_the_registry_is_down(
+    app, gateway, bubblewrap, upstream, logs, fault
+):
+    manager = gateway({"min_release_age": "7d"}, backend=bubblewrap, preinstall=BOTH)
+    await manager.execute(command="true")
+    upstream.faults["/"] = fault
+    app.new_user()
+
+    result = await manager.execute(command=USE)
+
+    assert (result.exit_code, result.stdout.split()[0]) == (0, "1.0.0")
+    assert "uses the pages that it last read" in str(logs("ak.sandbox.installs"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "rules", "cause"), [(503, {"deny": {"python": ["lab-lib"]}}, "lab-lib"), (401, {}, "401")]
+)
+async def test_kept_pages_pass_by_no_rule_and_no_refused_login(
+    app, gateway, bubblewrap, upstream, fault, rules, cause
+):
+    await gateway(backend=bubblewrap, preinstall={"python": ["lab-app"]}).execute(command="true")
+    await app.close()
+    upstream.faults["/"] = fault
+    manager = gateway(rules, backend=bubblewrap, preinstall={"python": ["lab-app"]})
+
+    with pytest.raises(SandboxProvisionError, match=cause):
+        await manager.execute(command="true")

@@ -104,9 +104,7 @@ async def test_calls_go_on_when_the_folder_can_no_longer_be_written(app, local, 
     assert sum("check sandbox.state_dir" in line for line in logs("ak.sandbox.provider")) == 1
 
 
-async def test_what_a_cut_install_was_served_is_in_it_until_a_receipt_says_otherwise(
-    gateway, upstream, state
-):
+async def test_what_a_cut_install_was_served_is_not_in_it(gateway, upstream, state):
     upstream.add_wheel("lab-app", "1.0", ["lab-slow"], with_metadata=True)
     upstream.add_wheel("lab-slow", "1.0", with_metadata=True)
     upstream.add_wheel("lab-other", "1.0")
@@ -120,6 +118,6 @@ async def test_what_a_cut_install_was_served_is_in_it_until_a_receipt_says_other
     install.cancel()
     await asyncio.wait([install])
 
-    assert packages(state).keys() == {"lab-app"}
+    assert packages(state) == {}
     await manager.install_packages(["lab-other"])
     assert packages(state).keys() == {"lab-other"}

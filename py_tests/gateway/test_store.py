@@ -181,8 +181,7 @@ async def test_a_package_that_does_not_fit_is_not_left_half_there(start, docker,
     result = await manager.install_packages(["lab-huge", "lab-base"])
 
     assert result.exit_code != 0 and "No space left" in result.stderr
-    assert [line.name for line in result.installed] == ["lab-base"]
-    assert not any("huge" in path for path in json.loads(await output(manager, code=LISTING)))
+    assert result.installed == [] and await output(manager, code=LISTING) == "{}\n"
     assert (await manager.install_packages(["lab-big"])).exit_code == 0
 
 
@@ -220,3 +219,26 @@ async def test_bytecode_that_a_wheel_brings_does_not_stand_for_its_source(
     await manager.install_packages(["lab-odd"])
 
     assert await output(manager, code="from lab_odd.stale import N; print(N)") == "1\n"
+
+
+async def test_of_two_wheels_with_one_module_the_import_has_the_files_own(
+    app, start, bubblewrap, upstream, cache
+):
+    add_big(upstream, "lab-one", "1.0")
+    add_big(upstream, "lab-two", "1.0", ["lab-one"])
+    manager = start(bubblewrap)
+    await manager.install_packages(["lab-one"])
+    wait_until(lambda: stored(cache) == 1)
+    app.new_user()
+    await manager.install_packages(["lab-two"])
+    # Both copies have one size, and this gives them one second too.
+    same_second = """
+import importlib.util, os
+spec = importlib.util.find_spec('lab_common.owner')
+if os.path.exists(spec.cached):
+    os.utime(spec.origin, (int.from_bytes(open(spec.cached, 'rb').read()[8:12], 'little'),) * 2)
+from lab_common.owner import OWNER
+print(OWNER)
+"""
+
+    assert await output(manager, code=same_second) == "lab-two\n"

@@ -11,6 +11,8 @@ use crate::guest::GuestProgram;
 
 /// The file in an install's temporary folder that has the certificate of the gateway's authority.
 pub const CERTIFICATE: &str = "ca.pem";
+/// The folder there that takes the installer's own temporary files, so that they go with it.
+pub const SCRATCH: &str = "tmp";
 /// How many requests an installer may make at once. With more, its idle connections could take every place at the proxy.
 pub const CONCURRENT_REQUESTS: &str = "16";
 
@@ -129,6 +131,8 @@ pub struct SurveyRequest<'a> {
     pub is_before: bool,
     /// Whether it must change nothing.
     pub only_looks: bool,
+    /// Whether the install may have to be undone, so that what it can change is saved first.
+    pub has_journal: bool,
     /// The installer's argv prefix.
     pub installer: &'a [String],
     /// The project's own tool, if that installs in its place.
@@ -177,6 +181,8 @@ pub struct SandboxInventory {
     pub built_in: Vec<String>,
     /// Whether its installer is one whose packages an [`Unpacking`] can complete.
     pub can_unpack: bool,
+    /// Whether an installed package must be saved, by its name, before the installer gets another release of it.
+    pub saves_by_name: bool,
     /// The install scripts of the project and its workspaces.
     pub own_scripts: Vec<String>,
 }

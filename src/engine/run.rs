@@ -119,7 +119,7 @@ impl Run<'_> {
             audit_context: self.need.audit_context.clone(),
             class_name: self.route.class_names.1.to_owned(),
             capabilities: self.route.capabilities.clone(),
-            is_prewarm: false,
+            ..Caller::default()
         };
         let order = Order {
             admitted,

@@ -23,7 +23,8 @@ pub use self::budget::Budget;
 use self::budget::Work;
 pub use self::review::{Explained, Verdict};
 pub use self::serve::{
-    BuildFailure, Builder, Built, Compilation, Delivery, Install, InstallRequest, Order, Run,
+    BuildFailure, Builder, Built, Compilation, Delivery, Destination, Install, InstallRequest,
+    Order, Run, Saver,
 };
 use self::upstream::advisories::{Lookup, Source};
 pub use self::upstream::advisories::{SourceFailure, check_export};

@@ -16,9 +16,9 @@ macro_rules! modules {
 
 /// Each module's name and source.
 const MODULES: &[(&str, &str)] = modules!(
-    bubblewrap_init cell disk frames install_files interpreter jobs libc link
+    bubblewrap_init cell disk frames install_files install_turn interpreter jobs journal libc link
     local_environment main_module node_packages node_settings node_survey packages places project_files python_build
-    python_environment python_folders python_survey
+    python_environment python_folders python_journal python_survey
     python_unpack relay runner script server setup_files shims sockets spawn starvation
     support surroundings system toolbox
 );

@@ -341,6 +341,8 @@ pub enum Task {
         program: GuestProgram,
         /// Its input.
         input: Bytes,
+        /// What it may reach on the loopback.
+        loopback: Option<Arc<dyn crate::exec::Loopback>>,
     },
     /// Replace or create a file.
     Write {

@@ -151,6 +151,7 @@ impl FromPyObject<'_, '_> for Caller {
         Ok(Self {
             audit_context: caller.getattr("audit_context")?.cast::<AuditContext>()?.get().0.clone(),
             is_prewarm: false,
+            is_preinstall: false,
             class_name: caller.getattr("class_name")?.extract()?,
             capabilities: caller.getattr("capabilities")?.extract::<Model<Capabilities>>()?.0,
         })

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use tempfile::NamedTempFile;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::task::TaskTracker;
 use tracing::{Instrument, Span};
@@ -14,10 +15,10 @@ use crate::ecosystems::recipe::{Phase, Progress, Recipe};
 use crate::ecosystems::registry::Platform;
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{KILLED, Limit, Output, Stream};
-use crate::gateway::{BuildFailure, Builder, Built, Order};
+use crate::gateway::{BuildFailure, Builder, Built, Destination, Order};
 use crate::notice::Code;
 use crate::providers::container::WORKSPACE;
-use crate::providers::{Access, Provider, Task};
+use crate::providers::{Access, Provider, Task, blocking};
 use crate::text;
 
 /// A build, a build of one of its tools, and a build of one of that one's.
@@ -107,10 +108,10 @@ impl SandboxBuilder {
                 text::name(&built.filename)
             )));
         }
-        self.download(built.parts, destination).await?;
+        let file = self.download(built.parts, destination).await?;
         tools.sort_unstable();
         tools.dedup();
-        Ok(Built { image, tools })
+        Ok(Built { file, image, tools })
     }
 
     /// Installs what the package says that its build needs, as dependencies of it. Returns all that came in.
@@ -164,6 +165,7 @@ impl SandboxBuilder {
         let task = Task::Helper {
             program: self.recipe.driver_program(),
             input: serde_json::to_vec(phase).unwrap_or_default().into(),
+            loopback: None,
         };
         let unreadable = "its build backend gave an answer that cannot be read";
         let mut output =
@@ -199,7 +201,29 @@ impl SandboxBuilder {
         Ok(())
     }
 
-    async fn download(&self, parts: usize, destination: std::fs::File) -> Result<()> {
+    /// Downloads the result to the first place that has room.
+    async fn download(&self, parts: usize, destination: Destination) -> Result<NamedTempFile> {
+        let mut fault = std::io::ErrorKind::StorageFull.into();
+        for attempt in 0.. {
+            let make = Arc::clone(&destination);
+            let Some(made) = blocking(move || make(attempt)).await? else { break };
+            fault = match made.and_then(|file| Ok((file.as_file().try_clone()?, file))) {
+                Ok((writer, file)) => match self.download_to(parts, writer).await? {
+                    Ok(()) => return Ok(file),
+                    Err(error) => error,
+                },
+                Err(error) => error,
+            };
+        }
+        Err(on_the_worker(fault))
+    }
+
+    /// The inner error is the worker's disk's.
+    async fn download_to(
+        &self,
+        parts: usize,
+        destination: std::fs::File,
+    ) -> Result<std::io::Result<()>> {
         let mut destination = tokio::fs::File::from_std(destination);
         let mut size = 0;
         let most = self.session.shared.settings.max_package_bytes;
@@ -220,9 +244,11 @@ impl SandboxBuilder {
             if size > most {
                 return Err(too_large);
             }
-            destination.write_all(&part).await.map_err(on_the_worker)?;
+            if let Err(error) = destination.write_all(&part).await {
+                return Ok(Err(error));
+            }
         }
-        destination.flush().await.map_err(on_the_worker)
+        Ok(destination.flush().await)
     }
 }
 

@@ -23,6 +23,8 @@ pub struct Caller {
     pub capabilities: Capabilities,
     /// Whether it prepares a sandbox that nobody is waiting for.
     pub is_prewarm: bool,
+    /// Whether it installs the operator's own packages.
+    pub is_preinstall: bool,
 }
 
 /// The answer to a [`Call`].

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use tokio_util::sync::CancellationToken;
-
 use super::build::SandboxBuilder;
 use super::install_log::InstallLog;
 use super::survey::Moment;
+use super::turn::{Turn, Undone};
 use super::{Caller, Outcome, Session};
 use crate::audit::AuditContext;
 use crate::config::Egress;
@@ -14,12 +13,9 @@ use crate::ecosystems::Ecosystem;
 use crate::ecosystems::plan::{Plan, Step, Target};
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Limit, Program};
-use crate::gateway::{Builder, Install, InstallRequest, SourceFailure};
+use crate::gateway::{Builder, Install, InstallRequest, Saver, SourceFailure};
 use crate::policy::SpecRule;
 use crate::providers::Task;
-
-/// The time for putting the workspace back after an install that was cut short.
-const RESTORE_SECONDS: f64 = 2.0;
 
 /// An install that goes through the gateway.
 #[derive(Clone)]
@@ -39,6 +35,10 @@ pub(super) struct InstallJob {
     pub temporary: String,
     /// Whether nobody waits for it, so that it should leave nothing for a first import to do.
     pub is_prewarm: bool,
+    /// Whether it is the operator's, without which no conversation can start.
+    pub is_preinstall: bool,
+    /// What saves an installed package before it is replaced, once the job has its turn.
+    pub saver: Option<Arc<dyn Saver>>,
 }
 
 impl InstallJob {
@@ -128,26 +128,26 @@ impl Session {
             building: Vec::new(),
             temporary: format!("install-{}", uuid::Uuid::new_v4().simple()),
             is_prewarm: caller.is_prewarm,
+            is_preinstall: caller.is_preinstall,
+            saver: None,
         })
     }
 
-    /// Takes the job's steps, and reports.
+    /// Takes the job's steps in the sandbox's turn, and reports. An install that fails or is cut short is undone.
     pub(super) async fn carry_out(&self, job: &InstallJob, limit: &Limit) -> Result<Outcome> {
-        let builder = SandboxBuilder::new(self, job, limit)?;
-        let outcome = self
-            .take_steps(job, builder.clone().map(|builder| Arc::new(builder) as _), limit)
-            .await;
-        if let Some(builder) = builder {
-            builder.finish().await;
+        // A build's sandbox has one user, and is thrown away.
+        if !job.building.is_empty() {
+            return self.take_steps(&InstallJob { saver: None, ..job.clone() }, None, limit).await;
         }
-        if outcome.as_ref().is_err_and(|error| !matches!(error, Error::Gone(_))) {
-            let limit = Limit::new(RESTORE_SECONDS, CancellationToken::new());
-            drop(
-                self.survey(job, Moment::After { has_succeeded: false, discard: &[] }, &limit)
-                    .await,
-            );
+        let turn = Turn::take(self, limit).await?;
+        let job = InstallJob { saver: Some(Arc::clone(&turn.holder) as _), ..job.clone() };
+        let outcome = self.take_steps(&job, Some(&turn), limit).await;
+        if matches!(outcome, Err(Error::Gone(_))) || turn.is_left_open() {
+            turn.abandon().await;
+            return outcome;
         }
-        outcome
+        let kept = turn.keep().await;
+        outcome.and_then(|outcome| kept.map(|()| outcome))
     }
 
     /// Surveys the sandbox, and has the gateway ready for the job.
@@ -163,6 +163,8 @@ impl Session {
             policy: self.policy().package_install.clone().unwrap_or_default(),
             rule: job.rule.clone(),
             builder,
+            saver: job.saver.clone(),
+            keeps_pages: job.is_preinstall,
             may_unpack: self.shared.has_store() && job.building.is_empty() && !job.plan.is_command,
             source_failure: job.source_failure.clone(),
             requester: job.requester.clone(),
@@ -176,15 +178,29 @@ impl Session {
     async fn take_steps(
         &self,
         job: &InstallJob,
-        builder: Option<Arc<dyn Builder>>,
+        turn: Option<&Turn>,
         limit: &Limit,
     ) -> Result<Outcome> {
-        let install = self.open_install(job, builder, limit).await?;
-        let outcome = self.run_steps(job, &install, limit).await;
-        // With no receipt, any of what was served may be there. The next receipt drops what is not.
-        if outcome.is_err() && job.building.is_empty() && !matches!(outcome, Err(Error::Gone(_))) {
-            self.record_served(job, &install, &install.receipt_of_served()).await;
+        let (mut builder, mut install) = (None, None);
+        let work = async {
+            builder = SandboxBuilder::new(self, job, limit)?;
+            let builder = builder.clone().map(|builder| Arc::new(builder) as _);
+            let opened = install.insert(self.open_install(job, builder, limit).await?);
+            self.run_steps(job, opened, turn, limit).await
+        };
+        let outcome = work.await;
+        if let Some(builder) = builder {
+            builder.finish().await;
         }
-        outcome
+        let (error, turn) = match (outcome, turn) {
+            (Err(error), Some(turn)) if !matches!(error, Error::Gone(_)) => (error, turn),
+            (outcome, _) => return outcome,
+        };
+        let undone = turn.undo().await;
+        // Any of what was served may then be there. The next receipt drops what is not.
+        if let (Some(install), None | Some(Undone::Partly)) = (&install, undone) {
+            self.record_served(job, install, &install.receipt_of_served()).await;
+        }
+        Err(error.with_notices(undone.and_then(|undone| undone.notice("the install"))))
     }
 }

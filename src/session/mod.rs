@@ -23,6 +23,7 @@ mod report;
 mod steps;
 mod survey;
 mod throwaway;
+mod turn;
 mod unpack;
 
 pub use background::{Background, Worker};
@@ -207,11 +208,16 @@ impl Sessions {
             record.add_notices(notices.clone());
             if has_lost_packages {
                 record.packages.clear();
+                record.before_install.iter_mut().for_each(Vec::clear);
                 record.lacks_preinstall = true;
             }
             record.lacks_preinstall &= has_preinstall;
         };
-        if session.note_use(audit_context, note_changes).await {
+        let left = session.note_use(audit_context, note_changes).await;
+        if left.has_install {
+            session.recover_install(cancel).await;
+        }
+        if left.lacks_preinstall {
             session.preinstall_again(audit_context, cancel).await;
         }
         Ok(session)

@@ -54,8 +54,12 @@ impl Session {
         for (ecosystem, specs) in
             shared.settings.preinstall.iter().filter(|(_, specs)| !specs.is_empty())
         {
-            let caller =
-                Caller { audit_context: audit_context.apart(), is_prewarm, ..Caller::default() };
+            let caller = Caller {
+                audit_context: audit_context.apart(),
+                is_prewarm,
+                is_preinstall: true,
+                ..Caller::default()
+            };
             let rule = own.rules.get(ecosystem).cloned();
             let installed = session.install_unasked(ecosystem, specs, rule, &caller, &limit).await;
             let audit_context = caller.audit_context;

@@ -301,7 +301,11 @@ impl Session {
                     let ((room, too_large), input) = (workspace.room(), needs.request().into());
                     let mut output = Output::whole(room, too_large);
                     if self
-                        .run(Task::Helper { program: Needs::PROGRAM, input }, &mut output, limit)
+                        .run(
+                            Task::Helper { program: Needs::PROGRAM, input, loopback: None },
+                            &mut output,
+                            limit,
+                        )
                         .await?
                         .code
                         != 0

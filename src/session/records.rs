@@ -15,6 +15,12 @@ const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 /// How old `used_at` may be, so that a call seldom writes.
 const USE_PRECISION: SignedDuration = SignedDuration::from_mins(10);
 
+/// What a record says that some worker has begun in a sandbox, and not finished.
+pub(super) struct Unfinished {
+    pub has_install: bool,
+    pub lacks_preinstall: bool,
+}
+
 impl Sessions {
     /// The records of this provider's sandboxes.
     pub fn records(&self) -> &Records {
@@ -55,12 +61,12 @@ impl Session {
         })
     }
 
-    /// Records that the sandbox is in use, and makes `change` too. Says whether it lacks its preinstalled packages.
+    /// Records that the sandbox is in use, and makes `change` too.
     pub(super) async fn note_use(
         &self,
         audit_context: &AuditContext,
         change: impl Fn(&mut SandboxRecord) + Send + Sync + 'static,
-    ) -> bool {
+    ) -> Unfinished {
         let own = self.shared.own.read().unwrap_or_else(PoisonError::into_inner).clone();
         let who = &audit_context.requester;
         let bounded = |text: &str| audit::name(text).unwrap_or_default();
@@ -83,14 +89,15 @@ impl Session {
                 record.used_at = Timestamp::now();
             }
             change(record);
-            (!record.notices.is_empty(), record.lacks_preinstall)
+            (!record.notices.is_empty(), record.before_install.is_some(), record.lacks_preinstall)
         };
-        let (has_notices, lacks_preinstall) = self.shared.records().update(self.id(), note).await;
+        let (has_notices, has_install, lacks_preinstall) =
+            self.shared.records().update(self.id(), note).await;
         self.shared.activity.with(self.id(), |entry| {
             entry.has_notices = has_notices;
-            entry.record_seen = (!lacks_preinstall).then(Instant::now);
+            entry.record_seen = (!has_install && !lacks_preinstall).then(Instant::now);
         });
-        lacks_preinstall
+        Unfinished { has_install, lacks_preinstall }
     }
 
     /// Whether the record may have something to tell.

@@ -8,9 +8,10 @@ use tokio_util::sync::CancellationToken;
 use super::install::InstallJob;
 use super::install_log::InstallLog;
 use super::install_proxy::InstallProxy;
+use super::turn::{Turn, Undone};
 use super::{Outcome, Session};
 use crate::ecosystems::plan::Step;
-use crate::ecosystems::tooling::CERTIFICATE;
+use crate::ecosystems::tooling::{CERTIFICATE, SCRATCH};
 use crate::error::{Error, Result};
 use crate::exec::{Limit, Program};
 use crate::gateway::{self, Install, Run, StaleRelease};
@@ -57,6 +58,7 @@ impl Session {
         &self,
         job: &InstallJob,
         install: &Arc<Install>,
+        turn: Option<&Turn>,
         limit: &Limit,
     ) -> Result<Outcome> {
         let mut log = InstallLog::new(Arc::clone(install), job);
@@ -81,6 +83,13 @@ impl Session {
                 outcome.stderr.extend(install.failed_build_output());
                 break;
             }
+        }
+        if let Some(turn) = turn.filter(|_| outcome.exit_code != 0) {
+            // With nothing served, all that has gone is an empty environment.
+            let matters =
+                |undone: &Undone| *undone == Undone::Partly || !install.served().is_empty();
+            let undone = turn.undo().await.filter(matters);
+            outcome.notices.extend(undone.and_then(|undone| undone.notice("the install")));
         }
         self.report(job, &runs, &mut outcome, &mut log, limit).await?;
         Ok(outcome)
@@ -136,6 +145,7 @@ impl Session {
             let proxy =
                 Arc::new(InstallProxy::new(&run, step, trust, self.id(), &job.audit_context));
             let program = Program {
+                env: vec![("TMPDIR".into(), vetting.survey().temporary(SCRATCH))],
                 folder: step.folder.clone(),
                 loopback: Some(Arc::clone(&proxy) as _),
                 needs_runner: true,

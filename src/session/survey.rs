@@ -54,6 +54,7 @@ impl Session {
         let request = SurveyRequest {
             is_before: !matches!(moment, Moment::After { .. }),
             only_looks: matches!(moment, Moment::Looking),
+            has_journal: job.building.is_empty(),
             installer: &job.installer,
             program: plan.steps.iter().find_map(|step| step.program.as_deref()),
             names: &Vec::from_iter(job.names()),
@@ -69,6 +70,7 @@ impl Session {
         let task = Task::Helper {
             program: job.ecosystem.tooling().survey_program(),
             input: serde_json::to_vec(&request).unwrap_or_default().into(),
+            loopback: None,
         };
         let too_large = ErrorCode::UnreadableSandbox
             .error("the sandbox's list of its packages is over 8 MiB")

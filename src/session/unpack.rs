@@ -10,7 +10,7 @@ use super::install::InstallJob;
 use super::{Outcome, Session, Sessions};
 use crate::audit::AuditContext;
 use crate::ecosystems::Digest;
-use crate::ecosystems::tooling::{UnpackRequest, Unpacking};
+use crate::ecosystems::tooling::{SCRATCH, UnpackRequest, Unpacking};
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Limit, Loopback, Program};
 use crate::gateway::{Compilation, Install};
@@ -80,8 +80,9 @@ impl Session {
             key_prefix: delivery.key_prefix(),
             must_compile: job.is_prewarm,
         };
+        let env = vec![("TMPDIR".into(), install.vetting.survey().temporary(SCRATCH))];
         let outcome =
-            self.run_unpacking(unpacking, &request, Arc::clone(&delivery) as _, limit).await?;
+            self.run_unpacking(unpacking, &request, Arc::clone(&delivery) as _, env, limit).await?;
         let Some(image) = image else { return Ok(outcome) };
         for digest in
             delivery.uncompiled().into_iter().filter(|digest| self.shared.compiler.take(digest))
@@ -109,6 +110,7 @@ impl Session {
         unpacking: &dyn Unpacking,
         request: &UnpackRequest<'_>,
         files: Arc<dyn Loopback>,
+        env: Vec<(String, String)>,
         limit: &Limit,
     ) -> Result<Outcome> {
         let argv = self
@@ -119,7 +121,7 @@ impl Session {
             .chain([unpacking.program().source()]);
         let stdin = serde_json::to_vec(request).unwrap_or_default().into();
         let program =
-            Program { stdin, loopback: Some(files), needs_runner: true, ..Program::new(argv) };
+            Program { stdin, env, loopback: Some(files), needs_runner: true, ..Program::new(argv) };
         self.execute(Task::Install(program), limit).await
     }
 }
@@ -164,7 +166,13 @@ impl Compile {
             let limit = Limit::new(COMPILE_SECONDS, shared.background.stop.clone());
             let request = UnpackRequest::Compile { compile: &compilation.key };
             let ran = session
-                .run_unpacking(self.unpacking, &request, Arc::clone(&compilation) as _, &limit)
+                .run_unpacking(
+                    self.unpacking,
+                    &request,
+                    Arc::clone(&compilation) as _,
+                    Vec::new(),
+                    &limit,
+                )
                 .await?;
             if ran.exit_code != 0 {
                 return Err(ErrorCode::BackendFailed

@@ -47,6 +47,9 @@ pub struct SandboxRecord {
     pub lacks_preinstall: bool,
     /// What the gateway has installed in it.
     pub packages: Vec<Package>,
+    /// What `packages` was before an install that has begun and not ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub before_install: Option<Vec<Package>>,
     /// What a later release has added, which is kept.
     #[serde(flatten)]
     pub others: Map<String, Value>,
@@ -110,12 +113,30 @@ impl SandboxRecord {
         self.notices.drain(..self.notices.len().saturating_sub(MAX_NOTICES));
     }
 
+    /// What `packages` is once the install that has begun is undone. A command's own installer may have run meanwhile.
+    pub fn packages_before_install(&self) -> Vec<Package> {
+        let before = self.before_install.as_ref().unwrap_or(&self.packages);
+        let of_commands = self.packages.iter().filter(|package| package.by_command);
+        IndexSet::<_>::from_iter(before.iter().chain(of_commands)).into_iter().cloned().collect()
+    }
+
+    /// Notes that no install is under way.
+    pub fn end_install(&mut self, was_undone: bool) {
+        if was_undone {
+            self.packages = self.packages_before_install();
+        }
+        self.before_install = None;
+    }
+
     /// Makes here the changes that turned `base` into `changed`, since another worker may have written meanwhile.
     pub(super) fn replay(&mut self, base: &Self, changed: &Self) {
         self.owner = self.owner.take().or_else(|| changed.owner.clone());
         self.image = self.image.take().or_else(|| changed.image.clone());
         if changed.lacks_preinstall != base.lacks_preinstall {
             self.lacks_preinstall = changed.lacks_preinstall;
+        }
+        if changed.before_install != base.before_install {
+            self.before_install.clone_from(&changed.before_install);
         }
         for (ecosystem, specs) in &changed.approvals {
             self.approve(ecosystem, &Vec::from_iter(specs.iter().cloned()));

@@ -10,8 +10,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use indexmap::{IndexMap, IndexSet};
+use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde_json::json;
+use tempfile::NamedTempFile;
 use tokio::sync::{OnceCell, Semaphore};
 
 use super::install::Install;
@@ -43,6 +45,9 @@ pub trait Builder: Send + Sync {
     async fn build(&self, order: Order) -> Result<Built, BuildFailure>;
 }
 
+/// See [`Order::destination`].
+pub type Destination = Arc<dyn Fn(usize) -> Option<std::io::Result<NamedTempFile>> + Send + Sync>;
+
 /// One thing to build.
 pub struct Order {
     /// The package's normalised name.
@@ -55,12 +60,14 @@ pub struct Order {
     pub archive: std::fs::File,
     /// The platform that the result must be for.
     pub target: Platform,
-    /// Where the result goes.
-    pub destination: std::fs::File,
+    /// Makes a file for the result, in another place at each attempt, until none is left. It blocks.
+    pub destination: Destination,
 }
 
 /// A build that succeeded.
 pub struct Built {
+    /// The result.
+    pub file: NamedTempFile,
     /// The image that it ran in.
     pub image: String,
     /// The names of the packages that were installed for it.
@@ -85,6 +92,8 @@ impl From<Error> for BuildFailure {
     }
 }
 
+/// When a build failed, its cause and its output. It holds only for the installs that were waiting for that build.
+type Failure = (Timestamp, String, String);
 type Outcome = Result<Verified, Refusal>;
 
 /// What an install remembers of its builds.
@@ -191,35 +200,38 @@ impl Install {
             if let Some(content) = self.find_build(&wanted).await {
                 return Ok(content);
             }
+            let waiting_since = Timestamp::now();
             let _slot = self.builds.slots.acquire().await;
             let _turn = self.take_turn(&wanted).await;
             if let Some(content) = self.find_build(&wanted).await {
                 return Ok(content);
             }
+            // The rules decide which tools a build gets, so its failure holds only under the same ones.
+            let rules = format!("{:?}", (&self.vetting.rules.policy, self.rule.is_some()));
+            let failure_key = json!(["failure-1", wanted, rules]).to_string();
+            if let Some((at, cause, output)) = self.record::<Failure>(failure_key.clone()).await
+                && at >= waiting_since
+            {
+                return Err(BuildFailure::Failed(cause, output));
+            }
             let no_room = |error: std::io::Error| {
                 BuildFailure::Failed(format!("the worker cannot store it ({error})"), String::new())
             };
             let cache = Arc::clone(&self.fetcher.cache);
-            let scratch = self
-                .fetcher
-                .work
-                .stream(move || {
-                    Ok((0..).map_while(|attempt| cache.scratch(true, attempt)).find_map(Result::ok))
-                })
-                .await;
-            let scratch = scratch
-                .ok()
-                .flatten()
-                .ok_or_else(|| no_room(std::io::ErrorKind::StorageFull.into()))?;
             let order = Order {
                 name: name.into(),
                 version: file.version.clone(),
                 filename,
                 archive: archive.whole_file().map_err(no_room)?,
                 target: target.clone(),
-                destination: scratch.as_file().try_clone().map_err(no_room)?,
+                destination: Arc::new(move |attempt| cache.scratch(true, attempt)),
             };
-            let Built { image, tools } = builder.build(order).await?;
+            let built = builder.build(order).await;
+            if let Err(BuildFailure::Failed(cause, output)) = &built {
+                self.keep_failure(failure_key, (Timestamp::now(), cause.clone(), output.clone()))
+                    .await;
+            }
+            let Built { file: scratch, image, tools } = built?;
             let content =
                 scratch.as_file().try_clone().and_then(Section::whole).map_err(no_room)?;
             // Under the image that it was really built in, which a moved tag makes another than the agent's.
@@ -270,12 +282,17 @@ impl Install {
         self.fetcher.work.stream(move || Ok(cache.record(&key))).await.ok()?
     }
 
+    async fn keep_failure(&self, key: String, failure: Failure) {
+        let cache = Arc::clone(&self.fetcher.cache);
+        let _ = self.fetcher.work.stream(move || Ok(cache.keep_record(&key, &failure)?)).await;
+    }
+
     /// A build that cannot be kept is still served.
     async fn keep_build(
         &self,
         key: String,
         tools: Vec<String>,
-        built: tempfile::NamedTempFile,
+        built: NamedTempFile,
         content: Section,
     ) {
         let Some(whole_key) = self.with_tools(&key, &tools).await else { return };

@@ -31,6 +31,13 @@ use crate::policy::SpecRule;
 /// What a survey takes in memory for each of its bytes, at most.
 const SURVEY_COST: u64 = 24;
 
+/// Saves installed packages, so that an install which replaces them can be undone.
+#[async_trait::async_trait]
+pub trait Saver: Send + Sync {
+    /// Says whether the package with the normalised `name` is saved.
+    async fn save(&self, name: &str) -> bool;
+}
+
 /// What is to be installed, and for whom.
 pub struct InstallRequest {
     /// Where from.
@@ -43,6 +50,10 @@ pub struct InstallRequest {
     pub rule: Option<Arc<dyn SpecRule>>,
     /// What builds source archives, if the policy has that done.
     pub builder: Option<Arc<dyn Builder>>,
+    /// What saves a package before another release of it is served, if the install can be undone.
+    pub saver: Option<Arc<dyn Saver>>,
+    /// Whether the indexes' pages are kept, and used while an index cannot be reached.
+    pub keeps_pages: bool,
     /// Whether packages may be unpacked apart from the installer, where the sandbox and the plan allow.
     pub may_unpack: bool,
     /// Where a failure of the source of advisories is noted.
@@ -63,6 +74,7 @@ pub struct Install {
     pub(super) advisories: Option<Arc<Lookup>>,
     pub(super) files: Files,
     pub(super) builds: Builds,
+    pub(super) saver: Option<Arc<dyn Saver>>,
     /// Set if the installer is served skeletons.
     pub(super) parcels: Option<Parcels>,
     pub(super) served: ServedFiles,
@@ -83,12 +95,17 @@ impl Gateway {
             policy,
             rule,
             builder,
+            saver,
+            keeps_pages,
             may_unpack,
             source_failure,
             requester,
             progress,
         } = request;
         let fetcher = self.fetcher(ecosystem, limit).await?;
+        if keeps_pages {
+            fetcher.keep_pages();
+        }
         let advisories = self.lookup(ecosystem, &policy, &fetcher, source_failure)?;
         let json = survey.await?;
         let allowance = fetcher.work.allowance();
@@ -107,6 +124,7 @@ impl Gateway {
                 ecosystem,
                 vetting.survey().default_index(),
             ),
+            saver: saver.filter(|_| vetting.survey().saves_by_name),
             vetting,
             rule: rule.map(OperatorRule::new),
             fetcher,

@@ -12,7 +12,7 @@ mod scope;
 mod served;
 mod server;
 
-pub use self::build::{BuildFailure, Builder, Built, Order};
-pub use self::install::{Install, InstallRequest};
+pub use self::build::{BuildFailure, Builder, Built, Destination, Order};
+pub use self::install::{Install, InstallRequest, Saver};
 pub use self::parcels::{Compilation, Delivery};
 pub use self::run::Run;

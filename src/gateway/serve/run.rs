@@ -226,6 +226,14 @@ impl Run {
             IndexSet::<_>::from_iter(needed.map(|dependency| dependency.name.clone()));
         let bundled = self.inspect(name, &file.version, contents).await?;
         let verified = verified?;
+        let is_replacement = is_download && vetting.before.versions(name).next().is_some();
+        if let Some(saver) = install.saver.as_ref().filter(|_| is_replacement)
+            && !saver.save(name).await
+        {
+            return Err(Refusal::failure(
+                "the sandbox could not save the installed release, which it does so that the install can be undone; its disk may be full",
+            ));
+        }
         let skeleton = if is_download { self.skeleton(name, &file, &verified).await } else { None };
         if is_download {
             let origin = Origin {

@@ -1,8 +1,9 @@
 //! Downloads to disk, with retries and resumes that are at least as persistent as an installer's own.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::{Read, SeekFrom};
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -25,6 +26,7 @@ use super::store::Section;
 use crate::ecosystems::registry::Protocol;
 use crate::exec::Limit;
 use crate::gateway::budget::Work;
+use crate::gateway::lock;
 use crate::gateway::refusal::Refusal;
 use crate::trace;
 
@@ -84,6 +86,9 @@ pub struct Fetcher {
     pub work: Work,
     /// Each index that is one for all names, by its address, once it has been fetched.
     pub catalogues: tokio::sync::Mutex<HashMap<Url, Result<Pages, Refusal>>>,
+    pub(super) keeps_pages: AtomicBool,
+    /// The hosts at which a download has ended in a fault that may pass.
+    unreachable: Mutex<HashSet<url::Origin>>,
     /// No retry starts after this, so that the agent hears of the registry and not of a timeout.
     give_up: Option<Instant>,
     /// The install's, since the installer's requests are served by tasks of their own.
@@ -110,9 +115,15 @@ impl Fetcher {
             cache,
             work,
             catalogues: Default::default(),
+            keeps_pages: AtomicBool::new(false),
+            unreachable: Mutex::default(),
             give_up,
             span: Span::current(),
         }
+    }
+
+    pub(super) fn is_unreachable(&self, url: &Url) -> bool {
+        lock(&self.unreachable).contains(&url.origin())
     }
 
     fn time_left(&self) -> Duration {
@@ -155,6 +166,7 @@ impl Fetcher {
                 Err(Fault::Disk(error)) => fault = error,
                 Err(Fault::Final(refusal)) => return Err(refusal),
                 Err(Fault::Passing(cause, _)) => {
+                    lock(&self.unreachable).insert(wanted.url.origin());
                     return Err(Refusal::Failure(format!("{cause}; try again later")));
                 }
             }

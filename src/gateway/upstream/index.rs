@@ -151,6 +151,17 @@ impl Fetcher {
         path: &str,
         retries: bool,
     ) -> Result<Option<StoredPage>, Refusal> {
+        let fetch = |may_retry| self.fetch_page(paged, index, path, retries && may_retry);
+        self.fetched_or_kept(&index.url(path)?, fetch).await
+    }
+
+    async fn fetch_page(
+        &self,
+        paged: &dyn PagedIndex,
+        index: &Index,
+        path: &str,
+        retries: bool,
+    ) -> Result<Option<StoredPage>, Refusal> {
         let mut download = match self.ask(paged, index, path, retries).await? {
             Answer::Found(download) => download,
             Answer::Missing => return Ok(None),

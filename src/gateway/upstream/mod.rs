@@ -8,5 +8,6 @@ pub mod download;
 pub mod files;
 pub mod http;
 pub mod index;
+mod kept_pages;
 pub mod listing;
 pub mod store;

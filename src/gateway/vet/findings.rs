@@ -156,10 +156,13 @@ impl Case {
             };
             let first = finding(among, consequence)?;
             // An advisory, and above all malware, is told of even if a newer release is hidden for something else.
-            let kinds: [fn(&Hide) -> bool; 3] = [
+            // So is each reason that a release's date gives, since a wait mends only one.
+            let kinds: [fn(&Hide) -> bool; 5] = [
                 |why| matches!(why, Hide::Advisory(_)),
                 |why| matches!(why, Hide::Advisory(flagged) if flagged.is_malware()),
                 |why| matches!(why, Hide::BundlesAdvisory(..)),
+                |why| matches!(why, Hide::NoDate),
+                |why| matches!(why, Hide::TooYoung(_)),
             ];
             let mut findings = vec![first];
             for is_of_kind in kinds {

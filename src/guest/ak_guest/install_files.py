@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import filecmp
-import glob
 import os
 import shutil
-import time
 
 from ak_guest.places import OWN
 
@@ -15,21 +12,14 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# A folder this old is from a worker that was killed, and not from another's install.
-ABANDONED_SECONDS = 24 * 3600
-
 
 def temporary_folder(request: dict[str, Any]) -> str:
     return f"{OWN}/{request['temporary']}"
 
 
 def set_up(request: dict[str, Any]) -> None:
-    for other in glob.glob(f"{glob.escape(OWN)}/install-*"):
-        with contextlib.suppress(OSError):
-            if time.time() - os.stat(other).st_mtime > ABANDONED_SECONDS:
-                shutil.rmtree(other)
     folder = temporary_folder(request)
-    os.makedirs(folder, exist_ok=True)
+    os.makedirs(f"{folder}/tmp", exist_ok=True)
     for name, text in request["files"]:
         with open(f"{folder}/{name}", "w", encoding="utf-8") as file:
             file.write(text)

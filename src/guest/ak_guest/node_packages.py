@@ -100,7 +100,7 @@ class Placements:
 
 def stamp(path: str) -> str:
     status = os.stat(path)
-    return f"{status.st_ino}:{status.st_ctime_ns}"
+    return f"{status.st_ino}:{status.st_mtime_ns}"
 
 
 def in_node_modules(project: str, placements: Placements, depth: int = 0) -> Iterator[Object]:

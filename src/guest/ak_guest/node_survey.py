@@ -12,7 +12,7 @@ import re
 import shutil
 import sys
 
-from ak_guest import install_files, node_settings
+from ak_guest import install_files, journal, node_settings
 from ak_guest.node_packages import (
     INSTALL_SCRIPTS,
     MAX_DEPTH,
@@ -34,6 +34,18 @@ if TYPE_CHECKING:
 
 DEPENDENCY_FIELDS = ("dependencies", "devDependencies", "optionalDependencies", "peerDependencies")
 LOCK_FILES = ("package-lock.json", "npm-shrinkwrap.json")
+# What an installer may change in a project's folder.
+CHANGED = (
+    *LOCK_FILES,
+    "node_modules",
+    "package.json",
+    "pnpm-lock.yaml",
+    "yarn.lock",
+    ".pnp.cjs",
+    ".pnp.loader.mjs",
+    ".yarn/install-state.gz",
+    ".yarn/unplugged",
+)
 
 
 def locked(lock: Object, depth: int = 0) -> Iterator[list[str]]:
@@ -201,6 +213,20 @@ def mark_own(packages: list[Object], folders: list[str]) -> None:
         package["folder"] = own.get((package["name"], package["version"]))
 
 
+def set_up(request: Object, own: list[str]) -> None:
+    """Prepare the install's folder, which becomes the working directory."""
+    kept = list(map(os.path.realpath, request["kept_files"]))
+    os.makedirs(request["folder"] or ".", exist_ok=True)
+    os.chdir(request["folder"] or ".")
+    if request["has_journal"]:
+        projects = project_folders(request["installer"], map(os.path.relpath, own))
+        roots = [os.path.realpath(f"{project}/{name}") for project in projects for name in CHANGED]
+        journal.begin([*roots, *kept, node_settings.OWN_STORE], writes_into_files=tool_of(request) == "yarn")
+    if request["target"]["kind"] != "project":
+        # Without it, npm looks for a project further up.
+        os.makedirs("node_modules", exist_ok=True)
+
+
 def main() -> None:
     request = json.load(sys.stdin)
     workspace, folder = os.getcwd(), request["folder"] or "."
@@ -208,10 +234,10 @@ def main() -> None:
         (install_files.set_up if request["is_before"] else install_files.put_back)(request)
         # A store would give files without the rules, and node_modules has its own links or copies.
         shutil.rmtree(node_settings.OWN_STORE, ignore_errors=True)
-        if request["is_before"] and request["target"]["kind"] != "project":
-            # Without it, npm looks for a project further up.
-            os.makedirs(os.path.join(folder, "node_modules"), exist_ok=True)
     own = list(map(os.path.abspath, request["own_folders"]))
+    if request["is_before"] and not request["only_looks"]:
+        set_up(request, own)
+    os.chdir(workspace)
     os.chdir(folder)
     for failed in request["discard"]:
         shutil.rmtree(failed, ignore_errors=True)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
 import glob
 import os
 import shutil
@@ -85,19 +83,3 @@ def pending(folders: list[str]) -> list[str]:
     """The `.dist-info` folder of each package that is still to be unpacked."""
     patterns = (os.path.join(glob.escape(folder), "*.dist-info", PENDING) for folder in folders)
     return [os.path.dirname(mark) for pattern in patterns for mark in glob.glob(pattern)]
-
-
-def lock_unpacking(kind: int) -> None:
-    """An install holds this shared while it unpacks, and what cleans up after one holds it alone."""
-    lock = os.open("/dev/shm/.ak-sandbox-unpacking", os.O_RDONLY | os.O_CREAT | os.O_NONBLOCK, 0o600)
-    fcntl.flock(lock, kind)
-
-
-def discard_unfinished(folders: list[str]) -> None:
-    """Remove the records of packages whose unpacking was cut short, so that they do not pass for installed."""
-    patterns = (os.path.join(glob.escape(folder), STAGING + "*") for folder in folders)
-    if left := [*pending(folders), *(path for pattern in patterns for path in glob.glob(pattern))]:
-        with contextlib.suppress(OSError):
-            lock_unpacking(fcntl.LOCK_EX | fcntl.LOCK_NB)
-            for path in left:
-                shutil.rmtree(path, ignore_errors=True)

@@ -13,11 +13,11 @@ import shutil
 import site
 import sys
 
-from ak_guest import install_files
+from ak_guest import install_files, journal, python_journal
+from ak_guest.places import PROJECT
 from ak_guest.python_environment import Environment, paths_file, write_commands
 from ak_guest.python_folders import (
     OVERLAY,
-    discard_unfinished,
     is_writable,
     package_folders,
     read_lines,
@@ -82,7 +82,7 @@ def packages(folders: list[str], with_requirements: bool) -> Iterator[dict[str, 
                 package: dict[str, object] = {
                     "name": fields["name"],
                     "version": fields["version"],
-                    "stamp": f"{status.st_ino}:{status.st_ctime_ns}",
+                    "stamp": f"{status.st_ino}:{status.st_mtime_ns}",
                     "folder": source_folder(info),
                 }
                 if with_requirements:
@@ -189,7 +189,21 @@ def set_up(request: dict[str, Any], environment: Environment | None, own: list[s
     """Prepare for the install, and return the variables that its installer needs."""
     install_files.set_up(request)
     if environment is None:
-        return prepare(request["installer"], own)
+        variables = prepare(request["installer"], own)
+        overlay = [f"{OVERLAY}/site"] if os.path.exists(f"{OVERLAY}/site") else []
+        folders = package_folders(request["installer"], overlay + own)
+        if request["has_journal"]:
+            python_journal.begin(python_journal.destinations(request["installer"], folders))
+        return variables
+    if request["has_journal"]:
+        # A folder that is no environment is left alone.
+        is_ours = os.path.isfile(f"{environment.path}/pyvenv.cfg") or not glob.glob(
+            f"{glob.escape(environment.path)}/*"
+        )
+        roots = map(os.path.realpath, [environment.path] * is_ours + request["kept_files"])
+        journal.begin(
+            [*roots, PROJECT], writes_into_files="poetry" in os.path.basename(request["program"] or "")
+        )
     environment.create()
     if request["target"]["kind"] == "project":
         environment.hide_sandbox()
@@ -234,6 +248,7 @@ def main() -> None:
     if is_before:
         survey["variables"] = {} if request["only_looks"] else set_up(request, environment, sites)
         survey["platform"] = describe(request, environment, sites)
+        survey["saves_by_name"] = environment is None
         survey["built_in"] = list(filter(is_built_in, request["names"]))
         survey["can_unpack"] = can_unpack(installer) and (environment is None or environment.has_our_python())
     if environment is None:
@@ -242,8 +257,6 @@ def main() -> None:
         folders = (
             environment.package_folders() if request["target"]["kind"] != "project" else environment.sites()
         )
-    if not request["only_looks"]:
-        discard_unfinished(folders)
     survey["installed"] = list(packages(folders, is_before))
     if not is_before:
         finish(request, environment, package_folders(installer[:1], sites))

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import csv
-import fcntl
 import json
 import marshal
 import os
@@ -28,7 +27,6 @@ from ak_guest.python_folders import (
     PENDING,
     STAGING,
     is_writable,
-    lock_unpacking,
     package_folders,
     pending,
     read_lines,
@@ -183,29 +181,31 @@ class Package:
         self.record = {row[0]: row for row in csv.reader(read_lines(os.path.join(info, "RECORD"))) if row}
         self.record.pop(os.path.relpath(self.mark, self.root), None)
 
-    def complete(self, staged: str, moved: set[str]) -> None:
-        """Move its files into place, and add their paths to `moved`."""
+    def complete(self, staged: str, moved: set[str], shared: set[str]) -> None:
+        """Move its files into place, and add their paths to `moved`. Add those that another package has too to `shared`."""
         for folder, _, files in os.walk(staged):
             for name in (os.path.join(folder, file)[len(staged) + 1 :] for file in files):
                 self.record.setdefault(name, [name, "", ""])
-        self.merge(staged, self.root, moved)
+        self.merge(staged, self.root, moved, shared)
         with open(os.path.join(self.info, "RECORD"), "w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows(sorted(self.record.values()))
         os.unlink(self.mark)
 
-    def merge(self, source: str, target: str, moved: set[str]) -> None:
+    def merge(self, source: str, target: str, moved: set[str], shared: set[str]) -> None:
         for entry in list(os.scandir(source)):
             path = os.path.join(target, entry.name)
             if not os.path.lexists(path):
                 shutil.move(entry.path, path)
                 moved.add(path)
             elif entry.is_dir():
-                self.merge(entry.path, path, moved)
-            # Of two packages with one file, the one that pip installed later has it.
-            elif is_within(path, moved) or os.lstat(path).st_ctime_ns <= self.installed_at:
-                os.unlink(path)
-                shutil.move(entry.path, path)
-                moved.add(path)
+                self.merge(entry.path, path, moved, shared)
+            else:
+                shared.add(path)
+                # Of two packages with one file, the one that pip installed later has it.
+                if is_within(path, moved) or os.lstat(path).st_ctime_ns <= self.installed_at:
+                    os.unlink(path)
+                    shutil.move(entry.path, path)
+                    moved.add(path)
 
 
 def is_within(path: str, places: set[str]) -> bool:
@@ -219,13 +219,12 @@ def likely_destination() -> str:
 
 
 def unpack_all(installer: list[str], environment: str | None, key_prefix: str, must_compile: bool) -> None:
-    with contextlib.suppress(OSError):
-        lock_unpacking(fcntl.LOCK_SH)
     site_folders()
     sites = Environment(environment).sites() if environment else []
     staging = os.path.join(sites[0] if sites else likely_destination(), STAGING + key_prefix)
     has_failed = False
     moved: set[str] = set()
+    shared: set[str] = set()
     stage_as_they_come(staging, must_compile)
     packages = map(Package, pending(sites or package_folders(installer, site_folders())))
     ours = (package for package in packages if package.key.startswith(key_prefix))
@@ -233,11 +232,14 @@ def unpack_all(installer: list[str], environment: str | None, key_prefix: str, m
         try:
             if not os.path.isdir(staged := os.path.join(staging, os.path.basename(package.key))):
                 stage(ask(package.key), staged, must_compile)
-            package.complete(staged, moved)
+            package.complete(staged, moved, shared)
         except Exception as error:
             has_failed, name = True, os.path.basename(package.info).rpartition(".")[0]
-            shutil.rmtree(package.info, ignore_errors=True)
             print(f"ERROR: could not unpack {name}: {error}", file=sys.stderr)
+    # Python knows a module's bytecode by a size and a second, which two packages' copies of it can share.
+    for module in (path for path in shared if path.endswith(".py")):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(cache_from_source(module))
     shutil.rmtree(staging, ignore_errors=True)
     sys.exit(has_failed)
 

@@ -347,9 +347,9 @@ impl Sandbox for ContainerSandbox {
                 return Err(ErrorCode::Unenforceable
                     .error("the registry gateway cannot serve an attach_to target"));
             }
-            Task::Helper { program, input } => {
+            Task::Helper { program, input, loopback } => {
                 let argv = self.settings().isolated_python().into_iter().chain([program.source()]);
-                Program { stdin: input, needs_runner: true, ..Program::new(argv) }
+                Program { stdin: input, loopback, needs_runner: true, ..Program::new(argv) }
             }
             Task::Install(program) => program,
             Task::Write { path, content } => {

@@ -197,8 +197,9 @@ impl Sandbox for LocalSandbox {
             Task::Code { language, source } => source_in(&language, &source)?,
             Task::Command(command) => source_in("bash", &command)?,
             Task::Install(program) => self.environment.installer(program),
-            Task::Helper { program, input } => Program {
+            Task::Helper { program, input, loopback } => Program {
                 stdin: input,
+                loopback,
                 ..Program::new([&self.environment.python(), "-I", "-S", "-c", &program.source()])
             },
             Task::Write { path, content } => return Ok(Transfer::write(&self.id, path, content)),

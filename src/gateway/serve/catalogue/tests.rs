@@ -208,6 +208,8 @@ async fn ask(
         policy: serde_json::from_value(policy).unwrap(),
         rule: None,
         builder: None,
+        saver: None,
+        keeps_pages: false,
         may_unpack: false,
         source_failure: Default::default(),
         requester: String::new(),

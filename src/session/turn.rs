@@ -1,0 +1,283 @@
+//! A sandbox's turn to install, which makes an install all or nothing.
+//!
+//! A program in the sandbox, `install_turn.py`, holds the turn, so workers need share nothing and one that dies gives it
+//! up. The survey before the install writes a journal there, which that program then undoes or closes.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::future::BoxFuture;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinHandle;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::{Outcome, Session};
+use crate::error::{Error, ErrorCode, Result};
+use crate::exec::{Connection, Limit, Loopback, Program, Service};
+use crate::gateway::Saver;
+use crate::guest::GuestProgram;
+use crate::notice::{Code, Notice};
+use crate::providers::Task;
+use crate::state::SandboxRecord;
+use crate::text;
+
+/// How long the sandbox has to undo an install or to keep it, also past the call's limit.
+const ENDING: Duration = Duration::from_secs(20);
+/// How long past the call's limit the turn may be held: for the kill of the installer, the report and the ending.
+const HOLDING_GRACE: Duration = Duration::from_secs(40);
+const RELEASE: Duration = Duration::from_secs(2);
+const PORT_VARIABLE: &str = "AK_TURN_PORT";
+const DONE: u8 = b'd';
+
+/// What came of undoing an install.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Undone {
+    /// No journal was open.
+    NoJournal,
+    /// The install had changed nothing.
+    Unchanged,
+    Wholly,
+    /// The installer had written over files of which there was no copy.
+    Partly,
+}
+
+impl Undone {
+    fn from_byte(byte: u8) -> Option<Self> {
+        match byte {
+            b'n' => Some(Self::NoJournal),
+            b's' => Some(Self::Unchanged),
+            b'u' => Some(Self::Wholly),
+            b'p' => Some(Self::Partly),
+            _ => None,
+        }
+    }
+
+    /// What the agent is told of `install`, if anything.
+    pub fn notice(self, install: &str) -> Option<Notice> {
+        let message = match self {
+            Self::NoJournal | Self::Unchanged => return None,
+            Self::Wholly => {
+                format!("{install} was undone, so the packages are as they were before it")
+            }
+            Self::Partly => format!(
+                "{install} was undone, but some files that it had written over are lost; install the project again, or the packages that no longer load"
+            ),
+        };
+        Some(Code::Undone.saying(message))
+    }
+}
+
+/// A line for the holder, and where its answer goes.
+type Question = (String, oneshot::Sender<u8>);
+
+/// Puts questions to the first that connects.
+struct Questions(Mutex<Option<mpsc::Receiver<Question>>>);
+
+impl Service for Questions {
+    fn serve(
+        self: Arc<Self>,
+        mut connection: Connection,
+    ) -> BoxFuture<'static, std::io::Result<()>> {
+        let questions = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        Box::pin(async move {
+            let mut questions = questions.ok_or(std::io::ErrorKind::ConnectionRefused)?;
+            while let Some((line, answer)) = questions.recv().await {
+                connection.write_all(line.as_bytes()).await?;
+                let _ = answer.send(connection.read_u8().await?);
+            }
+            Ok(())
+        })
+    }
+}
+
+impl Loopback for Questions {
+    fn announce(&self, program: &mut Program, port: u16) {
+        program.env.push((PORT_VARIABLE.into(), port.to_string()));
+    }
+}
+
+/// The way to the program that holds the turn.
+pub(super) struct Holder {
+    /// Weak, so that the turn ends with its owner.
+    questions: mpsc::WeakSender<Question>,
+    ended: CancellationToken,
+}
+
+impl Holder {
+    /// `None` if the program has ended.
+    async fn ask(&self, line: &str) -> Option<u8> {
+        let (answer, answered) = oneshot::channel();
+        let exchange = async {
+            self.questions.upgrade()?.send((format!("{line}\n"), answer)).await.ok()?;
+            answered.await.ok()
+        };
+        self.ended.run_until_cancelled(exchange).await?
+    }
+
+    async fn end_with(&self, line: &str) -> Option<u8> {
+        tokio::time::timeout(ENDING, self.ask(line)).await.ok()?
+    }
+}
+
+#[async_trait]
+impl Saver for Holder {
+    async fn save(&self, name: &str) -> bool {
+        self.ask(&format!("save {name}")).await == Some(DONE)
+    }
+}
+
+/// The turn. If it is dropped, the next call on the sandbox undoes the install.
+pub(super) struct Turn {
+    session: Session,
+    pub holder: Arc<Holder>,
+    questions: mpsc::Sender<Question>,
+    program: JoinHandle<Result<Outcome>>,
+    stop: DropGuard,
+    is_left_open: AtomicBool,
+}
+
+impl Turn {
+    /// Waits for the turn, and undoes any install that the last holder left unfinished.
+    pub async fn take(session: &Session, limit: &Limit) -> Result<Self> {
+        let turn = Self::start(session, true, limit);
+        match limit
+            .bound("another install in this sandbox", async { Ok(turn.recover().await) })
+            .await
+        {
+            Ok(true) => {
+                turn.update(|record| record.before_install = Some(record.packages.clone())).await;
+                Ok(turn)
+            }
+            Ok(false) => {
+                let Outcome { exit_code, stderr, .. } = turn.release().await?;
+                Err(ErrorCode::UnreadableSandbox.error(format!(
+                    "could not list the sandbox's packages or prepare it for an install (exit code {exit_code}): {}",
+                    text::detail(stderr.trim_end().lines().last().unwrap_or_default())
+                )))
+            }
+            Err(error) => {
+                turn.kill().await;
+                Err(error)
+            }
+        }
+    }
+
+    fn start(session: &Session, waits: bool, limit: &Limit) -> Self {
+        let (questions, receiver) = mpsc::channel(1);
+        let (stop, ended) = (CancellationToken::new(), CancellationToken::new());
+        let holder = Arc::new(Holder { questions: questions.downgrade(), ended: ended.clone() });
+        let seconds =
+            limit.remaining().map_or(f64::INFINITY, |left| (left + HOLDING_GRACE).as_secs_f64());
+        let (own_limit, sandbox) = (Limit::new(seconds, stop.clone()), session.clone());
+        let task = Task::Helper {
+            program: GuestProgram("install_turn"),
+            input: serde_json::json!({"waits": waits}).to_string().into(),
+            loopback: Some(Arc::new(Questions(Mutex::new(Some(receiver))))),
+        };
+        let program = tokio::spawn(async move {
+            let _ended = ended.drop_guard();
+            sandbox.execute(task, &own_limit).await
+        });
+        Self {
+            session: session.clone(),
+            holder,
+            questions,
+            program,
+            stop: stop.drop_guard(),
+            is_left_open: AtomicBool::new(false),
+        }
+    }
+
+    /// Says whether the turn is held, with no earlier install left unfinished.
+    async fn recover(&self) -> bool {
+        let Some(undone) = self.holder.ask("recover").await.and_then(Undone::from_byte) else {
+            return false;
+        };
+        let notice = undone.notice("an earlier install that did not finish");
+        let has_notice = notice.is_some();
+        self.update(move |record| {
+            record.end_install(undone != Undone::NoJournal);
+            record.add_notices(notice.clone());
+        })
+        .await;
+        self.session
+            .shared
+            .activity
+            .with(self.session.id(), |entry| entry.has_notices |= has_notice);
+        true
+    }
+
+    /// Puts back what the install has changed. `None` if the sandbox did not say that it has.
+    pub async fn undo(&self) -> Option<Undone> {
+        let undone = self.holder.end_with("undo").await.and_then(Undone::from_byte);
+        self.is_left_open.store(undone.is_none(), Ordering::Relaxed);
+        let undone = undone?;
+        if undone != Undone::NoJournal {
+            self.update(|record| record.packages = record.packages_before_install()).await;
+        }
+        Some(undone)
+    }
+
+    /// Whether an undo did not end, so that what is in the sandbox must not be kept.
+    pub fn is_left_open(&self) -> bool {
+        self.is_left_open.load(Ordering::Relaxed)
+    }
+
+    /// Keeps what is in the sandbox now, and gives the turn up. It fails if the next call may undo that.
+    pub async fn keep(self) -> Result<()> {
+        if self.holder.end_with("keep").await != Some(DONE) {
+            self.abandon().await;
+            return Err(ErrorCode::UnreadableSandbox
+                .error("the sandbox did not confirm the end of the install, so it may be undone")
+                .with_hint("install again"));
+        }
+        self.update(|record| record.end_install(false)).await;
+        drop(self.release().await);
+        Ok(())
+    }
+
+    /// Gives the turn up, and leaves the install for the next call to undo.
+    pub async fn abandon(self) {
+        let session = self.session.clone();
+        self.kill().await;
+        session.shared.activity.with(session.id(), |entry| entry.record_seen = None);
+    }
+
+    async fn update(&self, change: impl Fn(&mut SandboxRecord) + Send + Sync + 'static) {
+        self.session.shared.records().update(self.session.id(), change).await;
+    }
+
+    /// Gives what the holder left.
+    async fn release(self) -> Result<Outcome> {
+        let Self { questions, mut program, stop, .. } = self;
+        drop(questions);
+        let ended = match tokio::time::timeout(RELEASE, &mut program).await {
+            Ok(ended) => ended,
+            Err(_) => {
+                drop(stop);
+                program.await
+            }
+        };
+        ended.map_err(|_| Error::Cancelled)?
+    }
+
+    async fn kill(self) {
+        drop(self.stop);
+        drop(self.program.await);
+    }
+}
+
+impl Session {
+    /// Undoes an install whose worker died. One that is still under way is left to it.
+    pub(super) async fn recover_install(&self, cancel: &CancellationToken) {
+        let limit = Limit::new(ENDING.as_secs_f64(), cancel.clone());
+        let turn = Turn::start(self, false, &limit);
+        match limit.run(turn.recover()).await {
+            Ok(_) => drop(turn.release().await),
+            Err(_) => turn.kill().await,
+        }
+    }
+}
