@@ -40,7 +40,7 @@ pub(super) enum Undone {
     /// The install had changed nothing.
     Unchanged,
     Wholly,
-    /// The installer had written over files of which there was no copy.
+    /// The installer had written over files of which there was no copy, or the agent has since worked among its files.
     Partly,
 }
 
@@ -63,7 +63,7 @@ impl Undone {
                 format!("{install} was undone, so the packages are as they were before it")
             }
             Self::Partly => format!(
-                "{install} was undone, but some files that it had written over are lost; install the project again, or the packages that no longer load"
+                "{install} was undone, but not all that it had changed could be put back; install the project again, or the packages that no longer load"
             ),
         };
         Some(Code::Undone.saying(message))

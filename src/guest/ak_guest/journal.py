@@ -143,28 +143,33 @@ def close() -> None:
 
 class Undo:
     def __init__(self, journal: dict[str, Any], until: int | None) -> None:
-        """A lone file that was written after the time `until` is the agent's work, and stays."""
+        """A file that was written after the time `until` is the agent's work, and stays."""
         self.journal, self.until, self.saved = journal, until, saved()
         self.has_changed, self.is_whole = False, True
 
     def run(self) -> None:
-        trees = {root: tree for root, tree in self.journal["trees"].items() if not self.is_later_work(root)}
+        trees = self.journal["trees"]
         # First, since that makes room.
         for root, tree in trees.items():
             self.remove_new(root, tree)
         for root, tree in trees.items():
             self.put_back_tree(root, tree)
-        for path in set(self.saved).difference(*self.journal["trees"].values()):
+        for path in set(self.saved).difference(*trees.values()):
             self.put_back_file(path)
 
-    def is_later_work(self, root: str) -> bool:
-        is_file = os.path.isfile(root) and not os.path.islink(root)
-        return self.until is not None and is_file and os.stat(root).st_mtime_ns > self.until
+    def has_later_work(self, place: str) -> bool:
+        if self.until is None:
+            return False
+        files = (path for path, entry in walk(place) if entry is None and not path.endswith(".pyc"))
+        return any(now[1] > self.until for now in filter(None, map(facts, files)))
 
     def remove_new(self, root: str, tree: dict[str, Entry]) -> None:
         for path, entry in walk(root):
             was = tree.get(path)
             if path not in tree or type(was) is not type(entry) or (isinstance(was, str) and was != entry):
+                if self.has_later_work(path):
+                    self.is_whole &= path == root and entry is None
+                    continue
                 self.has_changed |= not path.endswith(("/__pycache__", ".pyc"))
                 remove(path)
 
@@ -184,11 +189,14 @@ class Undo:
         # Yarn 1 and Poetry write into files. Any other installer has left that to the agent's own programs.
         if is_spoilt and self.journal.get("writes_into_files"):
             self.is_whole = False
-            remove(root)
+            if not self.has_later_work(root):
+                remove(root)
 
     def put_back_file(self, path: str) -> bool:
         """Return False if it has been written into, so that its copy is spoilt too."""
         copy, was = self.saved[path]
+        if self.has_later_work(path):
+            return True
         if facts(copy) not in (was, None):
             return False
         if facts(copy) and (facts(path) != was or (os.stat(copy).st_nlink == 1 and not is_same(path, copy))):

@@ -1,0 +1,53 @@
+"""The guest's journal of an install by itself, on the oldest Python that it supports and on the worker's."""
+
+import subprocess
+
+import pytest
+
+from test_guest import GUEST, python  # noqa: F401 (a fixture)
+
+START = """
+import os, pathlib, time
+from ak_guest import install_turn, journal
+
+def write(path, text, seconds_ahead=0):
+    os.makedirs(os.path.dirname(path) or '.', exist_ok=True)
+    pathlib.Path(f'{path}.new').write_text(text)
+    os.utime(f'{path}.new', (time.time() + seconds_ahead,) * 2)
+    os.replace(f'{path}.new', path)
+
+write('modules/old/index', 'old')
+write('manifest', 'old')
+journal.begin(map(os.path.abspath, ['modules', 'manifest', 'lock']), writes_into_files=True)
+"""
+
+
+@pytest.fixture
+def undo(python, tmp_path):  # noqa: F811
+    """Runs `install` under a journal, and gives the answer to `command` and the files that are left."""
+
+    def run(install, command):
+        code = f"{START}{install}\nprint(install_turn.answer_to({command!r}, '').decode())"
+        variables = {"PYTHONPATH": GUEST, "PYTHONDONTWRITEBYTECODE": "1", "AK_SANDBOX_DIRECTORY": tmp_path}
+        answer = subprocess.check_output([python, "-c", code], cwd=tmp_path, env=variables, text=True)
+        files = (path for path in tmp_path.rglob("*") if path.is_file())
+        return answer.strip(), {str(path.relative_to(tmp_path)): path.read_text() for path in files}
+
+    return run
+
+
+def test_what_was_added_replaced_or_removed_is_put_back(undo):
+    install = "journal.remove('modules/old'); write('modules/old', 'file'); write('manifest', 'new'); write('lock', 'new')"
+
+    assert undo(install, "undo") == ("u", {"modules/old/index": "old", "manifest": "old"})
+
+
+def test_a_tree_whose_file_was_written_into_is_removed(undo):
+    assert undo("open('modules/old/index', 'a').write('half')", "undo") == ("p", {"manifest": "old"})
+
+
+def test_what_the_agent_wrote_after_its_worker_died_stays(undo):
+    install = "write('modules/new/index', 'half'); write('modules/new/mine', 'mine', 60); write('manifest', 'mine', 60)"
+    left = {"modules/old/index": "old", "modules/new/mine": "mine", "manifest": "mine"}
+
+    assert undo(install, "recover") == ("p", left)
