@@ -1,5 +1,6 @@
 //! Package ecosystems: their specs, names, versions and registry pages. Each has a folder.
 
+pub mod address;
 pub mod baseline;
 mod bounded;
 mod digest;

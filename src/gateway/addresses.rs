@@ -4,7 +4,8 @@ use percent_encoding::percent_decode_str;
 use url::Url;
 
 use crate::config::{Registries, Settings};
-use crate::ecosystems::registry::{Layout, Route, is_loopback, may_hold_a_token};
+use crate::ecosystems::address::{is_loopback, may_hold_a_token};
+use crate::ecosystems::registry::{Layout, Route};
 use crate::ecosystems::{self, Ecosystem};
 
 /// The addresses of the indexes that one policy permits.

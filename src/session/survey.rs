@@ -3,7 +3,7 @@
 use super::Session;
 use super::install::InstallJob;
 use crate::ecosystems::tooling::{CERTIFICATE, SandboxInventory, SurveyRequest};
-use crate::error::{ErrorCode, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Limit, Output, Stream};
 use crate::providers::Task;
 use crate::text;
@@ -78,12 +78,15 @@ impl Session {
         let mut output = Output::whole(MAX_SURVEY_BYTES, too_large);
         match self.run(task, &mut output, limit).await?.code {
             0 => Ok(output.into_file()),
-            code => Err(ErrorCode::UnreadableSandbox.error(format!(
-                "could not list the sandbox's packages or prepare it for an install (exit code {code}): {}",
-                text::detail(
-                    output.text(Stream::Stderr).trim_end().lines().last().unwrap_or_default()
-                )
-            ))),
+            code => Err(not_prepared(code, &output.text(Stream::Stderr))),
         }
     }
+}
+
+/// The error for a program of ours that was to ready the sandbox for an install, and ended with `exit_code`.
+pub(super) fn not_prepared(exit_code: i32, stderr: &str) -> Error {
+    ErrorCode::UnreadableSandbox.error(format!(
+        "could not list the sandbox's packages or prepare it for an install (exit code {exit_code}): {}",
+        text::detail(stderr.trim_end().lines().last().unwrap_or_default())
+    ))
 }

@@ -14,6 +14,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::survey::not_prepared;
 use super::{Outcome, Session};
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Connection, Limit, Loopback, Program, Service};
@@ -22,7 +23,6 @@ use crate::guest::GuestProgram;
 use crate::notice::{Code, Notice};
 use crate::providers::Task;
 use crate::state::SandboxRecord;
-use crate::text;
 
 /// How long the sandbox has to undo an install or to keep it, also past the call's limit.
 const ENDING: Duration = Duration::from_secs(20);
@@ -153,10 +153,7 @@ impl Turn {
             }
             Ok(false) => {
                 let Outcome { exit_code, stderr, .. } = turn.release().await?;
-                Err(ErrorCode::UnreadableSandbox.error(format!(
-                    "could not list the sandbox's packages or prepare it for an install (exit code {exit_code}): {}",
-                    text::detail(stderr.trim_end().lines().last().unwrap_or_default())
-                )))
+                Err(not_prepared(exit_code, &stderr))
             }
             Err(error) => {
                 turn.kill().await;

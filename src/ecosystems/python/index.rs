@@ -241,8 +241,8 @@ fn address<'a>(file: &'a RegistryFile, base: &Url, filter: &dyn Filter) -> Cow<'
         url.scheme() == "https"
             && !url.authority().contains('@')
             && url.query().is_none()
-            && !crate::ecosystems::registry::is_loopback(url)
-            && !crate::ecosystems::registry::may_hold_a_token(base)
+            && !crate::ecosystems::address::is_loopback(url)
+            && !crate::ecosystems::address::may_hold_a_token(base)
             && last.eq(file.filename.bytes())
     };
     let own =

@@ -4,8 +4,10 @@
 
 mod collect;
 mod groups;
+mod index;
 mod lock;
 mod manager;
+mod pdm;
 mod pipfile;
 mod poetry;
 mod pyproject;
@@ -70,6 +72,13 @@ impl Manifests for PythonManifests {
             false => job.finish(&collector),
         }
     }
+}
+
+type Lines = Vec<toml::Spanned<String>>;
+
+/// A list's items, or a value that stands for a list of one.
+fn one_or_many(value: &toml::Value) -> &[toml::Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
 fn in_folder(folder: &str, name: &str) -> String {

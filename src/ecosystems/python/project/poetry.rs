@@ -7,7 +7,8 @@ use serde::Deserialize;
 use toml::{Spanned, Value};
 
 use super::collect::Entry;
-use super::pyproject::{Pyproject, one_or_many};
+use super::one_or_many;
+use super::pyproject::Pyproject;
 use super::requirement;
 use super::uv::{Origin, Tie};
 use crate::ecosystems::project::{NOT_IN_THE_REGISTRY, Place, Reading, Source, Workspace};

@@ -9,11 +9,13 @@ use serde::Deserialize;
 use toml::{Spanned, Value};
 
 use super::collect::Entry;
-use super::in_folder;
+use super::index::Index;
 use super::manager::Manager;
+use super::pdm::{PDM_SETTINGS, Pdm, indexes_of_pdm};
 use super::poetry::Poetry;
 use super::requirement::{self, Requirement};
 use super::uv::{self, Origin, Roots, Tie, Uv};
+use super::{Lines, in_folder, one_or_many};
 use crate::ecosystems::project::{Place, Reading, Size, Source, Workspace, ancestors};
 use crate::ecosystems::python::marker::{self, When};
 use crate::ecosystems::python::{normalise, spec};
@@ -21,10 +23,6 @@ use crate::ecosystems::registry::Platform;
 
 pub(super) const PYPROJECT: &str = "pyproject.toml";
 pub(super) const SETUP: &str = "setup.py";
-
-const PDM_SETTINGS: &str = "pdm.toml";
-
-pub(super) type Lines = Vec<Spanned<String>>;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
@@ -58,81 +56,6 @@ struct Tools {
     pdm: Pdm,
     poetry: Option<Poetry>,
     setuptools: Option<Spanned<Value>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "kebab-case")]
-struct Pdm {
-    dev_dependencies: BTreeMap<String, Lines>,
-    source: Vec<Spanned<Value>>,
-    resolution: Option<Value>,
-    distribution: Option<bool>,
-}
-
-impl Pdm {
-    /// Whether it says more than how the project is built.
-    fn manages_dependencies(&self) -> bool {
-        !self.dev_dependencies.is_empty()
-            || !self.source.is_empty()
-            || self.resolution.is_some()
-            || self.distribution.is_some()
-    }
-
-    /// The names whose ranges it replaces, or that it leaves out.
-    fn overridden(&self) -> HashSet<String> {
-        let setting = |key| self.resolution.as_ref()?.get(key);
-        let overrides =
-            setting("overrides").and_then(Value::as_table).into_iter().flat_map(toml::Table::keys);
-        let excludes =
-            setting("excludes").into_iter().flat_map(one_or_many).filter_map(Value::as_str);
-        overrides.map(String::as_str).chain(excludes).map(normalise).collect()
-    }
-}
-
-/// The indexes in PDM's settings for the project in `folder`: the main one, and those that have names.
-fn indexes_of_pdm(folder: &str, workspace: &Workspace) -> Reading<Vec<Index>> {
-    #[derive(Deserialize)]
-    struct Settings {
-        pypi: Option<Spanned<Value>>,
-    }
-    let Some(source) = workspace.read(&in_folder(folder, PDM_SETTINGS), Size::Manifest)? else {
-        return Ok(Vec::new());
-    };
-    let Some(main) = workspace.toml::<Settings>(&source)?.pypi else { return Ok(Vec::new()) };
-    let named = main
-        .get_ref()
-        .as_table()
-        .into_iter()
-        .flat_map(toml::Table::values)
-        .filter(|value| value.is_table());
-    let all = named.chain([main.get_ref()]).map(|table| Spanned::new(main.span(), table.clone()));
-    Ok(all.flat_map(|table| Index::all_in(&table, &source)).collect())
-}
-
-/// An index that a project names.
-pub(super) struct Index {
-    name: String,
-    url: String,
-    /// Whether it counts only for a dependency that is tied to it.
-    is_explicit: bool,
-    place: Place,
-}
-
-impl Index {
-    /// Those of a `setting`, which is a table, an address or a list of addresses. Poetry's table for the public index has none.
-    pub fn all_in(setting: &Spanned<Value>, source: &Arc<Source>) -> Vec<Self> {
-        let index = |value: &Value| {
-            let text = |key| value.get(key).and_then(Value::as_str);
-            Some(Self {
-                name: text("name").unwrap_or_default().into(),
-                url: value.as_str().or(text("url"))?.into(),
-                is_explicit: value.get("explicit").and_then(Value::as_bool) == Some(true)
-                    || text("priority") == Some("explicit"),
-                place: source.at(setting.span().start),
-            })
-        };
-        one_or_many(setting.get_ref()).iter().filter_map(index).collect()
-    }
 }
 
 /// The project in one folder.
@@ -446,9 +369,4 @@ fn placed<'a>(
 
 fn entries(source: &Arc<Source>, lines: &[Spanned<String>]) -> Vec<Entry> {
     placed(source, lines).map(|(line, place)| Entry::Line(line, place)).collect()
-}
-
-/// A list's items, or a value that stands for a list of one.
-pub(super) fn one_or_many(value: &Value) -> &[Value] {
-    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
-use super::pyproject::{Index, Lines, PYPROJECT, one_or_many};
+use super::index::Index;
+use super::pyproject::PYPROJECT;
+use super::{Lines, one_or_many};
 use super::{in_folder, requirement};
 use crate::ecosystems::project::{
     NOT_IN_THE_REGISTRY, Place, Reading, Size, Source, Workspace, ancestors,
