@@ -362,3 +362,14 @@ async def test_without_the_permission_an_attempt_is_told_of_the_tools_whatever_s
         assert result.stdout.count("Retrying") < 2
     assert (await manager.execute(command="echo pip install lab-app")).notice is None
     assert upstream.requests == []
+
+
+async def test_the_first_command_can_install_a_program_and_run_it(gateway, upstream, bubblewrap):
+    entry = "[console_scripts]\nlab-hello = lab_hello:main\n"
+    files = {"lab_hello.py": "def main(): print('hello')", "lab_hello-1.0.dist-info/entry_points.txt": entry}
+    upstream.add_wheel("lab-hello", "1.0", files=files)
+    manager = gateway({"commands": True}, backend=bubblewrap, policy={"network_egress": "deny"})
+
+    result = await manager.execute(command="pip install -q lab-hello && lab-hello")
+
+    assert (result.exit_code, result.stdout) == (0, "hello\n"), result

@@ -29,6 +29,10 @@ class SetupFiles:
 
     def restore(self) -> None:
         """Write those that are missing, as they are at first and once a command has deleted them."""
+        # Only a folder that exists is put on PATH, and one command may both install a program and run it.
+        home = os.environ.get(b"HOME", b"")
+        for folder in (b"/.local", b"/.local/bin") if self.folder else ():
+            attempt(os.mkdir, (home if os.access(home, os.W_OK) else b"/tmp") + folder)
         for name in [*self.files, BUNDLE] if self.folder else ():
             path = f"{self.folder}/{name}"
             if not os.access(path, os.F_OK):
