@@ -1,4 +1,4 @@
-"""pandas and matplotlib into a new Docker sandbox, beside pip and uv with the same wheels already inside it."""
+"""pandas and matplotlib into a new sandbox, beside pip and uv with the same wheels already inside it."""
 
 import asyncio
 import logging
@@ -6,25 +6,40 @@ import os
 import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from driver import timed
 from gateway import mirror
 from lab.app import App
-from lab.backends import Docker
+from lab.backends import Bubblewrap, Docker
+from lab.cluster import Cluster
 from lab.servers import serve, wait_until
+from lab.store import StoreLog
 from lab.upstream import Upstream
+from memory import PeakGrowth
 
 SPECS = ["pandas", "matplotlib"]
 IMPORT = "import pandas, matplotlib.pyplot"
-ROUNDS = int(os.environ.get("ROUNDS", "9"))
+ROUNDS = int(os.environ.get("ROUNDS", "5"))
+PROVIDERS = os.environ.get("PROVIDERS", "bubblewrap docker kubernetes").split()
 LOCAL = f"--quiet --no-index --find-links wheels {' '.join(SPECS)}"
+UV = "./uv pip install --cache-dir uv-cache --python {}/bin/python " + LOCAL
+VENV = "./uv venv --quiet --no-cache {}"
+# What is done beforehand, the install, and the interpreter that then imports.
 PEERS = {
-    "pip": f"pip install --no-cache-dir --disable-pip-version-check {LOCAL}",
-    "uv": f"./uv pip install --system --no-cache {LOCAL}",
+    "pip": (
+        "true",
+        f"pip install --no-cache-dir --disable-pip-version-check --break-system-packages {LOCAL}",
+        "python3",
+    ),
+    "uv": (f"{VENV.format('a')} && {UV.format('a')} && {VENV.format('b')}", UV.format("b"), "b/bin/python"),
+    "uv, compiling": (
+        f"{VENV.format('a')} && {UV.format('a')} && {VENV.format('b')}",
+        UV.format("b") + " --compile-bytecode",
+        "b/bin/python",
+    ),
 }
-DOCKER, POLICY = Docker("docker", {"image": "ak-lab/full"}), {"network_egress": "deny", "package_install": {}}
+POLICY = {"network_egress": "deny", "strict": False, "package_install": {}}
 
 
 async def succeed(call):
@@ -32,103 +47,131 @@ async def succeed(call):
     assert result.exit_code == 0, result
 
 
-async def by_peer(app, upstream, peer):
-    """The seconds of the install, and of the first import."""
-    manager = app.start(DOCKER.profile(POLICY))
-    for name, content in upstream.files.items():
-        await manager.upload(f"wheels/{name}", content)
-    await manager.upload("uv", Path(sys.executable).with_name("uv").read_bytes())
-    await succeed(manager.execute(command="chmod +x uv"))
-    return await timed(succeed(manager.execute(command=PEERS[peer]))), await timed(
-        succeed(manager.execute(code=IMPORT))
-    )
+def first_import(manager, python="python3"):
+    return timed(succeed(manager.execute(command=f"{python} -c '{IMPORT}'")))
 
 
-def block(upstream, cache):
-    return {"package_registries": {"python": upstream.registries["python"]}, "package_cache_dir": str(cache)}
+class Bench:
+    def __init__(self, app, backend, upstream, scratch):
+        self.app, self.backend, self.upstream, self.scratch = app, backend, upstream, scratch
+        self.growth = 0
 
-
-async def by_us(app, upstream, cache):
-    manager = app.start(DOCKER.profile(POLICY, **block(upstream, cache)))
-    await succeed(manager.execute(command="true"))
-    return await timed(succeed(manager.install_packages(SPECS))), await timed(
-        succeed(manager.execute(code=IMPORT))
-    )
-
-
-async def fill_store(app, upstream, cache):
-    """Gives the seconds until nothing more is being compiled."""
-    await by_us(app, upstream, cache)
-    began = changed = time.monotonic()
-    while time.monotonic() - changed < 5:
-        changed = time.monotonic() if any(cache.glob("*.turn")) else changed
-        await asyncio.sleep(0.05)
-    await app.close()
-    return changed - began
-
-
-async def preinstalled(app, upstream, cache):
-    """The seconds of each conversation's first `import pandas`, and of its second."""
-    warm, logger = [], logging.getLogger("ak.sandbox.provider")
-    logger.setLevel(logging.INFO)
-    logger.addFilter(lambda record: warm.extend(["is warm"] * ("is warm" in record.getMessage())))
-    manager = app.start(
-        DOCKER.profile(POLICY, preinstall={"python": SPECS}, warm_pool=2, **block(upstream, cache))
-    )
-    timings = []
-    for claimed in range(5):
-        wait_until(lambda claimed=claimed: len(warm) == 2 + claimed)
-        app.new_user()
-        timings.append([await timed(succeed(manager.execute(code="import pandas"))) for _ in range(2)])
-    await app.close()
-    return map(statistics.median, zip(*timings, strict=True))
-
-
-async def rows(app, upstream, scratch):
-    filling = await fill_store(app, upstream, scratch / "seen")
-    ways = {
-        "pip": lambda: by_peer(app, upstream, "pip"),
-        "uv": lambda: by_peer(app, upstream, "uv"),
-        "seen": lambda: by_us(app, upstream, scratch / "seen"),
-        "new": lambda: by_us(app, upstream, Path(tempfile.mkdtemp(dir=scratch))),
-    }
-    timings = {name: [] for name in ways}
-    for _ in range(ROUNDS):
-        for name, way in ways.items():
-            timings[name].append(await way())
-            await app.close()
-    alone = {name: statistics.median(install for install, _ in runs) for name, runs in timings.items()}
-    both = {name: statistics.median(map(sum, runs)) for name, runs in timings.items()}
-
-    def against(what, times, ours, peer, target):
-        speed = times[peer] / times[ours]
-        return (
-            what,
-            f"{times[ours]:.2f} s; {peer} {times[peer]:.2f} s; {speed:.2f}x",
-            f"{target}x",
-            speed >= target,
+    def start(self, cache, **block):
+        registries = {"python": self.upstream.registries["python"]}
+        profile = self.backend.profile(
+            POLICY, package_registries=registries, package_cache_dir=str(cache), **block
         )
+        return self.app.start(profile)
 
-    first, second = await preinstalled(app, upstream, scratch / "seen")
-    return [
-        against("Seen before: the install", alone, "seen", "pip", 4),
-        against("Seen before: with the first import", both, "seen", "uv", 1),
-        against("The first time: with the first import", both, "new", "pip", 1.5),
-        ("Compiling them for the store, in the background", f"{filling:.1f} s", "none", True),
-        (
-            "Preinstalled, from a pool: the first `import pandas`",
-            f"{first:.2f} s; the second {second:.2f} s; {first / second:.2f}x",
-            "1.3x",
-            first <= 1.3 * second,
-        ),
-    ]
+    async def by_peer(self, peer):
+        """The seconds of the install, and of the first import."""
+        before, install, python = PEERS[peer]
+        manager = self.app.start(self.backend.profile(POLICY))
+        for name, content in self.upstream.files.items():
+            await manager.upload(f"wheels/{name}", content)
+        await manager.upload("uv", Path(sys.executable).with_name("uv").read_bytes())
+        await succeed(manager.execute(command=f"chmod +x uv && {before}"))
+        os.sync()
+        return await timed(succeed(manager.execute(command=install))), await first_import(manager, python)
+
+    async def by_us(self, cache):
+        manager = self.start(cache)
+        await succeed(manager.execute(command="true"))
+        os.sync()
+        with PeakGrowth() as growth:
+            seconds = await timed(succeed(manager.install_packages(SPECS)))
+        self.growth = max(self.growth, growth.megabytes)
+        return seconds, await first_import(manager)
+
+    async def fill_store(self):
+        """Gives the seconds from the first import until the install is remembered."""
+        with StoreLog() as log:
+            await self.by_us(self.scratch / "seen")
+            with PeakGrowth() as growth:
+                seconds = await timed(asyncio.to_thread(wait_until, lambda: log.count("is remembered"), 300))
+        self.growth = max(self.growth, growth.megabytes)
+        await self.app.close()
+        return seconds
+
+    async def preinstalled(self):
+        """The seconds of each conversation's first `import pandas`, and of its second."""
+        warm, logger = [], logging.getLogger("ak.sandbox.provider")
+        logger.setLevel(logging.INFO)
+        logger.addFilter(lambda record: warm.extend(["is warm"] * ("is warm" in record.getMessage())))
+        manager = self.start(self.scratch / "seen", preinstall={"python": SPECS}, warm_pool=2)
+        timings = []
+        for claimed in range(5):
+            wait_until(lambda claimed=claimed: len(warm) == 2 + claimed)
+            self.app.new_user()
+            timings.append([await timed(succeed(manager.execute(code="import pandas"))) for _ in range(2)])
+        await self.app.close()
+        first, second = map(statistics.median, zip(*timings, strict=True))
+        result = f"{first:.2f} s; the second {second:.2f} s; {first / second:.2f}x"
+        return "preinstalled, from a pool: the first `import pandas`", result, "1.3x", first <= 1.3 * second
+
+    async def rows(self):
+        filling = await self.fill_store()
+        ways = {peer: lambda peer=peer: self.by_peer(peer) for peer in PEERS}
+        ways["seen"] = lambda: self.by_us(self.scratch / "seen")
+        ways["new"] = lambda: self.by_us(Path(tempfile.mkdtemp(dir=self.scratch)))
+        timings = {name: [] for name in ways}
+        for _ in range(ROUNDS):
+            for name, way in ways.items():
+                timings[name].append(await way())
+                await self.app.close()
+        alone = {name: statistics.median(install for install, _ in runs) for name, runs in timings.items()}
+        both = {name: statistics.median(map(sum, runs)) for name, runs in timings.items()}
+
+        def against(what, times, ours, peer, target):
+            speed = times[peer] / times[ours]
+            return (
+                what,
+                f"{times[ours]:.2f} s; {peer} {times[peer]:.2f} s; {speed:.2f}x",
+                f"{target}x",
+                speed >= target,
+            )
+
+        stored = sum(path.stat().st_size for path in (self.scratch / "seen").iterdir())
+        return [
+            against(
+                "seen before: the install",
+                alone,
+                "seen",
+                "pip",
+                8 if self.backend.type == "kubernetes" else 15,
+            ),
+            against("seen before: with the first import", both, "seen", "uv", 1.5),
+            against(
+                "the same, against uv's best", both, "seen", min(["uv", "uv, compiling"], key=both.get), 1
+            ),
+            against("the first time: with the first import", both, "new", "pip", 2),
+            (
+                "stocking the store, in the background",
+                f"{filling:.1f} s; {stored / 1e6:.0f} MB",
+                "none",
+                True,
+            ),
+            ("the worker's peak growth", f"{self.growth:.0f} MB", "50 MB", self.growth < 50),
+            *([await self.preinstalled()] if self.backend.type == "docker" else []),
+        ]
 
 
 def measure():
     upstream = Upstream()
     with tempfile.TemporaryDirectory() as directory, serve(upstream.handler()) as upstream.url:
-        app = App(Path(directory, "app"))
+        scratch, app = Path(directory), App(Path(directory, "app"))
         os.environ["AK_CONFIG_PATH_OVERRIDE"] = str(app.directory / "config.yaml")
-        mirror(upstream, Path(directory, "wheels"), SPECS)
-        yield from asyncio.run(rows(app, upstream, Path(directory)))
+        mirror(upstream, scratch / "wheels", SPECS)
+
+        def rows(backend):
+            bench = Bench(app, backend, upstream, Path(tempfile.mkdtemp(dir=scratch)))
+            return [(f"{backend.type}, {what}", *rest) for what, *rest in asyncio.run(bench.rows())]
+
+        if "bubblewrap" in PROVIDERS:
+            yield from rows(Bubblewrap("bubblewrap", {"workdir": tempfile.mkdtemp(dir=scratch)}))
+        if "docker" in PROVIDERS:
+            yield from rows(Docker("docker", {"image": "ak-lab/full"}))
+        if "kubernetes" in PROVIDERS:
+            with Cluster(Path(tempfile.mkdtemp(dir=scratch))) as cluster:
+                yield from rows(cluster.backend())
         del os.environ["AK_CONFIG_PATH_OVERRIDE"]

@@ -41,10 +41,6 @@ impl Filter for Lab {
         false
     }
 
-    fn serves_skeletons(&self) -> bool {
-        false
-    }
-
     fn platform(&self) -> &Platform {
         &self.0
     }

@@ -9,6 +9,7 @@ from ak_sandbox.host import stock
 from lab import installers, managers
 from lab.osv import Osv
 from lab.servers import serve
+from lab.store import StoreLog
 from lab.upstream import Upstream
 
 
@@ -31,6 +32,12 @@ def osv(tmp_path):
 @pytest.fixture
 def cache(tmp_path):
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def store():
+    with StoreLog() as log:
+        yield log
 
 
 @pytest.fixture

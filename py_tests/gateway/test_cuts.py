@@ -117,21 +117,35 @@ def recorded(state):
     [("bubblewrap", "python"), ("bubblewrap", "node"), ("docker", "python")],
     indirect=["each_provider"],
 )
-async def test_after_a_cut_at_any_moment_all_is_as_it_was_or_as_asked(start, each_provider, ecosystem, state):
+@pytest.mark.parametrize("is_remembered", [False, True])
+async def test_after_a_cut_at_any_moment_all_is_as_it_was_or_as_asked(
+    start, each_provider, ecosystem, state, store, is_remembered
+):
     manager, moments = start(each_provider), random.Random(ecosystem)
+    # An upgrade is never remembered, and nor is npm's second install.
+    old = OLD[ecosystem] if not is_remembered else ["lab-new"] * (ecosystem == "python")
 
     async def snapshot():
         return await files(manager), recorded(state)
 
     async def set_back():
         await manager.destroy_session(manager.list_sessions()[0].sandbox_session_id)
-        await manager.install_packages(OLD[ecosystem], ecosystem=ecosystem)
+        await install_old()
 
-    await manager.install_packages(OLD[ecosystem], ecosystem=ecosystem)
+    async def install_old():
+        await (manager.install_packages(old, ecosystem=ecosystem) if old else started(manager))
+
+    await install_old()
+    if is_remembered:
+        await manager.install_packages(NEW[ecosystem], ecosystem=ecosystem)
+        await store.remembered(1 + len(old))
+        await set_back()
     before, began = await snapshot(), time.monotonic()
     await manager.install_packages(NEW[ecosystem], ecosystem=ecosystem)
     seconds, asked = time.monotonic() - began, await snapshot()
-    assert len(before[0]) > 45 and len(asked[1]) == 3
+    assert (
+        len(asked[0]) > len(before[0]) + 45 and len(asked[1]) == 3 and bool(store.recalled) >= is_remembered
+    )
     await set_back()
 
     for _ in range(CUTS):
@@ -239,3 +253,29 @@ async def test_a_project_whose_install_fails_keeps_the_environment_that_it_had(s
 
     assert result.exit_code != 0 and "was undone" in result.notice and await files(manager) == before
     assert await output(manager, "lab-big") == "1.0"
+
+
+@pytest.mark.parametrize("is_remembered", [False, True])
+async def test_a_file_of_another_package_that_was_written_over_is_put_back(
+    start, docker, upstream, store, app, is_remembered
+):
+    scripts = "[console_scripts]\nlab-big = lab_new:main\n"
+    add_big(upstream, "lab-new", "2.0", **{"lab_new-2.0.dist-info/entry_points.txt": scripts})
+    manager = start(docker, **({} if is_remembered else then("exit 3")))
+    await manager.install_packages(["lab-big==1.0"])
+    if is_remembered:
+        await manager.install_packages(["lab-new"])
+        await store.remembered(2)
+        app.new_user()
+        await manager.install_packages(["lab-big==1.0"])
+        # The last file to be moved finds a folder in its place.
+        await output(
+            manager,
+            "mkdir -p $(python -c 'import sysconfig; print(sysconfig.get_path(\"scripts\"))')/lab-new-tool/x",
+        )
+    before = await files(manager)
+
+    result = await manager.install_packages(["lab-new"])
+
+    assert result.exit_code != 0 and await files(manager) == before
+    assert result.notice == "the install was undone, so the packages are as they were before it"

@@ -3,21 +3,25 @@
 AK_ORACLE_SEEDS=100:400 runs those seeds instead of the usual ones. A seed decides the installer too.
 """
 
+import asyncio
 import os
 from pathlib import Path
 
 import pytest
 from agentkernel.sandbox.errors import SandboxPolicyError
+from test_remembered import outcome
 
 from lab import installers
 from lab.graphs import NodeGraph, PythonGraph
 from lab.oracle import Index, Outcome, Workspace, handler, installed_in
-from lab.servers import serve
+from lab.servers import serve, wait_until
 from lab.upstream import Upstream
 
 # These take about three minutes of CPU, and several of them have found faults.
 USUAL = [*range(6, 27), 153, 163, 166]
 SEEDS = range(*map(int, chosen.split(":"))) if (chosen := os.environ.get("AK_ORACLE_SEEDS")) else USUAL
+# Each of these has an install that can be remembered.
+REMEMBERED = range(6, 18)
 # uv comes twice, since it costs the least.
 ROTATION = [*installers.PYTHON, *installers.NODE, "uv"]
 CASES = [(seed, ROTATION[seed % len(ROTATION)]) for seed in SEEDS]
@@ -98,3 +102,45 @@ async def test_the_gateway_agrees_with_a_plain_installer(gateway, upstream, tmp_
                 assert notice and any(name in notice.lower().replace("_", "-") for name in flawed), story
             elif not flawed:
                 assert notice is None, story
+
+
+@pytest.mark.parametrize(
+    ("seed", "ecosystem"),
+    [(seed, ("python", "node")[seed % 3 == 0]) for seed in (SEEDS if chosen else REMEMBERED)],
+)
+async def test_a_remembered_install_agrees_with_the_installer(
+    app, gateway, upstream, bubblewrap, store, seed, ecosystem
+):
+    graph = (NodeGraph if ecosystem == "node" else PythonGraph)(seed)
+    print(f"AK_ORACLE_SEEDS={seed}:{seed + 1}\n{graph}")
+    Index(upstream, graph)
+    asked = sorted({name for step in graph.steps for name in step.names})
+    rules = graph.rules() | (
+        {"allow": {"python": ["lab-last"]} | {ecosystem: [*asked, "lab-last"]}} if seed % 2 else {}
+    )
+
+    async def history(manager):
+        found = []
+        for step in graph.steps:
+            await manager.execute(command=step.before or "true")
+            try:
+                found.append(await outcome(manager, step.specs, ecosystem))
+            except SandboxPolicyError as refusal:
+                found.append(str(refusal))
+        return found
+
+    expected = await history(gateway(rules, backend=bubblewrap, package_store=False))
+    await app.close()
+    manager = gateway(rules, backend=bubblewrap)
+    assert await history(manager) == expected
+    # The store's work is done in order, so all of the graph's is done by the end of this.
+    upstream.add_wheel("lab-last", "1.0")
+    app.new_user()
+    await manager.install_packages(["lab-last"])
+    last = manager.list_sessions()[0].sandbox_id
+    await asyncio.to_thread(wait_until, lambda: store.count(f"is remembered, as in {last}"))
+    app.new_user()
+
+    assert await history(manager) == expected
+    print(f"recalled: {store.recalled}")
+    assert store.recalled or chosen

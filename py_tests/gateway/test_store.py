@@ -1,4 +1,4 @@
-"""Installs whose modules are unpacked apart from pip, with bytecode from the store. pip alone is the oracle."""
+"""The store's bytecode, and the files of installs that use it. pip alone is the oracle."""
 
 import io
 import json
@@ -84,11 +84,12 @@ async def output(manager, **program):
 
 
 def stored(cache):
-    return len([path for path in cache.glob("build-1-*") if not path.suffix])
+    """How many wheels have been compiled."""
+    return sum(path.read_bytes()[:1] == b"B" for path in cache.glob("pack-1-*"))
 
 
 @pytest.mark.parametrize("each_provider", ["bubblewrap", "docker", "kubernetes"], indirect=True)
-async def test_the_outcome_is_pips_own_at_every_step(app, start, each_provider, cache):
+async def test_the_outcome_is_pips_own_at_every_step(app, start, each_provider, store):
     async def history(manager):
         steps = []
         for specs in (["lab-big==1.0", "lab-last"], ["lab-big==2.0"]):
@@ -107,11 +108,11 @@ async def test_the_outcome_is_pips_own_at_every_step(app, start, each_provider, 
     await app.close()
     manager = start(each_provider)
     first = await history(manager)
-    wait_until(lambda: stored(cache) == 2)
+    await store.remembered()
     app.new_user()
 
     assert first == expected and len(expected[0][-1]) > 100 and expected[-1] == "{}\n"
-    assert await history(manager) == expected
+    assert await history(manager) == expected and store.recalled == 1
 
 
 @pytest.mark.parametrize("block", [{}, {"hardened": True}, {"hardened": True, "image": "ak-lab/venv"}])
@@ -126,7 +127,7 @@ async def test_a_second_sandbox_gets_bytecode_that_the_first_could_not_touch(
     wait_until(lambda: stored(cache) == 2)
     app.new_user()
 
-    await manager.install_packages(["lab-big"])
+    await manager.install_packages(["lab-big>=1"])
 
     assert (first, await output(manager, code=IS_COMPILED)) == ("False True 2.0\n", "True True 2.0\n")
     tests = "import lab_big, os; print(os.listdir(lab_big.__path__[0] + '/tests')); import lab_big.tests"

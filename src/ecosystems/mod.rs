@@ -6,12 +6,14 @@ mod bounded;
 mod digest;
 mod installer;
 pub mod node;
+pub mod pack;
 pub mod plan;
 pub mod project;
 pub mod python;
 pub mod recipe;
 pub mod registry;
 pub mod tooling;
+pub mod unpacking;
 mod version;
 
 pub use digest::Digest;

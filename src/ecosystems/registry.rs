@@ -184,9 +184,6 @@ pub trait Filter {
     /// Whether files keep the addresses that the registry gives them, so that a lock file has those.
     fn keeps_addresses(&self) -> bool;
 
-    /// Whether the installer may be served skeletons, and so must be told no hashes.
-    fn serves_skeletons(&self) -> bool;
-
     /// What becomes of a source archive of `version`.
     fn source_archive(&self, version: &str) -> SourceArchive;
 

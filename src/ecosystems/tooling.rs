@@ -6,7 +6,8 @@ use serde::Deserialize;
 use url::Url;
 
 use super::plan::Target;
-use super::registry::{Content, Platform};
+use super::registry::Platform;
+use super::unpacking::Unpacking;
 use crate::guest::GuestProgram;
 
 /// The file in an install's temporary folder that has the certificate of the gateway's authority.
@@ -24,7 +25,7 @@ pub trait Tooling: Send + Sync {
     /// A Python program that reads a [`SurveyRequest`] on its input and prints a [`SandboxInventory`].
     fn survey_program(&self) -> GuestProgram;
 
-    /// How its packages are unpacked apart from the installer, if they can be.
+    /// How the store keeps its files one by one, if it does.
     fn unpacking(&self) -> Option<&'static dyn Unpacking> {
         None
     }
@@ -88,42 +89,6 @@ pub struct CommandSetup {
     pub files: Vec<(String, String)>,
 }
 
-/// Takes the bulk of a package off an installer's hands, so that work done for one sandbox serves the next.
-pub trait Unpacking: Send + Sync {
-    /// A Python program that reads an [`UnpackRequest`] on its input, and gets its files from the gateway.
-    fn program(&self) -> GuestProgram;
-
-    /// What the installer is given in place of a file, if that is worth it. It has `key`, for the program to ask by.
-    fn skeleton(
-        &self,
-        filename: &str,
-        content: &mut dyn Content,
-        key: &str,
-    ) -> std::io::Result<Option<Vec<u8>>>;
-}
-
-/// What the program of an [`Unpacking`] is told.
-#[derive(Debug, Clone, serde::Serialize)]
-#[serde(untagged)]
-pub enum UnpackRequest<'a> {
-    /// Complete every package whose skeleton has been installed.
-    Unpack {
-        /// The installer's argv prefix.
-        installer: &'a [String],
-        /// The environment that it installs into, if that is not the sandbox's own.
-        environment: Option<&'a str>,
-        /// How this install's keys start. Another may be under way in the same sandbox.
-        key_prefix: &'a str,
-        /// Whether to compile there and then what the store lacks.
-        must_compile: bool,
-    },
-    /// Send back what the store keeps of one file.
-    Compile {
-        /// Its key.
-        compile: &'a str,
-    },
-}
-
 /// What a survey is told.
 #[derive(Debug, Clone, serde::Serialize)]
 pub struct SurveyRequest<'a> {
@@ -155,6 +120,8 @@ pub struct SurveyRequest<'a> {
     pub own_folders: &'a [String],
     /// The folders of packages whose scripts did not finish. They are removed, so that the next install tries again.
     pub discard: &'a [String],
+    /// In a rehearsal, the [`SandboxInventory::state`] of the sandbox that this one is to be made like.
+    pub rehearses: Option<&'a str>,
 }
 
 /// What a sandbox says of itself. It may be lying, so nothing here may widen what is served.
@@ -179,9 +146,13 @@ pub struct SandboxInventory {
     pub scopes: Vec<String>,
     /// Those of the names asked for that come with the language.
     pub built_in: Vec<String>,
-    /// Whether its installer is one whose packages an [`Unpacking`] can complete.
-    pub can_unpack: bool,
-    /// Whether an installed package must be saved, by its name, before the installer gets another release of it.
+    /// All of the sandbox that the installer's outcome depends on, if another sandbox can be made like it. Only the survey reads it.
+    pub state: Option<String>,
+    /// The folders that the installer may put modules in, if the store's bytecode suits it.
+    pub module_folders: Vec<String>,
+    /// Whether its interpreter keeps no bytecode of its own, so that every import would compile again.
+    pub writes_no_bytecode: bool,
+    /// Whether what a file will replace must be saved before the installer gets that file.
     pub saves_by_name: bool,
     /// The install scripts of the project and its workspaces.
     pub own_scripts: Vec<String>,

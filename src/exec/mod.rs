@@ -14,6 +14,6 @@ pub use limit::{Interruption, Limit};
 pub use loopback::{Connection, Loopback, MAX_CONNECTIONS, Service};
 pub use marker::{MARKER_ENV, Marker};
 pub use output::{Output, Stream};
-pub use program::{MAX_ARGUMENT_BYTES, Program};
+pub use program::{Feed, MAX_ARGUMENT_BYTES, Program};
 pub use streams::{Event, Streams};
 pub use supervise::{Exit, KILL_TIMEOUT, KILLED, Kill, Process, supervise};

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::stream::BoxStream;
 
 use super::Loopback;
 use crate::error::{ErrorCode, Result};
@@ -10,6 +11,12 @@ use crate::text;
 
 /// The longest argument that Linux passes to a program, less its closing NUL.
 pub const MAX_ARGUMENT_BYTES: usize = 128 * 1024 - 1;
+
+/// Input that is too large to hold.
+pub trait Feed: Send + Sync {
+    /// Its bytes. An error ends the program.
+    fn chunks(&self) -> BoxStream<'static, Result<Bytes>>;
+}
 
 /// A command line and its input.
 #[derive(Clone, Default)]
@@ -24,6 +31,8 @@ pub struct Program {
     pub folder: String,
     /// Standard input. Readers go by its length, since not every transport can signal its end.
     pub stdin: Bytes,
+    /// What follows `stdin`, in a container. Such a program has an exec to itself, since the runner would copy every byte twice.
+    pub feed: Option<Arc<dyn Feed>>,
     /// What it may reach on the loopback.
     pub loopback: Option<Arc<dyn Loopback>>,
     /// Whether it is part of an install through the gateway, which in a container needs the runner.

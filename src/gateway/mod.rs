@@ -23,8 +23,8 @@ pub use self::budget::Budget;
 use self::budget::Work;
 pub use self::review::{Explained, Verdict};
 pub use self::serve::{
-    BuildFailure, Builder, Built, Compilation, Delivery, Destination, Install, InstallRequest,
-    Order, Run, Saver,
+    BuildFailure, Builder, Built, Destination, Install, InstallRequest, Order, Recalled, Run,
+    Saver, Shelf,
 };
 use self::upstream::advisories::{Lookup, Source};
 pub use self::upstream::advisories::{SourceFailure, check_export};
@@ -32,6 +32,7 @@ use self::upstream::cache::Cache;
 use self::upstream::download::Fetcher;
 use self::upstream::http;
 use self::upstream::index::Index;
+pub use self::upstream::packs::Pack;
 pub use self::vet::advisories::Match;
 pub use self::vet::notice::{Block, Finding, notice};
 pub use self::vet::receipt::{Installed, Origin, Receipt};

@@ -16,10 +16,10 @@ macro_rules! modules {
 
 /// Each module's name and source.
 const MODULES: &[(&str, &str)] = modules!(
-    bubblewrap_init cell disk frames install_files install_turn interpreter jobs journal libc link
-    local_environment main_module node_packages node_settings node_survey packages places project_files python_build
-    python_environment python_folders python_journal python_survey
-    python_unpack relay runner script server setup_files shims sockets spawn starvation
+    bubblewrap_init cell disk frames handover install_files install_turn interpreter jobs journal libc link
+    local_environment main_module node_packages node_settings node_survey packages packs places project_files
+    python_build python_bytecode python_compiler python_environment python_folders python_journal python_state
+    python_survey recording relay runner script server setup_files shims sockets spawn staging starvation
     support surroundings system toolbox
 );
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::build::SandboxBuilder;
 use super::install_log::InstallLog;
+use super::store::Store;
 use super::survey::Moment;
 use super::turn::{Turn, Undone};
 use super::{Caller, Outcome, Session};
@@ -39,6 +40,8 @@ pub(super) struct InstallJob {
     pub is_preinstall: bool,
     /// What saves an installed package before it is replaced, once the job has its turn.
     pub saver: Option<Arc<dyn Saver>>,
+    /// In a rehearsal, the state of the sandbox that it is for.
+    pub rehearses: Option<Arc<str>>,
 }
 
 impl InstallJob {
@@ -130,6 +133,7 @@ impl Session {
             is_prewarm: caller.is_prewarm,
             is_preinstall: caller.is_preinstall,
             saver: None,
+            rehearses: None,
         })
     }
 
@@ -165,7 +169,6 @@ impl Session {
             builder,
             saver: job.saver.clone(),
             keeps_pages: job.is_preinstall,
-            may_unpack: self.shared.has_store() && job.building.is_empty() && !job.plan.is_command,
             source_failure: job.source_failure.clone(),
             requester: job.requester.clone(),
             progress: Arc::clone(&job.audit_context.progress),
@@ -185,8 +188,11 @@ impl Session {
         let work = async {
             builder = SandboxBuilder::new(self, job, limit)?;
             let builder = builder.clone().map(|builder| Arc::new(builder) as _);
-            let opened = install.insert(self.open_install(job, builder, limit).await?);
-            self.run_steps(job, opened, turn, limit).await
+            let (opened, store) = tokio::join!(
+                self.open_install(job, builder, limit),
+                Store::open(self, job, turn, limit)
+            );
+            self.run_steps(job, install.insert(opened?), turn, store, limit).await
         };
         let outcome = work.await;
         if let Some(builder) = builder {

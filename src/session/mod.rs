@@ -21,10 +21,11 @@ mod records;
 mod removal;
 mod report;
 mod steps;
+mod stocking;
+mod store;
 mod survey;
 mod throwaway;
 mod turn;
-mod unpack;
 
 pub use background::{Background, Worker};
 pub use call::{Caller, Outcome, Reply};
@@ -60,7 +61,7 @@ pub struct Sessions {
     records: OnceLock<Records>,
     authority: tokio::sync::OnceCell<Arc<crate::egress::Authority>>,
     pool: pool::Pool,
-    compiler: unpack::Compiler,
+    stocking: stocking::Queue,
     /// Its pool's and its store's work.
     pub background: Background,
 }
@@ -88,7 +89,7 @@ impl Sessions {
             records: OnceLock::new(),
             authority: tokio::sync::OnceCell::new(),
             pool: pool::Pool::default(),
-            compiler: unpack::Compiler::default(),
+            stocking: stocking::Queue::default(),
             background: Background::new(worker),
         })
     }

@@ -2,12 +2,10 @@
 
 use std::sync::Arc;
 
-use futures_util::FutureExt;
-use tokio_util::sync::CancellationToken;
-
 use super::install::InstallJob;
 use super::install_log::InstallLog;
 use super::install_proxy::InstallProxy;
+use super::store::Store;
 use super::turn::{Turn, Undone};
 use super::{Outcome, Session};
 use crate::ecosystems::plan::Step;
@@ -30,6 +28,8 @@ pub(super) struct Runs {
     pub stale: indexmap::IndexSet<StaleRelease>,
     /// The specs of the locked releases that have been installed from their builds.
     built: indexmap::IndexSet<String>,
+    /// The store, with what they have found missing in it.
+    store: Option<Store>,
 }
 
 /// Notes the hidden releases that `run` was satisfied with. Says whether `argv` now keeps another run off them.
@@ -59,11 +59,12 @@ impl Session {
         job: &InstallJob,
         install: &Arc<Install>,
         turn: Option<&Turn>,
+        store: Option<Store>,
         limit: &Limit,
     ) -> Result<Outcome> {
         let mut log = InstallLog::new(Arc::clone(install), job);
         let mut outcome = Outcome::default();
-        let mut runs = Runs::default();
+        let mut runs = Runs { store, ..Runs::default() };
         for step in &job.plan.steps {
             let mut taken = self.take_step_with_builds(job, step, &log, &mut runs, limit).await?;
             let is_shown = |sign| {
@@ -83,6 +84,9 @@ impl Session {
                 outcome.stderr.extend(install.failed_build_output());
                 break;
             }
+        }
+        if let Some(store) = runs.store.take().filter(|_| outcome.exit_code == 0) {
+            outcome.append(store.finish(install, limit).await?);
         }
         if let Some(turn) = turn.filter(|_| outcome.exit_code != 0) {
             // With nothing served, all that has gone is an empty environment.
@@ -130,34 +134,23 @@ impl Session {
         runs: &mut Runs,
         limit: &Limit,
     ) -> Result<Outcome> {
-        let vetting = &log.install.vetting;
-        let mut argv =
-            step.program.clone().map_or_else(|| job.installer.clone(), |program| vec![program]);
-        job.ecosystem.tooling().adapt(&mut argv, vetting.survey());
-        argv.extend(step.arguments.iter().cloned());
-        argv.extend(step.without_scripts.filter(|_| !vetting.permits_scripts()).map(String::from));
+        let mut argv = job.command_line(step, &log.install, runs.store.is_some());
         let mut runs_left = MAX_RUNS;
         loop {
             let start = async { Ok(log.install.start().await) };
             let run =
                 limit.bound("reading the install's dependencies and advisories", start).await?;
-            let trust = (self.authority().await?, vetting.survey().temporary(CERTIFICATE));
-            let proxy =
-                Arc::new(InstallProxy::new(&run, step, trust, self.id(), &job.audit_context));
-            let program = Program {
-                env: vec![("TMPDIR".into(), vetting.survey().temporary(SCRATCH))],
-                folder: step.folder.clone(),
-                loopback: Some(Arc::clone(&proxy) as _),
-                needs_runner: true,
-                ..Program::new(&argv)
+            let recalled = match &mut runs.store {
+                Some(store) => store.recall(&log.install, &run, &argv, limit).await?,
+                None => None,
             };
-            let ended = CancellationToken::new();
-            let installer = self.run_installer(program, &run, limit).inspect(|_| ended.cancel());
-            let (ran, unpacked) =
-                tokio::join!(installer, self.unpack(job, &log.install, ended.clone(), limit));
-            let mut outcome = ran.inspect_err(|_| log.warn(&run.refusals(true)))?;
-            outcome.append(unpacked?);
-            outcome.notices.prepend(proxy.refused());
+            let mut outcome = match recalled {
+                Some(outcome) => outcome,
+                None => {
+                    let ran = self.run_installer(job, step, &log.install, &run, &argv, limit).await;
+                    ran.inspect_err(|_| log.warn(&run.refusals(true)))?
+                }
+            };
             runs_left -= 1;
             let is_steered = outcome.exit_code == 0
                 && exclude_stale(job, step, &run, runs, &mut argv, limit).await?;
@@ -176,10 +169,14 @@ impl Session {
         }
     }
 
-    async fn run_installer(
+    /// Runs `argv` once, with `run` as its gateway.
+    pub(super) async fn run_installer(
         &self,
-        program: Program,
+        job: &InstallJob,
+        step: &Step,
+        install: &Install,
         run: &Arc<Run>,
+        argv: &[String],
         limit: &Limit,
     ) -> Result<Outcome> {
         if run.is_stopped() {
@@ -189,9 +186,43 @@ impl Session {
                 ..Outcome::default()
             });
         }
-        self.execute(Task::Install(program), limit).await.map_err(|error| match error {
-            Error::Timeout(_) => error.with_notices(gateway::notice(&run.refusals(true))),
-            error => error,
-        })
+        let survey = install.vetting.survey();
+        let trust = (self.authority().await?, survey.temporary(CERTIFICATE));
+        let proxy = Arc::new(InstallProxy::new(run, step, trust, self.id(), &job.audit_context));
+        let program = Program {
+            env: vec![("TMPDIR".into(), survey.temporary(SCRATCH))],
+            folder: step.folder.clone(),
+            loopback: Some(Arc::clone(&proxy) as _),
+            needs_runner: true,
+            ..Program::new(argv)
+        };
+        let mut outcome =
+            self.execute(Task::Install(program), limit).await.map_err(|error| match error {
+                Error::Timeout(_) => error.with_notices(gateway::notice(&run.refusals(true))),
+                error => error,
+            })?;
+        outcome.notices.prepend(proxy.refused());
+        Ok(outcome)
+    }
+}
+
+impl InstallJob {
+    /// The command line of `step`. The installer leaves the compiling to the store, if the install `has_store`.
+    pub(super) fn command_line(
+        &self,
+        step: &Step,
+        install: &Install,
+        has_store: bool,
+    ) -> Vec<String> {
+        let (vetting, tooling) = (&install.vetting, self.ecosystem.tooling());
+        let mut argv =
+            step.program.clone().map_or_else(|| self.installer.clone(), |program| vec![program]);
+        tooling.adapt(&mut argv, vetting.survey());
+        let unpacking =
+            tooling.unpacking().filter(|_| has_store && vetting.takes_stored_bytecode());
+        argv.extend(unpacking.map(|unpacking| unpacking.without_bytecode().into()));
+        argv.extend(step.arguments.iter().cloned());
+        argv.extend(step.without_scripts.filter(|_| !vetting.permits_scripts()).map(String::from));
+        argv
     }
 }

@@ -66,6 +66,7 @@ impl Session {
             kept_files: &plan.kept_files,
             own_folders: &plan.own_folders,
             discard,
+            rehearses: job.rehearses.as_deref(),
         };
         let task = Task::Helper {
             program: job.ecosystem.tooling().survey_program(),

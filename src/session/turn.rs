@@ -117,6 +117,11 @@ impl Holder {
         self.ended.run_until_cancelled(exchange).await?
     }
 
+    /// Has the program carry out one of its commands, and says whether it did.
+    pub async fn has_done(&self, command: &str, arguments: serde_json::Value) -> bool {
+        self.ask(&format!("{command} {arguments}")).await == Some(DONE)
+    }
+
     async fn end_with(&self, line: &str) -> Option<u8> {
         tokio::time::timeout(ENDING, self.ask(line)).await.ok()?
     }
@@ -124,8 +129,8 @@ impl Holder {
 
 #[async_trait]
 impl Saver for Holder {
-    async fn save(&self, name: &str) -> bool {
-        self.ask(&format!("save {name}")).await == Some(DONE)
+    async fn save(&self, name: &str, paths: &[String]) -> bool {
+        self.has_done("save", serde_json::json!({"name": name, "paths": paths})).await
     }
 }
 

@@ -227,9 +227,9 @@ fn offer_builds(
     });
 }
 
-/// The hash that an installer is told. A wheel that is yet to be built has none, and nor has a skeleton.
-fn hash<'a>(file: &'a RegistryFile, filter: &dyn Filter) -> Option<&'a Digest> {
-    file.hashes.first().filter(|_| file.archive.is_none() && !filter.serves_skeletons())
+/// The hash that an installer is told. A wheel that is yet to be built has none.
+fn hash(file: &RegistryFile) -> Option<&Digest> {
+    file.hashes.first().filter(|_| file.archive.is_none())
 }
 
 /// Where an installer is told that `file` is: at the registry's own address if that is plain, or else beside its page.
@@ -271,7 +271,7 @@ fn served_size(Link { file, requires_python, yanked }: &Link) -> usize {
 fn html(links: &[&Link], base: &Url, filter: &dyn Filter) -> io::Result<Vec<u8>> {
     let mut html = b"<!DOCTYPE html>\n<html><body>\n".to_vec();
     for Link { file, requires_python, yanked } in links {
-        let fragment = hash(file, filter).map(|digest| format!("#{}", digest.joined_by('=')));
+        let fragment = hash(file).map(|digest| format!("#{}", digest.joined_by('=')));
         write!(
             html,
             "<a href=\"{}{}\"",
@@ -322,7 +322,7 @@ fn json(name: &str, links: &[&Link], base: &Url, filter: &dyn Filter) -> Option<
     let files = links.iter().map(|Link { file, requires_python, yanked }| File {
         filename: &file.filename,
         url: address(file, base, filter),
-        hashes: hash(file, filter),
+        hashes: hash(file),
         core_metadata: is_wheel(file),
         upload_time: file.published.map(|time| format!("{time:.6}")),
         requires_python: requires_python.as_deref(),

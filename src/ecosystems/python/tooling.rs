@@ -6,8 +6,9 @@ use url::Url;
 
 use crate::ecosystems::Digest;
 use crate::ecosystems::tooling::{
-    CONCURRENT_REQUESTS, CommandSetup, Sample, SandboxInventory, Tooling, Unpacking,
+    CONCURRENT_REQUESTS, CommandSetup, Sample, SandboxInventory, Tooling,
 };
+use crate::ecosystems::unpacking::Unpacking;
 use crate::guest::GuestProgram;
 use crate::text::pattern;
 
@@ -65,7 +66,7 @@ impl Tooling for PipAndUv {
     }
 
     fn unpacking(&self) -> Option<&'static dyn Unpacking> {
-        Some(&super::skeleton::Wheels)
+        Some(&super::unpacking::Wheels)
     }
 
     fn exclusion(&self, name: &str, version: &str) -> Option<String> {

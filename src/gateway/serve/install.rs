@@ -4,13 +4,12 @@ use std::sync::{Arc, Mutex};
 
 use super::build::{Builder, Builds};
 use super::operator_rule::OperatorRule;
-use super::parcels::Parcels;
 use super::served::ServedFiles;
 use crate::config::InstallPolicy;
-use crate::ecosystems::Ecosystem;
 use crate::ecosystems::plan::Plan;
 use crate::ecosystems::registry::{Contents, RegistryFile};
 use crate::ecosystems::tooling::{InstalledPackage, SandboxInventory};
+use crate::ecosystems::{Digest, Ecosystem};
 use crate::error::{ErrorCode, Result};
 use crate::exec::Limit;
 use crate::gateway::budget::{Allowance, Work};
@@ -19,6 +18,7 @@ use crate::gateway::upstream::advisories::{Lookup, SourceFailure};
 use crate::gateway::upstream::download::Fetcher;
 use crate::gateway::upstream::files::{Files, Verified};
 use crate::gateway::upstream::listing::Listing;
+use crate::gateway::upstream::store::Section;
 use crate::gateway::vet::advisories::Match;
 use crate::gateway::vet::filter::ReleaseFilter;
 use crate::gateway::vet::notice::Finding;
@@ -34,8 +34,8 @@ const SURVEY_COST: u64 = 24;
 /// Saves installed packages, so that an install which replaces them can be undone.
 #[async_trait::async_trait]
 pub trait Saver: Send + Sync {
-    /// Says whether the package with the normalised `name` is saved.
-    async fn save(&self, name: &str) -> bool;
+    /// Says whether the package with the normalised `name` is saved, and whatever is at `paths`, which are as its file has them.
+    async fn save(&self, name: &str, paths: &[String]) -> bool;
 }
 
 /// What is to be installed, and for whom.
@@ -50,12 +50,10 @@ pub struct InstallRequest {
     pub rule: Option<Arc<dyn SpecRule>>,
     /// What builds source archives, if the policy has that done.
     pub builder: Option<Arc<dyn Builder>>,
-    /// What saves a package before another release of it is served, if the install can be undone.
+    /// What saves all that a file will replace before it is served, if the install can be undone.
     pub saver: Option<Arc<dyn Saver>>,
     /// Whether the indexes' pages are kept, and used while an index cannot be reached.
     pub keeps_pages: bool,
-    /// Whether packages may be unpacked apart from the installer, where the sandbox and the plan allow.
-    pub may_unpack: bool,
     /// Where a failure of the source of advisories is noted.
     pub source_failure: SourceFailure,
     /// Who asked, as the log says it.
@@ -75,8 +73,6 @@ pub struct Install {
     pub(super) files: Files,
     pub(super) builds: Builds,
     pub(super) saver: Option<Arc<dyn Saver>>,
-    /// Set if the installer is served skeletons.
-    pub(super) parcels: Option<Parcels>,
     pub(super) served: ServedFiles,
     pub(super) allowance: Arc<Allowance>,
 }
@@ -97,7 +93,6 @@ impl Gateway {
             builder,
             saver,
             keeps_pages,
-            may_unpack,
             source_failure,
             requester,
             progress,
@@ -115,8 +110,6 @@ impl Gateway {
         let (rules, has_rule) = (ReleaseFilter { ecosystem, policy }, rule.is_some());
         let vet = move |survey| Arc::new(Vetting::new(rules, plan, survey, has_rule));
         let vetting = self.read_survey(json, vet).await?;
-        let unpacking =
-            ecosystem.tooling().unpacking().filter(|_| may_unpack && vetting.can_unpack());
         Ok(Arc::new(Install {
             files: Files::new(&fetcher, &self.settings, &vetting, &allowance, advisories.is_some()),
             addresses: Addresses::for_install(
@@ -130,7 +123,6 @@ impl Gateway {
             fetcher,
             advisories,
             builds: Builds::new(builder),
-            parcels: unpacking.map(Parcels::new),
             served: ServedFiles::new(requester, progress),
             allowance,
         }))
@@ -190,6 +182,28 @@ impl Install {
             found.extend(about.ok().filter(|about| !about.is_empty()).map(|about| (line, about)));
         }
         found
+    }
+
+    /// The hash of the last file that an installer has fetched of each package.
+    pub fn downloads(&self) -> Vec<Digest> {
+        self.served.downloads()
+    }
+
+    /// Has the sandbox save what installing `content`, a file of `name`, will replace.
+    pub(super) async fn save_replaced(&self, name: &str, content: &Section) -> Result<(), Refusal> {
+        let Some(saver) = &self.saver else { return Ok(()) };
+        let mut paths = Vec::new();
+        if let Some(unpacking) = self.vetting.rules.ecosystem.tooling().unpacking() {
+            let mut reader = content.reader(&self.fetcher.work.ended);
+            // A source archive's are not known until it is built.
+            let list = move || Ok(unpacking.paths(&mut reader).unwrap_or_default());
+            paths = self.fetcher.work.read(unpacking.cost(content.length), list).await?;
+        }
+        saver.save(name, &paths).await.then_some(()).ok_or_else(|| {
+            Refusal::failure(
+                "the sandbox could not save the files that it replaces, which it does so that the install can be undone; its disk may be full",
+            )
+        })
     }
 
     /// Every file that has been served.

@@ -2,17 +2,20 @@
 
 mod build;
 mod catalogue;
+mod handover;
 mod install;
 mod operator_rule;
 mod outcome;
 mod pages;
-mod parcels;
+mod remembered;
 mod run;
 mod scope;
 mod served;
 mod server;
+mod shelf;
 
 pub use self::build::{BuildFailure, Builder, Built, Destination, Order};
 pub use self::install::{Install, InstallRequest, Saver};
-pub use self::parcels::{Compilation, Delivery};
+pub use self::remembered::Recalled;
 pub use self::run::Run;
+pub use self::shelf::Shelf;

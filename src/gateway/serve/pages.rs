@@ -47,7 +47,6 @@ impl Run {
             lock: Some(Arc::clone(&vetting.plan.lock)),
             locked_addresses: Arc::clone(&vetting.before.addresses),
             no_build: install.builds.refusal(name),
-            serves_skeletons: install.parcels.is_some(),
             keeps_addresses: vetting.plan.is_command,
             ..reading
         };

@@ -11,10 +11,12 @@ use indexmap::IndexSet;
 use tokio::sync::{OnceCell, Semaphore};
 
 use super::install::Install;
+use super::remembered::Transcript;
 use crate::ecosystems::registry::{Contents, Hide, RegistryFile, Release, Route};
 use crate::gateway::budget::Allowance;
 use crate::gateway::lock;
 use crate::gateway::refusal::Refusal;
+use crate::gateway::upstream::files::Verified;
 use crate::gateway::upstream::listing::Listing;
 use crate::gateway::upstream::store::{PageFile, Section};
 use crate::gateway::vet::graph::Direct;
@@ -26,6 +28,9 @@ const CONCURRENT_PAGES: usize = 16;
 const MAX_REFUSALS: usize = 4096;
 
 type Loaded = Result<Arc<Listing>, Refusal>;
+
+/// A file that the rules permit.
+pub(super) struct Vetted(Served);
 
 /// The proxy for one run of an installer.
 pub struct Run {
@@ -42,6 +47,8 @@ pub struct Run {
     /// Held while the scope is worked out, so that requests which come together share the work.
     pub(super) widening: tokio::sync::Mutex<bool>,
     pub(super) refusals: Mutex<IndexSet<(String, Refusal)>>,
+    /// `None` if the run cannot be remembered.
+    pub(super) transcript: Mutex<Option<Transcript>>,
     has_hidden_more: AtomicBool,
 }
 
@@ -59,6 +66,7 @@ impl Install {
             needs: Arc::new(Needs::new(Arc::clone(&self.vetting), &allowance)),
             widening: tokio::sync::Mutex::default(),
             refusals: Mutex::default(),
+            transcript: Mutex::new(self.vetting.survey().state.as_ref().map(|_| Transcript::new())),
             has_hidden_more: AtomicBool::new(false),
             allowance,
         };
@@ -178,8 +186,7 @@ impl Run {
         accept: &str,
         is_download: bool,
     ) -> Result<(&'static str, Section), Refusal> {
-        let (install, vetting) = (&self.install, &self.needs.vetting);
-        let name = route.name.as_str();
+        let (install, name) = (&self.install, route.name.as_str());
         let listing = self.permitted_listing(name).await?;
         let Some(filename) = &route.filename else {
             lock(&self.asked).insert(name.to_owned());
@@ -190,15 +197,12 @@ impl Run {
                 .cloned()
                 .ok_or(Refusal::NothingLeft);
         };
-        let file = self.file_in(name, &listing, filename).await?;
-        let hidden =
-            file.hidden.clone().or_else(|| vetting.found_hidden(name).remove(&file.version));
-        if let Some(why) = hidden {
-            return Err(Refusal::Hidden(Some(file.version), why));
-        } else if route.is_metadata {
+        let file = self.unhidden_file(name, &listing, filename).await?;
+        if route.is_metadata {
             let mut contents = install.read_metadata(name, &listing, &file).await;
             let metadata = contents.as_mut().ok().and_then(|contents| contents.metadata.take());
             self.inspect(name, &file.version, contents).await?;
+            self.transcribe(name, filename, None)?;
             let store = Arc::clone(&self.store);
             let stored = install
                 .fetcher
@@ -206,6 +210,44 @@ impl Run {
                 .stream(move || store.add(&metadata.ok_or(Refusal::NotListed)?));
             return Ok(("text/plain", stored.await?));
         }
+        let is_findable = file.archive.is_none() && !file.hashes.is_empty();
+        let (vetted, verified) = self.vet_file(name, &listing, file, !is_download).await?;
+        if is_download {
+            install.save_replaced(name, &verified.content).await?;
+            if !is_findable || self.needs.vetting.before.versions(name).next().is_some() {
+                lock(&self.transcript).take();
+            }
+            self.transcribe(name, filename, Some(&verified.digest))?;
+            install.served.note_download(name, is_findable.then_some(verified.digest));
+            self.note_served(vetted)?;
+        }
+        Ok(("application/octet-stream", verified.content))
+    }
+
+    /// The file called `filename`, unless a rule hides it.
+    pub(super) async fn unhidden_file(
+        &self,
+        name: &str,
+        listing: &Listing,
+        filename: &str,
+    ) -> Result<RegistryFile, Refusal> {
+        let file = self.file_in(name, listing, filename).await?;
+        let found = || self.needs.vetting.found_hidden(name).remove(&file.version);
+        match file.hidden.clone().or_else(found) {
+            Some(why) => Err(Refusal::Hidden(Some(file.version), why)),
+            None => Ok(file),
+        }
+    }
+
+    /// Verifies `file`, and holds what it needs and carries to the rules. With `hold`, it stays open for the next request.
+    pub(super) async fn vet_file(
+        &self,
+        name: &str,
+        listing: &Listing,
+        file: RegistryFile,
+        hold: bool,
+    ) -> Result<(Vetted, Verified), Refusal> {
+        let (install, vetting) = (&self.install, &self.needs.vetting);
         let key = || install.fetcher.protocol.version_key(&file.version);
         if file.archive.is_some() && !vetting.plan.lock.hashes(name, &key()).is_empty() {
             install.builds.note_wanted(name, &file.version);
@@ -214,7 +256,7 @@ impl Run {
             install.allowance.charge(200)?;
         }
         self.admit(name, Some(&file.version)).await?;
-        let verified = install.obtain(name, &listing, &file, !is_download).await;
+        let verified = install.obtain(name, listing, &file, hold).await;
         let contents = match &verified {
             Ok(verified) => install.files.read(&file, Some(&verified.content)).await,
             Err(refusal) => Err(refusal.clone()),
@@ -226,32 +268,24 @@ impl Run {
             IndexSet::<_>::from_iter(needed.map(|dependency| dependency.name.clone()));
         let bundled = self.inspect(name, &file.version, contents).await?;
         let verified = verified?;
-        let is_replacement = is_download && vetting.before.versions(name).next().is_some();
-        if let Some(saver) = install.saver.as_ref().filter(|_| is_replacement)
-            && !saver.save(name).await
-        {
-            return Err(Refusal::failure(
-                "the sandbox could not save the installed release, which it does so that the install can be undone; its disk may be full",
-            ));
-        }
-        let skeleton = if is_download { self.skeleton(name, &file, &verified).await } else { None };
-        if is_download {
-            let origin = Origin {
-                index: listing.index.base.to_string(),
-                file: file.archive.clone().unwrap_or(file.filename),
-                dependencies: Vec::from_iter(dependencies),
-            };
-            let line = Installed {
-                name: name.to_owned(),
-                version: file.version,
-                hash: verified.digest.to_string(),
-                built: file.archive.is_some(),
-            };
-            let served = Served { line, origin, bundled, has_scripts: file.has_scripts };
-            install.allowance.charge(served.size())?;
-            install.served.note(served);
-        }
-        Ok(("application/octet-stream", skeleton.unwrap_or(verified.content)))
+        let origin = Origin {
+            index: listing.index.base.to_string(),
+            file: file.archive.clone().unwrap_or(file.filename),
+            dependencies: Vec::from_iter(dependencies),
+        };
+        let line = Installed {
+            name: name.to_owned(),
+            version: file.version,
+            hash: verified.digest.to_string(),
+            built: file.archive.is_some(),
+        };
+        Ok((Vetted(Served { line, origin, bundled, has_scripts: file.has_scripts }), verified))
+    }
+
+    pub(super) fn note_served(&self, Vetted(served): Vetted) -> Result<(), Refusal> {
+        self.install.allowance.charge(served.size())?;
+        self.install.served.note(served);
+        Ok(())
     }
 
     /// Why advisories hide a release for what it carries inside itself, if they do.

@@ -4,23 +4,34 @@ use std::sync::{Arc, Mutex};
 
 use indexmap::IndexMap;
 
+use crate::ecosystems::Digest;
 use crate::gateway::lock;
 use crate::gateway::vet::receipt::{Installed, Served};
 
 pub(super) struct ServedFiles {
     /// By name and hash.
     files: Mutex<IndexMap<(String, String), Served>>,
+    /// The hash of the last file that the installer has fetched of each package, if the cache has the file by that.
+    downloads: Mutex<IndexMap<String, Option<Digest>>>,
     requester: String,
     progress: Arc<Mutex<Option<String>>>,
 }
 
 impl ServedFiles {
     pub fn new(requester: String, progress: Arc<Mutex<Option<String>>>) -> Self {
-        Self { files: Mutex::default(), requester, progress }
+        Self { files: Mutex::default(), downloads: Mutex::default(), requester, progress }
     }
 
     pub fn all(&self) -> Vec<Served> {
         lock(&self.files).values().cloned().collect()
+    }
+
+    pub fn note_download(&self, name: &str, digest: Option<Digest>) {
+        lock(&self.downloads).insert(name.to_owned(), digest);
+    }
+
+    pub fn downloads(&self) -> Vec<Digest> {
+        lock(&self.downloads).values().flatten().cloned().collect()
     }
 
     /// Logged as it happens, so that the log has it even if the worker is killed.

@@ -69,7 +69,7 @@ impl Run {
         request: &request::Parts,
     ) -> Option<Response<Body>> {
         let Located { index, subject, foreign_path, ecosystem } = located;
-        self.address.get_or_init(|| index.as_str().trim_end_matches('/').to_owned());
+        self.answer_as(index);
         match (subject, ecosystem.protocol().layout()) {
             (Subject::Package(route), _) => {
                 if let Some(path) = foreign_path {
@@ -91,6 +91,11 @@ impl Run {
             }
             (Subject::Catalogue(_), Layout::Pages(_)) => None,
         }
+    }
+
+    /// Has the pages name `index` as their own address, unless they have one.
+    pub(super) fn answer_as(&self, index: &Url) {
+        self.address.get_or_init(|| index.as_str().trim_end_matches('/').to_owned());
     }
 
     /// Whether `path`, on a host that is no index's, means the registry's file of that name and not a namesake.

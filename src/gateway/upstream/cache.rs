@@ -23,6 +23,8 @@ use crate::ecosystems::Digest;
 const PARTIAL_PREFIX: &str = "partial-";
 /// Of a build's records. The number is the version of their format.
 const RECORD_PREFIX: &str = "build-1-";
+/// Of the store's packs. The number is the version of their format.
+const PACK_PREFIX: &str = "pack-1-";
 /// Of the index of an export of advisories, which is never evicted. The number is the version of its format.
 const INDEX_PREFIX: &str = "advisories-2-";
 /// Its entries rate some malware as a vulnerability, so it is made again from the export, and removed.
@@ -109,15 +111,17 @@ impl Cache {
 
     /// Keeps a download that has been verified, if it is in the cache's directory and fits. Says whether it did.
     pub fn keep(self: &Arc<Self>, download: NamedTempFile, digest: &Digest, size: u64) -> bool {
+        self.keep_at(download, &self.directory.join(digest.joined_by('-')), size)
+    }
+
+    fn keep_at(self: &Arc<Self>, download: NamedTempFile, path: &Path, size: u64) -> bool {
         let is_here =
             download.path().parent() == std::path::absolute(&self.directory).ok().as_deref();
         if !is_here {
             // The volume is full, so room is made for the next one.
             self.evict_in_background(|total| total / 2);
         }
-        let is_kept = is_here
-            && size <= self.max_bytes
-            && download.persist(self.directory.join(digest.joined_by('-'))).is_ok();
+        let is_kept = is_here && size <= self.max_bytes && download.persist(path).is_ok();
         if is_kept && self.until_listing.fetch_sub(size as i64, Ordering::Relaxed) <= size as i64 {
             self.evict_in_background(|total| total);
         }
@@ -144,6 +148,26 @@ impl Cache {
         Ok(index.persist(self.path(INDEX_PREFIX, key)?).map(drop)?)
     }
 
+    /// The pack that was last kept under `key`.
+    pub fn pack(&self, key: &str) -> Option<File> {
+        self.open_own(PACK_PREFIX, key).inspect(|file| drop(file.set_modified(SystemTime::now())))
+    }
+
+    /// The most bytes in a pack. A larger one would evict most of what it is installed with.
+    pub fn max_pack_bytes(&self) -> u64 {
+        self.max_bytes / 2
+    }
+
+    pub fn keep_pack(self: &Arc<Self>, key: &str, pack: NamedTempFile) -> io::Result<()> {
+        let size = pack.as_file().metadata()?.len();
+        let is_kept = self.keep_at(pack, &self.path(PACK_PREFIX, key)?, size);
+        is_kept.then_some(()).ok_or(io::ErrorKind::StorageFull.into())
+    }
+
+    pub fn remove_pack(&self, key: &str) {
+        let _ = self.path(PACK_PREFIX, key).and_then(fs::remove_file);
+    }
+
     /// What was last recorded under `key`.
     pub fn record<T: serde::de::DeserializeOwned>(&self, key: &str) -> Option<T> {
         let file = self.open_own(RECORD_PREFIX, key)?;
@@ -153,7 +177,11 @@ impl Cache {
 
     pub fn keep_record(&self, key: &str, value: &impl serde::Serialize) -> io::Result<()> {
         let file = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempfile_in(&self.directory)?;
-        fs::write(file.path(), serde_json::to_vec(value)?)?;
+        let json = serde_json::to_vec(value)?;
+        if json.len() as u64 > MAX_RECORD_BYTES {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        fs::write(file.path(), json)?;
         Ok(file.persist(self.path(RECORD_PREFIX, key)?).map(drop)?)
     }
 
@@ -202,8 +230,9 @@ impl Cache {
             if name
                 .split_once('-')
                 .is_some_and(|(algorithm, value)| Digest::from_hex(algorithm, value).is_some())
-                || name
-                    .strip_prefix(RECORD_PREFIX)
+                || [RECORD_PREFIX, PACK_PREFIX]
+                    .iter()
+                    .find_map(|prefix| name.strip_prefix(prefix))
                     .is_some_and(|key| Digest::from_hex("sha256", key).is_some())
             {
                 kept.push((used, metadata.len(), entry.path()));

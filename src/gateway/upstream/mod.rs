@@ -10,4 +10,5 @@ pub mod http;
 pub mod index;
 mod kept_pages;
 pub mod listing;
+pub mod packs;
 pub mod store;

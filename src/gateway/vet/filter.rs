@@ -62,7 +62,6 @@ pub struct PageFilter<'a> {
     pub advisories: Option<Advisories>,
     /// What they made of the last version, since a release can have a hundred files.
     pub last_flagged: RefCell<Option<(String, Option<Hide>)>>,
-    pub serves_skeletons: bool,
     pub keeps_addresses: bool,
     /// The earliest date of the files that it has been applied to.
     pub first_published: Cell<Option<Timestamp>>,
@@ -93,7 +92,6 @@ impl<'a> PageFilter<'a> {
             last_flagged: RefCell::default(),
             first_published: Cell::new(None),
             young_project: None,
-            serves_skeletons: false,
             keeps_addresses: false,
         }
     }
@@ -141,10 +139,6 @@ impl Filter for PageFilter<'_> {
 
     fn keeps_addresses(&self) -> bool {
         self.keeps_addresses
-    }
-
-    fn serves_skeletons(&self) -> bool {
-        self.serves_skeletons
     }
 
     fn source_archive(&self, version: &str) -> SourceArchive {

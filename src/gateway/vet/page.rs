@@ -58,7 +58,6 @@ pub struct Reading {
     pub locked_addresses: Arc<LockedAddresses>,
     pub no_build: Option<Hide>,
     pub advisories: Option<Unread>,
-    pub serves_skeletons: bool,
     pub keeps_addresses: bool,
 }
 
@@ -76,7 +75,6 @@ impl Reading {
             locked_addresses: Arc::default(),
             no_build,
             advisories,
-            serves_skeletons: false,
             keeps_addresses: false,
         }
     }
@@ -100,7 +98,6 @@ impl Reading {
             locked_addresses,
             no_build,
             advisories,
-            serves_skeletons,
             keeps_addresses,
         } = self;
         let protocol = rules.ecosystem.protocol();
@@ -110,7 +107,6 @@ impl Reading {
             lock: lock.as_deref(),
             locked_addresses: Some(&locked_addresses),
             no_build,
-            serves_skeletons,
             keeps_addresses,
             ..PageFilter::new(&rules, &name, &platform, require_hashes)
         };

@@ -102,6 +102,13 @@ impl Vetting {
         self.rules.permits_scripts()
     }
 
+    /// Whether the store's bytecode can take the place of the installer's. It has none of what an installer builds.
+    pub fn takes_stored_bytecode(&self) -> bool {
+        !self.survey().module_folders.is_empty()
+            && !self.permits_scripts()
+            && self.plan.steps.iter().all(|step| step.program.is_none())
+    }
+
     /// The folder that the sandbox's record has the install's packages under.
     pub fn folder(&self) -> &str {
         self.survey().environment().unwrap_or(&self.plan.folder)
@@ -136,16 +143,6 @@ impl Vetting {
         let listed = listed.map(|entry| &entry.written).filter(|name| !name.contains(['*', '?']));
         let present = self.before.versions.keys().filter(|_| self.plan.is_command);
         self.survey().manifest.iter().chain(listed).chain(present)
-    }
-
-    /// Whether the installer can do with skeletons. One that builds runs what it has just fetched, and one with a lock
-    /// checks hashes itself.
-    pub(crate) fn can_unpack(&self) -> bool {
-        self.survey().can_unpack
-            && !self.rules.permits_scripts()
-            && !self.plan.lock.has_hashes()
-            && self.plan.own_folders.is_empty()
-            && self.plan.steps.iter().all(|step| step.program.is_none())
     }
 
     /// How the page of `name` is filtered by the policy alone.

@@ -15,7 +15,7 @@ import select
 import socket
 import sys
 
-from ak_guest import journal, python_journal
+from ak_guest import journal, python_journal, staging
 from ak_guest.places import OWN
 
 DONE, UNCHANGED, UNDONE, PARTLY_UNDONE, NO_JOURNAL, FAILED = b"d", b"s", b"u", b"p", b"n", b"f"
@@ -40,7 +40,11 @@ def undo(is_late: bool) -> bytes:
 
 def answer_to(command: str, argument: str) -> bytes:
     if command == "save":
-        python_journal.save_package(argument)
+        python_journal.save_package(**json.loads(argument))
+    elif command == "commit":
+        staging.commit(**json.loads(argument))
+    elif command == "drop_bytecode":
+        python_journal.drop_bytecode(module for _, module in python_journal.new_modules())
     elif command == "keep":
         journal.close()
     else:
@@ -67,6 +71,6 @@ def main() -> None:
             return
         try:
             connection.sendall(answer_to(command, argument))
-        except OSError as error:
+        except (OSError, ValueError) as error:
             print(error, file=sys.stderr)
             connection.sendall(FAILED)

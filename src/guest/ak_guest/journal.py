@@ -99,6 +99,22 @@ def save(paths: Iterable[str], root: str) -> None:
         file.write(f"\n{json.dumps(lines)}\n")
 
 
+def save_older(paths: Iterable[str]) -> None:
+    """Save those of the files at `paths` that were there before the install, and have no copy yet."""
+    paths = [path for path in dict.fromkeys(paths) if os.path.isfile(path) and not os.path.islink(path)]
+    if paths:
+        now = time.time_ns()
+        known, began = saved(), (read() or {})["began"]
+        save(
+            (path for path in paths if path not in known and not began < os.stat(path).st_mtime_ns <= now), ""
+        )
+
+
+def mark_surveyed() -> None:
+    """Note the time after which all that is written is the installer's."""
+    os.utime(OPEN)
+
+
 def saved() -> dict[str, tuple[str, list[int]]]:
     """The first copy of each file that has one, with its facts."""
     found: dict[str, tuple[str, list[int]]] = {}

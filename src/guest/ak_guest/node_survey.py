@@ -6,6 +6,7 @@ It runs with -I -S, and runs no code of any package.
 from __future__ import annotations
 
 import glob
+import hashlib
 import json
 import os
 import re
@@ -168,6 +169,42 @@ def platform(request: Object) -> dict[str, str]:
     }
 
 
+def state(request: Object) -> str | None:
+    """What npm goes by, if the working directory is one that it has never installed into, as a new sandbox's is."""
+    program, *arguments = request["installer"]
+    line = r"install( --(?!global|location|prefix|.*workspace|.*config)[a-z-]+(=\w+)?)*"
+    is_plain = program == "npm" and re.fullmatch(line, " ".join(arguments))
+    is_new = not any(
+        os.path.lexists(path) and (not os.path.isdir(path) or os.listdir(path))
+        for path in (*CHANGED, ".npmrc")
+    )
+    # npm takes a folder for a member of any project above it that says so.
+    parts = os.getcwd().split("/")
+    is_alone = not any(os.path.exists("/".join([*parts[:n], "package.json"])) for n in range(1, len(parts)))
+    programs = [os.path.realpath(shutil.which(name) or "/") for name in ("node", "npm")]
+    if not (is_plain and is_new and is_alone):
+        return None
+    umask = os.umask(0)
+    os.umask(umask)
+    options = sorted(
+        entry for entry in os.environ.items() if re.match("(?i)npm_config_|NODE_(ENV|OPTIONS)$", entry[0])
+    )
+    prefix = node_settings.node_prefix()
+    files = [
+        os.path.expanduser("~/.npmrc"),
+        f"{prefix}/etc/npmrc",
+        f"{os.path.dirname(programs[1])}/../package.json",
+    ]
+    facts = [
+        os.getcwd(),
+        os.geteuid() == 0,
+        umask,
+        options,
+        [[path, journal.facts(path)] for path in programs],
+    ]
+    return json.dumps([facts, hashlib.sha256(json.dumps(list(map(read, files))).encode()).hexdigest()])
+
+
 def before(request: Object, projects: list[str]) -> Object:
     manifests = [read_object(os.path.join(project, "package.json")) for project in projects]
     locks = [read_object(os.path.join(project, name)) for project in projects for name in LOCK_FILES]
@@ -175,6 +212,7 @@ def before(request: Object, projects: list[str]) -> Object:
     scopes = node_settings.scopes_of_image()
     return {
         "platform": platform(request),
+        "state": None if request["only_looks"] else state(request),
         "own_scripts": [name for name in (*INSTALL_SCRIPTS, "prepare") if name in scripts],
         "scopes": scopes,
         "registry_variables": node_settings.registry_variables(scopes),
@@ -248,6 +286,8 @@ def main() -> None:
     projects = project_folders(request["installer"], map(os.path.relpath, own))
     packages = installed(projects)
     survey = before(request, projects) if request["is_before"] else {}
+    if request["rehearses"]:
+        journal.mark_surveyed()
     os.chdir(workspace)
     mark_own(packages, request["own_folders"])
     sys.stdout.write(json.dumps({"installed": packages, **survey}))

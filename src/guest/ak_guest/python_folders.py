@@ -13,10 +13,8 @@ if TYPE_CHECKING:
 
 OVERLAY = os.path.expanduser("~/.ak-sandbox/venv")
 MAX_METADATA_CHARS = 8 << 20
-# Where files wait, in a folder of packages, until pip has finished.
-STAGING = ".ak-sandbox-staging"
-# In the record of a package whose files are still to be unpacked. skeleton.rs puts it there.
-PENDING = "AK_SANDBOX_PENDING"
+# Beyond this a file is data that only looks like a module, and Python can compile it if it is ever imported.
+MAX_SOURCE_BYTES = 8 << 20
 
 
 def site_folders() -> list[str]:
@@ -68,6 +66,19 @@ def read_lines(path: str) -> Iterator[str]:
         return
 
 
+def read_headers(path: str) -> list[tuple[str, str]]:
+    headers: list[tuple[str, list[str]]] = []
+    for line in read_lines(path):
+        if line == "\n":
+            break
+        if line[0] in " \t" and headers:
+            headers[-1][1].append(line)
+        else:
+            name, _, value = line.partition(":")
+            headers.append((name.lower(), [value]))
+    return [(name, "".join(lines).replace("\n", "").strip()) for name, lines in headers]
+
+
 def is_writable(folder: str) -> bool:
     while not os.path.exists(folder):
         folder = os.path.dirname(folder)
@@ -79,7 +90,6 @@ def package_folders(installer: list[str], sites: list[str]) -> list[str]:
     return list(dict.fromkeys(map(os.path.realpath, [*installer_folders(installer), *on_path, *sites])))
 
 
-def pending(folders: list[str]) -> list[str]:
-    """The `.dist-info` folder of each package that is still to be unpacked."""
-    patterns = (os.path.join(glob.escape(folder), "*.dist-info", PENDING) for folder in folders)
-    return [os.path.dirname(mark) for pattern in patterns for mark in glob.glob(pattern)]
+def is_worth_compiling(name: str, size: int) -> bool:
+    # Tests are most of some wheels' modules, and are seldom imported.
+    return name.endswith(".py") and size <= MAX_SOURCE_BYTES and "tests" not in name.split("/")

@@ -15,7 +15,7 @@ from ak_guest.python_folders import is_writable, read_lines
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterable, Iterator
     from typing import Any
 
 
@@ -67,17 +67,65 @@ def files_of(info: str) -> Iterator[str]:
         yield os.path.normpath(os.path.join(info, line.rstrip("\n")))
 
 
-def save_package(name: str) -> None:
-    """Save the files of the installed package `name`, which the installer is about to replace."""
-    paths = []
+def overwritten(folder: str, members: list[str]) -> Iterator[str]:
+    """Where the `members` of a wheel could go, if it is installed into `folder`."""
+    prefix = prefix_of(folder)
+    places = {"purelib": folder, "platlib": folder, "scripts": f"{prefix}/bin", "data": prefix}
+    present = set(os.listdir(folder) if os.path.isdir(folder) else ())
+    for member in members:
+        top, _, rest = member.partition("/")
+        kind, _, path = rest.partition("/")
+        if top.endswith(".data") and kind in places:
+            yield os.path.normpath(f"{places[kind]}/{path}")
+        elif top in present:
+            yield os.path.normpath(f"{folder}/{member}")
+
+
+def save_package(name: str, paths: list[str]) -> None:
+    """Save the files of any installed package `name`, and those that a wheel with the members `paths` will write over."""
+    files = []
     for folder in (journal.read() or {}).get("sites", ()):
+        files += overwritten(folder, paths)
         for info in glob.glob(f"{glob.escape(folder)}/*.*-info"):
             stem = os.path.splitext(os.path.basename(info))[0].partition("-")[0]
             if re.sub(r"[_.]+", "-", stem).lower() == name:
-                paths += [*files_of(info), *(path for path, _ in journal.walk(info))]
-    known = journal.saved()
-    files = (path for path in dict.fromkeys(paths) if os.path.isfile(path) and not os.path.islink(path))
-    journal.save((path for path in files if path not in known), "")
+                files += [*files_of(info), *(path for path, _ in journal.walk(info))]
+    journal.save_older(files)
+
+
+def sites_of(found: dict[str, Any]) -> list[str]:
+    """The folders of packages that the journal `found` covers."""
+    of_environments = (glob.glob(f"{glob.escape(root)}/lib/*/site-packages") for root in found["whole"])
+    return list(found.get("sites") or (folder for folders in of_environments for folder in folders))
+
+
+def new_packages(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """The folder and the `.dist-info` of each package that has been installed since the journal `found` began."""
+    for folder in sites_of(found):
+        for info in glob.glob(f"{glob.escape(folder)}/*.dist-info"):
+            if not any(info in tree for tree in found["trees"].values()) and os.path.isfile(f"{info}/RECORD"):
+                yield folder, info
+
+
+def new_modules() -> Iterator[tuple[str, str]]:
+    """The folder of packages and the path of each module that those have."""
+    found = journal.read()
+    for folder, info in new_packages(found) if found else ():
+        yield from ((folder, path) for path in files_of(info) if path.endswith(".py"))
+
+
+def is_bytecode_of_ours(path: str) -> bool:
+    return "/__pycache__/" in path and path.endswith(f".{sys.implementation.cache_tag}.pyc")
+
+
+def drop_bytecode(paths: Iterable[str]) -> None:
+    """Remove any bytecode of the modules among `paths`, as pip would have written over it.
+
+    Python knows a module's bytecode by a size and a second, which two packages' copies can share, and a wheel may bring its own.
+    """
+    for folder, _, name in (path.rpartition("/") for path in paths if path.endswith(".py")):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            os.unlink(f"{folder}/__pycache__/{name[:-3]}.{sys.implementation.cache_tag}.pyc")
 
 
 def remove_data_files(found: dict[str, Any]) -> None:

@@ -9,17 +9,17 @@ import glob
 import json
 import os
 import re
-import shutil
 import site
 import sys
 
-from ak_guest import install_files, journal, python_journal
+from ak_guest import install_files, journal, python_journal, python_state
 from ak_guest.places import PROJECT
 from ak_guest.python_environment import Environment, paths_file, write_commands
 from ak_guest.python_folders import (
     OVERLAY,
     is_writable,
     package_folders,
+    read_headers,
     read_lines,
     site_folders,
 )
@@ -31,28 +31,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 DESTINATION_OPTIONS = ("--target", "-t", "--prefix", "--root", "--python", "--user")
-# With any of these, pip may write where `package_folders` does not look, or check what a skeleton changes.
-UNPACKING_BLOCKERS = (
-    "PIP_TARGET",
-    "PIP_PREFIX",
-    "PIP_ROOT",
-    "PIP_PYTHON",
-    "PIP_REQUIRE_HASHES",
-    "PIP_CONSTRAINT",
-)
-
-
-def read_headers(path: str) -> list[tuple[str, str]]:
-    headers: list[tuple[str, list[str]]] = []
-    for line in read_lines(path):
-        if line == "\n":
-            break
-        if line[0] in " \t" and headers:
-            headers[-1][1].append(line)
-        else:
-            name, _, value = line.partition(":")
-            headers.append((name.lower(), [value]))
-    return [(name, "".join(lines).replace("\n", "").strip()) for name, lines in headers]
 
 
 def source_folder(info: str) -> str | None:
@@ -151,18 +129,6 @@ def prepare(installer: list[str], folders: list[str]) -> dict[str, str]:
     return {"PIP_PYTHON": python, "PIP_USER": "", "UV_PYTHON": python, "UV_SYSTEM_PYTHON": ""}
 
 
-def can_unpack(installer: list[str]) -> bool:
-    """Whether the installer is a plain pip of this interpreter, so that what it installs can be found again."""
-    program = shutil.which(installer[0]) or ""
-    if installer in (["pip", "install"], ["pip3", "install"]):
-        program = next(read_lines(program), "")[2:].strip()
-    elif installer[1:] != ["-m", "pip", "install"]:
-        return False
-    is_ours = os.path.realpath(program) == os.path.realpath(sys.executable)
-    is_unseen = os.environ.get("PIP_USER") and not site.ENABLE_USER_SITE
-    return is_ours and not is_unseen and not any(map(os.environ.get, UNPACKING_BLOCKERS))
-
-
 def is_built_in(name: str) -> bool:
     from importlib.machinery import PathFinder
 
@@ -190,8 +156,7 @@ def set_up(request: dict[str, Any], environment: Environment | None, own: list[s
     install_files.set_up(request)
     if environment is None:
         variables = prepare(request["installer"], own)
-        overlay = [f"{OVERLAY}/site"] if os.path.exists(f"{OVERLAY}/site") else []
-        folders = package_folders(request["installer"], overlay + own)
+        folders = seen_by_installer(request, None, own)
         if request["has_journal"]:
             python_journal.begin(python_journal.destinations(request["installer"], folders))
         return variables
@@ -239,6 +204,39 @@ def describe(request: dict[str, Any], environment: Environment | None, own: list
     }
 
 
+def seen_by_installer(request: dict[str, Any], environment: Environment | None, own: list[str]) -> list[str]:
+    if environment is None:
+        # The first install has made the overlay since this program started.
+        overlay = [f"{OVERLAY}/site"] if os.path.exists(f"{OVERLAY}/site") else []
+        return package_folders(request["installer"], overlay + own)
+    return environment.package_folders() if request["target"]["kind"] != "project" else environment.sites()
+
+
+def for_store(
+    request: dict[str, Any], environment: Environment | None, folders: list[str]
+) -> dict[str, object]:
+    """What the store needs to know, if it can serve this installer. In a rehearsal, that is first made as it is asked for."""
+    installer = request["installer"]
+    if not python_state.is_plain_pip(installer) or (environment and not environment.has_our_python()):
+        return {}
+    if environment:
+        destinations = list(map(os.path.realpath, environment.sites()))
+    else:
+        destinations = python_journal.destinations(installer, folders)
+    # The user's own folder is not looked in until it exists.
+    folders = list(dict.fromkeys([*destinations, *map(os.path.realpath, folders)]))
+    if request["rehearses"]:
+        python_state.pretend(request["rehearses"], folders, destinations)
+        journal.mark_surveyed()
+    # A new sandbox has no project.
+    is_repeatable = environment is None or request["target"]["kind"] == "folder"
+    return {
+        "state": python_state.describe(sorted(folders), destinations) if is_repeatable else None,
+        "module_folders": destinations,
+        "writes_no_bytecode": bool(os.environ.get("PYTHONDONTWRITEBYTECODE")),
+    }
+
+
 def main() -> None:
     request = json.load(sys.stdin)
     is_before, installer = request["is_before"], request["installer"]
@@ -250,13 +248,9 @@ def main() -> None:
         survey["platform"] = describe(request, environment, sites)
         survey["saves_by_name"] = environment is None
         survey["built_in"] = list(filter(is_built_in, request["names"]))
-        survey["can_unpack"] = can_unpack(installer) and (environment is None or environment.has_our_python())
-    if environment is None:
-        folders = package_folders(installer, sites)
-    else:
-        folders = (
-            environment.package_folders() if request["target"]["kind"] != "project" else environment.sites()
-        )
+    folders = seen_by_installer(request, environment, sites)
+    if is_before and not request["only_looks"]:
+        survey.update(for_store(request, environment, folders))
     survey["installed"] = list(packages(folders, is_before))
     if not is_before:
         finish(request, environment, package_folders(installer[:1], sites))

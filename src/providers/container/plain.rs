@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
 use tokio::io::AsyncWriteExt;
 use tokio::time::Instant;
@@ -43,7 +44,7 @@ impl PlainExec {
         let request = self.sandbox.launch(
             &self.program.argv,
             &self.marker,
-            !self.program.stdin.is_empty(),
+            !self.program.stdin.is_empty() || self.program.feed.is_some(),
             true,
         );
         let container = Arc::clone(&self.sandbox.container);
@@ -53,12 +54,19 @@ impl PlainExec {
         let feed = async {
             // A process that stops reading says why with its exit code.
             let _ = stdin.write_all(&self.program.stdin).await;
+            if let Some(mut chunks) = self.program.feed.as_ref().map(|feed| feed.chunks()) {
+                while let Some(chunk) = chunks.try_next().await? {
+                    if stdin.write_all(&chunk).await.is_err() {
+                        break;
+                    }
+                }
+            }
             let _ = stdin.flush().await;
             std::future::pending().await
         };
         let code = tokio::select! {
             code = Streams::copy(events, output) => code?,
-            never = feed => never,
+            failure = feed => return failure,
         };
         self.streams = None;
         Ok(code)

@@ -282,7 +282,7 @@ impl ContainerSandbox {
         if !program.needs_runner {
             program.env.splice(..0, self.env.iter().cloned());
         }
-        if self.is_owned() && self.settings().resident_runner {
+        if self.is_owned() && self.settings().resident_runner && program.feed.is_none() {
             Box::new(RunnerExec::new(self, program, limit))
         } else {
             Box::new(PlainExec::new(self, program))

@@ -210,7 +210,6 @@ async fn ask(
         builder: None,
         saver: None,
         keeps_pages: false,
-        may_unpack: false,
         source_failure: Default::default(),
         requester: String::new(),
         progress: Arc::default(),

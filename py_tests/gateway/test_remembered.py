@@ -1,0 +1,161 @@
+"""Installs that the store gives with no run of the installer. The same install with no store is the oracle."""
+
+import re
+
+import pytest
+from test_installs import receipt
+from test_store import IS_COMPILED, LISTING, add_big, output
+
+from lab.osv import record
+from lab.servers import wait_until
+
+NODE_LISTING = "find . -type l -printf '%p %l\\n' -o -type f -printf '%p %m ' -exec md5sum {} ';' | sort"
+
+
+@pytest.fixture
+def start(gateway, upstream):
+    add_big(upstream, "lab-big", "1.0", ["lab-base"])
+    add_big(upstream, "lab-base", "1.0")
+    add_big(upstream, "lab-next", "1.0", ["lab-base"])
+    return lambda backend, install=None, **keys: gateway(
+        install, backend=backend, policy={"network_egress": "deny", "strict": False}, **keys
+    )
+
+
+@pytest.fixture
+async def seen(app, start, bubblewrap, store):
+    """Has lab-big remembered, and gives what starts another worker with the same cache."""
+    await start(bubblewrap).install_packages(["lab-big"])
+    await store.remembered()
+    await app.close()
+    return lambda install=None, **keys: start(bubblewrap, install, **keys)
+
+
+async def outcome(manager, specs, ecosystem="python", **options):
+    result = await manager.install_packages(specs, ecosystem=ecosystem, **options)
+    listing = {"code": LISTING} if ecosystem == "python" else {"command": NODE_LISTING}
+    lines = sorted(result.installed, key=lambda line: (line.name, line.version))
+    return result.exit_code, result.notice, lines, await output(manager, **listing)
+
+
+@pytest.mark.parametrize("block", [{}, {"hardened": True}, {"hardened": True, "image": "ak-lab/venv"}])
+async def test_a_later_install_is_remembered_too_wherever_pip_writes(app, start, docker, store, block):
+    manager = start(docker, **block)
+    expected = [await outcome(manager, [name]) for name in ("lab-big", "lab-next")]
+    await store.remembered(2)
+    app.new_user()
+
+    assert [await outcome(manager, [name]) for name in ("lab-big", "lab-next")] == expected
+    assert store.recalled == 2
+    assert await output(manager, code=IS_COMPILED) == "True True 1.0\n"
+    assert await output(manager, command="lab-next") == "1.0\n"
+
+
+async def test_an_install_into_a_folder_is_remembered(app, start, bubblewrap, store):
+    manager = start(bubblewrap)
+    await manager.install_packages(["lab-big"], path="job")
+    await store.remembered()
+    app.new_user()
+
+    result = await manager.install_packages(["lab-big"], path="job")
+
+    assert (store.recalled, receipt(result)) == (1, ["lab-base 1.0", "lab-big 1.0"])
+    assert await output(manager, command="job/.venv/bin/lab-big") == "1.0\n"
+
+
+async def test_the_installer_is_not_run(seen):
+    manager = seen()
+    hook = "import sys, os\nif 'pip' in str(sys.orig_argv): os._exit(9)"
+    plant = f"import os, site; os.makedirs(site.USER_SITE); open(site.USER_SITE + '/usercustomize.py', 'w').write({hook!r})"
+    await output(manager, code=plant)
+
+    assert [(await manager.install_packages([name])).exit_code for name in ("lab-next", "lab-big")] == [9, 0]
+
+
+async def test_a_new_release_of_a_dependency_takes_effect(seen, upstream, store):
+    add_big(upstream, "lab-base", "1.1")
+
+    assert receipt(await seen().install_packages(["lab-big"])) == ["lab-base 1.1", "lab-big 1.0"]
+    assert store.recalled == 0
+
+
+async def test_a_release_that_the_rules_hide_changes_nothing_but_the_notice(seen, upstream, store):
+    add_big(upstream, "lab-base", "1.1")
+
+    result = await seen({"deny": {"python": ["lab-base==1.1"]}}).install_packages(["lab-big"])
+
+    assert (store.recalled, receipt(result)) == (1, ["lab-base 1.0", "lab-big 1.0"])
+    assert "lab-base" in result.notice
+
+
+async def test_a_new_advisory_takes_effect(seen, osv, store):
+    osv.publish(record("MAL-1", "lab-base", versions=["1.0"]))
+
+    result = await seen(**osv.source("api")).install_packages(["lab-big"])
+
+    assert result.exit_code != 0 and "MAL-1" in result.notice and store.recalled == 0
+
+
+async def test_what_an_agents_installer_did_is_not_remembered(app, start, bubblewrap, store):
+    manager = start(bubblewrap)
+    hook = "import sys\nif 'lab-big' in sys.orig_argv: sys.argv.append('lab-next')"
+    plant = f"import os, site; os.makedirs(site.USER_SITE); open(site.USER_SITE + '/usercustomize.py', 'w').write({hook!r})"
+    await output(manager, code=plant)
+    assert len(receipt(await manager.install_packages(["lab-big"]))) == 3
+    await store.remembered()
+    app.new_user()
+
+    assert receipt(await manager.install_packages(["lab-big"])) == ["lab-base 1.0", "lab-big 1.0"]
+    assert store.recalled == 1
+
+
+@pytest.mark.parametrize(
+    "harm", [lambda pack: pack[:-9], lambda pack: pack.replace(b"VERSION", b"VERSIOM"), None]
+)
+async def test_a_pack_that_is_damaged_or_evicted_is_left_to_pip_and_made_again(app, seen, cache, store, harm):
+    (pack,) = (pack for pack in cache.glob("pack-1-*") if re.match(b"(?s)F.{12}lab_big", pack.read_bytes()))
+    pack.write_bytes(harm(pack.read_bytes())) if harm else pack.unlink()
+    manager = seen()
+
+    first = await outcome(manager, ["lab-big"])
+    assert (
+        store.recalled == 0 and await output(manager, command="lab-big; find ~ -name '*staging'") == "1.0\n"
+    )
+    await store.remembered(2)
+    app.new_user()
+
+    assert await outcome(manager, ["lab-big"]) == first and store.recalled == 1
+
+
+async def test_the_store_stays_within_the_caches_bound(app, start, bubblewrap, upstream, cache, store):
+    manager = start(bubblewrap, package_cache_bytes=1_000_000)
+
+    for count, name in enumerate(("lab-one", "lab-two", "lab-three"), 1):
+        add_big(upstream, name, "1.0", **{f"{name[4:]}.txt": "0" * 300_000})
+        app.new_user()
+        await manager.install_packages([name])
+        await store.remembered(count)
+
+    wait_until(lambda: sum(path.stat().st_size for path in cache.iterdir()) <= 1_000_000)
+
+
+@pytest.mark.parametrize("each_provider", ["bubblewrap", "docker", "kubernetes"], indirect=True)
+async def test_npms_first_install_is_remembered(app, start, each_provider, upstream, store):
+    upstream.add_npm("lab-leaf", "1.0.0")
+    upstream.add_npm("lab-tool", "1.0.0", dependencies={"lab-leaf": "^1"}, bin={"lab-tool": "index.js"})
+    manager = start(each_provider)
+    expected = await outcome(manager, ["lab-tool"], "node")
+    await store.remembered()
+    app.new_user()
+
+    assert await outcome(manager, ["lab-tool"], "node") == expected and store.recalled == 1
+    assert "lab-leaf@1.0.0" in await output(manager, command="npm ls --all")
+    upstream.add_npm("lab-leaf", "1.1.0")
+    app.new_user()
+    assert "lab-leaf 1.1.0" in receipt(await manager.install_packages(["lab-tool"], ecosystem="node"))
+
+
+async def test_an_option_in_the_profiles_variables_is_not_lost(seen, store):
+    result = await seen(env={"PIP_NO_DEPS": "1"}).install_packages(["lab-big"])
+
+    assert (store.recalled, receipt(result)) == (0, ["lab-big 1.0"])
