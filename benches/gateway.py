@@ -21,9 +21,9 @@ ROUNDS = int(os.environ.get("ROUNDS", "5"))
 CACHED_FILES = 100_000
 
 
-def mirror(upstream, directory, specs=SPECS):
+def mirror(upstream, directory, specs=SPECS, version=None):
     """Copies the real wheels, so that both kinds of install read the same local index."""
-    version = docker_cli("run", "--rm", "ak-lab/full", "python", "-V").split()[1]
+    version = version or docker_cli("run", "--rm", "ak-lab/full", "python", "-V").split()[1]
     download = [
         "download",
         "--quiet",

@@ -39,7 +39,8 @@ PEERS = {
         "b/bin/python",
     ),
 }
-POLICY = {"network_egress": "deny", "strict": False, "package_install": {}}
+SEALED = {"network_egress": "deny", "strict": False}
+POLICY = SEALED | {"package_install": {}}
 
 
 async def succeed(call):
@@ -66,7 +67,7 @@ class Bench:
     async def by_peer(self, peer):
         """The seconds of the install, and of the first import."""
         before, install, python = PEERS[peer]
-        manager = self.app.start(self.backend.profile(POLICY))
+        manager = self.app.start(self.backend.profile(SEALED))
         for name, content in self.upstream.files.items():
             await manager.upload(f"wheels/{name}", content)
         await manager.upload("uv", Path(sys.executable).with_name("uv").read_bytes())
@@ -156,22 +157,29 @@ class Bench:
         ]
 
 
-def measure():
+async def python_version(app, backend):
+    result = await app.start(backend.profile(SEALED)).execute(command="python3 -V")
+    await app.close()
+    return result.stdout.split()[1]
+
+
+def rows(backend):
     upstream = Upstream()
     with tempfile.TemporaryDirectory() as directory, serve(upstream.handler()) as upstream.url:
         scratch, app = Path(directory), App(Path(directory, "app"))
         os.environ["AK_CONFIG_PATH_OVERRIDE"] = str(app.directory / "config.yaml")
-        mirror(upstream, scratch / "wheels", SPECS)
+        mirror(upstream, scratch / "wheels", SPECS, asyncio.run(python_version(app, backend)))
+        found = asyncio.run(Bench(app, backend, upstream, scratch).rows())
+        del os.environ["AK_CONFIG_PATH_OVERRIDE"]
+    return [(f"{backend.type}, {what}", *rest) for what, *rest in found]
 
-        def rows(backend):
-            bench = Bench(app, backend, upstream, Path(tempfile.mkdtemp(dir=scratch)))
-            return [(f"{backend.type}, {what}", *rest) for what, *rest in asyncio.run(bench.rows())]
 
+def measure():
+    with tempfile.TemporaryDirectory() as directory:
         if "bubblewrap" in PROVIDERS:
-            yield from rows(Bubblewrap("bubblewrap", {"workdir": tempfile.mkdtemp(dir=scratch)}))
+            yield from rows(Bubblewrap("bubblewrap", {"workdir": directory}))
         if "docker" in PROVIDERS:
             yield from rows(Docker("docker", {"image": "ak-lab/full"}))
         if "kubernetes" in PROVIDERS:
-            with Cluster(Path(tempfile.mkdtemp(dir=scratch))) as cluster:
+            with Cluster(Path(directory)) as cluster:
                 yield from rows(cluster.backend())
-        del os.environ["AK_CONFIG_PATH_OVERRIDE"]

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, FutureExt};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
@@ -148,10 +148,9 @@ impl Turn {
     /// Waits for the turn, and undoes any install that the last holder left unfinished.
     pub async fn take(session: &Session, limit: &Limit) -> Result<Self> {
         let turn = Self::start(session, true, limit);
-        match limit
-            .bound("another install in this sandbox", async { Ok(turn.recover().await) })
-            .await
-        {
+        // The holder keeps its runner, so the install needs another.
+        let ready = async { Ok(tokio::join!(turn.recover(), session.sandbox.warm_up()).0) };
+        match limit.bound("another install in this sandbox", ready).await {
             Ok(true) => {
                 turn.update(|record| record.before_install = Some(record.packages.clone())).await;
                 Ok(turn)
@@ -179,10 +178,16 @@ impl Turn {
             input: serde_json::json!({"waits": waits}).to_string().into(),
             loopback: Some(Arc::new(Questions(Mutex::new(Some(receiver))))),
         };
-        let program = tokio::spawn(async move {
+        let run = async move {
             let _ended = ended.drop_guard();
             sandbox.execute(task, &own_limit).await
-        });
+        };
+        // Its first step takes the sandbox's runner, which a caller can then count on.
+        let mut run = Box::pin(run);
+        let program = match (&mut run).now_or_never() {
+            Some(ended) => tokio::spawn(std::future::ready(ended)),
+            None => tokio::spawn(run),
+        };
         Self {
             session: session.clone(),
             holder,
