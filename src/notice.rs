@@ -28,6 +28,10 @@ pub enum Code {
     Tightened,
     /// A new sandbox took its place to meet the policy.
     Replaced,
+    /// A new sandbox has the saved work of one that was idle.
+    Restored,
+    /// What came of bringing an earlier sandbox's packages back.
+    PackagesRestored,
     /// What came of installing `preinstall` again.
     Preinstall,
     /// A connection out of the sandbox was refused, or failed.

@@ -279,3 +279,14 @@ async def test_a_file_of_another_package_that_was_written_over_is_put_back(
 
     assert result.exit_code != 0 and await files(manager) == before
     assert result.notice == "the install was undone, so the packages are as they were before it"
+
+
+async def test_the_next_call_is_told_that_a_cancelled_install_was_undone(start, bubblewrap):
+    manager = start(bubblewrap, **then("sleep 99"))
+    sandbox = await started(manager)
+    install = asyncio.ensure_future(manager.install_packages(["lab-new"]))
+    await asyncio.to_thread(wait_until, lambda: bubblewrap.has_file(sandbox, "installed"))
+    install.cancel()
+    await asyncio.wait([install])
+
+    assert "an install that was cancelled was undone" in (await manager.execute(command="true")).notice

@@ -109,6 +109,10 @@ async def test_what_an_agents_installer_did_is_not_remembered(app, start, bubble
     assert store.recalled == 1
 
 
+async def test_the_reply_does_not_say_that_a_command_is_off_the_path(seen):
+    assert (await seen().install_packages(["lab-big"])).stderr == ""
+
+
 @pytest.mark.parametrize(
     "harm", [lambda pack: pack[:-9], lambda pack: pack.replace(b"VERSION", b"VERSIOM"), None]
 )

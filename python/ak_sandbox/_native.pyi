@@ -142,6 +142,21 @@ def fit_reply(result: BaseModel, limit: int) -> dict[str, Any]: ...
 def fit_install(result: BaseModel, requested: list[str], limit: int, other_chars: int) -> dict[str, Any]: ...
 def fit_storage(result: BaseModel, limit: int, why: str) -> dict[str, Any]: ...
 def view_file(content: bytes, media_type: str, offset: int, limit: int) -> dict[str, object]: ...
+def seconds_in(written: str) -> int:
+    """The seconds in a length of time such as `7d`."""
+
+def safe_name(name: str) -> str:
+    """A file's name that means only itself in a path, a command, a URL and a prompt."""
+
+@final
+class SharedFiles:
+    """The files that agents have shared. Its methods block."""
+
+    def __new__(cls, state_dir: str | None) -> Self: ...
+    def add(self, conversation: str, name: str, content: bytes, seconds: int) -> dict[str, Any]: ...
+    def find(self, token: str) -> dict[str, Any] | None: ...
+    def of_conversation(self, conversation: str) -> list[dict[str, Any]]: ...
+
 def default_state_dir() -> Path | None: ...
 def require_state_dir(state_dir: str) -> None: ...
 def is_idle(idle_timeout: int, seconds: float) -> bool: ...
@@ -189,16 +204,15 @@ class Profile:
     def __new__(
         cls,
         provider: str | None,
-        scope: str,
-        environment: str,
-        identity: str,
+        kind: tuple[str, str, str],
+        retain: str | None,
         policy: BaseModel,
         settings: BaseModel | None,
         rules: dict[str, str],
     ) -> Self:
         """`provider` is the `type` of our provider, or `None` for another party's.
 
-        `rules` are the profile's `package_rules`, which hold whatever its provider's block says.
+        `kind` is its scope, its environment and its identity's mode. `rules` are the profile's `package_rules`, which hold whatever its provider's block says.
         """
     def check(self) -> None: ...
     @property
@@ -326,7 +340,11 @@ class Provider:
         deployment: str,
         state_dir: str | None,
         idle_timeout: int,
+        retain: int | None,
     ) -> None: ...
+    def retire(
+        self, cancellation: Cancellation, audit_context: AuditContext, sandbox_id: str, is_stray: bool
+    ) -> Future[bool]: ...
     def warm(self, audit_context: AuditContext, policy: BaseModel, idle_timeout: int) -> None: ...
     def shut_down(self, cancellation: Cancellation) -> Future[None]: ...
     def remove_idle(

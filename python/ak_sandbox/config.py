@@ -276,6 +276,12 @@ def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
+class ProfileKeys(BaseModel):
+    """Added to a profile."""
+
+    retain: Annotated[str | None, _AsText] = None
+
+
 class SandboxKeys(BaseModel):
     """Added to `sandbox`."""
 
@@ -284,6 +290,7 @@ class SandboxKeys(BaseModel):
         Annotated[Name, AfterValidator(lambda log: log if log == "stderr" else _absolute(log))] | None
     ) = None
     state_dir: Annotated[Name, AfterValidator(_absolute)] | None = None
+    attachments: bool = False
     # Whether it was written for the stock host alone, so that a stale key is only a warning.
     is_stock: bool = Field(default=False, exclude=True, repr=False)
     stale_keys: tuple[Any, ...] = Field(default=(), exclude=True, repr=False)

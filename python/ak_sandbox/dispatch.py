@@ -11,6 +11,8 @@ from ak_sandbox.providers.base import NativeSandbox
 
 # The key of a transfer's payload which says that an absolute path means itself, as it does to the model.
 AS_GIVEN = "as_given"
+# The key which says that its path is a folder's, and its content a tar archive.
+IS_FOLDER = "is_folder"
 
 
 def _kind(payload: Mapping[str, Any], key: str) -> str:
@@ -49,6 +51,10 @@ async def call(sandbox: Sandbox, operation: str, payload: Mapping[str, Any], tim
             return await sandbox.install_project(
                 payload["path"], payload.get("ecosystem"), payload.get("groups"), timeout
             )
+        case "upload_file" | "download_file" if IS_FOLDER in payload:
+            if not isinstance(sandbox, NativeSandbox):
+                raise SandboxCapabilityError(type(sandbox).__name__, "folders")
+            return result_of(await sandbox._call(operation, None, **payload), operation, payload)
         case "upload_file":
             await sandbox.upload_file(payload["path"], payload["content"])
             return SandboxResult()

@@ -1,4 +1,4 @@
-"""What the model is told of the install tools, and of what each profile permits."""
+"""What the model is told of our tools, and of what each profile permits."""
 
 from ak_sandbox import _native
 from ak_sandbox.deployment import profiles
@@ -14,6 +14,11 @@ _PROJECTS = (
     "workspace needs to run its tests, with its own tool and lock file, or from one requirements file. "
     "Name any other extras or dependency groups that you need."
 )
+_SHARING = (
+    "- share_sandbox_file(path, sandbox_session_id, profile): get a download link for a file that you have made, "
+    "and give the user its url. The user cannot see the workspace. Files that the user attaches are in uploads/."
+)
+_BY_TOOL = {"install_packages": _INSTALLING, "install_project": _PROJECTS, "share_sandbox_file": _SHARING}
 _REFUSALS = (
     'If a result says that something is "not permitted", report that to the user. Do not work round it '
     "with run_command or run_code."
@@ -32,7 +37,11 @@ def offered_tools(config: SandboxConfig) -> list[str]:
     has_projects = any(
         profiles.enforcement(profile).project_ecosystems for profile in config.profiles.values()
     )
-    is_offered = {"install_packages": profiles.permits_installs(config), "install_project": has_projects}
+    is_offered = {
+        "install_packages": profiles.permits_installs(config),
+        "install_project": has_projects,
+        "share_sandbox_file": config.attachments,
+    }
     return [name for name in is_offered if is_offered[name]]
 
 
@@ -41,7 +50,7 @@ def extend(hosts_text: str, added_tools: list[str], config: SandboxConfig) -> st
     lines = [hosts_text]
     if added_tools:
         lines.append("One more tool:" if len(added_tools) == 1 else "More tools:")
-        lines += [_INSTALLING if name == "install_packages" else _PROJECTS for name in added_tools]
+        lines += [_BY_TOOL[name] for name in added_tools]
     lines.append("What each profile permits:")
     for name, profile in config.profiles.items():
         enforcement = profiles.enforcement(profile)

@@ -1,13 +1,16 @@
 """Results as the model receives them. The core decides what of each fits."""
 
+import contextlib
 import json
 from collections.abc import Callable
 from typing import Any
 
 from agentkernel.sandbox import SandboxResult
+from agentkernel.sandbox.errors import SandboxError
 
 from ak_sandbox import _native
 from ak_sandbox.deployment import profiles
+from ak_sandbox.files import sharing
 from ak_sandbox.host.types import Completion, Result
 
 type Fields = dict[str, Any]
@@ -29,6 +32,15 @@ def _with(result: Result, parts: Fields) -> Result:
     return result.model_copy(update=parts | {"installed": lines})
 
 
+def _links(result: Result) -> dict[str, str] | None:
+    """A link to each of its figures, with `attachments`. The model can still share one that has none."""
+    links = {}
+    for figure in result.output_files if result.files and profiles.sandbox_config().attachments else ():
+        with contextlib.suppress(SandboxError):
+            links[figure.path] = sharing.share(figure.path, figure.content).url
+    return links or None
+
+
 def fit(result: Result, render: Callable[[Result], Fields], other_chars: int = 0) -> Fields:
     """What the host's `render` makes of as much of `result` as fits, with its receipt and its figures."""
     if result.requested is None or result.exit_code != 0:
@@ -42,6 +54,7 @@ def fit(result: Result, render: Callable[[Result], Fields], other_chars: int = 0
         "installed": parts.pop("installed"),
         "installed_count": parts.pop("installed_count", None),
         "files": result.files,
+        "urls": _links(result),
     }
     return render(result.model_copy(update=parts)) | {
         name: value for name, value in ours.items() if value is not None

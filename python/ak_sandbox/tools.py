@@ -10,6 +10,7 @@ from ak_sandbox import _native, replies
 from ak_sandbox.deployment import profiles
 from ak_sandbox.host.tool_calls import answer, file_reply, outcome_reply, transfer
 from ak_sandbox.host.types import Manager
+from ak_sandbox.manager_methods import share_file
 
 
 async def install_packages(
@@ -95,6 +96,28 @@ async def read_sandbox_file(
         return file_reply(path, fields, sandbox_session_id, profile)
 
     return await answer("read_sandbox_file", read, sandbox_session_id)
+
+
+async def share_sandbox_file(
+    path: str, sandbox_session_id: str | None = None, profile: str | None = None
+) -> str:
+    """Give the user a file from the sandbox workspace, as a download link.
+
+    Args:
+        path: The file's path in the workspace.
+        sandbox_session_id: The sandbox session that has it; omit for the default session.
+        profile: The workload profile to run under; omit for the default profile.
+
+    Returns:
+        JSON with the url to give the user exactly as it is, and the file's name, type and size. Or an "error".
+    """
+
+    async def share(manager: Manager) -> str:
+        file = await share_file(manager, path, profile=profile, sandbox_session_id=sandbox_session_id)
+        fields: dict[str, object] = {"url": file.url, "name": file.name, "type": file.type, "size": file.size}
+        return file_reply(path, fields, sandbox_session_id, profile)
+
+    return await answer("share_sandbox_file", share, sandbox_session_id)
 
 
 async def write_sandbox_file(

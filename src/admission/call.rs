@@ -39,6 +39,15 @@ pub enum Call {
     },
     /// Read the file at this path in the workspace.
     DownloadFile(String),
+    /// Add the files of a tar archive to a folder in the workspace.
+    UploadFolder {
+        /// Where.
+        path: String,
+        /// The archive.
+        archive: Bytes,
+    },
+    /// Read the folder at this path in the workspace, as a tar archive.
+    DownloadFolder(String),
     /// Remove the sandbox.
     Destroy,
     /// An operation whose arguments are not known or not of the right types. It is decided as any other, and then
@@ -71,6 +80,17 @@ pub struct ApprovalRequest {
 }
 
 impl Call {
+    /// Whether it moves a file or a folder.
+    pub fn is_transfer(&self) -> bool {
+        matches!(
+            self,
+            Self::UploadFile { .. }
+                | Self::DownloadFile(_)
+                | Self::UploadFolder { .. }
+                | Self::DownloadFolder(_)
+        )
+    }
+
     /// The part of the call that is authorized.
     pub fn operation(&self) -> Operation {
         match self {
@@ -85,8 +105,8 @@ impl Call {
                 ecosystem: call.ecosystem.clone(),
                 malformed: call.malformed,
             },
-            Self::UploadFile { .. } => Operation::UploadFile,
-            Self::DownloadFile(_) => Operation::DownloadFile,
+            Self::UploadFile { .. } | Self::UploadFolder { .. } => Operation::UploadFile,
+            Self::DownloadFile(_) | Self::DownloadFolder(_) => Operation::DownloadFile,
             Self::Destroy => Operation::Destroy,
             Self::Unreadable(operation, _) => operation.clone(),
         }

@@ -59,6 +59,8 @@ pub struct Profile {
     pub is_attached: bool,
     /// Whether its sandboxes are made as the user.
     pub acts_as_user: bool,
+    /// How long the work of a sandbox that is removed as idle is kept.
+    pub retain: Option<Age>,
     /// What it permits.
     pub policy: Policy,
     /// Its provider's block.
@@ -70,6 +72,21 @@ impl Profile {
     pub fn check(&self, can_build: bool) -> Result<()> {
         if self.acts_as_user && self.settings.warm_pool > 0 {
             return Err(ErrorCode::BadConfig.error("warm_pool makes sandboxes before their user is known, so it cannot be set with identity.mode: user").with_hint("remove one of them"));
+        }
+        if self.retain.is_some() {
+            let problem = match self.scope {
+                _ if !can_build => Some("needs bubblewrap, docker or kubernetes"),
+                _ if self.is_attached || self.settings.attach_to().is_some() => {
+                    Some("has no effect on an attached environment, which is never removed")
+                }
+                Scope::PerCall => Some("has no effect with scope: per_call"),
+                Scope::PerSession | Scope::PerRuntime => None,
+            };
+            problem.map_or(Ok(()), |problem| {
+                Err(ErrorCode::BadConfig
+                    .error(format!("retain {problem}"))
+                    .with_hint("remove the key"))
+            })?;
         }
         if self.settings.network.is_some() && self.policy.network_egress != Egress::Allow {
             return Err(ErrorCode::BadConfig

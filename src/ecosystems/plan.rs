@@ -12,6 +12,8 @@ use super::Digest;
 pub struct Plan {
     /// Whether the agent has started the installer itself, so that what it asks for is known only as it does.
     pub is_command: bool,
+    /// Whether its steps' command lines say all that is asked for, so that the installer reads none of a project's files.
+    pub is_self_contained: bool,
     /// The specs that are asked for.
     pub specs: Vec<String>,
     /// The names that must be in the sandbox afterwards.

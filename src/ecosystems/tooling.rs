@@ -48,6 +48,11 @@ pub trait Tooling: Send + Sync {
         None
     }
 
+    /// The option with which an installer installs only the releases that it is given, if packages can be outside the workspace.
+    fn without_dependencies(&self) -> Option<&'static str> {
+        None
+    }
+
     /// The commands that run the install scripts of the packages in `folders`, if this installer has any.
     fn script_commands(&self, _prefix: &[String], _folders: &[String]) -> Option<Vec<Vec<String>>> {
         None

@@ -78,11 +78,11 @@ impl Event<'_> {
                 }
                 note_path(&project.path);
             }
-            Call::UploadFile { path, content } => {
+            Call::UploadFile { path, content } | Call::UploadFolder { path, archive: content } => {
                 note_path(path);
                 context.note("content", summarise(content));
             }
-            Call::DownloadFile(path) => {
+            Call::DownloadFile(path) | Call::DownloadFolder(path) => {
                 note_path(path);
                 if let Some(Reply::File(content)) = self.reply() {
                     context.note("content", summarise(content));

@@ -72,6 +72,10 @@ codes! {
     NotStarted: "not_started", Provision;
     /// The sandbox's replacement has not come about.
     Replacing: "replacing", Provision;
+    /// The worker cannot hold the archive of a sandbox's files.
+    Archive: "archive", Provision;
+    /// A conversation's saved work could not be brought back.
+    NotRestored: "not_restored", Provision;
     /// The call needs the runner or the interpreter, which is absent or busy.
     NoRunner: "no_runner", Provision;
     /// A registry, or the source of advisories, cannot be used.

@@ -21,7 +21,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 pub use self::addresses::{Addresses, Located};
 pub use self::budget::Budget;
 use self::budget::Work;
-pub use self::review::{Explained, Verdict};
+pub use self::review::{Explained, Standing, Verdict};
 pub use self::serve::{
     BuildFailure, Builder, Built, Destination, Install, InstallRequest, Order, Recalled, Run,
     Saver, Shelf,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::{StreamExt, TryStreamExt, stream};
 use indexmap::IndexMap;
 use serde::Serialize;
 
@@ -18,6 +19,7 @@ use crate::error::{Error, ErrorCode, Result};
 use crate::exec::Limit;
 use crate::text;
 
+const CONCURRENT_PAGES: usize = 8;
 const EXPLAIN_SECONDS: f64 = 60.0;
 /// For a list of releases, on top of that for each hundred of them.
 const REVIEW_SECONDS: f64 = 10.0;
@@ -44,6 +46,17 @@ pub struct Explained {
     pub releases: Vec<Verdict>,
     /// The one that an installer would try first, if any is left.
     pub picked: Option<String>,
+}
+
+/// Whether a release could be installed today.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Standing {
+    /// It is served.
+    Served,
+    /// The rules hide it, for this reason.
+    Hidden(String),
+    /// The registry no longer has it.
+    Missing,
 }
 
 impl Refusal {
@@ -124,6 +137,45 @@ impl Gateway {
             fetcher.read_page(&index, page, reading, describe).await
         };
         explain.await.map_err(|refusal: Refusal| refusal.into_error(&wanted.name))
+    }
+
+    /// What the registry and the rules but for advisories make of each normalised name and version, in their order.
+    pub async fn standings(
+        &self,
+        ecosystem: &'static dyn Ecosystem,
+        releases: Vec<(String, String)>,
+        policy: InstallPolicy,
+        limit: &Limit,
+    ) -> Result<Vec<Standing>> {
+        let fetcher = &self.fetcher(ecosystem, limit).await?;
+        let (protocol, rules) = (fetcher.protocol, &Arc::new(ReleaseFilter { ecosystem, policy }));
+        let standing = async |(name, version): (String, String)| {
+            let (subject, key) = (name.clone(), protocol.version_key(&version));
+            let judge = move |page: Page| {
+                let mut listed = self::releases(&page.files).into_iter();
+                Ok(match listed.find(|release| protocol.version_key(&release.version) == key) {
+                    None => Standing::Missing,
+                    Some(Release { hidden: None, .. }) => Standing::Served,
+                    Some(Release { hidden: Some(why), .. }) => {
+                        Standing::Hidden(Finding::hidden(&subject, "hidden", &why, "").text)
+                    }
+                })
+            };
+            let judged = match fetcher.find_page(&name, &Default::default()).await {
+                Ok((index, page)) => {
+                    fetcher
+                        .read_page(&index, page, Reading::new(rules, &name, Arc::default()), judge)
+                        .await
+                }
+                Err(refusal) => Err(refusal),
+            };
+            match judged {
+                Err(Refusal::NotFound | Refusal::Unusable(_)) => Ok(Standing::Missing),
+                judged => judged.map_err(|refusal| refusal.into_error(&name)),
+            }
+        };
+        let all = stream::iter(releases).map(standing).buffered(CONCURRENT_PAGES).try_collect();
+        limit.bound("asking the registry about the sandbox's packages", all).await
     }
 
     /// What `deny` and the advisories make of each name and version now, in their order. No registry is asked.

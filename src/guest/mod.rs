@@ -16,7 +16,7 @@ macro_rules! modules {
 
 /// Each module's name and source.
 const MODULES: &[(&str, &str)] = modules!(
-    bubblewrap_init cell disk frames handover install_files install_turn interpreter jobs journal libc link
+    bubblewrap_init carried cell disk folders frames handover install_files install_turn interpreter jobs journal libc link
     local_environment main_module node_packages node_settings node_survey packages packs places project_files
     python_build python_bytecode python_compiler python_environment python_folders python_journal python_state
     python_survey recording relay runner script server setup_files shims sockets spawn staging starvation

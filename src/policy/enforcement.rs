@@ -257,8 +257,15 @@ impl Enforcement {
         let stateful = settings.stateful.then(|| "stateful: python keeps its variables".into());
         let shell = matches!(settings.shell, Shell::Argv(_))
             .then(|| format!("shell: {}", settings.shell.argv().join(" ")));
+        let retain = self.profile.retain.iter().map(|age| {
+            format!(
+                "retain: an idle sandbox's workspace and packages are kept in state_dir for {}",
+                age.written
+            )
+        });
         claims.extend(
             preinstalled
+                .chain(retain)
                 .chain(pool)
                 .chain(stateful)
                 .chain(shell)

@@ -40,9 +40,8 @@ pub fn needs_our_worker(
     profile: &Profile,
     stock: &Settings,
 ) -> Option<String> {
-    let by_setting = || {
-        required_keys(&profile.settings, stock).first().map(|key| format!("a profile with {key}"))
-    };
+    let by_setting =
+        || required_keys(profile, stock).first().map(|key| format!("a profile with {key}"));
     match operation {
         Operation::Destroy => None,
         Operation::ExecuteCode { .. }
@@ -57,13 +56,14 @@ pub fn needs_our_worker(
     }
 }
 
-/// The keys of a provider's block that a worker must not ignore.
-pub fn required_keys(settings: &Settings, stock: &Settings) -> Vec<String> {
-    let mut settings = settings.clone();
+/// The keys of a profile and of its provider's block that a worker must not ignore.
+pub fn required_keys(profile: &Profile, stock: &Settings) -> Vec<String> {
+    let mut settings = Settings::clone(&profile.settings);
     // A stock worker mounts the token too.
     settings.automount_service_account_token.take_if(|is_mounted| *is_mounted);
     let mut keys = changed_keys(&settings, stock, &IGNORABLE_SETTINGS);
     keys.extend(matches!(settings.shell, Shell::Argv(_)).then(|| "shell".into()));
+    keys.extend(profile.retain.iter().map(|_| "retain".into()));
     keys
 }
 

@@ -12,7 +12,7 @@ use std::time::SystemTime;
 use async_trait::async_trait;
 use sha2::{Digest, Sha256};
 
-use super::{Found, Lease, Sandbox, Search, Task, blocking};
+use super::{Found, Lease, Sandbox, Search, Task, Tree, blocking};
 use crate::error::Result;
 use crate::exec::{Exit, Kill, Limit, Output, Process};
 use crate::policy::paths::WorkspacePath;
@@ -84,6 +84,15 @@ impl Sandbox for Stamped {
             directory: self.directory.clone(),
             sandbox: self.sandbox.with_env(env)?,
         }))
+    }
+
+    async fn pack(&self, tree: Tree, archive: &mut tokio::fs::File) -> Result<()> {
+        self.sandbox.pack(tree, archive).await
+    }
+
+    async fn unpack(&self, tree: Tree, archive: tokio::fs::File) -> Result<()> {
+        let _in_use = InUse::new(&self.directory);
+        self.sandbox.unpack(tree, archive).await
     }
 
     fn process(self: Arc<Self>, task: Task, limit: &Limit) -> Result<Box<dyn Process>> {

@@ -284,6 +284,15 @@ pub struct Found {
     pub stray: Option<Lease>,
 }
 
+/// A part of a sandbox's files that can be carried to another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Tree {
+    /// The workspace.
+    Workspace,
+    /// Our folder in the home folder, which has the projects' tools and says which project is in use.
+    Tools,
+}
+
 /// One live sandbox.
 #[async_trait]
 pub trait Sandbox: Send + Sync {
@@ -315,6 +324,16 @@ pub trait Sandbox: Send + Sync {
     /// The same sandbox, with more variables for the agent's programs. Only a backend that has a proxy can.
     fn with_env(&self, _env: Vec<(String, String)>) -> Result<Arc<dyn Sandbox>> {
         Err(Error::capability(self.class_name(), "policy_network"))
+    }
+
+    /// Writes `tree` into `archive`, which only [`Self::unpack`] may open.
+    async fn pack(&self, _tree: Tree, _archive: &mut tokio::fs::File) -> Result<()> {
+        Err(Error::capability(self.class_name(), "retain"))
+    }
+
+    /// Puts what `archive` has in the place of `tree`.
+    async fn unpack(&self, _tree: Tree, _archive: tokio::fs::File) -> Result<()> {
+        Err(Error::capability(self.class_name(), "retain"))
     }
 
     /// Prepares `task` without starting it. `limit` is for backends that take a timeout too.

@@ -89,7 +89,13 @@ pub(super) fn call(
             Operation::UploadFile => {
                 let content =
                     Bytes::from_owner(payload.get_item("content")?.extract::<PyBackedBytes>()?);
-                Call::UploadFile { path: text("path")?, content }
+                match payload.contains("is_folder")? {
+                    true => Call::UploadFolder { path: text("path")?, archive: content },
+                    false => Call::UploadFile { path: text("path")?, content },
+                }
+            }
+            Operation::DownloadFile if payload.contains("is_folder")? => {
+                Call::DownloadFolder(text("path")?)
             }
             Operation::DownloadFile => Call::DownloadFile(text("path")?),
             Operation::Destroy => Call::Destroy,

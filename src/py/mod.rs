@@ -15,6 +15,7 @@ mod provider;
 mod reply;
 mod runtime;
 mod sandbox;
+mod shared;
 mod spans;
 mod submit;
 mod suppliers;
@@ -44,6 +45,7 @@ mod native {
     use super::profile::{
         Enforcement, Profile, bubblewrap_programs, capabilities, check_export,
         check_install_policy, check_settings, default_state_dir, defaults, require_state_dir,
+        seconds_in,
     };
     #[pymodule_export]
     use super::provider::Provider;
@@ -53,6 +55,8 @@ mod native {
     use super::runtime::{Cancellation, shut_down};
     #[pymodule_export]
     use super::sandbox::{Admitted, Sandbox};
+    #[pymodule_export]
+    use super::shared::{SharedFiles, safe_name};
     #[pymodule_export]
     use super::submit::submit;
     #[pymodule_export]

@@ -9,7 +9,7 @@ use pythonize::pythonize;
 use super::convert::{self, Model};
 use super::runtime::Pythonized;
 use crate::config::{
-    self, AdvisoryPolicy, AdvisorySource, InstallPolicy, Policy, Registry, Settings,
+    self, AdvisoryPolicy, AdvisorySource, Age, InstallPolicy, Policy, Registry, Settings,
 };
 use crate::error::{ErrorCode, Result};
 use crate::policy::{self, Capabilities, Redelivery};
@@ -50,6 +50,12 @@ pub(super) fn check_settings(settings: Model<Settings>) -> Result<()> {
 #[pyfunction]
 pub(super) fn check_install_policy(_block: Model<InstallPolicy>) {}
 
+/// The seconds in a length of time such as `7d`.
+#[pyfunction]
+pub(super) fn seconds_in(written: String) -> Result<u64> {
+    Ok(Age::try_from(written)?.length.as_secs())
+}
+
 /// One entry of `sandbox.profiles`.
 #[pyclass(frozen, module = "ak_sandbox._native")]
 pub(super) struct Profile {
@@ -70,17 +76,17 @@ impl Profile {
 
 #[pymethods]
 impl Profile {
-    /// `provider` is the `type` of our provider, or `None` for another party's.
+    /// `provider` is the `type` of our provider, or `None` for another party's. `kind` is its scope, environment and identity.
     #[new]
     fn new(
         provider: Option<&str>,
-        scope: &str,
-        environment: &str,
-        identity: &str,
+        kind: (String, String, String),
+        retain: Option<String>,
         policy: Model<Policy>,
         settings: Option<Model<Settings>>,
         rules: HashMap<String, String>,
     ) -> Result<Self> {
+        let (scope, environment, identity) = kind;
         let mut settings = settings.map_or_else(Settings::default, |Model(settings)| settings);
         settings.package_rules.extend(rules);
         let backend = provider.map(Backend::named).transpose()?;
@@ -91,6 +97,7 @@ impl Profile {
             scope: config::from_json(&serde_json::json!(scope).to_string())?,
             is_attached: environment == "attached",
             acts_as_user: identity == "user",
+            retain: retain.map(Age::try_from).transpose()?,
             policy: policy.0,
             settings: Arc::new(settings),
         };
@@ -138,7 +145,7 @@ impl Profile {
     /// The keys of its provider's block that a worker must have too.
     #[getter]
     fn required_keys(&self) -> Vec<String> {
-        policy::required_keys(&self.profile.settings, &self.stock())
+        policy::required_keys(&self.profile, &self.stock())
     }
 }
 

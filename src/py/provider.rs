@@ -81,6 +81,7 @@ impl Provider {
         deployment: String,
         state_dir: Option<PathBuf>,
         idle_timeout: i64,
+        retain: Option<u64>,
     ) {
         *self.0.own.write().unwrap_or_else(PoisonError::into_inner) = OwnProfile {
             policy: policy.map(|Model(policy)| policy),
@@ -91,6 +92,7 @@ impl Provider {
             deployment,
             state_dir,
             idle_limit: IdleLimit::new(idle_timeout),
+            retain: retain.map(Duration::from_secs),
         };
     }
 
@@ -199,6 +201,22 @@ impl Provider {
         let audit_context = audit_context.0.clone();
         awaitable(py, cancellation, |cancel| async move {
             sessions.remove_idle(&policy.0, &sweep, &audit_context, &cancel).await
+        })
+    }
+
+    /// Removes one sandbox that is idle, once its work is saved if it must be. Returns whether it was removed.
+    fn retire<'py>(
+        &self,
+        py: Python<'py>,
+        cancellation: &Cancellation,
+        audit_context: &AuditContext,
+        sandbox_id: String,
+        is_stray: bool,
+    ) -> Awaitable<'py> {
+        let sessions = self.0.sessions(py)?;
+        let audit_context = audit_context.0.clone();
+        awaitable(py, cancellation, |cancel| async move {
+            sessions.retire(&sandbox_id, is_stray, &audit_context, &cancel).await
         })
     }
 

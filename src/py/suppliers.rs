@@ -135,10 +135,18 @@ impl Handle for PythonHandle {
                 return Ok(None);
             }
             let summary = match order.admitted.call() {
-                Call::DownloadFile(_) if order.caller.audit_context.log.is_some() => Reply::File(
-                    result.getattr("output_files")?.get_item(0)?.getattr("content")?.extract()?,
-                ),
-                Call::UploadFile { .. } | Call::DownloadFile(_) => Reply::Written,
+                Call::DownloadFile(_) | Call::DownloadFolder(_)
+                    if order.caller.audit_context.log.is_some() =>
+                {
+                    Reply::File(
+                        result
+                            .getattr("output_files")?
+                            .get_item(0)?
+                            .getattr("content")?
+                            .extract()?,
+                    )
+                }
+                call if call.is_transfer() => Reply::Written,
                 _ => Reply::Ran(Outcome {
                     exit_code: result.getattr("exit_code")?.extract().unwrap_or(1),
                     needs_approval: convert::needs_approval(result),

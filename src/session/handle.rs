@@ -114,8 +114,7 @@ impl Session {
                 notices = trace::Empty
             ),
         };
-        let is_transfer = matches!(call, Call::UploadFile { .. } | Call::DownloadFile(_));
-        let route = self.route(caller).await?.filter(|_| !is_transfer);
+        let route = self.route(caller).await?.filter(|_| !call.is_transfer());
         let failures =
             route.as_ref().map(|route| (&route.proxy.notices, route.proxy.notices.mark()));
         let work = async {
@@ -212,6 +211,12 @@ impl Session {
                 let path = self.sandbox.locate(path)?;
                 self.run(Task::Read { path, max_bytes }, &mut output, limit).await?;
                 Ok(Reply::File(output.into_file()))
+            }
+            Call::UploadFolder { path, archive } => {
+                self.transfer_folder(path, Some(archive), limit).await.map(|_| Reply::Written)
+            }
+            Call::DownloadFolder(path) => {
+                self.transfer_folder(path, None, limit).await.map(Reply::File)
             }
             Call::Destroy => Err(ErrorCode::BadRequest
                 .error("a sandbox is destroyed by its provider, and not by its handle")),

@@ -88,7 +88,7 @@ impl Session {
             Some(project) => (project.plan, project.tool),
             None => {
                 let steps = vec![Step { folder: folder.clone(), ..Step::new(specs) }];
-                (Plan { target, folder, steps, ..Plan::default() }, None)
+                (Plan { is_self_contained: true, target, folder, steps, ..Plan::default() }, None)
             }
         };
         job.plan = Arc::new(Plan {
@@ -206,6 +206,13 @@ impl Session {
         // Any of what was served may then be there. The next receipt drops what is not.
         if let (Some(install), None | Some(Undone::Partly)) = (&install, undone) {
             self.record_served(job, install, &install.receipt_of_served()).await;
+        }
+        // A call that is cancelled has no result to tell it with.
+        if matches!(error, Error::Cancelled) {
+            turn.leave_notice(
+                undone.and_then(|undone| undone.notice("an install that was cancelled")),
+            )
+            .await;
         }
         Err(error.with_notices(undone.and_then(|undone| undone.notice("the install"))))
     }

@@ -9,6 +9,7 @@ mod build;
 mod call;
 mod commands;
 mod egress;
+mod folders;
 mod handle;
 mod install;
 mod install_log;
@@ -18,8 +19,11 @@ mod preinstall;
 mod program;
 mod project;
 mod records;
+mod reinstall;
 mod removal;
 mod report;
+mod restore;
+mod retire;
 mod steps;
 mod stocking;
 mod store;
@@ -33,15 +37,17 @@ pub use handle::Session;
 pub use preinstall::OwnProfile;
 pub use removal::Sweep;
 
-use std::sync::{Arc, OnceLock, RwLock};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use tokio_util::sync::CancellationToken;
 
 use self::activity::Activity;
+use self::restore::Restored;
 use crate::audit::AuditContext;
 use crate::config::{Policy, Settings};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorCode, Result};
 use crate::gateway::Gateway;
+use crate::notice::Code;
 use crate::providers::{
     Access, Attached, Backend, Found, Parts, Provider, Sandbox, Search, cancellable,
 };
@@ -60,6 +66,8 @@ pub struct Sessions {
     own: Arc<RwLock<OwnProfile>>,
     records: OnceLock<Records>,
     authority: tokio::sync::OnceCell<Arc<crate::egress::Authority>>,
+    /// When saved work was last looked through for what has expired.
+    pruned_at: std::sync::Mutex<Option<std::time::Instant>>,
     pool: pool::Pool,
     stocking: stocking::Queue,
     /// Its pool's and its store's work.
@@ -88,10 +96,15 @@ impl Sessions {
             own,
             records: OnceLock::new(),
             authority: tokio::sync::OnceCell::new(),
+            pruned_at: Default::default(),
             pool: pool::Pool::default(),
             stocking: stocking::Queue::default(),
             background: Background::new(worker),
         })
+    }
+
+    fn own_profile(&self) -> OwnProfile {
+        self.own.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     /// Fails if [`Self::create`] would refuse `policy`.
@@ -110,7 +123,7 @@ impl Sessions {
         cancel: &CancellationToken,
     ) -> Result<Session> {
         if let Some(target) = self.settings.attach_to().map(String::from) {
-            return self.attach(&target, access, audit_context, cancel).await;
+            return self.attach_live(&target, access, audit_context, cancel).await;
         }
         match self.claim(&access, audit_context).await {
             Some(session) if !cancel.is_cancelled() => {
@@ -163,8 +176,35 @@ impl Sessions {
         Ok(sandbox)
     }
 
-    /// Finds a sandbox again, and sees that it is no looser than the policy. Its id may then be another.
+    /// Finds a sandbox again, or its saved work, and sees that it is no looser than the policy. Its id may then be another.
     pub async fn attach(
+        self: Arc<Self>,
+        id: &str,
+        access: Arc<Access>,
+        audit_context: &AuditContext,
+        cancel: &CancellationToken,
+    ) -> Result<Session> {
+        let mut id = id.to_owned();
+        let mut tried = Vec::new();
+        loop {
+            let gone = match Arc::clone(&self)
+                .attach_live(&id, Arc::clone(&access), audit_context, cancel)
+                .await
+            {
+                Err(gone @ Error::Gone(_)) => gone,
+                attached => return attached,
+            };
+            match self.restore(&id, &access, audit_context, cancel).await? {
+                Restored::Here(session) => return Ok(session),
+                Restored::Earlier(successor) if !tried.contains(&successor) => {
+                    tried.push(std::mem::replace(&mut id, successor));
+                }
+                _ => return Err(gone),
+            }
+        }
+    }
+
+    async fn attach_live(
         self: Arc<Self>,
         id: &str,
         access: Arc<Access>,
@@ -205,20 +245,29 @@ impl Sessions {
             tracing::info!(target: "ak.sandbox.provider", "Sandbox {}: {notice}", text::name(id));
         }
         let has_preinstall = !self.settings.preinstall.is_empty();
+        let is_replaced = has_lost_packages && notices.message_of(Code::FilesLost).is_none();
         let note_changes = move |record: &mut SandboxRecord| {
             record.add_notices(notices.clone());
             if has_lost_packages {
-                record.packages.clear();
+                record.packages.retain(|_| is_replaced);
+                record.lacks_packages |= is_replaced;
                 record.before_install.iter_mut().for_each(Vec::clear);
                 record.lacks_preinstall = true;
             }
             record.lacks_preinstall &= has_preinstall;
         };
         let left = session.note_use(audit_context, note_changes).await;
+        if left.is_retired {
+            return Err(ErrorCode::Gone.error("the sandbox was removed as idle"));
+        }
         if left.has_install {
             session.recover_install(cancel).await;
         }
-        if left.lacks_preinstall {
+        if left.lacks_packages {
+            session
+                .reinstall_after_replacement(left.lacks_preinstall, audit_context, cancel)
+                .await?;
+        } else if left.lacks_preinstall {
             session.preinstall_again(audit_context, cancel).await;
         }
         Ok(session)

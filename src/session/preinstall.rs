@@ -1,7 +1,7 @@
 //! Installs the operator's packages into a new sandbox.
 
 use std::collections::HashMap;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
@@ -28,6 +28,8 @@ pub struct OwnProfile {
     pub state_dir: Option<std::path::PathBuf>,
     /// The profile's `idle_timeout`.
     pub idle_limit: IdleLimit,
+    /// The profile's `retain`.
+    pub retain: Option<std::time::Duration>,
 }
 
 impl Session {
@@ -43,7 +45,7 @@ impl Session {
         if shared.settings.preinstall.is_empty() {
             return Ok(installs);
         }
-        let own = shared.own.read().unwrap_or_else(PoisonError::into_inner).clone();
+        let own = shared.own_profile();
         let ruling =
             preinstall::policy(own.policy.as_ref().unwrap_or(self.policy()), &shared.settings)?;
         let limit = Limit::new(ruling.install_limit().seconds, cancel.clone());

@@ -1,6 +1,6 @@
 //! Keeps each sandbox's record true as the sandbox is made, used, replaced and removed.
 
-use std::sync::PoisonError;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use jiff::{SignedDuration, Timestamp};
@@ -8,7 +8,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::{Session, Sessions};
 use crate::audit::{self, AuditContext};
 use crate::notice::Notices;
-use crate::state::{Owner, Records, SandboxRecord};
+use crate::state::{Owner, Records, Retirement, SandboxRecord};
 
 /// How long what another worker has left in a record may go unseen, while calls follow one another.
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
@@ -16,21 +16,23 @@ const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 const USE_PRECISION: SignedDuration = SignedDuration::from_mins(10);
 
 /// What a record says that some worker has begun in a sandbox, and not finished.
+#[derive(Default, PartialEq, Eq)]
 pub(super) struct Unfinished {
     pub has_install: bool,
     pub lacks_preinstall: bool,
+    pub lacks_packages: bool,
+    /// Whether its work has been saved for its removal.
+    pub is_retired: bool,
 }
 
 impl Sessions {
     /// The records of this provider's sandboxes.
     pub fn records(&self) -> &Records {
-        self.records.get_or_init(|| {
-            let own = self.own.read().unwrap_or_else(PoisonError::into_inner);
-            Records::new(
-                own.state_dir.clone().or_else(crate::state::default_dir).as_deref(),
-                self.backend.name,
-            )
-        })
+        self.records.get_or_init(|| Records::new(self.state_dir().as_deref(), self.backend.name))
+    }
+
+    pub(super) fn state_dir(&self) -> Option<PathBuf> {
+        self.own_profile().state_dir.or_else(crate::state::default_dir)
     }
 
     /// Gives sandbox `new` what holds of `old`, whose place it has taken.
@@ -41,6 +43,7 @@ impl Sessions {
                 record.owner.clone_from(&earlier.owner);
                 record.approvals.extend(earlier.approvals.clone());
                 record.add_notices(earlier.notices.clone());
+                record.add_packages(earlier.packages_before_install(), |_| false);
                 record.image.clone_from(&image);
             };
             self.records().update(new, inherit).await;
@@ -67,7 +70,7 @@ impl Session {
         audit_context: &AuditContext,
         change: impl Fn(&mut SandboxRecord) + Send + Sync + 'static,
     ) -> Unfinished {
-        let own = self.shared.own.read().unwrap_or_else(PoisonError::into_inner).clone();
+        let own = self.shared.own_profile();
         let who = &audit_context.requester;
         let bounded = |text: &str| audit::name(text).unwrap_or_default();
         // Work that nobody asked for, such as filling a pool, has no agent.
@@ -79,25 +82,36 @@ impl Session {
         });
         let profile = bounded(&who.profile);
         let policy = serde_json::json!(self.policy());
+        // A save begins only if the record says that the sandbox is idle.
+        let half_idle =
+            own.retain.and(own.idle_limit.length()).and_then(|limit| (limit / 2).try_into().ok());
+        let precision = half_idle.map_or(USE_PRECISION, |half| USE_PRECISION.min(half));
         let note = move |record: &mut SandboxRecord| {
             record.owner = record.owner.take().or_else(|| owner.clone());
             record.deployment.clone_from(&own.deployment);
             record.profile.clone_from(&profile);
             record.policy.clone_from(&policy);
             record.idle_timeout = own.idle_limit.seconds();
-            if Timestamp::now().duration_since(record.used_at) > USE_PRECISION {
+            if Timestamp::now().duration_since(record.used_at) > precision {
                 record.used_at = Timestamp::now();
             }
+            record.retain = own.retain.map(|length| length.as_secs());
+            record.retirement.take_if(|state| matches!(state, Retirement::Saving { .. }));
             change(record);
-            (!record.notices.is_empty(), record.before_install.is_some(), record.lacks_preinstall)
+            let left = Unfinished {
+                has_install: record.before_install.is_some(),
+                lacks_preinstall: record.lacks_preinstall,
+                lacks_packages: record.lacks_packages,
+                is_retired: record.retirement == Some(Retirement::Saved),
+            };
+            (!record.notices.is_empty(), left)
         };
-        let (has_notices, has_install, lacks_preinstall) =
-            self.shared.records().update(self.id(), note).await;
+        let (has_notices, left) = self.shared.records().update(self.id(), note).await;
         self.shared.activity.with(self.id(), |entry| {
             entry.has_notices = has_notices;
-            entry.record_seen = (!has_install && !lacks_preinstall).then(Instant::now);
+            entry.record_seen = (left == Unfinished::default()).then(Instant::now);
         });
-        Unfinished { has_install, lacks_preinstall }
+        left
     }
 
     /// Whether the record may have something to tell.

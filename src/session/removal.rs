@@ -31,10 +31,23 @@ pub struct Sweep {
 }
 
 impl Sessions {
-    /// Removes a sandbox. It cannot be cancelled, since half of it would be a leak.
-    ///
-    /// After a failure it goes on trying in the background, for as long as the worker lives.
+    /// Removes a sandbox with its saved work, and any sandbox that has taken that over. It cannot be cancelled, since half of
+    /// it would be a leak.
     pub async fn destroy(self: &Arc<Self>, id: &str, audit_context: &AuditContext) -> Result<()> {
+        let (mut next, mut destroyed) = (Some(id.to_owned()), Ok(()));
+        while let Some(id) = next {
+            destroyed = destroyed.and(self.remove_sandbox(&id, audit_context).await);
+            next = self.discard_saved(&id).await?;
+        }
+        destroyed
+    }
+
+    /// After a failure it goes on trying in the background, for as long as the worker lives.
+    pub(super) async fn remove_sandbox(
+        self: &Arc<Self>,
+        id: &str,
+        audit_context: &AuditContext,
+    ) -> Result<()> {
         let began = Instant::now();
         let mut removed = self.remove(id, audit_context).await;
         if removed.is_err() && began.elapsed() < QUICK_REFUSAL {
@@ -102,6 +115,7 @@ impl Sessions {
                 .get(id)
                 .map_or(limit.length().is_some(), |entry| entry.may_be_idle(limit))
         };
+        self.prune_saved();
         let known = Vec::from_iter(self.activity.all().keys().cloned());
         let listed = Mutex::new(HashSet::new());
         let is_wanted = |id: &str, stray: Option<&Lease>| {
@@ -148,7 +162,8 @@ impl Sessions {
                 }
                 entry.may_be_idle(limit_of(sandbox.stray.as_ref()))
             });
-            if is_idle && self.destroy(&sandbox.id, audit_context).await.is_ok() {
+            let retire = self.retire(&sandbox.id, sandbox.stray.is_some(), audit_context, cancel);
+            if is_idle && retire.await.unwrap_or(false) {
                 tracing::info!(target: "ak.sandbox.provider", "Removed sandbox {}, which was idle past its profile's idle_timeout", text::name(&sandbox.name));
             }
         }

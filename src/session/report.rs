@@ -172,6 +172,7 @@ impl Session {
 impl InstallJob {
     /// The lines of `receipt`, as a sandbox's record has them.
     fn packages_of(&self, receipt: &Receipt, folder: &str) -> Vec<Package> {
+        let requested = std::collections::HashSet::<_>::from_iter(self.names());
         let package = |line: &Installed| {
             let Origin { index, file, dependencies } =
                 receipt.origin(line).cloned().unwrap_or_default();
@@ -185,6 +186,7 @@ impl InstallJob {
                 hash: line.hash.clone(),
                 dependencies,
                 by_command: self.plan.is_command,
+                requested: requested.contains(&line.name),
             }
         };
         receipt.installed.iter().map(package).collect()

@@ -87,11 +87,8 @@ impl InstallJob {
         image: &str,
     ) -> Option<String> {
         let (plan, survey) = (&self.plan, install.vetting.survey());
-        // A project's installer also reads the project's files, and a script may do anything.
-        let is_plain = matches!(plan.steps.as_slice(), [step] if step.program.is_none() && step.arguments == plan.specs && step.variables.is_empty())
-            && plan.files.is_empty()
-            && plan.lock.releases.is_empty()
-            && !install.vetting.permits_scripts();
+        // A script may do anything.
+        let is_plain = plan.is_self_contained && !install.vetting.permits_scripts();
         let state = survey.state.as_ref().filter(|_| is_plain)?;
         let mut platform = survey.platform.clone();
         platform.remove("temporary");

@@ -203,18 +203,17 @@ impl Turn {
         let Some(undone) = self.holder.ask("recover").await.and_then(Undone::from_byte) else {
             return false;
         };
-        let notice = undone.notice("an earlier install that did not finish");
-        let has_notice = notice.is_some();
-        self.update(move |record| {
-            record.end_install(undone != Undone::NoJournal);
-            record.add_notices(notice.clone());
-        })
-        .await;
-        self.session
-            .shared
-            .activity
-            .with(self.session.id(), |entry| entry.has_notices |= has_notice);
+        self.update(move |record| record.end_install(undone != Undone::NoJournal)).await;
+        self.leave_notice(undone.notice("an earlier install that did not finish")).await;
         true
+    }
+
+    /// Has the sandbox's next result tell `notice`.
+    pub async fn leave_notice(&self, notice: Option<Notice>) {
+        if notice.is_some() {
+            self.update(move |record| record.add_notices(notice.clone())).await;
+            self.session.shared.activity.with(self.session.id(), |entry| entry.has_notices = true);
+        }
     }
 
     /// Puts back what the install has changed. `None` if the sandbox did not say that it has.

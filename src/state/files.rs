@@ -148,8 +148,10 @@ impl Folder {
                 continue;
             };
             let has_ended = self.read(&name).is_ok_and(|record| {
-                record
-                    .is_none_or(|record| (1..overdue.as_secs() / 2).contains(&record.idle_timeout))
+                record.is_none_or(|record| {
+                    let overdue = overdue.as_secs().saturating_sub(record.retain.unwrap_or(0));
+                    (1..overdue / 2).contains(&record.idle_timeout)
+                })
             });
             if has_ended {
                 let _ = fs::remove_file(entry.path());

@@ -2,6 +2,8 @@
 
 mod files;
 mod record;
+mod saved;
+mod shared;
 #[cfg(test)]
 mod tests;
 
@@ -12,7 +14,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use self::files::Folder;
-pub use self::record::{Owner, Package, SandboxRecord};
+pub use self::record::{Owner, Package, Retirement, SandboxRecord};
+pub use self::saved::{Content, Locker, LockerTurn, SavedWork};
+pub use self::shared::{SharedFile, SharedFiles, safe_name};
 use crate::error::{ErrorCode, Result};
 use crate::text;
 

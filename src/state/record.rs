@@ -45,6 +45,15 @@ pub struct SandboxRecord {
     pub notices: Vec<Notice>,
     /// Whether it has lost its preinstalled packages, and not got them again yet.
     pub lacks_preinstall: bool,
+    /// Whether it has taken another's place, and has yet to get that one's packages.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub lacks_packages: bool,
+    /// The seconds for which its work is kept once it is removed as idle, if it is kept.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retain: Option<u64>,
+    /// How far its removal as idle has got, if that has begun.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retirement: Option<Retirement>,
     /// What the gateway has installed in it.
     pub packages: Vec<Package>,
     /// What `packages` was before an install that has begun and not ended.
@@ -53,6 +62,23 @@ pub struct SandboxRecord {
     /// What a later release has added, which is kept.
     #[serde(flatten)]
     pub others: Map<String, Value>,
+}
+
+/// How far the removal of an idle sandbox whose work is kept has got.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "state", rename_all = "snake_case")]
+pub enum Retirement {
+    /// Its work is being saved, or could not be. A call ends that.
+    Saving {
+        /// When the first try began.
+        since: Timestamp,
+        /// When the last did.
+        tried_at: Timestamp,
+    },
+    /// All that it has is saved, so it takes no more calls and can be removed.
+    Saved,
+    /// It is being filled with saved work, and nobody knows its id yet, so it has nothing of its own.
+    Restoring,
 }
 
 /// Whose a sandbox is.
@@ -92,6 +118,9 @@ pub struct Package {
     /// Whether it was served to an installer that the agent started, so that where it is, if anywhere, is not known.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub by_command: bool,
+    /// Whether it was asked for, and did not come only as a dependency.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub requested: bool,
 }
 
 impl SandboxRecord {
@@ -134,6 +163,12 @@ impl SandboxRecord {
         self.image = self.image.take().or_else(|| changed.image.clone());
         if changed.lacks_preinstall != base.lacks_preinstall {
             self.lacks_preinstall = changed.lacks_preinstall;
+        }
+        if changed.lacks_packages != base.lacks_packages {
+            self.lacks_packages = changed.lacks_packages;
+        }
+        if changed.retirement != base.retirement {
+            self.retirement.clone_from(&changed.retirement);
         }
         if changed.before_install != base.before_install {
             self.before_install.clone_from(&changed.before_install);

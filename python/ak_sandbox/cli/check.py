@@ -99,6 +99,8 @@ def check(live: bool, path: Path | None, profile: str | None, as_json: bool) -> 
 def _report_state(config: SandboxConfig, overall: dict[str, list[str]]) -> None:
     """Say where the records of sandboxes go, and what is lacking where workers do not share them."""
     lacks = "an approval, a notice that waits and the list of a sandbox's packages"
+    if config.attachments or any(profile.retain for profile in config.profiles.values()):
+        lacks = f"saved work, a shared file, {lacks}"
     folder = Path(config.state_dir) if config.state_dir else _native.default_state_dir()
     overall["enforced"] = []
     if folder is None or not _can_be_made(folder / "records-1"):
@@ -116,6 +118,10 @@ def _report_state(config: SandboxConfig, overall: dict[str, list[str]]) -> None:
         )
     else:
         overall["enforced"].append(f"state_dir: {folder}")
+    if config.attachments:
+        overall["enforced"].append(
+            "attachments: a request's files go to uploads/, and agents can share files by link"
+        )
 
 
 def _can_be_made(folder: Path) -> bool:

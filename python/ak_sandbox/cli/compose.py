@@ -71,7 +71,13 @@ async def compose(advisories: str | None, deployment: list[str], remarks: Remark
         else "# memory_mb: 2048  # this user has no control group for it",
         *_nested("package_install", install),
     ]
-    profile = [f"type: {machine.provider}", *_nested("policy", policy), *_nested(machine.provider, block)]
+    retain = "retain: 7d  # an idle sandbox's files and packages are kept in state_dir for this long"
+    profile = [
+        f"type: {machine.provider}",
+        retain,
+        *_nested("policy", policy),
+        *_nested(machine.provider, block),
+    ]
     version = _native.VERSION.rpartition(".")[0]
     enabled = (
         f"enabled: requires-ak-sandbox>={version}  # means true, and stops a host that lacks this release"

@@ -116,6 +116,8 @@ class History:
     def _take(self, event: dict[str, Any], profile: str | None) -> None:
         kind, time = event["event"], str(event["time"])
         self.period = [min([time, *self.period]), max([time, *self.period])]
+        if kind == "sandbox_restored":
+            self._removed[event["restored_from"]] = event["sandbox_id"]
         if kind == "sandbox_removed":
             self._removed[event["sandbox_id"]] = event.get("replaced_by") or self._removed.get(
                 event["sandbox_id"]

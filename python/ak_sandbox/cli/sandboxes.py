@@ -28,7 +28,7 @@ def ps(path: Path | None, profile: str | None, as_json: bool) -> None:
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
 @common.options
 def gc(dry_run: bool, path: Path | None, profile: str | None, as_json: bool) -> None:
-    """Remove sandboxes that are idle past their profile's limit.
+    """Remove sandboxes that are idle past their profile's limit, and save their work under `retain`.
 
     It also removes those of a profile that is gone, and of a deployment with no name, once they are
     past the limit that they carry. It leaves alone a sandbox that is in use or whose idle time is not
@@ -79,7 +79,12 @@ async def _collect(
     for sandbox in () if dry_run else expired:
         common.progress(f"removing {sandbox['name']}")
         try:
-            await profiles.provider(sandbox["profile"]).destroy(sandbox["id"])
+            provider = cast(ContainerProvider, profiles.provider(sandbox["profile"]))
+            if provider._retain is None and not sandbox["stray"]:
+                await provider.destroy(sandbox["id"])
+            elif not await provider._retire(sandbox["id"], bool(sandbox["stray"])):
+                sandbox["state"] = "kept"
+                continue
             sandbox["state"] = "removed"
         except Exception as error:
             sandbox["state"] = "not removed"

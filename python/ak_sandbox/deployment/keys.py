@@ -2,11 +2,12 @@
 
 from typing import Self, cast
 
-from pydantic import BaseModel, model_validator
+from pydantic import model_validator
 
 from ak_sandbox._calls import as_value_error
 from ak_sandbox.config import (
     AdvisoryConfig,
+    ProfileKeys,
     SandboxKeys,
 )
 from ak_sandbox.deployment import checks, loading
@@ -15,7 +16,7 @@ from ak_sandbox.host.types import ProfileConfig, SandboxConfig
 from ak_sandbox.rules import provider_key
 
 
-class CheckedProfile(BaseModel):
+class CheckedProfile(ProfileKeys):
     """Added to a profile."""
 
     bubblewrap: BubblewrapBlock | None = None
@@ -55,5 +56,12 @@ class CheckedSandbox(SandboxKeys):
 
     @model_validator(mode="after")
     def _check_params(self) -> Self:
-        loading.check_params(cast(SandboxConfig, self))
+        config = cast(SandboxConfig, self)
+        loading.check_params(config)
+        default = config.profiles.get(config.default_profile)
+        if self.attachments and default is not None and default.scope != "per_session":
+            raise ValueError(
+                f"attachments puts a conversation's files in its own sandbox, so the default profile cannot have scope: {default.scope}; "
+                "use per_session, or remove the key"
+            )
         return self

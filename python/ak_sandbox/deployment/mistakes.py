@@ -120,8 +120,9 @@ def has_our_keys(sandbox: Block) -> bool:
     settings = _native.defaults()["settings"].keys()
     policy_keys = PolicyKeys.model_fields.keys() - stock.KEYS[PolicyConfig]
     install_keys = PackageInstallConfig.model_fields.keys() - {"ecosystems", "timeout"}
-    return any(map(sandbox.get, ("deployment", "audit_log", "state_dir"))) or any(
+    return any(map(sandbox.get, ("deployment", "audit_log", "state_dir", "attachments"))) or any(
         str(profile.get("type")).startswith(("bubblewrap", "ak_sandbox."))
+        or profile.get("retain")
         or _block(profile.get("policy")).keys() & policy_keys
         or _block(_block(profile.get("policy")).get("package_install")).keys() & install_keys
         or any(_block(profile.get(kind)).keys() & settings - stock.block_keys(kind) for kind in BY_TYPE)

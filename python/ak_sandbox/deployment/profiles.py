@@ -52,6 +52,18 @@ def provider(name: str) -> SandboxProvider:
     return built
 
 
+def retain_seconds(profile: ProfileConfig) -> int | None:
+    """How long the work of the profile's idle sandboxes is kept, if it is."""
+    return None if profile.retain is None else _native.seconds_in(profile.retain)
+
+
+def max_file_bytes(profile: ProfileConfig) -> int:
+    """The largest file that the profile's provider transfers."""
+    return int(
+        cast(int, provider_key(profile, "max_file_bytes") or _native.defaults()["settings"]["max_file_bytes"])
+    )
+
+
 def permits_installs(config: SandboxConfig) -> bool:
     """Whether any profile does."""
     return any(profile.policy.package_install is not None for profile in config.profiles.values())
@@ -121,9 +133,8 @@ def for_core(profile: ProfileConfig, type_name: str | None, settings: BaseModel 
     """`native`, given the type and the block of our provider, or neither for another party's."""
     return _native.Profile(
         type_name,
-        profile.scope,
-        profile.environment,
-        profile.identity.mode,
+        (profile.scope, profile.environment, profile.identity.mode),
+        profile.retain,
         profile.policy,
         settings,
         rules(profile),

@@ -39,9 +39,10 @@ class Inventory:
             _log.warning("Could not record sandbox %s; its completion will: %s", session.sandbox_id, error)
 
     def sandbox_ids(self) -> list[str]:
-        """Every sandbox that has a record, if the store can be searched."""
+        """Every sandbox that the host's sweep removes, if the store can be searched."""
         records = self._store.scan_records(_PREFIX) if self._store.supports_key_scan() else ()
-        return [found for record in records if (found := (record.get("body") or {}).get("sandbox_id"))]
+        bodies = (record.get("body") or {} for record in records)
+        return [body["sandbox_id"] for body in bodies if body.get("sandbox_id") and not body.get("retain")]
 
     def catch_up(self, key: str, session: SandboxSession) -> None:
         """Apply a completion, which a stock worker may have sent and a later call may have overtaken."""
@@ -59,6 +60,9 @@ class Inventory:
             return
         body = session.model_dump(include={"provider_type", "sandbox_id", "profile"})
         body |= {"idle_timeout": max(profile.idle_timeout, 0), "last_used_at": idle_from}
+        if (retain := profiles.retain_seconds(profile)) and profile.idle_timeout > 0:
+            # The host's sweep saves nothing, so it comes only after our own, and once the saved work has expired.
+            body |= {"idle_timeout": 2 * (profile.idle_timeout + retain), "retain": retain}
         self._store.add_message(
             {"request_id": _PREFIX + key, "session_id": key, "status_code": 200, "body": body}
         )

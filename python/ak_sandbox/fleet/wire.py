@@ -16,7 +16,9 @@ from agentkernel.sandbox.broker.wire import BrokerWireCodec
 
 from ak_sandbox import _native
 from ak_sandbox.deployment import profiles
+from ak_sandbox.dispatch import IS_FOLDER
 from ak_sandbox.errors import SandboxCapabilityError, SandboxPolicyError
+from ak_sandbox.fleet import parts
 from ak_sandbox.host.types import INSTALL_PROJECT, Completion, Policy
 from ak_sandbox.model import PackageInstallPolicy
 
@@ -60,8 +62,7 @@ def _mark(request: ExecutionRequest) -> str:
     need = profile and profiles.native(profile).needs_our_worker(request.operation, request.payload)
     if request.operation != "destroy" and profiles.sandbox_config().audit_log:
         need = need or "a deployment with audit_log"
-    if _has_path(request):
-        need = need or "an install with a path"
+    need = need or next(iter(_newer_arguments(request).values()), None)
     if request.operation == "destroy" and not request.sandbox_session.sandbox_id:
         need = "destroying a sandbox whose id is not known yet"
     return f" [ak-sandbox: {need} needs a worker that has ak-sandbox; upgrade this worker]" if need else ""
@@ -73,12 +74,14 @@ def _provider_keys(request: ExecutionRequest) -> list[str]:
     if (profile := config.profiles.get(request.profile)) is None or request.operation == "destroy":
         return []
     keys = profiles.native(profile).required_keys + (["audit_log"] if config.audit_log else [])
-    # A worker of an earlier release would pass over the argument, and install somewhere else.
-    return keys + (["path"] if _has_path(request) else [])
+    return keys + list(_newer_arguments(request))
 
 
-def _has_path(request: ExecutionRequest) -> bool:
-    return request.operation == "install_packages" and "path" in request.payload
+def _newer_arguments(request: ExecutionRequest) -> dict[str, str]:
+    """The arguments that a worker of an earlier release would pass over, and so do something else, with what each is for."""
+    newer = {IS_FOLDER: "a folder", parts.KEY: "a file that is too large for one message"}
+    newer |= {"path": "an install with a path"} if request.operation == "install_packages" else {}
+    return {name: purpose for name, purpose in newer.items() if name in request.payload}
 
 
 def refusal(request: ExecutionRequest, unknown: list[str]) -> str | None:

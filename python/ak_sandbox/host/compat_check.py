@@ -17,6 +17,7 @@ _USED = {
         _SandboxLocalSubprocessConfig _SandboxDockerConfig _SandboxKubernetesConfig _SandboxE2BConfig
         _SandboxDaytonaConfig _SandboxEC2SSMConfig AKConfig.__pydantic_fields__
         AKConfig.__pydantic_decorators__.model_validators""",
+    "core.runtime:Runtime": "_get_system_pre_hooks()",
     "core.tool": "SystemToolFactory._agent_allowed(config,agent_name)",
     "sandbox.factory:SandboxProviderFactory": "_build(profile_name,profile) _require_block _reset",
     "sandbox.manager:ExecutionManager": """__init__(self,config) _policy_from(profile_cfg)
@@ -33,7 +34,7 @@ _USED = {
     "sandbox.broker.queue_worker:QueueBrokerWorker": """_validated_broker(config) _send_completion
         _process_request(self,message) _process_completion(self,message) _on_request_permanent_failure(self,message)
         _truncate(self,completion,ak_session_id) _encoded_size""",
-    "sandbox.broker.queue:QueueExecutionBroker": "submit(self,request,wait) _unwrap(self,completion) result(self,task_id)",
+    "sandbox.broker.queue:QueueExecutionBroker": "submit(self,request,wait) _unwrap(self,completion) result(self,task_id) _get_store",
     "pipeline.transport.base": "QueueTransportFactory.resolve_type",
     "sandbox.hooks:SandboxPreHook": "_summary(completion,task)",
     "sandbox.tools": """get_sandbox_tools() _outcome_json(outcome) _error_json(exc,sandbox_session_id)

@@ -24,10 +24,11 @@ def _build(
     if provider is not None and profile.type == provider.type_name != "bubblewrap":
         cls._require_block(profile_name, profile, profile.type)
     labels = {PROFILE_LABEL: profile_name, DEPLOYMENT_LABEL: profiles.deployment(profiles.sandbox_config())}
+    retain = profiles.retain_seconds(profile)
     try:
         checks.require_known_type(profile)
         ours = (
-            provider.for_profile(profiles.block(profile, provider), labels, profile.idle_timeout)
+            provider.for_profile(profiles.block(profile, provider), labels, profile.idle_timeout, retain)
             if provider
             else None
         )

@@ -9,7 +9,13 @@ from agentkernel.sandbox import tools
 from ak_sandbox import guidance
 from ak_sandbox.deployment import housekeeping, profiles, startup
 from ak_sandbox.host.patching import assign, wrap
-from ak_sandbox.tools import install_packages, install_project, read_sandbox_file, write_sandbox_file
+from ak_sandbox.tools import (
+    install_packages,
+    install_project,
+    read_sandbox_file,
+    share_sandbox_file,
+    write_sandbox_file,
+)
 
 
 def _get_sandbox_tools(original: Callable[[], list[SystemTool]]) -> list[SystemTool]:
@@ -21,6 +27,7 @@ def _get_sandbox_tools(original: Callable[[], list[SystemTool]]) -> list[SystemT
     ours: dict[str, Callable[..., Awaitable[str]]] = {
         "install_packages": install_packages,
         "install_project": install_project,
+        "share_sandbox_file": share_sandbox_file,
     }
     for name in ours.keys() & by_name.keys():
         # The host has described its tool, whose parameters ours shares.
@@ -47,6 +54,7 @@ def hook() -> None:
         install_packages=install_packages,
         install_project=install_project,
         read_sandbox_file=read_sandbox_file,
+        share_sandbox_file=share_sandbox_file,
     )
     wrap(tools, "get_sandbox_tools", _get_sandbox_tools)
     wrap(tools, "write_sandbox_file", _write_sandbox_file)

@@ -8,7 +8,7 @@ from agentkernel import sandbox
 from agentkernel.core import config
 from agentkernel.sandbox.broker import base, worker
 
-from ak_sandbox.config import PolicyKeys, SandboxKeys
+from ak_sandbox.config import PolicyKeys, ProfileKeys, SandboxKeys
 from ak_sandbox.model import CompletionFields, PolicyFields, ResultFields, SessionFields
 
 # The one operation that the host lacks.
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     class PolicyConfig(PolicyKeys, config._SandboxPolicyConfig): ...
 
-    class ProfileConfig(config._SandboxProfileConfig):
+    class ProfileConfig(ProfileKeys, config._SandboxProfileConfig):
         policy: PolicyConfig
 
     class SandboxConfig(SandboxKeys, config._SandboxConfig):

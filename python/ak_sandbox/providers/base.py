@@ -119,6 +119,7 @@ class NativeProvider(SandboxProvider):
     _bounded_by_block: ClassVar[tuple[str, ...]] = ("package_ecosystems",)
     _profile_name = ""
     _idle_timeout = 0
+    _retain: int | None = None
     _audit_log: _native.AuditLog | None = None
 
     def __init__(self, config: BaseModel, **facts: object) -> None:
@@ -136,17 +137,22 @@ class NativeProvider(SandboxProvider):
         return None
 
     @classmethod
-    def for_profile(cls, block: BaseModel, labels: dict[str, str], idle_timeout: int) -> Self:
+    def for_profile(
+        cls, block: BaseModel, labels: dict[str, str], idle_timeout: int, retain: int | None = None
+    ) -> Self:
         """Build the provider of a profile, whose sandboxes are found by `labels`."""
         # A subclass may take only its config, as the host passes no more to a dotted path.
         built_in = inspect.signature(cls._built_in().__init__).parameters
         own = inspect.signature(cls.__init__).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values())
-        facts: dict[str, object] = {"labels": labels, "idle_timeout": idle_timeout}
+        # A container stops by itself at twice its lease, with nobody to save its work, so that waits as long as the work would.
+        lease = idle_timeout + (retain or 0) // 2 if idle_timeout > 0 else idle_timeout
+        facts: dict[str, object] = {"labels": labels, "idle_timeout": lease}
         provider = cls(
             block, **{name: facts[name] for name in facts if name in built_in and (takes_any or name in own)}
         )
         provider._profile_name, provider._idle_timeout = labels.get(PROFILE_LABEL, ""), idle_timeout
+        provider._retain = retain
         _telemetry.providers.add(provider)
         return provider
 
@@ -168,7 +174,7 @@ class NativeProvider(SandboxProvider):
         """Say where its records go, and what `preinstall` is held to. With no `policy`, that is the request's."""
         paths = {**getattr(self._block, "package_rules", {}), **rules}
         asked = {name: Hooks.rule(path, name) for name, path in paths.items()}
-        self._native.set_profile(policy, asked, deployment, state_dir, self._idle_timeout)
+        self._native.set_profile(policy, asked, deployment, state_dir, self._idle_timeout, self._retain)
 
     def _is_unchanged(self, operation: str) -> bool:
         """Whether nothing overrides or patches a method that `operation` would call, so that the engine need not."""
@@ -246,8 +252,12 @@ class NativeProvider(SandboxProvider):
         """
         await call(self._native.remove_idle, self._audit_context(), policy, (idle_timeout, profiles, spared))
 
+    async def _retire(self, sandbox_id: str, is_stray: bool) -> bool:
+        """Remove an idle sandbox, once its work is saved if it must be. Return whether it was removed."""
+        return await call(self._native.retire, self._audit_context(), sandbox_id, is_stray)
+
     async def destroy(self, sandbox_id: str) -> None:
-        """Remove a sandbox. One that does not exist is no error. After a failure it is tried again."""
+        """Remove a sandbox and its saved work. One that does not exist is no error. After a failure it is tried again."""
         await call(self._native.destroy, self._audit_context(), sandbox_id)
 
 

@@ -69,6 +69,10 @@ impl Tooling for PipAndUv {
         Some(&super::unpacking::Wheels)
     }
 
+    fn without_dependencies(&self) -> Option<&'static str> {
+        Some("--no-deps")
+    }
+
     fn exclusion(&self, name: &str, version: &str) -> Option<String> {
         // The version is the sandbox's word.
         version.parse::<pep440_rs::Version>().ok().map(|version| format!("{name}!={version}"))
@@ -102,6 +106,8 @@ impl Tooling for PipAndUv {
             ("PIP_NO_CACHE_DIR", "1"),
             ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
             ("PIP_PROGRESS_BAR", "off"),
+            // The folder is on `PATH` from the next call on. pip takes this value for whether to warn.
+            ("PIP_NO_WARN_SCRIPT_LOCATION", "0"),
             ("PIP_RETRIES", "0"),
             ("PIP_TIMEOUT", ONE_DAY),
             ("PIP_DEFAULT_TIMEOUT", ONE_DAY),

@@ -16,7 +16,7 @@ import socket
 import sys
 
 from ak_guest import journal, python_journal, staging
-from ak_guest.places import OWN
+from ak_guest.places import OWN, PLACE_MARK
 
 DONE, UNCHANGED, UNDONE, PARTLY_UNDONE, NO_JOURNAL, FAILED = b"d", b"s", b"u", b"p", b"n", b"f"
 BEAT_SECONDS = 1
@@ -59,6 +59,8 @@ def main() -> None:
         fcntl.flock(os.open(OWN, os.O_RDONLY), fcntl.LOCK_EX | (0 if request["waits"] else fcntl.LOCK_NB))
     except BlockingIOError:
         return
+    with contextlib.suppress(OSError):
+        os.symlink(OWN, PLACE_MARK)
     connection = socket.create_connection(("127.0.0.1", int(os.environ["AK_TURN_PORT"])))
     lines = connection.makefile(encoding="utf-8")
     while True:

@@ -5,12 +5,9 @@ It imports almost nothing, since every repeated install waits for it to start.
 
 from __future__ import annotations
 
+import io
 import posix as os
 import sys
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from io import BufferedReader
 
 FILE, LINK, BYTECODE, STAGE, SEARCH, END = b"FLBDPE"
 HEADER_BYTES = 13
@@ -30,7 +27,7 @@ def header(kind: int, mode: int, name: bytes, size: int) -> bytes:
 
 
 class Writer:
-    def __init__(self, source: BufferedReader) -> None:
+    def __init__(self, source: io.BufferedReader) -> None:
         self.source, self.block = source, memoryview(bytearray(BLOCK))
         self.umask = os.umask(0)
         os.umask(self.umask)
@@ -136,5 +133,4 @@ def main() -> None:
         fcntl.fcntl(0, F_SETPIPE_SZ, BLOCK)
     except OSError:
         pass
-    with open(0, "rb", buffering=1 << 16) as source:
-        os._exit(not Writer(source).run())
+    os._exit(not Writer(io.BufferedReader(io.FileIO(0), 1 << 16)).run())

@@ -9,6 +9,8 @@ _LOCAL = os.environ.get("AK_SANDBOX_DIRECTORY")
 OWN = f"{_LOCAL}/.venv/ak-sandbox" if _LOCAL else os.path.expanduser("~/.ak-sandbox")
 # A link to the environment of the last project that was installed, which the agent's programs use.
 PROJECT = f"{OWN}/project"
+# A link to this folder itself, which shows whether it has been carried to another path.
+PLACE_MARK = f"{OWN}/.ak-place"
 
 
 def link(target: str, path: str) -> None:

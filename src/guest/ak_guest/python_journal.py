@@ -83,7 +83,7 @@ def overwritten(folder: str, members: list[str]) -> Iterator[str]:
 
 def save_package(name: str, paths: list[str]) -> None:
     """Save the files of any installed package `name`, and those that a wheel with the members `paths` will write over."""
-    files = []
+    files: list[str] = []
     for folder in (journal.read() or {}).get("sites", ()):
         files += overwritten(folder, paths)
         for info in glob.glob(f"{glob.escape(folder)}/*.*-info"):

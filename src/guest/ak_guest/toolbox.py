@@ -90,7 +90,14 @@ def seed(workspace: str, volume: str, was_empty: str) -> None:
                 message.write(was_empty)
 
 
-def pack(workspace: str, force: str) -> None:
+def locate(tree: str) -> str:
+    home = os.environ.get("HOME", "")
+    folder = f"{home if os.access(home, os.W_OK) else '/tmp'}/.ak-sandbox" if tree == "~" else tree
+    os.makedirs(folder, exist_ok=True)
+    return folder
+
+
+def pack(tree: str, force: str) -> None:
     import tarfile
 
     def make_readable(entry: Any) -> Any:
@@ -98,17 +105,18 @@ def pack(workspace: str, force: str) -> None:
             os.chmod(entry.name, entry.mode | 0o400 | entry.isdir() * 0o100)
         return None if entry.ischr() or entry.isblk() else entry
 
-    os.makedirs(workspace, exist_ok=True)
-    os.chdir(workspace)
+    os.chdir(locate(tree))
     with tarfile.open(fileobj=sys.stdout.buffer, mode="w|") as archive:
         archive.add(".", filter=make_readable)
 
 
-def unpack(workspace: str, size: str) -> None:
+def unpack(tree: str, size: str) -> None:
     import contextlib
     import shutil
     import tarfile
 
+    workspace = locate(tree)
+    skipped = ("./has-", "./undo-", "./install-") if tree == "~" else ()
     for entry in os.scandir(workspace):
         with contextlib.suppress(OSError):
             (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.remove)(entry.path)
@@ -116,7 +124,10 @@ def unpack(workspace: str, size: str) -> None:
         # This is the sandbox's own workspace, so whatever it held may be there again.
         archive.extraction_filter = lambda entry, _: entry
         archive.chown = lambda *_, **__: None  # type: ignore[method-assign]
-        archive.extractall(workspace, (entry for entry in archive if entry.name != "."))
+        archive.extractall(
+            workspace,
+            (entry for entry in archive if entry.name != "." and not entry.name.startswith(skipped)),
+        )
 
 
 def kill_background_if_exhausted(only_asks: str) -> None:

@@ -120,9 +120,12 @@ pub async fn attach<L: Lifecycle>(
     if found.is_ours && found.needs_replacing {
         container = replace(provider, container.as_ref(), access, cancel).await?;
         notices.push(Code::Replaced.saying(format!(
-            "the sandbox was replaced to meet the profile's policy ({}); its workspace was carried over, but its \
-             processes and whatever was installed elsewhere are gone, so install packages again",
-            Shortfall::list(&[found.tightened, unmet].concat())
+            "the sandbox was replaced to meet the profile's policy ({}); its workspace was carried over, but its {}",
+            Shortfall::list(&[found.tightened, unmet].concat()),
+            match sandboxes.settings.package_registries.is_empty() {
+                true => "processes and whatever was installed elsewhere are gone, so install packages again",
+                false => "processes and its other files are gone",
+            }
         )));
     } else if !unmet.is_empty() {
         gap = Some(Gap {

@@ -15,7 +15,7 @@ use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Exit, KILLED, Limit, Marker, Output, Process, Program};
 use crate::notice::{Code, Notices};
 use crate::policy::paths::WorkspacePath;
-use crate::providers::{Sandbox, Task, unknown_language};
+use crate::providers::{Sandbox, Task, Tree, unknown_language};
 use crate::runner::frame::Starved;
 use crate::runner::{Channel, ChannelPool, Key, NotStarted, Resident};
 
@@ -319,6 +319,14 @@ impl Sandbox for ContainerSandbox {
 
     fn with_env(&self, env: Vec<(String, String)>) -> Result<Arc<dyn Sandbox>> {
         Ok(Arc::new(Self { env: [self.env.clone(), env].concat(), ..self.clone() }))
+    }
+
+    async fn pack(&self, tree: Tree, archive: &mut tokio::fs::File) -> Result<()> {
+        super::workspace::pack(self.container.as_ref(), self.settings(), tree, archive).await
+    }
+
+    async fn unpack(&self, tree: Tree, archive: tokio::fs::File) -> Result<()> {
+        super::workspace::unpack(self.container.as_ref(), self.settings(), tree, archive).await
     }
 
     fn process(self: Arc<Self>, task: Task, limit: &Limit) -> Result<Box<dyn Process>> {

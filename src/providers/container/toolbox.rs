@@ -8,7 +8,7 @@ use crate::exec::killer::{self, KillScope, shell_script};
 use crate::exec::{Marker, Program};
 use crate::guest::GuestProgram;
 use crate::policy::paths::WorkspacePath;
-use crate::providers::Lease;
+use crate::providers::{Lease, Tree};
 
 /// Where a pod's workspace volume is mounted while the image's own workspace is copied into it.
 pub const SEED_MOUNT: &str = "/ak-workspace";
@@ -18,6 +18,16 @@ pub const SEED_WAS_EMPTY: &str = "empty";
 /// Puts what installs have added on the paths. The image's own programs come first, unless an overlay
 /// environment has taken the place of its Python.
 const INSTALLED_PATHS: &str = r#"[ ! -d "$HOME/.ak-sandbox/venv/site" ] || export PATH="$HOME/.ak-sandbox/venv/bin:$PATH" PYTHONPATH="$HOME/.ak-sandbox/venv/site${PYTHONPATH:+:$PYTHONPATH}"; for _ak in "$HOME/.local/bin" "$PWD/node_modules/.bin"; do [ ! -d "$_ak" ] || PATH="$PATH:$_ak"; done; "#;
+
+/// Makes the first argument the folder of [`Tree::Tools`], if it is `~`.
+const LOCATE_TREE: &str = r#"tools=; [ "$1" != "~" ] || { [ -w "$HOME" ] || HOME=/tmp; tools=yes; set -- "$HOME/.ak-sandbox" "$2"; }; mkdir -p "$1"; "#;
+
+fn place_of(tree: Tree) -> &'static str {
+    match tree {
+        Tree::Workspace => WORKSPACE,
+        Tree::Tools => "~",
+    }
+}
 
 #[derive(Debug, Clone)]
 pub enum Toolbox {
@@ -111,18 +121,24 @@ impl Toolbox {
         self.tool("seed", script, &[WORKSPACE, SEED_MOUNT, SEED_WAS_EMPTY])
     }
 
-    /// Prints the workspace as a tar archive. GNU tar exits with 1 if a file changed as it was read.
+    /// Prints `tree` as a tar archive. GNU tar exits with 1 if a file changed as it was read.
     ///
     /// Device files are left out, since a container with no capabilities cannot make them.
-    pub fn pack(&self, by_force: bool) -> Vec<String> {
-        let script = r#"mkdir -p "$1"; [ -z "$2" ] || chmod -R u+rX "$1"; cd "$1" || exit; find . -xdev \( -type b -o -type c \) -exec rm -f {} + 2>/dev/null; gnu=; ! tar --version 2>&1 | grep -q GNU || gnu=--sparse; tar $gnu -cf - . && exit; [ $? = 1 ] && [ -n "$gnu" ]"#;
-        self.tool("pack", script, &[WORKSPACE, if by_force { "force" } else { "" }])
+    pub fn pack(&self, tree: Tree, by_force: bool) -> Vec<String> {
+        let script = r#"[ -z "$2" ] || chmod -R u+rX "$1"; cd "$1" || exit; find . -xdev \( -type b -o -type c \) -exec rm -f {} + 2>/dev/null; gnu=; ! tar --version 2>&1 | grep -q GNU || gnu=--sparse; tar $gnu -cf - . && exit; [ $? = 1 ] && [ -n "$gnu" ]"#;
+        self.tool(
+            "pack",
+            &[LOCATE_TREE, script].concat(),
+            &[place_of(tree), if by_force { "force" } else { "" }],
+        )
     }
 
-    /// Unpacks `size` bytes of its input in place of what the workspace has. The folder's own entry is skipped, since another user may own it.
-    pub fn unpack(&self, size: u64) -> Vec<String> {
-        let script = r#"rm -rf "$1"/* "$1"/.[!.]* "$1"/..?* 2>/dev/null; head -c "$2" | { tar -xpof - --strip-components=1 -C "$1"; code=$?; cat >/dev/null; exit $code; }"#;
-        self.tool("unpack", script, &[WORKSPACE, &size.to_string()])
+    /// Unpacks `size` bytes of its input in place of what `tree` has. The folder's own entry is skipped, since another user may own it.
+    ///
+    /// What [`Tree::Tools`] says of processes and of an install under way was true only of the other sandbox.
+    pub fn unpack(&self, tree: Tree, size: u64) -> Vec<String> {
+        let script = r#"rm -rf "$1"/* "$1"/.[!.]* "$1"/..?* 2>/dev/null; head -c "$2" | { tar -xpof - --strip-components=1 -C "$1"; code=$?; cat >/dev/null; [ -z "$tools" ] || rm -rf "$1"/has-* "$1"/undo-* "$1"/install-*; exit $code; }"#;
+        self.tool("unpack", &[LOCATE_TREE, script].concat(), &[place_of(tree), &size.to_string()])
     }
 
     /// Kills every background process if they have left no room for another. It exits with a [`Starved`] code if it did.

@@ -2,7 +2,7 @@
 
 import threading
 
-from ak_sandbox.host import compat_check, config_keys, factory, tools
+from ak_sandbox.host import compat_check, config_keys, factory, files, tools
 from ak_sandbox.host.activation import contract, drop_in, exports, late_activation, logs, models
 from ak_sandbox.host.broker import completions, manager, replies, thread_broker, worker
 from ak_sandbox.host.queue import client as queue_client
@@ -23,6 +23,7 @@ _HOOKS = (
     queue_worker,
     replies,
     tools,
+    files,
     contract,
 )
 

@@ -1,4 +1,4 @@
-"""Extends `ExecutionManager`: its install methods, and how it keeps sandbox sessions."""
+"""Extends `ExecutionManager`: the methods that it gains, and how it keeps sandbox sessions."""
 
 import logging
 import math
@@ -19,13 +19,13 @@ from agentkernel.sandbox import (
 from agentkernel.sandbox.broker.base import BrokerOperation, ExecutionRequest
 from agentkernel.sandbox.broker.queue import QueueExecutionBroker
 
-from ak_sandbox import _native
+from ak_sandbox import _native, manager_methods
 from ak_sandbox._calls import drive
 from ak_sandbox.deployment import audit, housekeeping, startup
 from ak_sandbox.host.broker import changes, orphans
 from ak_sandbox.host.broker.submission import Submission, destroying
 from ak_sandbox.host.patching import assign, wrap
-from ak_sandbox.host.types import INSTALL_PROJECT, Manager, ProfileConfig, SandboxConfig
+from ak_sandbox.host.types import Manager, ProfileConfig, SandboxConfig
 from ak_sandbox.model import PolicyFields
 
 _log = logging.getLogger("ak.sandbox")
@@ -33,42 +33,6 @@ _log = logging.getLogger("ak.sandbox")
 
 _CACHE_KEY = Session.Keys.NON_VOLATILE_CACHE.value
 _POLICY_FIELDS = set(PolicyFields.model_fields)
-
-
-async def _install_packages(
-    self: Manager,
-    packages: list[str],
-    *,
-    ecosystem: str = "python",
-    path: str | None = None,
-    profile: str | None = None,
-    sandbox_session_id: str | None = None,
-    wait: float | None = None,
-) -> SandboxResult | SandboxTask:
-    """Install `packages` into a sandbox session. As with `execute`, a slow call becomes a task."""
-    # Copied, so that what was checked is what is installed.
-    payload = {"packages": packages[:] if isinstance(packages, list) else packages, "ecosystem": ecosystem}
-    payload |= {"path": path} if path else {}
-    return await self._submit_op(
-        "install_packages", payload, profile=profile, sandbox_session_id=sandbox_session_id, wait=wait
-    )
-
-
-async def _install_project(
-    self: Manager,
-    path: str = ".",
-    *,
-    ecosystem: str | None = None,
-    groups: list[str] | None = None,
-    profile: str | None = None,
-    sandbox_session_id: str | None = None,
-    wait: float | None = None,
-) -> SandboxResult | SandboxTask:
-    """Install what the project at `path` in the workspace needs, with its extras or dependency `groups`."""
-    payload: dict[str, object] = {"path": path, "ecosystem": ecosystem or None, "groups": groups}
-    return await self._submit_op(
-        INSTALL_PROJECT, payload, profile=profile, sandbox_session_id=sandbox_session_id, wait=wait
-    )
 
 
 async def _submit_op(
@@ -117,12 +81,12 @@ async def _resolve_session(
     sandbox_session_id: str | None,
     profile: ProfileConfig,
 ) -> object:
-    """The core says whether a session is idle. A fleet shares a `per_runtime` sandbox, so only its sweep can know that."""
+    """The core says whether a session is idle. That is the worker's to know if it saves the work, or if a fleet shares the sandbox."""
     session = self._find_session(sandbox_session_id or f"default:{name}")
     is_fleets = profile.scope == "per_runtime" and isinstance(self._broker, QueueExecutionBroker)
     is_idle = (
         session
-        and not is_fleets
+        and not (is_fleets or profile.retain)
         and _native.is_idle(profile.idle_timeout, time.time() - session.last_used_at)
     )
     return await original(
@@ -187,8 +151,7 @@ def hook() -> None:
     """Extend the manager."""
     assign(
         ExecutionManager,
-        install_packages=_install_packages,
-        install_project=_install_project,
+        **manager_methods.ADDED,
         _submit_op=_submit_op,
         _destroy_backend=_destroy_backend,
     )

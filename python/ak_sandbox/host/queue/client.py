@@ -1,5 +1,6 @@
 """The `queue` flavor on the agent's side."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
@@ -14,7 +15,7 @@ from agentkernel.sandbox.errors import ExecutionBrokerError
 
 from ak_sandbox.deployment import audit
 from ak_sandbox.errors import SandboxCapabilityError
-from ak_sandbox.fleet import wire
+from ak_sandbox.fleet import parts, wire
 from ak_sandbox.host.patching import wrap
 from ak_sandbox.host.types import Completion, Session
 from ak_sandbox.permission import Requester
@@ -40,10 +41,12 @@ async def _submit(
 ) -> SandboxResult | SandboxTask:
     submitted, began = _Submitted(request.sandbox_session), time.monotonic()
     token = _submitted.set(submitted)
+    is_transfer = request.operation in ("upload_file", "download_file")
     try:
+        sent = await asyncio.to_thread(parts.outgoing, self._get_store(), request) if is_transfer else request
         outcome = await original(
             self,
-            wire.outgoing(request, cast(_ExecutionBrokerConfig, self._config).worker_timeout_ceiling),
+            wire.outgoing(sent, cast(_ExecutionBrokerConfig, self._config).worker_timeout_ceiling),
             wait,
         )
     except Exception as error:
@@ -67,6 +70,8 @@ async def _submit(
                 "no worker read the file within sandbox.broker.wait_timeout; try again"
             )
         outcome.profile = request.profile
+    elif is_transfer:
+        await asyncio.to_thread(parts.fill_result, self._get_store(), request.task_id, outcome)
     outcome.sandbox_session_id = request.sandbox_session.sandbox_session_id
     return outcome
 

@@ -1,0 +1,95 @@
+"""Adds a tar archive to a folder of the workspace, or prints that folder as one. `session/folders.rs` is the other end."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import sys
+import tarfile
+import tempfile
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import NoReturn
+
+MISSING, ESCAPES = 64, 67
+
+
+def fail(code: int, message: str) -> NoReturn:
+    print(message, file=sys.stderr)
+    sys.exit(code)
+
+
+def is_within(path: str, folder: str) -> bool:
+    return f"{os.path.realpath(path)}/".startswith(f"{folder}/")
+
+
+def extract(staging: str) -> None:
+    links = []
+    with tarfile.open(fileobj=sys.stdin.buffer, mode="r|") as archive:
+        for member in archive:
+            path = os.path.join(staging, member.name)
+            if not is_within(path, staging):
+                fail(ESCAPES, f"{member.name!r} leaves its folder")
+            os.makedirs(path if member.isdir() else os.path.dirname(path), exist_ok=True)
+            if member.issym():
+                os.symlink(member.linkname, path)
+                links.append((path, member.name))
+            elif member.isfile() and (content := archive.extractfile(member)):
+                with open(path, "wb") as file:
+                    shutil.copyfileobj(content, file, 1 << 20)
+                os.chmod(path, member.mode & 0o777)
+                os.utime(path, (member.mtime, member.mtime))
+            elif not member.isdir():
+                fail(1, f"{member.name!r} is not a file, a folder or a symbolic link")
+    for path, name in links:
+        if not is_within(path, staging):
+            fail(ESCAPES, f"the link {name!r} leaves its folder")
+
+
+def moves(source: str, target: str) -> Iterator[tuple[str, str]]:
+    """The renames that add what `source` has to `target`."""
+    is_folder = [os.path.isdir(path) and not os.path.islink(path) for path in (source, target)]
+    if not os.path.lexists(target) or not any(is_folder):
+        yield source, target
+    elif all(is_folder):
+        for name in os.listdir(source):
+            yield from moves(f"{source}/{name}", f"{target}/{name}")
+    else:
+        fail(1, f"{os.path.relpath(target)!r} is there already, and only one of the two is a folder")
+
+
+def upload(folder: str) -> None:
+    with tempfile.TemporaryDirectory(prefix=".ak-upload-", dir=os.getcwd()) as parent:
+        os.mkdir(staging := f"{parent}/folder")
+        extract(staging)
+        # All are known to be possible before the first is made.
+        for source, target in list(moves(staging, folder)):
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            os.replace(source, target)
+
+
+def download(folder: str) -> None:
+    if not os.path.isdir(folder):
+        sys.exit(MISSING)
+
+    def as_plain(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        # So that a file with two names is sent under each.
+        archive.inodes.clear()  # type: ignore[attr-defined]
+        return member if member.isfile() or member.isdir() or member.issym() else None
+
+    with tarfile.open(fileobj=sys.stdout.buffer, mode="w|", bufsize=1 << 16) as archive:
+        archive.add(folder, ".", filter=as_plain)
+
+
+def main() -> None:
+    request = json.loads(sys.stdin.buffer.readline())
+    folder = os.path.realpath(request["folder"])
+    if not is_within(folder, os.getcwd()):
+        fail(ESCAPES, f"path {request['folder']!r} leaves the workspace")
+    try:
+        (download if request["is_download"] else upload)(folder)
+    except (OSError, tarfile.TarError) as error:
+        fail(1, str(error))

@@ -1,0 +1,519 @@
+//! Gives a sandbox that has another's files that one's packages too, as far as today's rules permit.
+//!
+//! Packages in the workspace have come with its files, so those that the rules now hide are removed. The others are installed
+//! again, at the same releases. `carried.py` is the sandbox's side.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use indexmap::{IndexMap, IndexSet};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
+
+use super::survey::not_prepared;
+use super::{Caller, Outcome, Session};
+use crate::audit::{self, AuditContext};
+use crate::config::{InstallPolicy, Policy};
+use crate::ecosystems::plan::{Plan, Step};
+use crate::ecosystems::{self, Ecosystem};
+use crate::error::{Error, ErrorCode, Result};
+use crate::exec::{Limit, Output, Stream};
+use crate::gateway::Standing;
+use crate::guest::GuestProgram;
+use crate::notice::{Code, Notice};
+use crate::providers::{Access, Task};
+use crate::state::{Package, SandboxRecord};
+use crate::text;
+
+const MAX_LISTING_BYTES: usize = 16 * 1024 * 1024;
+const LISTING_SECONDS: f64 = 300.0;
+const MAX_NAMED: usize = 8;
+/// An agent that must install them again needs them all.
+const MAX_SPECS_NAMED: usize = 64;
+
+/// A normalised name and a version.
+type Release = (String, String);
+
+/// What is known of the sandbox whose files this one has.
+pub(super) struct Earlier {
+    /// What the gateway had installed in it.
+    pub packages: Vec<Package>,
+    /// What it had outside its carried files, if that was looked at.
+    pub outside: Option<Vec<Package>>,
+    /// The policy that it was last used under, if that is known.
+    pub policy: Value,
+}
+
+/// The packages that a sandbox says it has.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Listing {
+    carried: Vec<Carried>,
+    outside: Vec<Package>,
+}
+
+/// A package among the files that were carried over.
+#[derive(Deserialize)]
+struct Carried {
+    ecosystem: String,
+    name: String,
+    version: String,
+    path: String,
+    /// Whether an installer has put it there. Any other may be a copy that the user keeps.
+    is_installed: bool,
+}
+
+/// What is to become of one ecosystem's packages.
+#[derive(Default)]
+struct Verdicts {
+    /// Those that are not brought back, and why.
+    left_out: IndexMap<Release, String>,
+    /// Those to install.
+    wanted: IndexSet<Release>,
+}
+
+fn release_of(package: &Package) -> Release {
+    (package.name.clone(), package.version.clone())
+}
+
+fn some_of(names: impl ExactSizeIterator<Item = String>, most: usize) -> String {
+    let more =
+        names.len().checked_sub(most).filter(|more| *more > 0).map(|more| format!("{more} more"));
+    Vec::from_iter(names.take(most).chain(more)).join(", ")
+}
+
+/// The names that `roots` need at any depth, with their own.
+fn closure<'a>(
+    packages: &[&'a Package],
+    roots: impl Iterator<Item = &'a String>,
+) -> HashSet<&'a String> {
+    let mut needs = HashMap::<_, Vec<_>>::new();
+    for package in packages {
+        needs.entry(&package.name).or_default().extend(&package.dependencies);
+    }
+    let (mut found, mut queue) = (HashSet::new(), Vec::from_iter(roots));
+    while let Some(name) = queue.pop() {
+        if found.insert(name) {
+            queue.extend(needs.get(name).into_iter().flatten());
+        }
+    }
+    found
+}
+
+impl Session {
+    async fn ask_carried<T: DeserializeOwned>(
+        &self,
+        request: Value,
+        cancel: &CancellationToken,
+    ) -> Result<T> {
+        let task = Task::Helper {
+            program: GuestProgram("carried"),
+            input: request.to_string().into(),
+            loopback: None,
+        };
+        let unreadable = || {
+            ErrorCode::UnreadableSandbox
+                .error("the sandbox's list of its packages cannot be read, or is over 16 MiB")
+        };
+        let mut output = Output::whole(MAX_LISTING_BYTES, unreadable());
+        match self.run(task, &mut output, &Limit::new(LISTING_SECONDS, cancel.clone())).await?.code
+        {
+            0 => serde_json::from_slice(&output.into_file()).map_err(|_| unreadable()),
+            code => Err(not_prepared(code, &output.text(Stream::Stderr))),
+        }
+    }
+
+    /// The packages outside the files that are carried over, by their names and versions, if the sandbox can say.
+    pub(super) async fn packages_outside(
+        &self,
+        cancel: &CancellationToken,
+    ) -> Option<Vec<Package>> {
+        self.ask_carried(json!({"action": "list_outside"}), cancel).await.ok()
+    }
+
+    /// Has the agent's programs use the last project's environment again, which [`Self::reinstall`] had put aside.
+    pub(super) async fn resume_project(&self, cancel: &CancellationToken) -> Result<()> {
+        match self.shared.settings.package_registries.is_empty() {
+            true => Ok(()),
+            false => self.ask_carried(json!({"action": "resume"}), cancel).await,
+        }
+    }
+
+    /// For a sandbox that has replaced another. If it fails, the next call on any worker takes it up.
+    pub(super) async fn reinstall_after_replacement(
+        &self,
+        lacks_preinstall: bool,
+        audit_context: &AuditContext,
+        cancel: &CancellationToken,
+    ) -> Result<()> {
+        let packages = self.shared.records().read(self.id()).await.unwrap_or_default().packages;
+        let has_any = !packages.is_empty();
+        if has_any {
+            self.reinstall(
+                &Earlier { packages, outside: None, policy: Value::Null },
+                false,
+                audit_context,
+                cancel,
+            )
+            .await?;
+        }
+        if lacks_preinstall {
+            self.preinstall_again(audit_context, cancel).await;
+        }
+        if has_any {
+            self.resume_project(cancel).await?;
+        }
+        self.note_use(audit_context, |record| record.lacks_packages = false).await;
+        Ok(())
+    }
+
+    /// Brings back the packages of `earlier`, and leaves notices of that. A registry that fails is an error if the caller
+    /// `can_try_again`. A source of advisories that fails always is, since a flagged package may be among the files.
+    pub(super) async fn reinstall(
+        &self,
+        earlier: &Earlier,
+        can_try_again: bool,
+        audit_context: &AuditContext,
+        cancel: &CancellationToken,
+    ) -> Result<()> {
+        let served =
+            ecosystems::ALL.iter().filter_map(|known| self.shared.gateway.serves(known.name()));
+        let served = Vec::from_iter(served);
+        if served.is_empty() {
+            return Ok(());
+        }
+        // A request's policy may lack rules that its own operation does not need.
+        let policy = self.shared.own_profile().policy.unwrap_or_else(|| self.policy().clone());
+        let listing: Listing = self.ask_carried(json!({"action": "suspend"}), cancel).await?;
+        let mut notices = Vec::new();
+        for ecosystem in served {
+            let limit = Limit::new(policy.install_limit().seconds, cancel.clone());
+            let work = Reinstall {
+                session: self,
+                ecosystem,
+                earlier,
+                listing: &listing,
+                policy: &policy,
+                limit,
+            };
+            notices.extend(work.run(can_try_again, audit_context, cancel).await?);
+        }
+        self.note_use(audit_context, move |record| record.add_notices(notices.clone())).await;
+        Ok(())
+    }
+}
+
+/// The work for one ecosystem.
+struct Reinstall<'a> {
+    session: &'a Session,
+    ecosystem: &'static dyn Ecosystem,
+    earlier: &'a Earlier,
+    listing: &'a Listing,
+    policy: &'a Policy,
+    limit: Limit,
+}
+
+impl Reinstall<'_> {
+    fn rules(&self) -> InstallPolicy {
+        self.policy.package_install.clone().unwrap_or_default()
+    }
+
+    fn recorded(&self) -> Vec<&Package> {
+        Vec::from_iter(
+            self.earlier
+                .packages
+                .iter()
+                .filter(|package| package.ecosystem == self.ecosystem.name()),
+        )
+    }
+
+    fn carried(&self) -> impl Iterator<Item = (Release, &Carried)> {
+        let own =
+            self.listing.carried.iter().filter(|found| found.ecosystem == self.ecosystem.name());
+        own.map(|found| ((self.ecosystem.normalise(&found.name), found.version.clone()), found))
+    }
+
+    fn releases(&self, listed: &[Package]) -> IndexSet<Release> {
+        let own = listed.iter().filter(|package| package.ecosystem == self.ecosystem.name());
+        own.map(|package| (self.ecosystem.normalise(&package.name), package.version.clone()))
+            .collect()
+    }
+
+    fn spec(&self, (name, version): &Release) -> String {
+        self.ecosystem.pin(name, version)
+    }
+
+    async fn run(
+        &self,
+        can_try_again: bool,
+        audit_context: &AuditContext,
+        cancel: &CancellationToken,
+    ) -> Result<Vec<Notice>> {
+        let mut verdicts = self.judge_without_registry().await?;
+        let mut failure = match self.judge_by_registry(&mut verdicts).await {
+            Err(error) if can_try_again || matches!(error, Error::Cancelled) => return Err(error),
+            judged => judged.err().map(|error| error.to_string()),
+        };
+        let Verdicts { left_out, mut wanted } = verdicts;
+        wanted.retain(|release| !left_out.contains_key(release));
+        let recorded = HashSet::<_>::from_iter(self.recorded().into_iter().map(release_of));
+        let (removed, kept): (Vec<_>, Vec<_>) = self.carried().partition(|(release, found)| {
+            left_out.contains_key(release) && (found.is_installed || recorded.contains(release))
+        });
+        if !removed.is_empty() {
+            let paths = Vec::from_iter(removed.iter().map(|(_, found)| &found.path));
+            self.session
+                .ask_carried::<()>(json!({"action": "remove", "paths": paths}), cancel)
+                .await?;
+        }
+        if failure.is_none() && !wanted.is_empty() {
+            failure = match self.install(&wanted, audit_context).await {
+                Ok(Outcome { exit_code: 0, .. }) => None,
+                Ok(Outcome { notices, stderr, .. }) => Some(notices.text().unwrap_or_else(|| {
+                    stderr.trim_end().lines().last().unwrap_or_default().into()
+                })),
+                Err(error @ (Error::Cancelled | Error::Gone(_))) => return Err(error),
+                Err(error) => Some(error.to_string()),
+            };
+        }
+        let mut present = self.releases(&self.listing.outside);
+        let strangers = self.strangers(&present, &recorded);
+        present.extend(kept.into_iter().map(|(release, _)| release));
+        present.extend(wanted.iter().filter(|_| failure.is_none()).cloned());
+        self.record(present, &left_out, audit_context).await;
+        Ok(self.notices(&left_out, &wanted, failure, &strangers))
+    }
+
+    /// By `deny`, `allow`, the operator's rule and the advisories.
+    async fn judge_without_registry(&self) -> Result<Verdicts> {
+        let recorded = self.recorded();
+        let was_outside = self.earlier.outside.as_deref().map(|outside| self.releases(outside));
+        let is_there = self.releases(&self.listing.outside);
+        let wanted = recorded.iter().filter(|package| match &was_outside {
+            Some(outside) => outside.contains(&release_of(package)),
+            None => package.folder.is_empty() && !package.by_command,
+        });
+        let wanted = wanted.map(|package| release_of(package)).filter(|release| {
+            self.ecosystem.tooling().without_dependencies().is_some() && !is_there.contains(release)
+        });
+        let mut verdicts = Verdicts { wanted: wanted.collect(), ..Verdicts::default() };
+        let known = HashSet::<_>::from_iter(recorded.iter().map(|package| release_of(package)));
+        let rules = self.rules();
+        let has_rule = self.session.shared.own_profile().rules.contains_key(self.ecosystem.name());
+        // Where names are limited, the sandbox's word alone must not send one to a source of advisories.
+        let takes_its_word = !(has_rule || rules.allow.is_some() || rules.approver.is_some());
+        let carried = self.carried().filter(|(release, found)| {
+            known.contains(release) || (found.is_installed && takes_its_word)
+        });
+        let releases = IndexSet::<_>::from_iter(
+            carried.map(|(release, _)| release).chain(verdicts.wanted.clone()),
+        );
+        let releases = Vec::from_iter(releases);
+        let review = self.session.shared.gateway.review(self.ecosystem, releases.clone(), rules);
+        let reviewed = self.limit.bound("checking the sandbox's packages", review).await?;
+        let refused = self
+            .limit
+            .bound("the package rule", async { Ok(self.refused(&recorded).await) })
+            .await?;
+        for (release, verdict) in releases.into_iter().zip(reviewed) {
+            let why = verdict.hidden.or_else(|| {
+                refused.contains(&release.0).then(|| "it is no longer permitted".into())
+            });
+            verdicts.left_out.extend(why.map(|why| (release, why)));
+        }
+        Ok(verdicts)
+    }
+
+    /// The names that could not be asked for today, and those that only they need.
+    async fn refused(&self, recorded: &[&Package]) -> HashSet<String> {
+        let (shared, name) = (&self.session.shared, self.ecosystem.name());
+        let install = self
+            .policy
+            .package_install
+            .as_ref()
+            .filter(|install| install.ecosystems.iter().any(|one| one == name));
+        let preinstalled = shared.settings.preinstall.get(name).into_iter().flatten();
+        let preinstalled = preinstalled.filter_map(|spec| {
+            Some(self.ecosystem.normalise(self.ecosystem.parse_spec(spec).ok()?.name))
+        });
+        let preinstalled = HashSet::<_>::from_iter(preinstalled);
+        let rule = shared.own_profile().rules.get(name).cloned();
+        let (mut permitted, mut refused) = (Vec::new(), Vec::new());
+        for package in recorded.iter().filter(|package| package.requested) {
+            let is_allowed = install.is_some_and(|install| {
+                install.allow.iter().all(|allow| allow.allows(self.ecosystem, &package.name))
+            });
+            let is_accepted = async || match &rule {
+                Some(rule) => rule.check(vec![self.spec(&release_of(package))]).await.is_ok(),
+                None => true,
+            };
+            match preinstalled.contains(&package.name) || (is_allowed && is_accepted().await) {
+                true => permitted.push(&package.name),
+                false => refused.push(&package.name),
+            }
+        }
+        let [needed, refused] =
+            [permitted, refused].map(|roots| closure(recorded, roots.into_iter()));
+        refused.difference(&needed).map(|name| (*name).clone()).collect()
+    }
+
+    /// By the registry's pages, which have the dates. A release only grows older, so under the same rules one that is among
+    /// the files needs no page.
+    async fn judge_by_registry(&self, verdicts: &mut Verdicts) -> Result<()> {
+        let rules = self.rules();
+        let ages = |install: &Value| {
+            ["min_release_age", "min_project_age", "min_release_age_exempt"]
+                .map(|key| install.get(key).cloned())
+        };
+        let has_changed = rules.needs_dates()
+            && self.earlier.policy.get("package_install").map(ages) != Some(ages(&json!(rules)));
+        let known = HashSet::<_>::from_iter(self.recorded().into_iter().map(release_of));
+        let carried = self
+            .carried()
+            .map(|(release, _)| release)
+            .filter(|release| has_changed && known.contains(release));
+        let mut releases = IndexSet::<_>::from_iter(carried.chain(verdicts.wanted.clone()));
+        releases.retain(|release| !verdicts.left_out.contains_key(release));
+        let releases = Vec::from_iter(releases);
+        let standings = self
+            .session
+            .shared
+            .gateway
+            .standings(self.ecosystem, releases.clone(), rules, &self.limit)
+            .await?;
+        for (release, standing) in releases.into_iter().zip(standings) {
+            let why = match standing {
+                Standing::Hidden(why) => Some(why),
+                Standing::Missing if verdicts.wanted.contains(&release) => {
+                    Some("the registry no longer has it".into())
+                }
+                Standing::Missing | Standing::Served => None,
+            };
+            verdicts.left_out.extend(why.map(|why| (release, why)));
+        }
+        Ok(())
+    }
+
+    /// Installs exactly `wanted`. Who may ask for them has been decided, so only the rules on releases hold.
+    async fn install(
+        &self,
+        wanted: &IndexSet<Release>,
+        audit_context: &AuditContext,
+    ) -> Result<Outcome> {
+        let mut specs = Vec::from_iter(wanted.iter().map(|release| self.spec(release)));
+        specs.sort_unstable();
+        let package_install = Some(InstallPolicy { allow: None, approver: None, ..self.rules() });
+        let policy = Policy { package_install, ..self.session.policy().clone() };
+        let access = Arc::new(Access { policy, principal: self.session.access.principal.clone() });
+        let session = Session { access, ..self.session.clone() };
+        let caller = Caller { audit_context: audit_context.apart(), ..Caller::default() };
+        let mut job = session.job(self.ecosystem, None, &caller)?;
+        let option = self.ecosystem.tooling().without_dependencies().map(String::from);
+        let steps = vec![Step::new(option.into_iter().chain(specs.clone()))];
+        job.plan = Arc::new(Plan {
+            is_self_contained: true,
+            specs: specs.clone(),
+            steps,
+            ..Plan::default()
+        });
+        let installed = session.carry_out(&job, &self.limit).await;
+        let log = caller.audit_context;
+        log.note("restored", true);
+        log.note("ecosystem", self.ecosystem.name());
+        log.note("packages", specs);
+        log.note("sandbox_id", audit::name(session.id()));
+        let has_succeeded = matches!(installed, Ok(Outcome { exit_code: 0, .. }));
+        log.repeat(&log, "install_packages", if has_succeeded { "succeeded" } else { "failed" });
+        installed
+    }
+
+    /// The names that the earlier sandbox had outside its carried files, and not from the gateway or its image.
+    fn strangers(&self, present: &IndexSet<Release>, recorded: &HashSet<Release>) -> Vec<Release> {
+        let names = HashSet::<_>::from_iter(present.iter().map(|(name, _)| name));
+        let outside = self.releases(self.earlier.outside.as_deref().unwrap_or_default());
+        outside
+            .into_iter()
+            .filter(|release| !recorded.contains(release) && !names.contains(&release.0))
+            .collect()
+    }
+
+    /// Makes the record, and the audit log, say what the sandbox has now.
+    async fn record(
+        &self,
+        present: IndexSet<Release>,
+        left_out: &IndexMap<Release, String>,
+        audit_context: &AuditContext,
+    ) {
+        let packages =
+            self.recorded().into_iter().filter(|package| present.contains(&release_of(package)));
+        let (packages, name) = (Vec::from_iter(packages.cloned()), self.ecosystem.name());
+        if !left_out.is_empty() {
+            audit_context.write("packages_left_out", "succeeded", || {
+                let specs = Vec::from_iter(left_out.keys().map(|release| text::name(&self.spec(release))));
+                json!({"sandbox_id": audit::name(self.session.id()), "ecosystem": name, "packages": specs})
+            });
+        }
+        let update = move |record: &mut SandboxRecord| {
+            record.add_packages(packages.clone(), |package| {
+                package.ecosystem == name && !present.contains(&release_of(package))
+            });
+        };
+        self.session.shared.records().update(self.session.id(), update).await;
+    }
+
+    fn notices(
+        &self,
+        left_out: &IndexMap<Release, String>,
+        wanted: &IndexSet<Release>,
+        failure: Option<String>,
+        strangers: &[Release],
+    ) -> Vec<Notice> {
+        let name = self.ecosystem.name();
+        let shown = |release: &Release| text::name(&self.spec(release));
+        let reasons = left_out
+            .iter()
+            .map(|(release, why)| format!("{} ({})", shown(release), text::detail(why)));
+        let messages = [
+            (!wanted.is_empty()).then(|| match failure {
+                None => format!("its {name} packages were installed again at the same versions"),
+                Some(cause) => format!(
+                    "its {name} packages could not be installed again ({}), so install them: {}",
+                    text::detail(&cause),
+                    some_of(wanted.iter().map(shown), MAX_SPECS_NAMED)
+                ),
+            }),
+            (!left_out.is_empty()).then(|| {
+                format!("these {name} packages were not brought back, and what needs them will fail until another version is installed: {}", some_of(reasons, MAX_NAMED))
+            }),
+            (!strangers.is_empty()).then(|| {
+                format!("these {name} packages had not come from the gateway, so they are gone: {}", some_of(strangers.iter().map(shown), MAX_NAMED))
+            }),
+        ];
+        messages
+            .into_iter()
+            .flatten()
+            .map(|message| Code::PackagesRestored.saying(message))
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_closure_follows_dependencies_round_a_circle_and_no_further() {
+        let package = |name: &str, needs: &str| Package {
+            name: name.into(),
+            dependencies: vec![needs.into()],
+            ..Package::default()
+        };
+        let packages = [package("a", "b"), package("b", "a"), package("c", "a")];
+
+        let found = closure(&Vec::from_iter(&packages), [&packages[0].name].into_iter());
+
+        assert_eq!(found, HashSet::from([&packages[0].name, &packages[1].name]));
+    }
+}
