@@ -16,6 +16,7 @@ BENCHMARKS = [
     "egress",
     "gateway",
     "store",
+    "retain",
     "stateful",
     "projects",
     "advisories",

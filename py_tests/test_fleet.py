@@ -3,7 +3,6 @@
 import pytest
 from agentkernel.sandbox import SandboxTask
 from agentkernel.sandbox.errors import (
-    ExecutionBrokerError,
     SandboxCapabilityError,
     SandboxPermissionDeniedError,
     SandboxPolicyError,
@@ -169,7 +168,7 @@ async def test_the_workers_refusals_come_back_typed(start, fleet, docker):
         await manager.execute(code="1", language="ruby")
 
 
-async def test_long_output_keeps_its_ends_and_a_long_file_is_an_error(start, fleet, docker):
+async def test_long_output_keeps_its_ends_and_a_long_file_crosses_whole(start, fleet, docker):
     fleet.broker["inline_payload_max_bytes"] = 4000
     manager = start(docker.profile())
 
@@ -177,8 +176,7 @@ async def test_long_output_keeps_its_ends_and_a_long_file_is_an_error(start, fle
 
     assert result.stdout.startswith("first") and result.stdout.endswith("last\n") and len(result.stdout) > 500
     assert "4000-byte" in result.notice
-    with pytest.raises(ExecutionBrokerError, match="inline_payload_max_bytes"):
-        await manager.download("file")
+    assert len(await manager.download("file")) == 99_011
 
 
 async def test_an_install_whose_worker_is_killed_ends_in_the_same_sandbox(start, fleet, docker):

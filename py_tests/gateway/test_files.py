@@ -71,8 +71,8 @@ def serve(tmp_path, profile, services, bubblewrap):
     return serve
 
 
-def attached(name, content, kind="file", **more):
-    return {f"{kind}_data": base64.b64encode(content).decode(), "name": name, **more}
+def attached(name, content, kind="file", mime_type="text/csv"):
+    return {f"{kind}_data": base64.b64encode(content).decode(), "name": name, "mime_type": mime_type}
 
 
 def body(calls, **attachments):

@@ -107,7 +107,7 @@ async def test_files_and_releases_come_back_and_go_with_a_destroy(
 
     result = await another_worker().execute(command=f"{LISTING}; pip freeze 2>/dev/null | grep lab")
 
-    assert result.stdout == before + "lab-app==1.0.0\nlab-lib==1.0.0\n"
+    assert result.stdout == before + "\nlab-app==1.0.0\nlab-lib==1.0.0\n"
     assert "its variables, its processes and its other files are gone" in result.notice
     assert sorted(map(str, records(state)[0]["packages"])) == sorted(map(str, recorded))
     assert [event["restored_from"] for event in log.events("sandbox_restored")] == [old]
@@ -150,7 +150,7 @@ async def test_a_release_that_todays_rules_hide_is_not_brought_back(start, bubbl
 
     assert "lib" not in [line.rpartition("/")[2][4:7] for line in result.stdout.splitlines()]
     assert len(result.stdout.splitlines()) == (0 if rule == "allow" else 3)
-    assert "lab-lib==1.0.0 (" in result.notice and "lab-lib@1.0.0 (" in result.notice
+    assert '"lab-lib==1.0.0" (' in result.notice and "lab-lib@1.0.0 (" in result.notice
     assert set(packages(state)) == (set() if rule == "allow" else {"lab-app"})
 
 
@@ -254,7 +254,7 @@ async def test_a_sandbox_that_is_replaced_gets_its_packages_again(start, docker)
 
 
 async def test_an_image_with_no_python_keeps_its_files(app, docker, state):
-    profile = docker.profile({"network_egress": "deny"}, image="ak-lab/busybox") | {
+    profile = docker.profile({"network_egress": "deny", "timeout": 2}, image="ak-lab/busybox") | {
         "idle_timeout": IDLE,
         "retain": "1h",
     }
