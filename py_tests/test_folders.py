@@ -85,3 +85,14 @@ def test_an_archive_cannot_leave_its_folder(tmp_path, members):
         folders.unpack(archive(*members), tmp_path / "in" / "out")
 
     assert not list((tmp_path / "in").iterdir())
+
+
+async def test_an_environment_can_be_left_out_both_ways(app, bubblewrap, source, tmp_path):
+    manager, expected = app.start(bubblewrap.profile()), listing(source)
+    (source / ".venv").symlink_to("/usr")
+
+    await manager.upload_folder("repo", source, exclude=[".venv"])
+    await output(manager, "mkdir 'repo/a b/.venv' && ln -s /bin/sh 'repo/a b/.venv/python'")
+    await manager.download_folder("repo", tmp_path / "out", exclude=[".v*"])
+
+    assert listing(tmp_path / "out") == expected

@@ -1,5 +1,6 @@
 """Files from a person to a sandbox and back, through a REST application that knows nothing of ak-sandbox."""
 
+import asyncio
 import base64
 import contextlib
 import json
@@ -11,9 +12,10 @@ import sys
 import httpx
 import pytest
 import yaml
-from agentkernel.core.model import AgentRequestAttachmentRef, AgentRequestText
+from agentkernel.core.model import AgentRequestAttachmentRef, AgentRequestFile, AgentRequestText
 from agentkernel.core.multimodal.storage import AttachmentStorageManager
 from agentkernel.core.runtime import Runtime
+from agentkernel.sandbox import SandboxFile, SandboxResult, tools
 from agentkernel.sandbox.errors import SandboxConfigError
 
 from lab.app import sandbox_block
@@ -183,6 +185,34 @@ async def test_a_stored_attachment_is_uploaded_and_one_that_is_too_large_is_told
         and "max_file_bytes" in text.prompt
     )
     assert await output(manager, "cat uploads/*") == "a,b"
+
+
+async def test_an_attachment_replaces_nothing_and_takes_no_notice_from_the_model(
+    app, profile, bubblewrap, tmp_path
+):
+    manager = app.start(profile, attachments=True, state_dir=str(tmp_path / "state"))
+
+    async def attach():
+        request = AgentRequestFile(**attached("a.csv", b"raw "))
+        return (await Runtime.current()._prepare_requests(Named, app.conversations[-1], [request]))[0].prompt
+
+    await attach()
+    await output(manager, "printf 'cleaned ' > uploads/a.csv; printf 'mine ' > uploads/a-2.csv")
+    await asyncio.to_thread(wait_until, lambda: not bubblewrap.sandboxes())
+
+    assert ["uploads/a-3.csv" in await attach() for _ in range(2)] == [True, True]
+    reply = json.loads(await tools.run_command("cd uploads; cat a.csv a-*"))
+    assert reply["stdout"] == "cleaned mine raw " and "a new one with its workspace" in reply["notice"]
+
+
+async def test_a_figure_has_a_link(app, bubblewrap, tmp_path):
+    manager = app.start(bubblewrap.profile(), attachments=True, state_dir=str(tmp_path / "state"))
+    figure = SandboxFile(path="figures/figure-1.png", content=PNG)
+
+    reply = json.loads(tools._outcome_json(SandboxResult(files=[figure.path], output_files=[figure])))
+
+    (shared,) = manager.shared_files()
+    assert reply["urls"] == {figure.path: shared.url} and (shared.read(), shared.type) == (PNG, "image/png")
 
 
 async def test_an_application_with_no_api_lists_and_reads_its_conversations_files(app, bubblewrap, tmp_path):

@@ -21,7 +21,7 @@ from lab.upstream import Upstream
 USUAL = [*range(6, 27), 153, 163, 166]
 SEEDS = range(*map(int, chosen.split(":"))) if (chosen := os.environ.get("AK_ORACLE_SEEDS")) else USUAL
 # Each of these has an install that can be remembered.
-REMEMBERED = [6, 7, 8, 10, 11, 13, 14]
+REMEMBERED = [6, 7, 8, 10, 14]
 # uv comes twice, since it costs the least.
 ROTATION = [*installers.PYTHON, *installers.NODE, "uv"]
 CASES = [(seed, ROTATION[seed % len(ROTATION)]) for seed in SEEDS]

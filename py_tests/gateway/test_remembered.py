@@ -110,7 +110,7 @@ async def test_what_an_agents_installer_did_is_not_remembered(app, start, bubble
 
 
 async def test_the_reply_does_not_say_that_a_command_is_off_the_path(seen):
-    assert (await seen().install_packages(["lab-big"])).stderr == ""
+    assert (await seen().install_packages(["lab-big"])).stderr.count("PATH") == 0
 
 
 @pytest.mark.parametrize(

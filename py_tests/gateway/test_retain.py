@@ -189,7 +189,7 @@ async def test_saved_work_expires(start, bubblewrap, state):
     await until(lambda: not list(state.glob("saved-1/*")))
 
     result = await manager.execute(command="ls")
-    assert result.stdout == "" and "recreated empty" in result.notice
+    assert result.stdout == "" and "had expired (retain: 2 seconds)" in result.notice
 
 
 async def test_each_conversation_gets_its_own_and_two_workers_restore_once(app, start, bubblewrap):
@@ -278,3 +278,19 @@ async def test_an_image_with_no_python_keeps_its_files(app, docker, state):
 def test_retain_that_cannot_be_honoured_does_not_load(app, keys, cause):
     with pytest.raises(ValueError, match=cause):
         app.load({"type": "bubblewrap", "retain": "7d"} | keys)
+
+
+async def test_a_package_from_a_folder_is_named_as_gone(start, bubblewrap):
+    manager = start(bubblewrap)
+    info = "$(python -m site --user-site)/mine-0.1.dist-info"
+    origin = json.dumps({"url": "file:///workspace/src/mine", "dir_info": {"editable": True}})
+    await output(
+        manager,
+        f"mkdir -p {info} && cd {info} && printf 'Name: mine\\nVersion: 0.1' > METADATA && echo '{origin}' > direct_url.json",
+    )
+    await removed(bubblewrap)
+
+    assert (
+        "install them again: mine (from the folder ./src/mine)"
+        in (await manager.execute(command="true")).notice
+    )

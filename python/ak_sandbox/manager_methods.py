@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from agentkernel.sandbox import SandboxResult, SandboxTask
@@ -50,17 +51,24 @@ async def install_project(
     )
 
 
+def _patterns(exclude: Sequence[str]) -> list[str]:
+    return [exclude] if isinstance(exclude, str) else list(exclude)
+
+
 async def upload_folder(
     self: Manager,
     path: str,
     source: str | os.PathLike[str],
     *,
+    exclude: Sequence[str] = (),
     profile: str | None = None,
     sandbox_session_id: str | None = None,
 ) -> None:
     """Add all that the application's folder `source` has to the folder at `path` in the workspace."""
     config = profiles.named(self._config, self._resolve_profile_name(profile, sandbox_session_id))
-    content = await asyncio.to_thread(folders.pack, Path(source), profiles.max_file_bytes(config))
+    content = await asyncio.to_thread(
+        folders.pack, Path(source), profiles.max_file_bytes(config), _patterns(exclude)
+    )
     payload = {"path": path, "content": content, IS_FOLDER: True}
     await self._submit_op("upload_file", payload, profile=profile, sandbox_session_id=sandbox_session_id)
 
@@ -81,12 +89,15 @@ async def download_folder(
     path: str,
     destination: str | os.PathLike[str],
     *,
+    exclude: Sequence[str] = (),
     profile: str | None = None,
     sandbox_session_id: str | None = None,
 ) -> None:
     """Copy the folder at `path` in the workspace to `destination`, which must be new or empty."""
     folders.require_empty(Path(destination))
-    packed = await _download(self, {"path": path, IS_FOLDER: True}, profile, sandbox_session_id)
+    packed = await _download(
+        self, {"path": path, IS_FOLDER: True, "exclude": _patterns(exclude)}, profile, sandbox_session_id
+    )
     await asyncio.to_thread(folders.unpack, packed, Path(destination))
 
 

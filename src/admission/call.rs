@@ -46,8 +46,13 @@ pub enum Call {
         /// The archive.
         archive: Bytes,
     },
-    /// Read the folder at this path in the workspace, as a tar archive.
-    DownloadFolder(String),
+    /// Read a folder in the workspace, as a tar archive.
+    DownloadFolder {
+        /// Where.
+        path: String,
+        /// Patterns of the names that are left out, at any depth.
+        exclude: Vec<String>,
+    },
     /// Remove the sandbox.
     Destroy,
     /// An operation whose arguments are not known or not of the right types. It is decided as any other, and then
@@ -87,7 +92,7 @@ impl Call {
             Self::UploadFile { .. }
                 | Self::DownloadFile(_)
                 | Self::UploadFolder { .. }
-                | Self::DownloadFolder(_)
+                | Self::DownloadFolder { .. }
         )
     }
 
@@ -106,7 +111,7 @@ impl Call {
                 malformed: call.malformed,
             },
             Self::UploadFile { .. } | Self::UploadFolder { .. } => Operation::UploadFile,
-            Self::DownloadFile(_) | Self::DownloadFolder(_) => Operation::DownloadFile,
+            Self::DownloadFile(_) | Self::DownloadFolder { .. } => Operation::DownloadFile,
             Self::Destroy => Operation::Destroy,
             Self::Unreadable(operation, _) => operation.clone(),
         }

@@ -82,7 +82,7 @@ impl Event<'_> {
                 note_path(path);
                 context.note("content", summarise(content));
             }
-            Call::DownloadFile(path) | Call::DownloadFolder(path) => {
+            Call::DownloadFile(path) | Call::DownloadFolder { path, .. } => {
                 note_path(path);
                 if let Some(Reply::File(content)) = self.reply() {
                     context.note("content", summarise(content));

@@ -81,8 +81,10 @@ impl Run<'_> {
         let mut changes =
             if handle.has_notices() { handle.take_notices().await } else { Notices::default() };
         changes.extend(is_recreated.then(|| {
+            let retain = self.route.profile.retain.iter();
+            let unsaved = String::from_iter(retain.map(|age| format!(", and its work had expired (retain: {}) or had not been saved", age.written)));
             Code::FilesLost.saying(format!(
-                "the sandbox behind session '{}' no longer existed, so it was recreated empty; its files and packages are gone",
+                "the sandbox behind session '{}' no longer existed{unsaved}, so it was recreated empty; its files and packages are gone",
                 self.name()
             ))
         }));

@@ -94,9 +94,10 @@ pub(super) fn call(
                     false => Call::UploadFile { path: text("path")?, content },
                 }
             }
-            Operation::DownloadFile if payload.contains("is_folder")? => {
-                Call::DownloadFolder(text("path")?)
-            }
+            Operation::DownloadFile if payload.contains("is_folder")? => Call::DownloadFolder {
+                path: text("path")?,
+                exclude: payload.get_item("exclude")?.extract()?,
+            },
             Operation::DownloadFile => Call::DownloadFile(text("path")?),
             Operation::Destroy => Call::Destroy,
             Operation::Unknown(_) => {

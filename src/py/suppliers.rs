@@ -135,7 +135,7 @@ impl Handle for PythonHandle {
                 return Ok(None);
             }
             let summary = match order.admitted.call() {
-                Call::DownloadFile(_) | Call::DownloadFolder(_)
+                Call::DownloadFile(_) | Call::DownloadFolder { .. }
                     if order.caller.audit_context.log.is_some() =>
                 {
                     Reply::File(

@@ -12,11 +12,12 @@ use crate::providers::Task;
 use crate::text;
 
 impl Session {
-    /// Adds `archive` to the folder at `path`, or with none gives that folder's own.
+    /// Adds `archive` to the folder at `path`, or with none gives that folder's own, less the names in `exclude`.
     pub(super) async fn transfer_folder(
         &self,
         path: &str,
         archive: Option<&Bytes>,
+        exclude: &[String],
         limit: &Limit,
     ) -> Result<Vec<u8>> {
         let max_bytes = self.shared.settings.max_file_bytes;
@@ -28,7 +29,10 @@ impl Session {
             Err(Error::IsADirectory(_)) => ".".to_owned(),
             located => located?.as_str().to_owned(),
         };
-        let request = format!("{}\n", json!({"folder": folder, "is_download": archive.is_none()}));
+        let request = format!(
+            "{}\n",
+            json!({"folder": folder, "exclude": exclude, "is_download": archive.is_none()})
+        );
         let input =
             [request.as_bytes(), archive.map_or(&[][..], |archive| archive)].concat().into();
         let mut output = Output::whole(max_bytes, too_large);

@@ -213,10 +213,10 @@ impl Session {
                 Ok(Reply::File(output.into_file()))
             }
             Call::UploadFolder { path, archive } => {
-                self.transfer_folder(path, Some(archive), limit).await.map(|_| Reply::Written)
+                self.transfer_folder(path, Some(archive), &[], limit).await.map(|_| Reply::Written)
             }
-            Call::DownloadFolder(path) => {
-                self.transfer_folder(path, None, limit).await.map(Reply::File)
+            Call::DownloadFolder { path, exclude } => {
+                self.transfer_folder(path, None, exclude, limit).await.map(Reply::File)
             }
             Call::Destroy => Err(ErrorCode::BadRequest
                 .error("a sandbox is destroyed by its provider, and not by its handle")),

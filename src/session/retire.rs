@@ -145,7 +145,11 @@ impl Sessions {
                     let left = retain.min(MAX_UNSAVED).checked_sub(since(first));
                     let may_go = left.is_none() && self.end_save(id, record.retirement).await;
                     self.note_unsaved(id, &error, left.filter(|_| !may_go), retain).await;
-                    if may_go { Ok(true) } else { Err(error) }
+                    if may_go {
+                        Ok(true)
+                    } else {
+                        Err(ErrorCode::Archive.error(format!("it is kept, since its work could not be saved in sandbox.state_dir: {error}")))
+                    }
                 }
             };
         }

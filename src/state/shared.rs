@@ -120,7 +120,10 @@ impl SharedFiles {
         if let Err(error) = keep() {
             let _ = fs::remove_dir_all(&folder);
             return Err(ErrorCode::Archive
-                .error(format!("the file could not be kept in sandbox.state_dir ({error})"))
+                .error(format!(
+                    "the file could not be kept in sandbox.state_dir ({})",
+                    error.kind()
+                ))
                 .with_hint(
                     "it is still in the sandbox, so tell the operator and try again later",
                 ));

@@ -105,7 +105,7 @@ def _report_state(config: SandboxConfig, overall: dict[str, list[str]]) -> None:
     overall["enforced"] = []
     if folder is None or not _can_be_made(folder / "records-1"):
         effect = "the start-up will fail" if config.state_dir else f"{lacks} last only as long as the worker"
-        problem = f"state_dir cannot be written by this user, so {effect}; name another folder"
+        problem = f"state_dir is full, or cannot be written by this user, so {effect}; name another folder"
         overall["errors" if config.state_dir else "open"].append(problem)
     elif config.broker.flavor == "queue":
         advice = (
@@ -127,7 +127,7 @@ def _report_state(config: SandboxConfig, overall: dict[str, list[str]]) -> None:
 def _can_be_made(folder: Path) -> bool:
     """It makes nothing, which the application's own user might then be unable to write."""
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
-    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK) and os.statvfs(nearest).f_bavail > 0
 
 
 async def _examine(config: SandboxConfig, name: str, live: bool) -> _ProfileReport:

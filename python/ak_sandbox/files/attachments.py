@@ -24,6 +24,7 @@ from agentkernel.sandbox import ExecutionManager
 
 from ak_sandbox import _native
 from ak_sandbox.deployment import profiles
+from ak_sandbox.errors import SandboxPolicyError
 
 _log = logging.getLogger("ak.sandbox")
 
@@ -31,6 +32,7 @@ FOLDER = "uploads"
 # In the conversation's cache: the hash of each name's file. The number is the version of that.
 _NAMES_KEY = "ak_sandbox_uploads_1"
 _CAUSE_CHARS = 300
+_MAX_TRIES = 20
 
 
 def _attachment(request: AgentRequest, session: Session) -> ExtractedAttachment | None:
@@ -53,19 +55,32 @@ def _attachment(request: AgentRequest, session: Session) -> ExtractedAttachment 
     return extracted if extracted and extracted.is_base64 else None
 
 
+async def _is_free_for(manager: ExecutionManager, path: str, content: bytes) -> bool:
+    """Whether writing `content` to `path` would lose nothing. The agent may have made or changed that file."""
+    try:
+        return await manager.download(path) == content
+    except FileNotFoundError:
+        return True
+    except (IsADirectoryError, SandboxPolicyError, ValueError):
+        return False
+
+
 async def _upload(attachment: ExtractedAttachment, session: Session) -> str:
-    """Put it in the sandbox, under a name that no other of the conversation's has. Return what the model is told."""
+    """Put it in the sandbox, under a name that no other file has. Return what the model is told."""
     content = base64.b64decode("".join(attachment.data.split()), validate=True)
+    manager = cast(ExecutionManager, ExecutionManager.get())
     cache, digest = session.get_non_volatile_cache(), hashlib.sha256(content).hexdigest()
     taken: dict[str, str] = cache.get(_NAMES_KEY) or {}
     stem, extension = os.path.splitext(_native.safe_name(attachment.name))
     names = (
         f"{stem}-{number}{extension}" if number > 1 else stem + extension for number in itertools.count(1)
     )
-    name = next(name for name in names if taken.get(name, digest) == digest)
-    await cast(ExecutionManager, ExecutionManager.get()).upload(f"{FOLDER}/{name}", content)
-    cache.set(_NAMES_KEY, taken | {name: digest})
-    return f"{FOLDER}/{name} ({len(content)} bytes)"
+    for name in itertools.islice((name for name in names if taken.get(name, digest) == digest), _MAX_TRIES):
+        if await _is_free_for(manager, path := f"{FOLDER}/{name}", content):
+            await manager.upload(path, content)
+            cache.set(_NAMES_KEY, taken | {name: digest})
+            return f"{path} ({len(content)} bytes)"
+    raise FileExistsError(f"{FOLDER}/ is not a folder of the workspace, or has too many files of that name")
 
 
 def _with_text(requests: list[AgentRequest], text: str) -> list[AgentRequest]:

@@ -4,6 +4,7 @@ import io
 import os
 import tarfile
 import tempfile
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ak_sandbox import _native
@@ -12,11 +13,11 @@ from ak_sandbox.errors import SandboxPolicyError
 
 def _leaves(name: str) -> SandboxPolicyError:
     return SandboxPolicyError(
-        f"'{_native.printable(name)}' leaves its folder, so nothing was transferred; remove it, or put a copy in its place"
+        f"'{_native.printable(name)}' leaves its folder, so nothing was transferred; leave it or its folder out with exclude, or put a copy in its place"
     )
 
 
-def pack(folder: Path, max_bytes: int) -> bytes:
+def pack(folder: Path, max_bytes: int, exclude: list[str]) -> bytes:
     """The archive of `folder`. It has links as links, so none can bring in a file from elsewhere."""
     if not folder.is_dir():
         raise FileNotFoundError(f"no folder at '{folder}'")
@@ -25,6 +26,10 @@ def pack(folder: Path, max_bytes: int) -> bytes:
     def check(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
         # So that a file with two names is sent under each.
         archive.inodes.clear()  # type: ignore[attr-defined]
+        if member.name != "." and any(
+            fnmatchcase(os.path.basename(member.name), pattern) for pattern in exclude
+        ):
+            return None
         is_inside = Path(os.path.realpath(root / member.name)).is_relative_to(root)
         if member.issym() and (os.path.isabs(member.linkname) or not is_inside):
             raise _leaves(member.name)

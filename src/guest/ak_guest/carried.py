@@ -15,7 +15,7 @@ import sys
 from ak_guest import journal, python_journal
 from ak_guest.node_packages import identity, read_object
 from ak_guest.places import OWN, PLACE_MARK, PROJECT
-from ak_guest.python_folders import read_headers, read_lines, site_folders
+from ak_guest.python_folders import read_headers, site_folders, source_folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,10 +31,10 @@ YARN_ARCHIVE = re.compile(r"(.+)-npm-(\d+\.\d+\.\d+.*?)(-[0-9a-f]{10}){1,2}(-\w+
 
 def python_package(info: str) -> Iterator[Package]:
     fields = dict(reversed(read_headers(f"{info}/METADATA")))
-    # A project's own code is no registry's release.
-    is_own = "dir_info" in "".join(read_lines(f"{info}/direct_url.json"))
-    if "name" in fields and "version" in fields and not is_own:
-        yield {"ecosystem": "python", "name": fields["name"], "version": fields["version"]}
+    if "name" in fields and "version" in fields:
+        source = source_folder(info)
+        folder = "" if source is None else f"./{source}"
+        yield {"ecosystem": "python", "name": fields["name"], "version": fields["version"], "folder": folder}
 
 
 def yarn_package(path: str, version: str) -> Iterator[Package]:
@@ -53,9 +53,12 @@ def carried_in(root: str) -> Iterator[Package]:
     for folder, folders, files in os.walk(root):
         folders[:] = [name for name in folders if name not in (".git", "__pycache__")]
         if folder.endswith(".dist-info"):
+            # A project's own code is no registry's release.
             is_installed = os.path.isfile(f"{python_journal.prefix_of(os.path.dirname(folder))}/pyvenv.cfg")
             yield from (
-                {**found, "path": folder, "is_installed": is_installed} for found in python_package(folder)
+                {**found, "path": folder, "is_installed": is_installed}
+                for found in python_package(folder)
+                if not found["folder"]
             )
         elif "package.json" in files and (
             place := re.search(r"/node_modules/((?:@[^/]+/)?[^/.@][^/]*)$", folder)

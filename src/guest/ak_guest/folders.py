@@ -8,6 +8,7 @@ import shutil
 import sys
 import tarfile
 import tempfile
+from fnmatch import fnmatchcase
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -71,13 +72,17 @@ def upload(folder: str) -> None:
             os.replace(source, target)
 
 
-def download(folder: str) -> None:
+def download(folder: str, exclude: list[str]) -> None:
     if not os.path.isdir(folder):
         sys.exit(MISSING)
 
     def as_plain(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
         # So that a file with two names is sent under each.
         archive.inodes.clear()  # type: ignore[attr-defined]
+        if member.name != "." and any(
+            fnmatchcase(os.path.basename(member.name), pattern) for pattern in exclude
+        ):
+            return None
         return member if member.isfile() or member.isdir() or member.issym() else None
 
     with tarfile.open(fileobj=sys.stdout.buffer, mode="w|", bufsize=1 << 16) as archive:
@@ -90,6 +95,9 @@ def main() -> None:
     if not is_within(folder, os.getcwd()):
         fail(ESCAPES, f"path {request['folder']!r} leaves the workspace")
     try:
-        (download if request["is_download"] else upload)(folder)
+        if request["is_download"]:
+            download(folder, request["exclude"])
+        else:
+            upload(folder)
     except (OSError, tarfile.TarError) as error:
         fail(1, str(error))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import json
 import os
 import shutil
 import site
@@ -77,6 +78,20 @@ def read_headers(path: str) -> list[tuple[str, str]]:
             name, _, value = line.partition(":")
             headers.append((name.lower(), [value]))
     return [(name, "".join(lines).replace("\n", "").strip()) for name, lines in headers]
+
+
+def source_folder(info: str) -> str | None:
+    """The folder that a package was installed from, from the workspace."""
+    try:
+        origin = json.loads("".join(read_lines(os.path.join(info, "direct_url.json"))))
+        if "dir_info" in origin:
+            from urllib.parse import unquote, urlsplit
+
+            folder = os.path.relpath(unquote(urlsplit(origin["url"]).path))
+            return "" if folder == "." else folder
+    except (ValueError, KeyError, TypeError, RecursionError):
+        pass
+    return None
 
 
 def is_writable(folder: str) -> bool:

@@ -22,6 +22,7 @@ from ak_guest.python_folders import (
     read_headers,
     read_lines,
     site_folders,
+    source_folder,
 )
 from ak_guest.shims import add_tool
 
@@ -31,20 +32,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 DESTINATION_OPTIONS = ("--target", "-t", "--prefix", "--root", "--python", "--user")
-
-
-def source_folder(info: str) -> str | None:
-    """The folder that a package was installed from, from the workspace."""
-    try:
-        origin = json.loads("".join(read_lines(os.path.join(info, "direct_url.json"))))
-        if "dir_info" in origin:
-            from urllib.parse import unquote, urlsplit
-
-            folder = os.path.relpath(unquote(urlsplit(origin["url"]).path))
-            return "" if folder == "." else folder
-    except (ValueError, KeyError, TypeError, RecursionError):
-        pass
-    return None
 
 
 def packages(folders: list[str], with_requirements: bool) -> Iterator[dict[str, object]]:

@@ -3,7 +3,9 @@
 //! Packages in the workspace have come with its files, so those that the rules now hide are removed. The others are installed
 //! again, at the same releases. `carried.py` is the sandbox's side.
 
-use std::collections::{HashMap, HashSet};
+mod verdicts;
+
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
@@ -12,6 +14,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
+use self::verdicts::Verdicts;
 use super::survey::not_prepared;
 use super::{Caller, Outcome, Session};
 use crate::audit::{self, AuditContext};
@@ -20,7 +23,6 @@ use crate::ecosystems::plan::{Plan, Step};
 use crate::ecosystems::{self, Ecosystem};
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Limit, Output, Stream};
-use crate::gateway::Standing;
 use crate::guest::GuestProgram;
 use crate::notice::{Code, Notice};
 use crate::providers::{Access, Task};
@@ -65,15 +67,6 @@ struct Carried {
     is_installed: bool,
 }
 
-/// What is to become of one ecosystem's packages.
-#[derive(Default)]
-struct Verdicts {
-    /// Those that are not brought back, and why.
-    left_out: IndexMap<Release, String>,
-    /// Those to install.
-    wanted: IndexSet<Release>,
-}
-
 fn release_of(package: &Package) -> Release {
     (package.name.clone(), package.version.clone())
 }
@@ -82,24 +75,6 @@ fn some_of(names: impl ExactSizeIterator<Item = String>, most: usize) -> String 
     let more =
         names.len().checked_sub(most).filter(|more| *more > 0).map(|more| format!("{more} more"));
     Vec::from_iter(names.take(most).chain(more)).join(", ")
-}
-
-/// The names that `roots` need at any depth, with their own.
-fn closure<'a>(
-    packages: &[&'a Package],
-    roots: impl Iterator<Item = &'a String>,
-) -> HashSet<&'a String> {
-    let mut needs = HashMap::<_, Vec<_>>::new();
-    for package in packages {
-        needs.entry(&package.name).or_default().extend(&package.dependencies);
-    }
-    let (mut found, mut queue) = (HashSet::new(), Vec::from_iter(roots));
-    while let Some(name) = queue.pop() {
-        if found.insert(name) {
-            queue.extend(needs.get(name).into_iter().flatten());
-        }
-    }
-    found
 }
 
 impl Session {
@@ -280,120 +255,12 @@ impl Reinstall<'_> {
         }
         let mut present = self.releases(&self.listing.outside);
         let strangers = self.strangers(&present, &recorded);
+        // An overlay's packages are both outside the workspace and among the carried files.
+        present.retain(|release| !left_out.contains_key(release));
         present.extend(kept.into_iter().map(|(release, _)| release));
         present.extend(wanted.iter().filter(|_| failure.is_none()).cloned());
         self.record(present, &left_out, audit_context).await;
         Ok(self.notices(&left_out, &wanted, failure, &strangers))
-    }
-
-    /// By `deny`, `allow`, the operator's rule and the advisories.
-    async fn judge_without_registry(&self) -> Result<Verdicts> {
-        let recorded = self.recorded();
-        let was_outside = self.earlier.outside.as_deref().map(|outside| self.releases(outside));
-        let is_there = self.releases(&self.listing.outside);
-        let wanted = recorded.iter().filter(|package| match &was_outside {
-            Some(outside) => outside.contains(&release_of(package)),
-            None => package.folder.is_empty() && !package.by_command,
-        });
-        let wanted = wanted.map(|package| release_of(package)).filter(|release| {
-            self.ecosystem.tooling().without_dependencies().is_some() && !is_there.contains(release)
-        });
-        let mut verdicts = Verdicts { wanted: wanted.collect(), ..Verdicts::default() };
-        let known = HashSet::<_>::from_iter(recorded.iter().map(|package| release_of(package)));
-        let rules = self.rules();
-        let has_rule = self.session.shared.own_profile().rules.contains_key(self.ecosystem.name());
-        // Where names are limited, the sandbox's word alone must not send one to a source of advisories.
-        let takes_its_word = !(has_rule || rules.allow.is_some() || rules.approver.is_some());
-        let carried = self.carried().filter(|(release, found)| {
-            known.contains(release) || (found.is_installed && takes_its_word)
-        });
-        let releases = IndexSet::<_>::from_iter(
-            carried.map(|(release, _)| release).chain(verdicts.wanted.clone()),
-        );
-        let releases = Vec::from_iter(releases);
-        let review = self.session.shared.gateway.review(self.ecosystem, releases.clone(), rules);
-        let reviewed = self.limit.bound("checking the sandbox's packages", review).await?;
-        let refused = self
-            .limit
-            .bound("the package rule", async { Ok(self.refused(&recorded).await) })
-            .await?;
-        for (release, verdict) in releases.into_iter().zip(reviewed) {
-            let why = verdict.hidden.or_else(|| {
-                refused.contains(&release.0).then(|| "it is no longer permitted".into())
-            });
-            verdicts.left_out.extend(why.map(|why| (release, why)));
-        }
-        Ok(verdicts)
-    }
-
-    /// The names that could not be asked for today, and those that only they need.
-    async fn refused(&self, recorded: &[&Package]) -> HashSet<String> {
-        let (shared, name) = (&self.session.shared, self.ecosystem.name());
-        let install = self
-            .policy
-            .package_install
-            .as_ref()
-            .filter(|install| install.ecosystems.iter().any(|one| one == name));
-        let preinstalled = shared.settings.preinstall.get(name).into_iter().flatten();
-        let preinstalled = preinstalled.filter_map(|spec| {
-            Some(self.ecosystem.normalise(self.ecosystem.parse_spec(spec).ok()?.name))
-        });
-        let preinstalled = HashSet::<_>::from_iter(preinstalled);
-        let rule = shared.own_profile().rules.get(name).cloned();
-        let (mut permitted, mut refused) = (Vec::new(), Vec::new());
-        for package in recorded.iter().filter(|package| package.requested) {
-            let is_allowed = install.is_some_and(|install| {
-                install.allow.iter().all(|allow| allow.allows(self.ecosystem, &package.name))
-            });
-            let is_accepted = async || match &rule {
-                Some(rule) => rule.check(vec![self.spec(&release_of(package))]).await.is_ok(),
-                None => true,
-            };
-            match preinstalled.contains(&package.name) || (is_allowed && is_accepted().await) {
-                true => permitted.push(&package.name),
-                false => refused.push(&package.name),
-            }
-        }
-        let [needed, refused] =
-            [permitted, refused].map(|roots| closure(recorded, roots.into_iter()));
-        refused.difference(&needed).map(|name| (*name).clone()).collect()
-    }
-
-    /// By the registry's pages, which have the dates. A release only grows older, so under the same rules one that is among
-    /// the files needs no page.
-    async fn judge_by_registry(&self, verdicts: &mut Verdicts) -> Result<()> {
-        let rules = self.rules();
-        let ages = |install: &Value| {
-            ["min_release_age", "min_project_age", "min_release_age_exempt"]
-                .map(|key| install.get(key).cloned())
-        };
-        let has_changed = rules.needs_dates()
-            && self.earlier.policy.get("package_install").map(ages) != Some(ages(&json!(rules)));
-        let known = HashSet::<_>::from_iter(self.recorded().into_iter().map(release_of));
-        let carried = self
-            .carried()
-            .map(|(release, _)| release)
-            .filter(|release| has_changed && known.contains(release));
-        let mut releases = IndexSet::<_>::from_iter(carried.chain(verdicts.wanted.clone()));
-        releases.retain(|release| !verdicts.left_out.contains_key(release));
-        let releases = Vec::from_iter(releases);
-        let standings = self
-            .session
-            .shared
-            .gateway
-            .standings(self.ecosystem, releases.clone(), rules, &self.limit)
-            .await?;
-        for (release, standing) in releases.into_iter().zip(standings) {
-            let why = match standing {
-                Standing::Hidden(why) => Some(why),
-                Standing::Missing if verdicts.wanted.contains(&release) => {
-                    Some("the registry no longer has it".into())
-                }
-                Standing::Missing | Standing::Served => None,
-            };
-            verdicts.left_out.extend(why.map(|why| (release, why)));
-        }
-        Ok(())
     }
 
     /// Installs exactly `wanted`. Who may ask for them has been decided, so only the rules on releases hold.
@@ -429,14 +296,28 @@ impl Reinstall<'_> {
         installed
     }
 
-    /// The names that the earlier sandbox had outside its carried files, and not from the gateway or its image.
-    fn strangers(&self, present: &IndexSet<Release>, recorded: &HashSet<Release>) -> Vec<Release> {
+    /// What the earlier sandbox had outside its carried files, and not from the gateway or its image, as the agent is told it.
+    fn strangers(&self, present: &IndexSet<Release>, recorded: &HashSet<Release>) -> Vec<String> {
         let names = HashSet::<_>::from_iter(present.iter().map(|(name, _)| name));
-        let outside = self.releases(self.earlier.outside.as_deref().unwrap_or_default());
-        outside
-            .into_iter()
-            .filter(|release| !recorded.contains(release) && !names.contains(&release.0))
-            .collect()
+        let outside = self
+            .earlier
+            .outside
+            .iter()
+            .flatten()
+            .filter(|package| package.ecosystem == self.ecosystem.name());
+        let describe = |package: &Package| {
+            let release = (self.ecosystem.normalise(&package.name), package.version.clone());
+            match package.folder.as_str() {
+                _ if names.contains(&release.0) => None,
+                "" => (!recorded.contains(&release)).then(|| text::name(&self.spec(&release))),
+                folder => Some(format!(
+                    "{} (from the folder {})",
+                    text::name(&release.0),
+                    text::name(folder)
+                )),
+            }
+        };
+        outside.filter_map(describe).collect()
     }
 
     /// Makes the record, and the audit log, say what the sandbox has now.
@@ -468,7 +349,7 @@ impl Reinstall<'_> {
         left_out: &IndexMap<Release, String>,
         wanted: &IndexSet<Release>,
         failure: Option<String>,
-        strangers: &[Release],
+        strangers: &[String],
     ) -> Vec<Notice> {
         let name = self.ecosystem.name();
         let shown = |release: &Release| text::name(&self.spec(release));
@@ -477,7 +358,7 @@ impl Reinstall<'_> {
             .map(|(release, why)| format!("{} ({})", shown(release), text::detail(why)));
         let messages = [
             (!wanted.is_empty()).then(|| match failure {
-                None => format!("its {name} packages were installed again at the same versions"),
+                None => format!("its {name} packages from the registry were installed again at the same versions"),
                 Some(cause) => format!(
                     "its {name} packages could not be installed again ({}), so install them: {}",
                     text::detail(&cause),
@@ -488,7 +369,7 @@ impl Reinstall<'_> {
                 format!("these {name} packages were not brought back, and what needs them will fail until another version is installed: {}", some_of(reasons, MAX_NAMED))
             }),
             (!strangers.is_empty()).then(|| {
-                format!("these {name} packages had not come from the gateway, so they are gone: {}", some_of(strangers.iter().map(shown), MAX_NAMED))
+                format!("these {name} packages had not come from the gateway, so they are gone until you install them again: {}", some_of(strangers.iter().cloned(), MAX_NAMED))
             }),
         ];
         messages
@@ -496,24 +377,5 @@ impl Reinstall<'_> {
             .flatten()
             .map(|message| Code::PackagesRestored.saying(message))
             .collect()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_closure_follows_dependencies_round_a_circle_and_no_further() {
-        let package = |name: &str, needs: &str| Package {
-            name: name.into(),
-            dependencies: vec![needs.into()],
-            ..Package::default()
-        };
-        let packages = [package("a", "b"), package("b", "a"), package("c", "a")];
-
-        let found = closure(&Vec::from_iter(&packages), [&packages[0].name].into_iter());
-
-        assert_eq!(found, HashSet::from([&packages[0].name, &packages[1].name]));
     }
 }
