@@ -73,8 +73,8 @@ async def test_a_worker_with_no_audit_log_refuses_an_agent_that_has_one(
     with pytest.raises(error, match="audit_log"):
         await manager.execute(command="true")
     with pytest.raises(SandboxError):
-        await manager.upload("large", bytes(2**21))
-    assert audit_log.outline() == ["upload_file failed"]  # No worker has seen that one.
+        await manager.execute(command="#" * 2**21)
+    assert audit_log.outline() == ["execute_command failed"]  # No worker has seen that one.
     await app.close()
 
 
@@ -94,3 +94,17 @@ with telemetry.tracer.start_as_current_span("tool"):
 
     assert json.loads(run.stdout)["exit_code"] == 0
     assert set(telemetry.read(spans)) == {"tool", "tool > sandbox.create", "tool > sandbox.run"}
+
+
+async def test_a_stock_worker_refuses_what_it_would_take_for_a_plain_file(app, fleet, local, tmp_path):
+    fleet.start_worker(local.profile(), stock=True)
+    manager = app.start(local.profile(), broker=fleet.broker)
+    (tmp_path / "empty").mkdir()
+
+    for transfer in (
+        manager.upload("large", bytes(2**21)),
+        manager.upload_folder("repo", tmp_path / "empty"),
+    ):
+        with pytest.raises(SandboxConfigError, match="upgrade this worker"):
+            await transfer
+    await app.close()

@@ -58,6 +58,8 @@ def test_the_reference_has_every_key():
         *config.DockerKeys.model_fields,
         *config.LocalKeys.model_fields,
         *config.BubblewrapPaths.model_fields,
+        *config.ProfileKeys.model_fields,
+        "attachments",
         "deployment",
         "audit_log",
         "state_dir",
