@@ -41,12 +41,14 @@ async def come_back(app, upstream, scratch, prepare):
         "package_registries": {"python": upstream.registries["python"]},
         "package_cache_dir": str(scratch / "cache"),
     }
-    profile = DOCKER.profile(POLICY, **block) | {"retain": "1h", "idle_timeout": 20}
+    profile = DOCKER.profile(POLICY, **block) | {"retain": "1h", "idle_timeout": 5}
     manager = app.start(profile, state_dir=str(scratch / "state"))
     await prepare(manager)
     with PeakGrowth() as growth:
         while list(scratch.glob("state/records-1/*.json")):
             await asyncio.sleep(0.5)
+        # People come back after hours, by when the store's work in the background has ended.
+        await asyncio.sleep(12)
         seconds = await timed(succeed(manager.execute(command="test -e data")))
     await app.close()
     return seconds, growth.megabytes

@@ -294,3 +294,13 @@ async def test_a_package_from_a_folder_is_named_as_gone(start, bubblewrap):
         "install them again: mine (from the folder ./src/mine)"
         in (await manager.execute(command="true")).notice
     )
+
+
+async def test_the_store_is_ready_for_a_restore_before_anybody_comes_back(start, bubblewrap, store):
+    manager = start(bubblewrap, package_store=True)
+    await manager.install_packages(["lab-app"])
+    await store.remembered(2)
+    await removed(bubblewrap)
+
+    assert await output(manager, "pip freeze | grep lab") == "lab-app==1.0.0\nlab-lib==1.0.0"
+    assert store.recalled == 1

@@ -120,7 +120,10 @@ impl Sessions {
             let write = async {
                 turn.as_ref().map_err(Clone::clone)?;
                 let locker = locker.as_ref().map_err(Clone::clone)?;
-                let work = SavedWork::new(self.archive(id, &record, locker, cancel).await?, retain);
+                let work = SavedWork::new(
+                    self.archive(id, &record, locker, audit_context, cancel).await?,
+                    retain,
+                );
                 in_locker(locker, move |locker| locker.keep(&work)).await
             };
             saved = match write.await {
@@ -205,6 +208,7 @@ impl Sessions {
         id: &str,
         record: &SandboxRecord,
         locker: &Locker,
+        audit_context: &AuditContext,
         cancel: &CancellationToken,
     ) -> Result<Content> {
         // Under the policy that it was last used with, it has nothing to be replaced for.
@@ -235,6 +239,13 @@ impl Sessions {
             outside = session.packages_outside(cancel).await;
         }
         let record = self.records().read(id).await.unwrap_or_else(|| record.clone());
+        session
+            .prepare_reinstall(
+                &record.packages,
+                outside.as_deref().unwrap_or_default(),
+                audit_context,
+            )
+            .await;
         Ok(Content::Saved { workspace, tools, record, outside })
     }
 

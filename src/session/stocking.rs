@@ -21,6 +21,8 @@ const DELAY: Duration = Duration::from_secs(3);
 const SECONDS: f64 = 600.0;
 /// How long what could not be added is not tried again.
 const RETRY_PAUSE: Duration = Duration::from_secs(3600);
+/// The state that asks for no change to a new sandbox.
+const AS_IT_IS: &str = "null";
 const MAX_TAKEN: usize = 4096;
 /// Each holds a sandbox's state, which may be megabytes. One that finds no place waits for its next install.
 const MAX_WAITING_REHEARSALS: usize = 8;
@@ -30,8 +32,16 @@ const MAX_WAITING_REHEARSALS: usize = 8;
 pub(super) struct Missing {
     /// The files with no bytecode.
     pub bytecode: Vec<Digest>,
-    /// The key of the installer's run, and the state of the sandbox before it.
-    pub run: Option<(String, Arc<str>)>,
+    /// The installer's run.
+    pub run: Option<Wanted>,
+}
+
+/// A run of an installer that is to be remembered.
+pub(super) enum Wanted {
+    /// One that has happened: its key, and the state of the sandbox before it.
+    Past(String, Arc<str>),
+    /// One that a new sandbox is likely to need.
+    InNewSandbox,
 }
 
 /// One provider's work for the store, which is done one piece at a time.
@@ -82,9 +92,14 @@ impl Stocking {
     pub fn start(session: &Session, job: &InstallJob, image: String, missing: Missing) {
         let (shared, Missing { mut bytecode, run }) = (&session.shared, missing);
         bytecode.retain(|digest| shared.stocking.take(digest));
-        let run = run.and_then(|(key, state)| {
+        let run = run.and_then(|wanted| {
             let place = Arc::clone(&shared.stocking.rehearsals).try_acquire_owned().ok()?;
-            let piece = Digest::sha256_of(key.as_bytes())
+            let (key, state) = match wanted {
+                Wanted::Past(key, state) => (Some(key), state),
+                Wanted::InNewSandbox => (None, AS_IT_IS.into()),
+            };
+            let name = key.clone().unwrap_or_else(|| job.plan.specs.join(" "));
+            let piece = Digest::sha256_of(name.as_bytes())
                 .ok()
                 .filter(|piece| shared.stocking.take(piece))?;
             Some((piece, key, state, place))
@@ -119,7 +134,7 @@ impl Stocking {
             }
             if let Some((piece, key, _, _place)) = run {
                 let consequence = "install could not be remembered, so its installer is run each time";
-                stocking.settle(&piece, stocking.rehearse(&key).await, consequence);
+                stocking.settle(&piece, stocking.rehearse(key.as_deref()).await, consequence);
             }
         });
     }
@@ -184,8 +199,8 @@ impl Stocking {
         self.in_throwaway(self.session.throwaway_access(false), compile).await
     }
 
-    /// Runs the installer in a sandbox that is made like the agent's, and remembers that under `key`. Says whether it could.
-    async fn rehearse(&self, key: &str) -> Result<bool> {
+    /// Runs the installer in a sandbox that is made like the agent's, and remembers that, unless it has another `key`. Says whether it could.
+    async fn rehearse(&self, key: Option<&str>) -> Result<bool> {
         // What can be written decides where an installer puts things, so that stays as it is.
         let policy = Policy {
             network_egress: Egress::Deny,
@@ -211,27 +226,39 @@ impl Stocking {
         &self,
         session: &Session,
         builder: Option<Arc<dyn Builder>>,
-        key: &str,
+        wanted: Option<&str>,
         limit: &Limit,
     ) -> Result<bool> {
         let (job, Some(step)) = (&self.job, self.job.plan.steps.first()) else { return Ok(false) };
         let image = session.interpreter(self.provider.as_ref()).await?;
         let install = session.open_install(job, builder, limit).await?;
         let argv = job.command_line(step, &install, true);
-        if job.key_of_run(&install, &argv, &image).as_deref() != Some(key) {
+        let key = job.key_of_run(&install, &argv, &image);
+        let Some(key) = key.as_deref().filter(|key| wanted.is_none_or(|wanted| wanted == *key))
+        else {
             tracing::info!(
                 target: "ak.sandbox.installs.store",
                 "Sandbox install is not remembered, since a new sandbox cannot be made like {}",
                 self.session.id(),
             );
             return Ok(false);
-        }
+        };
         let run = limit.bound("the rehearsal", async { Ok(install.start().await) }).await?;
+        let shelf = self.shelf(&image);
+        let is_known = async {
+            let pages = run.remembered_pages(key).await.filter(|_| wanted.is_none());
+            Ok(match pages {
+                Some(pages) => run.recall(key, &pages, shelf.as_ref()).await.is_some(),
+                None => false,
+            })
+        };
+        if limit.bound("the rehearsal", is_known).await? {
+            return Ok(true);
+        }
         let ran = match session.run_installer(job, step, &install, &run, &argv, limit).await? {
             ran if ran.exit_code == 0 && ran.notices.is_empty() && !run.must_fail() => ran,
             ran => return Err(failed("the installer", &ran)),
         };
-        let shelf = self.shelf(&image);
         let begin = async { Ok(run.rehearsal(key, shelf.as_ref()).await) };
         let Some(rehearsal) = limit.bound("the rehearsal", begin).await? else { return Ok(false) };
         let task = Task::Helper {

@@ -11,9 +11,9 @@ use serde_json::json;
 use tokio::sync::oneshot;
 
 use super::install::InstallJob;
-use super::stocking::{Missing, Stocking};
+use super::stocking::{Missing, Stocking, Wanted};
 use super::turn::{Holder, Turn};
-use super::{Outcome, Session};
+use super::{Outcome, Session, Sessions};
 use crate::ecosystems::Digest;
 use crate::ecosystems::pack::Record;
 use crate::error::{Error, ErrorCode, Result};
@@ -69,6 +69,14 @@ impl Feed for Lane {
     }
 }
 
+impl Sessions {
+    pub(super) fn has_store(&self) -> bool {
+        self.for_builds.is_some()
+            && self.settings.package_store
+            && self.settings.package_cache_bytes > 0
+    }
+}
+
 impl Session {
     /// What identifies the interpreter that this sandbox was made with. The sandbox has no say in it.
     pub(super) async fn interpreter(&self, provider: &dyn Provider) -> Result<String> {
@@ -117,10 +125,8 @@ impl Store {
         turn: Option<&Turn>,
         limit: &Limit,
     ) -> Option<Self> {
-        let (shared, settings) = (&session.shared, &session.shared.settings);
-        let has_store = shared.for_builds.is_some()
-            && settings.package_store
-            && settings.package_cache_bytes > 0;
+        let shared = &session.shared;
+        let has_store = shared.has_store();
         let holder = Arc::clone(&turn.filter(|_| has_store)?.holder);
         let image = limit.run(session.interpreter(shared.provider.as_ref())).await.ok()?.ok()?;
         Some(Self {
@@ -233,8 +239,9 @@ impl Store {
             }
         }
         let forgotten = self.forgotten.filter(|(_, run)| run.is_repeatable());
-        self.missing.run =
-            forgotten.map(|(key, _)| key).zip(survey.state.as_deref().map(Arc::from));
+        self.missing.run = forgotten
+            .zip(survey.state.as_deref())
+            .map(|((key, _), state)| Wanted::Past(key, state.into()));
         Stocking::start(&self.session, &self.job, self.image, self.missing);
         Ok(Outcome::default())
     }

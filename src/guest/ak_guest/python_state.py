@@ -61,7 +61,8 @@ def pretend(state: str, folders: list[str], destinations: list[str]) -> None:
 
     The state is another sandbox's word. A rehearsal holds only for sandboxes that say the same as this one then does.
     """
-    wanted, present = json.loads(state)["packages"], packages(folders)
+    present = packages(folders)
+    wanted = (json.loads(state) or {}).get("packages", present)
     for info in {**present, **wanted}:
         folder, name = os.path.split(info)
         # Another release of pip would write other files.

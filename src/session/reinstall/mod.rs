@@ -15,6 +15,8 @@ use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use self::verdicts::Verdicts;
+use super::install::InstallJob;
+use super::stocking::{Missing, Stocking, Wanted};
 use super::survey::not_prepared;
 use super::{Caller, Outcome, Session};
 use crate::audit::{self, AuditContext};
@@ -71,6 +73,12 @@ fn release_of(package: &Package) -> Release {
     (package.name.clone(), package.version.clone())
 }
 
+/// Those of `listed` that are of `ecosystem`.
+fn releases(ecosystem: &dyn Ecosystem, listed: &[Package]) -> IndexSet<Release> {
+    let own = listed.iter().filter(|package| package.ecosystem == ecosystem.name());
+    own.map(|package| (ecosystem.normalise(&package.name), package.version.clone())).collect()
+}
+
 fn some_of(names: impl ExactSizeIterator<Item = String>, most: usize) -> String {
     let more =
         names.len().checked_sub(most).filter(|more| *more > 0).map(|more| format!("{more} more"));
@@ -113,6 +121,67 @@ impl Session {
         match self.shared.settings.package_registries.is_empty() {
             true => Ok(()),
             false => self.ask_carried(json!({"action": "resume"}), cancel).await,
+        }
+    }
+
+    /// The job that installs exactly `wanted`. Who may ask for them has been decided, so of `rules` only those on releases hold.
+    fn exact_job(
+        &self,
+        ecosystem: &'static dyn Ecosystem,
+        wanted: &IndexSet<Release>,
+        rules: InstallPolicy,
+        caller: &Caller,
+    ) -> Result<(Self, InstallJob)> {
+        let mut specs =
+            Vec::from_iter(wanted.iter().map(|(name, version)| ecosystem.pin(name, version)));
+        specs.sort_unstable();
+        let package_install = Some(InstallPolicy { allow: None, approver: None, ..rules });
+        let policy = Policy { package_install, ..self.policy().clone() };
+        let access = Arc::new(Access { policy, principal: self.access.principal.clone() });
+        let session = Self { access, ..self.clone() };
+        let option = ecosystem.tooling().without_dependencies().map(String::from);
+        let steps = vec![Step::new(option.into_iter().chain(specs.clone()))];
+        let plan = Arc::new(Plan { is_self_contained: true, specs, steps, ..Plan::default() });
+        let job = InstallJob { plan, ..session.job(ecosystem, None, caller)? };
+        Ok((session, job))
+    }
+
+    /// Has the store rehearse the install that a restore of this sandbox will need, so that nobody waits for the installer then.
+    pub(super) async fn prepare_reinstall(
+        &self,
+        packages: &[Package],
+        outside: &[Package],
+        audit_context: &AuditContext,
+    ) {
+        let shared = &self.shared;
+        // A rehearsal's sandbox has nothing preinstalled, so it would not be like the new one.
+        if !shared.has_store() || !shared.settings.preinstall.is_empty() {
+            return;
+        }
+        let rules = shared
+            .own_profile()
+            .policy
+            .and_then(|policy| policy.package_install)
+            .unwrap_or_default();
+        let caller = Caller { audit_context: audit_context.apart(), ..Caller::default() };
+        for ecosystem in
+            ecosystems::ALL.iter().filter_map(|known| shared.gateway.serves(known.name()))
+        {
+            let outside = releases(ecosystem, outside);
+            let mut wanted = releases(ecosystem, packages);
+            wanted.retain(|release| outside.contains(release));
+            if !wanted.is_empty()
+                && let Ok((session, job)) =
+                    self.exact_job(ecosystem, &wanted, rules.clone(), &caller)
+                && let Ok(image) = self.interpreter(shared.provider.as_ref()).await
+            {
+                Stocking::start(
+                    &session,
+                    &job,
+                    image,
+                    Missing { run: Some(Wanted::InNewSandbox), ..Missing::default() },
+                );
+            }
         }
     }
 
@@ -210,12 +279,6 @@ impl Reinstall<'_> {
         own.map(|found| ((self.ecosystem.normalise(&found.name), found.version.clone()), found))
     }
 
-    fn releases(&self, listed: &[Package]) -> IndexSet<Release> {
-        let own = listed.iter().filter(|package| package.ecosystem == self.ecosystem.name());
-        own.map(|package| (self.ecosystem.normalise(&package.name), package.version.clone()))
-            .collect()
-    }
-
     fn spec(&self, (name, version): &Release) -> String {
         self.ecosystem.pin(name, version)
     }
@@ -253,7 +316,7 @@ impl Reinstall<'_> {
                 Err(error) => Some(error.to_string()),
             };
         }
-        let mut present = self.releases(&self.listing.outside);
+        let mut present = releases(self.ecosystem, &self.listing.outside);
         let strangers = self.strangers(&present, &recorded);
         // An overlay's packages are both outside the workspace and among the carried files.
         present.retain(|release| !left_out.contains_key(release));
@@ -263,33 +326,19 @@ impl Reinstall<'_> {
         Ok(self.notices(&left_out, &wanted, failure, &strangers))
     }
 
-    /// Installs exactly `wanted`. Who may ask for them has been decided, so only the rules on releases hold.
     async fn install(
         &self,
         wanted: &IndexSet<Release>,
         audit_context: &AuditContext,
     ) -> Result<Outcome> {
-        let mut specs = Vec::from_iter(wanted.iter().map(|release| self.spec(release)));
-        specs.sort_unstable();
-        let package_install = Some(InstallPolicy { allow: None, approver: None, ..self.rules() });
-        let policy = Policy { package_install, ..self.session.policy().clone() };
-        let access = Arc::new(Access { policy, principal: self.session.access.principal.clone() });
-        let session = Session { access, ..self.session.clone() };
         let caller = Caller { audit_context: audit_context.apart(), ..Caller::default() };
-        let mut job = session.job(self.ecosystem, None, &caller)?;
-        let option = self.ecosystem.tooling().without_dependencies().map(String::from);
-        let steps = vec![Step::new(option.into_iter().chain(specs.clone()))];
-        job.plan = Arc::new(Plan {
-            is_self_contained: true,
-            specs: specs.clone(),
-            steps,
-            ..Plan::default()
-        });
+        let (session, job) =
+            self.session.exact_job(self.ecosystem, wanted, self.rules(), &caller)?;
         let installed = session.carry_out(&job, &self.limit).await;
         let log = caller.audit_context;
         log.note("restored", true);
         log.note("ecosystem", self.ecosystem.name());
-        log.note("packages", specs);
+        log.note("packages", &job.plan.specs);
         log.note("sandbox_id", audit::name(session.id()));
         let has_succeeded = matches!(installed, Ok(Outcome { exit_code: 0, .. }));
         log.repeat(&log, "install_packages", if has_succeeded { "succeeded" } else { "failed" });

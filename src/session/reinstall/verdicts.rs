@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use indexmap::{IndexMap, IndexSet};
 use serde_json::{Value, json};
 
-use super::{Reinstall, Release, release_of};
+use super::{Reinstall, Release, release_of, releases};
 use crate::error::Result;
 use crate::gateway::Standing;
 use crate::state::Package;
@@ -41,8 +41,9 @@ impl Reinstall<'_> {
     /// By `deny`, `allow`, the operator's rule and the advisories.
     pub(super) async fn judge_without_registry(&self) -> Result<Verdicts> {
         let recorded = self.recorded();
-        let was_outside = self.earlier.outside.as_deref().map(|outside| self.releases(outside));
-        let is_there = self.releases(&self.listing.outside);
+        let was_outside =
+            self.earlier.outside.as_deref().map(|outside| releases(self.ecosystem, outside));
+        let is_there = releases(self.ecosystem, &self.listing.outside);
         let wanted = recorded.iter().filter(|package| match &was_outside {
             Some(outside) => outside.contains(&release_of(package)),
             None => package.folder.is_empty() && !package.by_command,
