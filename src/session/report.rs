@@ -19,7 +19,7 @@ use crate::text;
 
 /// How long past the limit an install that has ended may take to be reported.
 const REPORT_GRACE: Duration = Duration::from_secs(4);
-const MAX_NAMED: usize = 8;
+pub(super) const MAX_NAMED: usize = 8;
 
 impl Session {
     /// Completes `outcome`.
@@ -54,7 +54,7 @@ impl Session {
                 receipt = again?;
                 outcome.notices.prepend([Code::ScriptFailed.saying(format!(
                     "an install script failed, so {} was removed again; a script that downloads fails where there is no network",
-                    some_of(&names)
+                    some_of(&names, MAX_NAMED)
                 ))]);
             }
         }
@@ -202,7 +202,7 @@ fn doubt(job: &InstallJob, receipt: &Result<Receipt>, has_failed: bool) -> Optio
         )),
         Ok(receipt) if !receipt.unserved.is_empty() => Some(format!(
             "{} came into the sandbox without the gateway, so no rule or hash was checked; tell the operator to check package_installers",
-            some_of(&receipt.unserved)
+            some_of(&receipt.unserved, MAX_NAMED)
         )),
         Ok(receipt) => {
             let missing =
@@ -210,22 +210,19 @@ fn doubt(job: &InstallJob, receipt: &Result<Receipt>, has_failed: bool) -> Optio
             (!has_failed && !missing.is_empty()).then(|| {
                 format!(
                     "the installer succeeded, but {} cannot be found in the sandbox, so it may have been installed without the gateway or in another place; tell the operator to check package_installers",
-                    some_of(&missing)
+                    some_of(&missing, MAX_NAMED)
                 )
             })
         }
     }
 }
 
-fn some_of(names: &[String]) -> String {
-    let more = names
-        .len()
-        .checked_sub(MAX_NAMED)
-        .filter(|more| *more > 0)
-        .map(|more| format!(" and {more} more"));
-    format!(
-        "{}{}",
-        Vec::from_iter(names.iter().take(MAX_NAMED).map(String::as_str)).join(", "),
-        more.unwrap_or_default()
-    )
+/// The first `most` of `names`, and how many more there are.
+pub(super) fn some_of(names: impl IntoIterator<Item = impl ToString>, most: usize) -> String {
+    let mut names = names.into_iter();
+    let shown = Vec::from_iter(names.by_ref().take(most).map(|name| name.to_string())).join(", ");
+    match names.count() {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
 }

@@ -277,7 +277,10 @@ impl Install {
         self.fetcher.work.stream(move || Ok(cache.find(&digest, &ended))).await.ok()?
     }
 
-    async fn record<T: DeserializeOwned + Send + 'static>(&self, key: String) -> Option<T> {
+    pub(super) async fn record<T: DeserializeOwned + Send + 'static>(
+        &self,
+        key: String,
+    ) -> Option<T> {
         let cache = Arc::clone(&self.fetcher.cache);
         self.fetcher.work.stream(move || Ok(cache.record(&key))).await.ok()?
     }

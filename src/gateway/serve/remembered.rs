@@ -11,7 +11,6 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use indexmap::IndexMap;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -118,11 +117,6 @@ impl Run {
                 .is_some_and(|files| files.values().any(Option::is_some))
     }
 
-    async fn record<T: DeserializeOwned + Send + 'static>(&self, key: String) -> Option<T> {
-        let cache = Arc::clone(&self.install.fetcher.cache);
-        self.install.fetcher.work.stream(move || Ok(cache.record(&key))).await.ok()?
-    }
-
     /// `key`, with a hash of what the rules leave of each of the pages `names`.
     async fn with_pages(&self, key: &str, names: &BTreeSet<String>) -> Result<String, Refusal> {
         let fingerprint = async |name: String| {
@@ -145,7 +139,7 @@ impl Run {
 
     /// The pages that the rehearsal under `key` read, if there has been one.
     pub async fn remembered_pages(&self, key: &str) -> Option<BTreeSet<String>> {
-        self.record(key.to_owned()).await
+        self.install.record(key.to_owned()).await
     }
 
     /// The install under `key`, if its `pages` are as they were, the store has its packs and the rules permit its files.
@@ -158,7 +152,7 @@ impl Run {
         let (_, address) = self.install.addresses.told().next()?;
         self.answer_as(address);
         let Remembered { files, staging, rest, stdout, stderr } =
-            self.record(self.with_pages(key, pages).await.ok()?).await?;
+            self.install.record(self.with_pages(key, pages).await.ok()?).await?;
         let cache = Arc::clone(&self.install.fetcher.cache);
         let rest = self
             .install
