@@ -115,15 +115,22 @@ async def test_plain_exec_on_docker_kills_them_too(app, docker):
 
 async def test_a_container_that_they_take_down_says_why_and_comes_back(app, resident):
     shell = resident.type == "kubernetes"
-    manager = app.start(resident.profile({"memory_mb": 160}, shell=shell, resident_runner=False))
+    manager = app.start(
+        resident.profile({"memory_mb": 160, "timeout": 20}, shell=shell, resident_runner=False)
+    )
     sleeps = {"command": SLEEPS.format(1500)} if shell else {"code": SPAWNS.format(1500)}
 
     # Whether that call or the next one meets the limit depends on the engine. The container
     # lives on if the kernel picks only sleeps to kill, so they are started until it does not.
     with pytest.raises(SandboxError, match="memory_mb"):
         for _ in range(10):
-            await manager.execute(**sleeps)
-            await manager.execute(code="pass")
+            # At the limit the kernel can hold a call up for longer than that call may take.
+            for call in (sleeps, {"code": "pass"}):
+                try:
+                    await manager.execute(**call)
+                except SandboxTimeoutError as error:
+                    if "memory_mb" in str(error):
+                        raise
 
     assert await running(manager, "sleep 999") == 0
 

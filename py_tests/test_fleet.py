@@ -11,10 +11,11 @@ from agentkernel.sandbox.errors import (
 
 from ak_sandbox.deployment.profiles import session_key
 from lab.app import finished, unchecked_request
-from lab.backends import INSIDE, docker_cli, serve_index_inside
+from lab.backends import INSIDE, docker_cli, running, serve_index_inside
 from lab.fleet import Fleet, queue_services
 from lab.packages import installers
 from lab.servers import serve, wait_until
+from lab.tasks import read_until, start_job
 from lab.upstream import Upstream
 
 INSTALLS = {"package_install": {"ecosystems": ["python", "node"], "timeout": 60}}
@@ -217,3 +218,25 @@ def test_start_up_warns_of_an_install_that_could_be_redelivered(start, docker, l
     start(docker.profile({"package_install": {"timeout": timeout}}), workers=0)
 
     assert sum("nats.ack_wait" in warning for warning in logs("ak.sandbox")) == warnings
+
+
+async def test_any_worker_answers_for_a_job_even_behind_a_slow_call(start, fleet, docker, sleeper):
+    manager = start(profile := docker.profile())
+    await manager.upload("page", b"old")
+    job = await start_job(f"echo up; until grep -s new page; do sleep 0.1; done; {sleeper}")
+    await read_until(job, "up")
+    fleet.workers[0].terminate()
+    fleet.workers[0].wait()
+    fleet.start_worker(profile)
+
+    assert (await manager.edit_file("page", "old", "new")).provider_data["replacements"] == 1
+    slow = (await manager.execute(command=f"echo slow; {sleeper}1", wait=0)).task_id
+    assert await read_until(slow, "slow\n") == "slow\n"
+    assert await read_until(job, "new\n") == "new\n"
+    assert [(await manager.cancel_task(task)).status for task in (job, slow)] == ["cancelled"] * 2
+    assert (await running(manager, sleeper), await running(manager, f"{sleeper}1")) == (0, 0)
+
+    told = []
+    with manager.follow_output(lambda _, text: told.append(text)):
+        await manager.execute(command="echo a; sleep 2; echo b")
+    assert told == ["a\n", "b\n"]

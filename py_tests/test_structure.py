@@ -66,7 +66,7 @@ def python_imports():
 def folder(module):
     """The folder that `module` is in. Modules directly under the package or under `host` stand alone."""
     found = re.match(
-        r"ak_sandbox\.(cli|deployment|fleet|providers|host\.(activation|broker|queue))\b", module
+        r"ak_sandbox\.(cli|deployment|fleet|providers|tasks|host\.(activation|broker|queue))\b", module
     )
     return found[0] if found else module
 

@@ -11,6 +11,7 @@ pub mod audit;
 pub mod config;
 pub mod descriptors;
 pub mod ecosystems;
+pub mod edit;
 pub mod egress;
 pub mod engine;
 pub mod error;

@@ -12,8 +12,10 @@ pub enum Code {
     OutputTruncated,
     /// Some figures were not saved, or not returned.
     FiguresOmitted,
-    /// The interpreter still has a module that an install has replaced.
+    /// The interpreter still has a module that an install or an edit has replaced.
     StaleImport,
+    /// The code has a line in IPython's own syntax.
+    NotPython,
     /// The interpreter ended, and its variables with it.
     VariablesLost,
     /// Background processes were killed, or ended with a restart.

@@ -16,6 +16,7 @@ from ak_sandbox.rules import (
     PackageSpecRuleFactory,
     PythonPackageSpecRule,
 )
+from ak_sandbox.tasks.progress import TaskProgress
 from ak_sandbox.tools import install_packages, install_project
 
 # isort: split
@@ -40,6 +41,7 @@ __all__ = [
     "SandboxPermissionDeniedError",
     "SandboxPermissionGuard",
     "SandboxPolicy",
+    "TaskProgress",
     "activate",
     "install_packages",
     "install_project",

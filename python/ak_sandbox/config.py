@@ -187,7 +187,7 @@ class InstallerKeys(ProviderKeys, ProviderPackageConfig):
 
 
 class GatewayKeys(InstallerKeys):
-    """Taken by providers whose sandboxes can reach the registry gateway."""
+    """Taken by providers whose sandboxes can reach the registry gateway, and keep jobs."""
 
     package_registries: Annotated[dict[str, Registries], _ByEcosystem] = _SETTINGS["package_registries"]
     package_advisories: AdvisorySourceConfig | None = _SETTINGS["package_advisories"]
@@ -195,6 +195,8 @@ class GatewayKeys(InstallerKeys):
     package_cache_bytes: int = _SETTINGS["package_cache_bytes"]
     max_package_bytes: int = _SETTINGS["max_package_bytes"]
     max_install_bytes: int = _SETTINGS["max_install_bytes"]
+    max_jobs: int = _SETTINGS["max_jobs"]
+    job_timeout: float = _SETTINGS["job_timeout"]
 
 
 class LocalKeys(GatewayKeys):

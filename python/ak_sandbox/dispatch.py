@@ -1,7 +1,8 @@
 """Calls the public method of a handle for an operation, and gives the engine's answer the form of the host's result."""
 
+import asyncio
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from agentkernel.sandbox import Sandbox, SandboxFile, SandboxResult, SandboxTask
 
@@ -13,6 +14,11 @@ from ak_sandbox.providers.base import NativeSandbox
 AS_GIVEN = "as_given"
 # The key which says that its path is a folder's, and its content a tar archive.
 IS_FOLDER = "is_folder"
+# The key of an upload that changes a part of the file, with `old`, `new` and `replace_all`.
+EDIT = "edit"
+# The keys of a command that is a job, with its id, and of a look at that job, with the JSON of what it asks.
+JOB, WATCH = "job", "watch"
+_MAX_LISTED_LINES = 20
 
 
 def _kind(payload: Mapping[str, Any], key: str) -> str:
@@ -36,6 +42,13 @@ async def call(sandbox: Sandbox, operation: str, payload: Mapping[str, Any], tim
     match operation:
         case "execute_code":
             return await sandbox.execute_code(payload["code"], _kind(payload, "language"), timeout=timeout)
+        case "execute_command" if JOB in payload:
+            # A class that has its own way to run commands must not be gone round.
+            if getattr(sandbox.execute_command, "__func__", None) is not NativeSandbox.execute_command:
+                raise ValueError(
+                    f"this sandbox ({type(sandbox).__name__}) has no background jobs; run the command without background"
+                )
+            return SandboxResult(**await cast(NativeSandbox, sandbox)._call(operation, timeout, **payload))
         case "execute_command":
             return await sandbox.execute_command(payload["command"], timeout=timeout)
         case "install_packages" if path := payload.get("path"):
@@ -55,12 +68,22 @@ async def call(sandbox: Sandbox, operation: str, payload: Mapping[str, Any], tim
             if not isinstance(sandbox, NativeSandbox):
                 raise SandboxCapabilityError(type(sandbox).__name__, "folders")
             return result_of(await sandbox._call(operation, None, **payload), operation, payload)
+        case "upload_file" if EDIT in payload:
+            return await _edit(sandbox, payload["path"], **payload[EDIT])
         case "upload_file":
             await sandbox.upload_file(payload["path"], payload["content"])
             return SandboxResult()
         case "download_file":
             return result_of(await sandbox.download_file(payload["path"]), operation, payload)
     raise SandboxConfigError(f"unknown sandbox operation: {operation}")
+
+
+async def _edit(sandbox: Sandbox, path: str, old: str, new: str, replace_all: bool) -> SandboxResult:
+    """Both transfers are in one call's turn, so parallel edits of a file lose nothing."""
+    content = await sandbox.download_file(path)
+    edited, lines = await asyncio.to_thread(_native.edit_text, path, content, old, new, replace_all)
+    await sandbox.upload_file(path, edited)
+    return SandboxResult(provider_data={"replacements": len(lines), "lines": lines[:_MAX_LISTED_LINES]})
 
 
 def result_of(reply: Any, operation: str, payload: Mapping[str, Any]) -> SandboxResult:

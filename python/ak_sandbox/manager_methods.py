@@ -9,7 +9,7 @@ from agentkernel.sandbox import SandboxResult, SandboxTask
 from agentkernel.sandbox.errors import SandboxError
 
 from ak_sandbox.deployment import profiles
-from ak_sandbox.dispatch import AS_GIVEN, IS_FOLDER
+from ak_sandbox.dispatch import AS_GIVEN, EDIT, IS_FOLDER
 from ak_sandbox.errors import SandboxConfigError
 from ak_sandbox.files import folders, sharing
 from ak_sandbox.host.types import INSTALL_PROJECT, Manager
@@ -48,6 +48,23 @@ async def install_project(
     payload: dict[str, object] = {"path": path, "ecosystem": ecosystem or None, "groups": groups}
     return await self._submit_op(
         INSTALL_PROJECT, payload, profile=profile, sandbox_session_id=sandbox_session_id, wait=wait
+    )
+
+
+async def edit_file(
+    self: Manager,
+    path: str,
+    old: str,
+    new: str,
+    *,
+    replace_all: bool = False,
+    profile: str | None = None,
+    sandbox_session_id: str | None = None,
+) -> SandboxResult | SandboxTask:
+    """Replace the text `old` in the file at `path`. A result's `provider_data` has `replacements` and their `lines`."""
+    payload = {"path": path, EDIT: {"old": old, "new": new, "replace_all": bool(replace_all)}, AS_GIVEN: True}
+    return await self._submit_op(
+        "upload_file", payload, profile=profile, sandbox_session_id=sandbox_session_id
     )
 
 
@@ -116,5 +133,13 @@ def shared_files(self: Manager, session_id: str | None = None) -> list[sharing.S
     return sharing.shared_files(session_id)
 
 
-_METHODS = (install_packages, install_project, upload_folder, download_folder, share_file, shared_files)
+_METHODS = (
+    install_packages,
+    install_project,
+    edit_file,
+    upload_folder,
+    download_folder,
+    share_file,
+    shared_files,
+)
 ADDED = {method.__name__: method for method in _METHODS}

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, Any, Self, cast
 
-from agentkernel.sandbox import SandboxCapabilities
+from agentkernel.sandbox import SandboxCapabilities, SandboxSession
 from pydantic import (
     BaseModel,
     ConfigDict,
@@ -122,6 +122,19 @@ class SessionFields(BaseModel):
     """Added to `SandboxSession`. `changes` brings back what a worker found lost, however the call ends."""
 
     changes: list[str] | None = None
+    # Until when a job may be running in its sandbox, in seconds since 1970.
+    jobs_until: float | None = None
+
+
+def expect_jobs(session: SandboxSession, until: float | None) -> None:
+    """Note that a job may be running in the session's sandbox `until` then."""
+    if until and until > (vars(session).get("jobs_until") or 0):
+        cast(SessionFields, session).jobs_until = until
+
+
+def idle_from(session: SandboxSession) -> float:
+    """When its idle time begins. No call says that a job is at work, so the last moment at which one may be counts as a use."""
+    return max(session.last_used_at, float(vars(session).get("jobs_until") or 0))
 
 
 class CompletionFields(BaseModel):

@@ -4,13 +4,13 @@ import mimetypes
 import sys
 from collections.abc import Mapping
 
-from agentkernel.sandbox import SandboxResult
+from agentkernel.sandbox import SandboxResult, SandboxTask
 
 from ak_sandbox import _native, replies
 from ak_sandbox.deployment import profiles
 from ak_sandbox.host.tool_calls import answer, file_reply, outcome_reply, transfer
 from ak_sandbox.host.types import Manager
-from ak_sandbox.manager_methods import share_file
+from ak_sandbox.manager_methods import edit_file, share_file
 
 
 async def install_packages(
@@ -48,7 +48,7 @@ async def install_project(
     """Install the dependencies of a project in the workspace, and return the outcome as a JSON string.
 
     Args:
-        path: The project's folder, or one manifest, such as "requirements-dev.txt".
+        path: The project's folder, or one manifest, such as "requirements-dev.txt". The default is ".", the workspace.
         ecosystem: "python" or "node"; omit unless the folder has a project of each.
         groups: The extras or dependency groups to install beside the default ones. "main" leaves those out.
         sandbox_session_id: The sandbox session that has the project; omit for the default session.
@@ -80,7 +80,7 @@ async def read_sandbox_file(
         path: The file's path in the workspace.
         sandbox_session_id: The sandbox session that has it; omit for the default session.
         profile: The workload profile to run under; omit for the default profile.
-        offset: The character to start at. A negative one counts from the end.
+        offset: The character to start at, 0 by default. A negative one counts from the end.
 
     Returns:
         JSON with path, content and sandbox_session_id, and if there is more, total_chars and the
@@ -128,12 +128,56 @@ async def write_sandbox_file(
     async def write(manager: Manager) -> str:
         payload = {"path": path, "content": content.encode()}
         result = await transfer(manager, "upload_file", payload, sandbox_session_id, profile)
-        if isinstance(result, SandboxResult):
-            fields: dict[str, object] = {"written": True} | (
-                {"notice": result.notice} if result.notice else {}
-            )
-        else:
-            fields = {"task_id": result.task_id, "status": "pending"}
-        return file_reply(path, fields, sandbox_session_id, profile, vars(result).get("changes"))
+        return _changed(path, result, {"written": True}, sandbox_session_id, profile)
 
     return await answer("write_sandbox_file", write, sandbox_session_id)
+
+
+async def edit_sandbox_file(
+    path: str,
+    old: str,
+    new: str,
+    replace_all: bool = False,
+    sandbox_session_id: str | None = None,
+    profile: str | None = None,
+) -> str:
+    """Replace exact text in a file of the sandbox workspace, and leave the rest of the file as it is.
+
+    Args:
+        path: The file's path in the workspace.
+        old: The text to replace, exactly as the file has it, with its indentation. It must match in one place.
+        new: The text to put there.
+        replace_all: True to replace every match. The default is false.
+        sandbox_session_id: The sandbox session that has it; omit for the default session.
+        profile: The workload profile to run under; omit for the default profile.
+
+    Returns:
+        JSON with the number of replacements and their lines; or an "error", and then the file is unchanged.
+    """
+
+    async def edit(manager: Manager) -> str:
+        result = await edit_file(
+            manager,
+            path,
+            old,
+            new,
+            replace_all=replace_all,
+            profile=profile,
+            sandbox_session_id=sandbox_session_id,
+        )
+        return _changed(path, result, getattr(result, "provider_data", {}), sandbox_session_id, profile)
+
+    return await answer("edit_sandbox_file", edit, sandbox_session_id)
+
+
+def _changed(
+    path: str,
+    outcome: SandboxResult | SandboxTask,
+    done: dict[str, object],
+    session_id: str | None,
+    profile: str | None,
+) -> str:
+    """The reply about a change of a file, which has the fields of `done` unless it is still waiting."""
+    fields: dict[str, object] = done if isinstance(outcome, SandboxResult) else {"task_id": outcome.task_id, "status": "pending"}
+    fields |= {"notice": outcome.notice} if outcome.notice else {}
+    return file_reply(path, fields, session_id, profile, vars(outcome).get("changes"))

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::{JobId, Watch};
 use crate::ecosystems::{BadSpec, Rejection};
 use crate::error::Error;
 use crate::policy::Operation;
@@ -19,6 +20,10 @@ pub enum Call {
     },
     /// Run a shell command.
     ExecuteCommand(String),
+    /// Start a shell command as a job.
+    StartJob(JobId, String),
+    /// Look at a job, or cancel it.
+    WatchJob(JobId, Watch),
     /// Install packages from a registry.
     InstallPackages {
         /// Where they come from.
@@ -36,6 +41,15 @@ pub enum Call {
         path: String,
         /// With what.
         content: Bytes,
+    },
+    /// Replace text in a file of the workspace. Its handle is asked for a download and an upload.
+    EditFile {
+        /// Which file.
+        path: String,
+        /// The text that goes.
+        old: String,
+        /// The text that takes its place.
+        new: String,
     },
     /// Read the file at this path in the workspace.
     DownloadFile(String),
@@ -90,6 +104,7 @@ impl Call {
         matches!(
             self,
             Self::UploadFile { .. }
+                | Self::EditFile { .. }
                 | Self::DownloadFile(_)
                 | Self::UploadFolder { .. }
                 | Self::DownloadFolder { .. }
@@ -102,7 +117,9 @@ impl Call {
             Self::ExecuteCode { language, .. } => {
                 Operation::ExecuteCode { language: language.clone() }
             }
-            Self::ExecuteCommand(_) => Operation::ExecuteCommand,
+            Self::ExecuteCommand(_) | Self::StartJob(..) | Self::WatchJob(..) => {
+                Operation::ExecuteCommand
+            }
             Self::InstallPackages { ecosystem, specs, .. } => {
                 Operation::InstallPackages { ecosystem: ecosystem.clone(), specs: specs.clone() }
             }
@@ -110,7 +127,9 @@ impl Call {
                 ecosystem: call.ecosystem.clone(),
                 malformed: call.malformed,
             },
-            Self::UploadFile { .. } | Self::UploadFolder { .. } => Operation::UploadFile,
+            Self::UploadFile { .. } | Self::EditFile { .. } | Self::UploadFolder { .. } => {
+                Operation::UploadFile
+            }
             Self::DownloadFile(_) | Self::DownloadFolder { .. } => Operation::DownloadFile,
             Self::Destroy => Operation::Destroy,
             Self::Unreadable(operation, _) => operation.clone(),

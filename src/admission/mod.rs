@@ -4,6 +4,7 @@
 
 mod call;
 mod hooks;
+mod job;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use std::time::Instant;
 
 pub use self::call::{ApprovalRequest, Call, ProjectCall};
 pub use self::hooks::Hooks;
+pub use self::job::{JobId, Watch};
 use crate::config::Policy;
 use crate::error::{Error, ErrorCode, Result};
 use crate::policy::{

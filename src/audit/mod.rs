@@ -2,7 +2,7 @@
 
 mod log;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use serde::Serialize;
 use serde_json::{Map, Value, json};
@@ -26,6 +26,8 @@ pub struct AuditContext {
     pub subject: Option<String>,
     /// How far the call has got, for an agent that polls.
     pub progress: Arc<Mutex<Option<String>>>,
+    /// Where the call's output goes as it comes. A proxy keeps its last call's context, and must not keep that.
+    pub output: Weak<crate::exec::LiveOutput>,
     /// Fields for the call's own event, which is written last.
     pub notes: Arc<Mutex<Map<String, Value>>>,
 }

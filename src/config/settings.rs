@@ -26,6 +26,9 @@ pub enum Shell {
     Argv(Vec<String>),
 }
 
+/// Models write for bash. The runner's `surroundings.py` makes the same choice, and so saves a process.
+const BASH_OR_SH: &str = r#"[ -x /bin/bash ] && exec /bin/bash -c "$1"; exec /bin/sh -c "$1""#;
+
 impl Shell {
     /// Whether the image has /bin/sh.
     pub fn is_present(&self) -> bool {
@@ -35,7 +38,7 @@ impl Shell {
     /// What a command is appended to.
     pub fn argv(&self) -> Vec<String> {
         match self {
-            Self::Present(_) => vec!["/bin/sh".into(), "-c".into()],
+            Self::Present(_) => ["/bin/sh", "-c", BASH_OR_SH, "ak-shell"].map(String::from).into(),
             Self::Argv(argv) => argv.clone(),
         }
     }
@@ -136,6 +139,12 @@ pub struct Settings {
     /// The most bytes in a file that is uploaded or downloaded.
     #[serde(deserialize_with = "range::positive")]
     pub max_file_bytes: usize,
+    /// The most jobs that run at once in a sandbox. At 0 none may.
+    #[serde(deserialize_with = "range::count")]
+    pub max_jobs: usize,
+    /// The seconds after which a job is ended.
+    #[serde(deserialize_with = "range::up_to_a_day")]
+    pub job_timeout: f64,
     /// The host's key: the existing environment to use.
     #[serde(skip_serializing)]
     pub attach_to: Option<String>,
@@ -190,6 +199,8 @@ impl Default for Settings {
             automount_service_account_token: None,
             max_output_bytes: 8 * MEBIBYTE as usize,
             max_file_bytes: 256 * MEBIBYTE as usize,
+            max_jobs: 16,
+            job_timeout: 3600.0,
             attach_to: None,
             image: None,
             template: None,
@@ -202,6 +213,11 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// Whether jobs may be started, if the provider has them.
+    pub fn has_jobs(&self) -> bool {
+        self.max_jobs > 0 && self.shell.is_present() && self.attach_to().is_none()
+    }
+
     /// Far above what a build or a test run starts.
     pub const DEFAULT_PIDS: i64 = 4096;
 

@@ -64,6 +64,17 @@ impl Event<'_> {
         match self.call {
             Call::ExecuteCode { source, .. } => context.note("code", summarise(source.as_bytes())),
             Call::ExecuteCommand(command) => context.note("command", summarise(command.as_bytes())),
+            Call::StartJob(id, command) => {
+                context.note("command", summarise(command.as_bytes()));
+                context.note("task_id", id.as_str());
+                context.note("background", true);
+            }
+            Call::WatchJob(id, _) => context.note("task_id", id.as_str()),
+            Call::EditFile { path, old, new } => {
+                note_path(path);
+                context.note("old", summarise(old.as_bytes()));
+                context.note("new", summarise(new.as_bytes()));
+            }
             Call::InstallPackages { ecosystem, specs, path } => {
                 note_install(context, Some(ecosystem), specs.as_deref().ok());
                 path.iter().for_each(|path| note_path(path));
@@ -98,7 +109,9 @@ impl Event<'_> {
         if let Some(id) = self.sandbox_id {
             context.note("sandbox_id", audit::name(id));
         }
-        if let Some(Reply::Ran(outcome)) = self.reply() {
+        if let Some(Reply::Ran(outcome)) = self.reply()
+            && !matches!(self.call, Call::StartJob(..))
+        {
             context.note("exit_code", outcome.exit_code);
         }
         let Err(error) = self.ended else { return };

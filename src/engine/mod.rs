@@ -117,6 +117,10 @@ impl Engine {
                 .await
             }
         };
+        // A job's start and its end are recorded, and not each look at it.
+        if matches!(*run.request.call, Call::WatchJob(..)) && ended.is_ok() {
+            return ended;
+        }
         let event = Event {
             call: &run.request.call,
             about: run.request.clearance.approved.as_ref(),

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::turns::Ticket;
 use super::{Bindings, Handle, Need, Order, Request, Route, SandboxSession};
-use crate::admission::{Admission, Admitted};
+use crate::admission::{Admission, Admitted, Call};
 use crate::config::Scope;
 use crate::error::{Error, ErrorCode, Result};
 use crate::notice::{Code, Notices};
 use crate::providers::cancellable;
-use crate::session::{Caller, Reply};
+use crate::session::{Caller, JobReport, Reply};
 use crate::text;
 
 /// The error of a call whose sandbox session, called `name`, was destroyed while it waited.
@@ -43,6 +43,9 @@ impl Run<'_> {
         let admitted = admission
             .admit(Arc::clone(&self.request.call), None, self.request.clearance.clone())
             .await?;
+        if matches!(admitted.call(), Call::WatchJob(..)) {
+            return self.watch(admitted).await;
+        }
         let _turn = cancellable(&cancel, async { Ok(self.ticket.turn().await) }).await?;
         let handle = self.acquire(admitted.seconds().max(0.0) + route.grace).await?;
         let this = &*self;
@@ -56,6 +59,26 @@ impl Run<'_> {
             }
             error => error,
         })
+    }
+
+    /// A look at a job takes no turn, so it neither waits for a call nor holds one up. It makes no empty sandbox.
+    async fn watch(&mut self, admitted: Admitted) -> Result<Reply> {
+        let look = async {
+            let id = self.find().await?.ok_or_else(|| ErrorCode::Gone.error("no sandbox"))?;
+            let handle = match self.route.supplier.attach_now(&id, &self.need) {
+                Some(handle) => handle,
+                None => self.route.supplier.attach(id.clone(), self.need.clone()).await?,
+            };
+            if handle.id() != id {
+                self.request.session.sandbox_id = Some(handle.id().to_owned());
+                self.record(Some(&id), 0.0).await?;
+            }
+            self.run(handle.as_ref(), admitted).await
+        };
+        match look.await {
+            Err(Error::Gone(_)) => Ok(Reply::Job(JobReport::lost())),
+            reply => reply,
+        }
     }
 
     fn name(&self) -> &str {

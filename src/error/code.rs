@@ -46,6 +46,8 @@ codes! {
     Unenforceable: "unenforceable", Policy;
     /// A file or an output is past its limit.
     TooLarge: "too_large", Policy;
+    /// The sandbox has as many jobs as it may.
+    TooManyJobs: "too_many_jobs", Policy;
     /// A path or a link leaves the workspace.
     OutsideWorkspace: "outside_workspace", Policy;
     /// The principal is not one that the provider can act as.

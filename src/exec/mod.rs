@@ -2,6 +2,7 @@
 
 pub mod killer;
 mod limit;
+mod live;
 mod loopback;
 mod marker;
 mod output;
@@ -11,6 +12,7 @@ mod streams;
 mod supervise;
 
 pub use limit::{Interruption, Limit};
+pub use live::LiveOutput;
 pub use loopback::{Connection, Loopback, MAX_CONNECTIONS, Service};
 pub use marker::{MARKER_ENV, Marker};
 pub use output::{Output, Stream};

@@ -1,7 +1,9 @@
 //! Collects a process's output in bounded memory.
 
 use std::collections::VecDeque;
+use std::sync::Weak;
 
+use super::LiveOutput;
 use crate::error::{Error, Result};
 use crate::notice::{Code, Notice};
 
@@ -24,13 +26,19 @@ pub struct Output {
     stderr: Capture,
     /// Set for a file, which is whole or an error.
     overflow: Option<Error>,
+    live: Weak<LiveOutput>,
 }
 
 impl Output {
     /// Keeps the head and the tail of each stream, `cap` bytes together.
     pub fn capped(cap: usize) -> Self {
         let capture = || Capture::new(cap / 2, cap - cap / 2);
-        Self { stdout: capture(), stderr: capture(), overflow: None }
+        Self { stdout: capture(), stderr: capture(), overflow: None, live: Weak::new() }
+    }
+
+    /// The same, which also writes to `live` for as long as anyone holds that.
+    pub fn shown_in(self, live: Weak<LiveOutput>) -> Self {
+        Self { live, ..self }
     }
 
     /// Keeps all of standard output, and fails with `overflow` past `cap` bytes.
@@ -39,11 +47,15 @@ impl Output {
             stdout: Capture::new(cap, 0),
             stderr: Capture::new(0, DIAGNOSTIC_BYTES),
             overflow: Some(overflow),
+            live: Weak::new(),
         }
     }
 
     /// Adds `bytes` to `stream`.
     pub fn write(&mut self, stream: Stream, bytes: &[u8]) -> Result<()> {
+        if let Some(live) = self.live.upgrade() {
+            live.write(stream, bytes);
+        }
         match stream {
             Stream::Stdout => self.stdout.push(bytes),
             Stream::Stderr => self.stderr.push(bytes),

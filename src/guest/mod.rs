@@ -16,11 +16,11 @@ macro_rules! modules {
 
 /// Each module's name and source.
 const MODULES: &[(&str, &str)] = modules!(
-    bubblewrap_init carried cell disk folders frames handover install_files install_turn interpreter jobs journal libc link
-    local_environment main_module node_packages node_settings node_survey packages packs places project_files
-    python_build python_bytecode python_compiler python_environment python_folders python_journal python_state
-    python_survey recording relay runner script server setup_files shims sockets spawn staging starvation
-    support surroundings system toolbox
+    background bubblewrap_init carried cell clean_up descendants disk folders frames handover install_files install_turn
+    interpreter job_files job_supervisor job_watch journal libc link local_environment main_module node_packages
+    node_settings node_survey own_modules packages packs places project_files python_build python_bytecode python_compiler
+    python_environment python_folders python_journal python_state python_survey recording relay rich_display runner script server
+    setup_files shims sockets spawn staging starvation streams support surroundings system toolbox
 );
 
 /// One of the package's modules that has a `main`, by its name.

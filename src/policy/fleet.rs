@@ -11,7 +11,7 @@ use crate::ecosystems;
 const HONOURED_POLICY_KEYS: [&str; 2] = ["ecosystems", "timeout"];
 /// Provider keys that a stock worker may ignore: they are tuning, or only installs depend on them.
 /// Any other that is set needs our worker, so a new key is safe until it is listed here.
-const IGNORABLE_SETTINGS: [&str; 18] = [
+const IGNORABLE_SETTINGS: [&str; 20] = [
     "inherit_env",
     "package_store",
     "warm_pool",
@@ -30,6 +30,8 @@ const IGNORABLE_SETTINGS: [&str; 18] = [
     "runner_max_age",
     "max_output_bytes",
     "max_file_bytes",
+    "max_jobs",
+    "job_timeout",
 ];
 
 /// What a stock worker would get wrong about `operation`, or `None` if it may serve it.

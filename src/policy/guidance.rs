@@ -1,7 +1,7 @@
 //! What the model is told of a profile, beside its languages and ecosystems.
 
 use super::Enforcement;
-use crate::config::{Egress, InstallPolicy};
+use crate::config::{Egress, InstallPolicy, Scope};
 use crate::text;
 
 /// Of each list, since the model is sent this with every turn.
@@ -13,11 +13,12 @@ fn short(list: &str) -> String {
 
 impl Enforcement {
     /// Short statements, of only what is known to hold. `workspace` is where programs run, if that is fixed.
-    pub fn guidance(&self, workspace: Option<&str>) -> Vec<String> {
+    pub fn guidance(&self, workspace: Option<&str>, has_jobs: bool) -> Vec<String> {
         let policy = &self.profile.policy;
         let settings = &self.profile.settings;
         let is_held = self.capabilities.as_ref().is_none_or(|declared| declared.policy_network)
             && self.gaps.as_ref().is_none_or(Vec::is_empty);
+        let image = settings.image.as_deref().filter(|_| !self.profile.is_attached);
         let network = match policy.network_egress {
             Egress::Allow => self
                 .proxy
@@ -38,8 +39,25 @@ impl Enforcement {
             }
             false => "variables do not last between calls, but files do".into(),
         });
+        let is_kept = self.profile.scope != Scope::PerCall;
+        let place = match self.profile.scope {
+            _ if self.profile.is_attached => {
+                Some("it is an existing system, which is never made or destroyed for you".into())
+            }
+            Scope::PerCall => Some("each call gets a new, empty sandbox".into()),
+            Scope::PerRuntime => Some("other conversations share its sandbox".into()),
+            Scope::PerSession => None,
+        };
         let limits = [
+            place,
+            image.map(|image| format!("its programs are those of the image {}", short(image))),
             policy.timeout.map(|seconds| format!("a call is stopped after {seconds} s")),
+            (is_kept && has_jobs && settings.has_jobs()).then(|| {
+                format!(
+                    "run a server or longer work with run_command(background=true), for up to {} s",
+                    settings.job_timeout
+                )
+            }),
             workspace.map(|workspace| {
                 format!("programs run in {workspace}, and plt.show() saves figures there")
             }),
@@ -49,7 +67,7 @@ impl Enforcement {
         let preinstalled = (settings.preinstall.iter()).map(|(ecosystem, specs)| {
             format!("already installed for {ecosystem}: {}", short(&specs.join(", ")))
         });
-        let variables = variables.filter(|_| self.profile.scope != crate::config::Scope::PerCall);
+        let variables = variables.filter(|_| is_kept);
         [network, variables]
             .into_iter()
             .chain(limits)
@@ -74,12 +92,12 @@ impl Enforcement {
                 is_wheels_only.then(|| format!("{name} packages install only from wheels")),
             );
         }
-        said.extend(
-            self.profile
-                .policy
-                .serves_commands()
-                .then(|| "installers such as pip, uv and npm work in commands too".into()),
-        );
+        let policy = &self.profile.policy;
+        if policy.serves_commands() {
+            said.push("installers such as pip, uv and npm work in commands too".into());
+        } else if policy.network_egress != Egress::Allow && !self.ecosystems().is_empty() {
+            said.push("install only with the tools, and not with pip or npm in a command".into());
+        }
         said
     }
 }

@@ -56,6 +56,8 @@ pub struct Backend {
     pub has_own_env: bool,
     /// Whether its providers have [`Provider::for_builds`].
     pub has_builds: bool,
+    /// Whether its sandboxes can keep jobs.
+    pub has_jobs: bool,
     /// Whether it holds an allowlist with the egress proxy.
     pub has_proxy: bool,
     /// What it cannot hold of a policy, beyond what its capabilities say.
@@ -363,6 +365,13 @@ pub enum Task {
         /// What it may reach on the loopback.
         loopback: Option<Arc<dyn crate::exec::Loopback>>,
     },
+    /// Run the Python program that starts a job or looks at one.
+    Job {
+        /// The program, with its arguments.
+        source: String,
+        /// Whether it has the environment of the agent's own commands.
+        is_agents: bool,
+    },
     /// Replace or create a file.
     Write {
         /// Where.
@@ -382,4 +391,13 @@ pub enum Task {
 /// The error for a language that `sandbox` does not have.
 fn unknown_language(sandbox: &dyn Sandbox, language: &str) -> Error {
     Error::capability(sandbox.class_name(), Capability::Language(language.to_owned()).to_string())
+}
+
+/// The error for a job in a sandbox that cannot keep one.
+fn no_jobs(sandbox: &dyn Sandbox) -> Error {
+    ErrorCode::BadRequest
+        .error(format!("this sandbox ({}) has no background jobs", sandbox.class_name()))
+        .with_hint(
+            "run the command without background, or end it with `>log 2>&1 &` and read that file",
+        )
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 
 use super::convert;
 use super::errors::raised;
@@ -10,6 +11,7 @@ use super::runtime::ForkLocal;
 use crate::audit::{self, Log};
 use crate::engine::Event;
 use crate::error::Result;
+use crate::exec::LiveOutput;
 use crate::policy::Requester;
 
 const LARGE_BYTES: usize = 64 * 1024;
@@ -42,7 +44,7 @@ impl AuditLog {
 
 /// Who makes a call, and where its events go.
 #[pyclass(frozen, module = "ak_sandbox._native")]
-pub(super) struct AuditContext(pub audit::AuditContext);
+pub(super) struct AuditContext(pub audit::AuditContext, Arc<LiveOutput>);
 
 #[pymethods]
 impl AuditContext {
@@ -56,7 +58,24 @@ impl AuditContext {
     ) -> Result<Self> {
         let log = log.map(|log| log.log(py)).transpose()?;
         let subject = subject.map(convert::name);
-        Ok(Self(audit::AuditContext { log, requester, subject, ..Default::default() }))
+        let live = Arc::default();
+        let output = Arc::downgrade(&live);
+        Ok(Self(
+            audit::AuditContext { log, requester, subject, output, ..Default::default() },
+            live,
+        ))
+    }
+
+    /// How many bytes its call has printed so far.
+    #[getter]
+    fn output_size(&self) -> u64 {
+        self.1.size()
+    }
+
+    /// What is kept of them from `offset` on, or from the end if that is negative, with where it starts.
+    fn output<'py>(&self, py: Python<'py>, offset: i64) -> (u64, Bound<'py, PyBytes>) {
+        let (start, bytes) = self.1.read(offset);
+        (start, PyBytes::new(py, &bytes))
     }
 
     /// How far its call has got, if that is known.

@@ -12,7 +12,7 @@ use pyo3::types::{PyList, PyString};
 use serde::de::DeserializeOwned;
 
 use super::errors::raised;
-use crate::admission::{ApprovalRequest, Call, Clearance, ProjectCall};
+use crate::admission::{ApprovalRequest, Call, Clearance, JobId, ProjectCall};
 use crate::config;
 use crate::ecosystems::project::MAX_GROUPS;
 use crate::ecosystems::{BadSpec, baseline};
@@ -79,6 +79,13 @@ pub(super) fn call(
             Operation::ExecuteCode { language } => {
                 Call::ExecuteCode { language, source: text("code")? }
             }
+            Operation::ExecuteCommand if payload.contains("job")? => {
+                let id = JobId::new(text("job")?)?;
+                match payload.contains("watch")? {
+                    true => Call::WatchJob(id, config::from_json(&text("watch")?)?),
+                    false => Call::StartJob(id, text("command")?),
+                }
+            }
             Operation::ExecuteCommand => Call::ExecuteCommand(text("command")?),
             Operation::InstallPackages { ecosystem, specs } => {
                 let path =
@@ -86,6 +93,12 @@ pub(super) fn call(
                 Call::InstallPackages { ecosystem, specs, path }
             }
             Operation::InstallProject { .. } => Call::InstallProject(project(payload)?),
+            Operation::UploadFile if payload.contains("edit")? => {
+                let edit = payload.get_item("edit")?;
+                let (old, new) =
+                    (edit.get_item("old")?.extract()?, edit.get_item("new")?.extract()?);
+                Call::EditFile { path: text("path")?, old, new }
+            }
             Operation::UploadFile => {
                 let content =
                     Bytes::from_owner(payload.get_item("content")?.extract::<PyBackedBytes>()?);

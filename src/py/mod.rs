@@ -50,7 +50,7 @@ mod native {
     #[pymodule_export]
     use super::provider::Provider;
     #[pymodule_export]
-    use super::reply::{clip_reply, fit_install, fit_reply, fit_storage, view_file};
+    use super::reply::{clip_reply, fit_install, fit_reply, fit_storage, page_output, view_file};
     #[pymodule_export]
     use super::runtime::{Cancellation, shut_down};
     #[pymodule_export]
@@ -60,7 +60,9 @@ mod native {
     #[pymodule_export]
     use super::submit::submit;
     #[pymodule_export]
-    use super::text::{canonical_ecosystem, canonical_language, clip, printable, session_name};
+    use super::text::{
+        canonical_ecosystem, canonical_language, clip, edit_text, printable, session_name,
+    };
     #[pymodule_export]
     use super::wakeups::Wakeups;
     #[pymodule_export]

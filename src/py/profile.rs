@@ -125,10 +125,9 @@ impl Profile {
     /// What a provider with `capabilities` holds of its policy.
     fn enforcement(&self, capabilities: Option<Model<Capabilities>>) -> Enforcement {
         let capabilities = capabilities.map(|Model(capabilities)| capabilities);
-        let workspace = self.backend.filter(|backend| backend.has_proxy).map(|_| WORKSPACE);
         Enforcement(
             Backend::enforcement(self.backend, self.profile.clone(), capabilities),
-            workspace,
+            self.backend,
         )
     }
 
@@ -149,9 +148,9 @@ impl Profile {
     }
 }
 
-/// What a provider really holds of a policy, and its workspace if that is always the same.
+/// What a provider really holds of a policy, and its backend if it is one of ours.
 #[pyclass(frozen, module = "ak_sandbox._native")]
-pub(super) struct Enforcement(policy::Enforcement, Option<&'static str>);
+pub(super) struct Enforcement(policy::Enforcement, Option<&'static Backend>);
 
 #[pymethods]
 impl Enforcement {
@@ -187,7 +186,8 @@ impl Enforcement {
     /// What else the model should know of the profile.
     #[getter]
     fn guidance(&self) -> Vec<String> {
-        self.0.guidance(self.1)
+        let workspace = self.1.filter(|backend| backend.has_proxy).map(|_| WORKSPACE);
+        self.0.guidance(workspace, self.1.is_some_and(|backend| backend.has_jobs))
     }
 
     /// Each setting in words, and whether it is enforced.

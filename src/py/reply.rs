@@ -5,7 +5,7 @@ use pyo3::types::PyString;
 
 use super::convert::{self, Model};
 use super::runtime::Pythonized;
-use crate::reply::{self, FileView, Parts};
+use crate::reply::{self, Excerpt, FileView, Page, Parts, Window};
 
 /// From a `SandboxResult`.
 impl FromPyObject<'_, '_> for Parts {
@@ -62,4 +62,16 @@ pub(super) fn view_file(
     limit: isize,
 ) -> Pythonized<FileView> {
     Pythonized(py.detach(|| FileView::new(content, media_type, offset, convert::count(limit))))
+}
+
+/// The part of a call's output that `window` asks for. `kept` is the end of that output, and begins at `start`.
+#[pyfunction]
+pub(super) fn page_output(
+    window: Model<Window>,
+    start: u64,
+    kept: &[u8],
+    has_ended: bool,
+) -> Pythonized<Page> {
+    let total = start.saturating_add(kept.len() as u64);
+    Pythonized(window.0.page(&Excerpt { start, bytes: kept, total, has_ended }))
 }

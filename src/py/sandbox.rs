@@ -166,6 +166,9 @@ impl<'py> IntoPyObject<'py> for Reply {
     fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
         match self {
             Self::Ran(outcome) => Pythonized(outcome).into_pyobject(py),
+            Self::Job(report) => {
+                Pythonized(serde_json::json!({"provider_data": {"job": report}})).into_pyobject(py)
+            }
             Self::Written => Ok(py.None().into_bound(py)),
             Self::File(content) => Ok(PyBytes::new(py, &content).into_any()),
             Self::Other { result, .. } => Ok(object(py, &result).into_pyobject(py)?),

@@ -35,3 +35,17 @@ pub(super) fn canonical_language(name: &Bound<'_, PyAny>) -> Option<&'static str
 pub(super) fn session_name(key: &Bound<'_, PyAny>) -> String {
     crate::engine::SandboxSession::name(&convert::name(key)).to_owned()
 }
+
+/// The `content` of the file at `path` with `old` replaced by `new`, and the line of each replacement.
+#[pyfunction]
+pub(super) fn edit_text<'py>(
+    py: Python<'py>,
+    path: &str,
+    content: &[u8],
+    old: &str,
+    new: &str,
+    replace_all: bool,
+) -> crate::error::Result<(Bound<'py, pyo3::types::PyBytes>, Vec<usize>)> {
+    let edited = py.detach(|| crate::edit::Edit { path, old, new, replace_all }.apply(content))?;
+    Ok((pyo3::types::PyBytes::new(py, &edited.content), edited.lines))
+}

@@ -2,6 +2,7 @@
 //! since the error is there.
 
 mod file;
+mod page;
 mod text;
 
 use indexmap::IndexMap;
@@ -9,8 +10,10 @@ use serde::Serialize;
 use serde_json::Value;
 
 pub use self::file::FileView;
+pub use self::page::{Excerpt, Page, Window};
 pub use self::text::clip;
-use self::text::{highest, length};
+pub(crate) use self::text::highest;
+use self::text::length;
 use crate::text::pattern;
 
 /// About what one line of a receipt takes as JSON, less its hash.
@@ -20,8 +23,10 @@ const MAX_RECEIPT_CHARS: usize = 500;
 /// Of the whole reply to an install that succeeded, which the model needs little of.
 const MAX_INSTALL_CHARS: usize = 3000;
 const MAX_INSTALL_NOTICE_CHARS: usize = 1800;
-/// The room that its receipt leaves for the installer's output.
-const MIN_OUTPUT_CHARS: usize = 200;
+/// Of each stream of its installer's output, less the chatter.
+const MAX_INSTALLER_CHARS: usize = 600;
+/// So many of the packages that were asked for are listed, whatever else the reply has.
+const MIN_INSTALL_LINES: usize = 5;
 /// The keys of the receipt, of its count and of the notice, with their punctuation.
 const INSTALL_KEYS_CHARS: usize = 60;
 
@@ -85,31 +90,26 @@ impl Parts {
         self
     }
 
-    /// For an install that succeeded: as much of its receipt and then of its output as fits beside `other_chars`.
-    /// The packages that were `requested` come first.
+    /// For an install that succeeded: the installer's warnings, and as much of its receipt as fits beside `other_chars`.
+    /// The packages that were `requested` come first, and their hashes are left to the result and the log.
     pub fn for_install(self, requested: &[String], limit: usize, other_chars: usize) -> Self {
         let notice = self.notice.map(|notice| clip(&notice, MAX_INSTALL_NOTICE_CHARS));
-        let taken = other_chars + INSTALL_KEYS_CHARS + notice.as_deref().map_or(0, length);
-        let room = MAX_INSTALL_CHARS.saturating_sub(taken);
-        let streams = [self.stdout, self.stderr].map(|stream| without_progress_bars(&stream));
-        let clipped =
-            |chars: usize| streams.each_ref().map(|stream| clip(stream, chars.min(limit)));
-        let output_chars =
-            |chars| clipped(chars).iter().map(|stream| length(stream)).sum::<usize>();
+        let has_receipt = self.installed.as_ref().is_some_and(|lines| !lines.is_empty());
+        let stdout = if has_receipt { String::new() } else { self.stdout };
+        let [stdout, stderr] = [stdout, self.stderr]
+            .map(|stream| clip(&without_chatter(&stream), MAX_INSTALLER_CHARS.min(limit)));
+        let texts = [stdout.as_str(), &stderr, notice.as_deref().unwrap_or_default()];
+        let taken = other_chars + INSTALL_KEYS_CHARS + texts.map(length).iter().sum::<usize>();
         let mut installed = self.installed;
-        let mut receipt_chars = 0;
         if let Some(lines) = &mut installed {
+            lines.iter_mut().for_each(|line| drop(line.shift_remove("hash")));
             lines.sort_by_key(|line| {
                 !requested.iter().any(|name| line.get("name").is_some_and(|own| own == name))
             });
             let chars = |count| lines.iter().take(count).map(line_chars).sum::<usize>();
-            let count =
-                highest(lines.len(), |count| chars(count) + output_chars(MIN_OUTPUT_CHARS) <= room);
-            receipt_chars = chars(count);
-            lines.truncate(count);
+            let most = highest(lines.len(), |count| taken + chars(count) <= MAX_INSTALL_CHARS);
+            lines.truncate(most.max(requested.len().min(MIN_INSTALL_LINES)));
         }
-        let [stdout, stderr] =
-            clipped(highest(room, |chars| receipt_chars + output_chars(chars) <= room));
         Self { stdout, stderr, notice, installed }
     }
 }
@@ -119,9 +119,19 @@ fn line_chars(line: &Line) -> usize {
     serde_json::json!(line).to_string().chars().count() + 2 * line.len() + 1
 }
 
-fn without_progress_bars(stream: &str) -> String {
-    let stream = crate::text::clip(stream, 4 * MAX_INSTALL_CHARS).replace("\r\n", "\n");
-    pattern!(r"(?m)^.*[━█\r].*\n?").replace_all(&stream, "").into_owned()
+/// Leaves out progress, and advice that is not for a sandbox: the runner puts scripts on the PATH, and nobody there upgrades pip.
+fn without_chatter(stream: &str) -> String {
+    let chatter = pattern!(
+        r"(?x) [━█\r]
+        | ^\s*(Collecting|Downloading|Using\ |Looking\ in|Obtaining|Processing|Preparing|Getting|Checking|Building|Created\ wheel|Stored\ in
+              |Installing\ (collected|build|backend)|Defaulting\ to\ user|Attempting\ uninstall|Found\ existing|Uninstalling|Consider\ adding
+              |(Resolved|Prepared|Installed|Uninstalled|Audited|Checked|Downloaded|Built)\ |[-+~]\ \S+==|\[notice\]|npm\ notice)
+        | ^\s*WARNING:\ (The\ scripts?\ .*not\ on\ PATH|Running\ pip\ as\ the\ 'root')
+        | ^Requirement\ already\ satisfied:.*\(from\ [^-]
+        | looking\ for\ funding | run\ `npm\ fund` | ^\s*$"
+    );
+    let stream = crate::text::clip(stream, 64 * 1024);
+    Vec::from_iter(stream.lines().filter(|line| !chatter.is_match(line))).join("\n")
 }
 
 #[cfg(test)]
@@ -130,24 +140,41 @@ mod tests {
 
     use super::*;
 
+    fn receipt(count: usize) -> Option<Vec<Line>> {
+        let line = |number| json!({"name": format!("lib-{number}"), "version": "1.0", "hash": "a".repeat(71)});
+        serde_json::from_value(Vec::from_iter((0..count).map(line)).into()).unwrap()
+    }
+
     #[test]
-    fn a_large_install_lists_what_was_asked_for_first_and_keeps_the_end_of_its_output() {
-        let line = |number| {
-            serde_json::from_value::<Line>(
-                json!({"name": format!("lib-{number}"), "version": "1.0", "hash": "a".repeat(71)}),
-            )
-            .unwrap()
-        };
-        let parts = Parts {
-            stdout: format!("{}━━━ 100%\nSuccessfully installed", "Collecting\n".repeat(9000)),
-            installed: Some((0..500).map(line).collect()),
-            ..Parts::default()
-        };
+    fn a_large_install_lists_what_was_asked_for_first() {
+        let parts = Parts { installed: receipt(500), ..Parts::default() };
 
         let fitted = parts.for_install(&["lib-499".into()], 8000, 100);
 
-        assert!((2500..=2900).contains(&json!(fitted).to_string().len()));
-        assert!(fitted.stdout.ends_with("Collecting\nSuccessfully installed"));
-        assert_eq!(fitted.installed.unwrap().first(), Some(&line(499)));
+        assert!((2300..=2900).contains(&json!(fitted).to_string().len()));
+        assert_eq!(
+            json!(fitted.installed.unwrap()[0]),
+            json!({"name": "lib-499", "version": "1.0"})
+        );
+    }
+
+    #[test]
+    fn of_the_installers_output_only_what_matters_is_left() {
+        let conflict = "ERROR: pip's dependency resolver does not currently take into account all the packages";
+        let parts = Parts {
+            stdout: "Collecting lib-0\n ━━━ 100%\nSuccessfully installed lib-0-1.0\n".into(),
+            stderr: format!(
+                "  WARNING: The script x is installed in '/h/bin' which is not on PATH.\n  Consider adding this directory\n{conflict}\n"
+            ),
+            ..Parts::default()
+        };
+
+        let with_receipt =
+            Parts { installed: receipt(10), ..parts.clone() }.for_install(&[], 8000, 100);
+        let without = parts.for_install(&[], 8000, 100);
+
+        assert_eq!((with_receipt.stdout.as_str(), with_receipt.stderr.as_str()), ("", conflict));
+        assert_eq!(with_receipt.installed.unwrap().len(), 10);
+        assert_eq!(without.stdout, "Successfully installed lib-0-1.0");
     }
 }

@@ -13,7 +13,7 @@ pub(super) fn length(text: &str) -> usize {
 }
 
 /// The highest count up to `most` that `fits`, or 0. Past one that does not fit, none does.
-pub(super) fn highest(most: usize, fits: impl Fn(usize) -> bool) -> usize {
+pub(crate) fn highest(most: usize, fits: impl Fn(usize) -> bool) -> usize {
     if fits(most) {
         return most;
     }

@@ -25,6 +25,8 @@ pub(super) struct SandboxActivity {
     pub record_seen: Option<Instant>,
     /// Whether that had anything to tell.
     pub has_notices: bool,
+    /// Until when a job that this worker started may be running.
+    pub jobs_until: Option<Instant>,
     /// Its egress proxy.
     pub route: Option<Arc<EgressRoute>>,
     /// Whether the operator has been warned that it is looser than its policy.
@@ -36,7 +38,11 @@ pub(super) struct SandboxActivity {
 impl SandboxActivity {
     /// Whether this worker is using it, or has within `period`.
     pub fn was_used_within(&self, period: Duration) -> bool {
-        self.calls > 0 || self.used.is_some_and(|since| since.elapsed() < period)
+        self.is_busy() || self.used.is_some_and(|since| since.elapsed() < period)
+    }
+
+    fn is_busy(&self) -> bool {
+        self.calls > 0 || self.jobs_until.is_some_and(|until| Instant::now() < until)
     }
 
     fn matters(&self) -> bool {
@@ -74,7 +80,7 @@ impl Activity {
     pub fn close_idle_route(&self) {
         let mut all = self.all();
         let is_idle = |entry: &&mut SandboxActivity| {
-            entry.calls == 0 && entry.route.as_ref().is_some_and(|route| route.proxy.is_idle())
+            !entry.is_busy() && entry.route.as_ref().is_some_and(|route| route.proxy.is_idle())
         };
         if let Some(entry) = all.values_mut().filter(is_idle).min_by_key(|entry| entry.used) {
             entry.route = None;

@@ -37,6 +37,8 @@ pub enum Reply {
     Written,
     /// A file was read.
     File(Vec<u8>),
+    /// A job was looked at.
+    Job(super::JobReport),
     /// A handle that is not ours gave this result.
     Other {
         /// What the engine reads of it: an exit code, what needs approval, or a file.
@@ -52,7 +54,7 @@ impl Reply {
         match self {
             Self::Ran(outcome) => outcome.needs_approval.clone(),
             Self::Other { summary, .. } => summary.needs_approval(),
-            Self::Written | Self::File(_) => None,
+            Self::Written | Self::File(_) | Self::Job(_) => None,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Calls in one sandbox, written once for every provider.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use tokio_util::sync::CancellationToken;
 
@@ -9,7 +9,7 @@ use crate::admission::{Admitted, Call};
 use crate::audit::AuditContext;
 use crate::config::Policy;
 use crate::error::{Error, ErrorCode, Result};
-use crate::exec::{Exit, Limit, Output, Stream, supervise};
+use crate::exec::{Exit, Limit, LiveOutput, Output, Stream, supervise};
 use crate::notice::{Notice, Notices};
 use crate::policy::paths::{FileFault, WorkspacePath};
 use crate::policy::{Checkpoint, Decision, Operation, Reason, Target, Withheld, authorize};
@@ -27,6 +27,8 @@ pub struct Session {
     pub(super) sandbox: Arc<dyn Sandbox>,
     /// Set for a call whose programs should have had the egress proxy, and do not.
     pub(super) no_way_out: Option<Notice>,
+    /// Where the output of the call's own programs goes as it comes.
+    pub(super) live: Weak<LiveOutput>,
 }
 
 impl Session {
@@ -35,7 +37,7 @@ impl Session {
         sandbox: Arc<dyn Sandbox>,
         access: Arc<Access>,
     ) -> Self {
-        Self { shared, access, sandbox, no_way_out: None }
+        Self { shared, access, sandbox, no_way_out: None, live: Weak::new() }
     }
 
     /// The sandbox's id.
@@ -94,6 +96,9 @@ impl Session {
         self.require_own_terms(admitted, &operation, caller)?;
         let limit = Limit::new(admitted.seconds(), cancel);
         let _in_use = self.shared.activity.start_using(self.id());
+        if let Call::WatchJob(id, watch) = call {
+            return self.watch_job(id, watch, caller, &limit).await.map(Reply::Job);
+        }
         let provider = self.shared.backend.name;
         let operation = operation.name();
         let span = match call {
@@ -118,7 +123,9 @@ impl Session {
         let failures =
             route.as_ref().map(|route| (&route.proxy.notices, route.proxy.notices.mark()));
         let work = async {
-            self.through(route.as_deref(), &limit).await?.dispatch(admitted, caller, &limit).await
+            let live = caller.audit_context.output.clone();
+            let session = Self { live, ..self.through(route.as_deref(), &limit).await? };
+            session.dispatch(admitted, caller, &limit).await
         };
         let mut reply = trace::within(&span, work, Error::kind).await;
         let has_failed = !matches!(reply, Ok(Reply::Ran(Outcome { exit_code: 0, .. })));
@@ -188,6 +195,10 @@ impl Session {
                 check_source("a command", command)?;
                 self.run_program(Task::Command(command.clone()), limit).await.map(Reply::Ran)
             }
+            Call::StartJob(id, command) => {
+                check_source("a command", command)?;
+                self.start_job(id, command, limit).await.map(Reply::Ran)
+            }
             Call::InstallPackages { ecosystem, specs, path } => {
                 let rule = admitted.rule(ecosystem);
                 self.install(ecosystem, &specs.clone()?, path.as_deref(), rule, caller, limit)
@@ -218,14 +229,29 @@ impl Session {
             Call::DownloadFolder { path, exclude } => {
                 self.transfer_folder(path, None, exclude, limit).await.map(Reply::File)
             }
-            Call::Destroy => Err(ErrorCode::BadRequest
-                .error("a sandbox is destroyed by its provider, and not by its handle")),
+            Call::Destroy | Call::EditFile { .. } | Call::WatchJob(..) => {
+                Err(ErrorCode::BadRequest.error("a sandbox's handle does not take this call"))
+            }
             Call::Unreadable(_, error) => Err(error.clone()),
         }
     }
 
     pub(super) async fn execute(&self, task: Task, limit: &Limit) -> Result<Outcome> {
-        let mut output = Output::capped(self.shared.settings.max_output_bytes);
+        self.execute_in(Weak::new(), task, limit).await
+    }
+
+    /// The same, for a program whose output the caller gets, and so can follow.
+    pub(super) async fn execute_shown(&self, task: Task, limit: &Limit) -> Result<Outcome> {
+        self.execute_in(self.live.clone(), task, limit).await
+    }
+
+    async fn execute_in(
+        &self,
+        live: Weak<LiveOutput>,
+        task: Task,
+        limit: &Limit,
+    ) -> Result<Outcome> {
+        let mut output = Output::capped(self.shared.settings.max_output_bytes).shown_in(live);
         let exit = self.run(task, &mut output, limit).await?;
         Ok(Outcome {
             stdout: output.text(Stream::Stdout),

@@ -76,7 +76,7 @@ impl Session {
                     ))
                     .with_hint("leave it out"));
             }
-            let mut outcome = self.execute(Task::Install(Program::new(argv)), limit).await?;
+            let mut outcome = self.execute_shown(Task::Install(Program::new(argv)), limit).await?;
             let is_untold = outcome.exit_code != 0 && self.policy().network_egress == Egress::Allow;
             outcome.notices.prepend(self.no_way_out.clone().filter(|_| is_untold));
             return Ok(outcome);

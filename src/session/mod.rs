@@ -14,6 +14,7 @@ mod handle;
 mod install;
 mod install_log;
 mod install_proxy;
+mod jobs;
 mod pool;
 mod preinstall;
 mod program;
@@ -34,6 +35,7 @@ mod turn;
 pub use background::{Background, Worker};
 pub use call::{Caller, Outcome, Reply};
 pub use handle::Session;
+pub use jobs::{JobReport, JobState};
 pub use preinstall::OwnProfile;
 pub use removal::Sweep;
 

@@ -6,7 +6,7 @@ use super::{Outcome, Session};
 use crate::config::Egress;
 use crate::ecosystems;
 use crate::error::{Error, ErrorCode, Result};
-use crate::exec::python::Report;
+use crate::exec::python::{self, Report};
 use crate::exec::{Limit, Output};
 use crate::notice::{Code, Notice};
 use crate::providers::Task;
@@ -27,23 +27,31 @@ impl Session {
     /// Runs the agent's code or command.
     pub(super) async fn run_program(&self, task: Task, limit: &Limit) -> Result<Outcome> {
         let is_code = matches!(task, Task::Code { .. });
-        let sandbox = match self.stranded_installers() {
-            variables if variables.is_empty() => self.sandbox.clone(),
-            variables => self.sandbox.with_env(variables)?,
-        };
-        let mut outcome = Self { sandbox, ..self.clone() }.execute(task, limit).await?;
+        let mut outcome = self.for_agent()?.execute_shown(task, limit).await?;
         outcome.notices.prepend(self.why_not_connected(&outcome));
         if is_code && let Some(report) = Report::take(&mut outcome.stderr) {
             outcome.notices.prepend(report.notices());
             self.fetch_figures(report.files, &mut outcome, limit).await?;
         }
+        if is_code && outcome.exit_code != 0 {
+            outcome.notices.prepend(python::about_magic(&outcome.stderr));
+        }
         Ok(outcome)
     }
 
+    /// This session, with the variables that the agent's own programs get.
+    pub(super) fn for_agent(&self) -> Result<Self> {
+        let sandbox = match self.stranded_installers() {
+            variables if variables.is_empty() => self.sandbox.clone(),
+            variables => self.sandbox.with_env(variables)?,
+        };
+        Ok(Self { sandbox, ..self.clone() })
+    }
+
     /// What to say of a program that failed to connect by itself, which no proxy has seen.
-    fn why_not_connected(&self, outcome: &Outcome) -> Option<Notice> {
+    pub(super) fn why_not_connected(&self, outcome: &Outcome) -> Option<Notice> {
         let failure = crate::text::pattern!(
-            r"Temporary failure in name resolution|Network is unreachable|bad address|EAI_AGAIN|ENETUNREACH"
+            r"Temporary failure in name resolution|Could not resolve host|Network is unreachable|bad address|EAI_AGAIN|ENETUNREACH"
         );
         let egress = self.policy().network_egress;
         let has_proxy = self.shared.backend.uses_proxy(&self.shared.settings, self.policy());
@@ -51,7 +59,7 @@ impl Session {
             // A pipe hides the exit code, and moves what was said.
             let has_tried =
                 [&outcome.stdout, &outcome.stderr].iter().any(|said| failure.is_match(said));
-            return has_tried.then(|| Code::Egress.saying("this sandbox has no network"));
+            return has_tried.then(|| self.no_network());
         } else if !has_proxy || outcome.exit_code == 0 || !failure.is_match(&outcome.stderr) {
             return None;
         }
@@ -63,6 +71,19 @@ impl Session {
                  use a client that takes it, such as curl, requests or httpx, or pass trust_env=True to aiohttp",
             )),
         }
+    }
+
+    /// Says that there is no network, and how things do get into the sandbox.
+    fn no_network(&self) -> Notice {
+        let installs = self.policy().package_install.iter().flat_map(|install| &install.ecosystems);
+        let served = installs.filter(|name| self.shared.settings.has_gateway(name));
+        let packages = match Vec::from_iter(served.map(String::as_str)).join(" and ") {
+            names if names.is_empty() => String::new(),
+            names => format!("; install_packages can still bring {names} packages"),
+        };
+        Code::Egress.saying(format!(
+            "this sandbox has no network, so no host can be reached{packages}; ask the user for any other file that you need"
+        ))
     }
 
     /// Whether the provider holds the sandbox to its egress policy.
@@ -108,7 +129,12 @@ impl Session {
                     outcome.output_files.push(Figure {
                         path: path.clone(),
                         content,
-                        mime_type: "image/png",
+                        mime_type: match path.rsplit('.').next() {
+                            Some("html") => "text/html",
+                            Some("svg") => "image/svg+xml",
+                            Some("jpeg") => "image/jpeg",
+                            _ => "image/png",
+                        },
                     });
                 }
                 Err(Error::Cancelled) => return Err(Error::Cancelled),

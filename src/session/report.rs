@@ -75,6 +75,10 @@ impl Session {
             .extend(receipt.iter().flat_map(|receipt| install.vetting.skipped_scripts(receipt)));
         let findings = Vec::from_iter(indexmap::IndexSet::<_>::from_iter(findings));
         log.warn(&findings);
+        let findings = match receipt.as_ref().ok().filter(|_| outcome.exit_code == 0) {
+            Some(receipt) => install.vetting.worth_telling(findings, receipt),
+            None => findings,
+        };
         outcome.notices.prepend(gateway::notice(&findings));
         let doubt = doubt(job, &receipt, outcome.exit_code != 0);
         if let Some(receipt) = receipt.as_ref().ok().filter(|_| job.building.is_empty()) {

@@ -60,6 +60,14 @@ impl Sessions {
         cancel: &CancellationToken,
     ) -> Result<bool> {
         let record = self.records().read(id).await;
+        // No call says that a job is at work, so the last moment at which one may be counts as a use.
+        let may_have_job = record.as_ref().is_some_and(|record| {
+            let idle_timeout = Duration::from_secs(record.idle_timeout.max(1));
+            record.jobs_until.is_some_and(|until| since(until) < idle_timeout)
+        });
+        if may_have_job {
+            return Ok(false);
+        }
         let retain = match is_stray {
             true => record.as_ref().and_then(|record| record.retain).map(Duration::from_secs),
             false => self.own_profile().retain,

@@ -196,11 +196,12 @@ impl Session {
             needs_runner: true,
             ..Program::new(argv)
         };
-        let mut outcome =
-            self.execute(Task::Install(program), limit).await.map_err(|error| match error {
+        let mut outcome = self.execute_shown(Task::Install(program), limit).await.map_err(
+            |error| match error {
                 Error::Timeout(_) => error.with_notices(gateway::notice(&run.refusals(true))),
                 error => error,
-            })?;
+            },
+        )?;
         outcome.notices.prepend(proxy.refused());
         Ok(outcome)
     }

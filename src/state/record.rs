@@ -39,6 +39,9 @@ pub struct SandboxRecord {
     pub idle_timeout: u64,
     /// When it was last used, to some minutes.
     pub used_at: Timestamp,
+    /// Until when a job may be running in it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub jobs_until: Option<Timestamp>,
     /// The specs that an approver has approved for it, by ecosystem.
     pub approvals: BTreeMap<String, IndexSet<String>>,
     /// What its agent has yet to be told.
@@ -166,6 +169,10 @@ impl SandboxRecord {
         }
         if changed.lacks_packages != base.lacks_packages {
             self.lacks_packages = changed.lacks_packages;
+        }
+        if changed.jobs_until != base.jobs_until {
+            let theirs = self.jobs_until.filter(|_| self.jobs_until != base.jobs_until);
+            self.jobs_until = theirs.max(changed.jobs_until);
         }
         if changed.retirement != base.retirement {
             self.retirement.clone_from(&changed.retirement);

@@ -64,6 +64,13 @@ def max_file_bytes(profile: ProfileConfig) -> int:
     )
 
 
+def job_timeout(profile: ProfileConfig) -> float:
+    """The seconds for which a job of the profile may run."""
+    return float(
+        cast(float, provider_key(profile, "job_timeout") or _native.defaults()["settings"]["job_timeout"])
+    )
+
+
 def permits_installs(config: SandboxConfig) -> bool:
     """Whether any profile does."""
     return any(profile.policy.package_install is not None for profile in config.profiles.values())

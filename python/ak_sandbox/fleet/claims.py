@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from agentkernel.pipeline.response_store.base import ResponseStore
 from agentkernel.sandbox.broker.base import ExecutionRequest
 
+from ak_sandbox.dispatch import EDIT, WATCH
+
 _log = logging.getLogger("ak.sandbox.broker.worker")
 
 # The number is the version of the record's format.
@@ -32,7 +34,8 @@ class Claim:
     @staticmethod
     def is_needed(request: ExecutionRequest) -> bool:
         """Whether running `request` again could do harm."""
-        return request.operation in ("execute_code", "execute_command")
+        is_program = request.operation in ("execute_code", "execute_command") and WATCH not in request.payload
+        return is_program or EDIT in request.payload
 
     def read(self) -> object:
         """What its worker last wrote, or `None` if nobody has claimed the request."""

@@ -7,6 +7,7 @@ from agentkernel.sandbox import SandboxSession
 from agentkernel.sandbox.errors import ExecutionBrokerError
 
 from ak_sandbox.deployment import profiles
+from ak_sandbox.model import idle_from
 
 _log = logging.getLogger("ak.sandbox.broker.worker")
 
@@ -51,7 +52,7 @@ class Inventory:
         if (session.sandbox_id or is_closed) and session.last_used_at > known.get("last_used_at", 0):
             self._write(key, session, session.last_used_at)
 
-    def _write(self, key: str, session: SandboxSession, idle_from: float) -> None:
+    def _write(self, key: str, session: SandboxSession, used_until: float) -> None:
         profile = profiles.sandbox_config().profiles.get(session.profile)
         if profile is None or profile.environment == "attached":
             return
@@ -59,7 +60,10 @@ class Inventory:
             self._store.delete_message(_PREFIX + key)
             return
         body = session.model_dump(include={"provider_type", "sandbox_id", "profile"})
-        body |= {"idle_timeout": max(profile.idle_timeout, 0), "last_used_at": idle_from}
+        body |= {
+            "idle_timeout": max(profile.idle_timeout, 0),
+            "last_used_at": max(used_until, idle_from(session)),
+        }
         if (retain := profiles.retain_seconds(profile)) and profile.idle_timeout > 0:
             # The host's sweep saves nothing, so it comes only after our own, and once the saved work has expired.
             body |= {"idle_timeout": 2 * (profile.idle_timeout + retain), "retain": retain}

@@ -16,13 +16,15 @@ from agentkernel.sandbox.broker.wire import BrokerWireCodec
 
 from ak_sandbox import _native
 from ak_sandbox.deployment import profiles
-from ak_sandbox.dispatch import IS_FOLDER
+from ak_sandbox.dispatch import EDIT, IS_FOLDER, JOB, WATCH
 from ak_sandbox.errors import SandboxCapabilityError, SandboxPolicyError
 from ak_sandbox.fleet import parts
 from ak_sandbox.host.types import INSTALL_PROJECT, Completion, Policy
 from ak_sandbox.model import PackageInstallPolicy
 
 _REFUSAL = re.compile(r" \[ak-sandbox: [^\]]*\]$")
+# In the payload of a look at a job, the key and the sandbox of its session.
+_WATCHED = "watched_session"
 
 
 def outgoing(request: ExecutionRequest, ceiling: float | None) -> ExecutionRequest:
@@ -40,7 +42,15 @@ def outgoing(request: ExecutionRequest, ceiling: float | None) -> ExecutionReque
     profile = request.profile + _mark(request)
     # The id is also the queue's group and the sweep's record, so it must be this user's alone.
     # The profile's suffix keeps a stock worker from taking a refusal for the sandbox's end.
-    sent = {"sandbox_session_id": profiles.session_key(session, request.ak_session_id), "profile": profile}
+    sent: dict[str, object] = {
+        "sandbox_session_id": profiles.session_key(session, request.ak_session_id),
+        "profile": profile,
+    }
+    payload = request.payload
+    if WATCH in payload:
+        # In a group of its own, a look at a job waits for no call. With no sandbox, no worker records one under that name.
+        payload = payload | {_WATCHED: [sent["sandbox_session_id"], session.sandbox_id]}
+        sent |= {"sandbox_session_id": request.task_id, "sandbox_id": None}
     is_project = request.operation == INSTALL_PROJECT
     policy = {
         "timeout": timeout,
@@ -51,6 +61,7 @@ def outgoing(request: ExecutionRequest, ceiling: float | None) -> ExecutionReque
         update={
             "operation": "install_packages" if is_project else request.operation,
             "profile": profile,
+            "payload": payload,
             "policy": request.policy.model_copy(update=policy),
             "sandbox_session": session.model_copy(update=sent),
         }
@@ -79,7 +90,12 @@ def _provider_keys(request: ExecutionRequest) -> list[str]:
 
 def _newer_arguments(request: ExecutionRequest) -> dict[str, str]:
     """The arguments that a worker of an earlier release would pass over, and so do something else, with what each is for."""
-    newer = {IS_FOLDER: "a folder", parts.KEY: "a file that is too large for one message"}
+    newer = {
+        IS_FOLDER: "a folder",
+        parts.KEY: "a file that is too large for one message",
+        JOB: "a job",
+        EDIT: "an edit",
+    }
     newer |= {"path": "an install with a path"} if request.operation == "install_packages" else {}
     return {name: purpose for name, purpose in newer.items() if name in request.payload}
 
@@ -103,6 +119,8 @@ def incoming(text: str) -> tuple[ExecutionRequest, list[str]]:
     request = BrokerWireCodec.decode_request(json.dumps(body))
     if cast(Policy, request.policy).install_project:
         request.operation = INSTALL_PROJECT
+    if watched := request.payload.pop(_WATCHED, None):
+        request.sandbox_session.sandbox_session_id, request.sandbox_session.sandbox_id = watched
     request.profile = _REFUSAL.sub("", request.profile)
     request.sandbox_session.profile = _REFUSAL.sub("", request.sandbox_session.profile)
     return request, unknown

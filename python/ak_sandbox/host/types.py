@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     class Manager(sandbox.ExecutionManager):
         _config: SandboxConfig
 
+        async def execute(self, **options: Any) -> sandbox.SandboxResult | sandbox.SandboxTask: ...
+
         async def install_packages(
             self, packages: list[str], **options: Any
         ) -> Result | sandbox.SandboxTask: ...

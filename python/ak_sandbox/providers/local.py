@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from pathlib import Path
 
 from pydantic import BaseModel
 
@@ -28,6 +29,10 @@ class LocalSubprocessSandboxProvider(NativeProvider):
         self, config: BaseModel, *, labels: dict[str, str] | None = None, idle_timeout: int = 0
     ) -> None:
         super().__init__(
-            config, interpreter=sys.executable, identity_labels=labels or {}, idle_timeout=int(idle_timeout)
+            config,
+            interpreter=sys.executable,
+            git_config=str(Path(__file__).with_name("gitconfig")),
+            identity_labels=labels or {},
+            idle_timeout=int(idle_timeout),
         )
         _log.warning("local_subprocess provides NO isolation: use it only for development and tests")

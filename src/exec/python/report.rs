@@ -5,7 +5,7 @@ use serde::Deserialize;
 use crate::notice::{Code, Notice};
 use crate::text;
 
-const START: &str = "\x1eak-sandbox:";
+pub(in crate::exec) const START: &str = "\x1eak-sandbox:";
 const MAX_BYTES: usize = 16 * 1024;
 /// `support.py` saves no more.
 const MAX_FIGURES: usize = 20;
@@ -19,6 +19,10 @@ pub struct Report {
     pub files: Vec<String>,
     has_more_figures: bool,
     replaced: Vec<String>,
+    /// The workspace's modules whose files have changed since they were imported.
+    edited: Vec<String>,
+    /// An address that the code asked a browser to open.
+    unopened: Option<String>,
 }
 
 impl Report {
@@ -32,18 +36,30 @@ impl Report {
         let (mut report, end): (Self, _) =
             (serde_json::from_str(line).ok()?, start + START.len() + line.len());
         stderr.replace_range(start..=end, "");
-        report
-            .files
-            .retain(|path| text::pattern!(r"^figures/figure-[0-9]{1,9}\.png$").is_match(path));
+        report.files.retain(|path| {
+            text::pattern!(r"^figures/figure-[0-9]{1,9}\.(png|jpeg|svg|html)$").is_match(path)
+        });
         report.files.truncate(MAX_FIGURES);
         Some(report)
     }
 
     /// What the agent should know.
     pub fn notices(&self) -> impl Iterator<Item = Notice> {
-        let names =
-            Vec::from_iter(self.replaced.iter().take(MAX_NAMED).map(|name| text::name(name)))
-                .join(", ");
+        let list = |names: &[String]| {
+            Vec::from_iter(names.iter().take(MAX_NAMED).map(|name| text::name(name))).join(", ")
+        };
+        let (names, edited) = (list(&self.replaced), list(&self.edited));
+        let edited = (!edited.is_empty()).then(|| {
+            Code::StaleImport.saying(format!(
+                "the file of module {edited} has changed since it was imported; import it again to get the new version"
+            ))
+        });
+        let unopened = self.unopened.as_ref().map(|address| {
+            Code::FiguresOmitted.saying(format!(
+                "the sandbox has no browser, so nobody was shown {}; save the page in the workspace for the user",
+                text::detail(address)
+            ))
+        });
         let replaced = (!names.is_empty()).then(|| {
             Code::StaleImport.saying(format!(
                 "an install has replaced {names}, and the interpreter still has the version that it imported; \
@@ -53,7 +69,7 @@ impl Report {
         let more = self.has_more_figures.then(|| {
             Code::FiguresOmitted.saying(format!("only the first {MAX_FIGURES} figures were saved"))
         });
-        replaced.into_iter().chain(more)
+        [replaced, edited, unopened, more].into_iter().flatten()
     }
 }
 

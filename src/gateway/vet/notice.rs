@@ -102,6 +102,11 @@ impl Finding {
         }
     }
 
+    /// The same for an install that succeeded, after which there is nothing that the agent must do.
+    pub fn without_remedy(self) -> Self {
+        Self { remedy: None, ..self }
+    }
+
     /// That `version` is hidden. `consequence` is what came of that.
     pub(crate) fn release(package: &str, version: &str, why: &Hide, consequence: &str) -> Self {
         Self::release_alone(package, version, why, &format!("{consequence}{}", ways_round(why)))
@@ -289,7 +294,7 @@ pub fn notice(findings: &[Finding]) -> Option<Notice> {
     remedies.extend(findings.iter().filter_map(|finding| finding.remedy).take(64));
     let remedies = Vec::from_iter(remedies.into_iter().take(4)).join("; ");
     let way_forward =
-        if remedies.is_empty() { remedies } else { format!(". To go on: {remedies}") };
+        if remedies.is_empty() { remedies } else { format!(". What you can do: {remedies}") };
     (!told.is_empty()).then(|| Code::Gateway.saying(told.join("; ") + &way_forward))
 }
 

@@ -20,6 +20,24 @@ impl Vetting {
             .collect()
     }
 
+    /// Those of `findings` that an agent needs after an install that succeeded. It has what it asked for if a rule has only
+    /// chosen among the releases of a dependency, and the operator's log has those.
+    pub fn worth_telling(&self, findings: Vec<Finding>, receipt: &Receipt) -> Vec<Finding> {
+        let installed = std::collections::HashSet::<_>::from_iter(
+            receipt.installed.iter().map(|line| &line.name),
+        );
+        let is_routine = |finding: &Finding| {
+            finding.block.is_some()
+                && installed.contains(&finding.package)
+                && !self.is_requested(&finding.package)
+        };
+        findings
+            .into_iter()
+            .filter(|finding| !is_routine(finding))
+            .map(Finding::without_remedy)
+            .collect()
+    }
+
     /// What to say of the scripts that were not run.
     pub fn skipped_scripts(&self, receipt: &Receipt) -> Vec<Finding> {
         if self.rules.permits_scripts() {

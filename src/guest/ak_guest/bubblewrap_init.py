@@ -1,7 +1,7 @@
 """The first process of a bubblewrap sandbox. bwrap cannot start a program in a live one, so this does.
 
-Workers connect to the socket that is its standard input. It exits when none has been for its linger time, which ends every
-process in the sandbox. Nothing inside can signal it, trace it or reach the socket.
+Workers connect to the socket that is its standard input. It exits when none has been for its linger time and no job
+is running, which ends every process in the sandbox. Nothing inside can signal it, trace it or reach the socket.
 """
 
 from __future__ import annotations
@@ -17,11 +17,12 @@ import time
 from ak_guest.disk import DiskWatch
 from ak_guest.libc import c_function
 from ak_guest.sockets import accept, receive_descriptors
-from ak_guest.system import RLIMIT_LOCKS, attempt, exit_code, kill
+from ak_guest.system import RLIMIT_LOCKS, attempt, exit_code, kill, name_of, pids
 
 PR_SET_DUMPABLE, PR_SET_NAME, PR_CAPBSET_DROP = 4, 15, 24
 LANDLOCK_CREATE_RULESET, LANDLOCK_RESTRICT_SELF, SCOPE_ABSTRACT_SOCKETS = 444, 446, 1
 WORKSPACE = "/workspace"
+LOOK_MILLISECONDS = 1000
 
 prctl, capset, syscall = map(c_function, ("prctl", "capset", "syscall"))
 
@@ -113,7 +114,8 @@ def answer(connection: socket.socket, data: bytes) -> None:
 
 
 class Init:
-    def __init__(self, max_processes: int, linger_seconds: int) -> None:
+    def __init__(self, max_processes: int, linger_seconds: int, job_seconds: int) -> None:
+        self.job_seconds = job_seconds
         self.max_processes = max_processes
         self.linger_seconds = linger_seconds
         self.listener = socket.socket(fileno=0)
@@ -149,9 +151,12 @@ class Init:
 
     def is_joined(self) -> bool:
         """Wait for another worker, while only reaping."""
-        deadline = time.monotonic() + self.linger_seconds
-        while (left := deadline - time.monotonic()) > 0:
-            if 0 in dict(self.poll.poll(min(left * 1000, self.keep_watch()))):
+        began = time.monotonic()
+        # Any process can take a supervisor's name, so that counts only for as long as a job may run.
+        while (waited := time.monotonic() - began) < self.linger_seconds or (
+            waited < self.job_seconds and b"ak-job" in map(name_of, pids())
+        ):
+            if 0 in dict(self.poll.poll(min(LOOK_MILLISECONDS, self.keep_watch()))):
                 return True
             self.reap()
         return False
@@ -197,10 +202,10 @@ class Init:
 
 
 def main() -> None:
-    user, group, max_processes, shares_network, linger_seconds = map(int, sys.argv[1:6])
+    user, group, max_processes, shares_network, linger_seconds, job_seconds = map(int, sys.argv[1:7])
     confine(user, group, bool(shares_network))
     # The worker has stopped reading them by the time that anything else could write.
     for stream in (1, 2):
         os.dup2(os.open("/dev/null", os.O_WRONLY), stream)
-    Init(max_processes, linger_seconds).serve()
+    Init(max_processes, linger_seconds, job_seconds).serve()
     os._exit(0)

@@ -6,13 +6,12 @@ import _signal as signal
 import _socket as socket
 import marshal
 import posix as os
-import resource
 import select
 import time
 
 from ak_guest.frames import INTERPRETER, ready, send
 from ak_guest.sockets import send_descriptors
-from ak_guest.system import RLIMIT_LOCKS, Process, attempt, kill, pids, read_file
+from ak_guest.system import attempt, kill_marked, read_file
 
 # What a call can find of the interpreter. frame.rs has the same codes.
 ABSENT, BUSY, ENDED = 0, 1, 2
@@ -83,18 +82,7 @@ class Cell:
 
     def kill_started(self, interpreter: int | None) -> bool:
         """Kill the processes that have the call's mark, and return whether there were any."""
-        found = False
-        for pid in pids():
-            try:
-                if (
-                    pid not in (interpreter, os.getpid())
-                    and resource.prlimit(pid, RLIMIT_LOCKS)[0] == self.mark
-                ):
-                    found |= Process(pid).is_running
-                    kill(pid)
-            except OSError:
-                pass
-        return found
+        return kill_marked(self.mark, interpreter)
 
     def interrupt(self) -> bool:
         """End the call, by ending the interpreter if need be. Return whether nothing of it is left."""

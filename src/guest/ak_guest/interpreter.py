@@ -17,13 +17,22 @@ import signal
 import socket
 import sys
 import threading
-import time
 import traceback
 import types
 
+from ak_guest.clean_up import (
+    CLEAN_UP_SECONDS,
+    close_pools,
+    forget_forkserver,
+    retire_loky_workers,
+    stop_threads,
+)
+from ak_guest.own_modules import OwnModules, imported_by
 from ak_guest.packages import Packages
+from ak_guest.rich_display import display
 from ak_guest.sockets import receive_descriptors
-from ak_guest.support import own_frames, own_import, report, save_figure, send_report, set_up, sources
+from ak_guest.streams import Streams
+from ak_guest.support import own_frames, own_import, report, send_report, set_up, sources
 from ak_guest.system import RLIMIT_LOCKS, exit_code
 
 TYPE_CHECKING = False
@@ -33,7 +42,6 @@ if TYPE_CHECKING:
 CO_COROUTINE = 0x80
 # This command's exit code when an earlier interpreter has gone.
 REPLACED = 3
-CLEAN_UP_SECONDS = 0.6
 
 ctypes: Any = None
 with contextlib.suppress(ImportError):
@@ -56,31 +64,14 @@ def flush() -> None:
         LIBC.fflush(None)
 
 
-def restore_streams() -> None:
-    """Undo a redirect or a close that an earlier call has left."""
-    for number, name in enumerate(("stdin", "stdout", "stderr")):
-        with contextlib.suppress(Exception):
-            if getattr(sys, name).fileno() == number:
-                continue
-        mode = "w" if number else "r"
-        stream = open(number, mode, 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115 (it stays open)
-        setattr(sys, name, stream)
-
-
-def forget_forkserver() -> None:
-    """Its children would have the mark and the output of the call that started it. It exits once they have."""
-    with contextlib.suppress(KeyError, AttributeError, TypeError):
-        server = sys.modules["multiprocessing.forkserver"]._forkserver
-        os.close(server._forkserver_alive_fd)
-        server._forkserver_address = server._forkserver_alive_fd = server._forkserver_pid = None
-
-
-def display(*values: object, **_: object) -> None:
-    for value in values:
-        if isinstance(value, getattr(sys.modules.get("matplotlib.figure"), "Figure", ())):
-            save_figure(value)
-        else:
-            print(repr(value))
+def parts_of(module: ast.Module) -> list[list[ast.stmt]]:
+    """Its statements, with each import apart, since edited modules are reloaded before one."""
+    parts: list[list[ast.stmt]] = []
+    for statement in module.body:
+        if not parts or imported_by(statement) or imported_by(parts[-1][0]):
+            parts.append([])
+        parts[-1].append(statement)
+    return parts
 
 
 class Interpreter:
@@ -88,6 +79,10 @@ class Interpreter:
         self.main: Any = types.ModuleType("__main__")
         sys.modules["__main__"] = self.main
         self.packages = Packages()
+        self.own_modules = OwnModules()
+        self.streams = Streams()
+        # What `_` was last set to here. With any other value it is the code's own.
+        self.last_value: object = None
         self.environment = dict(os.environb)
         self.pid = os.getpid()
         self.loop: Any = None
@@ -119,6 +114,7 @@ class Interpreter:
     def call(self, connection: socket.socket) -> int:
         request, (stdin, stdout, stderr) = receive_descriptors(connection, 4)
         try:
+            self.streams.drop_others()
             for number, stream in ((1, stdout), (2, stderr)):
                 os.dup2(stream, number)
                 os.close(stream)
@@ -130,7 +126,7 @@ class Interpreter:
                 raise EOFError
             self.follow(environment)
             mark(limit)
-            restore_streams()
+            self.streams.mend()
             return self.run(source.decode())
         finally:
             flush()
@@ -173,9 +169,13 @@ class Interpreter:
             os._exit(code)
         if self.was_interrupted:
             self.cancel(self.tasks() - tasks)
-            stop_threads(set(threading.enumerate()) - threads)
+            close_pools(set(threading.enumerate()) - threads)
+            stop_threads(set(threading.enumerate()) - threads, ctypes)
         self.packages.catch_up()
+        if edited := self.own_modules.untold():
+            report["edited"] = edited
         forget_forkserver()
+        retire_loky_workers()
         with contextlib.suppress(Exception):
             sys.modules["matplotlib.pyplot"].close("all")
         return code
@@ -195,14 +195,19 @@ class Interpreter:
         flags = self.flags
         module = compile(source, filename, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
         last = module.body.pop() if module.body and isinstance(module.body[-1], ast.Expr) else None
-        parts = [(module, "exec")] * bool(module.body) + (
-            [(ast.Expression(last.value), "eval")] if last else []
-        )
-        codes, value = [compile(tree, filename, mode, flags, dont_inherit=True) for tree, mode in parts], None
+        parts: list[tuple[Any, str, set[str]]] = [
+            (ast.Module(part, []), "exec", imported_by(part[0])) for part in parts_of(module)
+        ]
+        parts += [(ast.Expression(last.value), "eval", set())] if last else []
+        codes, value = [], None
+        for tree, mode, imported in parts:
+            codes.append((compile(tree, filename, mode, flags, dont_inherit=True), imported))
+            flags |= codes[-1][0].co_flags & annotations.compiler_flag
+        self.flags = flags
         if "class " in source or "annotations" in source:
             sources.append(source)
-        for code in codes:
-            self.flags |= code.co_flags & annotations.compiler_flag
+        for code, imported in codes:
+            self.own_modules.refresh(imported)
             value = eval(code, vars(self.main))
             if code.co_flags & CO_COROUTINE:
                 asyncio = own_import("asyncio")
@@ -210,39 +215,19 @@ class Interpreter:
                     self.loop = asyncio.new_event_loop()
                 asyncio.set_event_loop(self.loop)
                 value = self.loop.run_until_complete(value)
+        # `gettext.install` puts its own among the built-ins, which ours would hide.
+        if hasattr(builtins, "_") and vars(self.main).get("_") is self.last_value:
+            vars(self.main).pop("_", None)
         if value is not None and not source.rstrip().endswith(";"):
-            self.main._ = value
+            is_free = vars(self.main).get("_", self.last_value) is self.last_value and not hasattr(
+                builtins, "_"
+            )
+            if is_free:
+                self.main._ = self.last_value = value
             display(value)
         # As in a notebook, what has been drawn is shown.
         if pyplot := sys.modules.get("matplotlib.pyplot"):
             pyplot.show()
-
-
-def is_at_work(thread: threading.Thread) -> bool:
-    """Whether it is alive, and is not a pool's thread that waits for work."""
-    frame = sys._current_frames().get(thread.ident or 0)
-    return frame is not None and not (
-        frame.f_code.co_name == "_worker" and frame.f_globals.get("__name__") == "concurrent.futures.thread"
-    )
-
-
-def stop_threads(threads: set[threading.Thread]) -> None:
-    """End the work of an interrupted call's threads, or else this process."""
-    queues = getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", {})
-    for queue in {queues[thread] for thread in threads if thread in queues}:
-        items = []
-        with contextlib.suppress(Exception):
-            while True:
-                items.append(queue.get_nowait())
-        for item in items:
-            item.future.cancel() if item else queue.put(None)  # None is the pool's signal to shut down.
-    for thread in filter(is_at_work, threads) if ctypes else ():
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))
-    deadline = time.monotonic() + CLEAN_UP_SECONDS
-    while any(is_at_work(thread) for thread in threads if not thread.daemon):
-        if time.monotonic() > deadline:
-            os._exit(1)
-        time.sleep(0.01)
 
 
 def supervise(listener: socket.socket, state_path: str) -> None:

@@ -12,13 +12,13 @@ import select
 import sys
 import time
 
+from ak_guest.background import has_other_processes, is_any_running
 from ak_guest.disk import DiskWatch, file_system_of
 from ak_guest.frames import CHUNK, DIED, greet, send
-from ak_guest.jobs import has_jobs, has_other_processes
 from ak_guest.server import Server
 from ak_guest.sockets import listen_at, receive_descriptors
 from ak_guest.surroundings import Settings
-from ak_guest.system import name_of, read_file
+from ak_guest.system import name_of, own_environment
 
 DISK_WATCHER_ADDRESS = "\0ak-sandbox-disk-1"
 
@@ -33,7 +33,7 @@ def disk_watch(workspace: str) -> DiskWatch | None:
 def keep_pipes(pipes: set[int], disk: DiskWatch | None, server: socket.socket | None = None) -> None:
     """Discard what background processes write, until `server` exits or, with none, until they all have."""
     next_look = 0.0
-    while server or pipes or (disk and has_jobs()):
+    while server or pipes or (disk and is_any_running()):
         if disk and time.monotonic() >= next_look:
             next_look = time.monotonic() + disk.look()
         poll = select.poll()
@@ -57,9 +57,7 @@ def keep_pipes(pipes: set[int], disk: DiskWatch | None, server: socket.socket | 
 def main() -> None:
     if not hasattr(os, "posix_spawnp"):
         sys.exit("the runner needs Python 3.8")
-    # Python has changed its own copy, to set a locale.
-    entries = read_file("/proc/self/environ").split(b"\0")
-    environment = dict(entry.split(b"=", 1) for entry in entries if entry.find(b"=") > 0)
+    environment = own_environment()
     settings = Settings(sys.argv[1:])
     greet(b"ak-runner")
     has_background = has_other_processes(runners=1)

@@ -9,11 +9,11 @@ import select
 import time
 
 from ak_guest import frames
+from ak_guest.background import forget_finished, has_background_ended, has_other_processes, note_background
 from ak_guest.cell import Cell, UnavailableError
+from ak_guest.descendants import adopt_orphans, kill_descendants, reap
 from ak_guest.disk import DISK_MARK, is_file_size_limited
 from ak_guest.frames import CHUNK
-from ak_guest.jobs import forget_finished_jobs, has_other_processes, have_jobs_ended, note_jobs
-from ak_guest.libc import c_function
 from ak_guest.relay import Relay
 from ak_guest.sockets import displace_link, send_descriptors
 from ak_guest.spawn import spawn
@@ -25,45 +25,15 @@ from ak_guest.starvation import (
     kill_background,
     starved_by,
 )
-from ak_guest.surroundings import Settings, prepare, use_project
-from ak_guest.system import Process, attempt, exit_code, kill_group, pids, write_file
-
-prctl = c_function("prctl")
+from ak_guest.surroundings import Settings, choose_shell, give_git_an_identity, prepare, use_project
+from ak_guest.system import attempt, exit_code, kill_group, write_file
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
 PIPE_CAPACITY = 1 << 20
-PR_SET_CHILD_SUBREAPER = 36
-DISK_IS_LOW, JOBS_ENDED = b"\0", b"\1"
-
-
-def reap(command: int | None = None) -> tuple[bool, int | None]:
-    """Return whether any child is left, and the wait status of `command` if it has ended."""
-    ended = None
-    while True:
-        try:
-            pid, status = os.waitpid(-1, os.WNOHANG)
-        except ChildProcessError:
-            return False, ended
-        if pid == 0:
-            return True, ended
-        if pid == command:
-            ended = status
-
-
-def kill_descendants(seconds: float) -> bool:
-    """Orphans come to the subreaper, so once it has no children, nothing of the call is left."""
-    deadline = time.monotonic() + seconds
-    while reap()[0]:
-        if time.monotonic() > deadline:
-            return False
-        for process in map(Process, reversed(pids())):
-            if process.parent == os.getpid():
-                kill_group(process.group)
-        time.sleep(0.001)
-    return True
+DISK_IS_LOW, BACKGROUND_ENDED = b"\0", b"\1"
 
 
 class Server:
@@ -75,11 +45,11 @@ class Server:
         self.environment = environment
         self.has_background = has_background
         self.has_counted = False
-        self.is_subreaper = prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+        self.is_subreaper = adopt_orphans()
         self.relay = Relay(settings.max_streams)
-        # The home folder of a call whose result the agent reads, and whether such a call has looked for ended jobs.
+        # The home folder of a call whose result the agent reads, and whether such a call has looked for background processes that a restart ended.
         self.agents_home: bytes | None = None
-        self.knows_jobs = False
+        self.knows_background = False
         # The id of the latest request to run, and what runs for it: a process, or the interpreter.
         self.request = 0
         self.command: int | None = None
@@ -171,10 +141,11 @@ class Server:
         environment = dict(self.environment)
         prepare(self.settings, environment, lock_limit)
         self.agents_home = environment[b"HOME"] if b"is_agents" in fields else None
-        if self.agents_home and not self.knows_jobs:
-            self.knows_jobs = True
-            if have_jobs_ended(self.agents_home):
-                frames.post(frames.LOST, self.request, JOBS_ENDED)
+        if self.agents_home and not self.knows_background:
+            self.knows_background = True
+            give_git_an_identity(self.agents_home)
+            if has_background_ended(self.agents_home):
+                frames.post(frames.LOST, self.request, BACKGROUND_ENDED)
         for name, value in (entry.split(b"=", 1) for entry in fields.get(b"variable", ())):
             environment[name] = value
             if not value:
@@ -182,6 +153,7 @@ class Server:
         argv = fields.get(b"argument", [])
         if self.agents_home:
             use_project(environment, argv)
+            choose_shell(argv)
         signal.alarm(int(fields[b"seconds"][0]))
         if self.has_background and argv:
             self.kill_background_if_exhausted()
@@ -314,9 +286,9 @@ class Server:
         if (self.agents_home and attempt(os.unlink, DISK_MARK)) or (code and is_file_size_limited()):
             frames.post(frames.LOST, self.request, DISK_IS_LOW)
         if self.agents_home and leaves_something:
-            note_jobs(self.agents_home)
+            note_background(self.agents_home)
         elif self.agents_home and self.has_background:
-            forget_finished_jobs(self.agents_home)
+            forget_finished(self.agents_home)
 
     def kill_call(self, seconds: float) -> bool:
         if self.cell is None:

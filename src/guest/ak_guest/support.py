@@ -38,24 +38,33 @@ def send_report() -> None:
         report.clear()
 
 
-def save_figure(figure: Any) -> None:
-    files, number, image = report.setdefault("files", []), 1, own_import("io").BytesIO()
-    if len(files) >= MAX_FIGURES:
+def has_room() -> bool:
+    if len(report.get("files", ())) >= MAX_FIGURES:
         report["has_more_figures"] = True
-        return
-    figure.savefig(image, format="png", bbox_inches="tight")
-    if files and shown == [figure, image.getvalue()]:
-        return
-    shown[:] = figure, image.getvalue()
-    while os.path.lexists(os.path.join(WORKSPACE, name := f"figures/figure-{number}.png")):
+    return "has_more_figures" not in report
+
+
+def save(content: bytes, extension: str) -> None:
+    """Write what the code has shown to a new file, and name that in the report."""
+    number = 1
+    while os.path.lexists(os.path.join(WORKSPACE, name := f"figures/figure-{number}.{extension}")):
         number += 1
     try:
         os.makedirs(os.path.join(WORKSPACE, "figures"), exist_ok=True)
         with open(os.path.join(WORKSPACE, name), "wb") as file:
-            file.write(image.getvalue())
-        files.append(name)
+            file.write(content)
+        report.setdefault("files", []).append(name)
     except OSError as error:
         print(f"The figure could not be saved: {error}", file=sys.stderr)
+
+
+def save_figure(figure: Any) -> None:
+    if has_room():
+        image = own_import("io").BytesIO()
+        figure.savefig(image, format="png", bbox_inches="tight")
+        if not report.get("files") or shown != [figure, image.getvalue()]:
+            shown[:] = figure, image.getvalue()
+            save(image.getvalue(), "png")
 
 
 def adapt_pyplot(pyplot: Any) -> None:
@@ -82,6 +91,13 @@ def adapt_pyplot(pyplot: Any) -> None:
     own_import("atexit").register(send_report)
 
 
+def adapt_viewer(module: Any) -> None:
+    from ak_guest.rich_display import VIEWERS
+
+    VIEWERS[module.__name__](module)
+    own_import("atexit").register(send_report)
+
+
 def adapt_spawn(spawn: Any) -> None:
     from ak_guest.main_module import MainModule
 
@@ -97,6 +113,8 @@ class AfterImport:
 
     def __init__(self) -> None:
         self.adapters = {"matplotlib.pyplot": adapt_pyplot, "multiprocessing.spawn": adapt_spawn}
+        viewers = ("plotly.io._renderers", "PIL.ImageShow", "IPython.core.display_functions", "webbrowser")
+        self.adapters.update(dict.fromkeys(viewers, adapt_viewer))
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in self.adapters:

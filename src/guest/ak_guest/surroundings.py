@@ -7,6 +7,9 @@ import resource
 
 from ak_guest.system import RLIMIT_LOCKS, attempt, write_file
 
+# The image's own file comes last, so that an identity there wins. The workspace may be root's, which git would not trust.
+GIT_CONFIG = b"[user]\nname = Agent\nemail = agent@sandbox.invalid\n[safe]\ndirectory = *\n[include]\npath = /etc/gitconfig\n"
+
 
 class Settings:
     """The runner's arguments, which `runner/channel.rs` gives."""
@@ -66,6 +69,22 @@ def use_project(environment: dict[bytes, bytes], argv: list[bytes]) -> None:
             argv[0] = project + b"/bin/python"
     environment[b"PATH"] = b":".join([*first, environment[b"PATH"]])
     os.putenv(b"PATH", environment[b"PATH"])
+
+
+def give_git_an_identity(home: bytes) -> None:
+    """Write the file that every other of git's overrides. `toolbox.rs` does the same for a plain exec."""
+    folder = home + b"/.config/git"
+    has_git = os.access(b"/usr/bin/git", os.F_OK) or os.access(b"/usr/local/bin/git", os.F_OK)
+    if has_git and not os.access(folder + b"/config", os.F_OK):
+        attempt(os.mkdir, home + b"/.config")
+        attempt(os.mkdir, folder)
+        write_file(folder + b"/config", GIT_CONFIG)
+
+
+def choose_shell(argv: list[bytes]) -> None:
+    """Do here what the default shell's first line would, in `settings.rs`."""
+    if len(argv) == 5 and argv[3] == b"ak-shell":
+        argv[:4] = b"/bin/bash" if os.access(b"/bin/bash", os.X_OK) else b"/bin/sh", b"-c"
 
 
 def is_same_file(one: bytes, other: bytes) -> bool:

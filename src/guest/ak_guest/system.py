@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _signal as signal
 import posix as os
+import resource
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,6 +41,12 @@ def write_file(path: str | bytes, content: bytes) -> None:
     os.close(descriptor)
 
 
+def own_environment() -> dict[bytes, bytes]:
+    """The variables that this process was given. Python has changed its own copy, to set a locale."""
+    entries = read_file("/proc/self/environ").split(b"\0")
+    return dict(entry.split(b"=", 1) for entry in entries if entry.find(b"=") > 0)
+
+
 def pids() -> list[int]:
     """Every process, the oldest first."""
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
@@ -74,6 +81,19 @@ def kill(pid: int) -> bool:
 
 def kill_group(group: int) -> bool:
     return attempt(os.killpg, group, signal.SIGKILL)
+
+
+def kill_marked(mark: int, spared: int | None = None) -> bool:
+    """Kill the other processes that have a call's `mark`, and return whether there were any."""
+    found = False
+    for pid in pids():
+        try:
+            if pid not in (spared, os.getpid()) and resource.prlimit(pid, RLIMIT_LOCKS)[0] == mark:
+                found |= Process(pid).is_running
+                kill(pid)
+        except OSError:
+            pass
+    return found
 
 
 def exit_code(status: int) -> int:

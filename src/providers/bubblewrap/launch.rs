@@ -26,10 +26,10 @@ const INNER_ID: u32 = 1000;
 const MAX_LINGER_SECONDS: i64 = 24 * 3600;
 /// The shell opens the descriptors and joins the control groups. To do that here would take a fork of the application.
 /// When the machine's memory runs out, the kernel then ends a sandbox, and so frees its shared memory, before the worker.
-const SCRIPT: &str = r#"bwrap=$1 python=$2 user=$3 group=$4 pids=$5 network=$6 linger=$7; shift 7
+const SCRIPT: &str = r#"bwrap=$1 python=$2 user=$3 group=$4 pids=$5 network=$6 linger=$7 jobs=$8; shift 8
 echo 500 2>/dev/null >/proc/self/oom_score_adj
 for group_folder; do echo $$ >"$group_folder/cgroup.procs" || exit; done
-exec "$bwrap" --args 3 -- "$python" -I -S /opt/ak-sandbox/init.pyc "$user" "$group" "$pids" "$network" "$linger" \
+exec "$bwrap" --args 3 -- "$python" -I -S /opt/ak-sandbox/init.pyc "$user" "$group" "$pids" "$network" "$linger" "$jobs" \
   3<run/arguments 4<run/seccomp 5>run/info"#;
 
 static FILTER: LazyLock<Result<Vec<u8>, String>> =
@@ -101,7 +101,9 @@ impl Launch<'_> {
             MAX_LINGER_SECONDS
         };
         let linger = if self.settings.stateful { idle_seconds } else { 0 };
-        let numbers = [ids.0.into(), ids.1.into(), pids, i64::from(limits.has_network), linger];
+        let jobs = self.settings.job_timeout as i64;
+        let numbers =
+            [ids.0.into(), ids.1.into(), pids, i64::from(limits.has_network), linger, jobs];
         let mut command = Command::new(SHELL);
         command.args(["-c", SCRIPT, "ak-sandbox"]).arg(bwrap).arg(format!("{OWN}/bin/python"));
         command.args(numbers.map(|number| number.to_string()));

@@ -38,6 +38,7 @@ pub static BACKEND: Backend = Backend {
     can_limit_resources,
     has_own_env: false,
     has_builds: true,
+    has_jobs: true,
     has_proxy: true,
     gaps: Gap::without_proxy,
     claims,

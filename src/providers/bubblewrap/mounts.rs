@@ -17,7 +17,7 @@ pub(super) const OWN: &str = "/opt/ak-sandbox";
 /// Not all of `/usr`, since applications are kept in `/usr/src` and logins in `/usr/local/etc`.
 const SYSTEM: &str = "/bin /sbin /lib /lib32 /lib64 /usr/bin /usr/sbin /usr/lib /usr/lib32 /usr/lib64 /usr/libexec /usr/share \
     /usr/include /usr/local/bin /usr/local/lib /usr/local/lib64 /usr/local/libexec /usr/local/share /usr/local/include \
-    /etc/alternatives /etc/fonts \
+    /etc/alternatives /etc/fonts /sys/devices/system/cpu \
     /etc/ssl/certs /etc/ssl/cert.pem /etc/pki/tls/certs/ca-bundle.crt /etc/pki/tls/cert.pem /etc/pki/ca-trust/extracted";
 /// Small files, which are copied: bwrap reads the whole table of mounts again for each one that it adds.
 const COPIED: [&str; 7] = [
@@ -221,6 +221,21 @@ pub(super) fn add_system(arguments: &mut Arguments, config: &Config, has_network
     let trees = show(arguments, config, has_network);
     hide(arguments, config, &trees);
     arguments.words("--dir /etc");
+    // As in a container, whatever the machine's zone is. Its name is read from the link.
+    let zone = Path::new("/usr/share/zoneinfo/Etc/UTC");
+    let is_shown = |path: &str| {
+        trees.iter().any(|tree| Path::new(path).starts_with(&tree.path))
+            || config
+                .read_only_paths
+                .iter()
+                .any(|listed| Path::new(path).starts_with(listed) || listed.starts_with(path))
+    };
+    if zone.exists() && !is_shown("/etc/localtime") {
+        arguments.option("--symlink", zone, "/etc/localtime");
+    }
+    if !is_shown("/var/tmp") {
+        arguments.words(&format!("--dir /var --symlink {SCRATCH} /var/tmp"));
+    }
     for name in IN_ETC {
         arguments.option("--symlink", format!("{OWN}/{name}"), format!("/etc/{name}"));
     }

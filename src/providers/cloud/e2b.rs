@@ -37,6 +37,7 @@ pub static BACKEND: Backend = Backend {
     can_limit_resources: || true,
     has_own_env: false,
     has_builds: false,
+    has_jobs: false,
     has_proxy: false,
     gaps: |_, _| Vec::new(),
     claims: |_, _| Vec::new(),

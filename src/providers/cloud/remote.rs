@@ -129,6 +129,7 @@ impl Sandbox for RemoteSandbox {
                 .with_hint("upload a file and run that")),
         };
         let (request, work) = match (task, self.service.code_mode()) {
+            (Task::Job { .. }, _) => return Err(crate::providers::no_jobs(self.as_ref())),
             (Task::Helper { .. }, _) => {
                 return Err(Error::capability(self.class_name(), "package_registries"));
             }

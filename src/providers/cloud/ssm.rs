@@ -55,6 +55,7 @@ pub static BACKEND: Backend = Backend {
     can_limit_resources: || true,
     has_own_env: false,
     has_builds: false,
+    has_jobs: false,
     has_proxy: false,
     gaps: |_, _| Vec::new(),
     claims: |_, _| Vec::new(),
@@ -215,6 +216,7 @@ impl Sandbox for Instance {
             }
             Task::Code { language, .. } => return Err(unknown_language(self.as_ref(), &language)),
             Task::Command(command) => command,
+            Task::Job { .. } => return Err(crate::providers::no_jobs(self.as_ref())),
             _ => return Err(Error::capability(self.class_name(), "files or package_install")),
         })?;
         // SSM keeps the limit too, so that a command does not outlive a worker that dies.

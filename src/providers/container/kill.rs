@@ -47,7 +47,7 @@ pub(super) async fn until_confirmed(
             }
         };
         if began.elapsed() + ATTEMPT_ALLOWANCE > KILL_TIMEOUT {
-            return Kill::Unconfirmed(reason);
+            return Kill::Unconfirmed(reason + &sandbox.memory_as_cause());
         }
         as_root = !as_root;
         tokio::time::sleep(POLL_INTERVAL).await;

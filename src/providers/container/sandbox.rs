@@ -249,6 +249,13 @@ impl ContainerSandbox {
         Exit { notices: Code::ProcessesLost.saying(notice).into(), ..exit }
     }
 
+    /// What to add to the reason why a killer could not do its work.
+    pub(super) fn memory_as_cause(&self) -> String {
+        String::from_iter(self.memory_mb.map(|limit| {
+            format!(", perhaps since its processes have used up its memory limit of {limit} MB (policy.memory_mb)")
+        }))
+    }
+
     /// Adds the likely cause to the error of a call whose runner was killed.
     pub fn blame_memory(&self, error: Error) -> Error {
         match (error, self.memory_mb) {
@@ -331,7 +338,10 @@ impl Sandbox for ContainerSandbox {
 
     fn process(self: Arc<Self>, task: Task, limit: &Limit) -> Result<Box<dyn Process>> {
         let max_argument = self.container.max_argument_bytes();
-        let is_agents = matches!(task, Task::Code { .. } | Task::Command(_));
+        let is_agents = matches!(
+            task,
+            Task::Code { .. } | Task::Command(_) | Task::Job { is_agents: true, .. }
+        );
         let program = match task {
             Task::Code { language, source } => {
                 let runtime = self.settings().language_runtimes.get(&language);
@@ -345,11 +355,18 @@ impl Sandbox for ContainerSandbox {
                     false => Program::for_code(runtime, &language, &source, max_argument)?,
                 }
             }
-            Task::Command(_) if !self.settings().shell.is_present() => {
+            Task::Command(_) | Task::Job { .. } if !self.settings().shell.is_present() => {
                 return Err(Error::capability(self.class_name(), "shell"));
             }
             Task::Command(command) => {
                 Program::for_source(&self.settings().shell.argv(), "sh", &command, max_argument)?
+            }
+            // Nothing is ever killed in a target.
+            Task::Job { .. } if !self.is_owned() => {
+                return Err(crate::providers::no_jobs(self.as_ref()));
+            }
+            Task::Job { source, .. } => {
+                Program::for_source(&self.settings().isolated_python(), "python", &source, 0)?
             }
             Task::Helper { .. } if !self.is_owned() => {
                 return Err(ErrorCode::Unenforceable

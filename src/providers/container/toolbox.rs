@@ -19,6 +19,9 @@ pub const SEED_WAS_EMPTY: &str = "empty";
 /// environment has taken the place of its Python.
 const INSTALLED_PATHS: &str = r#"[ ! -d "$HOME/.ak-sandbox/venv/site" ] || export PATH="$HOME/.ak-sandbox/venv/bin:$PATH" PYTHONPATH="$HOME/.ak-sandbox/venv/site${PYTHONPATH:+:$PYTHONPATH}"; for _ak in "$HOME/.local/bin" "$PWD/node_modules/.bin"; do [ ! -d "$_ak" ] || PATH="$PATH:$_ak"; done; "#;
 
+/// Gives git an identity, in the file that all its others override. `surroundings.py` has the same, with the reasons.
+const GIT_IDENTITY: &str = r#"[ -e "$HOME/.config/git/config" ] || ! command -v git >/dev/null || { mkdir -p "$HOME/.config/git" && printf '[user]\nname = Agent\nemail = agent@sandbox.invalid\n[safe]\ndirectory = *\n[include]\npath = /etc/gitconfig\n' >"$HOME/.config/git/config"; } 2>/dev/null; "#;
+
 /// Makes the first argument the folder of [`Tree::Tools`], if it is `~`.
 const LOCATE_TREE: &str = r#"tools=; [ "$1" != "~" ] || { [ -w "$HOME" ] || HOME=/tmp; tools=yes; set -- "$HOME/.ak-sandbox" "$2"; }; mkdir -p "$1"; "#;
 
@@ -159,10 +162,11 @@ impl Toolbox {
     pub fn launch(argv: &[String], marker: &Marker, is_command: bool) -> Vec<String> {
         let expendable =
             if is_command { "echo 1000 2>/dev/null >/proc/self/oom_score_adj; " } else { "" };
+        let git = if is_command { GIT_IDENTITY } else { "" };
         let prelude = format!(
             "{expendable}cd {WORKSPACE} 2>/dev/null || {{ mkdir -p {WORKSPACE} && chmod u+rwx {WORKSPACE} && cd {WORKSPACE}; }} || exit; unset OLDPWD; \
              [ -w \"$HOME\" ] || export HOME={SCRATCH}; [ -p {USED_STAMP} ] || echo 2>/dev/null >{USED_STAMP}; \
-             {INSTALLED_PATHS}"
+             {INSTALLED_PATHS}{git}"
         );
         killer::launch(&prelude, argv, marker)
     }

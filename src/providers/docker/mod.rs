@@ -53,6 +53,7 @@ pub static BACKEND: Backend = Backend {
     can_limit_resources: || true,
     has_own_env: false,
     has_builds: true,
+    has_jobs: true,
     has_proxy: true,
     gaps: Gap::without_proxy,
     claims: spec::claims,

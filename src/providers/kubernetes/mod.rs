@@ -50,6 +50,7 @@ pub static BACKEND: Backend = Backend {
     can_limit_resources: || true,
     has_own_env: true,
     has_builds: true,
+    has_jobs: true,
     has_proxy: true,
     gaps: network_policy::gaps,
     claims: claims::claims,

@@ -53,17 +53,19 @@ const REDIRECTING_VARIABLES: [&str; 18] = [
 pub(super) struct Environment {
     directory: PathBuf,
     interpreter: String,
+    git_config: Option<String>,
     /// Set once the operator declares an installer.
     venv: Option<PathBuf>,
     settings: Arc<Settings>,
 }
 
 impl Environment {
-    pub(super) fn new(directory: &Path, interpreter: &str, settings: Arc<Settings>) -> Self {
+    pub(super) fn new(directory: &Path, config: &super::Config, settings: Arc<Settings>) -> Self {
         let installs = settings.package_installers.ecosystems().next().is_some();
         Self {
             directory: directory.to_owned(),
-            interpreter: interpreter.to_owned(),
+            interpreter: config.interpreter.clone(),
+            git_config: config.git_config.clone(),
             venv: installs.then(|| directory.join(".venv")),
             settings,
         }
@@ -132,7 +134,8 @@ impl Environment {
     pub(super) fn apply(&self, command: &mut Command, program: &Program) {
         let listed = self.settings.inherit_env.iter().map(String::as_str);
         let patterns = Vec::from_iter(INHERITED.split_whitespace().chain(listed));
-        command.env_clear().envs(variables_like(&patterns));
+        let git = self.git_config.iter().map(|path| ("GIT_CONFIG_SYSTEM", path));
+        command.env_clear().envs(git).envs(variables_like(&patterns));
         command.current_dir(self.directory.join(&program.folder)).env(SANDBOX_ENV, &self.directory);
         let Some(venv) = &self.venv else { return };
         for variable in REDIRECTING_VARIABLES {

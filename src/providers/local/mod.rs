@@ -48,6 +48,7 @@ pub static BACKEND: Backend = Backend {
     can_limit_resources: || true,
     has_own_env: false,
     has_builds: false,
+    has_jobs: true,
     has_proxy: false,
     gaps: |_, _| Vec::new(),
     claims: environment::claims,
@@ -61,6 +62,9 @@ pub struct Config {
     pub workdir: Option<PathBuf>,
     /// The application's Python interpreter.
     pub interpreter: String,
+    /// The file that gives git an identity if it has no other.
+    #[serde(default)]
+    pub git_config: Option<String>,
     /// What tells this profile's directories from other deployments'.
     #[serde(default)]
     pub identity_labels: BTreeMap<String, String>,
@@ -101,11 +105,7 @@ impl LocalProvider {
         Arc::new(LocalSandbox {
             watchdog: Arc::clone(&self.watchdog),
             id: directory.to_string_lossy().into_owned(),
-            environment: Environment::new(
-                directory,
-                &self.config.interpreter,
-                Arc::clone(&self.settings),
-            ),
+            environment: Environment::new(directory, &self.config, Arc::clone(&self.settings)),
         })
     }
 }
@@ -202,6 +202,10 @@ impl Sandbox for LocalSandbox {
                 loopback,
                 ..Program::new([&self.environment.python(), "-I", "-S", "-c", &program.source()])
             },
+            Task::Job { source, is_agents } => {
+                let python = [&self.environment.python(), "-I", "-S", "-c"].map(String::from);
+                Program { is_agents, ..Program::for_source(&python, "python", &source, 0)? }
+            }
             Task::Write { path, content } => return Ok(Transfer::write(&self.id, path, content)),
             Task::Read { path, max_bytes } => return Ok(Transfer::read(&self.id, path, max_bytes)),
         };

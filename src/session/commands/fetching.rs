@@ -167,6 +167,9 @@ impl Fetching {
             &self.job.requester,
             &self.job.audit_context,
         );
+        if !has_failed {
+            findings = findings.into_iter().map(gateway::Finding::without_remedy).collect();
+        }
         gateway::notice(&findings)
     }
 

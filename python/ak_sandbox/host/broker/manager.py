@@ -22,11 +22,12 @@ from agentkernel.sandbox.broker.queue import QueueExecutionBroker
 from ak_sandbox import _native, manager_methods
 from ak_sandbox._calls import drive
 from ak_sandbox.deployment import audit, housekeeping, startup
-from ak_sandbox.host.broker import changes, orphans
+from ak_sandbox.host.broker import changes
 from ak_sandbox.host.broker.submission import Submission, destroying
 from ak_sandbox.host.patching import assign, wrap
 from ak_sandbox.host.types import Manager, ProfileConfig, SandboxConfig
-from ak_sandbox.model import PolicyFields
+from ak_sandbox.model import PolicyFields, expect_jobs, idle_from
+from ak_sandbox.tasks import methods as task_methods
 
 _log = logging.getLogger("ak.sandbox")
 
@@ -66,6 +67,7 @@ def _write_session(original: Callable[..., None], self: Manager, session: Sandbo
     if stored is not None and stored.created_at == session.created_at:
         session.sandbox_id = session.sandbox_id or stored.sandbox_id
         session.last_used_at = max(session.last_used_at, stored.last_used_at)
+        expect_jobs(session, vars(stored).get("jobs_until"))
     original(self, session)
 
 
@@ -87,7 +89,7 @@ async def _resolve_session(
     is_idle = (
         session
         and not (is_fleets or profile.retain)
-        and _native.is_idle(profile.idle_timeout, time.time() - session.last_used_at)
+        and _native.is_idle(profile.idle_timeout, time.time() - idle_from(session))
     )
     return await original(
         self,
@@ -152,6 +154,7 @@ def hook() -> None:
     assign(
         ExecutionManager,
         **manager_methods.ADDED,
+        **task_methods.ADDED,
         _submit_op=_submit_op,
         _destroy_backend=_destroy_backend,
     )
@@ -165,4 +168,5 @@ def hook() -> None:
     wrap(ExecutionManager, "_write_session", _write_session)
     wrap(ExecutionManager, "_remove_session", _remove_session)
     wrap(ExecutionManager, "_resolve_session", _resolve_session)
-    orphans.hook()
+    wrap(ExecutionManager, "execute", task_methods.execute)
+    wrap(ExecutionManager, "task_status", task_methods.task_status)

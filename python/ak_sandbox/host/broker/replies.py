@@ -1,16 +1,14 @@
 """Keeps the end of long output, where the error is, wherever the host would show a model only the start."""
 
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
 from agentkernel.sandbox import ExecutionManager, SandboxTask, tools
 from agentkernel.sandbox.hooks import SandboxPreHook
 
 from ak_sandbox import _native, replies
-from ak_sandbox.errors import SandboxCapabilityError
 from ak_sandbox.host.broker import changes
-from ak_sandbox.host.broker.worker import in_flight
 from ak_sandbox.host.patching import wrap
 from ak_sandbox.host.types import Completion, Result
 
@@ -49,28 +47,15 @@ def _summarize_completion(
 
 
 def _error_json(original: Callable[..., str], exc: Exception, sandbox_session_id: str | None) -> str:
-    # Any other error's text has its hint.
-    hint = getattr(exc, "hint", None) if isinstance(exc, SandboxCapabilityError) else None
-    message = _native.clip_reply(f"{exc}; {hint}" if hint else str(exc), replies.limit())
+    message = _native.clip_reply(getattr(exc, "for_model", None) or str(exc), replies.limit())
     session = sandbox_session_id and _native.clip_reply(str(sandbox_session_id), _NAME_CHARS)
     return to_model(json.loads(original(Exception(message), session)), vars(exc).get("changes"))
-
-
-async def _check_sandbox_task(original: Callable[..., Awaitable[str]], task_id: str) -> str:
-    reply = json.loads(await original(task_id))
-    if reply.get("status") == "unknown":
-        reply["task_id"] = _native.clip_reply(str(task_id), _NAME_CHARS)
-    # Only a worker in this process can be asked.
-    if reply.get("status") == "pending" and (call := in_flight.get(task_id)):
-        reply["progress"] = call.progress()
-    return to_model(reply, (reply.get("result") or {}).pop("changes", None))
 
 
 def hook() -> None:
     """Wrap each place where the host shortens output for a model."""
     wrap(tools, "_outcome_json", _outcome_json)
     wrap(tools, "_error_json", _error_json)
-    wrap(tools, "check_sandbox_task", _check_sandbox_task)
     wrap(
         SandboxPreHook,
         "_summary",

@@ -1,7 +1,9 @@
 """One call on the agent's side, from its admission to its outcome."""
 
 import contextlib
+import time
 import uuid
+from collections.abc import Awaitable
 from dataclasses import replace
 
 from agentkernel.core.base import Session
@@ -15,12 +17,15 @@ from agentkernel.sandbox.broker.base import BrokerOperation, ExecutionRequest
 from ak_sandbox import _native, _telemetry
 from ak_sandbox._hooks import Hooks
 from ak_sandbox.deployment import audit, profiles
+from ak_sandbox.dispatch import JOB, WATCH
 from ak_sandbox.errors import SandboxCapabilityError
-from ak_sandbox.host.broker import changes, orphans
+from ak_sandbox.host.broker import changes
 from ak_sandbox.host.broker.worker import WorkerCall
 from ak_sandbox.host.types import Manager, WorkerCore
 from ak_sandbox.locks import KeyedLocks
+from ak_sandbox.model import expect_jobs
 from ak_sandbox.permission import Requester
+from ak_sandbox.tasks import following, orphans
 
 _DAY_SECONDS = 24 * 3600
 _resolving = KeyedLocks()
@@ -109,9 +114,14 @@ class Submission(Hooks):
         with audit.refusals(self.operation, payload, self.requester):
             session, is_ephemeral = await self._resolve()
         request = self._request(payload, session, wait)
+        if WATCH in payload:
+            return await self._watch(request)
         is_pending = False
         try:
-            outcome: SandboxResult | SandboxTask = await manager._broker.submit(request, wait)
+            answer: Awaitable[SandboxResult | SandboxTask] = manager._broker.submit(request, wait)
+            if on_output := following.callback.get():
+                answer = following.followed(manager, request.task_id, answer, on_output)
+            outcome = await answer
             is_pending = isinstance(outcome, SandboxTask)
             # The manager's `upload` and `download` drop their results.
             changes.arrive_with(
@@ -119,7 +129,7 @@ class Submission(Hooks):
             )
         except Exception as error:
             changes.arrive_with(manager, session, error, is_returned=True)
-            self._add_hint(error)
+            self._word_for_model(error)
             raise
         finally:
             # Our workers dispose of an ephemeral sandbox themselves; a stock one leaves that to the agent.
@@ -135,6 +145,16 @@ class Submission(Hooks):
             orphans.note_owner(manager, request)
         return outcome
 
+    async def _watch(self, request: ExecutionRequest) -> SandboxResult | SandboxTask:
+        """A look at a job runs beside other calls, so its session is kept only if it has found the sandbox moved."""
+        session = request.sandbox_session = request.sandbox_session.model_copy()
+        known = session.sandbox_id
+        outcome: SandboxResult | SandboxTask = await self._manager._broker.submit(request, self._wait)
+        if session.sandbox_id != known and self._manager._find_session(session.sandbox_session_id):
+            self._manager._write_session(session)
+        await self._manager._broker.discard(request.task_id)
+        return outcome
+
     async def _resolve(self) -> tuple[SandboxSession, bool]:
         """Its sandbox session, and whether that is ephemeral. It is stored at once, so that parallel calls get the same."""
         manager = self._manager
@@ -144,6 +164,8 @@ class Submission(Hooks):
             session, is_ephemeral, notice = await manager._resolve_session(
                 who.profile, self._asked_id, self._config
             )
+            if JOB in self.payload and WATCH not in self.payload:
+                expect_jobs(session, time.time() + profiles.job_timeout(self._config))
             if not is_ephemeral:
                 manager._write_session(session)
             if notice:
@@ -172,10 +194,14 @@ class Submission(Hooks):
             wait_deadline=self._manager._deadline(wait),
         )
 
-    def _add_hint(self, error: Exception) -> None:
-        """Only the reply has it. Callers match the host's text, and its notes."""
+    def _word_for_model(self, error: Exception) -> None:
+        """Only the reply has these words. Callers match the host's text, and its notes."""
         is_of_a_language = isinstance(error, SandboxCapabilityError) and str(error.capability).startswith(
             "language:"
         )
         if is_of_a_language and (known := profiles.enforcement(self._config).languages):
-            vars(error)["hint"] = f"this profile runs: {', '.join(known)}"
+            language = _native.printable(str(vars(error)["capability"]).removeprefix("language:"))
+            vars(error)["for_model"] = (
+                f"this sandbox cannot run {language} code; its languages are {', '.join(known)}, "
+                "and run_command can start any other program that it has"
+            )

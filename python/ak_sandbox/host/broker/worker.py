@@ -1,7 +1,6 @@
 """Hands the requests of `BrokerWorkerCore`, which every broker flavor drives, to the engine."""
 
 import asyncio
-import time
 from contextvars import ContextVar
 from dataclasses import replace
 from types import SimpleNamespace
@@ -21,12 +20,10 @@ from ak_sandbox.host.patching import assign
 from ak_sandbox.host.types import ProfileConfig, Session, WorkerCore
 from ak_sandbox.permission import Requester
 from ak_sandbox.providers.base import NativeProvider, to_json
+from ak_sandbox.tasks.calls import running
 
 # The host's `process` keeps only an error's text, so this carries the rest out to its caller.
 error_args: ContextVar[list[str] | None] = ContextVar("error_args", default=None)
-
-# This process's calls, by their task ids.
-in_flight: dict[str, "WorkerCall"] = {}
 
 
 class Inventory(Protocol):
@@ -45,10 +42,10 @@ class WorkerCall(EngineCall):
     def __init__(self, core: WorkerCore, request: ExecutionRequest) -> None:
         super().__init__(requester_of(request), request.principal)
         self._core = core
-        self._began = time.monotonic()
         self._provider = provider = profiles.provider(request.profile)
         config = profiles.named(profiles.sandbox_config(), request.profile)
         is_ours = isinstance(provider, NativeProvider) and provider._is_unchanged(request.operation)
+        is_ours &= dispatch.EDIT not in request.payload
         self.request = request
         self.engine: _native.Engine = vars(core).get("_engine") or vars(core).setdefault(
             "_engine", _native.Engine()
@@ -63,12 +60,6 @@ class WorkerCall(EngineCall):
         self.class_names = (type(provider).__name__, getattr(provider, "sandbox_class", Sandbox).__name__)
         self.capabilities = provider.capabilities
         self.grace = core.BACKSTOP_GRACE_SECONDS
-
-    def progress(self) -> str:
-        """How far the call has got."""
-        return "; ".join(
-            filter(None, (f"running for {time.monotonic() - self._began:.0f} s", self.audit_context.progress))
-        )
 
     def check_request(self) -> None:
         """Make the host's own checks, to which a later host may have added."""
@@ -135,7 +126,7 @@ def requester_of(request: ExecutionRequest) -> Requester:
 async def _run(self: WorkerCore, request: ExecutionRequest) -> tuple[SandboxResult, SandboxSession]:
     """Check one request and execute it. Return the result and the updated sandbox session."""
     try:
-        call = in_flight[request.task_id] = WorkerCall(self, request)
+        call = WorkerCall(self, request)
     except Exception as error:
         audit.record(
             request.operation, request.payload, requester_of(request), error, request.principal.subject
@@ -143,14 +134,13 @@ async def _run(self: WorkerCore, request: ExecutionRequest) -> tuple[SandboxResu
         raise
     token = engine_call.set(call)
     try:
-        with _telemetry.below_caller(request.payload):
+        with running(request, call.audit_context), _telemetry.below_caller(request.payload):
             reply: Any = await drive(call.engine.call, call)
     except SandboxCapabilityError as error:
         error_args.set([name for name in (error.subject, error.capability) if name])
         raise
     finally:
         engine_call.reset(token)
-        in_flight.pop(request.task_id, None)
     session = cast(Session, request.sandbox_session)
     result = dispatch.result_of(reply, request.operation, request.payload)
     result.sandbox_session_id = session.sandbox_session_id

@@ -14,6 +14,7 @@ from agentkernel.sandbox.broker.queue import QueueExecutionBroker
 from agentkernel.sandbox.errors import ExecutionBrokerError
 
 from ak_sandbox.deployment import audit
+from ak_sandbox.dispatch import WATCH
 from ak_sandbox.errors import SandboxCapabilityError
 from ak_sandbox.fleet import parts, wire
 from ak_sandbox.host.patching import wrap
@@ -72,6 +73,9 @@ async def _submit(
         outcome.profile = request.profile
     elif is_transfer:
         await asyncio.to_thread(parts.fill_result, self._get_store(), request.task_id, outcome)
+    elif WATCH in request.payload:
+        # A long wait makes many of these, and nobody comes back for one.
+        await asyncio.to_thread(self._get_store().delete_message, request.task_id)
     outcome.sandbox_session_id = request.sandbox_session.sandbox_session_id
     return outcome
 

@@ -14,7 +14,7 @@ from agentkernel.sandbox.broker.wire import BrokerWireCodec
 
 from ak_sandbox.deployment import audit, housekeeping, profiles, startup
 from ak_sandbox.errors import SandboxPolicyError
-from ak_sandbox.fleet import completions, parts, wire
+from ak_sandbox.fleet import completions, live, parts, wire
 from ak_sandbox.fleet.claims import Claim
 from ak_sandbox.fleet.inventory import Inventory
 from ak_sandbox.host.broker.worker import error_args, requester_of
@@ -58,7 +58,9 @@ async def _process_request(self: QueueBrokerWorker, message: QueueMessage) -> No
     else:
         error_args.set(None)
         with claim.held() if is_once_only else contextlib.nullcontext():
-            completion = await parts.around(self._store, request, self._core.process)
+            completion = await parts.around(
+                self._store, request, partial(live.around, self._store, self._core.process)
+            )
         cast(Completion, completion).error_args = error_args.get()
     if completion.status != "succeeded" and not session.sandbox_id:
         # A stock worker that stores a completion with no sandbox drops the session's record.

@@ -6,15 +6,14 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from agentkernel.sandbox import ExecutionManager, SandboxTask
+from agentkernel.sandbox import SandboxTask
 from agentkernel.sandbox.broker.base import ExecutionRequest
 
 from ak_sandbox.deployment.audit import record_interruption
-from ak_sandbox.host.broker.worker import in_flight
-from ak_sandbox.host.patching import wrap
 from ak_sandbox.host.types import Manager
 from ak_sandbox.permission import Requester
 from ak_sandbox.processes import Process
+from ak_sandbox.tasks.calls import in_flight
 
 # Its key in a stored task, which the host ignores. The number is the version of its format.
 _KEY = "ak_sandbox_owner_1"
@@ -45,9 +44,10 @@ def _why_lost(manager: Manager, task: SandboxTask, owner: dict[str, Any]) -> str
     return None
 
 
-async def _task_status(
+async def task_status(
     original: Callable[..., Awaitable[SandboxTask | None]], self: Manager, task_id: str
 ) -> SandboxTask | None:
+    """What the host's `original` gives, but failed if nothing is running the call any more."""
     is_here = task_id in in_flight
     task = await original(self, task_id)
     is_in_memory = self._config.broker.flavor in ("embedded", "thread")
@@ -63,8 +63,3 @@ async def _task_status(
     task.status, task.result_summary = "failed", {"error": error}
     stored.update(task.model_dump())
     return task
-
-
-def hook() -> None:
-    """Wrap the look-up of a task."""
-    wrap(ExecutionManager, "task_status", _task_status)

@@ -6,7 +6,7 @@ import posix as os
 
 from ak_guest.system import Process, attempt, name_of, pids, read_file, write_file
 
-JOBS_MARK = b"/.ak-sandbox/has-jobs-1"
+MARK = b"/.ak-sandbox/has-jobs-1"
 
 
 def this_start() -> bytes:
@@ -14,24 +14,24 @@ def this_start() -> bytes:
     return b" ".join([read_file("/proc/sys/kernel/random/boot_id").strip(), Process(1).began])
 
 
-def have_jobs_ended(home: bytes) -> bool:
+def has_background_ended(home: bytes) -> bool:
     """Whether an earlier start of the sandbox had background processes. It says so once."""
-    start = read_file(home + JOBS_MARK, 256)
-    return start not in (b"", this_start()) and attempt(os.unlink, home + JOBS_MARK)
+    start = read_file(home + MARK, 256)
+    return start not in (b"", this_start()) and attempt(os.unlink, home + MARK)
 
 
-def note_jobs(home: bytes) -> None:
-    attempt(os.mkdir, home + JOBS_MARK.rpartition(b"/")[0])
-    write_file(home + JOBS_MARK, this_start())
+def note_background(home: bytes) -> None:
+    attempt(os.mkdir, home + MARK.rpartition(b"/")[0])
+    write_file(home + MARK, this_start())
 
 
-def forget_finished_jobs(home: bytes) -> None:
-    if os.access(home + JOBS_MARK, os.F_OK) and not has_jobs():
-        attempt(os.unlink, home + JOBS_MARK)
+def forget_finished(home: bytes) -> None:
+    if os.access(home + MARK, os.F_OK) and not is_any_running():
+        attempt(os.unlink, home + MARK)
 
 
-def has_jobs() -> bool:
-    """Our own programs are not jobs."""
+def is_any_running() -> bool:
+    """Our own programs do not count."""
     return any(
         process.is_of_a_call() and process.name not in (b"ak-runner", b"ak-link")
         for process in map(Process, pids())
