@@ -12,7 +12,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 WORKERS := 4
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: demo dist check test lint quick-lint format bench soak install
+.PHONY: demo dist check test frameworks lint quick-lint format bench soak install
 
 # Only root can install bubblewrap. Anyone else is told how, and gets the demo with no isolation.
 demo: install
@@ -32,6 +32,9 @@ check: quick-lint install
 test: install $(VENV)/.dev
 	cargo test --locked
 	$(PYTEST) $(ARGS)
+
+frameworks: install $(VENV)/.dev
+	AK_TEST_FRAMEWORKS=all $(BIN)/pytest py_tests/test_frameworks.py $(ARGS)
 
 quick-lint: $(VENV)/.dev
 	cargo fmt --check

@@ -13,6 +13,7 @@ from lab import packages, sharing, tiers
 from lab.app import App, AuditLog
 from lab.backends import LAB, Backend, Bubblewrap, Docker, docker_cli
 from lab.cluster import Cluster
+from lab.environments import installed_wheel
 from lab.plugins import Desk
 from lab.podman import podman_service
 from lab.servers import Handler, serve, unavailable
@@ -69,6 +70,11 @@ def desk(monkeypatch):
     monkeypatch.setattr(Desk, "asked", [])
     monkeypatch.setattr(Desk, "decide", Desk.decide)
     return Desk
+
+
+@pytest.fixture
+def wheel():
+    return installed_wheel()
 
 
 @pytest.fixture

@@ -230,3 +230,57 @@ async def test_a_cancellation_keeps_the_variables_and_a_killed_command_spares_th
 def test_where_it_cannot_hold_it_is_a_config_error(app, profile, message):
     with pytest.raises((SandboxConfigError, ValueError), match=message):
         app.load(profile)
+
+
+@pytest.mark.parametrize(
+    "stream",
+    [
+        "io.TextIOWrapper(sys.stdout.buffer, encoding='utf-8')",
+        "io.TextIOWrapper(sys.stdout.detach())",
+        "open(sys.stdout.fileno(), 'w')",
+    ],
+)
+async def test_code_that_replaces_its_output_stream_prints_each_time(manager, stream):
+    printed = [await value(manager, f"import io, sys; sys.stdout = {stream}; print('é')") for _ in range(3)]
+
+    assert [*printed, await value(manager, "print('é')")] == ["é"] * 4
+
+
+@pytest.mark.parametrize(
+    "taken", ["from gettext import gettext as _", "import gettext; gettext.install('x')"]
+)
+async def test_the_underscore_is_the_last_value_until_the_code_takes_it(manager, taken):
+    assert [await value(manager, code) for code in ("20", "_ + 1", taken, "1 + 1", "_('word')")] == [
+        *("20", "21", "", "2"),
+        "'word'",
+    ]
+
+
+async def test_an_import_gives_the_edited_module_and_what_uses_it(manager):
+    await manager.upload("rates.py", b"RATE = 1\nOLD = 0\n")
+    await manager.upload("prices.py", b"from rates import RATE\nPRICE = 10 * RATE\n")
+    assert await value(manager, "import prices, rates; prices.PRICE") == "10"
+
+    await manager.upload("rates.py", b"RATE = 2\nNEW = 0\n")
+    stale = await manager.execute(code="rates.RATE")
+    assert (stale.stdout, "import it again" in stale.notice) == ("1\n", True)
+    assert await value(manager, "import prices; prices.PRICE, hasattr(rates, 'OLD')") == "(20, False)"
+
+    await manager.upload("rates.py", b"RATE = (")
+    assert "SyntaxError" in (await manager.execute(code="import rates")).stderr
+    rewrite = "with open('rates.py', 'w') as file: file.write('RATE = {}')\n"
+    assert await value(manager, rewrite.format(3) + "from prices import PRICE\nPRICE") == "30"
+    assert await value(manager, rewrite.format(44) + "import importlib\nimportlib.reload(rates).RATE") == "44"
+
+
+@pytest.mark.parametrize(
+    "use", ["Pool(2).map(time.sleep, [99] * 9)", "with Pool(2) as p: p.map(time.sleep, [99])"]
+)
+async def test_a_pool_that_times_out_leaves_nothing(manager, use):
+    held = "threading.active_count(), len(os.listdir('/proc/self/fd'))"
+    before = await value(manager, f"import os, threading, time; from multiprocessing import Pool; {held}")
+
+    with pytest.raises(SandboxTimeoutError, match="variables are kept"):
+        await manager.execute(code=use)
+
+    assert await value(manager, held) == before

@@ -17,7 +17,9 @@ ESCAPES = "(setsid sh -c 'trap \"\" TERM; {0}' &) ; echo up; {0}"
 
 async def test_a_job_outlasts_the_calls_limit_and_is_read_as_it_goes(app, backend):
     manager = app.start(backend.profile({"timeout": 4}))
-    job = await start_job("echo one; echo two >&2; sleep 5; until [ -e go ]; do sleep 0.1; done; echo é; exit 3")
+    job = await start_job(
+        "echo one; echo two >&2; sleep 5; until [ -e go ]; do sleep 0.1; done; echo é; exit 3"
+    )
 
     assert await read_until(job, "two\n") == "one\ntwo\n"
     assert (await manager.execute(command="touch go")).exit_code == 0
@@ -79,7 +81,9 @@ async def test_only_the_end_of_much_output_is_kept(app, bubblewrap):
     kept = await manager.execute(command="cat ~/.ak-sandbox/jobs-1/*/[0-9]* | wc -c")
 
     assert (end["status"], end["output"]) == ("succeeded", "3000000\n")
-    assert first["skipped"] + int(kept.stdout) == end["next_offset"] == first["next_offset"] + first["remaining"]
+    assert (
+        first["skipped"] + int(kept.stdout) == end["next_offset"] == first["next_offset"] + first["remaining"]
+    )
     assert 2**20 - 2**17 <= int(kept.stdout) <= 3 * 2**19
 
 

@@ -12,7 +12,7 @@ from lab import installers, sharing
 from lab.servers import unavailable
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = ["pandas", "matplotlib", "humanize", "pytest"]
+PACKAGES = ["pandas", "matplotlib", "humanize", "pytest", "plotly", "joblib"]
 
 
 @pytest.fixture
@@ -20,11 +20,11 @@ def real(upstream):
     """Adds the real wheels to `upstream`. They are downloaded once, from the index that this machine's pip uses."""
     folder = installers.DIRECTORY / f"wheels-{sys.implementation.cache_tag}"
     with sharing.locked("wheels"):
-        if not (folder / "whole").exists():
+        if not (whole := folder / "-".join(PACKAGES)).exists():
             download = [sys.executable, "-m", "pip", "download", "--only-binary=:all:", "--dest", folder]
             if (done := subprocess.run([*download, *PACKAGES], capture_output=True, text=True)).returncode:
                 unavailable(f"the real wheels could not be downloaded: {done.stderr[-300:]}")
-            (folder / "whole").touch()
+            whole.touch()
     for wheel in folder.glob("*.whl"):
         upstream.list_file(wheel.name.split("-")[0].replace("_", "-").lower(), wheel.name, wheel.read_bytes())
     return upstream
@@ -77,3 +77,28 @@ async def test_figures_that_are_shown_are_saved_named_and_returned(gateway, real
         [],
     ) and "1 of the figures" in large.notice
     assert "figures/figure-23.png" in many and "figure-24" not in many and "first 20" in many
+
+
+async def test_what_a_notebook_would_show_is_a_file_and_joblibs_workers_are_heard(gateway, real, bubblewrap):
+    manager = gateway(
+        {"timeout": 200},
+        backend=bubblewrap,
+        stateful=True,
+        preinstall={"python": ["plotly", "pillow", "joblib"]},
+    )
+    in_workers = (
+        "import joblib; joblib.Parallel(2)(joblib.delayed(print)('heard', flush=True) for _ in 'ab');"
+    )
+
+    chart = await manager.execute(
+        code="import plotly.graph_objects as go; go.Figure(go.Bar(y=[1, 2])).show()"
+    )
+    images = await manager.execute(
+        code="from PIL import Image; dot = Image.new('L', (1, 1)); dot.show(); dot"
+    )
+    printed = [(await manager.execute(code=in_workers)).stdout for _ in range(2)]
+
+    assert (chart.files, chart.output_files[0].mime_type) == (["figures/figure-1.html"], "text/html")
+    assert b'"type":"bar"' in chart.output_files[0].content
+    assert [file.content[:4] for file in images.output_files] == [b"\x89PNG"] * 2
+    assert [text.count("heard") for text in printed] == [2, 2]

@@ -10,6 +10,7 @@ import subprocess
 from ak_sandbox import _native
 from ak_sandbox.deployment import profiles
 from ak_sandbox.host.types import ProfileConfig, SandboxConfig
+from ak_sandbox.rules import provider_key
 
 _OPENING = (
     "[Sandbox execution]\n"
@@ -93,7 +94,7 @@ def _programs(profile: ProfileConfig) -> list[str]:
     is_here = profiles.sandbox_config().broker.flavor in ("embedded", "thread")
     if not is_here or profile.type not in ("bubblewrap", "local_subprocess"):
         return []
-    variables = profiles.provider_key(profile, "env")
+    variables = provider_key(profile, "env")
     path = os.environ.get("PATH") if profile.type == "local_subprocess" else _MACHINE_PATH
     node = _node_version(variables.get("PATH", path) if isinstance(variables, dict) else path)
     return [f"Python {platform.python_version()}, {f'node {node}' if node else 'no node'}"]

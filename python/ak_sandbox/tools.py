@@ -178,6 +178,8 @@ def _changed(
     profile: str | None,
 ) -> str:
     """The reply about a change of a file, which has the fields of `done` unless it is still waiting."""
-    fields: dict[str, object] = done if isinstance(outcome, SandboxResult) else {"task_id": outcome.task_id, "status": "pending"}
+    fields: dict[str, object] = (
+        done if isinstance(outcome, SandboxResult) else {"task_id": outcome.task_id, "status": "pending"}
+    )
     fields |= {"notice": outcome.notice} if outcome.notice else {}
     return file_reply(path, fields, session_id, profile, vars(outcome).get("changes"))

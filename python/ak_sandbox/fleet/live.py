@@ -11,8 +11,8 @@ from agentkernel.pipeline.response_store.base import ResponseStore
 from agentkernel.sandbox.broker.base import ExecutionCompletion, ExecutionRequest
 from agentkernel.sandbox.errors import SandboxError
 
+from ak_sandbox import running_calls
 from ak_sandbox.fleet import completions
-from ak_sandbox.tasks import calls
 
 _log = logging.getLogger("ak.sandbox.broker.worker")
 
@@ -43,7 +43,7 @@ class _Reporter:
 
     def __init__(self, store: ResponseStore, task_id: str) -> None:
         self._store, self._task_id = store, task_id
-        self._call: calls.RunningCall | None = None
+        self._call: running_calls.RunningCall | None = None
         self._written: tuple[int, str | None] = (0, None)
 
     def is_cancelled(self) -> bool:
@@ -71,7 +71,7 @@ class _Reporter:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(INTERVAL_SECONDS)
-            self._call = self._call or calls.find(self._task_id)
+            self._call = self._call or running_calls.find(self._task_id)
             self.publish()
             if self._call and self.is_cancelled():
                 self._call.cancel()
@@ -86,7 +86,7 @@ async def around(
     reporter = _Reporter(store, request.task_id)
     is_task = request.wait_deadline is not None and time.time() >= request.wait_deadline
     if is_task and reporter.is_cancelled():
-        return completions.failure(request, calls.CANCELLED, SandboxError)
+        return completions.failure(request, running_calls.CANCELLED, SandboxError)
     reporting = asyncio.create_task(reporter.run())
     try:
         return await process(request)

@@ -9,7 +9,7 @@ from agentkernel.sandbox import tools
 from ak_sandbox import guidance
 from ak_sandbox.deployment import housekeeping, profiles, startup
 from ak_sandbox.host.patching import assign, wrap
-from ak_sandbox.tasks.tools import cancel_sandbox_task, check_sandbox_task, run_command
+from ak_sandbox.task_tools import cancel_sandbox_task, check_sandbox_task, run_command
 from ak_sandbox.tools import (
     edit_sandbox_file,
     install_packages,

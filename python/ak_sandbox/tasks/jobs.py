@@ -11,17 +11,18 @@ from agentkernel.sandbox import SandboxTask
 from agentkernel.sandbox.broker.queue import QueueExecutionBroker
 from agentkernel.sandbox.errors import ExecutionBrokerError, SandboxError
 
+from ak_sandbox import running_calls
 from ak_sandbox.deployment import profiles
 from ak_sandbox.dispatch import JOB, WATCH
 from ak_sandbox.host.types import Manager
-from ak_sandbox.tasks import calls, slow_calls
+from ak_sandbox.tasks import slow_calls
 from ak_sandbox.tasks.progress import TaskProgress, Window
 
 # Its key in a stored task, which the host ignores. The number is the version of its format.
 KEY = "ak_sandbox_job_1"
 # A start that must wait for its sandbox, or for an earlier call, goes on after this.
 _START_SECONDS = 5
-_QUEUE_SECONDS = 30
+_QUEUE_TRIES, _QUEUE_SECONDS = 10, 3
 _QUEUE_POLL_SECONDS = 0.25
 _LOST = "the job is no longer running, since its sandbox session was destroyed"
 
@@ -92,14 +93,21 @@ async def _look(
     is_queued = isinstance(manager._broker, QueueExecutionBroker)
     # A queue's worker has few threads, and a wait there would hold one.
     watch = {"cancels": cancels, "wait": 0 if is_queued else wait, "window": window.model_dump()}
-    outcome = await manager._submit_op(
-        "execute_command",
-        {"command": "", JOB: task.task_id, WATCH: json.dumps(watch)},
-        sandbox_session_id=task.sandbox_session_id,
-        wait=_QUEUE_SECONDS if is_queued else None,
-    )
-    if isinstance(outcome, SandboxTask):
-        raise ExecutionBrokerError(f"no worker has looked at the job within {_QUEUE_SECONDS} s; try again")
+    payload: dict[str, object] = {"command": "", JOB: task.task_id, WATCH: json.dumps(watch)}
+    # One may fall into a partition that a slow call holds. Each is in a group of its own, and does no harm if it runs late.
+    for _ in range(_QUEUE_TRIES):
+        outcome = await manager._submit_op(
+            "execute_command",
+            payload,
+            sandbox_session_id=task.sandbox_session_id,
+            wait=_QUEUE_SECONDS if is_queued else None,
+        )
+        if not isinstance(outcome, SandboxTask):
+            break
+    else:
+        raise ExecutionBrokerError(
+            f"no worker has looked at the job within {_QUEUE_TRIES * _QUEUE_SECONDS} s; try again"
+        )
     if (report := outcome.provider_data.get(JOB)) is None:
         raise SandboxError(
             "the job's output does not fit a queue record; raise sandbox.broker.inline_payload_max_bytes"
@@ -142,7 +150,7 @@ async def check(
         case "timed_out":
             _end(manager, task, "timed_out", None)
         case "cancelled":
-            _end(manager, task, "failed", {"error": calls.CANCELLED})
+            _end(manager, task, "failed", {"error": running_calls.CANCELLED})
         case "lost" if task.status == "pending":
             _end(manager, task, "failed", {"error": notice})
             notice, page = None, page if page.get("output") else {}

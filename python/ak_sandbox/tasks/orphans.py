@@ -13,7 +13,7 @@ from ak_sandbox.deployment.audit import record_interruption
 from ak_sandbox.host.types import Manager
 from ak_sandbox.permission import Requester
 from ak_sandbox.processes import Process
-from ak_sandbox.tasks.calls import in_flight
+from ak_sandbox.running_calls import in_flight
 
 # Its key in a stored task, which the host ignores. The number is the version of its format.
 _KEY = "ak_sandbox_owner_1"

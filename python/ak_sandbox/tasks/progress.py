@@ -6,7 +6,7 @@ from typing import Any, Literal
 from agentkernel.sandbox import SandboxTask
 from pydantic import BaseModel
 
-from ak_sandbox.tasks.calls import CANCELLED
+from ak_sandbox.running_calls import CANCELLED
 
 type Status = Literal["pending", "succeeded", "failed", "timed_out", "cancelled"]
 

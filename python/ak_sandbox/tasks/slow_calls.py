@@ -6,10 +6,9 @@ import time
 from agentkernel.sandbox import SandboxTask
 from agentkernel.sandbox.broker.queue import QueueExecutionBroker
 
-from ak_sandbox import _native
+from ak_sandbox import _native, running_calls
 from ak_sandbox.fleet import live
 from ak_sandbox.host.types import Manager
-from ak_sandbox.tasks import calls
 from ak_sandbox.tasks.progress import TaskProgress, Window
 
 _POLL_SECONDS = 0.02
@@ -24,14 +23,14 @@ class Output:
         broker = manager._broker
         self._store = broker._get_store() if isinstance(broker, QueueExecutionBroker) else None
         self._task_id = task_id
-        self._call: calls.RunningCall | None = None
+        self._call: running_calls.RunningCall | None = None
         self.interval = live.INTERVAL_SECONDS / 2 if self._store else _POLL_SECONDS
 
     async def read(self, offset: int) -> tuple[int, bytes, str | None]:
         """An end of it that has what is kept from `offset` on, with where that starts, and how far the call has got."""
         if self._store:
             return await asyncio.to_thread(live.read_output, self._store, self._task_id)
-        self._call = self._call or calls.find(self._task_id)
+        self._call = self._call or running_calls.find(self._task_id)
         return (
             (*self._call.audit_context.output(offset), self._call.progress())
             if self._call
@@ -42,7 +41,7 @@ class Output:
         """Ask for the call's end."""
         if self._store:
             await asyncio.to_thread(live.ask_to_cancel, self._store, self._task_id)
-        elif call := calls.find(self._task_id):
+        elif call := running_calls.find(self._task_id):
             call.cancel()
 
 

@@ -38,10 +38,7 @@ def close_pools(threads: set[threading.Thread]) -> None:
     """End the pools of an interrupted call. `terminate` would wait for ever for a lock that a killed worker held."""
     module: Any = sys.modules.get("multiprocessing.pool")
     for pool in [found for found in gc.get_objects() if type(found) is module.Pool] if module else ():
-        if (
-            getattr(pool, "_worker_handler", None) in threads
-            or getattr(pool, "_task_handler", None) in threads
-        ):
+        if threads & {getattr(pool, f"_{name}_handler", None) for name in ("worker", "task", "result")}:
             with contextlib.suppress(Exception):
                 close_pool(pool, module.TERMINATE)
 

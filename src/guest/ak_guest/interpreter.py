@@ -31,7 +31,7 @@ from ak_guest.own_modules import OwnModules, imported_by
 from ak_guest.packages import Packages
 from ak_guest.rich_display import display
 from ak_guest.sockets import receive_descriptors
-from ak_guest.streams import Streams
+from ak_guest.streams import drop_redirects, renew_streams
 from ak_guest.support import own_frames, own_import, report, send_report, set_up, sources
 from ak_guest.system import RLIMIT_LOCKS, exit_code
 
@@ -80,7 +80,6 @@ class Interpreter:
         sys.modules["__main__"] = self.main
         self.packages = Packages()
         self.own_modules = OwnModules()
-        self.streams = Streams()
         # What `_` was last set to here. With any other value it is the code's own.
         self.last_value: object = None
         self.environment = dict(os.environb)
@@ -114,7 +113,7 @@ class Interpreter:
     def call(self, connection: socket.socket) -> int:
         request, (stdin, stdout, stderr) = receive_descriptors(connection, 4)
         try:
-            self.streams.drop_others()
+            drop_redirects()
             for number, stream in ((1, stdout), (2, stderr)):
                 os.dup2(stream, number)
                 os.close(stream)
@@ -126,7 +125,7 @@ class Interpreter:
                 raise EOFError
             self.follow(environment)
             mark(limit)
-            self.streams.mend()
+            renew_streams()
             return self.run(source.decode())
         finally:
             flush()

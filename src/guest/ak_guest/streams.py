@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import sys
 
@@ -16,31 +15,20 @@ class StaysOpen(io.BufferedWriter):
         self.flush()
 
 
-class Streams:
-    def __init__(self) -> None:
-        self.own = [self.open(number) for number in range(3)]
+def drop_redirects() -> None:
+    """One that an earlier call has left may close its descriptor as it goes, so this comes before those are set."""
+    for name in NAMES:
+        setattr(sys, name, getattr(sys, f"__{name}__"))
 
-    @staticmethod
-    def open(number: int) -> io.TextIOWrapper:
-        file = io.FileIO(number, "w" if number else "r", closefd=False)
-        file.name = f"<{NAMES[number]}>"
+
+def renew_streams() -> None:
+    """An earlier call may have closed or detached its own. Those that a logger has kept still work."""
+    for number, name in enumerate(NAMES):
+        mode = "w" if number else "r"
+        file = io.FileIO(number, mode, closefd=False)
+        file.name = f"<{name}>"
         buffer = StaysOpen(file) if number else io.BufferedReader(file)
         stream = io.TextIOWrapper(buffer, "utf-8", "backslashreplace", line_buffering=True)
-        vars(stream)["mode"] = "w" if number else "r"
-        return stream
-
-    def drop_others(self) -> None:
-        """Undo an earlier call's redirects. One of those may close its descriptor as it goes, so this comes before they are set."""
-        for name, stream in zip(NAMES, self.own):
-            setattr(sys, name, stream)
-
-    def mend(self) -> None:
-        """Replace those that an earlier call has closed or detached."""
-        for number, name in enumerate(NAMES):
-            is_usable = False
-            with contextlib.suppress(ValueError):
-                is_usable = not self.own[number].closed
-            if not is_usable:
-                self.own[number] = self.open(number)
-            setattr(sys, name, self.own[number])
-            setattr(sys, f"__{name}__", self.own[number])
+        vars(stream)["mode"] = mode
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)

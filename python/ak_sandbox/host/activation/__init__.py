@@ -2,7 +2,7 @@
 
 import threading
 
-from ak_sandbox.host import compat_check, config_keys, factory, files, tools
+from ak_sandbox.host import compat_check, config_keys, factory, files, smolagents, tools
 from ak_sandbox.host.activation import contract, drop_in, exports, late_activation, logs, models
 from ak_sandbox.host.broker import completions, manager, replies, thread_broker, worker
 from ak_sandbox.host.queue import client as queue_client
@@ -24,6 +24,7 @@ _HOOKS = (
     replies,
     tools,
     files,
+    smolagents,
     contract,
 )
 

@@ -20,7 +20,7 @@ from ak_sandbox.host.patching import assign
 from ak_sandbox.host.types import ProfileConfig, Session, WorkerCore
 from ak_sandbox.permission import Requester
 from ak_sandbox.providers.base import NativeProvider, to_json
-from ak_sandbox.tasks.calls import running
+from ak_sandbox.running_calls import running
 
 # The host's `process` keeps only an error's text, so this carries the rest out to its caller.
 error_args: ContextVar[list[str] | None] = ContextVar("error_args", default=None)
