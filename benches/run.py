@@ -18,6 +18,7 @@ BENCHMARKS = [
     "store",
     "retain",
     "stateful",
+    "jobs",
     "projects",
     "advisories",
     "junk_pages",

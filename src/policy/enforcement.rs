@@ -257,6 +257,15 @@ impl Enforcement {
         let stateful = settings.stateful.then(|| "stateful: python keeps its variables".into());
         let shell = matches!(settings.shell, Shell::Argv(_))
             .then(|| format!("shell: {}", settings.shell.argv().join(" ")));
+        let usual = Settings::default();
+        let jobs = ((settings.max_jobs, settings.job_timeout)
+            != (usual.max_jobs, usual.job_timeout))
+            .then(|| {
+                format!(
+                    "jobs: at most {} at once, each for {} s",
+                    settings.max_jobs, settings.job_timeout
+                )
+            });
         let retain = self.profile.retain.iter().map(|age| {
             format!(
                 "retain: an idle sandbox's workspace and packages are kept in state_dir for {}",
@@ -269,6 +278,7 @@ impl Enforcement {
                 .chain(pool)
                 .chain(stateful)
                 .chain(shell)
+                .chain(jobs)
                 .map(|text| Claim::new(Standing::Enforced, text)),
         );
         claims.extend(
