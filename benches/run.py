@@ -19,6 +19,7 @@ BENCHMARKS = [
     "retain",
     "stateful",
     "jobs",
+    "oversight",
     "projects",
     "advisories",
     "junk_pages",

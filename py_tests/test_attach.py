@@ -273,3 +273,22 @@ async def test_a_missing_or_looser_network_policy_is_made_again(app, kubernetes,
     assert await tighten() is None
     kubernetes.remove(f"NetworkPolicy/{pod}")
     assert "tightened" in await tighten()
+
+
+async def test_a_pod_of_another_runtime_class_is_replaced(app, kubernetes):
+    cluster, name = kubernetes.cluster, kubernetes.cluster.namespace
+    runtime = {
+        "apiVersion": "node.k8s.io/v1",
+        "kind": "RuntimeClass",
+        "metadata": {"name": name},
+        "handler": "runc",
+    }
+    cluster.kubectl("apply", "-f", "-", input=json.dumps(runtime))
+    await app.start(kubernetes.profile()).upload("file", b"kept")
+
+    manager = restart(app, kubernetes.profile(runtime_class=name))
+    result = await manager.execute(command="cat file")
+
+    assert result.stdout == "kept" and "runtime_class" in result.notice
+    assert kubernetes.inspect(stored_id(manager))["spec"]["runtimeClassName"] == name
+    cluster.kubectl("delete", "runtimeclass", name)

@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import pytest
+from agentkernel.core.runtime import ACTING_USER_CACHE_KEY
 from agentkernel.sandbox.errors import SandboxConfigError, SandboxError, SandboxPolicyError
 
 import test_fleet
@@ -13,6 +14,7 @@ from lab.backends import LAB
 from lab.fleet import Fleet
 from lab.servers import serve
 from lab.upstream import Upstream
+from test_cli import run_cli
 
 services = test_fleet.services
 
@@ -108,3 +110,36 @@ async def test_a_stock_worker_refuses_what_it_would_take_for_a_plain_file(app, f
         with pytest.raises(SandboxConfigError, match="upgrade this worker"):
             await transfer
     await app.close()
+
+
+async def test_a_release_that_one_worker_installed_is_recalled_by_another(
+    app, fleet, local, audit_log, tmp_path
+):
+    upstream = Upstream()
+    with serve(upstream.handler()) as upstream.url:
+        upstream.add_wheel("lab-app", "1.0")
+        block = installers.block(python=installers.UV) | {"package_cache_dir": str(tmp_path)}
+        profile = local.profile({"package_install": {}}, package_registries=upstream.registries, **block)
+        keys = audit_log.keys | {"state_dir": str(tmp_path / "state")}
+        first = fleet.start_worker(profile, **keys)
+        manager = app.start(profile, broker=fleet.broker, **keys)
+        app.conversations[0].get_volatile_cache().set(ACTING_USER_CACHE_KEY, "ada")
+        assert (await manager.install_packages(["lab-app"])).exit_code == 0
+        first.terminate()
+        first.wait()
+        fleet.start_worker(profile, **keys)
+        assert (await manager.execute(code="import lab_app")).exit_code == 0
+
+        assert run_cli(app, "revoke", "lab-app")[0] == 0
+        result = await manager.execute(code="import lab_app")
+
+    assert result.exit_code == 1 and "were recalled" in result.notice
+    assert audit_log.events("package_recalled")[0]["acting_user"] == "ada"
+
+
+async def test_a_worker_whose_config_lacks_access_refuses(app, fleet, local):
+    fleet.start_worker(local.profile())
+    manager = app.start(local.profile() | {"access": {"agents": ["agent"]}}, broker=fleet.broker)
+
+    with pytest.raises(SandboxError, match="does not set access"):
+        await manager.execute(command="true")

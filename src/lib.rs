@@ -9,6 +9,7 @@
 pub mod admission;
 pub mod audit;
 pub mod config;
+mod credential_command;
 pub mod descriptors;
 pub mod ecosystems;
 pub mod edit;

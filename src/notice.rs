@@ -34,6 +34,8 @@ pub enum Code {
     Restored,
     /// What came of bringing an earlier sandbox's packages back.
     PackagesRestored,
+    /// A package was taken out of the sandbox, since it is no longer permitted.
+    Recalled,
     /// What came of installing `preinstall` again.
     Preinstall,
     /// A connection out of the sandbox was refused, or failed.

@@ -8,6 +8,12 @@ pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
+/// What connects with [`client_config`].
+pub async fn connector() -> std::io::Result<tokio_rustls::TlsConnector> {
+    let config = tokio::task::spawn_blocking(client_config).await?;
+    Ok(Arc::new(config.map_err(std::io::Error::other)?).into())
+}
+
 /// A client's settings, with the system's trust store. It blocks.
 pub fn client_config() -> Result<rustls::ClientConfig, rustls::Error> {
     let mut roots = rustls::RootCertStore::empty();

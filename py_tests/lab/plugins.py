@@ -3,7 +3,8 @@
 import asyncio
 from typing import ClassVar
 
-from agentkernel.sandbox import PackageSpecRule, SandboxResult
+from agentkernel.sandbox import PackageSpecRule, SandboxPrincipal, SandboxResult
+from agentkernel.sandbox.principal import PrincipalResolver
 from agentkernel.sandbox.testing import FakeSandbox, FakeSandboxProvider
 
 from ak_sandbox import InstallApprover
@@ -52,6 +53,14 @@ class Desk(InstallApprover):
     async def approve(self, request):
         Desk.asked.append(request)
         return await Desk.decide(request)
+
+
+class SignedIn(PrincipalResolver):
+    """The user that the application has stored in the conversation."""
+
+    async def resolve(self, session, agent):
+        name, *groups = session.get_non_volatile_cache().get("login", "guest").split()
+        return SandboxPrincipal(subject=name, groups=groups)
 
 
 class BlockingDesk(InstallApprover):

@@ -4,7 +4,7 @@
 import agentkernel  # noqa: F401
 
 from ak_sandbox._native import ProcessKiller
-from ak_sandbox.approval import InstallApprover, InstallRequest
+from ak_sandbox.approval import Approval, InstallApprover, InstallRequest
 from ak_sandbox.errors import SandboxPermissionDeniedError
 from ak_sandbox.host.activation import activate
 from ak_sandbox.model import PackageInstallPolicy
@@ -24,6 +24,7 @@ from agentkernel.sandbox import ExecutionManager, Sandbox, SandboxCapabilities, 
 from agentkernel.sandbox.broker.worker import BrokerWorkerCore
 
 __all__ = [
+    "Approval",
     "BrokerWorkerCore",
     "ExecutionManager",
     "InstallApprover",

@@ -13,6 +13,9 @@ from ak_sandbox.errors import SandboxError
 from ak_sandbox.permission import Requester
 from ak_sandbox.rules import PackageSpecRuleFactory, validate
 
+# The key of a payload that takes what the approver has said to a worker.
+APPROVAL = "approval"
+_MAX_APPROVAL_CHARS = 500
 # A rule that never returns keeps its thread, so their number is bounded.
 _MAX_RULE_THREADS = 256
 _rule_threads = threading.BoundedSemaphore(_MAX_RULE_THREADS)
@@ -20,6 +23,9 @@ _rule_threads = threading.BoundedSemaphore(_MAX_RULE_THREADS)
 
 class Hooks:
     """What the core calls back, for one call."""
+
+    # Who answered for the approver and why, if it has said.
+    approval: list[str | None] | None = None
 
     def __init__(self, requester: Requester, principal: SandboxPrincipal) -> None:
         self.requester = requester
@@ -55,7 +61,22 @@ class Hooks:
         request = approval.InstallRequest(
             packages, ecosystem, who.profile, who.agent, who.ak_session_id, self.principal.model_copy()
         )
-        return await approval.ask(path, request, seconds)
+        answer = await approval.ask(path, request, seconds)
+        if not isinstance(answer, approval.Approval):
+            return answer
+        self.approval = [
+            text and _native.clip(str(text), _MAX_APPROVAL_CHARS) for text in (answer.by, answer.reason)
+        ]
+        # On the agent's side, the call's event is written later, or by a worker.
+        if context := vars(self).get("audit_context"):
+            self.with_approval(context)
+        return answer.approved
+
+    def with_approval(self, context: _native.AuditContext) -> _native.AuditContext:
+        """`context`, whose call's event will say what the approver has."""
+        if self.approval:
+            context.note_approval(*self.approval)
+        return context
 
 
 class EngineCall(Hooks):

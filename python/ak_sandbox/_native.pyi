@@ -4,7 +4,7 @@ import builtins
 from asyncio import Future
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol, Self, TypedDict, final, type_check_only
+from typing import Any, ClassVar, Literal, NotRequired, Protocol, Self, TypedDict, final, type_check_only
 
 from agentkernel.sandbox import SandboxCapabilities
 from pydantic import BaseModel
@@ -47,12 +47,15 @@ __all__ = [
     "fit_install",
     "fit_reply",
     "fit_storage",
+    "inventory",
     "is_idle",
     "package_names",
     "page_output",
     "printable",
     "raise_destroyed",
     "require_state_dir",
+    "revocations",
+    "revoke",
     "safe_name",
     "sample_registry",
     "search_interval",
@@ -214,16 +217,21 @@ class Profile:
         cls,
         provider: str | None,
         kind: tuple[str, str, str],
-        retain: str | None,
+        keys: BaseModel,
         policy: BaseModel,
         settings: BaseModel | None,
         rules: dict[str, str],
     ) -> Self:
         """`provider` is the `type` of our provider, or `None` for another party's.
 
-        `kind` is its scope, its environment and its identity's mode. `rules` are the profile's `package_rules`, which hold whatever its provider's block says.
+        `kind` is its scope, its environment and its identity's mode. `keys` are the others that we add to a profile.
+        `rules` are the profile's `package_rules`, which hold whatever its provider's block says.
         """
     def check(self) -> None: ...
+    def admit(self, operation: str, requester: Requester, principal: str) -> None:
+        """Raise unless its `access` admits `requester`, whose principal is this JSON."""
+    def require_room(self, operation: str, requester: Requester, held: int) -> None:
+        """Raise unless a conversation that has `held` of its sandboxes may have another."""
     @property
     def max_export_age(self) -> float | None:
         """How many seconds old an export of advisories may be, if exports are its source."""
@@ -234,6 +242,8 @@ class Profile:
 
 @final
 class Enforcement:
+    def open_beside(self, default: Enforcement, name: str) -> str | None:
+        """What to say if any caller can get more from it than from the `default` profile, which is called `name`."""
     @property
     def languages(self) -> list[str] | None: ...
     @property
@@ -285,6 +295,7 @@ class AuditContext:
     def output(self, offset: int) -> tuple[int, bytes]:
         """What is kept of its call's output from `offset` on, or from the end if that is negative, with where it starts."""
 
+    def note_approval(self, by: object, reason: object) -> None: ...
     def created(self, sandbox_id: str) -> None: ...
     def removed(self, sandbox_id: str) -> None: ...
     def record(
@@ -335,6 +346,7 @@ class Provider:
     def probe_registry(
         self, cancellation: Cancellation, ecosystem: str, policy: BaseModel
     ) -> Future[builtins.list[str]]: ...
+    def probe_secret(self, cancellation: Cancellation, name: str) -> Future[str | None]: ...
     def explain(
         self, cancellation: Cancellation, ecosystem: str, spec: str, policy: BaseModel
     ) -> Future[Explained]: ...
@@ -411,3 +423,42 @@ class Work:
     def step(self, wakeups: Wakeups, number: int) -> tuple[bool, Any]: ...
     def resume(self, value: object) -> None: ...
     def fail(self, exception: BaseException) -> None: ...
+
+@type_check_only
+class Owner(TypedDict):
+    agent: str
+    subject: str
+    acting_user: NotRequired[str]
+    ak_session_id: str
+    sandbox_session_id: str
+
+@type_check_only
+class ListedPackage(TypedDict):
+    ecosystem: str
+    name: str
+    version: str
+    purl: str | None
+    hash: str
+    folder: str
+    index: str
+    by_command: bool
+    revoked: bool
+
+@type_check_only
+class ListedSandbox(TypedDict):
+    id: str
+    state: str
+    provider: str
+    deployment: str
+    profile: str
+    image: str | None
+    owner: Owner | None
+    used_at: str
+    packages: list[ListedPackage]
+
+def inventory(state_dir: Path, wanted: str | None) -> tuple[list[ListedSandbox], int]:
+    """The sandboxes, and how many records could not be read. With `wanted`, only that package's releases are listed."""
+
+def revocations(state_dir: Path) -> list[dict[str, str]]: ...
+def revoke(state_dir: Path, ecosystem: str, specs: list[str], is_undo: bool) -> None:
+    """Revoke `specs`, or no longer. It returns once every worker goes by that."""

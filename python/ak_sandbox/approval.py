@@ -32,12 +32,24 @@ class InstallRequest:
     principal: SandboxPrincipal = field(repr=False)  # It may hold credentials.
 
 
+@dataclass(frozen=True)
+class Approval:
+    """An answer that says who gave it and why. Both go to the audit log, and neither to the model."""
+
+    approved: bool
+    by: str | None = None
+    reason: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.approved is True
+
+
 class InstallApprover(ABC):
     """Decides whether an install may go ahead. An approver is built once, with no arguments."""
 
     @abstractmethod
-    async def approve(self, request: InstallRequest) -> bool:
-        """Return `True` to approve. Anything else, an exception, or no answer in time denies the install."""
+    async def approve(self, request: InstallRequest) -> bool | Approval:
+        """Return `True`, or an `Approval` of that, to approve. Anything else, an exception, or no answer in time denies the install."""
 
 
 @cache
@@ -55,7 +67,7 @@ def load(path: str) -> InstallApprover:
 
 
 async def ask(path: str, request: InstallRequest, seconds: float) -> object:
-    """The answer of the approver at `path`: a bool, `None` if it gave none in time, and anything else if it failed."""
+    """The answer of the approver at `path`: a bool or an `Approval`, `None` if it gave none in time, and anything else if it failed."""
     # A task of its own, so that one which ignores its cancellation is not waited for.
     task = asyncio.create_task(_answer(load(path), request))
     _asking.add(task)
@@ -75,7 +87,7 @@ async def _answer(approver: InstallApprover, request: InstallRequest) -> object:
         # The crash's own text may hold a spec or a secret.
         _log.error("Approver %s crashed with %s; the install is denied", name, type(crash).__name__)
         return _CRASHED
-    if not isinstance(answer, bool):
+    if not isinstance(answer.approved if isinstance(answer, Approval) else answer, bool):
         _log.error(
             "Approver %s returned %s, and not a bool; the install is denied", name, type(answer).__name__
         )

@@ -34,6 +34,7 @@ Runtimes = Annotated[dict[str, Argv], BeforeValidator(spelling.keys(spelling.lan
 _AsText = BeforeValidator(lambda value: value if value is None else str(value))
 _Variables = Annotated[dict[str, Annotated[str, BeforeValidator(spelling.variable)]], _FromJson]
 _Path = Annotated[Name, AfterValidator(os.path.expanduser)]
+_Words = Annotated[list[Name], BeforeValidator(spelling.names(lambda name: name))]
 _Severity = Annotated[str, AfterValidator(str.lower)]
 
 
@@ -70,6 +71,7 @@ class PackageInstallConfig(PackageInstallPolicy):
     min_project_age: Annotated[str | None, _AsText] = _INSTALL["min_project_age"]
     min_release_age_exempt: PackageList | None = _INSTALL["min_release_age_exempt"]
     advisories: AdvisoryConfig | None = _INSTALL["advisories"]
+    report_only: _Words | None = _INSTALL["report_only"]
 
     @model_validator(mode="before")
     @classmethod
@@ -124,6 +126,44 @@ class AdvisorySourceConfig(BaseModel):
     def _from_place(cls, source: object) -> object:
         source = spelling.known_keys(source, cls.model_fields)
         return {"url" if "://" in source else "path": source} if isinstance(source, str) else source
+
+
+class SecretConfig(BaseModel):
+    """An entry of `secrets`."""
+
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+    # None of the three is shown, since each may hold the value by mistake.
+    from_env: Name | None = Field(default=None, repr=False)
+    from_secret: Name | None = Field(default=None, repr=False)
+    from_command: Argv | None = Field(default=None, repr=False)
+    hosts: _Words = []
+    methods: _Words | None = None
+    paths: Entries | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_mistakes(cls, entry: object) -> object:
+        if not isinstance(entry := spelling.known_keys(entry, cls.model_fields), dict | cls):
+            raise ValueError(
+                "a secret's value is not written here; write {from_env: NAME, hosts: [api.example.com]}"
+            )
+        return entry
+
+
+class AccessConfig(BaseModel):
+    """A profile's `access`."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    agents: Entries = []
+    groups: Entries = []
+    users: Entries = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_mistakes(cls, block: object) -> object:
+        return spelling.known_keys(block, cls.model_fields)
 
 
 class PolicyKeys(BaseModel):
@@ -203,9 +243,7 @@ class LocalKeys(GatewayKeys):
     """Added to `local_subprocess`, which has no installer unless one is declared."""
 
     package_installers: Installers = _native.defaults("local_subprocess")["settings"]["package_installers"]
-    inherit_env: Annotated[list[Name], BeforeValidator(spelling.names(lambda name: name))] = _SETTINGS[
-        "inherit_env"
-    ]
+    inherit_env: _Words = _SETTINGS["inherit_env"]
 
 
 class RunnerKeys(GatewayKeys):
@@ -219,6 +257,7 @@ class RunnerKeys(GatewayKeys):
     package_store: bool = _SETTINGS["package_store"]
     preinstall: Annotated[PackageList, _FromJson] = _SETTINGS["preinstall"]
     warm_pool: int = _SETTINGS["warm_pool"]
+    secrets: Annotated[dict[str, SecretConfig], BeforeValidator(spelling.secret_names)] = _SETTINGS["secrets"]
 
 
 class BubblewrapKeys(RunnerKeys):
@@ -269,6 +308,7 @@ class KubernetesKeys(ContainerKeys):
 
     automount_service_account_token: bool | None = _SETTINGS["automount_service_account_token"]
     network: Literal["cluster"] | None = _SETTINGS["network"]
+    runtime_class: Name | None = _SETTINGS["runtime_class"]
     # The host's key, whose default there is false. Here only a false that is written turns the policies off.
     network_policy: bool | None = None
 
@@ -282,6 +322,8 @@ class ProfileKeys(BaseModel):
     """Added to a profile."""
 
     retain: Annotated[str | None, _AsText] = None
+    access: AccessConfig | None = _DEFAULTS["callers"]["access"]
+    max_sandboxes: int = _DEFAULTS["callers"]["max_sandboxes"]
 
 
 class SandboxKeys(BaseModel):

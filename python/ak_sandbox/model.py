@@ -58,6 +58,7 @@ class PackageInstallPolicy(_InstallPolicyBase):
     build_from_source: bool | list[str] | dict[str, list[str]] | None = _INSTALL["build_from_source"]
     allow_scripts: dict[str, list[str]] | None = _INSTALL["allow_scripts"]
     commands: bool | None = _INSTALL["commands"]
+    report_only: list[str] | None = _INSTALL["report_only"]
 
     @model_validator(mode="before")
     @classmethod

@@ -11,6 +11,9 @@ from pydantic import BaseModel
 from ak_sandbox import _native
 from ak_sandbox.host import stock
 
+# The key of a request's payload that takes it to a worker.
+ACTING_USER = "acting_user"
+
 if TYPE_CHECKING:
     _ContextBase = BaseModel
     _GuardBase = object
@@ -27,12 +30,19 @@ class Requester:
     agent: str
     ak_session_id: str
     sandbox_session_id: str | None
+    # The user that the application's request named. Its caller can write that, so it is only recorded.
+    acting_user: str | None = None
 
     @classmethod
     def of(cls, request: ExecutionRequest) -> Self:
         """Who made `request`."""
+        session_id = request.sandbox_session.sandbox_session_id
         return cls(
-            request.profile, request.agent, request.ak_session_id, request.sandbox_session.sandbox_session_id
+            request.profile,
+            request.agent,
+            request.ak_session_id,
+            session_id,
+            request.payload.get(ACTING_USER),
         )
 
 
@@ -58,7 +68,8 @@ class SandboxPermissionGuard(_GuardBase):
 
     def check(self, request: ExecutionRequest) -> None:
         """Check a request."""
-        context = PermissionAuditContext(**vars(Requester.of(request)))
+        who = Requester.of(request)
+        context = PermissionAuditContext(who.profile, who.agent, who.ak_session_id, who.sandbox_session_id)
         self.check_operation(request.operation, request.payload, request.policy, context)
 
     def check_operation(

@@ -2,8 +2,11 @@
 
 import difflib
 import json
+import os
 import shlex
 from collections.abc import Callable, Iterable
+
+from dotenv import dotenv_values
 
 from ak_sandbox import _native
 
@@ -50,6 +53,25 @@ def keys(spell: Callable[[object], object]) -> Callable[[object], object]:
         return respelt
 
     return read
+
+
+def secret_names(value: object) -> object:
+    """A key that an `AK_` variable gives arrives in lower case, and a secret's name is a variable's, whose case matters."""
+    if not isinstance(value := decode_json(value), dict) or not any(str(name).islower() for name in value):
+        return value
+    given = [
+        f"{name.upper()}__" for name in dotenv_values(".env") | os.environ if name.upper().startswith("AK_")
+    ]
+    respelt: dict[object, object] = {}
+    # Those of variables come last, so that they win.
+    for written, entry in sorted(value.items(), key=lambda item: str(item[0]).islower()):
+        is_of_a_variable = str(written).islower() and any(
+            f"__SECRETS__{written.upper()}__" in name for name in given
+        )
+        name = written.upper() if is_of_a_variable else written
+        earlier, block = respelt.get(name), decode_json(entry)
+        respelt[name] = earlier | block if isinstance(earlier, dict) and isinstance(block, dict) else block
+    return respelt
 
 
 def entries(value: object) -> object:

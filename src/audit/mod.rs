@@ -40,6 +40,8 @@ struct Line<'a> {
     profile: Option<String>,
     agent: Option<String>,
     subject: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    acting_user: Option<String>,
     ak_session_id: Option<String>,
     sandbox_session_id: Option<String>,
     outcome: &'a str,
@@ -66,7 +68,8 @@ impl AuditContext {
     /// Writes one event. `fields` gives a JSON object.
     pub fn write(&self, event: &str, outcome: &str, fields: impl FnOnce() -> Value) {
         let Some(log) = &self.log else { return };
-        let Requester { profile, agent, ak_session_id, sandbox_session_id } = &self.requester;
+        let Requester { profile, agent, ak_session_id, sandbox_session_id, acting_user } =
+            &self.requester;
         let line = Line {
             v: FORMAT_VERSION,
             time: format!("{:.6}", jiff::Timestamp::now()),
@@ -74,6 +77,7 @@ impl AuditContext {
             profile: name(profile),
             agent: name(agent),
             subject: self.subject.as_deref().and_then(name),
+            acting_user: name(acting_user),
             ak_session_id: name(ak_session_id),
             sandbox_session_id: name(sandbox_session_id),
             outcome,

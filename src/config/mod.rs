@@ -4,20 +4,26 @@
 
 mod advisories;
 mod age;
+mod callers;
 mod idle;
 mod lists;
 mod policy;
 mod range;
 mod registries;
+mod secrets;
 mod settings;
+mod trial;
 
 pub use advisories::{AdvisoryPolicy, AdvisorySource, Severity};
 pub use age::Age;
+pub use callers::{AccessList, Callers, Identity};
 pub use idle::IdleLimit;
 pub use lists::{Choice, PackageList, PackagePattern};
 pub use policy::{Egress, InstallPolicy, Policy, TimeLimit};
 pub use registries::{Registries, Registry};
+pub use secrets::Secret;
 pub use settings::{NetworkPolicies, Settings, Shell};
+pub use trial::TrialRule;
 
 use std::sync::Arc;
 
@@ -25,6 +31,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::{ErrorCode, Result};
+use crate::policy::egress::{EgressRules, SecretRule};
 
 /// Reads a config struct from a model's JSON. An error names the key.
 pub fn from_json<T: DeserializeOwned>(json: &str) -> Result<T> {
@@ -61,6 +68,8 @@ pub struct Profile {
     pub acts_as_user: bool,
     /// How long the work of a sandbox that is removed as idle is kept.
     pub retain: Option<Age>,
+    /// Who may use it, and how much.
+    pub callers: Callers,
     /// What it permits.
     pub policy: Policy,
     /// Its provider's block.
@@ -68,6 +77,19 @@ pub struct Profile {
 }
 
 impl Profile {
+    /// A secret opens no host, so the policy must.
+    fn check_secrets(&self) -> Result<()> {
+        let rules = EgressRules::new(&self.policy, &self.settings);
+        match SecretRule::all(&self.settings).find(|secret| !secret.is_reachable(&rules)) {
+            Some(SecretRule { name, .. }) => Err(ErrorCode::BadConfig
+                .error(format!(
+                    "secrets.{name} has no effect, since the policy permits none of its hosts"
+                ))
+                .with_hint("set network_egress: allowlist, and add them to network_allow")),
+            None => Ok(()),
+        }
+    }
+
     /// Refuses combinations that cannot be honoured. `can_build` is whether its provider has sandboxes for builds.
     pub fn check(&self, can_build: bool) -> Result<()> {
         if self.acts_as_user && self.settings.warm_pool > 0 {
@@ -93,6 +115,7 @@ impl Profile {
                 .error("network has no effect unless network_egress is allow")
                 .with_hint("remove one of them"));
         }
+        self.check_secrets()?;
         let Some(install) = &self.policy.package_install else { return Ok(()) };
         // The providers that build in sealed sandboxes are those that have a proxy.
         let is_sealed = can_build

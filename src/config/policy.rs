@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{AdvisoryPolicy, Age, Choice, PackageList, range};
+use super::{AdvisoryPolicy, Age, Choice, PackageList, TrialRule, range, trial};
 use crate::ecosystems::{self, Ecosystem};
 use crate::error::{ErrorCode, Result};
 use crate::text;
@@ -32,6 +32,7 @@ pub struct Policy {
     /// The languages that may run. `None` leaves it to the provider.
     pub languages: Option<Vec<String>>,
     /// What may be installed. `None` denies installs.
+    #[serde(default, deserialize_with = "trial::enforced")]
     pub package_install: Option<InstallPolicy>,
     /// On a queue, the keys of the agent's provider block that the worker's must have too.
     pub provider_keys: Option<Vec<String>>,
@@ -107,6 +108,11 @@ pub struct InstallPolicy {
     pub allow_scripts: Option<PackageList>,
     /// Whether installers that a command or code starts get the gateway too.
     pub commands: Option<bool>,
+    /// The rules that log what they would hide, and hide nothing.
+    pub report_only: Option<Vec<TrialRule>>,
+    /// Those rules alone. They are not in the other fields.
+    #[serde(skip)]
+    pub on_trial: Option<Box<InstallPolicy>>,
 }
 
 impl Default for InstallPolicy {
@@ -127,6 +133,8 @@ impl Default for InstallPolicy {
             build_from_source: None,
             allow_scripts: None,
             commands: None,
+            report_only: None,
+            on_trial: None,
         }
     }
 }
@@ -134,6 +142,7 @@ impl Default for InstallPolicy {
 impl InstallPolicy {
     pub(super) fn check(&self) -> Result<()> {
         self.advisories.iter().try_for_each(AdvisoryPolicy::check)?;
+        self.on_trial.iter().try_for_each(|trial| trial.check())?;
         for ecosystem in ecosystems::ALL {
             let (list, problem) = match (ecosystem.recipe(), &self.build_from_source) {
                 (Some(_), _) => (
@@ -231,6 +240,7 @@ impl InstallPolicy {
             ("advisories", self.advisories.is_some()),
             ("install_scripts", self.install_scripts == Some(false)),
             ("commands", self.commands == Some(true)),
+            ("report_only", self.on_trial.is_some()),
         ];
         everywhere
             .into_iter()

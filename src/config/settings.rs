@@ -7,7 +7,7 @@ use std::time::Duration;
 use indexmap::IndexMap;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{AdvisorySource, Registries, range};
+use super::{AdvisorySource, Registries, Secret, range};
 use crate::ecosystems::{Installer, check_prefixes};
 use crate::error::{ErrorCode, Result};
 use crate::text::{self, pattern};
@@ -121,6 +121,10 @@ pub struct Settings {
     pub user: Option<String>,
     /// Variables for a container's programs.
     pub env: BTreeMap<String, String>,
+    /// The variables that hold a placeholder, which the proxy changes for a value in requests.
+    pub secrets: IndexMap<String, Secret>,
+    /// The RuntimeClass of a pod.
+    pub runtime_class: Option<String>,
     /// The most processes in a container. `None` is [`Settings::DEFAULT_PIDS`].
     #[serde(deserialize_with = "range::optional_positive")]
     pub pids_limit: Option<i64>,
@@ -192,6 +196,8 @@ impl Default for Settings {
             hardened: false,
             user: None,
             env: BTreeMap::new(),
+            secrets: IndexMap::new(),
+            runtime_class: None,
             pids_limit: None,
             workspace_mb: None,
             network: None,
@@ -246,6 +252,7 @@ impl Settings {
     pub fn for_builds(&self) -> Self {
         let mut settings = self.clone();
         settings.env.retain(|name, _| name == "PATH");
+        settings.secrets.clear();
         settings.automount_service_account_token = Some(false);
         (settings.preinstall, settings.warm_pool) = Default::default();
         settings.network = None;
@@ -285,6 +292,7 @@ impl Settings {
         }
         self.package_advisories.iter().try_for_each(AdvisorySource::check)?;
         self.check_container_keys()?;
+        self.check_secrets()?;
         self.check_registries()
     }
 
@@ -321,6 +329,12 @@ impl Settings {
             "network is for new sandboxes, and attach_to makes none; remove one of them"
         } else if self.package_advisories.is_some() && self.package_registries.is_empty() {
             "package_advisories is read by the registry gateway; set package_registries beside it, or remove it"
+        } else if self
+            .runtime_class
+            .as_ref()
+            .is_some_and(|name| !pattern!(r"^[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?$").is_match(name))
+        {
+            "runtime_class is the name of a RuntimeClass, in lower case, as in gvisor"
         } else if self.warm_pool > MAX_WARM_POOL {
             "warm_pool is at most 256"
         } else if self.attach_to().is_some() && (self.warm_pool > 0 || !self.preinstall.is_empty())

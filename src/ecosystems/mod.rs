@@ -63,6 +63,9 @@ pub trait Ecosystem: Send + Sync {
     /// What OSV advisories call it.
     fn osv_name(&self) -> &'static str;
 
+    /// Its type in a package URL.
+    fn purl_type(&self) -> &'static str;
+
     /// Reads a version, or a bound of an advisory's range.
     fn version(&self, text: &str) -> Option<Version>;
 

@@ -187,8 +187,8 @@ pub trait Filter {
     /// What becomes of a source archive of `version`.
     fn source_archive(&self, version: &str) -> SourceArchive;
 
-    /// The entry of `deny` that covers `version` of package `name`, or with none, all its versions.
-    fn denial(&self, name: &str, version: Option<&str>) -> Option<String>;
+    /// The entry that covers `version` of package `name`, or with none, all its versions.
+    fn denial(&self, name: &str, version: Option<&str>) -> Option<Denial>;
 
     /// Sets why `file` is hidden, if it is. `own` is the ecosystem's reason, which the rules come before.
     fn apply(&self, file: &mut RegistryFile, own: Option<Hide>);
@@ -208,10 +208,10 @@ pub enum SourceArchive {
 /// Why a file is hidden from installers.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Hide {
-    /// This entry of `deny` covers it.
-    Denied(String),
-    /// It carries a package that this entry of `deny` covers.
-    BundlesDenied(String),
+    /// This entry covers it.
+    Denied(Denial),
+    /// It carries a package that this entry covers.
+    BundlesDenied(Denial),
     /// An advisory covers it.
     Advisory(Box<Flagged>),
     /// It carries this release, which an advisory covers.
@@ -241,6 +241,36 @@ pub enum Hide {
     },
     /// What it depends on cannot be read.
     Unreadable,
+}
+
+/// An entry of `deny`, or of the revoked packages, as it is written.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Denial {
+    /// It is in the policy.
+    Deny(String),
+    /// An operator has revoked it.
+    Revoked(String),
+}
+
+impl Denial {
+    /// Its word in the audit log.
+    pub fn rule(&self) -> &'static str {
+        match self {
+            Self::Deny(_) => "deny",
+            Self::Revoked(_) => "revoked",
+        }
+    }
+}
+
+impl std::fmt::Display for Denial {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Deny(entry) => write!(formatter, "package_install.deny ({entry})"),
+            Self::Revoked(entry) => {
+                write!(formatter, "the operator's list of revoked packages ({entry})")
+            }
+        }
+    }
 }
 
 /// The advisories that hide a release, and the ways round them.

@@ -1,6 +1,7 @@
-//! The certificate authority by which the proxy answers under a registry's name. Only sandboxes trust it.
+//! The certificate authority by which the proxy answers under the name of a registry, or of a secret's host. Only sandboxes trust it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::{Timestamp, ToSpan};
 use rcgen::{
@@ -12,6 +13,10 @@ use rustls::pki_types::PrivatePkcs8KeyDer;
 
 use crate::error::{Error, ErrorCode, Result};
 use crate::policy::egress::Host;
+
+pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+/// The first byte of TLS.
+pub(super) const HANDSHAKE: u8 = 22;
 
 /// Its key never enters a sandbox.
 pub struct Authority {

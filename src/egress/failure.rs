@@ -18,6 +18,13 @@ pub(super) enum Failure {
         "its request could not be read ({0}); percent-encode its URL, and keep its headers under 64 KiB"
     )]
     Unreadable(String),
+    /// A placeholder is where it may not be.
+    #[error("{0}")]
+    Secret(String),
+    #[error(
+        "the sandbox has a package that was recalled, which is removed before its next call; try again then"
+    )]
+    Held,
     #[error("the sandbox already has {MAX_CONNECTIONS} connections open, so close some")]
     TooMany,
     #[error("the operator's audit log cannot be written")]
@@ -33,7 +40,7 @@ impl Failure {
 
     pub fn status(&self) -> StatusCode {
         match self {
-            Self::Refused(_) => StatusCode::FORBIDDEN,
+            Self::Refused(_) | Self::Secret(_) | Self::Held => StatusCode::FORBIDDEN,
             Self::Malformed | Self::Unreadable(_) => StatusCode::BAD_REQUEST,
             Self::TooMany | Self::Unrecorded => StatusCode::SERVICE_UNAVAILABLE,
             Self::Unreachable(_) => StatusCode::BAD_GATEWAY,
@@ -43,7 +50,9 @@ impl Failure {
     /// Its word in the audit log.
     pub fn outcome(&self) -> &'static str {
         match self {
-            Self::Refused(_) | Self::TooMany | Self::Unrecorded => "denied",
+            Self::Refused(_) | Self::Secret(_) | Self::Held | Self::TooMany | Self::Unrecorded => {
+                "denied"
+            }
             Self::Malformed | Self::Unreadable(_) => "rejected",
             Self::Unreachable(_) => "failed",
         }

@@ -1,4 +1,4 @@
-//! Carries one plain HTTP request to its server, on a connection of its own unless that is part of a login.
+//! Carries one HTTP request to its server, on a connection of its own unless that has TLS or is part of a login.
 
 use std::io;
 use std::pin::Pin;
@@ -17,10 +17,12 @@ use tokio::io::AsyncWrite;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::authority::HANDSHAKE_TIMEOUT;
 use super::dial::{Purpose, Server, dial};
 use super::failure::Failure;
 use super::http::{AfterUpgrade, BUFFER_BYTES, Body, established};
 use super::record::Record;
+use super::secrets::Secrets;
 use super::tunnel::splice;
 use crate::policy::egress::Endpoint;
 
@@ -46,15 +48,21 @@ pub(super) struct Upstream {
     sender: SendRequest<Body>,
     proxy_login: Option<Option<HeaderValue>>,
     driver: Arc<AbortOnDropHandle<hyper::Result<()>>>,
+    is_tls: bool,
     /// Whether the server has asked for a login, which NTLM and Negotiate tie to the connection.
     has_login: bool,
 }
 
-/// The connection on which a client is logging in or has, which its next request to that server takes.
+/// The connection that a client's next request to the same server takes.
 #[derive(Default)]
-pub(super) struct LoggedIn(Mutex<Option<Upstream>>);
+pub(super) struct Kept(Mutex<Option<Upstream>>);
 
-impl LoggedIn {
+impl Kept {
+    pub fn is_open(&self) -> bool {
+        let kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        kept.as_ref().is_some_and(|kept| !kept.sender.is_closed())
+    }
+
     pub async fn take(&self, endpoint: &Endpoint) -> Option<Upstream> {
         let kept = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
         let mut kept = kept.filter(|kept| kept.endpoint == *endpoint)?;
@@ -68,7 +76,34 @@ fn failed(error: hyper::Error) -> Failure {
 
 impl Upstream {
     pub async fn open(record: &Arc<Record>, endpoint: &Endpoint) -> Result<Self, Failure> {
-        let Server { connection, proxy_login } = dial(record, endpoint, Purpose::Request).await?;
+        Self::over(dial(record, endpoint, Purpose::Request).await?, record, endpoint).await
+    }
+
+    /// The same, once the server has proved to be `endpoint`.
+    pub async fn open_tls(
+        record: &Arc<Record>,
+        endpoint: &Endpoint,
+        secrets: &Secrets,
+    ) -> Result<Self, Failure> {
+        let plain = dial(record, endpoint, Purpose::Tunnel).await?.connection;
+        let verify = async {
+            let name = endpoint.host.to_string().try_into().map_err(io::Error::other)?;
+            let handshake = secrets.connector().await?.connect(name, plain);
+            tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await?
+        };
+        let connection = Box::new(verify.await.map_err(|error| {
+            Failure::unreachable("the worker could not verify its TLS, and sent it nothing", &error)
+        })?);
+        let opened = Self::over(Server { connection, proxy_login: None }, record, endpoint).await?;
+        Ok(Self { is_tls: true, ..opened })
+    }
+
+    async fn over(
+        server: Server,
+        record: &Arc<Record>,
+        endpoint: &Endpoint,
+    ) -> Result<Self, Failure> {
+        let Server { connection, proxy_login } = server;
         let (reader, writer) = tokio::io::split(connection);
         let (sender, connection) = hyper::client::conn::http1::Builder::new()
             .preserve_header_case(true)
@@ -88,6 +123,7 @@ impl Upstream {
             sender,
             proxy_login,
             driver,
+            is_tls: false,
             has_login: false,
         })
     }
@@ -96,13 +132,14 @@ impl Upstream {
 pub(super) async fn forward(
     mut upstream: Upstream,
     mut request: Request<Incoming>,
-    logged_in: &LoggedIn,
+    kept: &Kept,
 ) -> Result<(Response<Body>, Option<AfterUpgrade>), Failure> {
     let proxy_login = upstream.proxy_login.clone();
     let client = hyper::upgrade::on(&mut request);
     let wants_websocket = strip_hop_by_hop(request.headers_mut());
     let authority = upstream.endpoint.to_string();
-    let host = authority.strip_suffix(":80").unwrap_or(&authority);
+    let host =
+        authority.strip_suffix(if upstream.is_tls { ":443" } else { ":80" }).unwrap_or(&authority);
     let origin = proxy_login.as_ref().map(|_| format!("http://{host}")).unwrap_or_default();
     let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
     *request.uri_mut() = format!("{origin}{}{query}", request.uri().path())
@@ -121,8 +158,8 @@ pub(super) async fn forward(
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
         let driver = Arc::clone(&upstream.driver);
         upstream.has_login |= response.status() == StatusCode::UNAUTHORIZED;
-        *logged_in.0.lock().unwrap_or_else(PoisonError::into_inner) =
-            upstream.has_login.then_some(upstream);
+        *kept.0.lock().unwrap_or_else(PoisonError::into_inner) =
+            (upstream.has_login || upstream.is_tls).then_some(upstream);
         let note_cut = move |error| {
             // The server's connection lasts as long as the body does.
             let _ = &driver;

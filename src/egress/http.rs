@@ -17,11 +17,13 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 
 use super::Proxy;
+use super::decrypted::exchange;
 use super::dial::{Purpose, dial};
 use super::failure::Failure;
-use super::forward::{LoggedIn, Upstream, forward};
+use super::forward::{Kept, Upstream, forward};
 use super::record::Record;
 use super::registries::stand_in;
+use super::secrets::Secrets;
 use super::tunnel::splice;
 use crate::exec::Connection;
 use crate::policy::egress::{Endpoint, Refusal};
@@ -30,6 +32,7 @@ pub(super) const BUFFER_BYTES: usize = 64 * 1024;
 /// How long a client may keep a connection with no request on it.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(60);
 const HTTP_PORT: u16 = 80;
+pub(super) const HTTPS_PORT: u16 = 443;
 
 /// The body of an answer.
 pub type Body = UnsyncBoxBody<Bytes, io::Error>;
@@ -43,6 +46,8 @@ pub(super) enum Mode {
     Within(Endpoint),
     /// A tunnel whose requests the gateway answers, by the scheme of their URLs.
     Gateway(&'static str, Endpoint),
+    /// A tunnel to a host that has a secret, whose TLS has ended here.
+    Decrypted(Arc<Secrets>, Endpoint),
     /// One past the sandbox's limit.
     Full,
 }
@@ -50,9 +55,9 @@ pub(super) enum Mode {
 pub(super) fn serve(proxy: Arc<Proxy>, connection: Connection, mode: Mode) -> AfterUpgrade {
     Box::pin(async move {
         let after_upgrade = Mutex::new(None);
-        let logged_in = LoggedIn::default();
+        let kept = Kept::default();
         let service = hyper::service::service_fn(|request| async {
-            let (response, next) = respond(&proxy, &mode, &logged_in, request).await;
+            let (response, next) = respond(&proxy, &mode, &kept, request).await;
             *after_upgrade.lock().unwrap_or_else(PoisonError::into_inner) = next;
             Ok::<_, Infallible>(response)
         });
@@ -80,20 +85,24 @@ pub(super) fn serve(proxy: Arc<Proxy>, connection: Connection, mode: Mode) -> Af
 async fn respond(
     proxy: &Arc<Proxy>,
     mode: &Mode,
-    logged_in: &LoggedIn,
+    kept: &Kept,
     mut request: Request<Incoming>,
 ) -> (Response<Body>, Option<AfterUpgrade>) {
     let uri = request.uri();
     let is_connect = request.method() == Method::CONNECT;
     let authority = match (uri.authority(), mode) {
-        (None, Mode::Within(_)) => {
+        (None, Mode::Within(_) | Mode::Decrypted(..)) => {
             request.headers().get(header::HOST).and_then(|host| host.to_str().ok())
         }
         (authority, _) => authority.map(|authority| authority.as_str()),
     };
     let is_http =
         uri.scheme_str().is_none_or(|scheme| matches!(scheme, "http" | "ws")) && !is_connect;
-    let default_port = if is_http { Some(HTTP_PORT) } else { uri.scheme().map(|_| 443) };
+    let default_port = match mode {
+        Mode::Decrypted(..) => Some(HTTPS_PORT),
+        _ if is_http => Some(HTTP_PORT),
+        _ => uri.scheme().map(|_| HTTPS_PORT),
+    };
     let endpoint = authority.and_then(|authority| Endpoint::parse(authority, default_port));
     let answer = |record: &Record, failure: Failure| {
         (refusal(failure.status(), record.fail(&failure)), None)
@@ -113,11 +122,17 @@ async fn respond(
             }
         }
     };
+    if proxy.is_held().await {
+        proxy.pace().await;
+        return answer(&record(endpoint), Failure::Held);
+    }
     match (mode, &endpoint) {
         (Mode::Gateway(scheme, meant), _) => return ask_gateway(scheme, meant, request).await,
         (Mode::Proxy, Some(endpoint)) if is_http && proxy.answers_for(endpoint) => {
             return ask_gateway("http", endpoint, request).await;
         }
+        // Pacing bounds the audit log, which has one event for all that a connection carries.
+        (Mode::Decrypted(..), _) if kept.is_open() => {}
         _ => proxy.pace().await,
     }
     match (mode, endpoint) {
@@ -128,28 +143,45 @@ async fn respond(
             })
         }
         (Mode::Full, endpoint) => answer(&record(endpoint), Failure::TooMany),
-        (Mode::Within(meant), endpoint) if !is_http || endpoint.as_ref() != Some(meant) => {
+        (Mode::Within(meant) | Mode::Decrypted(_, meant), endpoint)
+            if !is_http || endpoint.as_ref() != Some(meant) =>
+        {
             answer(&record(Some(meant.clone())), Refusal::HostHeader.into())
         }
+        (Mode::Decrypted(secrets, meant), _) => {
+            match exchange(proxy, secrets, meant, request, kept).await {
+                Ok(response) => (response, None),
+                Err((record, failure)) => answer(&record, failure),
+            }
+        }
         (_, Some(endpoint)) if is_http => {
-            let kept = logged_in.take(&endpoint).await;
-            let record = kept
+            let open = kept.take(&endpoint).await;
+            let record = open
                 .as_ref()
-                .map_or_else(|| record(Some(endpoint.clone())), |kept| Arc::clone(&kept.record));
+                .map_or_else(|| record(Some(endpoint.clone())), |open| Arc::clone(&open.record));
             let forwarded = async {
-                let upstream = match kept {
-                    Some(kept) => kept,
+                proxy
+                    .keys
+                    .iter()
+                    .try_for_each(|keys| keys.secrets.check_plain(&request, &endpoint))?;
+                let upstream = match open {
+                    Some(open) => open,
                     None => Upstream::open(&record, &endpoint).await?,
                 };
-                forward(upstream, request, logged_in).await
+                forward(upstream, request, kept).await
             };
             forwarded.await.unwrap_or_else(|failure| answer(&record, failure))
         }
         (_, Some(endpoint)) if is_connect => {
             let client = hyper::upgrade::on(&mut request);
-            if endpoint.port == HTTP_PORT && proxy.rules.check(&endpoint).is_ok() {
+            let is_permitted = proxy.rules.check(&endpoint).is_ok();
+            let keys = proxy.keys.clone().filter(|keys| keys.secrets.are_for(&endpoint));
+            if is_permitted && endpoint.port == HTTP_PORT {
                 let proxy = Arc::clone(proxy);
                 return established(client, |client| serve(proxy, client, Mode::Within(endpoint)));
+            } else if let Some(keys) = keys.filter(|_| is_permitted) {
+                let proxy = Arc::clone(proxy);
+                return established(client, |client| keys.serve(proxy, client, endpoint));
             }
             let record = record(Some(endpoint.clone()));
             match dial(&record, &endpoint, Purpose::Tunnel).await {

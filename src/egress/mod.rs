@@ -3,6 +3,7 @@
 //! [`EgressRules`] give every verdict. Here are the connections: HTTP, tunnels, dialling and their records.
 
 mod authority;
+mod decrypted;
 mod dial;
 mod failure;
 mod forward;
@@ -11,6 +12,7 @@ mod notices;
 mod record;
 mod registries;
 mod resolve;
+mod secrets;
 mod tunnel;
 mod upstream;
 
@@ -19,21 +21,24 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use hyper_util::client::proxy::matcher::Matcher;
 use tokio::sync::{OnceCell, Semaphore, SemaphorePermit, oneshot};
 use tokio::time::Instant;
 
 pub use self::authority::Authority;
+pub use self::decrypted::Keys;
 use self::failure::Failure;
 pub use self::http::Body;
 pub use self::notices::FailedConnections;
 pub use self::registries::Registries;
 use self::resolve::Resolver;
+pub use self::secrets::{SecretManager, Secrets};
 use crate::audit::AuditContext;
 use crate::config::{Egress, Policy, Settings};
 use crate::exec::{Connection, Service};
-use crate::policy::egress::EgressRules;
+use crate::policy::egress::{EgressRules, SecretRule};
 
 /// The most connections that one sandbox may have open.
 const MAX_CONNECTIONS: usize = 128;
@@ -41,6 +46,15 @@ const MAX_CONNECTIONS: usize = 128;
 const REQUEST_INTERVAL: Duration = Duration::from_millis(4);
 const EVICTION_TIMEOUT: Duration = Duration::from_secs(1);
 const BURST: Duration = Duration::from_secs(4);
+/// How often an open connection asks whether its sandbox is held.
+const HOLD_INTERVAL: Duration = Duration::from_secs(1);
+
+/// What can keep a sandbox from all hosts for a time.
+#[async_trait]
+pub trait Hold: Send + Sync {
+    /// Whether it does now.
+    async fn is_held(&self) -> bool;
+}
 
 /// One sandbox's proxy.
 pub struct Proxy {
@@ -48,6 +62,10 @@ pub struct Proxy {
     rules: EgressRules,
     /// Set if installers get the gateway through it.
     registries: Option<Arc<dyn Registries>>,
+    /// Set if the sandbox has secrets.
+    pub keys: Option<Keys>,
+    /// Set if the sandbox's packages can be recalled.
+    pub hold: Option<Arc<dyn Hold>>,
     /// The worker's own proxy variables.
     upstreams: Matcher,
     resolver: Resolver,
@@ -76,6 +94,8 @@ impl Proxy {
             sandbox_id: sandbox_id.into(),
             rules,
             registries,
+            keys: None,
+            hold: None,
             upstreams: Matcher::from_env(),
             resolver: Resolver::default(),
             find_engine,
@@ -96,6 +116,23 @@ impl Proxy {
     /// Whether it has no connection open.
     pub fn is_idle(&self) -> bool {
         self.slots.available_permits() == MAX_CONNECTIONS
+    }
+
+    async fn is_held(&self) -> bool {
+        match &self.hold {
+            Some(hold) => hold.is_held().await,
+            None => false,
+        }
+    }
+
+    /// Ends once the sandbox is held.
+    async fn held(&self) {
+        loop {
+            tokio::time::sleep(HOLD_INTERVAL).await;
+            if self.is_held().await {
+                return;
+            }
+        }
     }
 
     /// A client that has gone looks like one that has only finished sending, so at the limit the oldest of those is cut.
@@ -140,7 +177,12 @@ impl Service for Proxy {
         Box::pin(async move {
             let slot = self.slot().await;
             let mode = if slot.is_some() { http::Mode::Proxy } else { http::Mode::Full };
-            http::serve(Arc::clone(&self), connection, mode).await
+            tokio::select! {
+                // A request that has waited for the same answer is told why.
+                biased;
+                served = http::serve(Arc::clone(&self), connection, mode) => served,
+                () = self.held() => Err(std::io::ErrorKind::ConnectionAborted.into()),
+            }
         })
     }
 }
@@ -157,7 +199,9 @@ pub fn variables(port: u16, policy: &Policy, settings: &Settings) -> Vec<(String
     }
     if settings.network_policy.is_some() {
         // A pod reaches its listed networks itself. httpx fails on an IPv6 CIDR here.
-        direct.extend(policy.allowlist().networks.iter().filter_map(|network| {
+        let mut networks = policy.allowlist().networks;
+        networks.retain(|network| !SecretRule::all(settings).any(|rule| rule.is_within(*network)));
+        direct.extend(networks.iter().filter_map(|network| {
             match network.prefix_len() == network.max_prefix_len() {
                 true => Some(network.addr().to_string()),
                 false => network.addr().is_ipv4().then(|| network.to_string()),

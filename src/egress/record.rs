@@ -1,8 +1,9 @@
 //! One connection's event in the audit log.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use serde_json::json;
@@ -32,12 +33,14 @@ pub(super) struct Record {
     sent: AtomicU64,
     received: AtomicU64,
     failure: OnceLock<Failure>,
+    /// The names of those that were sent on it.
+    secrets: Mutex<BTreeSet<String>>,
     timer: OnceLock<AbortOnDropHandle<()>>,
 }
 
 impl Record {
     pub fn new(proxy: &Arc<Proxy>, endpoint: Option<Endpoint>) -> Arc<Self> {
-        let (address, sent, received, failure, timer) = Default::default();
+        let (address, sent, received, failure, secrets, timer) = Default::default();
         let audit_context =
             proxy.audit_context.lock().unwrap_or_else(PoisonError::into_inner).clone();
         let proxy = Arc::clone(proxy);
@@ -53,6 +56,7 @@ impl Record {
             sent,
             received,
             failure,
+            secrets,
             timer,
         })
     }
@@ -108,9 +112,13 @@ impl Record {
         drop(self.failure.set(Failure::unreachable("it was cut short", error)));
     }
 
+    pub fn note_secrets<'a>(&self, names: impl Iterator<Item = &'a str>) {
+        self.secrets.lock().unwrap_or_else(PoisonError::into_inner).extend(names.map(String::from));
+    }
+
     fn write(&self, outcome: &str) {
         self.audit_context.write("egress", outcome, || {
-            json!({
+            let mut fields = json!({
                 "sandbox_id": audit::name(&self.proxy.sandbox_id),
                 "connection": self.id.simple().to_string(),
                 "host": self.endpoint.as_ref().map(|endpoint| endpoint.host.to_string()),
@@ -120,7 +128,12 @@ impl Record {
                 "bytes_received": self.received.load(Relaxed),
                 "seconds": self.began.elapsed().as_millis() as f64 / 1e3,
                 "reason": self.failure.get().map(Failure::to_string),
-            })
+            });
+            let secrets = self.secrets.lock().unwrap_or_else(PoisonError::into_inner);
+            if let Some(fields) = fields.as_object_mut().filter(|_| !secrets.is_empty()) {
+                fields.insert("secrets".into(), json!(*secrets));
+            }
+            fields
         });
     }
 }

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use hyper::http::request::Parts;
@@ -11,15 +10,12 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio_rustls::TlsAcceptor;
 use url::Url;
 
+use super::authority::{HANDSHAKE, HANDSHAKE_TIMEOUT};
 use super::http::{self, Body, Mode};
 use super::record::Record;
 use super::{Authority, Failure, Proxy};
 use crate::exec::Connection;
 use crate::policy::egress::{Endpoint, Refusal};
-
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
-/// The first byte of TLS.
-const HANDSHAKE: u8 = 22;
 
 /// The gateway, as one sandbox's proxy reaches it.
 #[async_trait]

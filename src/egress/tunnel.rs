@@ -7,13 +7,13 @@ use futures_util::future::{Either, select};
 use rustls::server::Acceptor;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
+use super::http::HTTPS_PORT;
 use super::record::Record;
 use crate::exec::Connection;
 use crate::policy::egress::{Endpoint, Host, Refusal};
 
 const BUFFER_BYTES: usize = 64 * 1024;
 const MAX_HELLO_BYTES: usize = 32 * 1024;
-const HTTPS_PORT: u16 = 443;
 /// TLS's fatal alert `access_denied`.
 const ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
 

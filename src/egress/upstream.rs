@@ -1,7 +1,6 @@
 //! Connections by way of the worker's own proxy.
 
 use std::io;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use http_body_util::Empty;
@@ -46,11 +45,7 @@ pub(super) async fn connect(via: &Intercept) -> Result<Connection, Failure> {
 
 async fn connector() -> io::Result<&'static TlsConnector> {
     static CONNECTOR: OnceCell<TlsConnector> = OnceCell::const_new();
-    let build = async || {
-        let config = tokio::task::spawn_blocking(crate::tls::client_config).await?;
-        Ok(Arc::new(config.map_err(io::Error::other)?).into())
-    };
-    CONNECTOR.get_or_try_init(build).await
+    CONNECTOR.get_or_try_init(crate::tls::connector).await
 }
 
 /// A connection to `endpoint`. It is asked for by name, since such proxies have their own lists of names.

@@ -2,6 +2,7 @@
 
 mod bindings;
 mod event;
+mod quota;
 mod request;
 mod run;
 mod supplier;
@@ -15,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::bindings::{Bindings, MemoryBindings};
 pub use self::event::Event;
+use self::quota::Quota;
 pub use self::request::{Request, SandboxSession};
 use self::run::Run;
 pub use self::run::destroyed_meanwhile;
@@ -85,6 +87,7 @@ impl Route<'_> {
 pub struct Engine {
     turns: Turns,
     bindings: MemoryBindings,
+    quota: Quota,
     /// The providers and profiles whose missing capabilities the operator has been told of.
     warned: Mutex<HashSet<(String, String)>>,
 }
@@ -106,7 +109,8 @@ impl Engine {
             cancel: cancel.clone(),
         };
         let bindings = route.bindings.unwrap_or(&self.bindings);
-        let mut run = Run { request, route, bindings, ticket, need, sandbox_id: None };
+        let held = self.quota.held(request, route.profile.scope);
+        let mut run = Run { request, route, bindings, held, ticket, need, sandbox_id: None };
         let ended = match is_destroy {
             true => run.destroy().await,
             false => {
@@ -137,15 +141,17 @@ impl Engine {
     pub fn check(&self, request: &Request, route: &Route<'_>) -> Result<()> {
         // Nothing runs that could not be recorded.
         request.audit_context.log.iter().try_for_each(|log| log.require())?;
-        route.application.check_request()?;
         let policy = &request.access.policy;
         let who = &request.audit_context.requester;
+        let operation = request.call.operation();
+        let admitted = route.profile.admit(request.access.principal.behind(&who.agent));
+        admitted.map_err(|reason| reason.into_error(&operation, who))?;
+        route.application.check_request()?;
         let profile = Profile { policy: policy.clone(), ..route.profile.clone() };
         let enforcement =
             Backend::enforcement(route.backend, profile, Some(route.capabilities.clone()));
         enforcement
             .require_declared(route.class_names.0, request.access.principal.mode == "user")?;
-        let operation = request.call.operation();
         let decision = authorize(&operation, policy, route.checkpoint());
         // A denial writes one record and no other.
         let is_denial = matches!(&decision, Decision::Refuse(reason) if reason.is_denial());

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use super::quota::Held;
 use super::turns::Ticket;
 use super::{Bindings, Handle, Need, Order, Request, Route, SandboxSession};
 use crate::admission::{Admission, Admitted, Call};
 use crate::config::Scope;
-use crate::error::{Error, ErrorCode, Result};
-use crate::notice::{Code, Notices};
+use crate::error::{Error, ErrorCode, Problem, Result};
+use crate::notice::{Code, Notice, Notices};
 use crate::providers::cancellable;
 use crate::session::{Caller, JobReport, Reply};
 use crate::text;
@@ -24,6 +25,7 @@ pub(super) struct Run<'a> {
     pub request: &'a mut Request,
     pub route: &'a Route<'a>,
     pub bindings: &'a dyn Bindings,
+    pub held: Held,
     pub ticket: Ticket<'a>,
     pub need: Need,
     /// The sandbox that the call got, which its session may no longer have.
@@ -91,9 +93,9 @@ impl Run<'_> {
             return Err(destroyed_meanwhile(self.name()));
         }
         let previous = self.find().await?;
-        let (handle, is_recreated) = match &previous {
+        let (handle, loss) = match &previous {
             Some(id) => self.attach(id).await?,
-            None => (self.route.supplier.create(self.need.clone()).await?, false),
+            None => (self.create().await?, None),
         };
         self.sandbox_id = Some(handle.id().to_owned());
         self.request.session.sandbox_id.clone_from(&self.sandbox_id);
@@ -103,24 +105,39 @@ impl Run<'_> {
         }
         let mut changes =
             if handle.has_notices() { handle.take_notices().await } else { Notices::default() };
-        changes.extend(is_recreated.then(|| {
-            let retain = self.route.profile.retain.iter();
-            let unsaved = String::from_iter(retain.map(|age| format!(", and its work had expired (retain: {}) or had not been saved", age.written)));
-            Code::FilesLost.saying(format!(
-                "the sandbox behind session '{}' no longer existed{unsaved}, so it was recreated empty; its files and packages are gone",
-                self.name()
-            ))
-        }));
+        changes.extend(loss);
         self.request.session.changes = changes;
         self.record(previous.as_deref().filter(|id| *id != handle.id()), busy_for).await?;
         Ok(handle)
     }
 
-    /// Sandbox `id`, or a new one if that has gone. Says which.
-    async fn attach(&self, id: &str) -> Result<(Arc<dyn Handle>, bool)> {
+    async fn create(&self) -> Result<Arc<dyn Handle>> {
+        self.held.reserve(self.request, self.route, self.bindings).await?;
+        let made = self.route.supplier.create(self.need.clone()).await;
+        made.inspect_err(|_| self.held.note(&self.request.session.key, false))
+    }
+
+    /// What the agent is told of a sandbox that is `gone`.
+    fn loss(&self, gone: &Problem) -> Notice {
+        let retain = self.route.profile.retain.iter();
+        let unsaved = String::from_iter(retain.map(|age| {
+            format!(", and its work had expired (retain: {}) or had not been saved", age.written)
+        }));
+        let cause = match gone.code {
+            ErrorCode::NotCleaned => format!("was removed, since {gone}"),
+            _ => format!("no longer existed{unsaved}"),
+        };
+        Code::FilesLost.saying(format!(
+            "the sandbox behind session '{}' {cause}, so it was recreated empty; its files and packages are gone",
+            self.name()
+        ))
+    }
+
+    /// Sandbox `id`, or if that has gone, a new one and the notice of that.
+    async fn attach(&self, id: &str) -> Result<(Arc<dyn Handle>, Option<Notice>)> {
         let supplier = self.route.supplier;
         if let Some(handle) = supplier.attach_now(id, &self.need) {
-            return Ok((handle, false));
+            return Ok((handle, None));
         }
         match supplier.attach(id.to_owned(), self.need.clone()).await {
             Err(Error::Gone(_)) if self.route.profile.is_attached => Err(ErrorCode::Gone
@@ -130,11 +147,11 @@ impl Run<'_> {
                     text::name(&self.need.audit_context.requester.profile)
                 ))
                 .with_hint("an attached environment is never made again, so start it")),
-            Err(Error::Gone(_)) => {
+            Err(Error::Gone(gone)) => {
                 tracing::info!(target: "ak.sandbox.broker", "Sandbox {} for session {} is gone; recreating (self-heal)", text::name(id), text::name(self.name()));
-                Ok((supplier.create(self.need.clone()).await?, true))
+                Ok((self.create().await?, Some(self.loss(&gone))))
             }
-            handle => Ok((handle?, false)),
+            handle => Ok((handle?, None)),
         }
     }
 
@@ -212,6 +229,7 @@ impl Run<'_> {
 
     async fn record(&mut self, replaced: Option<&str>, busy_for: f64) -> Result<()> {
         self.request.session.touch();
+        self.held.note(&self.request.session.key, self.request.session.sandbox_id.is_some());
         self.route.application.session_changed(&self.request.session);
         self.bindings.record(&self.request.session, replaced, busy_for).await
     }

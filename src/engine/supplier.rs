@@ -53,6 +53,11 @@ pub trait Supplier: Send + Sync {
         None
     }
 
+    /// Whether a sandbox is known to have been removed, without asking its backend.
+    async fn has_gone(&self, _id: &str) -> bool {
+        false
+    }
+
     /// Removes a sandbox. One that does not exist is no error.
     async fn destroy(&self, id: String, need: Need) -> Result<()>;
 }
@@ -92,6 +97,10 @@ impl Supplier for Arc<Sessions> {
     fn attach_now(&self, id: &str, need: &Need) -> Option<Arc<dyn Handle>> {
         let session = Sessions::attach_now(Arc::clone(self), id, Arc::clone(&need.access))?;
         Some(Arc::new(OwnHandle { session, has_answered: false }))
+    }
+
+    async fn has_gone(&self, id: &str) -> bool {
+        self.records().read(id).await.is_none()
     }
 
     async fn destroy(&self, id: String, need: Need) -> Result<()> {

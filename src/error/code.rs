@@ -88,6 +88,8 @@ codes! {
     Preinstall: "preinstall", Provision;
     /// The sandbox no longer exists.
     Gone: "gone", Gone;
+    /// The sandbox was removed, since a recalled package could not be taken out of it.
+    NotCleaned: "not_cleaned", Gone;
     /// The sandbox session was destroyed while the call waited.
     Destroyed: "destroyed", Gone;
     /// No file is at the path.

@@ -34,6 +34,7 @@ use self::upstream::http;
 use self::upstream::index::Index;
 pub use self::upstream::packs::Pack;
 pub use self::vet::advisories::Match;
+use self::vet::filter::ReleaseFilter;
 pub use self::vet::notice::{Block, Finding, notice};
 pub use self::vet::receipt::{Installed, Origin, Receipt};
 pub use self::vet::stale::StaleRelease;
@@ -42,6 +43,7 @@ use crate::config::{InstallPolicy, Settings};
 use crate::ecosystems::{self, Ecosystem};
 use crate::error::{ErrorCode, Result};
 use crate::exec::Limit;
+use crate::state::Revocations;
 
 /// What a provider's installs share.
 pub struct Gateway {
@@ -50,6 +52,8 @@ pub struct Gateway {
     cache: Arc<Cache>,
     indexes: HashMap<&'static str, Vec<Arc<Index>>>,
     advisories: Option<Source>,
+    /// What an operator has revoked, which no policy can undo.
+    pub revocations: Revocations,
     client: tokio::sync::OnceCell<reqwest::Client>,
 }
 
@@ -76,6 +80,7 @@ impl Gateway {
             cache,
             indexes,
             advisories,
+            revocations: Revocations::default(),
             client: tokio::sync::OnceCell::new(),
         })
     }
@@ -95,6 +100,21 @@ impl Gateway {
         done.map_err(|_| {
             ErrorCode::UnreadableSandbox.error("the worker could not read what the sandbox sent")
         })
+    }
+
+    /// The rules of `policy` as they are now. It fails if what is revoked cannot be told.
+    async fn rules(
+        &self,
+        ecosystem: &'static dyn Ecosystem,
+        policy: InstallPolicy,
+    ) -> Result<ReleaseFilter> {
+        let revoked = self.revocations.now().await;
+        revoked.failure.map_or(Ok(ReleaseFilter { ecosystem, policy, revoked: revoked.list }), Err)
+    }
+
+    /// A number that changes when its source of advisories may say something new, or `None` if it has no source.
+    pub async fn edition_of_advisories(&self) -> Option<u64> {
+        Some(self.advisories.as_ref()?.edition().await)
     }
 
     /// What fetches from the indexes of `ecosystem`, for work that must end within `limit`.

@@ -24,7 +24,7 @@ impl Gateway {
         let Some(ecosystem) = self.serves(ecosystem) else { return Ok(Vec::new()) };
         // Only what the index gives is in question, so nothing is denied or exempt.
         let policy = InstallPolicy { deny: None, min_release_age_exempt: None, ..policy };
-        let rules = Arc::new(ReleaseFilter { ecosystem, policy });
+        let rules = Arc::new(ReleaseFilter { ecosystem, policy, revoked: Arc::default() });
         let indexes = self.indexes.get(ecosystem.name()).cloned().unwrap_or_default();
         let mut unchecked = Vec::new();
         for (position, index) in indexes.iter().enumerate() {

@@ -8,7 +8,6 @@ use serde::Serialize;
 
 use super::refusal::Refusal;
 use super::vet::advisories::Match;
-use super::vet::filter::ReleaseFilter;
 use super::vet::notice::name_advisories;
 use super::vet::page::{Reading, releases};
 use super::{Finding, Gateway};
@@ -54,7 +53,7 @@ pub enum Standing {
     /// It is served.
     Served,
     /// The rules hide it, for this reason.
-    Hidden(String),
+    Hidden(Box<Finding>),
     /// The registry no longer has it.
     Missing,
 }
@@ -89,7 +88,7 @@ impl Gateway {
         let protocol = fetcher.protocol;
         let lookup = self.lookup(ecosystem, &policy, &fetcher, Default::default())?;
         let wanted = protocol.dependency(spec, &Default::default()).unwrap_or_default();
-        let rules = Arc::new(ReleaseFilter { ecosystem, policy });
+        let rules = Arc::new(self.rules(ecosystem, policy).await?);
         let explain = async {
             let (index, page) =
                 match (fetcher.find_page(&wanted.name, &Default::default()).await, &lookup) {
@@ -148,7 +147,7 @@ impl Gateway {
         limit: &Limit,
     ) -> Result<Vec<Standing>> {
         let fetcher = &self.fetcher(ecosystem, limit).await?;
-        let (protocol, rules) = (fetcher.protocol, &Arc::new(ReleaseFilter { ecosystem, policy }));
+        let (protocol, rules) = (fetcher.protocol, &Arc::new(self.rules(ecosystem, policy).await?));
         let standing = async |(name, version): (String, String)| {
             let (subject, key) = (name.clone(), protocol.version_key(&version));
             let judge = move |page: Page| {
@@ -157,7 +156,7 @@ impl Gateway {
                     None => Standing::Missing,
                     Some(Release { hidden: None, .. }) => Standing::Served,
                     Some(Release { hidden: Some(why), .. }) => {
-                        Standing::Hidden(Finding::hidden(&subject, "hidden", &why, "").text)
+                        Standing::Hidden(Finding::hidden(&subject, "hidden", &why, "").into())
                     }
                 })
             };
@@ -178,7 +177,7 @@ impl Gateway {
         limit.bound("asking the registry about the sandbox's packages", all).await
     }
 
-    /// What `deny` and the advisories make of each name and version now, in their order. No registry is asked.
+    /// What the revocations, `deny` and the advisories make of each name and version now, in their order. No registry is asked.
     pub async fn review(
         &self,
         ecosystem: &'static dyn Ecosystem,
@@ -191,7 +190,7 @@ impl Gateway {
             by_name.entry(ecosystem.normalise(&name)).or_default().push((place, version));
         }
         let fetcher = self.fetcher(ecosystem, &Limit::new(seconds, Default::default())).await?;
-        let rules = ReleaseFilter { ecosystem, policy };
+        let rules = self.rules(ecosystem, policy).await?;
         let mut verdicts = Vec::new();
         // A lookup remembers its answers, so each takes only some of the names.
         for names in Vec::from_iter(by_name).chunks(200) {
@@ -212,9 +211,7 @@ impl Gateway {
                     let about =
                         advisories.as_ref().map(|all| all.about(version)).unwrap_or_default();
                     let (rule, hidden) = match (rules.denial(name, Some(version)), flagged) {
-                        (Some(entry), _) => {
-                            (Some("deny"), Some(format!("package_install.deny ({entry})")))
-                        }
+                        (Some(entry), _) => (Some(entry.rule()), Some(entry.to_string())),
                         (_, Some(flagged)) => (Some("advisories"), Some(name_advisories(&flagged))),
                         _ => (None, None),
                     };

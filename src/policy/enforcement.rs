@@ -248,6 +248,7 @@ impl Enforcement {
         }))
         ;
         claims.extend(self.proxy.iter().flat_map(EgressRules::claims));
+        claims.extend(self.caller_claims());
         let settings = &self.profile.settings;
         let preinstalled = (settings.preinstall.iter()).map(|(ecosystem, specs)| {
             format!("preinstall, in new sandboxes: {ecosystem} [{}]", specs.join(", "))
@@ -384,10 +385,16 @@ fn missing_rules(install: &InstallPolicy) -> impl Iterator<Item = Claim> {
     let advisories = install.advisories.is_none().then_some(
         "known malware installs, since no advisories are checked; set package_advisories beside package_registries",
     );
-    let age = install.min_release_age.is_none().then_some(
+    let has_age = |rules: &InstallPolicy| rules.min_release_age.is_some();
+    let age = (!has_age(install) && !install.on_trial.as_deref().is_some_and(has_age)).then_some(
         "a release installs as soon as it is published, before an advisory can cover it; set package_install.min_release_age",
     );
-    advisories.into_iter().chain(age).map(|text| Claim::new(Standing::Open, text))
+    let on_trial = install.on_trial.as_ref().map(|_| {
+        let rules = Vec::from_iter(install.rules_on_trial()).join(", ");
+        format!("report_only: [{rules}] log what they would hide, and hide nothing")
+    });
+    let missing = advisories.into_iter().chain(age).map(String::from);
+    missing.chain(on_trial).map(|text| Claim::new(Standing::Open, text))
 }
 
 const INSTALL_BY_COMMAND: &str = ", but a command can run an installer over the network";

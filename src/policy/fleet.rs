@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::Operation;
-use crate::config::{InstallPolicy, Profile, Settings, Shell};
+use crate::config::{Callers, InstallPolicy, Profile, Settings, Shell};
 use crate::ecosystems;
 
 /// The keys of `package_install` that a stock worker honours. Any other that is set needs our worker.
@@ -66,6 +66,7 @@ pub fn required_keys(profile: &Profile, stock: &Settings) -> Vec<String> {
     let mut keys = changed_keys(&settings, stock, &IGNORABLE_SETTINGS);
     keys.extend(matches!(settings.shell, Shell::Argv(_)).then(|| "shell".into()));
     keys.extend(profile.retain.iter().map(|_| "retain".into()));
+    keys.extend(changed_keys(&profile.callers, &Callers::default(), &[]));
     keys
 }
 

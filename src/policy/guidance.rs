@@ -67,11 +67,15 @@ impl Enforcement {
         let preinstalled = (settings.preinstall.iter()).map(|(ecosystem, specs)| {
             format!("already installed for {ecosystem}: {}", short(&specs.join(", ")))
         });
+        let secrets = super::egress::SecretRule::all(settings).map(|rule| {
+            format!("${} stands for a key that you cannot read, and works as that key in the headers or the Basic auth of {}", rule.name, short(&rule.scope()))
+        });
         let variables = variables.filter(|_| is_kept);
         [network, variables]
             .into_iter()
             .chain(limits)
             .flatten()
+            .chain(secrets)
             .chain(installs)
             .chain(preinstalled)
             .collect()

@@ -1,6 +1,7 @@
 //! The decisions that follow from a policy: whether a call may run, and what a provider holds. No I/O.
 
 mod authorize;
+mod callers;
 mod capabilities;
 pub mod egress;
 mod enforcement;

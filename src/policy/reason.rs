@@ -18,6 +18,8 @@ pub struct Requester {
     pub ak_session_id: String,
     /// The sandbox session, if the request named one.
     pub sandbox_session_id: String,
+    /// The user that the application's request named, if it named one. Nothing is decided by it.
+    pub acting_user: String,
 }
 
 /// How the operator's approver withheld its approval.
@@ -38,6 +40,10 @@ pub enum Withheld {
 pub enum Reason {
     /// This release does not know the operation.
     UnknownOperation,
+    /// The profile's `access` does not admit the caller.
+    Access,
+    /// The conversation has this many of the profile's sandboxes, which is its `max_sandboxes`.
+    TooManySandboxes(usize),
     /// The language is outside `policy.languages`.
     Language {
         /// The request's.
@@ -110,6 +116,8 @@ impl Reason {
     pub fn rule(&self) -> String {
         match self {
             Self::UnknownOperation
+            | Self::Access
+            | Self::TooManySandboxes(_)
             | Self::Language { .. }
             | Self::InstallsOff
             | Self::Ecosystem { .. }
@@ -160,6 +168,8 @@ impl Reason {
                 (format!("{} is {self}", package(index)), format!(" ({})", text::name(name)))
             }
             Self::UnknownOperation
+            | Self::Access
+            | Self::TooManySandboxes(_)
             | Self::Language { .. }
             | Self::InstallsOff
             | Self::NotApproved(_)
@@ -185,6 +195,10 @@ impl std::fmt::Display for Reason {
             Self::UnknownOperation => {
                 "the operation is not permitted, since this release of ak-sandbox does not know it".into()
             }
+            Self::Access => "this caller is not permitted by the profile's access; use another profile, or tell the user".into(),
+            Self::TooManySandboxes(most) => format!(
+                "a new sandbox is not permitted, since this conversation has {most} already (max_sandboxes); use one of those, or destroy one first"
+            ),
             Self::Language { asked, permitted } => not_listed("language", asked, permitted),
             Self::InstallsOff => {
                 "package installs are not permitted (policy.package_install is not set)".into()

@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::cloud::sdk::Adapter;
 pub use self::lease::Lease;
-use crate::config::{Policy, Profile, Settings};
+use crate::config::{Identity, Policy, Profile, Settings};
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Limit, Process, Program};
 use crate::guest::GuestProgram;
@@ -71,7 +71,7 @@ pub struct Backend {
 impl Backend {
     /// Whether the egress proxy serves its sandboxes under `policy`.
     pub fn uses_proxy(&self, settings: &Settings, policy: &Policy) -> bool {
-        self.has_proxy && policy.needs_proxy(settings)
+        self.has_proxy && policy.uses_proxy(settings)
     }
 
     /// What a provider with `settings` declares on this machine.
@@ -155,6 +155,13 @@ pub struct Principal {
     pub credentials: serde_json::Map<String, serde_json::Value>,
     /// The user's groups.
     pub groups: Vec<String>,
+}
+
+impl Principal {
+    /// Who calls, if `agent` does so as this principal.
+    pub fn behind<'a>(&'a self, agent: &'a str) -> Identity<'a> {
+        Identity { agent, mode: &self.mode, subject: &self.subject, groups: &self.groups }
+    }
 }
 
 /// For whom, and under what policy, a sandbox is made or reached.

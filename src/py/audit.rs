@@ -84,6 +84,12 @@ impl AuditContext {
         self.0.progress.lock().ok()?.clone()
     }
 
+    /// Has its call's event say who answered for the approver, and why.
+    fn note_approval(&self, by: &Bound<'_, PyAny>, reason: &Bound<'_, PyAny>) {
+        let bounded = |text| convert::optional_name(text).as_deref().and_then(audit::name);
+        self.0.note("approval", serde_json::json!({"by": bounded(by), "reason": bounded(reason)}));
+    }
+
     /// Writes that a sandbox has been made.
     fn created(&self, sandbox_id: &Bound<'_, PyAny>) {
         self.0.created(&convert::name(sandbox_id));

@@ -43,6 +43,7 @@ impl FromPyObject<'_, '_> for Requester {
             agent: field("agent")?,
             ak_session_id: field("ak_session_id")?,
             sandbox_session_id: field("sandbox_session_id")?,
+            acting_user: field("acting_user").unwrap_or_default(),
         })
     }
 }

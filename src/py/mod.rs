@@ -8,6 +8,7 @@ mod engine;
 mod errors;
 mod hooks;
 mod installer;
+mod inventory;
 mod killer;
 mod logging;
 mod profile;
@@ -39,6 +40,8 @@ mod native {
     use super::hooks::RuleAnswer;
     #[pymodule_export]
     use super::installer::{Installer, package_names, sample_registry, validate_specs};
+    #[pymodule_export]
+    use super::inventory::{inventory, revocations, revoke};
     #[pymodule_export]
     use super::killer::ProcessKiller;
     #[pymodule_export]

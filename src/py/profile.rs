@@ -9,12 +9,12 @@ use pythonize::pythonize;
 use super::convert::{self, Model};
 use super::runtime::Pythonized;
 use crate::config::{
-    self, AdvisoryPolicy, AdvisorySource, Age, InstallPolicy, Policy, Registry, Settings,
+    self, AdvisoryPolicy, AdvisorySource, Age, Callers, InstallPolicy, Policy, Registry, Settings,
 };
 use crate::error::{ErrorCode, Result};
-use crate::policy::{self, Capabilities, Redelivery};
-use crate::providers::Backend;
+use crate::policy::{self, Capabilities, Redelivery, Requester};
 use crate::providers::container::WORKSPACE;
+use crate::providers::{Backend, Principal};
 
 /// The keys and defaults of each config block. `provider` is a provider's `type`.
 #[pyfunction]
@@ -25,6 +25,7 @@ pub(super) fn defaults<'py>(
 ) -> PyResult<Bound<'py, PyAny>> {
     #[derive(Default, serde::Serialize)]
     struct Defaults {
+        callers: Callers,
         policy: Policy,
         package_install: InstallPolicy,
         settings: Settings,
@@ -56,11 +57,22 @@ pub(super) fn seconds_in(written: String) -> Result<u64> {
     Ok(Age::try_from(written)?.length.as_secs())
 }
 
+#[derive(serde::Deserialize)]
+struct ProfileKeys {
+    retain: Option<String>,
+    #[serde(flatten)]
+    callers: Callers,
+}
+
 /// One entry of `sandbox.profiles`.
 #[pyclass(frozen, module = "ak_sandbox._native")]
 pub(super) struct Profile {
     pub backend: Option<&'static Backend>,
     pub profile: config::Profile,
+}
+
+fn named(operation: &str) -> policy::Operation {
+    policy::Operation::new(operation, None, None, || Ok(Vec::new()))
 }
 
 impl Profile {
@@ -77,11 +89,12 @@ impl Profile {
 #[pymethods]
 impl Profile {
     /// `provider` is the `type` of our provider, or `None` for another party's. `kind` is its scope, environment and identity.
+    /// `keys` are the others that we add to a profile.
     #[new]
     fn new(
         provider: Option<&str>,
         kind: (String, String, String),
-        retain: Option<String>,
+        keys: Model<ProfileKeys>,
         policy: Model<Policy>,
         settings: Option<Model<Settings>>,
         rules: HashMap<String, String>,
@@ -97,7 +110,8 @@ impl Profile {
             scope: config::from_json(&serde_json::json!(scope).to_string())?,
             is_attached: environment == "attached",
             acts_as_user: identity == "user",
-            retain: retain.map(Age::try_from).transpose()?,
+            retain: keys.0.retain.map(Age::try_from).transpose()?,
+            callers: keys.0.callers,
             policy: policy.0,
             settings: Arc::new(settings),
         };
@@ -113,6 +127,20 @@ impl Profile {
             Some(problem) if policy.strict => Err(ErrorCode::BadConfig.error(problem)),
             _ => self.profile.check(self.backend.is_some_and(|backend| backend.has_builds)),
         }
+    }
+
+    /// Raises unless its `access` admits `requester`, whose principal is this JSON. A denial is logged.
+    fn admit(&self, operation: &str, requester: Requester, principal: &str) -> Result<()> {
+        let principal: Principal = config::from_json(principal)?;
+        let admitted = self.profile.admit(principal.behind(&requester.agent));
+        admitted.map_err(|reason| reason.into_error(&named(operation), &requester))
+    }
+
+    /// Raises unless a conversation that has `held` of its sandboxes may have another. A denial is logged.
+    fn require_room(&self, operation: &str, requester: Requester, held: usize) -> Result<()> {
+        self.profile
+            .require_room(held)
+            .map_err(|reason| reason.into_error(&named(operation), &requester))
     }
 
     /// How many seconds old an export of advisories may be, if exports are its source.
@@ -194,6 +222,11 @@ impl Enforcement {
     #[getter]
     fn claims<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         Ok(pythonize(py, &self.0.claims())?)
+    }
+
+    /// What to say if any caller can get more from it than from the `default` profile, which is called `name`.
+    fn open_beside(&self, default: &Self, name: &str) -> Option<String> {
+        self.0.open_beside(&default.0, name).map(|claim| claim.text)
     }
 
     /// What to warn the operator of. `redelivery` is the queue's key and its seconds.

@@ -235,6 +235,19 @@ impl Provider {
         })
     }
 
+    /// Why the secret called `name` has no value on this machine, if it has none.
+    fn probe_secret<'py>(
+        &self,
+        py: Python<'py>,
+        cancellation: &Cancellation,
+        name: String,
+    ) -> Awaitable<'py> {
+        let secrets = Arc::clone(&self.0.sessions(py)?.secrets);
+        awaitable(py, cancellation, |cancel| async move {
+            cancellable(&cancel, async { Ok(secrets.problem(&name).await) }).await
+        })
+    }
+
     /// The releases that satisfy `spec`, and what the rules make of each.
     fn explain<'py>(
         &self,

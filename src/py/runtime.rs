@@ -23,6 +23,8 @@ use crate::exec::KILL_TIMEOUT;
 use crate::session::Worker;
 
 const MAX_WORKER_THREADS: usize = 4;
+/// As a main thread has. An install's futures are deep, and in a debug build they can pass tokio's 2 MiB.
+const STACK_BYTES: usize = 8 * 1024 * 1024;
 /// How long exit waits for the Python thread, which a logging handler could hold up.
 const PYTHON_THREAD_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -113,6 +115,7 @@ impl Threads {
         let tokio = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(cores.clamp(2, MAX_WORKER_THREADS))
             .thread_name("ak-sandbox")
+            .thread_stack_size(STACK_BYTES)
             .on_thread_start(move || PYTHON_THREAD.set(Some(shared)))
             .enable_all()
             .build()?;

@@ -43,6 +43,11 @@ impl Supplier for OnTokio<Arc<Sessions>> {
         Python::attach(|py| inline(py, attach)).map(|handle| self.handle(handle))
     }
 
+    async fn has_gone(&self, id: &str) -> bool {
+        let (sessions, id) = (Arc::clone(&self.0), id.to_owned());
+        self.1.run(async move { Ok(sessions.has_gone(&id).await) }).await.unwrap_or(false)
+    }
+
     async fn destroy(&self, id: String, need: Need) -> Result<()> {
         let sessions = Arc::clone(&self.0);
         self.1.run(async move { Supplier::destroy(&sessions, id, need).await }).await

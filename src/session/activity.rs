@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::egress::EgressRoute;
+use super::recall::Recall;
 
 use crate::config::IdleLimit;
 
@@ -25,6 +26,10 @@ pub(super) struct SandboxActivity {
     pub record_seen: Option<Instant>,
     /// Whether that had anything to tell.
     pub has_notices: bool,
+    /// The digest of that record's packages.
+    pub packages: Option<u64>,
+    /// What is known of its recalled packages.
+    pub recall: Arc<tokio::sync::Mutex<Recall>>,
     /// Until when a job that this worker started may be running.
     pub jobs_until: Option<Instant>,
     /// Its egress proxy.

@@ -7,9 +7,10 @@ use sha2::{Digest, Sha256};
 use tokio::sync::Mutex;
 
 use super::commands::CommandGateway;
+use super::proxy_setup::Setup;
 use super::{Caller, Session};
 use crate::config::{Egress, Policy};
-use crate::egress::{self, Authority, Proxy};
+use crate::egress::{self, Authority, Keys, Proxy};
 use crate::error::{Error, Result};
 use crate::exec::Limit;
 use crate::notice::{Code, Notices};
@@ -25,6 +26,7 @@ const RETRY_PAUSE: Duration = Duration::from_secs(30);
 pub(super) struct EgressRoute {
     pub proxy: Arc<Proxy>,
     gateway: Option<Arc<CommandGateway>>,
+    setup: Setup,
     /// What it was made for.
     terms: String,
     state: Mutex<State>,
@@ -74,8 +76,8 @@ impl EgressRoute {
             }
             _ => {}
         }
-        let setup = self.gateway.as_ref().map_or(&[][..], |gateway| &gateway.setup.arguments);
-        let relay = Link::resident(&hex::encode(Sha256::digest(&self.terms)), setup);
+        let relay =
+            Link::resident(&hex::encode(Sha256::digest(&self.terms)), &self.setup.arguments);
         let (started, ()) = tokio::join!(sandbox.start_resident(&relay), sandbox.warm_up());
         let channel = match started? {
             Ok(channel) => channel,
@@ -101,34 +103,50 @@ impl Session {
         let policy = self.policy();
         let settings = &self.shared.settings;
         let is_needed = self.shared.backend.uses_proxy(settings, policy);
-        let terms = terms_of(policy);
+        let (terms, has_secrets) = (terms_of(policy), !settings.secrets.is_empty());
         if is_needed && descriptors::has_excess_channels() {
             self.shared.activity.close_idle_route();
         }
-        let authority = match is_needed && policy.serves_commands() {
+        let authority = match is_needed && (policy.serves_commands() || has_secrets) {
             true => Some(self.authority().await?),
             false => None,
         };
         let route = self.shared.activity.with(self.id(), |entry| {
             entry.route.take_if(|route| !is_needed || route.terms != terms);
-            let new = || {
-                let gateway = authority
-                    .map(|authority| Arc::new(CommandGateway::new(self, caller, authority)));
-                let registries = gateway.clone().map(|gateway| gateway as _);
-                let proxy = Arc::new(Proxy::new(
-                    self.id(),
-                    EgressRules::new(policy, settings),
-                    registries,
-                    docker::remote_machine,
-                ));
-                Arc::new(EgressRoute { proxy, gateway, terms, state: Mutex::new(State::Closed) })
-            };
+            let new = || Arc::new(self.new_route(caller, authority, terms));
             is_needed.then(|| Arc::clone(entry.route.get_or_insert_with(new)))
         });
         Ok(route.inspect(|route| {
             route.proxy.act_for(&caller.audit_context);
             route.gateway.iter().for_each(|gateway| gateway.act_for(self, caller));
         }))
+    }
+
+    fn new_route(
+        &self,
+        caller: &Caller,
+        authority: Option<Arc<Authority>>,
+        terms: String,
+    ) -> EgressRoute {
+        let (policy, shared) = (self.policy(), &self.shared);
+        let gateway = authority.clone().filter(|_| policy.serves_commands());
+        let gateway =
+            gateway.map(|authority| Arc::new(CommandGateway::new(self, caller, authority)));
+        let mut setup = match (&gateway, &authority) {
+            (Some(gateway), _) => gateway.setup.clone(),
+            (None, Some(authority)) => Setup::new(None, authority, false),
+            (None, None) => Setup::default(),
+        };
+        setup.variables.extend(shared.secrets.variables());
+        let rules = EgressRules::new(policy, &shared.settings);
+        let registries = gateway.clone().map(|gateway| gateway as _);
+        let mut proxy = Proxy::new(self.id(), rules, registries, docker::remote_machine);
+        proxy.keys = authority
+            .filter(|_| !shared.settings.secrets.is_empty())
+            .map(|authority| Keys { secrets: Arc::clone(&shared.secrets), authority });
+        proxy.hold = self.quarantine();
+        let state = Mutex::new(State::Closed);
+        EgressRoute { proxy: Arc::new(proxy), gateway, setup, terms, state }
     }
 
     pub(super) async fn authority(&self) -> Result<Arc<Authority>> {
@@ -151,9 +169,7 @@ impl Session {
         let cause = match port {
             Ok(Ok(port)) => {
                 let mut variables = egress::variables(port, self.policy(), &self.shared.settings);
-                variables.extend(
-                    route.gateway.iter().flat_map(|gateway| gateway.setup.variables.clone()),
-                );
+                variables.extend(route.setup.variables.iter().cloned());
                 return Ok(Self { sandbox: self.sandbox.with_env(variables)?, ..self.clone() });
             }
             Ok(Err(cause)) => cause,

@@ -94,6 +94,8 @@ impl Session {
         let call = admitted.call();
         let operation = call.operation();
         self.require_own_terms(admitted, &operation, caller)?;
+        // A handle may be kept for many calls, and a pool's sandbox has waited.
+        self.recall(&caller.audit_context, &cancel).await?;
         let limit = Limit::new(admitted.seconds(), cancel);
         let _in_use = self.shared.activity.start_using(self.id());
         if let Call::WatchJob(id, watch) = call {

@@ -76,6 +76,7 @@ impl Session {
                     ))
                     .with_hint("leave it out"));
             }
+            self.refuse_revoked(ecosystem, specs).await?;
             let mut outcome = self.execute_shown(Task::Install(Program::new(argv)), limit).await?;
             let is_untold = outcome.exit_code != 0 && self.policy().network_egress == Egress::Allow;
             outcome.notices.prepend(self.no_way_out.clone().filter(|_| is_untold));
@@ -100,6 +101,28 @@ impl Session {
         let expected = job.names().collect();
         Arc::make_mut(&mut job.plan).expected = expected;
         self.carry_out_with(tool, &job, limit).await
+    }
+
+    /// With no gateway nothing can steer an installer away from a release, so only what is asked for can be refused.
+    async fn refuse_revoked(&self, ecosystem: &str, specs: &[String]) -> Result<()> {
+        let Some(ecosystem) = crate::ecosystems::named(ecosystem) else { return Ok(()) };
+        let revoked = self.shared.gateway.revocations.now().await;
+        revoked.failure.map_or(Ok(()), Err)?;
+        let entry = |spec: &String| {
+            let spec = ecosystem.parse_spec(spec).ok()?;
+            match &spec.pin {
+                Some(version) => revoked.list.denies(ecosystem, spec.name, Some(version)),
+                None => revoked.list.about(ecosystem, spec.name).next(),
+            }
+        };
+        specs.iter().find_map(entry).map_or(Ok(()), |entry| {
+            Err(ErrorCode::NotPermitted
+                .error(format!(
+                    "the install is not permitted, since the operator has revoked {}",
+                    entry.written
+                ))
+                .with_hint("pin a version that is not revoked, or choose another package"))
+        })
     }
 
     /// A job with nothing in its plan yet.

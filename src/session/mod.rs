@@ -19,17 +19,21 @@ mod pool;
 mod preinstall;
 mod program;
 mod project;
+mod proxy_setup;
+mod recall;
 mod records;
 mod reinstall;
 mod removal;
 mod report;
 mod restore;
 mod retire;
+mod secret_manager;
 mod steps;
 mod stocking;
 mod store;
 mod survey;
 mod throwaway;
+mod trial;
 mod turn;
 
 pub use background::{Background, Worker};
@@ -37,6 +41,7 @@ pub use call::{Caller, Outcome, Reply};
 pub use handle::Session;
 pub use jobs::{JobReport, JobState};
 pub use preinstall::OwnProfile;
+pub use recall::RECALL_DELAY;
 pub use removal::Sweep;
 
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
@@ -47,13 +52,14 @@ use self::activity::Activity;
 use self::restore::Restored;
 use crate::audit::AuditContext;
 use crate::config::{Policy, Settings};
+use crate::egress::Secrets;
 use crate::error::{Error, ErrorCode, Result};
 use crate::gateway::Gateway;
 use crate::notice::Code;
 use crate::providers::{
     Access, Attached, Backend, Found, Parts, Provider, Sandbox, Search, cancellable,
 };
-use crate::state::{Records, SandboxRecord};
+use crate::state::{Records, Revocations, SandboxRecord};
 use crate::{descriptors, text, trace};
 
 /// One provider's sandboxes, and what they share.
@@ -64,12 +70,16 @@ pub struct Sessions {
     for_builds: Option<Arc<dyn Provider>>,
     settings: Arc<Settings>,
     gateway: Gateway,
+    /// Its block's secrets.
+    pub secrets: Arc<Secrets>,
     activity: Arc<Activity>,
     own: Arc<RwLock<OwnProfile>>,
     records: OnceLock<Records>,
     authority: tokio::sync::OnceCell<Arc<crate::egress::Authority>>,
     /// When saved work was last looked through for what has expired.
     pruned_at: std::sync::Mutex<Option<std::time::Instant>>,
+    /// When the source of advisories last failed to say whether an installed package is malware.
+    advisories_failed_at: std::sync::Mutex<Option<std::time::Instant>>,
     pool: pool::Pool,
     stocking: stocking::Queue,
     /// Its pool's and its store's work.
@@ -86,10 +96,14 @@ impl Sessions {
     ) -> Result<Self> {
         descriptors::raise_limit();
         let settings = Arc::clone(&parts.settings);
-        let gateway = Gateway::new(Arc::clone(&settings), Arc::clone(&worker.budget))?;
+        let mut gateway = Gateway::new(Arc::clone(&settings), Arc::clone(&worker.budget))?;
+        let profile = Arc::clone(&own);
+        gateway.revocations = Revocations::new(move || records::state_dir(&profile));
         let provider = (backend.build)(parts)?;
+        let manager = Arc::new(secret_manager::HostSecrets(Arc::clone(&parts.adapter)));
         Ok(Self {
             backend,
+            secrets: Arc::new(Secrets::new(&settings, &(manager as _))),
             for_builds: provider.for_builds(),
             provider,
             settings,
@@ -99,6 +113,7 @@ impl Sessions {
             records: OnceLock::new(),
             authority: tokio::sync::OnceCell::new(),
             pruned_at: Default::default(),
+            advisories_failed_at: Default::default(),
             pool: pool::Pool::default(),
             stocking: stocking::Queue::default(),
             background: Background::new(worker),
@@ -241,7 +256,7 @@ impl Sessions {
         }
         let session = Session::new(Arc::clone(&self), Arc::clone(&sandbox), access);
         if notices.is_empty() && !has_lost_packages && session.has_fresh_record() {
-            return Ok(session);
+            return session.recall(audit_context, cancel).await.map(|()| session);
         }
         if let Some(notice) = notices.text() {
             tracing::info!(target: "ak.sandbox.provider", "Sandbox {}: {notice}", text::name(id));
@@ -272,14 +287,15 @@ impl Sessions {
         } else if left.lacks_preinstall {
             session.preinstall_again(audit_context, cancel).await;
         }
-        Ok(session)
+        session.recall(audit_context, cancel).await.map(|()| session)
     }
 
     /// The sandbox, if it is known without waiting to exist as it was. Only [`Self::attach`] sees that it answers.
     pub fn attach_now(self: Arc<Self>, id: &str, access: Arc<Access>) -> Option<Session> {
         let _in_use = self.activity.start_using(id);
         let sandbox = self.provider.attach_now(id, &access)?;
-        Some(Session::new(self, sandbox, access)).filter(Session::has_fresh_record)
+        Some(Session::new(self, sandbox, access))
+            .filter(|session| session.has_fresh_record() && session.is_known_clean())
     }
 
     /// The sandboxes that carry this provider's labels, and if the deployment's `profiles` are given, the strays.

@@ -1,17 +1,18 @@
 //! Keeps each sandbox's record true as the sandbox is made, used, replaced and removed.
 
 use std::path::PathBuf;
+use std::sync::{PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Session, Sessions};
+use super::{OwnProfile, Session, Sessions};
 use crate::audit::{self, AuditContext};
 use crate::notice::Notices;
 use crate::state::{Owner, Records, Retirement, SandboxRecord};
 
 /// How long what another worker has left in a record may go unseen, while calls follow one another.
-const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+pub(super) const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 /// How old `used_at` may be, so that a call seldom writes.
 const USE_PRECISION: SignedDuration = SignedDuration::from_mins(10);
 
@@ -25,6 +26,11 @@ pub(super) struct Unfinished {
     pub is_retired: bool,
 }
 
+pub(super) fn state_dir(own: &RwLock<OwnProfile>) -> Option<PathBuf> {
+    let named = own.read().unwrap_or_else(PoisonError::into_inner).state_dir.clone();
+    named.or_else(crate::state::default_dir)
+}
+
 impl Sessions {
     /// The records of this provider's sandboxes.
     pub fn records(&self) -> &Records {
@@ -32,7 +38,7 @@ impl Sessions {
     }
 
     pub(super) fn state_dir(&self) -> Option<PathBuf> {
-        self.own_profile().state_dir.or_else(crate::state::default_dir)
+        state_dir(&self.own)
     }
 
     /// Gives sandbox `new` what holds of `old`, whose place it has taken.
@@ -77,6 +83,7 @@ impl Session {
         let owner = (!who.agent.is_empty()).then(|| Owner {
             agent: bounded(&who.agent),
             subject: bounded(&self.access.principal.subject),
+            acting_user: bounded(&who.acting_user),
             ak_session_id: bounded(&who.ak_session_id),
             sandbox_session_id: bounded(&who.sandbox_session_id),
         });
@@ -104,11 +111,12 @@ impl Session {
                 lacks_packages: record.lacks_packages,
                 is_retired: record.retirement == Some(Retirement::Saved),
             };
-            (!record.notices.is_empty(), left)
+            (!record.notices.is_empty(), record.digest_of_packages(), left)
         };
-        let (has_notices, left) = self.shared.records().update(self.id(), note).await;
+        let (has_notices, packages, left) = self.shared.records().update(self.id(), note).await;
         self.shared.activity.with(self.id(), |entry| {
             entry.has_notices = has_notices;
+            entry.packages = packages;
             entry.record_seen = (left == Unfinished::default()).then(Instant::now);
         });
         left

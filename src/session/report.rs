@@ -14,7 +14,7 @@ use crate::exec::{Limit, Program};
 use crate::gateway::{self, Install, Installed, Origin, Receipt};
 use crate::notice::Code;
 use crate::providers::Task;
-use crate::state::Package;
+use crate::state::{Package, SandboxRecord};
 use crate::text;
 
 /// How long past the limit an install that has ended may take to be reported.
@@ -131,11 +131,26 @@ impl Session {
     ) {
         let added = job.packages_of(served, install.vetting.folder());
         if !added.is_empty() {
-            self.shared
-                .records()
-                .update(self.id(), move |record| record.add_packages(added.clone(), |_| false))
-                .await;
+            self.record_added(job, added, |_| false).await;
         }
+    }
+
+    async fn record_added(
+        &self,
+        job: &InstallJob,
+        added: Vec<Package>,
+        is_gone: impl Fn(&Package) -> bool + Send + Sync + 'static,
+    ) {
+        let add = move |record: &mut SandboxRecord| {
+            let known = std::collections::HashSet::<_>::from_iter(&record.packages);
+            let new =
+                Vec::from_iter(added.iter().filter(|package| !known.contains(package)).cloned());
+            record.add_packages(added.clone(), &is_gone);
+            (new, record.digest_of_packages())
+        };
+        let (new, digest) = self.shared.records().update(self.id(), add).await;
+        self.shared.activity.with(self.id(), |entry| entry.packages = digest);
+        self.try_rules(job, &new).await;
     }
 
     /// Makes the sandbox's record say what `receipt` does.
@@ -151,10 +166,7 @@ impl Session {
                 && package.folder == folder
                 && !receipt.has_release(ecosystem, &package.name, &package.version)
         };
-        self.shared
-            .records()
-            .update(self.id(), move |record| record.add_packages(added.clone(), &is_gone))
-            .await;
+        self.record_added(job, added, is_gone).await;
     }
 
     /// The outer error ends the call. The inner one only leaves the receipt empty.

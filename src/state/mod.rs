@@ -1,20 +1,25 @@
 //! What workers keep of each sandbox, outside it, in `state_dir`.
 
 mod files;
+mod inventory;
 mod record;
+mod revoked;
 mod saved;
 mod shared;
 #[cfg(test)]
 mod tests;
 
 use std::collections::HashMap;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use self::files::Folder;
+pub use self::inventory::Inventory;
 pub use self::record::{Owner, Package, Retirement, SandboxRecord};
+pub use self::revoked::{REVOCATIONS_INTERVAL, Revocation, Revocations, Revoked};
 pub use self::saved::{Content, Locker, LockerTurn, SavedWork};
 pub use self::shared::{SharedFile, SharedFiles, safe_name};
 use crate::error::{ErrorCode, Result};
@@ -67,6 +72,17 @@ struct Unsaved {
     /// What was last read of it.
     base: SandboxRecord,
     record: SandboxRecord,
+}
+
+fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error)
+            if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
+        {
+            Ok(None)
+        }
+        result => result.map(Some),
+    }
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -183,7 +199,7 @@ impl Records {
     /// Does `work` off the async threads. A failure is logged once, and gives `None`.
     async fn in_folder<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Folder) -> std::io::Result<T> + Send + 'static,
+        work: impl FnOnce(&Folder) -> io::Result<T> + Send + 'static,
     ) -> Option<T> {
         let is_paused = lock(&self.0.hung_at).is_some_and(|then| then.elapsed() < PAUSE);
         let folder = self.0.folder.clone().filter(|_| !is_paused)?;

@@ -1,6 +1,7 @@
 //! What is known of one sandbox. It is stored as the JSON of these types.
 
 use std::collections::{BTreeMap, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use indexmap::IndexSet;
 use jiff::Timestamp;
@@ -92,6 +93,9 @@ pub struct Owner {
     pub agent: String,
     /// The agent's name, or the user's, that its calls run as.
     pub subject: String,
+    /// The user that the application's request named.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub acting_user: String,
     /// The conversation.
     pub ak_session_id: String,
     /// The sandbox session.
@@ -150,6 +154,15 @@ impl SandboxRecord {
         let before = self.before_install.as_ref().unwrap_or(&self.packages);
         let of_commands = self.packages.iter().filter(|package| package.by_command);
         IndexSet::<_>::from_iter(before.iter().chain(of_commands)).into_iter().cloned().collect()
+    }
+
+    /// What changes when `packages` does, within one process. It is `None` if there are none.
+    pub fn digest_of_packages(&self) -> Option<u64> {
+        let mut hasher = DefaultHasher::new();
+        self.packages
+            .iter()
+            .for_each(|package| (&package.name, &package.version).hash(&mut hasher));
+        (!self.packages.is_empty()).then(|| hasher.finish())
     }
 
     /// Notes that no install is under way.

@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{Package, SandboxRecord};
+use super::{Package, SandboxRecord, unless_absent};
 
 const FORMAT: u32 = 1;
 const MANIFEST: &str = "work.json";
@@ -90,21 +90,15 @@ fn all_lockers(state_dir: &Path) -> PathBuf {
     state_dir.join("saved-1")
 }
 
-fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error)
-            if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
-        {
-            Ok(None)
-        }
-        result => result.map(Some),
-    }
-}
-
 impl Locker {
     /// That of sandbox `id`, of a provider of type `provider`.
     pub fn new(state_dir: &Path, provider: &str, id: &str) -> Self {
         Self(all_lockers(state_dir).join(hex::encode(Sha256::digest(format!("{provider}\0{id}")))))
+    }
+
+    pub(super) fn all(state_dir: &Path) -> io::Result<impl Iterator<Item = Self>> {
+        let entries = unless_absent(fs::read_dir(all_lockers(state_dir)))?;
+        Ok(entries.into_iter().flatten().flatten().map(|entry| Self(entry.path())))
     }
 
     /// Makes the folder, which only this user can read.
@@ -192,12 +186,10 @@ impl Locker {
 
     /// Removes the work that has expired, and what a killed worker has left half written.
     pub fn prune(state_dir: &Path) -> io::Result<()> {
-        for entry in
-            unless_absent(fs::read_dir(all_lockers(state_dir)))?.into_iter().flatten().flatten()
-        {
-            let locker = Self(entry.path());
-            let is_old =
-                || Some(entry.metadata().ok()?.modified().ok()?.elapsed().ok()? > ABANDONED_AFTER);
+        for locker in Self::all(state_dir)? {
+            let is_old = || {
+                Some(locker.0.metadata().ok()?.modified().ok()?.elapsed().ok()? > ABANDONED_AFTER)
+            };
             let has_ended = match locker.manifest() {
                 Ok(Some(work)) => work.expires_at <= Timestamp::now(),
                 Ok(None) => is_old() == Some(true),

@@ -7,12 +7,14 @@ from ak_sandbox.cli.audit import audit
 from ak_sandbox.cli.check import check
 from ak_sandbox.cli.explain import explain
 from ak_sandbox.cli.init import init
+from ak_sandbox.cli.inventory import inventory
+from ak_sandbox.cli.revoke import revoke
 from ak_sandbox.cli.run import run
-from ak_sandbox.cli.sandboxes import gc, ps
+from ak_sandbox.cli.sandboxes import gc, ps, rm
 
 
 @click.group(
-    commands=[init, check, explain, run, ps, gc, audit, advisories],
+    commands=[init, check, explain, run, ps, gc, rm, inventory, revoke, audit, advisories],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="ak-sandbox")

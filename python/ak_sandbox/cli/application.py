@@ -42,7 +42,9 @@ def load(path: Path | None, *, fallback: Callable[[], object] | None = None) -> 
 async def throwaway_manager(config: SandboxConfig, name: str) -> AsyncIterator[Manager]:
     """A manager that runs profile `name` in this process, in one sandbox that is then destroyed."""
     config.broker.flavor = "embedded"
-    profiles.named(config, name).scope = "per_session"
+    profile = profiles.named(config, name)
+    # Whoever can run this can read the config, and is no agent that `access` could name.
+    profile.scope, profile.access = "per_session", None
     manager = cast(Manager, ExecutionManager.get())
     async with Session(f"ak-sandbox-run-{uuid.uuid4().hex}"):
         try:

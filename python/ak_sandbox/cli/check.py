@@ -160,6 +160,7 @@ async def _examine(config: SandboxConfig, name: str, live: bool) -> _ProfileRepo
                 )
         for claim in enforcement.claims:
             getattr(report, claim["standing"]).append(claim["text"])
+        _report_callers(config, name, report)
         if live:
             async for what, problem, doubts in try_profile(name, profile):
                 (report.errors if problem else report.live).append(
@@ -169,6 +170,19 @@ async def _examine(config: SandboxConfig, name: str, live: bool) -> _ProfileRepo
     except Exception as error:
         report.errors.append(str(error))
     return report
+
+
+def _report_callers(config: SandboxConfig, name: str, report: _ProfileReport) -> None:
+    profile = config.profiles[name]
+    if profile.access and (profile.access.users or profile.access.groups) and not config.principal_resolver:
+        report.warnings.append(
+            "access names users or groups, which match nobody until sandbox.principal_resolver says who is calling"
+        )
+    if default := config.profiles.get(config.default_profile):
+        looser = profiles.enforcement(profile).open_beside(
+            profiles.enforcement(default), config.default_profile
+        )
+        report.open += [looser] if looser else []
 
 
 def _about_exports(folder: Path, ecosystems: list[str], max_age: float | None) -> Iterator[str]:

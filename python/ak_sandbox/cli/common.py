@@ -2,14 +2,16 @@
 
 import json
 import logging
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 import click
 from pydantic import ValidationError
 
+from ak_sandbox import _native
 from ak_sandbox.cli import application
 from ak_sandbox.deployment import profiles
 from ak_sandbox.host.provider_config import config_path
@@ -18,6 +20,7 @@ from ak_sandbox.host.types import SandboxConfig
 PROBLEM_FOUND = 1
 BAD_USAGE = 2
 BAD_CONFIG = 3
+_PLAIN = re.compile(r"[ -~]{0,128}")
 
 
 def options[Command: Callable[..., object]](command: Command) -> Command:
@@ -59,6 +62,14 @@ def load(
     return config
 
 
+def state_dir(config: SandboxConfig, as_json: bool) -> Path:
+    """The folder that the workers keep their records in. If there is none, say so and exit."""
+    folder = Path(config.state_dir) if config.state_dir else _native.default_state_dir()
+    if folder is None:
+        fail(["this user has no home folder, so set sandbox.state_dir"], as_json, BAD_CONFIG)
+    return folder
+
+
 def _without_source(error: Exception) -> str:
     """A YAML error quotes its line, which may hold a password."""
     mark = getattr(error, "problem_mark", None)
@@ -95,6 +106,17 @@ def print_json(document: object) -> None:
 def print_row(label: str, text: str, colour: str | None = None) -> None:
     """Print one labelled line. Click leaves the colour out unless it prints to a terminal."""
     click.echo(f"  {click.style(label.ljust(10), fg=colour)} {text}")
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Print `rows` in columns that fit them. A cell may come from a request, so one that is not plain text is quoted."""
+    lines = [
+        headings,
+        *([cell if _PLAIN.fullmatch(cell) else _native.printable(cell) for cell in row] for row in rows),
+    ]
+    line = "  ".join(f"{{:<{max(map(len, column))}}}" for column in zip(*lines, strict=True)).format
+    click.secho(line(*headings).rstrip(), bold=True)
+    click.echo("".join(f"{line(*row).rstrip()}\n" for row in lines[1:]), nl=False)
 
 
 def progress(message: str) -> None:

@@ -40,6 +40,11 @@ async def try_profile(name: str, profile: ProfileConfig) -> AsyncIterator[Trial]
             ask_source = partial(_ask_advisories, cast(NativeProvider, provider), ecosystem, policy)
             yield await _attempt(f"the {ecosystem} advisories can be read", ask_source)
 
+    for secret in getattr(block, "secrets", ()):
+        progress(f"reading the secret {secret}")
+        problem = await call(cast(NativeProvider, provider)._native.probe_secret, secret)
+        yield Trial(f"the secret {secret} has a value", problem)
+
     progress(f"{name}: starting a sandbox, which may pull its image")
     try:
         sandbox = await provider.create(principal=PRINCIPAL, policy=policy)

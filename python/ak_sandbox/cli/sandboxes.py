@@ -1,6 +1,7 @@
-"""`ak-sandbox ps` and `ak-sandbox gc`."""
+"""`ak-sandbox ps`, `gc` and `rm`."""
 
 import asyncio
+import contextlib
 import sys
 from pathlib import Path
 from typing import Any, cast
@@ -8,12 +9,15 @@ from typing import Any, cast
 import click
 
 from ak_sandbox import _native
-from ak_sandbox.cli import common
+from ak_sandbox.cli import common, records
 from ak_sandbox.deployment import profiles
+from ak_sandbox.errors import SandboxError
 from ak_sandbox.host import stock
 from ak_sandbox.host.types import SandboxConfig
 from ak_sandbox.providers.container import ContainerProvider
 from ak_sandbox.rules import provider_key
+
+_MIN_PREFIX_CHARS = 4
 
 
 @click.command()
@@ -38,12 +42,78 @@ def gc(dry_run: bool, path: Path | None, profile: str | None, as_json: bool) -> 
     _finish(config, *asyncio.run(_collect(config, profile, dry_run)), as_json)
 
 
+@click.command()
+@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@common.options
+def rm(ids: tuple[str, ...], path: Path | None, profile: str | None, as_json: bool) -> None:
+    """Remove sandboxes, with their processes and retained files.
+
+    An ID is one that ps or inventory shows, or its first characters if no other starts so. The
+    conversation's next call gets an empty sandbox, and a notice.
+    """
+    config = common.load(path, profile, as_json)
+    _finish(config, *asyncio.run(_remove(config, profile, ids)), as_json)
+
+
+def _recorded(config: SandboxConfig, only: str | None) -> dict[str, "_native.ListedSandbox"]:
+    """The records that can be read, by id. The engine's own list does without them."""
+    folder = Path(config.state_dir) if config.state_dir else _native.default_state_dir()
+    with contextlib.suppress(SandboxError):
+        return {one["id"]: one for one in records.read(config, folder, only).sandboxes} if folder else {}
+    return {}
+
+
+def _matching(written: str, sandboxes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    exact = [one for one in sandboxes if written in (one["id"], one["name"], one["id"].rpartition("/")[2])]
+    begun = [one for one in sandboxes if one["id"].startswith(written) or one["name"].startswith(written)]
+    return exact or (begun if len(written) >= _MIN_PREFIX_CHARS else [])
+
+
+async def _remove(
+    config: SandboxConfig, only: str | None, ids: tuple[str, ...]
+) -> tuple[list[dict[str, Any]], list[str]]:
+    listed, unlisted = await _find(config, only)
+    known = {
+        one["id"]: {
+            "id": one["id"],
+            "name": records.short_id(one["id"]),
+            "profile": one["profile"],
+            "idle_seconds": None,
+            "stray": None,
+        }
+        for one in _recorded(config, only).values()
+        if one["profile"] in config.profiles
+    } | {one["id"]: one for one in listed}
+    removed, errors = [], []
+    for written in dict.fromkeys(ids):
+        label, found = _native.printable(written), _matching(written, list(known.values()))
+        if len(found) != 1:
+            many = f"{len(found)} sandboxes start with {label}; write more of the id"
+            errors += (
+                [many]
+                if found
+                else [f"this deployment has no sandbox {label}; see ps and inventory", *unlisted]
+            )
+            continue
+        sandbox = found[0] | {"owner": found[0].get("owner"), "state": "removed"}
+        profile = config.profiles[sandbox["profile"]]
+        try:
+            if profile.environment == "attached" or provider_key(profile, "attach_to"):
+                raise SandboxError("it is an attach_to target, which is never removed")
+            common.progress(f"removing {sandbox['name']}")
+            await profiles.provider(sandbox["profile"]).destroy(sandbox["id"])
+            removed.append(sandbox)
+        except Exception as error:
+            errors.append(f"{label}: {error}")
+    return removed, list(dict.fromkeys(errors))
+
+
 async def _find(config: SandboxConfig, only: str | None) -> tuple[list[dict[str, Any]], list[str]]:
     targets = [
         str(target) for profile in config.profiles.values() if (target := provider_key(profile, "attach_to"))
     ]
     sandboxes: dict[str, dict[str, Any]] = {}
-    errors = []
+    errors, owners = [], {one["id"]: one["owner"] for one in _recorded(config, only).values()}
     for name, profile in config.profiles.items():
         kind = profiles.provider_class(profile)
         if (
@@ -67,7 +137,10 @@ async def _find(config: SandboxConfig, only: str | None) -> tuple[list[dict[str,
             is_expired = not is_target and _native.is_idle(limit, sandbox["idle_seconds"] or 0)
             # Another deployment may still be using a stray that has not expired.
             if is_expired or not sandbox["stray"]:
-                sandboxes.setdefault(sandbox["id"], sandbox | {"profile": name, "expired": is_expired})
+                sandboxes.setdefault(
+                    sandbox["id"],
+                    sandbox | {"profile": name, "expired": is_expired, "owner": owners.get(sandbox["id"])},
+                )
     return list(sandboxes.values()), errors
 
 
@@ -99,17 +172,23 @@ def _finish(config: SandboxConfig, sandboxes: list[dict[str, Any]], errors: list
             {"ok": not errors, "deployment": deployment, "sandboxes": sandboxes, "errors": errors}
         )
         sys.exit(common.PROBLEM_FOUND if errors else 0)
-    line = "{:<24} {:<16} {:<17} {}".format
-    click.secho(
-        line("NAME", "PROFILE", "STATE", "IDLE") if sandboxes else f"None in deployment '{deployment}'.",
-        bold=bool(sandboxes),
-    )
-    for sandbox in sandboxes:
-        idle = "unknown" if sandbox["idle_seconds"] is None else f"{sandbox['idle_seconds']:.0f} s"
-        click.echo(
-            line(
-                sandbox["name"], "(stray)" if sandbox["stray"] else sandbox["profile"], sandbox["state"], idle
-            )
+    if sandboxes:
+        common.print_table(
+            ("NAME", "PROFILE", "STATE", "IDLE", "OWNER", "CONVERSATION"), map(_row, sandboxes)
         )
+    else:
+        click.echo(f"None in deployment '{deployment}'.")
     if errors:
         common.fail(errors, as_json, common.PROBLEM_FOUND)
+
+
+def _row(sandbox: dict[str, Any]) -> tuple[str, ...]:
+    owner, seconds = sandbox["owner"], sandbox["idle_seconds"]
+    return (
+        sandbox["name"],
+        "(stray)" if sandbox["stray"] else sandbox["profile"],
+        sandbox["state"],
+        "unknown" if seconds is None else f"{seconds:.0f} s",
+        records.name_of(owner),
+        (owner and owner["ak_session_id"]) or "-",
+    )

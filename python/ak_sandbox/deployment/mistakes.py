@@ -10,7 +10,7 @@ from typing import Any, TypeGuard, get_args, get_origin
 from pydantic import BaseModel
 
 from ak_sandbox import _native, spelling
-from ak_sandbox.config import PackageInstallConfig, PolicyKeys
+from ak_sandbox.config import PackageInstallConfig, PolicyKeys, ProfileKeys
 from ak_sandbox.deployment import checks, profiles
 from ak_sandbox.deployment.source import KeyPath, Mistake, Source
 from ak_sandbox.host import stock
@@ -23,9 +23,9 @@ _POLICY_KEYS = {*PolicyConfig.model_fields, *PolicyKeys.model_fields}
 _RESTRICTING = {
     *_POLICY_KEYS,
     *PackageInstallConfig.model_fields,
-    *"""agents audit_log automount_service_account_token container_security_context default_profile hardened
-    identity mode namespace network network_policy node_selector package_advisories package_registries package_rules pids_limit policy
-    principal_resolver profiles runtime scope security_context service_account user workspace_mb""".split(),
+    *"""access agents audit_log automount_service_account_token container_security_context default_profile hardened
+    identity max_sandboxes mode namespace network network_policy node_selector package_advisories package_registries package_rules pids_limit policy
+    principal_resolver profiles runtime runtime_class scope security_context service_account user workspace_mb""".split(),
 }
 # In a profile, a key that has one of these words was meant to restrict, as other tools' `network_mode` and `mem_limit` are.
 _RESTRICTING_WORDS = re.compile(
@@ -122,7 +122,7 @@ def has_our_keys(sandbox: Block) -> bool:
     install_keys = PackageInstallConfig.model_fields.keys() - {"ecosystems", "timeout"}
     return any(map(sandbox.get, ("deployment", "audit_log", "state_dir", "attachments"))) or any(
         str(profile.get("type")).startswith(("bubblewrap", "ak_sandbox."))
-        or profile.get("retain")
+        or profile.keys() & ProfileKeys.model_fields.keys()
         or _block(profile.get("policy")).keys() & policy_keys
         or _block(_block(profile.get("policy")).get("package_install")).keys() & install_keys
         or any(_block(profile.get(kind)).keys() & settings - stock.block_keys(kind) for kind in BY_TYPE)
@@ -201,6 +201,9 @@ def _empty(path: KeyPath, block: Block, source: Source) -> Iterator[Mistake]:
         is_null = value is None and source.is_written((*path, key))
         if advice and (is_null or (key == "allow" and value == {})):
             yield Mistake((*path, key), f"the key has no value; {advice}, or remove it")
+        elif is_null and key == "access" and path[-2:-1] == ("profiles",):
+            advice = "list agents, groups or users, or remove it to admit everyone"
+            yield Mistake((*path, key), f"the key has no value; {advice}")
         elif is_null and source.is_bare((*path, key)):
             advice = f"write {key}: {{}} for the defaults" if key in _BLOCKS else "give it one"
             yield _stale((*path, key), None, f"the key has no value; {advice}, or remove it")

@@ -13,6 +13,7 @@ from agentkernel.sandbox.factory import SandboxProviderFactory
 from pydantic import BaseModel, ValidationError
 
 from ak_sandbox import _native
+from ak_sandbox.config import ProfileKeys
 from ak_sandbox.errors import SandboxConfigError
 from ak_sandbox.host.provider_config import config_path
 from ak_sandbox.host.types import ProfileConfig, SandboxConfig
@@ -141,7 +142,7 @@ def for_core(profile: ProfileConfig, type_name: str | None, settings: BaseModel 
     return _native.Profile(
         type_name,
         (profile.scope, profile.environment, profile.identity.mode),
-        profile.retain,
+        ProfileKeys.model_construct(**{key: getattr(profile, key) for key in ProfileKeys.model_fields}),
         profile.policy,
         settings,
         rules(profile),
@@ -199,6 +200,8 @@ def cached(
         profile.scope,
         profile.environment,
         profile.identity.mode,
+        profile.access,
+        profile.max_sandboxes,
         dict(rules(profile)),
     )
     if name not in entries or entries[name][0] is not profile or entries[name][1] != state:

@@ -25,7 +25,7 @@ _USED = {
         _destroy_backend(self,session) _summarize_completion(self,completion)
         _resolve_session(self,profile_name,sandbox_session_id,profile_cfg) _resolve_profile_name
         ingest_completion(self,completion) _nv_registry(self) _save_nv_registry(self,reg) _REGISTRY_KEY
-        _remove_session(self,session) task_status(self,task_id) execute _profile_scope _resolve_principal _find_session _record_task _deadline _current_session_id _current_agent_name""",
+        _remove_session(self,session) task_status(self,task_id) new_session(self,profile,name) destroy_session execute _profile_scope _resolve_principal _find_session _record_task _deadline _current_session_id _current_agent_name""",
     "sandbox.broker.worker:BrokerWorkerCore": """run(self,request) _check_principal(self,provider,request)
         _enforce_policy(self,provider,request) _execute""",
     "sandbox.broker.base:BoundedCompletionStore": "set(self,task_id,completion)",
@@ -39,7 +39,7 @@ _USED = {
     "sandbox.hooks:SandboxPreHook": "_summary(completion,task)",
     "sandbox.tools": """get_sandbox_tools() _outcome_json(outcome) _error_json(exc,sandbox_session_id)
         read_sandbox_file(path,sandbox_session_id,profile) write_sandbox_file(path,content,sandbox_session_id,profile)
-        run_command(command,sandbox_session_id,profile) check_sandbox_task(task_id) _default_session_echo _DISABLED""",
+        run_command(command,sandbox_session_id,profile) check_sandbox_task(task_id) new_sandbox_session(name,profile) _default_session_echo _DISABLED""",
 }
 
 # The functions that ours take the place of, each with the start of the SHA-256 of its tested source.

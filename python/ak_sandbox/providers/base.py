@@ -22,6 +22,7 @@ from ak_sandbox._hooks import Hooks, engine_call
 from ak_sandbox.model import declared_ecosystems, derive
 from ak_sandbox.packages import PackageInstaller
 from ak_sandbox.permission import Requester
+from ak_sandbox.providers.adapters.base import Adapter
 
 PROFILE_LABEL = "agentkernel.io/profile"
 DEPLOYMENT_LABEL = "agentkernel.io/deployment"
@@ -133,8 +134,8 @@ class NativeProvider(SandboxProvider):
         self._set_profile(None, {})
 
     def _adapter(self, block: BaseModel) -> object:
-        """The adapter over a vendor's SDK, for a provider that has one."""
-        return None
+        """The adapter over a vendor's SDK, for a provider that has one. Any other needs only its way to the host's secrets."""
+        return Adapter()
 
     @classmethod
     def for_profile(

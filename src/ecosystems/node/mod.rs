@@ -63,6 +63,10 @@ impl Ecosystem for Node {
         "npm"
     }
 
+    fn purl_type(&self) -> &'static str {
+        "npm"
+    }
+
     /// Advisories write bounds such as `4.17`, which mean `4.17.0`.
     fn version(&self, text: &str) -> Option<super::Version> {
         let zeros = match pattern!(r"^\d+(\.\d+)?$").captures(text) {

@@ -74,6 +74,10 @@ impl Ecosystem for Python {
         "PyPI"
     }
 
+    fn purl_type(&self) -> &'static str {
+        "pypi"
+    }
+
     fn version(&self, text: &str) -> Option<super::Version> {
         Version::from_str(text).ok().map(super::Version::new)
     }

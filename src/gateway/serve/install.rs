@@ -20,7 +20,6 @@ use crate::gateway::upstream::files::{Files, Verified};
 use crate::gateway::upstream::listing::Listing;
 use crate::gateway::upstream::store::Section;
 use crate::gateway::vet::advisories::Match;
-use crate::gateway::vet::filter::ReleaseFilter;
 use crate::gateway::vet::notice::Finding;
 use crate::gateway::vet::page::Reading;
 use crate::gateway::vet::receipt::{Installed, Receipt, Served};
@@ -107,7 +106,7 @@ impl Gateway {
         let too_large =
             |refusal| ErrorCode::UnreadableSandbox.error(Finding::of("the sandbox", &refusal).text);
         allowance.charge(2 * json.len()).map_err(too_large)?;
-        let (rules, has_rule) = (ReleaseFilter { ecosystem, policy }, rule.is_some());
+        let (rules, has_rule) = (self.rules(ecosystem, policy).await?, rule.is_some());
         let vet = move |survey| Arc::new(Vetting::new(rules, plan, survey, has_rule));
         let vetting = self.read_survey(json, vet).await?;
         Ok(Arc::new(Install {

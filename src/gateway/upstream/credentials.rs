@@ -1,12 +1,10 @@
 //! An index's login: from its URL, from a variable, or from a command that prints it.
 
-use std::process::Stdio;
 use std::time::Duration;
 
 use base64::Engine;
 use percent_encoding::percent_decode_str;
 use reqwest::header::HeaderValue;
-use tokio::io::AsyncReadExt;
 use tokio::time::Instant;
 use url::Url;
 
@@ -14,8 +12,6 @@ use crate::config::Registry;
 use crate::error::{ErrorCode, Result};
 use crate::text::pattern;
 
-const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
-const MAX_OUTPUT_BYTES: u64 = 64 * 1024;
 /// How long a command's answer is used. The shortest tokens that registries give last 15 minutes.
 const MAX_AGE: Duration = Duration::from_secs(600);
 
@@ -95,33 +91,11 @@ fn from_variable(variable: &str) -> Result<HeaderValue> {
     }
 }
 
-/// Neither its output nor its arguments are ever quoted, since either may hold the secret.
 async fn from_command(argv: &[String]) -> Result<HeaderValue> {
-    let failed = |how: String| {
+    let login = crate::credential_command::run(argv).await.map_err(|how| {
         ErrorCode::Credentials
             .error(format!("the registry's credentials_command {how}"))
             .with_hint("the operator must check it")
-    };
-    let run = async {
-        let (program, arguments) = argv.split_first().ok_or(std::io::ErrorKind::InvalidInput)?;
-        let mut command = tokio::process::Command::new(program);
-        command.args(arguments).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
-        let mut child = command.kill_on_drop(true).spawn()?;
-        let mut output = Vec::new();
-        if let Some(stdout) = child.stdout.take() {
-            stdout.take(MAX_OUTPUT_BYTES).read_to_end(&mut output).await?;
-        }
-        std::io::Result::Ok((child.wait().await?, output))
-    };
-    let (status, output) = tokio::time::timeout(COMMAND_TIMEOUT, run)
-        .await
-        .map_err(|_| failed(format!("did not end within {} s", COMMAND_TIMEOUT.as_secs())))?
-        .map_err(|error| failed(format!("could not be run ({error})")))?;
-    match output.trim_ascii() {
-        _ if !status.success() => Err(failed(format!("failed ({status})"))),
-        login if login.is_empty() || login.contains(&b'\n') => {
-            Err(failed("did not print one line with a token or user:password".into()))
-        }
-        login => header(login),
-    }
+    })?;
+    header(&login)
 }

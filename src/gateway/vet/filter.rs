@@ -2,20 +2,22 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use jiff::Timestamp;
 
 use super::advisories::Advisories;
 use super::locked_addresses::LockedAddresses;
-use crate::config::InstallPolicy;
+use crate::config::{InstallPolicy, PackageList};
 use crate::ecosystems::plan::Lock;
-use crate::ecosystems::registry::{Filter, Hide, Platform, RegistryFile, SourceArchive};
+use crate::ecosystems::registry::{Denial, Filter, Hide, Platform, RegistryFile, SourceArchive};
 use crate::ecosystems::{Digest, Ecosystem};
 
 /// The rules of one install.
 pub struct ReleaseFilter {
     pub ecosystem: &'static dyn Ecosystem,
     pub policy: InstallPolicy,
+    pub revoked: Arc<PackageList>,
 }
 
 impl ReleaseFilter {
@@ -23,9 +25,12 @@ impl ReleaseFilter {
         self.policy.install_scripts == Some(true)
     }
 
-    /// The entry of `deny` that covers `version` of `name`, or with none, all its versions.
-    pub fn denial(&self, name: &str, version: Option<&str>) -> Option<String> {
-        Some(self.policy.deny.as_ref()?.denies(self.ecosystem, name, version)?.written.clone())
+    /// The entry that covers `version` of `name`, or with none, all its versions.
+    pub fn denial(&self, name: &str, version: Option<&str>) -> Option<Denial> {
+        let entry =
+            |list: &PackageList| Some(list.denies(self.ecosystem, name, version)?.written.clone());
+        let denied = || self.policy.deny.as_ref().and_then(entry).map(Denial::Deny);
+        entry(&self.revoked).map(Denial::Revoked).or_else(denied)
     }
 
     fn by_age(&self, published: Option<Timestamp>) -> Option<Hide> {
@@ -151,7 +156,7 @@ impl Filter for PageFilter<'_> {
         }
     }
 
-    fn denial(&self, name: &str, version: Option<&str>) -> Option<String> {
+    fn denial(&self, name: &str, version: Option<&str>) -> Option<Denial> {
         self.rules.denial(name, version)
     }
 

@@ -45,7 +45,7 @@ impl Block {
 
     fn of(why: &Hide) -> Option<Self> {
         Some(match why {
-            Hide::Denied(_) | Hide::BundlesDenied(_) => Self::by("deny", true),
+            Hide::Denied(entry) | Hide::BundlesDenied(entry) => Self::by(entry.rule(), true),
             Hide::Advisory(flagged) | Hide::BundlesAdvisory(_, flagged) => Self {
                 advisories: flagged.advisories.iter().map(|(id, _)| id.clone()).collect(),
                 ..Self::by("advisories", true)
@@ -156,10 +156,8 @@ impl Finding {
         let choose_another =
             "choose another package or version, or tell the user that it is not permitted";
         let (reason, remedy) = match why {
-            Hide::Denied(entry) => (format!("by package_install.deny ({entry})"), choose_another),
-            Hide::BundlesDenied(entry) => {
-                (format!("by package_install.deny ({entry}), which it bundles"), choose_another)
-            }
+            Hide::Denied(entry) => (format!("by {entry}"), choose_another),
+            Hide::BundlesDenied(entry) => (format!("by {entry}, which it bundles"), choose_another),
             Hide::Advisory(flagged) => (
                 format!("by {}", name_advisories(flagged)),
                 match flagged.young_fix {

@@ -15,7 +15,11 @@ use crate::gateway::refusal::Refusal;
 
 fn needs(policy: Value, specs: &[&str], survey: Value) -> Needs {
     let ecosystem = crate::ecosystems::named("python").unwrap();
-    let rules = ReleaseFilter { ecosystem, policy: serde_json::from_value(policy).unwrap() };
+    let rules = ReleaseFilter {
+        ecosystem,
+        policy: serde_json::from_value(policy).unwrap(),
+        revoked: Default::default(),
+    };
     let plan = Plan { specs: specs.iter().map(ToString::to_string).collect(), ..Plan::default() };
     let vetting =
         Vetting::new(rules, Arc::new(plan), serde_json::from_value(survey).unwrap(), false);
@@ -74,7 +78,7 @@ fn each_rule_hides_its_own_releases() {
     let files = [("1", Some(90)), ("2", Some(90)), ("3", None), ("4", Some(1)), ("5", Some(1))];
 
     let expected = [
-        Some(Hide::Denied("lib==1".into())),
+        Some(Hide::Denied(crate::ecosystems::registry::Denial::Deny("lib==1".into()))),
         None,
         Some(Hide::NoDate),
         Some(Hide::TooYoung("7d".into())),

@@ -49,35 +49,37 @@ def yarn_package(path: str, version: str) -> Iterator[Package]:
             yield {"ecosystem": "node", "name": found[1], "version": version}
 
 
+def packages_at(folder: str, files: list[str]) -> Iterator[Package]:
+    if folder.endswith(".dist-info"):
+        # A project's own code is no registry's release.
+        is_installed = os.path.isfile(f"{python_journal.prefix_of(os.path.dirname(folder))}/pyvenv.cfg")
+        yield from (
+            {**found, "path": folder, "is_installed": is_installed}
+            for found in python_package(folder)
+            if not found["folder"]
+        )
+    elif "package.json" in files and (
+        place := re.search(r"/node_modules/((?:@[^/]+/)?[^/.@][^/]*)$", folder)
+    ):
+        name, version = identity(read_object(f"{folder}/package.json"), place[1])
+        top = folder.partition("/node_modules/")[0]
+        is_installed = any(os.path.exists(f"{top}/node_modules/{record}") for record in NODE_RECORDS)
+        yield {
+            "ecosystem": "node",
+            "name": name,
+            "version": version,
+            "path": folder,
+            "is_installed": is_installed,
+        }
+    for archive in filter(None, map(YARN_ARCHIVE.fullmatch, files if folder.endswith("/cache") else ())):
+        path = f"{folder}/{archive[0]}"
+        yield from ({**found, "path": path, "is_installed": True} for found in yarn_package(path, archive[2]))
+
+
 def carried_in(root: str) -> Iterator[Package]:
     for folder, folders, files in os.walk(root):
         folders[:] = [name for name in folders if name not in (".git", "__pycache__")]
-        if folder.endswith(".dist-info"):
-            # A project's own code is no registry's release.
-            is_installed = os.path.isfile(f"{python_journal.prefix_of(os.path.dirname(folder))}/pyvenv.cfg")
-            yield from (
-                {**found, "path": folder, "is_installed": is_installed}
-                for found in python_package(folder)
-                if not found["folder"]
-            )
-        elif "package.json" in files and (
-            place := re.search(r"/node_modules/((?:@[^/]+/)?[^/.@][^/]*)$", folder)
-        ):
-            name, version = identity(read_object(f"{folder}/package.json"), place[1])
-            top = folder.partition("/node_modules/")[0]
-            is_installed = any(os.path.exists(f"{top}/node_modules/{record}") for record in NODE_RECORDS)
-            yield {
-                "ecosystem": "node",
-                "name": name,
-                "version": version,
-                "path": folder,
-                "is_installed": is_installed,
-            }
-        for archive in filter(None, map(YARN_ARCHIVE.fullmatch, files if folder.endswith("/cache") else ())):
-            path = f"{folder}/{archive[0]}"
-            yield from (
-                {**found, "path": path, "is_installed": True} for found in yarn_package(path, archive[2])
-            )
+        yield from packages_at(folder, files)
 
 
 def outside() -> list[Package]:

@@ -3,6 +3,7 @@
 mod addresses;
 mod endpoint;
 mod rules;
+mod secrets;
 
 use std::net::IpAddr;
 
@@ -11,6 +12,7 @@ use ipnet::IpNet;
 pub use self::addresses::{is_private, private_networks};
 pub use self::endpoint::{Endpoint, Host};
 pub use self::rules::{EgressRules, Refusal};
+pub use self::secrets::SecretRule;
 use super::Gap;
 use crate::config::{Egress, Policy, Settings};
 
@@ -51,7 +53,13 @@ impl Policy {
         self.network_egress != Egress::Allow && permitted.any(|name| settings.has_gateway(name))
     }
 
-    /// Whether a container under this policy gets the egress proxy.
+    /// Whether a container under this policy gets the egress proxy. One that has secrets does, even beside a network.
+    pub fn uses_proxy(&self, settings: &Settings) -> bool {
+        self.needs_proxy(settings)
+            || (self.network_egress != Egress::Deny && !settings.secrets.is_empty())
+    }
+
+    /// Whether the proxy is to be its way out, in the place of a network.
     pub fn needs_proxy(&self, settings: &Settings) -> bool {
         if self.network_egress == Egress::Allow {
             let has_runner = settings.resident_runner && settings.attach_to().is_none();

@@ -48,6 +48,16 @@ pub enum Refusal {
         "only the gateway answers there, and the client did not take its certificate, which is in $SSL_CERT_FILE"
     )]
     Untrusted,
+    /// The client broke off the handshake at a secret's host.
+    #[error(
+        "the proxy ends TLS for a host that has a secret, and the client did not take its certificate, which is in $SSL_CERT_FILE"
+    )]
+    UntrustedForSecret,
+    /// The client asked a secret's host for a protocol whose replies cannot be read.
+    #[error(
+        "a host that has a secret takes only HTTP/1.1 requests, and no WebSocket, gRPC or other use of HTTP/2"
+    )]
+    OnlyHttp1,
     /// TLS was meant for another host.
     #[error("the TLS server name was missing, or was not that host")]
     ServerName,
@@ -68,8 +78,8 @@ enum Hosts {
 }
 
 #[derive(Debug, Clone)]
-struct AllowedHost {
-    written: String,
+pub(super) struct AllowedHost {
+    pub written: String,
     hosts: Hosts,
     port: Option<u16>,
 }
@@ -80,7 +90,7 @@ fn network(written: &str) -> Option<IpNet> {
 
 impl AllowedHost {
     /// The error is how to write it instead.
-    fn parse(written: &str) -> Result<Self, &'static str> {
+    pub fn parse(written: &str) -> Result<Self, &'static str> {
         const FORMS: &str = "write a name, *.name, an address or a CIDR, with :port if you wish, and no scheme or path";
         let (hosts, port) = match network(written) {
             Some(_) => (written, None),
@@ -111,7 +121,25 @@ impl AllowedHost {
         }
     }
 
-    fn has(&self, endpoint: &Endpoint) -> bool {
+    pub fn is_a_range(&self) -> bool {
+        matches!(self.hosts, Hosts::Network(network) if network.prefix_len() < network.max_prefix_len())
+    }
+
+    /// Whether some endpoint is in both.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let covers = |wide: &Hosts, narrow: &Hosts| match (wide, narrow) {
+            (Hosts::Name(wide), Hosts::Name(narrow)) => wide == narrow,
+            (Hosts::Below(parent), Hosts::Name(name) | Hosts::Below(name)) => {
+                name.ends_with(parent)
+            }
+            (Hosts::Network(wide), Hosts::Network(narrow)) => wide.contains(narrow),
+            _ => false,
+        };
+        (covers(&self.hosts, &other.hosts) || covers(&other.hosts, &self.hosts))
+            && self.port.zip(other.port).is_none_or(|(own, other)| own == other)
+    }
+
+    pub fn has(&self, endpoint: &Endpoint) -> bool {
         self.has_host(&endpoint.host) && self.port.is_none_or(|port| port == endpoint.port)
     }
 
@@ -251,6 +279,10 @@ impl EgressRules {
             Host::Name(name) if registry.port == port => Some(name.as_str()),
             _ => None,
         })
+    }
+
+    pub(super) fn permits_any_of(&self, hosts: &AllowedHost) -> bool {
+        self.permits_internet || self.entries.iter().any(|entry| entry.overlaps(hosts))
     }
 
     /// Whether it permits nothing.

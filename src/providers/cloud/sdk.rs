@@ -125,6 +125,12 @@ impl std::fmt::Display for Failure {
     }
 }
 
+/// What the host's `SecretManager` has at `key`, which is empty if it has nothing.
+pub async fn host_secret(adapter: &Arc<dyn Adapter>, key: &str) -> Result<String, Failure> {
+    let request = Request::new("secret", json!({"name": key}));
+    Ok(Sdk::new(Arc::clone(adapter)).call(request).await?.text("/value").into())
+}
+
 /// An adapter, with the API key that its requests carry and its failures must not.
 #[derive(Clone)]
 pub(super) struct Sdk {
@@ -141,9 +147,9 @@ impl Sdk {
     pub async fn with_key(&self, provider: &str, variable: &str) -> Result<Self> {
         let mut key = std::env::var(variable).unwrap_or_default();
         if key.is_empty() {
-            let secret = self.call(Request::new("secret", json!({"name": variable}))).await;
+            let secret = host_secret(&self.adapter, variable).await;
             let action = format!("read the secret {}", text::name(variable));
-            key = secret.map_err(|failure| failure.provisioning(&action))?.text("/value").into();
+            key = secret.map_err(|failure| failure.provisioning(&action))?;
         }
         let key = key.trim().to_owned();
         if key.is_empty() || !key.chars().all(|c| c.is_ascii_graphic()) {

@@ -36,6 +36,7 @@ pub struct Limits {
     /// Only if the operator asked for a bounded workspace.
     pub workspace_mb: Option<i64>,
     pub sizes: Sizes,
+    pub runtime_class: Option<String>,
 }
 
 /// The sizes of the folders that are in memory, in MiB.
@@ -83,6 +84,7 @@ pub struct Observed {
     /// Whether it has no capabilities, can gain no privileges, and holds no token.
     pub is_unprivileged: bool,
     pub workspace_bytes: Option<i64>,
+    pub runtime_class: Option<String>,
 }
 
 /// A setting that a container does not meet. It is shown as its config key.
@@ -101,6 +103,7 @@ pub enum Shortfall {
     Hardened,
     Workspace,
     Paths,
+    RuntimeClass,
 }
 
 impl Shortfall {
@@ -119,6 +122,7 @@ impl Shortfall {
             Self::Hardened => "hardened",
             Self::Workspace => "workspace_mb",
             Self::Paths => "read_only_paths",
+            Self::RuntimeClass => "runtime_class",
         };
         Vec::from_iter(shortfalls.iter().map(key)).join(", ")
     }
@@ -148,6 +152,7 @@ impl Limits {
                 || settings.workspace_mb.is_some())
             .then_some(sizes.workspace),
             sizes,
+            runtime_class: settings.runtime_class.clone(),
         }
     }
 
@@ -178,6 +183,10 @@ impl Limits {
             (Shortfall::User, self.is_non_root && !found.is_non_root),
             (Shortfall::Hardened, self.is_hardened && !found.is_unprivileged),
             (Shortfall::Workspace, exceeds(found.workspace_bytes, bytes(self.workspace_mb))),
+            (
+                Shortfall::RuntimeClass,
+                self.runtime_class.is_some() && found.runtime_class != self.runtime_class,
+            ),
         ]
         .into_iter()
         .filter_map(|(shortfall, applies)| applies.then_some(shortfall))

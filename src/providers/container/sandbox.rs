@@ -79,8 +79,7 @@ impl Sandboxes {
             toolbox: Toolbox::for_settings(&self.settings),
             shared: self.clone(),
             memory_mb: policy.memory_mb,
-            is_sealed: policy.network_egress != Egress::Allow
-                && !policy.needs_proxy(&self.settings),
+            is_sealed: policy.network_egress != Egress::Allow && !policy.uses_proxy(&self.settings),
             env: Vec::new(),
         })
     }

@@ -128,6 +128,7 @@ impl Described {
         let by_quota = set(host.cpu_quota)
             .map(|quota| quota as f64 / set(host.cpu_period).unwrap_or(100_000) as f64);
         limits.shortfalls(&Observed {
+            runtime_class: None,
             // An allowlist with no proxy is a gap of the whole backend, and is reported as that.
             holds_egress: limits.has_network
                 || (!self.shares_a_network()
@@ -191,6 +192,7 @@ impl Described {
             | Shortfall::User
             | Shortfall::Hardened
             | Shortfall::Workspace
+            | Shortfall::RuntimeClass
             | Shortfall::Paths => false,
         };
         if !shortfalls.iter().all(can_be_changed) {

@@ -11,6 +11,8 @@ pub(super) fn claims(settings: &Settings, policy: &Policy) -> Vec<Claim> {
     );
     let limits = Limits::new(settings, policy);
     let mut claims = limits.claims(settings, &open);
+    let runtime = settings.runtime_class.iter().map(|name| format!("runtime_class: {name}"));
+    claims.extend(runtime.map(|text| Claim::new(Standing::Enforced, text)));
     if limits.workspace_mb.is_none() && settings.attach_to().is_none() {
         let problem = format!(
             "{WORKSPACE} is on the node's disk, with no limit on its size; set workspace_mb"

@@ -75,6 +75,7 @@ pub(super) fn observe(pod: &Pod, holds_egress: bool) -> Observed {
                 .is_some_and(|profile| profile.type_ != "Unconfined")
             && spec.automount_service_account_token == Some(false),
         workspace_bytes: workspace.map(|bytes| bytes as i64),
+        runtime_class: spec.runtime_class_name.clone(),
     }
 }
 

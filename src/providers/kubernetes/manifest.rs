@@ -99,6 +99,7 @@ pub(super) fn pod(
             "serviceAccountName": config.service_account,
             "automountServiceAccountToken": mounts_token,
             "imagePullSecrets": each(&config.image_pull_secrets, |name| json!({"name": name})),
+            "runtimeClassName": settings.runtime_class,
             "nodeSelector": config.node_selector,
             "securityContext": config.security_context,
             "volumes": each(&volumes, |(name, _)| json!({"name": name, "emptyDir": volume(name)})),

@@ -1,7 +1,6 @@
 //! Gives the gateway to installers that an agent's commands and code start, by way of the sandbox's proxy.
 
 mod fetching;
-mod setup;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -13,7 +12,7 @@ use hyper::{Response, StatusCode};
 use url::Url;
 
 use self::fetching::Fetching;
-use self::setup::Setup;
+use super::proxy_setup::Setup;
 use super::{Caller, Session, Sessions};
 use crate::ecosystems::Ecosystem;
 use crate::egress::{Authority, Body, Registries};
@@ -68,7 +67,7 @@ impl CommandGateway {
         let policy = session.policy().package_install.clone().unwrap_or_default();
         let addresses = Addresses::for_commands(&session.shared.settings, &policy.ecosystems);
         Self {
-            setup: Setup::new(&addresses, &authority, policy.install_scripts == Some(true)),
+            setup: Setup::new(Some(&addresses), &authority, policy.install_scripts == Some(true)),
             authority,
             addresses,
             latest: Mutex::new(LatestCall::new(session, caller)),

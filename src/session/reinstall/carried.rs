@@ -26,7 +26,7 @@ pub(super) struct Listing {
 
 /// A package among the files that were carried over.
 #[derive(Deserialize)]
-pub(super) struct Carried {
+pub(in crate::session) struct Carried {
     pub ecosystem: String,
     pub name: String,
     pub version: String,
@@ -41,11 +41,17 @@ impl Session {
         request: Value,
         cancel: &CancellationToken,
     ) -> Result<T> {
-        let task = Task::Helper {
-            program: GuestProgram("carried"),
-            input: request.to_string().into(),
-            loopback: None,
-        };
+        self.ask_guest(GuestProgram("carried"), request, cancel).await
+    }
+
+    /// The answer of a `program` that lists packages.
+    pub(in crate::session) async fn ask_guest<T: DeserializeOwned>(
+        &self,
+        program: GuestProgram,
+        request: Value,
+        cancel: &CancellationToken,
+    ) -> Result<T> {
+        let task = Task::Helper { program, input: request.to_string().into(), loopback: None };
         let unreadable = || {
             ErrorCode::UnreadableSandbox
                 .error("the sandbox's list of its packages cannot be read, or is over 16 MiB")

@@ -13,6 +13,7 @@ use indexmap::IndexSet;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
+pub(super) use self::carried::Carried;
 use self::carried::Listing;
 use self::work::Reinstall;
 use super::install::InstallJob;

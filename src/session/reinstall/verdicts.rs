@@ -138,7 +138,7 @@ impl Reinstall<'_> {
             .await?;
         for (release, standing) in releases.into_iter().zip(standings) {
             let why = match standing {
-                Standing::Hidden(why) => Some(why),
+                Standing::Hidden(finding) => Some(finding.text),
                 Standing::Missing if verdicts.wanted.contains(&release) => {
                     Some("the registry no longer has it".into())
                 }

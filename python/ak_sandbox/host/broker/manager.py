@@ -19,7 +19,7 @@ from agentkernel.sandbox import (
 from agentkernel.sandbox.broker.base import BrokerOperation, ExecutionRequest
 from agentkernel.sandbox.broker.queue import QueueExecutionBroker
 
-from ak_sandbox import _native, manager_methods
+from ak_sandbox import _native, callers, manager_methods
 from ak_sandbox._calls import drive
 from ak_sandbox.deployment import audit, housekeeping, startup
 from ak_sandbox.host.broker import changes
@@ -52,6 +52,7 @@ async def _submit_op(
     )
     try:
         native = submission.read_profile(profile)
+        await callers.admit(self, operation, submission.requester)
     except Exception as error:
         audit.record(operation, payload, submission.requester, error, await submission.subject())
         raise
@@ -104,6 +105,7 @@ async def _destroy_backend(self: Manager, session: SandboxSession) -> None:
     request = ExecutionRequest(
         task_id=uuid.uuid4().hex,
         operation="destroy",
+        payload=callers.for_worker(callers.acting_user()),
         profile=session.profile,
         principal=SandboxPrincipal(subject="agent"),
         policy=SandboxPolicy(),
@@ -168,5 +170,7 @@ def hook() -> None:
     wrap(ExecutionManager, "_write_session", _write_session)
     wrap(ExecutionManager, "_remove_session", _remove_session)
     wrap(ExecutionManager, "_resolve_session", _resolve_session)
+    wrap(ExecutionManager, "new_session", callers.new_session)
+    wrap(ExecutionManager, "destroy_session", callers.destroy_session)
     wrap(ExecutionManager, "execute", task_methods.execute)
     wrap(ExecutionManager, "task_status", task_methods.task_status)

@@ -14,8 +14,8 @@ from agentkernel.sandbox import (
 )
 from agentkernel.sandbox.broker.base import BrokerOperation, ExecutionRequest
 
-from ak_sandbox import _native, _telemetry
-from ak_sandbox._hooks import Hooks
+from ak_sandbox import _native, _telemetry, callers
+from ak_sandbox._hooks import APPROVAL, Hooks
 from ak_sandbox.deployment import audit, profiles
 from ak_sandbox.dispatch import JOB, WATCH
 from ak_sandbox.errors import SandboxCapabilityError
@@ -24,7 +24,6 @@ from ak_sandbox.host.broker.worker import WorkerCall
 from ak_sandbox.host.types import Manager, WorkerCore
 from ak_sandbox.locks import KeyedLocks
 from ak_sandbox.model import expect_jobs
-from ak_sandbox.permission import Requester
 from ak_sandbox.tasks import following, orphans
 
 _DAY_SECONDS = 24 * 3600
@@ -53,9 +52,7 @@ class Submission(Hooks):
         self._wait = wait
         self.operation = operation
         self.payload = payload
-        self.requester = Requester(
-            name, manager._current_agent_name(), manager._current_session_id(), asked_id or f"default:{name}"
-        )
+        self.requester = callers.requester(manager, name, asked_id or f"default:{name}")
 
     def read_profile(self, profile: str | None) -> _native.Profile:
         """Find the profile, which a sandbox session's id decides, and what follows from it."""
@@ -64,9 +61,8 @@ class Submission(Hooks):
         self.requester = replace(self.requester, profile=name)
         self._config = profiles.named(manager._config, name)
         self.policy = manager._policy_from(self._config)
-        self.payload = (
-            self.payload | profiles.canonical_names(self.payload, self._config) | _telemetry.carrier()
-        )
+        self.payload = self.payload | profiles.canonical_names(self.payload, self._config)
+        self.payload |= _telemetry.carrier() | callers.for_worker(self.requester.acting_user)
         return profiles.cached(manager, name, self._config)
 
     async def subject(self) -> str | None:
@@ -77,7 +73,7 @@ class Submission(Hooks):
 
     async def audit_context(self) -> _native.AuditContext:
         """Where its refusal is recorded."""
-        return _native.AuditContext(audit.log(), self.requester, await self.subject())
+        return self.with_approval(_native.AuditContext(audit.log(), self.requester, await self.subject()))
 
     def call_ended(self, outcome: str, seconds: float) -> None:
         """Count its refusal."""
@@ -105,7 +101,9 @@ class Submission(Hooks):
     ) -> SandboxResult | SandboxTask:
         """Submit the call, and keep its sandbox session however it ends. It may not become a task for `must_wait` seconds."""
         manager = self._manager
-        payload = self.payload | {"approved": approved} if has_approver else self.payload
+        payload = (
+            self.payload | {"approved": approved, APPROVAL: self.approval} if has_approver else self.payload
+        )
         wait = (
             self._wait
             if must_wait is None
@@ -164,6 +162,8 @@ class Submission(Hooks):
             session, is_ephemeral, notice = await manager._resolve_session(
                 who.profile, self._asked_id, self._config
             )
+            if manager._find_session(session.sandbox_session_id) is None:
+                callers.require_room(manager, self.operation, who)
             if JOB in self.payload and WATCH not in self.payload:
                 expect_jobs(session, time.time() + profiles.job_timeout(self._config))
             if not is_ephemeral:

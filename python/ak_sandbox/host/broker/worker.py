@@ -12,7 +12,7 @@ from agentkernel.sandbox.broker.worker import BrokerWorkerCore
 
 from ak_sandbox import _native, _telemetry, dispatch
 from ak_sandbox._calls import drive
-from ak_sandbox._hooks import EngineCall, engine_call
+from ak_sandbox._hooks import APPROVAL, EngineCall, engine_call
 from ak_sandbox.deployment import audit, profiles
 from ak_sandbox.errors import SandboxCapabilityError
 from ak_sandbox.host import stock
@@ -54,7 +54,8 @@ class WorkerCall(EngineCall):
         self.key = profiles.session_key(request.sandbox_session, request.ak_session_id)
         self.principal_json = to_json(request.principal)
         subject = None if request.operation == "destroy" else request.principal.subject
-        self.audit_context = _native.AuditContext(audit.log(), self.requester, subject)
+        self.approval = request.payload.get(APPROVAL)
+        self.audit_context = self.with_approval(_native.AuditContext(audit.log(), self.requester, subject))
         self.profile = profiles.cached(core, request.profile, config, provider)
         self.native = cast(NativeProvider, provider)._native if is_ours else None
         self.class_names = (type(provider).__name__, getattr(provider, "sandbox_class", Sandbox).__name__)

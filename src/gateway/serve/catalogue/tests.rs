@@ -51,6 +51,10 @@ impl Ecosystem for Lines {
     fn pin(&self, name: &str, version: &str) -> String {
         like().pin(name, version)
     }
+    fn purl_type(&self) -> &'static str {
+        "generic"
+    }
+
     fn osv_name(&self) -> &'static str {
         "Lines"
     }

@@ -75,6 +75,11 @@ impl Export {
         opened.map_err(|cause| format!("{}/all.zip {cause}", self.ecosystem.osv_name()))
     }
 
+    /// What tells the file from any other, if it is there. It blocks.
+    pub fn state(&self) -> Option<Fingerprint> {
+        self.path.metadata().ok().as_ref().map(state)
+    }
+
     /// Has the next install index the export again.
     pub fn mark_damaged(&self) {
         self.is_damaged.store(true, Ordering::Relaxed);

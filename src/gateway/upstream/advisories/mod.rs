@@ -5,7 +5,9 @@ mod export;
 mod table;
 
 use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::{OnceCell, Semaphore};
@@ -41,7 +43,7 @@ fn too_many() -> Refusal {
 
 /// `package_advisories`, as all of a provider's installs share it.
 #[derive(Clone)]
-pub struct Source(Kind);
+pub struct Source(Kind, Duration);
 
 #[derive(Clone)]
 enum Kind {
@@ -52,7 +54,7 @@ enum Kind {
 impl Source {
     pub fn new(config: &AdvisorySource, cache: &Arc<Cache>) -> Result<Self> {
         let max_age = config.max_age();
-        Ok(Self(match (config.api(), &config.path) {
+        let kind = match (config.api(), &config.path) {
             (Some(api), _) => {
                 Kind::Api(Arc::new(Api::new(Index::service(&api, "it")?, max_age.length)))
             }
@@ -67,7 +69,23 @@ impl Source {
             (None, None) => {
                 return Err(ErrorCode::BadConfig.error("package_advisories names no source"));
             }
-        }))
+        };
+        Ok(Self(kind, max_age.length))
+    }
+
+    /// A number that changes when an export does, or as often as an API's answers expire.
+    pub async fn edition(&self) -> u64 {
+        let Kind::Exports(exports) = self.0.clone() else {
+            // An answer may be almost `max_age` old when it is used.
+            let period = (self.1 / 4).max(Duration::from_secs(1)).as_secs();
+            return jiff::Timestamp::now().as_second().unsigned_abs() / period;
+        };
+        let look = tokio::task::spawn_blocking(move || {
+            let mut hasher = DefaultHasher::new();
+            exports.values().for_each(|export| export.state().hash(&mut hasher));
+            hasher.finish()
+        });
+        look.await.unwrap_or_default()
     }
 }
 
