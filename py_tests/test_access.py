@@ -88,6 +88,18 @@ async def test_a_sessions_id_is_no_way_in(app, start):
     await manager.destroy_session(**shared)
 
 
+async def test_nor_can_a_later_user_of_the_conversation_destroy_its_sandbox(app, start):
+    manager = start(access=ACCESS)
+    conversation = sign_in(app, "ada")
+    await manager.execute(command="true", profile="admin")
+
+    conversation.get_non_volatile_cache().set("login", "bo")
+
+    assert (
+        "profile's access" in await tools.destroy_sandbox_session("default:admin") and manager.list_sessions()
+    )
+
+
 async def test_a_worker_holds_both_keys_against_an_agent_that_checked_nothing(app, local, workdir):
     app.load(local.profile() | {"access": {"users": ["someone"]}, "max_sandboxes": 2})
     worker = BrokerWorkerCore()
@@ -171,7 +183,8 @@ async def test_check_names_a_looser_profile_that_is_open_to_everyone(app):
         ({"access": None}, "has no value"),
         ({"acess": ACCESS}, "did you mean 'access'"),
         ({"access": {"user": ["ada"]}}, "did you mean 'users'"),
-        ({"max_sandboxes": 0}, "greater than 0"),
+        ({"access": {"users": ["*"]}}, "whole names"),
+        ({"max_sandboxes": 0}, "max_sandboxes must be greater than 0"),
     ],
 )
 async def test_a_mistake_in_either_key_does_not_load(app, local, keys, message):

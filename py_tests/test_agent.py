@@ -40,5 +40,5 @@ async def test_without_installs_there_is_no_tool_but_there_is_guidance(app, loca
 
     assert "install_packages" not in agent.tools
     assert "languages: bash; package ecosystems: none" in agent.prompt
-    assert "Do not work round it with run_command or run_code" in agent.prompt
+    assert "do not work round it" in agent.prompt
     assert "language 'python' is not permitted" in denied["error"]

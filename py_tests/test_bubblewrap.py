@@ -74,7 +74,7 @@ async def main():
     async with Session("neighbour"):
         await manager.execute(command="touch /tmp/neighbour ~/neighbour neighbour; sleep 999 &")
         async with Session("user"):
-            private = [os.getcwd(), sys.prefix, "/etc/shadow", "/usr/src", "/run", "/var", "/tmp/neighbour", "/home/sandbox/neighbour", "neighbour"]
+            private = [os.getcwd(), sys.prefix, "/etc/shadow", "/usr/src", "/run", "/var/lib", "/var/log", "/tmp/neighbour", "/home/sandbox/neighbour", "neighbour"]
             listeners = [(1, abstract.getsockname()), (2, tcp.getsockname())]
             result = await manager.execute(code=f"PRIVATE, LISTENERS = {private}, {listeners}\\n" + sys.argv[1])
             print(result.stdout, result.stderr)

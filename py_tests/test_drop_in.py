@@ -141,10 +141,10 @@ async def test_a_handle_checks_the_instances_capabilities(provider, change, call
 @pytest.mark.parametrize(
     ("name", "tool", "arguments", "capability"),
     [
-        ("NoShell", "run_command", ["true"], "shell"),
-        ("NoFiles", "write_sandbox_file", ["a", ""], "files"),
-        ("NoFiles", "read_sandbox_file", ["a"], "files"),
-        ("NoBash", "run_code", ["true", "bash"], "language:bash"),
+        ("NoShell", "run_command", ["true"], "capability: shell"),
+        ("NoFiles", "write_sandbox_file", ["a", ""], "capability: files"),
+        ("NoFiles", "read_sandbox_file", ["a"], "capability: files"),
+        ("NoBash", "run_code", ["true", "bash"], "cannot run bash code"),
     ],
 )
 async def test_a_subclass_lacks_what_it_does_not_declare(app, local, name, tool, arguments, capability):
@@ -153,7 +153,7 @@ async def test_a_subclass_lacks_what_it_does_not_declare(app, local, name, tool,
     reply = json.loads(await getattr(tools, tool)(*arguments))
 
     error = reply.get("error", "").partition("; ")[0]
-    assert error.endswith(f"does not support capability: {capability}"), reply
+    assert error.endswith(capability), reply
     assert json.loads(await tools.run_code("print(1)"))["stdout"] == "1\n"
 
 

@@ -43,3 +43,11 @@ async def test_a_refused_edit_changes_nothing_and_the_log_has_no_text(app, local
     assert (await edit("a.py", "secret", "other", replace_all=True))["lines"] == [1, 2]
     assert audit_log.events("upload_file")[-1]["new"]["bytes"] == 5
     assert "secret" not in audit_log.path.read_text()
+
+
+async def test_an_edit_in_a_folder_that_cannot_be_written_says_so(app, bubblewrap):
+    manager = app.start(bubblewrap.profile())
+    await manager.execute(command="mkdir closed; printf a > closed/file; chmod 555 closed")
+
+    assert "its folder cannot be written" in (await edit("closed/file", "a", "b"))["error"]
+    assert await manager.download("closed/file") == b"a"

@@ -89,7 +89,7 @@ def test_the_model_has_one_install_tool_and_is_told_of_it_once(host):
         host, "print([tool.name for tool in built])", "print(repr(built[0].description))"
     )
 
-    assert names.count("install_packages") == prompt.count("- install_packages(") == 1
+    assert names.count("install_packages") == prompt.count("- install_packages") == 1
     assert prompt.count("not permitted") == 1 and "package ecosystems: python" in prompt
 
 

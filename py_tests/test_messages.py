@@ -61,7 +61,8 @@ def test_guidance(app, local, snapshot, installs):
     }
     app.load(profiles=profiles)
 
-    assert tools.get_sandbox_tools()[0].description == snapshot
+    # The versions are this machine's.
+    assert re.sub(r"Python 3[^;]*", "<versions>", tools.get_sandbox_tools()[0].description) == snapshot
 
 
 def test_the_install_tools_description(snapshot):

@@ -19,7 +19,7 @@ async def test_an_ecosystem_may_go_by_its_installers_name(app, local, logs, writ
     manager = app.start(local.profile(BOTH, **ECHO))
 
     assert (await manager.install_packages(["a"], ecosystem=written)).stdout == f"{meant} a\n"
-    assert json.loads(await tools.install_packages(["a"], written))["stdout"] == f"{meant} a\n"
+    assert json.loads(await tools.install_packages(["a"], written))["stdout"] == f"{meant} a"
     assert logs("ak.sandbox.broker") == []
 
 

@@ -135,15 +135,17 @@ async def test_an_installer_in_a_command_fails_at_once_and_is_told_why(app, dock
     # With no network, neither looks beyond the sandbox.
     for command in ("python -m pip install six 2>&1 | tail -n 20", "npm install left-pad"):
         said = await reply("run_command", command)
-        assert said["notice"] == "this sandbox has no network" and said["stdout"].count("Retrying") < 2, said
+        assert (
+            said["notice"].startswith("this sandbox has no network") and said["stdout"].count("Retrying") < 2
+        ), said
     assert "notice" not in await reply("run_command", "pip install pip")
 
 
 async def test_an_unknown_language_is_answered_with_those_that_there_are(app, local):
     app.start(local.profile())
 
-    assert (await reply("run_code", "1", language="cobol"))["error"].endswith(
-        "this profile runs: python, bash"
+    assert (await reply("run_code", "1", language="cobol"))["error"].startswith(
+        "this sandbox cannot run cobol code; its languages are python, bash"
     )
 
 
@@ -173,7 +175,7 @@ async def test_the_guidance_states_each_profiles_terms(app):
     app.load(profiles={"default": sealed, "listed": listed, "unheld": unheld})
     await (agent := ScriptedAgent()).run()
 
-    first, second, third = tools.get_sandbox_tools()[0].description.splitlines()[-4:-1]
+    first, second, third = tools.get_sandbox_tools()[0].description.splitlines()[-3:]
 
     for words in (
         "no network",

@@ -116,7 +116,7 @@ async def test_a_slow_install_becomes_a_task(app, local):
     assert pending["status"] == "pending"
     while (polled := json.loads(await tools.check_sandbox_task(pending["task_id"])))["status"] == "pending":
         await asyncio.sleep(0.02)
-    assert polled["result"]["stdout"] == "a\n"
+    assert polled["result"]["stdout"] == "a"
 
 
 async def test_a_session_that_was_idle_is_reset_once_for_parallel_calls(app, local, workdir):

@@ -95,7 +95,7 @@ async def test_a_task_is_its_conversations_alone(app, bubblewrap, sleeper):
     replies = [await check(job), json.loads(await tools.cancel_sandbox_task(job))]
     app.switch_to(owner)
 
-    assert replies == [{"task_id": job, "status": "unknown"}] * 2
+    assert all(reply["status"] == "unknown" and reply["notice"].endswith("are: none") for reply in replies)
     assert (await check(job))["status"] == "pending"
 
 
@@ -177,3 +177,25 @@ async def test_an_application_follows_output_as_it_comes(app, bubblewrap, flavor
     await manager.execute(command="echo unheard")
 
     assert (told, result.stdout) == (["a\n", "b\n", "quick\n"], "a\nb\n")
+
+
+async def test_a_slow_command_says_that_it_is_no_job_and_shows_what_python_has_printed_without_colours(
+    app, each_provider
+):
+    app.start(each_provider.profile(), broker={"flavor": "thread", "wait_timeout": 1})
+    command = r"""python -c 'import time; print("\033[32mserving\033[0m on"); time.sleep(600)'"""
+
+    reply = json.loads(await tools.run_command(command))
+
+    assert "start it with background=true" in reply["notice"]
+    await read_until(reply["task_id"], "serving on")
+    assert reply["task_id"] in (await check("mistyped"))["notice"]
+    await tools.cancel_sandbox_task(reply["task_id"])
+
+
+async def test_a_job_that_is_killed_for_its_memory_is_told_why(app, docker):
+    app.start(docker.profile({"memory_mb": 128}))
+
+    job = await start_job("python -c 'b\"x\" * (400 << 20)'")
+
+    assert "memory limit of 128 MB" in (await check(job, offset=-1, wait=30))["notice"]

@@ -80,6 +80,16 @@ pub struct Notice {
     pub message: String,
 }
 
+impl Notice {
+    /// For a process that was killed in a sandbox whose memory limit is `megabytes`.
+    pub fn out_of_memory(megabytes: i64) -> Self {
+        Code::OutOfMemory.saying(format!(
+            "the process was killed (exit code 137), most likely for passing the sandbox's \
+             memory limit of {megabytes} MB (policy.memory_mb); use less memory"
+        ))
+    }
+}
+
 impl fmt::Display for Notice {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let heading = if self.code == Code::Gateway { "registry gateway: " } else { "" };

@@ -90,7 +90,13 @@ def test_the_agent_keeps_its_tools(app, local):
 
 
 async def test_tools_and_commands_keep_their_reply_fields(app, local, tmp_path):
-    assert breaks(load("interfaces")["replies"], await surface.replies(app, local, tmp_path / "cache")) == []
+    found = breaks(load("interfaces")["replies"], await surface.replies(app, local, tmp_path / "cache"))
+
+    # The changelog has these: a model gets no hashes, and none of an installer's chatter. The host leaves out a task's empty stream.
+    assert found == [
+        "/install_packages/installed/[0]/hash is gone",
+        "/check_sandbox_task/result/stderr is gone",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,8 @@ asyncio.run(main())"""
         f"{node}/bin/node -e \"fetch('URL', {{headers: {{'x-api-key': '$CRM_KEY'}}}}).then(r => r.text()).then(console.log)\"",
     ]
 
+    clients += ['wget -qO- --header "X-Api-Key: $CRM_KEY" URL'] if shutil.which("wget") else []
+
     for client in clients:
         result = await manager.execute(command=client.replace("URL", site.url))
         assert (result.stdout.strip(), result.notice) == ("welcome", None), (client, result.stderr)
@@ -222,7 +224,7 @@ async def test_a_missing_value_is_named_and_nothing_is_sent(app, bubblewrap, sit
 
     assert statuses(result) == [502] and site.requests == []
     assert "no value for the secret CRM_KEY, as its from_env names nothing that is set" in result.notice
-    assert code == 1 and "the secret CRM_KEY has a value" in report["profiles"]["default"]["errors"][0]
+    assert code == 1 and "the secret CRM_KEY can be read" in report["profiles"]["default"]["errors"][0]
 
 
 async def test_a_process_goes_on_using_it_through_another_worker(app, bubblewrap, site, tmp_path):

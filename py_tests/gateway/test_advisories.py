@@ -37,7 +37,7 @@ async def test_a_dependency_whose_newest_release_is_malware_installs_at_its_last
 
     assert receipt(result) == ["lab-app 1.0.0", "lab-lib 1.1.0", "lab-mid 1.0.0"]
     told = "1.2.0 hidden by advisory MAL-1 (malware), so 1.1.0 was installed, and the nearest clean release is 1.1.0"
-    assert f"lab-lib: {told}" in result.notice and "GHSA" not in result.notice
+    assert result.notice is None
     block, lesser = logs("ak.sandbox.installs")
     assert block.startswith("Sandbox package blocked") and block.endswith(told)
     assert lesser.endswith("package=lab-lib version=1.1.0 count=1 advisories=GHSA-mild (low)")

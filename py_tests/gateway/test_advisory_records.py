@@ -110,7 +110,8 @@ async def test_a_release_that_is_flagged_once_installed_is_replaced(gateway, ups
     upstream.add_wheel("lab-apart", "1.0")
     manager = gateway(backend=each_provider, **osv.source("exports"))
     assert (await manager.install_packages(["lab-app"])).exit_code == 0
-    osv.publish(record("MAL-1", "lab-lib", versions=["2.0"]))
+    # Malware would be recalled before the install.
+    osv.publish(record("GHSA-1", "lab-lib", versions=["2.0"], severity="HIGH"))
 
     apart, again = [await manager.install_packages([name]) for name in ("lab-apart", "lab-app")]
 
@@ -119,7 +120,7 @@ async def test_a_release_that_is_flagged_once_installed_is_replaced(gateway, ups
         0,
         [("lab-lib", "1.0")],
     )
-    assert "MAL-1" in again.notice and "was replaced" in again.notice
+    assert "GHSA-1" in again.notice and "was replaced" in again.notice
     assert "no clean release" not in again.notice
 
 
@@ -132,8 +133,8 @@ async def test_an_install_that_cannot_do_without_it_fails_and_names_the_advisory
     block = installers.block(python=installers.UV) if ecosystem == "uv" else {}
     manager, ecosystem = gateway(**osv.source("exports"), **block), ecosystem.replace("uv", "python")
     assert (await manager.install_packages(["lab-app"], ecosystem=ecosystem)).exit_code == 0
-    osv.publish(record("MAL-1", "lab-lib", versions=["2.0.0"]))
+    osv.publish(record("GHSA-1", "lab-lib", versions=["2.0.0"], severity="HIGH"))
 
     result = await manager.install_packages(["lab-app"], ecosystem=ecosystem)
 
-    assert result.exit_code != 0 and "MAL-1" in result.notice and "still in the sandbox" in result.notice
+    assert result.exit_code != 0 and "GHSA-1" in result.notice and "still in the sandbox" in result.notice

@@ -43,7 +43,7 @@ async def test_a_build_sees_no_workspace_network_or_credentials(builder, upstrea
     upstream.add_wheel("lab-tool", "1.0")
     upstream.add_wheel("lab-late", "1.0")
     code = f"import lab_tool, lab_late\n{LOOK_AROUND}"
-    digest = upstream.add_buildable(
+    upstream.add_buildable(
         "lab-source", "1.0", code, tools=["lab-tool"], late_tools=["lab-late"], requires=["lab-words"]
     )
     keys = {"network_policy": True} if resident.type == "kubernetes" else {"hardened": True}
@@ -55,9 +55,7 @@ async def test_a_build_sees_no_workspace_network_or_credentials(builder, upstrea
 
     reply = json.loads(await tools.install_packages(["lab-source"]))
 
-    assert reply["installed"][0] == {"name": "lab-source", "version": "1.0", "hash": digest, "built": True}, (
-        reply
-    )
+    assert reply["installed"][0] == {"name": "lab-source", "version": "1.0", "built": True}, reply
     assert [line["name"] for line in reply["installed"]] == [
         "lab-source",
         "lab-words",

@@ -33,7 +33,7 @@ async def test_the_reply_and_the_log_have_the_receipt(app, gateway, upstream, lo
         {"name": "lab-app", "version": "1.0", "hash": hashes[0]},
         {"name": "lab-words", "version": "2.0", "hash": hashes[1]},
     ]
-    assert reply["installed"] == expected, reply
+    assert reply["installed"] == [{"name": one["name"], "version": one["version"]} for one in expected], reply
     (record,) = logs("ak.sandbox.installs", logging.INFO)
     who, _, installed = record.partition(" installed=")
     assert (

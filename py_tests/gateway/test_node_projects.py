@@ -74,15 +74,16 @@ async def test_a_project_that_is_cut_short_has_its_lock_file_as_it_was(gateway, 
     assert lock.read_text() == before and list(lock.parent.glob(".venv/ak-sandbox/install-*")) == []
 
 
-async def test_an_older_nested_copy_is_named_beside_one_that_is_wanted_by_a_tag(gateway, upstream):
+async def test_an_older_nested_copy_is_named_beside_one_that_is_wanted_by_a_tag(gateway, upstream, audit_log):
     for version, age in [("1.0.0", 30), ("1.1.0", 1), ("2.0.0", 30)]:
         upstream.add_npm("lab-lib", version, age=age)
     upstream.add_npm("lab-old", "1.0.0", dependencies={"lab-lib": "^1"})
     upstream.add_npm("lab-app", "1.0.0", dependencies={"lab-lib": "latest", "lab-old": "1"})
 
-    result = await install(gateway(AGE), "lab-app")
+    await install(gateway(AGE, sandbox=audit_log.keys), "lab-app")
 
-    assert "1.1.0 hidden by min_release_age (7d), so 1.0.0 was installed" in result.notice
+    (event,) = audit_log.events("package_blocked")
+    assert "1.1.0 hidden by min_release_age (7d), so 1.0.0 was installed" in event["reason"]
 
 
 async def test_a_hidden_release_in_a_lock_file_is_blamed_on_it(gateway, upstream):

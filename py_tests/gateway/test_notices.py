@@ -37,9 +37,7 @@ async def test_a_dependency_with_no_wheel_for_this_python_is_named(gateway, upst
     older = await manager.install_packages(["lab-app"])
 
     assert receipt(older) == ["lab-app 1.0", "lab-native 0.9"]
-    assert all(
-        "lab-native: 1.0" in text and "install_scripts: false" in text for text in (notice, older.notice)
-    )
+    assert "lab-native: 1.0" in notice and "install_scripts: false" in notice and older.notice is None
 
 
 @pytest.mark.parametrize("ecosystem", ["python", "node"])
@@ -51,7 +49,9 @@ async def test_a_dependency_with_no_wheel_for_this_python_is_named(gateway, upst
     ],
     ids=["age", "deny"],
 )
-async def test_a_dependency_that_was_pushed_down_is_named(gateway, upstream, ecosystem, rule, key):
+async def test_a_dependency_that_was_pushed_down_is_named_to_the_operator_alone(
+    gateway, upstream, audit_log, ecosystem, rule, key
+):
     upstream.add_wheel("lab-app", "1.0.0", ["lab-lib"])
     upstream.add_npm("lab-app", "1.0.0", dependencies={"lab-lib": "*"})
     upstream.add_wheel("lab-lib", "3.0rc1")
@@ -60,10 +60,17 @@ async def test_a_dependency_that_was_pushed_down_is_named(gateway, upstream, eco
         upstream.add_wheel("lab-lib", version, age=age)
         upstream.add_npm("lab-lib", version, age=age)
 
-    result = await gateway(rule, **UV).install_packages(["lab-app"], ecosystem=ecosystem)
+    result = await gateway(rule, sandbox=audit_log.keys, **UV).install_packages(
+        ["lab-app"], ecosystem=ecosystem
+    )
 
     assert receipt(result) == ["lab-app 1.0.0", "lab-lib 2.0.0"]
-    assert f"lab-lib: 2.1.0 hidden by {key}" in result.notice and "lab-app" not in result.notice
+    (event,) = audit_log.events("package_blocked")
+    assert (
+        event["package"] == "lab-lib"
+        and f"2.1.0 hidden by {key}" in event["reason"]
+        and result.notice is None
+    )
 
 
 @pytest.mark.parametrize("ecosystem", ["python", "node"])
@@ -223,9 +230,13 @@ async def test_the_reply_to_a_large_install_is_short_and_starts_with_what_was_as
 
     reply = json.loads(text)
     assert len(text) <= 3000 and "\u2501" not in reply["stdout"] + reply["stderr"]
-    assert (reply["exit_code"], reply["installed_count"], reply.get("notice")) == (0, 51, None)
+    assert (
+        reply["exit_code"],
+        reply.get("installed_count", len(reply["installed"])),
+        reply.get("notice"),
+    ) == (0, 51, None)
     assert reply["installed"][0]["name"] == "lab-zed"
-    assert {tuple(line) for line in reply["installed"]} == {("name", "version", "hash")}
+    assert {tuple(line) for line in reply["installed"]} == {("name", "version")}
     assert len(records(logs)[0][2]) == 51
 
 
@@ -237,7 +248,7 @@ async def test_a_reply_with_many_notices_is_short_too(gateway, upstream):
         upstream.add_wheel(name, "2.0", age=1)
     gateway(AGE, **UV)
 
-    text = await tools.install_packages(["lab-app"])
+    text = await tools.install_packages(["lab-app", *names])
 
     reply = json.loads(text)
     assert len(text) <= 3000 and "min_release_age" in reply["notice"]

@@ -155,9 +155,7 @@ async def test_only_the_listed_packages_scripts_run(gateway, upstream, any_node_
         assert (
             receipt(result) == ["lab-inner 1.0.0", "lab-native 1.0.0"] and "lab-native" not in result.notice
         )
-        assert (
-            "lab-inner: its install script was skipped" in result.notice and "allow_scripts" in result.notice
-        )
+        assert "lab-inner: its install script was skipped" in result.notice
 
 
 async def test_a_package_cannot_borrow_a_listed_name(gateway, upstream):

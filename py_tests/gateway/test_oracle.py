@@ -65,7 +65,9 @@ async def install(manager, ecosystem, step, directory):
 
 
 @pytest.mark.parametrize(("seed", "installer"), CASES)
-async def test_the_gateway_agrees_with_a_plain_installer(gateway, upstream, tmp_path, seed, installer):
+async def test_the_gateway_agrees_with_a_plain_installer(
+    gateway, upstream, tmp_path, audit_log, seed, installer
+):
     graph = (NodeGraph if installer in installers.NODE else PythonGraph)(seed)
     print(f"AK_ORACLE_SEEDS={seed}:{seed + 1}, with {installer}\n{graph}")
     argv, index = installers.argv(installer), Index(upstream, graph)
@@ -74,13 +76,15 @@ async def test_the_gateway_agrees_with_a_plain_installer(gateway, upstream, tmp_
     asked = sorted({name for step in graph.steps for name in step.names})
 
     for allow in ({}, {"allow": {graph.ecosystem: asked}}):
-        manager = gateway(graph.rules() | allow, **installers.block(**{graph.ecosystem: argv}))
+        manager = gateway(
+            graph.rules() | allow, sandbox=audit_log.keys, **installers.block(**{graph.ecosystem: argv})
+        )
         await manager.execute(command="true")
         directory = Path(manager.list_sessions()[0].sandbox_id)
         for number, (step, (expected, was_changed)) in enumerate(zip(graph.steps, expectations, strict=True)):
             if step.before:
                 assert (await manager.execute(command=step.before)).exit_code == 0
-            before = installed_in(directory)
+            before, logged = installed_in(directory), len(audit_log.events("package_blocked"))
 
             actual, receipt, notice = await install(manager, graph.ecosystem, step, directory)
 
@@ -99,7 +103,11 @@ async def test_the_gateway_agrees_with_a_plain_installer(gateway, upstream, tmp_
             )
             flawed = graph.flawed_within_reach(graph.steps[: number + 1])
             if was_changed:
-                assert notice and any(name in notice.lower().replace("_", "-") for name in flawed), story
+                # The agent is not told of a dependency that a rule has only held at another release.
+                told = (
+                    f"{notice} {[event['package'] for event in audit_log.events('package_blocked')[logged:]]}"
+                )
+                assert any(name in told.lower().replace("_", "-") for name in flawed), story
             elif not flawed:
                 assert notice is None, story
 

@@ -101,8 +101,10 @@ async def test_a_revocation_is_listed_blocks_and_is_undone(start, cli):
     assert "lab-lib  python" in (await cli("revoke", "--list", as_json=False))[1]
     for mistake in (["lab-lib@1"], ["--undo", "other"], ["-e", "ruby", "rake"]):
         assert (await cli("revoke", *mistake))[0] == 2
+    assert "is a version" in (await cli("revoke", "lab-lib", "1.0.0", as_json=False))[1]
     assert (await cli("revoke", "--undo", "lab_lib"))[1]["revoked"] == []
     await installed(manager)
+    assert "add --ecosystem python" in (await cli("revoke", "-e", "node", "lab-lib"))[1]["warnings"][0]
 
 
 async def test_with_no_gateway_a_revoked_name_is_refused_and_the_command_says_what_it_cannot_do(
@@ -128,7 +130,7 @@ async def test_a_list_that_cannot_be_read_stops_installs_and_not_calls(start, tm
 
 async def test_a_newly_denied_release_goes_from_wherever_a_command_put_it(start):
     sealed = {"policy": {"network_egress": "deny"}}
-    script = "pip install -q --target /tmp/deep/er lab-lib && pip download -qd wheels lab-lib && mkdir web && cd web && npm init -y && npm install lab-lib"
+    script = "pip install -q --target /tmp/deep/er lab-lib && pip download -qd wheels lab-lib && cp wheels/* lab_lib-2.0.0-0built-py3-none-any.whl && mkdir web && cd web && npm init -y && npm install lab-lib"
     assert (await start({"commands": True}, **sealed).execute(command=script)).exit_code == 0
 
     manager = start({"commands": True, "deny": {"python": ["lab-lib"], "node": ["lab-lib"]}}, **sealed)

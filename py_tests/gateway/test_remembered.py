@@ -79,13 +79,13 @@ async def test_a_new_release_of_a_dependency_takes_effect(seen, upstream, store)
     assert store.recalled == 0
 
 
-async def test_a_release_that_the_rules_hide_changes_nothing_but_the_notice(seen, upstream, store):
+async def test_a_release_that_the_rules_hide_changes_nothing_but_the_log(seen, upstream, store, logs):
     add_big(upstream, "lab-base", "1.1")
 
     result = await seen({"deny": {"python": ["lab-base==1.1"]}}).install_packages(["lab-big"])
 
     assert (store.recalled, receipt(result)) == (1, ["lab-base 1.0", "lab-big 1.0"])
-    assert "lab-base" in result.notice
+    assert any("package=lab-base" in line for line in logs("ak.sandbox.installs"))
 
 
 async def test_a_new_advisory_takes_effect(seen, osv, store):

@@ -66,6 +66,7 @@ __all__ = [
     "time_limit",
     "validate_specs",
     "view_file",
+    "without_colours",
 ]
 
 BACKSTOP_GRACE_SECONDS: float
@@ -146,6 +147,7 @@ def capabilities(provider: str, block: BaseModel | None = None) -> dict[str, Any
     """What a provider of a `type` declares with a `block`, or with its defaults."""
 
 def clip_reply(text: str, limit: int) -> str: ...
+def without_colours(text: str) -> str: ...
 def fit_reply(result: BaseModel, limit: int) -> dict[str, Any]: ...
 def fit_install(result: BaseModel, requested: list[str], limit: int, other_chars: int) -> dict[str, Any]: ...
 def fit_storage(result: BaseModel, limit: int, why: str) -> dict[str, Any]: ...
@@ -242,7 +244,7 @@ class Profile:
 
 @final
 class Enforcement:
-    def open_beside(self, default: Enforcement, name: str) -> str | None:
+    def open_beside(self, default: Enforcement, name: str, others: list[str]) -> str | None:
         """What to say if any caller can get more from it than from the `default` profile, which is called `name`."""
     @property
     def languages(self) -> list[str] | None: ...

@@ -1,7 +1,6 @@
 """Holds a profile's `access` and `max_sandboxes` on the agent's side. A worker holds them again."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 from agentkernel.core import runtime
 from agentkernel.core.base import Session
@@ -9,7 +8,6 @@ from agentkernel.sandbox import SandboxSession
 
 from ak_sandbox.deployment import audit, profiles
 from ak_sandbox.errors import SandboxPermissionDeniedError
-from ak_sandbox.host.tool_calls import answer
 from ak_sandbox.host.types import Manager
 from ak_sandbox.permission import ACTING_USER, Requester
 from ak_sandbox.providers.base import to_json
@@ -18,7 +16,7 @@ from ak_sandbox.providers.base import to_json
 _ACTING_USER_KEY = getattr(runtime, "ACTING_USER_CACHE_KEY", "")
 _CACHE_KEY = Session.Keys.VOLATILE_CACHE.value
 # What the log calls the making of a sandbox session, which no worker hears of.
-_NEW_SESSION = "new_session"
+NEW_SESSION = "new_session"
 
 
 def acting_user() -> str | None:
@@ -56,7 +54,8 @@ def require_room(manager: Manager, operation: str, who: Requester) -> None:
         profiles.cached(manager, who.profile, profile).require_room(operation, who, held)
 
 
-async def _admit_or_record(manager: Manager, operation: str, who: Requester) -> None:
+async def admit_or_record(manager: Manager, operation: str, who: Requester) -> None:
+    """The same, for an operation whose denial nothing else would record."""
     try:
         await admit(manager, operation, who)
     except SandboxPermissionDeniedError as denial:
@@ -72,30 +71,16 @@ def new_session(
 ) -> SandboxSession:
     """It cannot wait for the principal, so `access` is held by its tool, and by every call in the session."""
     who = requester(self, profile or self._config.default_profile, None)
-    with audit.refusals(_NEW_SESSION, {}, who):
-        require_room(self, _NEW_SESSION, who)
+    with audit.refusals(NEW_SESSION, {}, who):
+        require_room(self, NEW_SESSION, who)
     return original(self, profile, name)
 
 
 async def destroy_session(
     original: Callable[..., Awaitable[None]], self: Manager, sandbox_session_id: str
 ) -> None:
-    """Every conversation can name the session of a `per_runtime` profile. Its own sessions are each one's to give up."""
+    """Every conversation can name the session of a `per_runtime` profile. The application may destroy a conversation's own."""
     session = self._find_session(sandbox_session_id)
     if session is not None and self._profile_scope(session.profile) == "per_runtime":
-        await _admit_or_record(self, "destroy", requester(self, session.profile, sandbox_session_id))
+        await admit_or_record(self, "destroy", requester(self, session.profile, sandbox_session_id))
     await original(self, sandbox_session_id)
-
-
-async def new_sandbox_session(
-    original: Callable[..., Awaitable[str]], *arguments: Any, **keywords: Any
-) -> str:
-    """The host's tool, for a caller who may use the profile."""
-
-    async def work(manager: Manager) -> str:
-        profile = keywords.get("profile", arguments[1] if len(arguments) > 1 else None)
-        who = requester(manager, profile or manager._config.default_profile, None)
-        await _admit_or_record(manager, _NEW_SESSION, who)
-        return await original(*arguments, **keywords)
-
-    return await answer("new_sandbox_session", work, None)

@@ -2,16 +2,23 @@
 
 from dataclasses import asdict
 
+from agentkernel.sandbox import SandboxTask
+
 from ak_sandbox import _native
 from ak_sandbox.host.broker.replies import to_model
 from ak_sandbox.host.tool_calls import answer, outcome_reply
 from ak_sandbox.host.types import Manager
-from ak_sandbox.tasks.methods import cancel_task, check_task
+from ak_sandbox.tasks.methods import cancel_task, check_task, pending_tasks
 from ak_sandbox.tasks.progress import TaskProgress
 
 _ID_CHARS = 200
 # A tool waits no longer than `broker.wait_timeout`, unless that is too short to be of use.
 _SHORTEST_LIMIT_SECONDS = 10
+_NOT_A_JOB = (
+    "this command is still running, or waits for an earlier one. Later calls wait for it, and it is stopped at the time "
+    "limit of a call; if it is a server, cancel it and start it with background=true"
+)
+_MAX_LISTED_TASKS = 20
 
 
 async def run_command(
@@ -36,7 +43,13 @@ async def run_command(
             "sandbox_session_id": sandbox_session_id,
             "wait": manager._config.broker.wait_timeout,
         }
-        return outcome_reply(await manager.execute(command=command, background=background, **options))
+        outcome = await manager.execute(command=command, background=background, **options)
+        if isinstance(outcome, SandboxTask) and not background:
+            # A job's reply is the same in all else.
+            outcome = outcome.model_copy(
+                update={"notice": "; ".join(filter(None, (outcome.notice, _NOT_A_JOB)))}
+            )
+        return outcome_reply(outcome)
 
     return await answer("run_command", run, sandbox_session_id)
 
@@ -59,7 +72,9 @@ async def check_sandbox_task(task_id: str, offset: int | None = None, wait: floa
     async def check(manager: Manager) -> str:
         longest = max(manager._config.broker.wait_timeout, _SHORTEST_LIMIT_SECONDS)
         return _reply(
-            task_id, await check_task(manager, task_id, offset=offset, wait=min(float(wait or 0), longest))
+            manager,
+            task_id,
+            await check_task(manager, task_id, offset=offset, wait=min(float(wait or 0), longest)),
         )
 
     return await answer("check_sandbox_task", check, None)
@@ -76,15 +91,20 @@ async def cancel_sandbox_task(task_id: str) -> str:
     """
 
     async def cancel(manager: Manager) -> str:
-        return _reply(task_id, await cancel_task(manager, task_id))
+        return _reply(manager, task_id, await cancel_task(manager, task_id))
 
     return await answer("cancel_sandbox_task", cancel, None)
 
 
-def _reply(task_id: str, found: TaskProgress | None) -> str:
+def _reply(manager: Manager, task_id: str, found: TaskProgress | None) -> str:
     if found is None:
-        return to_model({"task_id": _native.clip_reply(str(task_id), _ID_CHARS), "status": "unknown"}, None)
-    fields = asdict(found)
+        pending = ", ".join(pending_tasks(manager)[-_MAX_LISTED_TASKS:]) or "none"
+        notice = f"this conversation has no such task; those that were running when last seen are: {pending}"
+        return to_model(
+            {"task_id": _native.clip_reply(str(task_id), _ID_CHARS), "status": "unknown", "notice": notice},
+            None,
+        )
+    fields = asdict(found) | {"output": found.output and _native.without_colours(found.output)}
     carried = (fields["result"] or {}).pop("changes", None)
     has_output = found.output is not None
     return to_model(

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::range;
+use crate::error::{ErrorCode, Result};
 
 /// The keys of a profile that are about its callers.
 #[derive(Debug, Clone, Deserialize, Serialize)]
@@ -11,13 +11,27 @@ pub struct Callers {
     /// Who may use it. `None` is everyone.
     pub access: Option<AccessList>,
     /// The most sandboxes that one conversation may have of it.
-    #[serde(deserialize_with = "range::positive")]
-    pub max_sandboxes: usize,
+    pub max_sandboxes: i64,
 }
 
 impl Default for Callers {
     fn default() -> Self {
         Self { access: None, max_sandboxes: 64 }
+    }
+}
+
+impl Callers {
+    pub(super) fn check(&self) -> Result<()> {
+        let mut names =
+            self.access.iter().flat_map(|list| [&list.agents, &list.groups, &list.users]).flatten();
+        let problem = if self.max_sandboxes < 1 {
+            "max_sandboxes must be greater than 0"
+        } else if names.any(|name| name.contains('*')) {
+            "access takes whole names, and no *; leave the key out to admit everyone"
+        } else {
+            return Ok(());
+        };
+        Err(ErrorCode::BadConfig.error(problem))
     }
 }
 
@@ -60,7 +74,7 @@ impl std::fmt::Display for AccessList {
         let lists = lists.iter().filter(|(_, names)| !names.is_empty());
         match Vec::from_iter(lists.map(|(key, names)| format!("{key} [{}]", names.join(", ")))) {
             lists if lists.is_empty() => formatter.write_str("nobody"),
-            lists => formatter.write_str(&lists.join(", or ")),
+            lists => formatter.write_str(&format!("only {}", lists.join(", or "))),
         }
     }
 }

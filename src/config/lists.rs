@@ -47,7 +47,7 @@ impl TryFrom<BTreeMap<String, Vec<String>>> for PackageList {
             })?;
             let parse = |written: &String| {
                 ecosystem.parse_pattern(written).map(|pattern| PackagePattern::new(written, pattern)).ok_or_else(|| {
-                    ErrorCode::BadConfig.error(format!("'{}' is not a {name} package", text::name(written))).with_hint("write a name, which may have * and ?, as in name, name==1.2.3 (python) or name@<2 (node)")
+                    ErrorCode::BadConfig.error(format!("'{}' is not a {name} package", text::name(written).trim_matches('"'))).with_hint("write a name, which may have * and ?, as in name, name==1.2.3 (python) or name@<2 (node)")
                 })
             };
             lists.insert(ecosystem.name(), entries.iter().map(parse).collect::<Result<_>>()?);

@@ -31,7 +31,6 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::{ErrorCode, Result};
-use crate::policy::egress::{EgressRules, SecretRule};
 
 /// Reads a config struct from a model's JSON. An error names the key.
 pub fn from_json<T: DeserializeOwned>(json: &str) -> Result<T> {
@@ -77,21 +76,9 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// A secret opens no host, so the policy must.
-    fn check_secrets(&self) -> Result<()> {
-        let rules = EgressRules::new(&self.policy, &self.settings);
-        match SecretRule::all(&self.settings).find(|secret| !secret.is_reachable(&rules)) {
-            Some(SecretRule { name, .. }) => Err(ErrorCode::BadConfig
-                .error(format!(
-                    "secrets.{name} has no effect, since the policy permits none of its hosts"
-                ))
-                .with_hint("set network_egress: allowlist, and add them to network_allow")),
-            None => Ok(()),
-        }
-    }
-
     /// Refuses combinations that cannot be honoured. `can_build` is whether its provider has sandboxes for builds.
     pub fn check(&self, can_build: bool) -> Result<()> {
+        self.callers.check()?;
         if self.acts_as_user && self.settings.warm_pool > 0 {
             return Err(ErrorCode::BadConfig.error("warm_pool makes sandboxes before their user is known, so it cannot be set with identity.mode: user").with_hint("remove one of them"));
         }
@@ -115,7 +102,6 @@ impl Profile {
                 .error("network has no effect unless network_egress is allow")
                 .with_hint("remove one of them"));
         }
-        self.check_secrets()?;
         let Some(install) = &self.policy.package_install else { return Ok(()) };
         // The providers that build in sealed sandboxes are those that have a proxy.
         let is_sealed = can_build

@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 
 use super::Settings;
 use crate::error::{ErrorCode, Result};
-use crate::policy::egress::SecretRule;
 use crate::text::{self, pattern};
 
 /// One secret. Its command may hold a password, so it is never printed.
@@ -56,23 +55,19 @@ impl Settings {
                 r"(?i)^(PATH|HOME|(HTTPS?|WSS?|ALL|NO)_PROXY|SSL_CERT_FILE|\w+_CA_BUNDLE|AK_\w*_ID)$"
             );
             let problem = if !pattern!(r"^[A-Za-z_][A-Za-z0-9_]{0,127}$").is_match(name) {
-                Some("its name must be one that a variable can have".into())
+                Some("its name must be one that a variable can have")
             } else if is_ours.is_match(name) {
-                Some("a sandbox needs that variable for itself; choose another name".into())
+                Some("a sandbox needs that variable for itself; choose another name")
             } else if self.env.contains_key(name) {
-                Some(
-                    "env has that variable too, where the model can read it; remove it there"
-                        .into(),
-                )
+                Some("env has that variable too, where the model can read it; remove it there")
             } else if self.attach_to().is_some() || !self.resident_runner {
-                Some(
-                    "it needs the proxy, which attach_to and resident_runner: false go without"
-                        .into(),
-                )
+                Some("it needs the proxy, which attach_to and resident_runner: false go without")
             } else if self.network.is_some() {
-                Some("it needs the proxy, which a sandbox with a network of the operator's goes without; remove network".into())
+                Some(
+                    "it needs the proxy, which a sandbox with a network of the operator's goes without; remove network",
+                )
             } else {
-                secret.problem().map(String::from).or_else(|| SecretRule::new(name, secret).err())
+                secret.problem()
             };
             if let Some(problem) = problem {
                 return Err(

@@ -89,7 +89,7 @@ pub(super) async fn exchange(
         secrets.prepare(&mut request, endpoint).await.map_err(|failure| (new_record(), failure))?;
     if drop_byte_ranges(request.headers_mut()) {
         proxy.notices.add(format!(
-            "a request's Range was left out, since {endpoint} has a secret and sends only whole replies"
+            "a request's Range was left out, since {endpoint} has a secret and sends only whole replies; fetch all of it, and cut that here"
         ));
     }
     let upstream = kept.take(endpoint).await;

@@ -38,6 +38,8 @@ was_stopped() {
       ShdPnd:*) return 1 ;;
     esac
   done <"/proc/$1/status"
+  # gVisor does not list pending signals, and a process that is left stopped is the worse mistake.
+  return 1
 }
 
 # In a container of our own everything is stopped first, so that nothing is born during the search.

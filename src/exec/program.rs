@@ -46,6 +46,13 @@ pub struct Program {
 }
 
 impl Program {
+    /// The same, where Python holds back nothing that it prints, which a timeout would lose. `own` are the operator's variables.
+    pub fn unbuffered(mut self, own: &std::collections::BTreeMap<String, String>) -> Self {
+        const NAME: &str = "PYTHONUNBUFFERED";
+        self.env.extend((!own.contains_key(NAME)).then(|| (NAME.into(), "1".into())));
+        self
+    }
+
     /// A program with no input.
     pub fn new<S: Into<String>>(argv: impl IntoIterator<Item = S>) -> Self {
         Self { argv: argv.into_iter().map(Into::into).collect(), ..Self::default() }

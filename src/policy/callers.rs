@@ -12,7 +12,7 @@ impl Profile {
 
     /// Fails unless a conversation that has `held` of its sandboxes may have another.
     pub fn require_room(&self, held: usize) -> Result<(), Reason> {
-        let most = self.callers.max_sandboxes;
+        let most = usize::try_from(self.callers.max_sandboxes).unwrap_or(0);
         (held < most).then_some(()).ok_or(Reason::TooManySandboxes(most))
     }
 }
@@ -25,6 +25,14 @@ fn reaches_more(own: &Policy, other: &Policy) -> bool {
         }
         _ => true,
     }
+}
+
+fn has_higher_limits(own: &Policy, other: &Policy) -> bool {
+    let limits = |policy: &Policy| {
+        [policy.cpu, policy.memory_mb.map(|size| size as f64), policy.timeout]
+            .map(|limit| limit.filter(|limit| *limit > 0.0).unwrap_or(f64::INFINITY))
+    };
+    limits(own).into_iter().zip(limits(other)).any(|(ours, theirs)| ours > theirs)
 }
 
 /// Whether `own` has an entry for `ecosystem` that `other` lacks.
@@ -63,7 +71,8 @@ fn installs_more(own: &InstallPolicy, other: &InstallPolicy) -> bool {
 
 impl Enforcement {
     /// What `check` says if any caller can get more from this profile than from `default`, which is called `name`.
-    pub fn open_beside(&self, default: &Self, name: &str) -> Option<Claim> {
+    /// `others` are the keys of one provider's alone by which it can.
+    pub fn open_beside(&self, default: &Self, name: &str, others: &[String]) -> Option<Claim> {
         let (own, other) = (&self.profile, &default.profile);
         let is_isolated = |enforcement: &Self| {
             enforcement.capabilities.as_ref().map(|declared| declared.isolation != "none")
@@ -79,14 +88,15 @@ impl Enforcement {
                     || (ours.network.is_some() && ours.network != theirs.network),
             ),
             ("installs", installs),
+            ("limits", has_higher_limits(&own.policy, &other.policy)),
             ("secrets", ours.secrets.keys().any(|name| !theirs.secrets.contains_key(name))),
             ("env", ours.env.iter().any(|(name, value)| theirs.env.get(name) != Some(value))),
             ("isolation", (is_isolated(self), is_isolated(default)) == (Some(false), Some(true))),
             ("hardened", theirs.hardened && !ours.hardened),
             ("an attached environment", own.is_attached && !other.is_attached),
         ];
-        let ways =
-            Vec::from_iter(ways.into_iter().filter_map(|(way, applies)| applies.then_some(way)));
+        let ways = ways.into_iter().filter_map(|(way, applies)| applies.then_some(way));
+        let ways = Vec::from_iter(ways.chain(others.iter().map(String::as_str)));
         (own.callers.access.is_none() && !ways.is_empty()).then(|| {
             let text = format!(
                 "it is looser than profile '{name}' ({}) and open to everyone, since any caller can name it; set access",
@@ -99,7 +109,7 @@ impl Enforcement {
     /// What `check` says of `access`, `max_sandboxes` and `secrets`.
     pub(super) fn caller_claims(&self) -> impl Iterator<Item = Claim> {
         let callers = &self.profile.callers;
-        let access = callers.access.iter().map(|list| format!("access: only {list}"));
+        let access = callers.access.iter().map(|list| format!("access: {list}"));
         let most = (callers.max_sandboxes != crate::config::Callers::default().max_sandboxes)
             .then(|| format!("max_sandboxes: {} for one conversation", callers.max_sandboxes));
         let secrets = super::egress::SecretRule::all(&self.profile.settings).map(|rule| {

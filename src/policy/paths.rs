@@ -72,7 +72,9 @@ pub enum FileFault {
 impl FileFault {
     /// The error for this fault at `path`.
     pub fn at(self, path: &str) -> Error {
-        let path = text::name(path);
+        // The messages have quotes of their own.
+        let name = text::name(path);
+        let path = name.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(&name);
         match self {
             Self::Missing => ErrorCode::FileNotFound.error(format!("no file at '{path}' in the workspace")),
             Self::IsADirectory => {

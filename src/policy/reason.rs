@@ -197,7 +197,7 @@ impl std::fmt::Display for Reason {
             }
             Self::Access => "this caller is not permitted by the profile's access; use another profile, or tell the user".into(),
             Self::TooManySandboxes(most) => format!(
-                "a new sandbox is not permitted, since this conversation has {most} already (max_sandboxes); use one of those, or destroy one first"
+                "a new sandbox is not permitted, since this conversation has {most} already (max_sandboxes); use one of those, or first destroy one or let its call end"
             ),
             Self::Language { asked, permitted } => not_listed("language", asked, permitted),
             Self::InstallsOff => {

@@ -53,7 +53,9 @@ mod native {
     #[pymodule_export]
     use super::provider::Provider;
     #[pymodule_export]
-    use super::reply::{clip_reply, fit_install, fit_reply, fit_storage, page_output, view_file};
+    use super::reply::{
+        clip_reply, fit_install, fit_reply, fit_storage, page_output, view_file, without_colours,
+    };
     #[pymodule_export]
     use super::runtime::{Cancellation, shut_down};
     #[pymodule_export]

@@ -122,6 +122,7 @@ impl Profile {
     fn check(&self) -> Result<()> {
         let policy = &self.profile.policy;
         policy::preinstall::policy(policy, &self.profile.settings)?;
+        policy::egress::SecretRule::check_all(&self.profile.settings, Some(policy))?;
         // With strict off it is a warning, and the proxy still refuses.
         match self.enforcement(None).0.proxy.and_then(|rules| rules.problems.into_iter().next()) {
             Some(problem) if policy.strict => Err(ErrorCode::BadConfig.error(problem)),
@@ -225,8 +226,8 @@ impl Enforcement {
     }
 
     /// What to say if any caller can get more from it than from the `default` profile, which is called `name`.
-    fn open_beside(&self, default: &Self, name: &str) -> Option<String> {
-        self.0.open_beside(&default.0, name).map(|claim| claim.text)
+    fn open_beside(&self, default: &Self, name: &str, others: Vec<String>) -> Option<String> {
+        self.0.open_beside(&default.0, name, &others).map(|claim| claim.text)
     }
 
     /// What to warn the operator of. `redelivery` is the queue's key and its seconds.

@@ -61,6 +61,7 @@ impl Provider {
         let backend = Backend::named(type_name)?;
         let settings: Settings = backend.complete(from_json(&block)?);
         settings.check()?;
+        crate::policy::egress::SecretRule::check_all(&settings, None)?;
         let adapter = Arc::new(PythonAdapter(Arc::new(adapter)));
         let factory = ProviderFactory {
             backend,

@@ -41,7 +41,13 @@ pub(super) fn fit_reply(result: Parts, limit: isize) -> Pythonized<Parts> {
     Pythonized(result.for_model(convert::count(limit)))
 }
 
-/// The same, for an install that succeeded.
+/// `text` less a terminal's colours.
+#[pyfunction]
+pub(super) fn without_colours(text: &str) -> String {
+    crate::reply::without_colours(text)
+}
+
+/// [`fit_reply`], for an install that succeeded.
 #[pyfunction]
 pub(super) fn fit_install(
     result: Parts,

@@ -11,9 +11,9 @@ use serde_json::Value;
 
 pub use self::file::FileView;
 pub use self::page::{Excerpt, Page, Window};
-pub use self::text::clip;
 pub(crate) use self::text::highest;
 use self::text::length;
+pub use self::text::{clip, without_colours};
 use crate::text::pattern;
 
 /// About what one line of a receipt takes as JSON, less its hash.
@@ -84,6 +84,7 @@ impl Parts {
 
     /// Each stream takes `limit` characters of the reply at most, and the receipt and the notice a small fixed part.
     pub fn for_model(mut self, limit: usize) -> Self {
+        (self.stdout, self.stderr) = (without_colours(&self.stdout), without_colours(&self.stderr));
         self.shorten_receipt(MAX_RECEIPT_CHARS.min(limit));
         self.clip_streams("tool_output_max_chars", |stream| clip(stream, limit));
         self.notice = self.notice.map(|notice| clip(&notice, MAX_NOTICE_CHARS));
@@ -96,8 +97,9 @@ impl Parts {
         let notice = self.notice.map(|notice| clip(&notice, MAX_INSTALL_NOTICE_CHARS));
         let has_receipt = self.installed.as_ref().is_some_and(|lines| !lines.is_empty());
         let stdout = if has_receipt { String::new() } else { self.stdout };
-        let [stdout, stderr] = [stdout, self.stderr]
-            .map(|stream| clip(&without_chatter(&stream), MAX_INSTALLER_CHARS.min(limit)));
+        let [stdout, stderr] = [stdout, self.stderr].map(|stream| {
+            clip(&without_chatter(&without_colours(&stream)), MAX_INSTALLER_CHARS.min(limit))
+        });
         let texts = [stdout.as_str(), &stderr, notice.as_deref().unwrap_or_default()];
         let taken = other_chars + INSTALL_KEYS_CHARS + texts.map(length).iter().sum::<usize>();
         let mut installed = self.installed;

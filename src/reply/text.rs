@@ -12,6 +12,11 @@ pub(super) fn length(text: &str) -> usize {
     text.chars().map(length).sum()
 }
 
+/// `text` less a terminal's colours and cursor moves, which tell a model nothing and can take most of a reply.
+pub fn without_colours(text: &str) -> String {
+    text::pattern!(r"\x1b\[[0-9;:?]*[A-Za-z]").replace_all(text, "").into_owned()
+}
+
 /// The highest count up to `most` that `fits`, or 0. Past one that does not fit, none does.
 pub(crate) fn highest(most: usize, fits: impl Fn(usize) -> bool) -> usize {
     if fits(most) {
@@ -34,6 +39,11 @@ pub fn clip(text: &str, limit: usize) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn colours_go_and_other_text_stays() {
+        assert_eq!(without_colours("\x1b[1;32mok\x1b[0m [0m \x1b"), "ok [0m \x1b");
+    }
 
     #[test]
     fn escapes_count_against_the_limit() {

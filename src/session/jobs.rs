@@ -12,7 +12,7 @@ use crate::audit;
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Limit, MAX_ARGUMENT_BYTES, Output};
 use crate::guest::{GuestProgram, literal};
-use crate::notice::{Code, Notices};
+use crate::notice::{Code, Notice, Notices};
 use crate::providers::Task;
 use crate::reply::{Excerpt, Page};
 use crate::state::SandboxRecord;
@@ -21,6 +21,7 @@ use crate::text;
 /// `job_supervisor.py` has the same code.
 const TOO_MANY: i32 = 69;
 const NOT_FOUND: i32 = 127;
+const KILLED: i32 = 137;
 /// What a look may take beside its wait. A cancel takes up to half of it.
 const LOOK_SECONDS: f64 = 8.0;
 const MAX_HEADER_BYTES: usize = 256;
@@ -234,6 +235,10 @@ impl Session {
                     self.shared.settings.job_timeout
                 ))
                 .into(),
+            JobState::Exited if answer.code == KILLED => {
+                let limit = self.policy().memory_mb.filter(|limit| *limit > 0);
+                limit.map(Notice::out_of_memory).into_iter().collect()
+            }
             _ => Notices::default(),
         };
         let seen =

@@ -29,6 +29,9 @@ impl Setup {
         let folder = format!("/tmp/.ak-gateway-1-{}", digest.get(..16).unwrap_or_default());
         let mut variables = Vec::from(trust_variables(&format!("{folder}/bundle.pem")));
         let mut arguments = vec![folder.clone(), "ca.pem".into(), authority.certificate()];
+        // wget takes no variable for its authorities.
+        variables.push(("WGETRC".into(), format!("{folder}/wgetrc")));
+        arguments.extend(["wgetrc".into(), format!("ca_certificate = {folder}/bundle.pem\n")]);
         for (ecosystem, address) in all_told() {
             let own = ecosystem.tooling().command_setup(address, permits_scripts, &folder);
             variables.extend(own.variables);

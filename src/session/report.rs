@@ -67,6 +67,7 @@ impl Session {
                 outcome.exit_code = 1;
             }
         }
+        let stale = findings.clone();
         for (run, has_failed) in &runs.last_of_steps {
             let found = extended.run(run.findings(receipt.as_ref().ok(), *has_failed)).await;
             findings.extend(found.unwrap_or_else(|_| run.refusals(*has_failed)));
@@ -76,7 +77,11 @@ impl Session {
         let findings = Vec::from_iter(indexmap::IndexSet::<_>::from_iter(findings));
         log.warn(&findings);
         let findings = match receipt.as_ref().ok().filter(|_| outcome.exit_code == 0) {
-            Some(receipt) => install.vetting.worth_telling(findings, receipt),
+            // A release that was in use has been replaced, which is never routine.
+            Some(receipt) => {
+                let others = findings.into_iter().filter(|one| !stale.contains(one)).collect();
+                [stale, install.vetting.worth_telling(others, receipt)].concat()
+            }
             None => findings,
         };
         outcome.notices.prepend(gateway::notice(&findings));

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 import click
@@ -22,7 +22,7 @@ from ak_sandbox.host import compat_check, stock
 from ak_sandbox.host.broker.worker import check_enforceable
 from ak_sandbox.host.types import SandboxConfig
 from ak_sandbox.providers.base import NativeProvider
-from ak_sandbox.rules import PackageSpecRuleFactory
+from ak_sandbox.rules import PackageSpecRuleFactory, provider_key
 
 _ROWS = {
     "permitted": ("permitted", None),
@@ -179,8 +179,12 @@ def _report_callers(config: SandboxConfig, name: str, report: _ProfileReport) ->
             "access names users or groups, which match nobody until sandbox.principal_resolver says who is calling"
         )
     if default := config.profiles.get(config.default_profile):
+        own, usual = (
+            set(cast(list[str], provider_key(one, "read_only_paths") or ())) for one in (profile, default)
+        )
+        others = ["read_only_paths"] if own - usual else []
         looser = profiles.enforcement(profile).open_beside(
-            profiles.enforcement(default), config.default_profile
+            profiles.enforcement(default), config.default_profile, others
         )
         report.open += [looser] if looser else []
 

@@ -12,7 +12,17 @@ from ak_sandbox.errors import SandboxError
 from ak_sandbox.host.types import SandboxConfig
 from ak_sandbox.rules import provider_key
 
-_HEADINGS = ("PACKAGE", "VERSION", "ECOSYSTEM", "SANDBOX", "PROFILE", "OWNER", "CONVERSATION", "STATE")
+_HEADINGS = (
+    "PACKAGE",
+    "VERSION",
+    "ECOSYSTEM",
+    "SANDBOX",
+    "FOLDER",
+    "PROFILE",
+    "OWNER",
+    "CONVERSATION",
+    "STATE",
+)
 
 
 @click.command()
@@ -99,6 +109,7 @@ def _row(sandbox: "_native.ListedSandbox", line: "_native.ListedPackage") -> tup
         line["version"],
         line["ecosystem"],
         records.short_id(sandbox["id"]),
+        "(by a command)" if line["by_command"] else line["folder"] or ".",
         sandbox["profile"],
         records.name_of(owner),
         (owner and owner["ak_session_id"]) or "-",

@@ -43,7 +43,7 @@ async def try_profile(name: str, profile: ProfileConfig) -> AsyncIterator[Trial]
     for secret in getattr(block, "secrets", ()):
         progress(f"reading the secret {secret}")
         problem = await call(cast(NativeProvider, provider)._native.probe_secret, secret)
-        yield Trial(f"the secret {secret} has a value", problem)
+        yield Trial(f"the secret {secret} can be read", problem)
 
     progress(f"{name}: starting a sandbox, which may pull its image")
     try:

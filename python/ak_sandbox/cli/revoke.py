@@ -1,5 +1,6 @@
 """`ak-sandbox revoke`."""
 
+import re
 from pathlib import Path
 
 import click
@@ -8,6 +9,8 @@ from ak_sandbox import _native
 from ak_sandbox.cli import common, records
 from ak_sandbox.cli.inventory import unlisted
 from ak_sandbox.errors import SandboxError
+
+_VERSION = re.compile(r"v?\d+(\.\d+)+[\w.+-]*")
 
 
 @click.command()
@@ -40,6 +43,10 @@ def revoke(
     """
     if bool(specs) == lists or (lists and undo):
         raise click.UsageError("name a SPEC, or give --list alone")
+    if version := next(filter(_VERSION.fullmatch, specs), None):
+        raise click.UsageError(
+            f"{version} is a version; join it to its name, as in name=={version} or name@{version}"
+        )
     if profile is not None:
         raise click.UsageError("a release is revoked for every profile, so leave out --profile")
     config = common.load(path, None, as_json)
@@ -62,6 +69,7 @@ def revoke(
     try:
         sandboxes = records.read(config, folder, None).sandboxes
         holders = [one["id"] for one in sandboxes if any(line["revoked"] for line in one["packages"])]
+        warnings += [] if undo else _namesakes(specs, ecosystem, sandboxes)
     except SandboxError as error:
         holders = []
         warnings.append(f"who has it cannot be told: {error}")
@@ -77,7 +85,9 @@ def revoke(
         )
         return
     if not lists:
-        click.echo(f"{'No longer revoked' if undo else 'Revoked'} in {folder}: {', '.join(specs)}")
+        click.echo(
+            f"{'No longer revoked' if undo else 'Revoked'} for {ecosystem}, in {folder}: {', '.join(specs)}"
+        )
     elif revoked:
         common.print_table(
             ("SPEC", "ECOSYSTEM", "SINCE"),
@@ -90,3 +100,15 @@ def revoke(
             f"Sandboxes that still have a revoked release: {len(holders)}. ak-sandbox inventory lists them."
         )
     common.remark([], warnings)
+
+
+def _namesakes(specs: tuple[str, ...], ecosystem: str, sandboxes: list["_native.ListedSandbox"]) -> list[str]:
+    """A warning for each bare name that is installed from another ecosystem, and still permitted there."""
+    lines = (line for sandbox in sandboxes for line in sandbox["packages"])
+    found = {
+        (line["name"], line["ecosystem"]) for line in lines if line["name"] in specs and not line["revoked"]
+    }
+    return [
+        f"{name} is installed from {other}, and only the {ecosystem} package is revoked; add --ecosystem {other} if you meant that one"
+        for name, other in sorted(found)
+    ]

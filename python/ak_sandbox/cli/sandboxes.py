@@ -65,7 +65,12 @@ def _recorded(config: SandboxConfig, only: str | None) -> dict[str, "_native.Lis
 
 def _matching(written: str, sandboxes: list[dict[str, Any]]) -> list[dict[str, Any]]:
     exact = [one for one in sandboxes if written in (one["id"], one["name"], one["id"].rpartition("/")[2])]
-    begun = [one for one in sandboxes if one["id"].startswith(written) or one["name"].startswith(written)]
+    # A profile's ids may all start alike, and end with a part of their own.
+    begun = [
+        one
+        for one in sandboxes
+        if any(name.startswith(written) for name in (one["id"], one["name"], one["name"].rpartition("-")[2]))
+    ]
     return exact or (begun if len(written) >= _MIN_PREFIX_CHARS else [])
 
 

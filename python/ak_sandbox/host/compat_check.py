@@ -39,7 +39,8 @@ _USED = {
     "sandbox.hooks:SandboxPreHook": "_summary(completion,task)",
     "sandbox.tools": """get_sandbox_tools() _outcome_json(outcome) _error_json(exc,sandbox_session_id)
         read_sandbox_file(path,sandbox_session_id,profile) write_sandbox_file(path,content,sandbox_session_id,profile)
-        run_command(command,sandbox_session_id,profile) check_sandbox_task(task_id) new_sandbox_session(name,profile) _default_session_echo _DISABLED""",
+        run_command(command,sandbox_session_id,profile) check_sandbox_task(task_id) new_sandbox_session(name,profile)
+        destroy_sandbox_session(sandbox_session_id) _default_session_echo _DISABLED""",
 }
 
 # The functions that ours take the place of, each with the start of the SHA-256 of its tested source.

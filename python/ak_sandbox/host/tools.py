@@ -6,7 +6,7 @@ from typing import Any
 from agentkernel.core.model import SystemTool
 from agentkernel.sandbox import tools
 
-from ak_sandbox import callers, guidance
+from ak_sandbox import guidance, session_tools
 from ak_sandbox.deployment import housekeeping, profiles, startup
 from ak_sandbox.host.patching import assign, wrap
 from ak_sandbox.task_tools import cancel_sandbox_task, check_sandbox_task, run_command
@@ -62,4 +62,5 @@ def hook() -> None:
     assign(tools, **_OURS)
     wrap(tools, "get_sandbox_tools", _get_sandbox_tools)
     wrap(tools, "write_sandbox_file", _write_sandbox_file)
-    wrap(tools, "new_sandbox_session", callers.new_sandbox_session)
+    wrap(tools, "new_sandbox_session", session_tools.new_sandbox_session)
+    wrap(tools, "destroy_sandbox_session", session_tools.destroy_sandbox_session)

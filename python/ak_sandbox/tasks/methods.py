@@ -69,6 +69,13 @@ async def _check(
     return found
 
 
+def pending_tasks(manager: Manager) -> list[str]:
+    """The ids of this conversation's tasks that have not been seen to end."""
+    return [
+        task_id for task_id, task in manager._nv_registry()["tasks"].items() if task["status"] == "pending"
+    ]
+
+
 async def check_task(
     self: Manager, task_id: str, *, offset: int | None = None, wait: float = 0
 ) -> TaskProgress | None:

@@ -170,7 +170,7 @@ impl Secrets {
         }
         wanted.logins = swap_all(headers, &swaps)?;
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        let build = || Patterns::new(&wanted).map(Arc::new);
+        let build = || Patterns::new(&wanted).map(Arc::new).ok_or(());
         let patterns = self.patterns.try_get_with_by_ref(&wanted, build).map_err(|_| {
             Failure::Unreachable("its secrets are too long to be looked for in a reply".into())
         })?;

@@ -1,58 +1,85 @@
 //! Turns a secret's value back into its placeholder, in bytes that come in any pieces.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use aho_corasick::{AhoCorasick, AhoCorasickKind, BuildError, MatchKind};
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 use bytes::Bytes;
-use indexmap::IndexMap;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+use regex_automata::meta::Regex;
+use regex_automata::util::syntax;
 
-/// A shorter form would be found in text that has nothing to do with the value.
+/// A shorter form, or one in another case, would be found in text that has nothing to do with the value.
 const MIN_FORM_BYTES: usize = 8;
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+/// Of one byte in any escape, as in `&amp;#x002F;`.
+const MAX_ESCAPE_BYTES: usize = 12;
 
-/// The ways in which a server commonly writes `value` back, beside as it is.
-fn forms_of(value: &[u8]) -> Vec<Vec<u8>> {
-    const IN_A_PATH: &AsciiSet = &RESERVED.remove(b'/');
-    let text = String::from_utf8_lossy(value);
-    let json = text.replace('\\', "\\\\").replace('"', "\\\"");
-    let html = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-    let in_a_url = percent_encode(value, RESERVED).to_string();
-    let mut forms = vec![
-        text.to_lowercase(),
-        text.to_uppercase(),
-        json.replace('/', "\\/"),
-        json.replace('&', "\\u0026").replace('<', "\\u003c").replace('>', "\\u003e"),
-        json.replace('+', "\\u002B"),
-        json.replace('=', "\\u003d"),
-        json,
-        html.replace('"', "&quot;").replace('\'', "&#x27;"),
-        html.replace('"', "&#34;").replace('\'', "&#39;"),
-        html,
-        in_a_url.replace("%20", "+"),
-        in_a_url,
-        percent_encode(value, IN_A_PATH).to_string(),
-        hex::encode(value),
-        hex::encode_upper(value),
-    ];
-    // Within longer base64 it starts at one of three places, and shares a character with what is on either side.
-    for (before, shared) in [(0, 0), (1, 2), (2, 3)] {
-        let padded = [&vec![0; before], value].concat();
-        for engine in [STANDARD_NO_PAD, URL_SAFE_NO_PAD] {
-            let own = shared..padded.len() * 4 / 3;
-            forms.extend(engine.encode(&padded).get(own).map(String::from));
-        }
+/// One way in which a value can be written.
+struct Form {
+    expression: String,
+    max_bytes: usize,
+}
+
+fn literally(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!(r"\x{byte:02x}")).collect()
+}
+
+impl Form {
+    fn exact(bytes: &[u8]) -> Self {
+        Self { expression: literally(bytes), max_bytes: bytes.len() }
     }
-    forms.into_iter().filter(|form| form.len() >= MIN_FORM_BYTES).map(Vec::from).collect()
+
+    /// `text`, where each sign may be escaped as for a URL, JSON or HTML. Libraries differ in which signs they escape, and how.
+    fn escaped(text: &str) -> Self {
+        let of_sign = |sign: char| {
+            let (bytes, code) = (sign.to_string().into_bytes(), u32::from(sign));
+            let percent =
+                percent_encode(&bytes, NON_ALPHANUMERIC).to_string().replace('%', "%(?:25)?");
+            let html = format!("&(?:amp;)?(?:#0{{0,2}}{code}|#x0{{0,2}}{code:x}|[a-z]{{2,6}});");
+            let (plus, itself) = (if sign == ' ' { r"|\+" } else { "" }, literally(&bytes));
+            format!(
+                r"(?i:{percent}|{html}|\\{{1,2}}(?:u{code:04x}|x{code:02x}){plus}|\\{{0,3}}{itself})"
+            )
+        };
+        let is_plain = char::is_ascii_alphanumeric;
+        let each = text.chars().map(|one| if is_plain(&one) { one.into() } else { of_sign(one) });
+        let signs = text.bytes().filter(|byte| !byte.is_ascii_alphanumeric()).count();
+        Self { expression: each.collect(), max_bytes: text.len() + signs * MAX_ESCAPE_BYTES }
+    }
+
+    fn in_any_case(self) -> Self {
+        Self { expression: format!("(?i:{})", self.expression), ..self }
+    }
+
+    /// The ways in which a server commonly writes `value` back.
+    fn all_of(value: &[u8]) -> Vec<Self> {
+        let text = Self::escaped(&String::from_utf8_lossy(value));
+        let is_long = value.len() >= MIN_FORM_BYTES;
+        let mut forms = vec![if is_long { text.in_any_case() } else { text }, Self::exact(value)];
+        if is_long {
+            let utf_16 = Vec::from_iter(value.iter().flat_map(|byte| [0, *byte]).skip(1));
+            forms.extend([Self::escaped(&hex::encode(value)).in_any_case(), Self::exact(&utf_16)]);
+        }
+        // Within longer base64 it starts at one of three places, and shares a character with what is on either side.
+        for (before, shared) in [(0, 0), (1, 2), (2, 3)] {
+            let padded = [&vec![0; before], value].concat();
+            let mut encoded =
+                Vec::from([STANDARD_NO_PAD, URL_SAFE_NO_PAD].map(|engine| engine.encode(&padded)));
+            encoded.dedup();
+            let own = encoded.iter().filter_map(|text| text.get(shared..padded.len() * 4 / 3));
+            forms.extend(own.filter(|text| text.len() >= MIN_FORM_BYTES).map(Self::escaped));
+        }
+        forms
+    }
 }
 
 /// What is looked for, and what takes the place of each.
 pub(super) struct Patterns {
-    finder: AhoCorasick,
+    finder: Regex,
     replacements: Vec<Bytes>,
-    /// The bytes beside ASCII's visible ones that any pattern has.
+    max_bytes: usize,
+    /// The bytes beside ASCII's visible ones that a pattern can have.
     unusual: Vec<u8>,
 }
 
@@ -64,24 +91,26 @@ pub(super) struct Wanted {
 }
 
 impl Patterns {
-    pub fn new(wanted: &Wanted) -> Result<Self, BuildError> {
-        let exact = wanted.logins.iter().chain(&wanted.values);
-        let mut all = IndexMap::<_, _>::from_iter(exact.map(|(from, to)| (from.to_vec(), to)));
-        for (value, placeholder) in &wanted.values {
-            for form in forms_of(value) {
-                all.entry(form).or_insert(placeholder);
-            }
-        }
-        let mut unusual =
-            Vec::from_iter(all.keys().flatten().copied().filter(|byte| !byte.is_ascii_graphic()));
-        unusual.sort_unstable();
-        unusual.dedup();
-        let finder = AhoCorasick::builder()
-            .match_kind(MatchKind::LeftmostLongest)
-            // The default takes a long time to build for a long token.
-            .kind(Some(AhoCorasickKind::ContiguousNFA))
-            .build(all.keys())?;
-        Ok(Self { finder, replacements: all.into_values().cloned().collect(), unusual })
+    /// `None` if they are too long.
+    pub fn new(wanted: &Wanted) -> Option<Self> {
+        let mut values = wanted.values.clone();
+        // Of two that start at one place, the first is taken.
+        values.sort_by_key(|(value, _)| std::cmp::Reverse(value.len()));
+        let logins =
+            wanted.logins.iter().map(|(sent, written)| (Form::exact(sent), written.clone()));
+        let forms = values.iter().flat_map(|(value, placeholder)| {
+            Form::all_of(value).into_iter().map(|form| (form, placeholder.clone()))
+        });
+        let (forms, replacements): (Vec<_>, _) = logins.chain(forms).unzip();
+        let bytes = values.iter().flat_map(|(value, _)| value.iter().copied()).chain([0]);
+        let unusual = BTreeSet::from_iter(bytes.filter(|byte| !byte.is_ascii_graphic()));
+        let finder = Regex::builder()
+            .configure(Regex::config().utf8_empty(false))
+            .syntax(syntax::Config::new().unicode(false).utf8(false))
+            .build_many(&Vec::from_iter(forms.iter().map(|form| &form.expression)))
+            .ok()?;
+        let max_bytes = forms.iter().map(|form| form.max_bytes).max().unwrap_or(0);
+        Some(Self { finder, replacements, max_bytes, unusual: Vec::from_iter(unusual) })
     }
 
     pub fn is_in(&self, text: &[u8]) -> bool {
@@ -89,7 +118,19 @@ impl Patterns {
     }
 
     pub fn scrub(&self, text: &[u8]) -> Vec<u8> {
-        self.finder.replace_all_bytes(text, &self.replacements)
+        self.scrub_up_to(text, text.len()).0
+    }
+
+    /// Scrubs `text` as far as `end`, or to the end of a value that begins before that. Also gives how far that is.
+    fn scrub_up_to(&self, text: &[u8], end: usize) -> (Vec<u8>, usize) {
+        let (mut clean, mut done) = (Vec::with_capacity(text.len()), 0);
+        for found in self.finder.find_iter(text).take_while(|found| found.start() < end) {
+            clean.extend(text.get(done..found.start()).unwrap_or_default());
+            clean.extend(self.replacements.get(found.pattern().as_usize()).into_iter().flatten());
+            done = found.end();
+        }
+        clean.extend(text.get(done..end).unwrap_or_default());
+        (clean, done.max(end))
     }
 
     /// How many of the last bytes of `text` could begin a pattern.
@@ -97,8 +138,7 @@ impl Patterns {
     /// It does not compare them with the patterns. A client sees what is held back, and could so guess a value byte by byte.
     fn unfinished(&self, text: &[u8]) -> usize {
         let may_be_part = |byte: &&u8| byte.is_ascii_graphic() || self.unusual.contains(byte);
-        let most = self.finder.max_pattern_len().saturating_sub(1);
-        text.iter().rev().take(most).take_while(may_be_part).count()
+        text.iter().rev().take(self.max_bytes.saturating_sub(1)).take_while(may_be_part).count()
     }
 }
 
@@ -116,18 +156,9 @@ impl Scrubber {
     /// Takes the next `piece`, and gives what is now known to be clean.
     pub fn feed(&mut self, piece: &[u8]) -> Vec<u8> {
         self.held.extend_from_slice(piece);
-        let Self { patterns, held } = self;
-        let settled = held.len() - patterns.unfinished(held);
-        let (mut clean, mut done) = (Vec::with_capacity(held.len()), 0);
-        for found in patterns.finder.find_iter(&*held).take_while(|found| found.start() < settled) {
-            clean.extend(held.get(done..found.start()).unwrap_or_default());
-            clean.extend(
-                patterns.replacements.get(found.pattern().as_usize()).into_iter().flatten(),
-            );
-            done = found.end();
-        }
-        clean.extend(held.get(done..settled).unwrap_or_default());
-        held.drain(..done.max(settled));
+        let settled = self.held.len() - self.patterns.unfinished(&self.held);
+        let (clean, done) = self.patterns.scrub_up_to(&self.held, settled);
+        self.held.drain(..done);
         clean
     }
 
@@ -152,9 +183,16 @@ pub(super) mod tests {
     #[test]
     fn a_value_is_found_as_servers_write_it_back() {
         let patterns = patterns("Sk/live+9&x=Tq");
-        for written in
-            ["Sk\\/live+9&x=Tq", "Sk%2Flive%2B9%26x%3DTq", "Sk/live+9&amp;x=Tq", "sk/live+9&x=tq"]
-        {
+        for written in [
+            r"Sk\/live+9&x=Tq",
+            r"Sk\\\/live\u002B9\u0026x\u003dTq",
+            "sk/live+9&x=tq",
+            "Sk%2Flive%2b9%26x%3DTq",
+            "Sk%252Flive%252B9%2526x%253DTq",
+            "Sk&#x2F;live&#43;9&amp;x&equals;Tq",
+            "536B2F6C6976652B3926783D5471",
+            "S\0k\0/\0l\0i\0v\0e\0+\x009\0&\0x\0=\0T\0q",
+        ] {
             assert_eq!(patterns.scrub(format!("({written})").as_bytes()), b"(<placeholder>)");
         }
     }
@@ -170,7 +208,7 @@ pub(super) mod tests {
     proptest! {
         #[test]
         fn any_division_into_pieces_gives_what_the_whole_would(
-            value in "[ab ]{0,6}[ab]", text in "[ab \n]{0,60}", size in 1usize..20,
+            value in "[ab /]{0,6}[ab/]", text in "([ab /\n]|%2f|&#47;|%20){0,60}", size in 1usize..20,
         ) {
             let patterns = patterns(&value);
             let mut scrubber = Scrubber::new(Arc::clone(&patterns));

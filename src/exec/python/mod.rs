@@ -30,11 +30,11 @@ pub fn interpreter() -> (&'static str, String) {
 /// What to say of code that has failed to compile at a line in IPython's own syntax.
 pub fn about_magic(stderr: &str) -> Option<Notice> {
     let line = pattern!(
-        r"(?m)^ +(?:\w+ *= *)?((?:%%?[a-z]|!).*)\n *\^+\nSyntaxError: invalid syntax\n?\z"
+        r"(?m)^ +(?:\w+ *= *)?((?:%%?[a-z]|!|pip3? +install ).*)\n *\^+\nSyntaxError: invalid syntax\n?\z"
     );
     let line = line.captures(stderr)?.get(1)?.as_str();
     let remedy = match line {
-        _ if pattern!(r"^[%!] *(python3? -m |uv )?(pip3?|conda|npm) +(install|add)")
+        _ if pattern!(r"^[%!]? *(python3? -m |uv )?(pip3?|conda|npm) +(install|add)")
             .is_match(line) =>
         {
             "use install_packages"

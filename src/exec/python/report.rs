@@ -51,7 +51,7 @@ impl Report {
         let (names, edited) = (list(&self.replaced), list(&self.edited));
         let edited = (!edited.is_empty()).then(|| {
             Code::StaleImport.saying(format!(
-                "the file of module {edited} has changed since it was imported; import it again to get the new version"
+                "the file of module {edited} has changed since it was imported; an import gets the new version, once that loads without an error"
             ))
         });
         let unopened = self.unopened.as_ref().map(|address| {

@@ -55,7 +55,7 @@ impl Vetting {
             remedy: Some(remedy),
             ..Finding::new(
                 &package.name,
-                "its install script was skipped by install_scripts: false",
+                "its install script was skipped by install_scripts: false, which matters only if it does not work",
             )
         });
         // An installer that is given names does not run the project's own scripts anyway.

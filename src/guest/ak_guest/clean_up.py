@@ -41,6 +41,10 @@ def close_pools(threads: set[threading.Thread]) -> None:
         if threads & {getattr(pool, f"_{name}_handler", None) for name in ("worker", "task", "result")}:
             with contextlib.suppress(Exception):
                 close_pool(pool, module.TERMINATE)
+        elif getattr(pool, "_state", None) == module.TERMINATE:
+            # A `with` block has ended it, and the traceback would keep its pipes until some later collection.
+            with contextlib.suppress(Exception):
+                close_pipes(pool)
 
 
 def close_pool(pool: Any, state: str) -> None:
@@ -62,6 +66,11 @@ def close_pool(pool: Any, state: str) -> None:
         handler.join(CLEAN_UP_SECONDS / 4)
     for worker in pool._pool:
         worker.join(CLEAN_UP_SECONDS / 4)
+    close_pipes(pool)
+
+
+def close_pipes(pool: Any) -> None:
+    for worker in pool._pool:
         worker.close()
     for queue in (pool._inqueue, pool._outqueue, pool._change_notifier):
         queue._reader.close()

@@ -69,15 +69,23 @@ def folded(name: object) -> str:
     return re.sub(r"[-_.]+", "-", str(name)).lower()
 
 
+def release_of(wheel: str) -> tuple[str, str]:
+    """One that was built from a source archive has another name than the file that the record has."""
+    name, _, rest = wheel.partition("-")
+    return folded(name), rest.partition("-")[0]
+
+
 def main() -> None:
     request = json.load(sys.stdin)
     if request["ends_processes"]:
         end_processes()
     remove(request["paths"])
     names, archives, copies = set(map(folded, request["names"])), set(request["files"]), []
+    releases = set(zip(map(folded, request["names"]), request["versions"]))
     for folder, files in writable_folders():
         copies += [found for found in packages_at(folder, files) if folded(found["name"]) in names]
         # An archive that was only downloaded could be installed later, with no gateway.
-        for name in archives.intersection(files):
+        wheels = (name for name in files if name.endswith(".whl") and release_of(name) in releases)
+        for name in {*archives.intersection(files), *wheels}:
             attempt(os.unlink, f"{folder}/{name}")
     json.dump(copies, sys.stdout)

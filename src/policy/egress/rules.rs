@@ -24,7 +24,9 @@ pub enum Refusal {
     #[error("the sandbox has no network")]
     NoNetwork,
     /// Only the gateway answers.
-    #[error("only packages can be fetched, and only from the indexes in package_registries")]
+    #[error(
+        "the sandbox has no network, and only packages can be fetched, from the operator's indexes"
+    )]
     NotAnIndex,
     /// An entry has its host, with another port.
     #[error("the profile's network_allow has that host only with another port")]

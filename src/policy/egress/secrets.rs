@@ -6,7 +6,8 @@ use wildmatch::WildMatch;
 
 use super::rules::AllowedHost;
 use super::{EgressRules, Endpoint};
-use crate::config::{Secret, Settings};
+use crate::config::{Policy, Secret, Settings};
+use crate::error::{self, ErrorCode};
 use crate::text::{self, pattern};
 
 /// Servers and the proxies in front of them may each decode a path once.
@@ -53,7 +54,7 @@ fn may_climb(path: &str) -> bool {
 
 impl SecretRule {
     /// The error is what is wrong with `secret`, and how to write it.
-    pub fn new(name: &str, secret: &Secret) -> Result<Self, String> {
+    fn new(name: &str, secret: &Secret) -> Result<Self, String> {
         let host = |written: &String| match AllowedHost::parse(written.trim()) {
             _ if written.contains('@') => Err("an entry of hosts has a login; remove that".into()),
             Ok(host) if !host.is_a_range() => Ok(host),
@@ -93,6 +94,24 @@ impl SecretRule {
         })
     }
 
+    /// Fails unless each secret of `settings` is well formed. A secret opens no host, so a `policy` must permit one of its own.
+    pub fn check_all(settings: &Settings, policy: Option<&Policy>) -> error::Result<()> {
+        let rules = policy.map(|policy| EgressRules::new(policy, settings));
+        for (name, secret) in &settings.secrets {
+            let failed = |problem| {
+                ErrorCode::BadConfig.error(format!("secrets.{}: {problem}", text::name(name)))
+            };
+            let hosts = Self::new(name, secret).map_err(failed)?.hosts;
+            if rules.iter().any(|rules| !hosts.iter().any(|host| rules.permits_any_of(host))) {
+                return Err(failed(
+                    "it has no effect, since the policy permits none of its hosts".into(),
+                )
+                .with_hint("set network_egress: allowlist, and add them to network_allow"));
+            }
+        }
+        Ok(())
+    }
+
     /// Those of a block that has been checked.
     pub fn all(settings: &Settings) -> impl Iterator<Item = Self> {
         settings.secrets.iter().filter_map(|(name, secret)| Self::new(name, secret).ok())
@@ -107,11 +126,6 @@ impl SecretRule {
     pub fn is_within(&self, network: ipnet::IpNet) -> bool {
         let network = AllowedHost::parse(&network.to_string());
         network.is_ok_and(|network| self.hosts.iter().any(|host| host.overlaps(&network)))
-    }
-
-    /// Whether `rules` let a sandbox reach any of its hosts.
-    pub fn is_reachable(&self, rules: &EgressRules) -> bool {
-        self.hosts.iter().any(|host| rules.permits_any_of(host))
     }
 
     /// Whether only some of a host's requests may carry it.

@@ -166,12 +166,7 @@ impl ContainerSandbox {
                     self.wait_for_removal().await?;
                     self.abandon_if_full().await?;
                 }
-                let notice = self.memory_mb.map(|limit| {
-                    Code::OutOfMemory.saying(format!(
-                        "the process was killed (exit code 137), most likely for passing the sandbox's \
-                         memory limit of {limit} MB (policy.memory_mb); use less memory"
-                    ))
-                });
+                let notice = self.memory_mb.map(crate::notice::Notice::out_of_memory);
                 Ok(Exit { code: KILLED, notices: Notices::from_iter(notice) })
             }
             Err(error @ Error::Backend(_)) => match self.wait_for_removal().await {
@@ -359,6 +354,7 @@ impl Sandbox for ContainerSandbox {
             }
             Task::Command(command) => {
                 Program::for_source(&self.settings().shell.argv(), "sh", &command, max_argument)?
+                    .unbuffered(&self.settings().env)
             }
             // Nothing is ever killed in a target.
             Task::Job { .. } if !self.is_owned() => {

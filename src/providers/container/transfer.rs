@@ -45,6 +45,10 @@ impl Process for Transfer {
             66 => FileFault::NotRegular,
             67 => FileFault::Escapes,
             68 => FileFault::TooLarge(self.max_bytes),
+            69 => FileFault::Other(
+                "its folder cannot be written, so nothing was changed; make that writable first"
+                    .into(),
+            ),
             code => FileFault::Other(format!("exit code {code} {}", output.text(Stream::Stderr))),
         };
         Err(fault.at(self.path.as_str()))

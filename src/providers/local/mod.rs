@@ -195,7 +195,7 @@ impl Sandbox for LocalSandbox {
         };
         let program = match task {
             Task::Code { language, source } => source_in(&language, &source)?,
-            Task::Command(command) => source_in("bash", &command)?,
+            Task::Command(command) => source_in("bash", &command)?.unbuffered(&Default::default()),
             Task::Install(program) => self.environment.installer(program),
             Task::Helper { program, input, loopback } => Program {
                 stdin: input,

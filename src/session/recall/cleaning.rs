@@ -56,7 +56,7 @@ impl Session {
             ""
         };
         let notice = Code::Recalled.saying(format!(
-            "these packages were recalled, so they were removed{ended}: {releases}. Tell the user, and install another version of any that you need"
+            "these packages were recalled, so every installed copy was removed{ended}: {releases}. Tell the user, and install another version of any that you need"
         ));
         let found = found.to_vec();
         let note = move |record: &mut SandboxRecord| {
@@ -78,8 +78,9 @@ impl Session {
     ) -> Result<()> {
         let names = Vec::from_iter(found.iter().map(|one| &one.package.name));
         let files = Vec::from_iter(found.iter().map(|one| &one.package.file));
+        let versions = Vec::from_iter(found.iter().map(|one| &one.package.version));
         let remove = async |paths: Vec<String>| {
-            let request: Value = json!({"names": names, "files": files, "paths": paths, "ends_processes": ends_processes});
+            let request: Value = json!({"names": names, "versions": versions, "files": files, "paths": paths, "ends_processes": ends_processes});
             let left: Vec<Carried> =
                 self.ask_guest(GuestProgram("recall"), request, cancel).await?;
             let is_recalled = |copy: &Carried| {
