@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ak_sandbox::config::{Age, PackageList};
 use ak_sandbox::ecosystems::registry::{
-    Dependency, Filter, Hide, Page, Platform, Protocol, RawPage, RegistryFile,
+    Denial, Dependency, Filter, Hide, Page, Platform, Protocol, RawPage, RegistryFile,
 };
 use ak_sandbox::ecosystems::{self, Digest, node, python};
 use proptest::prelude::*;
@@ -53,12 +53,13 @@ impl Filter for Lab {
         ak_sandbox::ecosystems::registry::SourceArchive::Served
     }
 
-    fn denial(&self, name: &str, _: Option<&str>) -> Option<String> {
-        (name == "bad").then(|| name.into())
+    fn denial(&self, name: &str, _: Option<&str>) -> Option<Denial> {
+        (name == "bad").then(|| Denial::Deny(name.into()))
     }
 
     fn apply(&self, file: &mut RegistryFile, own: Option<Hide>) {
-        file.hidden = file.version.starts_with('9').then(|| Hide::Denied("9".into())).or(own);
+        file.hidden =
+            file.version.starts_with('9').then(|| Hide::Denied(Denial::Deny("9".into()))).or(own);
     }
 }
 

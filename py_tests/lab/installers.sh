@@ -48,7 +48,12 @@ python_tool() {
   wrap "$1/bin/$program" "'$1/package/bin/$program'"
 }
 
-wheels() { python3 -m pip download -q --disable-pip-version-check --only-binary :all: --dest "$1/files" ${2//,/ }; }
+# For the Python that the tests run on, which a bubblewrap sandbox has too.
+wheels() {
+  local interpreter
+  interpreter=$("$(dirname "$0")/../../scripts/find-python" 3.12 3.13)
+  python3 -m pip --python "$interpreter" download -q --disable-pip-version-check --only-binary :all: --dest "$1/files" ${2//,/ }
+}
 
 tarball() {
   mkdir -p "$1/files"

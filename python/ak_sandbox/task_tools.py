@@ -1,6 +1,6 @@
 """The tools with which an agent runs commands and looks after tasks. A model reads their docstrings."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from agentkernel.sandbox import SandboxTask
 
@@ -104,7 +104,7 @@ def _reply(manager: Manager, task_id: str, found: TaskProgress | None) -> str:
             {"task_id": _native.clip_reply(str(task_id), _ID_CHARS), "status": "unknown", "notice": notice},
             None,
         )
-    fields = asdict(found) | {"output": found.output and _native.without_colours(found.output)}
+    fields = asdict(replace(found, output=found.output and _native.without_colours(found.output)))
     carried = (fields["result"] or {}).pop("changes", None)
     has_output = found.output is not None
     return to_model(

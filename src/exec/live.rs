@@ -36,7 +36,10 @@ impl LiveOutput {
 
     pub(super) fn write(&self, stream: Stream, mut bytes: &[u8]) {
         let mut kept = self.kept();
-        while stream == Stream::Stderr {
+        if stream != Stream::Stderr {
+            return kept.push(bytes);
+        }
+        loop {
             let sought = if kept.is_in_report { "\n" } else { super::python::REPORT_MARK };
             let Some(at) = memchr::memmem::find(bytes, sought.as_bytes()) else {
                 bytes = if kept.is_in_report { b"" } else { bytes };

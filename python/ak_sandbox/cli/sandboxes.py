@@ -78,7 +78,7 @@ async def _remove(
     config: SandboxConfig, only: str | None, ids: tuple[str, ...]
 ) -> tuple[list[dict[str, Any]], list[str]]:
     listed, unlisted = await _find(config, only)
-    known = {
+    known: dict[str, dict[str, Any]] = {
         one["id"]: {
             "id": one["id"],
             "name": records.short_id(one["id"]),
@@ -100,7 +100,7 @@ async def _remove(
                 else [f"this deployment has no sandbox {label}; see ps and inventory", *unlisted]
             )
             continue
-        sandbox = found[0] | {"owner": found[0].get("owner"), "state": "removed"}
+        sandbox: dict[str, Any] = found[0] | {"owner": found[0].get("owner"), "state": "removed"}
         profile = config.profiles[sandbox["profile"]]
         try:
             if profile.environment == "attached" or provider_key(profile, "attach_to"):
