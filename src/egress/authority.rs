@@ -18,11 +18,17 @@ pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 /// The first byte of TLS.
 pub(super) const HANDSHAKE: u8 = 22;
 
+/// A sandbox chooses the hosts.
+const MAX_SERVERS: u64 = 128;
+const SERVER_LIFE: Duration = Duration::from_secs(3600);
+
 /// Its key never enters a sandbox.
 pub struct Authority {
     issuer: CertifiedIssuer<'static, KeyPair>,
     /// Of every server's certificate.
     server_key: KeyPair,
+    /// By host. One that is used again needs no signature, and lets its clients resume their sessions.
+    servers: moka::sync::Cache<String, Arc<ServerConfig>>,
 }
 
 fn failed(error: impl std::fmt::Display) -> Error {
@@ -58,6 +64,10 @@ impl Authority {
         Ok(Self {
             issuer: CertifiedIssuer::self_signed(own, key).map_err(failed)?,
             server_key: KeyPair::generate().map_err(failed)?,
+            servers: moka::sync::Cache::builder()
+                .max_capacity(MAX_SERVERS)
+                .time_to_live(SERVER_LIFE)
+                .build(),
         })
     }
 
@@ -72,6 +82,12 @@ impl Authority {
     }
 
     pub(super) fn server_config(&self, host: &Host) -> Result<Arc<ServerConfig>> {
+        self.servers
+            .try_get_with(host.to_string(), || self.new_server(host))
+            .map_err(|error| Error::clone(&error))
+    }
+
+    fn new_server(&self, host: &Host) -> Result<Arc<ServerConfig>> {
         let mut leaf = parameters("ak-sandbox registry", vec![host.to_string()], 30)?;
         // Python verifies strictly from 3.13, and then needs this.
         leaf.use_authority_key_identifier_extension = true;
