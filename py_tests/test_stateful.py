@@ -263,7 +263,7 @@ async def test_an_import_gives_the_edited_module_and_what_uses_it(manager):
 
     await manager.upload("rates.py", b"RATE = 2\nNEW = 0\n")
     stale = await manager.execute(code="rates.RATE")
-    assert (stale.stdout, "import it again" in stale.notice) == ("1\n", True)
+    assert (stale.stdout, "an import gets the new version" in stale.notice) == ("1\n", True)
     assert await value(manager, "import prices; prices.PRICE, hasattr(rates, 'OLD')") == "(20, False)"
 
     await manager.upload("rates.py", b"RATE = (")
