@@ -153,6 +153,11 @@ async def test_npms_first_install_is_remembered(app, start, each_provider, upstr
     app.new_user()
 
     assert await outcome(manager, ["lab-tool"], "node") == expected and store.recalled == 1
+    # npm ignores its record if a folder is newer, and may then fetch again what is installed.
+    assert (
+        await output(manager, command="find node_modules -type d -newer node_modules/.package-lock.json")
+        == ""
+    )
     assert "lab-leaf@1.0.0" in await output(manager, command="npm ls --all")
     upstream.add_npm("lab-leaf", "1.1.0")
     app.new_user()

@@ -22,7 +22,7 @@ STAGING = ".ak-sandbox-staging"
 
 
 def written(found: dict[str, Any]) -> dict[str, os.stat_result]:
-    """The files and links that are newer than the survey, the oldest first, since npm goes by its own record's time."""
+    """The files and links that are newer than the survey, the oldest first, so that their times keep their order."""
     surveyed = os.stat(journal.OPEN).st_ctime_ns
     paths = [path for root in found["trees"] for path, _ in journal.walk(root)]
     for folder, info in python_journal.new_packages(found):

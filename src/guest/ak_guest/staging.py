@@ -25,6 +25,8 @@ def merge(source: str, target: str, replaced: list[str]) -> None:
 def commit(staging: str, roots: list[str] | None) -> None:
     """Move each numbered folder to its place in `roots`, and the rest over those. With no `roots`, move nothing."""
     replaced: list[str] = []
+    npms_record = f"{os.path.dirname(staging)}/.package-lock.json"
+    has_npms_record = roots is not None and os.path.isfile(f"{staging}/rest{npms_record}")
     if roots is not None:
         for number, root in enumerate(roots):
             os.makedirs(root, exist_ok=True)
@@ -36,3 +38,6 @@ def commit(staging: str, roots: list[str] | None) -> None:
     if roots:
         python_journal.drop_bytecode(replaced)
     journal.remove(staging)
+    # npm ignores its record if a folder is newer, as those that have just been filled are.
+    if has_npms_record:
+        os.utime(npms_record)
