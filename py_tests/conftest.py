@@ -22,6 +22,8 @@ from lab.servers import Handler, serve, unavailable
 def pytest_configure(config):
     # No test may ask the public service. One that needs advisories names a stand-in.
     os.environ["AK_SANDBOX_INIT_ADVISORIES"] = "none"
+    # Nor the conda channel that this machine is set up for.
+    os.environ["AK_SANDBOX_INIT_CONDA"] = "none"
     # Nor may one leave records in the user's own state.
     state = os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="ak-state-")
     os.chmod(state, 0o711)

@@ -40,6 +40,8 @@ pub enum Code {
     Preinstall,
     /// A connection out of the sandbox was refused, or failed.
     Egress,
+    /// A program or a library is missing, and can be installed.
+    MissingTool,
     /// The approver has yet to be asked.
     NeedsApproval,
     /// Part of a project was not installed as it is written.

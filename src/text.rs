@@ -14,6 +14,14 @@ macro_rules! pattern {
 }
 pub(crate) use pattern;
 
+/// `a`, `a and b`, or `a, b and c`.
+pub fn list<'a>(items: impl IntoIterator<Item = &'a str>) -> String {
+    match Vec::from_iter(items).as_slice() {
+        [first @ .., last] if !first.is_empty() => format!("{} and {last}", first.join(", ")),
+        items => items.concat(),
+    }
+}
+
 const MAX_NAME_CHARS: usize = 128;
 const MAX_DETAIL_CHARS: usize = 600;
 

@@ -116,7 +116,7 @@ class PackageSpecRuleFactory:
             return rules
         name = _native.printable(ecosystem)
         raise SandboxConfigError(
-            f"ecosystem '{name}' has no built-in rule ({' and '.join(_native.ECOSYSTEMS)} have); "
+            f"ecosystem '{name}' has no built-in rule ({', '.join(_native.ECOSYSTEMS)} have); "
             f"set package_rules.{name} to the dotted path of a PackageSpecRule"
         )
 

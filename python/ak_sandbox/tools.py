@@ -24,7 +24,7 @@ async def install_packages(
 
     Args:
         packages: One spec an entry, with no spaces, such as "requests==2.32.3" or "lodash@4".
-        ecosystem: Where the packages come from, such as "python" (the default) or "node".
+        ecosystem: Where the packages come from, such as "python" (the default), "node" or "conda".
         sandbox_session_id: The sandbox session to install into; omit for the default session.
         profile: The workload profile to run under; omit for the default profile.
         path: The folder of the project or environment to install into; omit for where your code runs.

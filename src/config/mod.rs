@@ -79,6 +79,9 @@ impl Profile {
     /// Refuses combinations that cannot be honoured. `can_build` is whether its provider has sandboxes for builds.
     pub fn check(&self, can_build: bool) -> Result<()> {
         self.callers.check()?;
+        if !can_build {
+            self.settings.refuse_system_ecosystem()?;
+        }
         if self.acts_as_user && self.settings.warm_pool > 0 {
             return Err(ErrorCode::BadConfig.error("warm_pool makes sandboxes before their user is known, so it cannot be set with identity.mode: user").with_hint("remove one of them"));
         }

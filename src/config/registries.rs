@@ -5,7 +5,8 @@ use url::Url;
 use wildmatch::WildMatch;
 
 use super::{InstallPolicy, Settings};
-use crate::ecosystems::{self, Ecosystem, Pattern};
+use crate::ecosystems::system::SystemPackages;
+use crate::ecosystems::{self, Ecosystem, Installer, Pattern};
 use crate::error::{ErrorCode, Result};
 use crate::text::{self, pattern};
 
@@ -149,12 +150,13 @@ fn drops_variables(prefix: &[String]) -> Option<&str> {
 
 impl Settings {
     pub(super) fn check_registries(&self) -> Result<()> {
+        let installers = self.installers();
         for (ecosystem, registries) in &self.package_registries {
             let refuse = |why: &str| {
                 Err(ErrorCode::BadConfig
                     .error(format!("package_registries.{} {why}", text::name(ecosystem))))
             };
-            let Some(prefix) = self.package_installers.get(ecosystem) else {
+            let Some(prefix) = installers.get(ecosystem) else {
                 return refuse("has no installer; add one under package_installers");
             };
             let Some(ecosystem) = ecosystems::named(ecosystem) else {
@@ -163,7 +165,13 @@ impl Settings {
                     ecosystems::names()
                 ));
             };
-            if let Some(program) = drops_variables(prefix) {
+            let is_declared = self.package_installers.get(ecosystem.name()).is_some();
+            if is_declared && ecosystem.tooling().fetched_installer().is_some() {
+                return refuse(&format!(
+                    "brings its own installer; remove package_installers.{}",
+                    ecosystem.name()
+                ));
+            } else if let Some(program) = drops_variables(prefix) {
                 return refuse(&format!(
                     "would be bypassed, since {program} drops the variables that point its installer at the gateway; remove it, or use sudo -E"
                 ));
@@ -183,6 +191,34 @@ impl Settings {
             registries.as_slice().iter().try_for_each(|registry| registry.check(ecosystem))?;
         }
         Ok(())
+    }
+
+    /// The operator's installers, and those that are fetched from their own registries.
+    pub fn installers(&self) -> Installer {
+        let fetched = |name: &String| {
+            Some((name.clone(), ecosystems::named(name)?.tooling().fetched_installer()?.prefix()))
+        };
+        self.package_installers.clone().with(self.package_registries.keys().filter_map(fetched))
+    }
+
+    /// The ecosystem of programs and libraries that it has a registry for, if any.
+    pub fn system_ecosystem(
+        &self,
+    ) -> Option<(&'static dyn Ecosystem, &'static dyn SystemPackages)> {
+        let mut served = ecosystems::ALL.iter().filter(|known| self.has_gateway(known.name()));
+        served.find_map(|known| Some((*known, known.system()?)))
+    }
+
+    /// Fails if it has such a registry, for a provider whose sandboxes share their `/tmp`.
+    pub fn refuse_system_ecosystem(&self) -> Result<()> {
+        self.system_ecosystem().map_or(Ok(()), |(ecosystem, _)| {
+            Err(ErrorCode::BadConfig
+                .error(format!(
+                    "package_registries.{} needs bubblewrap, docker or kubernetes, since its packages have the same path in every sandbox",
+                    ecosystem.name()
+                ))
+                .with_hint("use one of those, or remove it"))
+        })
     }
 
     /// Whether installs from `ecosystem` go through the gateway.

@@ -256,7 +256,9 @@ impl Settings {
         settings.automount_service_account_token = Some(false);
         (settings.preinstall, settings.warm_pool) = Default::default();
         settings.network = None;
-        settings.workspace_mb = settings.workspace_mb.or(Some(BUILD_WORKSPACE_MB));
+        // That size would leave no room in `/tmp` for the compiler that a build is given.
+        let usual = self.system_ecosystem().is_none().then_some(BUILD_WORKSPACE_MB);
+        settings.workspace_mb = settings.workspace_mb.or(usual);
         settings
     }
 
@@ -281,7 +283,7 @@ impl Settings {
                 .with_hint("add python: [python, -c]"));
         }
         for ecosystem in self.package_rules.keys() {
-            if self.package_installers.get(ecosystem).is_none() {
+            if self.installers().get(ecosystem).is_none() {
                 return Err(ErrorCode::BadConfig
                     .error(format!("package_rules.{0} has no installer", text::name(ecosystem)))
                     .with_hint(format!(

@@ -18,6 +18,12 @@ impl Installer {
         Self { prefixes: [(super::DEFAULT.into(), vec!["pip".into(), "install".into()])].into() }
     }
 
+    /// The same, with these installers too.
+    pub fn with(mut self, more: impl IntoIterator<Item = (String, Vec<String>)>) -> Self {
+        self.prefixes.extend(more);
+        self
+    }
+
     /// Refuses an empty prefix or token.
     pub fn check(&self) -> Result<()> {
         check_prefixes("package_installers", &self.prefixes)

@@ -3,6 +3,7 @@
 pub mod address;
 pub mod baseline;
 mod bounded;
+pub mod conda;
 mod digest;
 mod installer;
 pub mod node;
@@ -12,6 +13,7 @@ pub mod project;
 pub mod python;
 pub mod recipe;
 pub mod registry;
+pub mod system;
 pub mod tooling;
 pub mod unpacking;
 mod version;
@@ -25,11 +27,12 @@ use std::sync::Arc;
 use self::project::Manifests;
 use self::recipe::Recipe;
 use self::registry::Protocol;
+use self::system::SystemPackages;
 use self::tooling::Tooling;
 use crate::error::{Error, ErrorCode, Result};
 
 /// Every ecosystem that has a built-in rule.
-pub static ALL: &[&dyn Ecosystem] = &[&python::Python, &node::Node];
+pub static ALL: &[&dyn Ecosystem] = &[&python::Python, &node::Node, &conda::Conda];
 
 /// The ecosystem, and the language, of a request that names none.
 pub const DEFAULT: &str = python::NAME;
@@ -60,8 +63,8 @@ pub trait Ecosystem: Send + Sync {
     /// The spec of exactly one release.
     fn pin(&self, name: &str, version: &str) -> String;
 
-    /// What OSV advisories call it.
-    fn osv_name(&self) -> &'static str;
+    /// What OSV advisories call it, if any cover it.
+    fn osv_name(&self) -> Option<&'static str>;
 
     /// Its type in a package URL.
     fn purl_type(&self) -> &'static str;
@@ -82,6 +85,11 @@ pub trait Ecosystem: Send + Sync {
 
     /// How its source archives are built, if it has any.
     fn recipe(&self) -> Option<&'static dyn Recipe> {
+        None
+    }
+
+    /// What it gives the other ecosystems, if its packages are programs and libraries for the whole sandbox.
+    fn system(&self) -> Option<&'static dyn SystemPackages> {
         None
     }
 }
@@ -145,7 +153,7 @@ fn canonical(
 
 /// The names of [`ALL`], for a message.
 pub fn names() -> String {
-    ALL.iter().map(|ecosystem| ecosystem.name()).collect::<Vec<_>>().join(" and ")
+    crate::text::list(ALL.iter().map(|ecosystem| ecosystem.name()))
 }
 
 /// A spec that is not accepted.

@@ -16,6 +16,8 @@ pub struct Plan {
     pub is_self_contained: bool,
     /// The specs that are asked for.
     pub specs: Vec<String>,
+    /// If `specs` are the releases that another sandbox had, the names among them that were asked for there.
+    pub first_requested: Option<Vec<String>>,
     /// The names that must be in the sandbox afterwards.
     pub expected: Vec<String>,
     /// Whether a package that is there moves to the newest release in its spec.

@@ -7,7 +7,7 @@ use crate::guest::GuestProgram;
 
 /// One ecosystem's builds.
 pub trait Recipe: Send + Sync {
-    /// A Python program that reads a [`Phase`] on its input and prints a [`Progress`]. The build's own output is its errors.
+    /// A Python program that reads a `runtime` and a [`Phase`] as its `request` on its input, and prints a [`Progress`]. The build's own output is its errors.
     fn driver_program(&self) -> GuestProgram;
 
     /// The facts of `platform` that decide whether what was built on it works on another.

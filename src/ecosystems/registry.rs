@@ -1,7 +1,7 @@
 //! What the gateway needs to know of an ecosystem's registries: their pages, files and versions.
 
 use std::collections::BTreeMap;
-use std::io::{self, BufRead, Read, Seek};
+use std::io::{self, Read, Seek, Write};
 
 use serde::{Deserialize, Serialize};
 use url::Url;
@@ -144,8 +144,11 @@ pub trait PagedIndex: Send + Sync {
 
 /// An index that has one list for all names. The gateway cuts it into pages, filters those, and joins them again.
 pub trait Catalogue: Send + Sync {
-    /// The paths, below the registry's URL, of the files that together list every package for `platform`.
-    fn paths(&self, platform: &Platform) -> Vec<String>;
+    /// The lists that together have every package for `platform`.
+    fn lists(&self, platform: &Platform) -> Vec<List>;
+
+    /// The most memory that [`Self::split`] takes.
+    fn split_cost(&self) -> u64;
 
     /// Hands each entry of the file at `path` to `keep`, with its package's normalised name. It holds one at a time.
     ///
@@ -153,19 +156,31 @@ pub trait Catalogue: Send + Sync {
     fn split(
         &self,
         path: &str,
-        file: &mut dyn BufRead,
+        file: &mut dyn Read,
         keep: &mut dyn FnMut(&str, &[u8]) -> io::Result<()>,
     ) -> io::Result<()>;
 
-    /// Whether an installer asks for such a file at `path`.
+    /// Whether an installer may ask for a list at `path`, in any form.
     fn is_asked_for(&self, path: &str) -> bool;
 
-    /// The content type and the bytes of the file at that `path`, made of the first body of each filtered page.
+    /// The content type of the list at that `path`, or `None` if it is not served in that form.
+    fn content_type(&self, path: &str) -> Option<&'static str>;
+
+    /// Writes that list. Each call of `pages` reads the first bodies of the filtered pages, one after another.
     fn join(
         &self,
         path: &str,
-        pages: &mut dyn Iterator<Item = io::Result<Vec<u8>>>,
-    ) -> io::Result<(&'static str, Vec<u8>)>;
+        pages: &dyn Fn() -> Box<dyn Read>,
+        list: &mut dyn Write,
+    ) -> io::Result<()>;
+}
+
+/// One of the lists of a [`Catalogue`].
+pub struct List {
+    /// Where an index may have it, below its URL, the best form first.
+    pub paths: Vec<String>,
+    /// Whether an index that lacks it is no index.
+    pub is_required: bool,
 }
 
 /// A file that can be read in any order.

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use url::Url;
 
 use super::plan::Target;
-use super::registry::Platform;
+use super::registry::{Content, Platform};
 use super::unpacking::Unpacking;
 use crate::guest::GuestProgram;
 
@@ -17,8 +17,41 @@ pub const SCRATCH: &str = "tmp";
 /// How many requests an installer may make at once. With more, its idle connections could take every place at the proxy.
 pub const CONCURRENT_REQUESTS: &str = "16";
 
+/// Where, below an index's address, the gateway serves the program of a [`FetchedInstaller`].
+pub const INSTALLER_PATH: &str = "-/installer";
+
+/// An installer that is a package of its own registry, so that neither the image nor the config needs one.
+pub trait FetchedInstaller: Send + Sync {
+    /// The argv prefix that stands for it, until [`Tooling::adapt`] has seen that.
+    fn prefix(&self) -> Vec<String>;
+
+    /// The name of its package.
+    fn package(&self) -> &'static str;
+
+    /// The most memory that [`Self::extract`] takes.
+    fn cost(&self) -> u64;
+
+    /// Writes the program that is in the package's file. It blocks.
+    fn extract(
+        &self,
+        filename: &str,
+        content: &mut dyn Content,
+        program: &mut dyn std::io::Write,
+    ) -> std::io::Result<()>;
+}
+
 /// One ecosystem's installers.
 pub trait Tooling: Send + Sync {
+    /// The installer that the gateway brings, if the operator declares none for this ecosystem.
+    fn fetched_installer(&self) -> Option<&'static dyn FetchedInstaller> {
+        None
+    }
+
+    /// The packages whose scripts run without `allow_scripts`, since common tools do not work otherwise.
+    fn known_scripts(&self) -> &'static [&'static str] {
+        &[]
+    }
+
     /// The argument of an installer's `prefix` with which it would not use the gateway, if any.
     fn bypass<'a>(&self, prefix: &'a [String]) -> Option<&'a str>;
 
@@ -107,7 +140,15 @@ pub struct SurveyRequest<'a> {
     pub installer: &'a [String],
     /// The project's own tool, if that installs in its place.
     pub program: Option<&'a str>,
-    /// The packages that are asked for.
+    /// The folder of the runtime that a project has asked for, in place of the sandbox's own.
+    pub runtime: Option<&'a str>,
+    /// Whether it adds named packages, and so has not read which runtime a project asks for.
+    pub is_addition: bool,
+    /// The specs that are asked for.
+    pub specs: &'a [String],
+    /// See [`Plan::first_requested`](super::plan::Plan::first_requested).
+    pub first_requested: Option<&'a [String]>,
+    /// The packages of `specs`.
     pub names: &'a [String],
     /// What `folder` is.
     pub target: Target,
@@ -161,6 +202,8 @@ pub struct SandboxInventory {
     pub saves_by_name: bool,
     /// The install scripts of the project and its workspaces.
     pub own_scripts: Vec<String>,
+    /// After an install, what the agent must know to use it.
+    pub notes: Vec<String>,
 }
 
 impl SandboxInventory {

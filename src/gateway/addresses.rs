@@ -62,6 +62,8 @@ impl Addresses {
     pub fn for_commands(settings: &Settings, permitted: &[String]) -> Self {
         let of = |name: &String| {
             let ecosystem = ecosystems::named(name).filter(|_| settings.has_gateway(name))?;
+            // A command has no such installer, and a catalogue is made for one request.
+            ecosystem.tooling().fetched_installer().is_none().then_some(())?;
             Some((ecosystem, listed(settings, name, |url| !is_loopback(url))))
         };
         Self { indexes: permitted.iter().filter_map(of).collect() }

@@ -54,6 +54,11 @@ impl Work {
         Self { budget, reading, streaming, ended: CancellationToken::new() }
     }
 
+    /// What runs work at the same time as this does, from the same budget.
+    pub fn beside(&self) -> Self {
+        Self::new(Arc::clone(&self.budget))
+    }
+
     /// Runs `work`, which takes up to `cost` bytes of memory, once the budget has them.
     pub async fn read<T: Send + 'static>(
         &self,

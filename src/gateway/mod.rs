@@ -137,7 +137,7 @@ impl Gateway {
         )))
     }
 
-    /// What looks up advisories with `fetcher`, if `policy` has any blocked.
+    /// What looks up advisories with `fetcher`, if `policy` has any blocked and they cover `ecosystem`.
     fn lookup(
         &self,
         ecosystem: &'static dyn Ecosystem,
@@ -145,6 +145,9 @@ impl Gateway {
         fetcher: &Arc<Fetcher>,
         failure: SourceFailure,
     ) -> Result<Option<Arc<Lookup>>> {
+        if ecosystem.osv_name().is_none() {
+            return Ok(None);
+        }
         // A source holds for the operator's own installs too, and for a request from an agent whose config lacks it.
         let by_source = || self.advisories.is_some().then(Default::default);
         let Some(policy) = policy.advisories.clone().or_else(by_source) else { return Ok(None) };

@@ -31,6 +31,17 @@ impl Refusal {
         Self::Failure(cause.into())
     }
 
+    /// Why `subject` could not be read into a file: the worker's disk, or else what is in it.
+    pub fn of_reading(subject: &str, error: std::io::Error) -> Self {
+        match error.raw_os_error() {
+            Some(_) => error.into(),
+            None => {
+                let cause = crate::text::detail(&error.to_string());
+                Self::Failure(format!("{subject} cannot be read ({cause})"))
+            }
+        }
+    }
+
     pub fn status(&self) -> u16 {
         match self {
             Self::NotFound => 404,

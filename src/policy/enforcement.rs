@@ -334,10 +334,17 @@ impl Enforcement {
         rules.extend(exempt.filter_map(|list| {
             Some(format!("min_release_age_exempt: {}", list.written(ecosystem)?))
         }));
-        rules.extend(install.advisories.iter().map(|advisories| {
+        let known = crate::ecosystems::named(ecosystem);
+        let is_covered = known.is_none_or(|known| known.osv_name().is_some());
+        rules.extend(install.advisories.iter().filter(|_| is_covered).map(|advisories| {
             advisories.describe() + &self.names_without_advisories(ecosystem).unwrap_or_default()
         }));
-        rules.push(format!("install_scripts: {}", install.install_scripts == Some(true)));
+        let scripts = known.map_or(&[][..], |known| known.tooling().known_scripts());
+        rules.push(match install.install_scripts {
+            Some(true) => "install_scripts: true".into(),
+            _ if scripts.is_empty() => "install_scripts: false".into(),
+            _ => format!("install_scripts: false, but for those of [{}]", scripts.join(", ")),
+        });
         for (key, _) in
             install.keys_by_ecosystem(ecosystem).into_iter().filter(|(_, has_effect)| *has_effect)
         {
@@ -382,9 +389,15 @@ impl Enforcement {
 
 /// The protections against a harmful release that `install` goes without.
 fn missing_rules(install: &InstallPolicy) -> impl Iterator<Item = Claim> {
-    let advisories = install.advisories.is_none().then_some(
+    let (uncovered, others): (Vec<_>, Vec<_>) = install.ecosystems.iter().partition(|name| {
+        crate::ecosystems::named(name).is_some_and(|known| known.osv_name().is_none())
+    });
+    let advisories = (install.advisories.is_none() && !others.is_empty()).then_some(
         "known malware installs, since no advisories are checked; set package_advisories beside package_registries",
     );
+    let uncovered = uncovered.into_iter().map(|name| {
+        format!("no advisories cover {name} packages, so only deny, revoke and the age rules keep a harmful one out")
+    });
     let has_age = |rules: &InstallPolicy| rules.min_release_age.is_some();
     let age = (!has_age(install) && !install.on_trial.as_deref().is_some_and(has_age)).then_some(
         "a release installs as soon as it is published, before an advisory can cover it; set package_install.min_release_age",
@@ -394,7 +407,7 @@ fn missing_rules(install: &InstallPolicy) -> impl Iterator<Item = Claim> {
         format!("report_only: [{rules}] log what they would hide, and hide nothing")
     });
     let missing = advisories.into_iter().chain(age).map(String::from);
-    missing.chain(on_trial).map(|text| Claim::new(Standing::Open, text))
+    missing.chain(uncovered).chain(on_trial).map(|text| Claim::new(Standing::Open, text))
 }
 
 const INSTALL_BY_COMMAND: &str = ", but a command can run an installer over the network";

@@ -96,6 +96,11 @@ impl Enforcement {
                 is_wheels_only.then(|| format!("{name} packages install only from wheels")),
             );
         }
+        let system = self.profile.settings.system_ecosystem().map(|(known, _)| known.name());
+        let system = system.filter(|name| self.permitted_ecosystems().any(|one| one == name));
+        said.extend(system.map(|name| {
+            format!("for a program, a C library or a compiler, use install_packages with ecosystem={name}, and not apt")
+        }));
         let policy = &self.profile.policy;
         if policy.serves_commands() {
             said.push("installers such as pip, uv and npm work in commands too".into());

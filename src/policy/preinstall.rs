@@ -15,7 +15,7 @@ pub fn policy(policy: &Policy, settings: &Settings) -> Result<Policy> {
         ..policy.package_install.clone().unwrap_or_default()
     };
     let policy = Policy { package_install: Some(install), ..policy.clone() };
-    let package_ecosystems = settings.package_installers.ecosystems().map(String::from).collect();
+    let package_ecosystems = settings.installers().ecosystems().map(String::from).collect();
     let capabilities =
         Capabilities { package_install: true, package_ecosystems, ..Capabilities::default() };
     let target = Target { name: "the provider", capabilities: &capabilities, settings };

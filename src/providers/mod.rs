@@ -87,8 +87,9 @@ impl Backend {
     pub fn declared(&self, settings: &Settings) -> Capabilities {
         let declared = (self.declares)(settings);
         // An installer is of no use where no file can be put.
-        let installers = settings.package_installers.ecosystems().filter(|_| declared.files);
-        let package_ecosystems = Vec::from_iter(installers.map(String::from));
+        let installers = settings.installers();
+        let package_ecosystems =
+            Vec::from_iter(installers.ecosystems().filter(|_| declared.files).map(String::from));
         Capabilities {
             package_install: !package_ecosystems.is_empty(),
             package_ecosystems,

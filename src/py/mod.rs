@@ -92,7 +92,8 @@ mod native {
         module.add(
             "OSV_ECOSYSTEMS",
             std::collections::BTreeMap::from_iter(
-                crate::ecosystems::ALL.iter().map(|known| (known.name(), known.osv_name())),
+                (crate::ecosystems::ALL.iter())
+                    .filter_map(|known| Some((known.name(), known.osv_name()?))),
             ),
         )?;
         let atexit = module.py().import("atexit")?;

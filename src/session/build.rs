@@ -13,12 +13,14 @@ use super::{Outcome, Session};
 use crate::ecosystems::plan::{Plan, Step};
 use crate::ecosystems::recipe::{Phase, Progress, Recipe};
 use crate::ecosystems::registry::Platform;
+use crate::ecosystems::system::RUNTIME;
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{KILLED, Limit, Output, Stream};
 use crate::gateway::{BuildFailure, Builder, Built, Destination, Order};
 use crate::notice::Code;
 use crate::providers::container::WORKSPACE;
 use crate::providers::{Access, Provider, Task, blocking};
+use crate::state::Package;
 use crate::text;
 
 /// A build, a build of one of its tools, and a build of one of that one's.
@@ -72,7 +74,60 @@ impl SandboxBuilder {
         self.session.throwaway_access(true)
     }
 
+    /// By the record of the agent's sandbox, since what is built for it is kept for others.
+    async fn system_packages(&self) -> &[Package] {
+        let shared = &self.session.shared;
+        let read = async || {
+            let Some((ecosystem, _)) = shared.settings.system_ecosystem() else {
+                return Vec::new();
+            };
+            let mut all =
+                shared.records().read(self.session.id()).await.unwrap_or_default().packages;
+            all.retain(|package| package.ecosystem == ecosystem.name());
+            all.sort_by(|one, other| (&one.folder, &one.name).cmp(&(&other.folder, &other.name)));
+            all
+        };
+        self.job.system_packages.get_or_init(read).await
+    }
+
+    /// What tells `image`, with the system packages that a build is given, from any other.
+    async fn with_system_packages(&self, image: String) -> String {
+        let packages = self.system_packages().await.iter();
+        let facts = packages.map(|one| format!("\n{} {} {}", one.folder, one.hash, one.requested));
+        [image].into_iter().chain(facts).collect()
+    }
+
+    /// Gives the build's sandbox the libraries, the compilers and the `runtime` that the agent's has.
+    async fn install_system_packages(&self, runtime: Option<&String>) -> Result<(), BuildFailure> {
+        let session = &self.session;
+        let Some((ecosystem, _)) = session.shared.settings.system_ecosystem() else {
+            return Ok(());
+        };
+        let is_needed =
+            |package: &&Package| package.folder.is_empty() || Some(&package.folder) == runtime;
+        let packages = Vec::from_iter(self.system_packages().await.iter().filter(is_needed));
+        let rules = session.policy().package_install.clone().unwrap_or_default();
+        let (session, jobs) =
+            session.exact_jobs(ecosystem, &packages, rules, &self.job.audit_context)?;
+        for job in jobs {
+            let job = InstallJob { requester: self.job.requester.clone(), ..job };
+            let outcome = session.carry_out(&job, &self.limit).await?;
+            if outcome.exit_code != 0 {
+                let cause = format!(
+                    "the sandbox's {} packages could not be installed where it is built: {}",
+                    ecosystem.name(),
+                    outcome.cause()
+                );
+                return Err(BuildFailure::Failed(cause, text::clip(&outcome.stderr, 4096).into()));
+            }
+        }
+        Ok(())
+    }
+
     async fn run(mut self, order: Order) -> Result<Built, BuildFailure> {
+        // Before the session is the build's own.
+        self.system_packages().await;
+        self.job.runtime = order.target.get(RUNTIME).cloned();
         let access = self.access();
         let shared = Arc::clone(&self.session.shared);
         let cancel = self.limit.cancellation().clone();
@@ -88,6 +143,8 @@ impl SandboxBuilder {
         let Order { name, version, filename, archive, target, destination } = order;
         // Before any of the package's code has run, so that it can be believed.
         let image = self.provider.image(self.session.id(), &self.session.access).await?;
+        let image = self.with_system_packages(image).await;
+        Box::pin(self.install_system_packages(self.job.runtime.as_ref())).await?;
         let platform = self.session.read_survey(&self.job, &self.limit).await?.platform;
         if self.recipe.target(&platform) != target {
             return Err(failed(
@@ -164,7 +221,9 @@ impl SandboxBuilder {
     async fn drive(&self, phase: &Phase<'_>) -> Result<Progress, BuildFailure> {
         let task = Task::Helper {
             program: self.recipe.driver_program(),
-            input: serde_json::to_vec(phase).unwrap_or_default().into(),
+            input: serde_json::json!({"runtime": self.job.runtime, "request": phase})
+                .to_string()
+                .into(),
             loopback: None,
         };
         let unreadable = "its build backend gave an answer that cannot be read";
@@ -264,7 +323,8 @@ impl Builder for SandboxBuilder {
     }
 
     async fn image(&self) -> Result<String> {
-        self.provider.image(self.session.id(), &self.access()).await
+        let image = self.provider.image(self.session.id(), &self.access()).await?;
+        Ok(self.with_system_packages(image).await)
     }
 
     /// It runs as a task of its own, so that its sandbox is removed even if the installer hangs up.

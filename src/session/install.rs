@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
+use tokio::sync::OnceCell;
+
 use super::build::SandboxBuilder;
 use super::install_log::InstallLog;
 use super::store::Store;
 use super::survey::Moment;
 use super::turn::{Turn, Undone};
 use super::{Caller, Outcome, Session};
-use crate::audit::AuditContext;
+use crate::audit::{self, AuditContext};
 use crate::config::Egress;
 use crate::ecosystems::Ecosystem;
 use crate::ecosystems::plan::{Plan, Step, Target};
@@ -17,6 +19,7 @@ use crate::exec::{Limit, Program};
 use crate::gateway::{Builder, Install, InstallRequest, Saver, SourceFailure};
 use crate::policy::SpecRule;
 use crate::providers::Task;
+use crate::state::Package;
 
 /// An install that goes through the gateway.
 #[derive(Clone)]
@@ -42,6 +45,10 @@ pub(super) struct InstallJob {
     pub saver: Option<Arc<dyn Saver>>,
     /// In a rehearsal, the state of the sandbox that it is for.
     pub rehearses: Option<Arc<str>>,
+    /// The folder of the runtime that its project has asked for, in place of the sandbox's own.
+    pub runtime: Option<String>,
+    /// The system packages of the agent's sandbox, which its builds get too, once they have been looked up.
+    pub system_packages: Arc<OnceCell<Vec<Package>>>,
 }
 
 impl InstallJob {
@@ -65,8 +72,7 @@ impl Session {
         limit: &Limit,
     ) -> Result<Outcome> {
         crate::descriptors::require_room()?;
-        let argv =
-            self.shared.settings.package_installers.argv(specs, ecosystem, &caller.class_name)?;
+        let argv = self.shared.settings.installers().argv(specs, ecosystem, &caller.class_name)?;
         let Some(ecosystem) = self.shared.gateway.serves(ecosystem) else {
             if path.is_some() {
                 return Err(ErrorCode::BadRequest
@@ -83,8 +89,16 @@ impl Session {
             return Ok(outcome);
         };
         let mut job = self.job(ecosystem, rule, caller)?;
-        let target = if path.is_some() { Target::Folder } else { Target::Sandbox };
         let folder = self.folder_at(path.unwrap_or("."))?;
+        let target = match (path, ecosystem.system()) {
+            (_, Some(_)) if !folder.is_empty() => {
+                return Err(ErrorCode::BadRequest
+                    .error(format!("{} packages serve the whole sandbox", ecosystem.name()))
+                    .with_hint("leave path out"));
+            }
+            (Some(_), None) => Target::Folder,
+            _ => Target::Sandbox,
+        };
         let (plan, tool) = match self.addition(&job, &folder, specs, limit).await? {
             Some(project) => (project.plan, project.tool),
             None => {
@@ -132,12 +146,8 @@ impl Session {
         rule: Option<Arc<dyn SpecRule>>,
         caller: &Caller,
     ) -> Result<InstallJob> {
-        let installer = self
-            .shared
-            .settings
-            .package_installers
-            .prefix(ecosystem.name(), &caller.class_name)?
-            .to_vec();
+        let installers = self.shared.settings.installers();
+        let installer = installers.prefix(ecosystem.name(), &caller.class_name)?.to_vec();
         let requester = InstallLog::requester(
             &caller.audit_context.requester,
             &self.access.principal,
@@ -157,6 +167,8 @@ impl Session {
             is_preinstall: caller.is_preinstall,
             saver: None,
             rehearses: None,
+            runtime: None,
+            system_packages: Arc::default(),
         })
     }
 
@@ -175,6 +187,24 @@ impl Session {
         }
         let kept = turn.keep().await;
         outcome.and_then(|outcome| kept.map(|()| outcome))
+    }
+
+    /// Carries out a job that no agent has asked for by name, with an audit event of its own that has `reason` set.
+    pub(super) async fn carry_out_unasked(
+        &self,
+        job: &InstallJob,
+        reason: &'static str,
+        limit: &Limit,
+    ) -> Result<Outcome> {
+        let installed = self.carry_out(job, limit).await;
+        let log = &job.audit_context;
+        log.note(reason, true);
+        log.note("ecosystem", job.ecosystem.name());
+        log.note("packages", &job.plan.specs);
+        log.note("sandbox_id", audit::name(self.id()));
+        let has_succeeded = matches!(installed, Ok(Outcome { exit_code: 0, .. }));
+        log.repeat(log, "install_packages", if has_succeeded { "succeeded" } else { "failed" });
+        installed
     }
 
     /// Surveys the sandbox, and has the gateway ready for the job.

@@ -244,6 +244,7 @@ impl Session {
         let seen =
             Outcome { stderr: page.output.clone(), exit_code: answer.code, ..Outcome::default() };
         notices.extend(self.why_not_connected(&seen));
+        notices.extend(self.what_is_missing("", &seen));
         let exit_code = (answer.state == JobState::Exited).then_some(answer.code);
         JobReport { state: answer.state, exit_code, page, notices }
     }

@@ -32,6 +32,7 @@ mod steps;
 mod stocking;
 mod store;
 mod survey;
+mod system_packages;
 mod throwaway;
 mod trial;
 mod turn;

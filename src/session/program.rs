@@ -27,7 +27,14 @@ impl Session {
     /// Runs the agent's code or command.
     pub(super) async fn run_program(&self, task: Task, limit: &Limit) -> Result<Outcome> {
         let is_code = matches!(task, Task::Code { .. });
+        let source = match &task {
+            Task::Command(source) | Task::Code { source, .. } => {
+                self.has_system_packages().then(|| source.clone())
+            }
+            _ => None,
+        };
         let mut outcome = self.for_agent()?.execute_shown(task, limit).await?;
+        outcome.notices.prepend(source.and_then(|source| self.what_is_missing(&source, &outcome)));
         outcome.notices.prepend(self.why_not_connected(&outcome));
         if is_code && let Some(report) = Report::take(&mut outcome.stderr) {
             outcome.notices.prepend(report.notices());
@@ -77,7 +84,7 @@ impl Session {
     fn no_network(&self) -> Notice {
         let installs = self.policy().package_install.iter().flat_map(|install| &install.ecosystems);
         let served = installs.filter(|name| self.shared.settings.has_gateway(name));
-        let packages = match Vec::from_iter(served.map(String::as_str)).join(" and ") {
+        let packages = match crate::text::list(served.map(String::as_str)) {
             names if names.is_empty() => String::new(),
             names => format!("; install_packages can still bring {names} packages"),
         };

@@ -14,7 +14,7 @@ use crate::ecosystems::{self, Ecosystem};
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Limit, Output, Stream};
 use crate::gateway::Addresses;
-use crate::notice::Code;
+use crate::notice::{Code, Notice};
 use crate::policy::{Decision, Operation, Reason, SpecRule};
 use crate::providers::Task;
 use crate::text;
@@ -73,6 +73,50 @@ impl Session {
             temporary: job.temporary.clone(),
             ..query
         };
+        let runtime = self.provide_runtime(&mut workspace, &query, &mut job, caller, limit).await?;
+        let mut outcome =
+            Box::pin(self.install_read(workspace, &query, job, approved, caller, limit))
+                .await
+                .map_err(|error| error.with_notices(runtime.clone()))?;
+        outcome.notices.prepend(runtime);
+        Ok(outcome)
+    }
+
+    /// Gives `job` another Python or node than the sandbox's, if its project asks for one that can be had.
+    async fn provide_runtime(
+        &self,
+        workspace: &mut Workspace,
+        query: &Query,
+        job: &mut InstallJob,
+        caller: &Caller,
+        limit: &Limit,
+    ) -> Result<Option<Notice>> {
+        let manifests = job.ecosystem.manifests().filter(|_| self.has_system_packages());
+        let Some(manifests) = manifests else { return Ok(None) };
+        let query = Arc::new(query.clone());
+        let read = move |workspace: &Workspace| match manifests.runtime(&query, workspace) {
+            // What is wrong with a manifest is told when the project itself is read.
+            Err(Stop::Refused(_)) => Ok(None),
+            read => read,
+        };
+        let Some(runtime) = self.read(workspace, Some(job), read, limit).await? else {
+            return Ok(None);
+        };
+        workspace.survey = None;
+        Box::pin(self.fetch_runtime(job, &runtime, caller, limit)).await
+    }
+
+    /// Reads the project, builds what must be built for it to be known, and installs it.
+    async fn install_read(
+        &self,
+        mut workspace: Workspace,
+        query: &Query,
+        mut job: InstallJob,
+        approved: Option<&ApprovalRequest>,
+        caller: &Caller,
+        limit: &Limit,
+    ) -> Result<Outcome> {
+        let ecosystem = job.ecosystem;
         loop {
             let Project {
                 mut plan,
@@ -82,7 +126,7 @@ impl Session {
                 notices_on_success,
                 left_out,
                 is_partial,
-            } = self.read_permitted(&mut workspace, &query, &job, caller, limit).await?;
+            } = self.read_permitted(&mut workspace, query, &job, caller, limit).await?;
             plan.specs = direct.into_iter().map(|(spec, _)| spec).collect();
             if let Some(request) = self.lacks_approval(ecosystem, &plan, approved) {
                 return Ok(Outcome {
@@ -258,8 +302,12 @@ impl Session {
                 path,
                 asked.as_ref().map_or(ecosystems::ALL, std::slice::from_ref),
             )),
-            _ => Err(ErrorCode::BadProject
-                .error(format!("'{}' has a project for both {}", shown(path), ecosystems::names()))
+            (several, _) => Err(ErrorCode::BadProject
+                .error(format!(
+                    "'{}' has a project for both {}",
+                    shown(path),
+                    text::list(several.iter().map(|one| one.name()))
+                ))
                 .with_hint("give ecosystem, in one call for each")),
         }
     }

@@ -89,7 +89,11 @@ impl Session {
         if let Some(receipt) = receipt.as_ref().ok().filter(|_| job.building.is_empty()) {
             self.record_packages(job, &install, receipt).await;
         }
-        let installed = receipt.map(|receipt| receipt.installed).unwrap_or_default();
+        let Receipt { installed, notes, .. } = receipt.unwrap_or_default();
+        outcome.notices.extend(notes.into_iter().map(|note| Code::Project.saying(note)));
+        if outcome.exit_code != 0 && job.building.is_empty() {
+            outcome.notices.extend(self.what_is_missing("", outcome));
+        }
         log.note_advisories(
             &extended.run(install.lesser_advisories(&installed)).await.unwrap_or_default(),
         );
@@ -120,7 +124,8 @@ impl Session {
             .map_err(|error| ErrorCode::Internal.error(error.to_string()))?;
         let env = job.ecosystem.tooling().environment(&nowhere, true, install.vetting.survey());
         let mut outcome = Outcome::default();
-        for argv in commands {
+        for mut argv in commands {
+            job.ecosystem.tooling().adapt(&mut argv, install.vetting.survey());
             let program = Program { env: env.clone(), needs_runner: true, ..Program::new(argv) };
             outcome.append(self.execute(Task::Install(program), limit).await?);
         }

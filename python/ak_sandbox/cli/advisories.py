@@ -76,7 +76,7 @@ def _exports(profile: ProfileConfig) -> Iterator[Path]:
     provider = profiles.provider_class(profile)
     block: Any = provider and profiles.block(profile, provider)
     if folder := getattr(getattr(block, "package_advisories", None), "path", None):
-        for ecosystem in block.package_registries:
+        for ecosystem in filter(_native.OSV_ECOSYSTEMS.__contains__, block.package_registries):
             yield Path(folder).absolute() / _native.OSV_ECOSYSTEMS[ecosystem] / "all.zip"
 
 

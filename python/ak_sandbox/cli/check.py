@@ -190,7 +190,7 @@ def _report_callers(config: SandboxConfig, name: str, report: _ProfileReport) ->
 
 
 def _about_exports(folder: Path, ecosystems: list[str], max_age: float | None) -> Iterator[str]:
-    for name in ecosystems:
+    for name in filter(_native.OSV_ECOSYSTEMS.__contains__, ecosystems):
         export = folder / _native.OSV_ECOSYSTEMS[name] / "all.zip"
         if not export.is_file():
             yield f"{folder} has no export on this machine for {name}, so those installs would stop; run ak-sandbox advisories update"

@@ -17,6 +17,7 @@ from ak_sandbox.host.provider_config import DockerBlock
 from ak_sandbox.providers import DockerSandboxProvider
 
 ADVISORIES_VARIABLE = "AK_SANDBOX_INIT_ADVISORIES"
+CONDA_VARIABLE = "AK_SANDBOX_INIT_CONDA"
 
 _PUBLIC_ADVISORIES = "https://api.osv.dev"
 _INSTALLERS = {"python": ["pip", "install"], "node": ["npm", "install"]}
@@ -33,10 +34,13 @@ class Remarks:
     warnings: list[str] = field(default_factory=list)
 
 
-async def compose(advisories: str | None, deployment: list[str], remarks: Remarks) -> str:
-    """The config's text. `advisories` is a URL, a path or `none`, and `deployment` is more lines for `sandbox`."""
+async def compose(
+    advisories: str | None, deployment: list[str], remarks: Remarks, conda: str | None = None
+) -> str:
+    """The config's text. `advisories` is a URL, a path or `none`, `conda` is a channel's URL or `none`, and `deployment` is more lines for `sandbox`."""
     machine = await find_machine(remarks.advice)
     found = {"python": indexes.of_pip(), "node": indexes.of_npm() if machine.has_npm else []}
+    found["conda"] = [] if conda == "none" else [indexes.Index.at(conda)] if conda else indexes.of_conda()
     if not found["python"]:
         raise SandboxError("pip names no index; install pip, or set PIP_INDEX_URL")
     registries = {
@@ -54,7 +58,11 @@ async def compose(advisories: str | None, deployment: list[str], remarks: Remark
     ]
     source = await _advisory_source(advisories, registries, remarks)
     install += ["advisories: {block: high}  # and all known malware"] if source else []
-    installers = ", ".join(f"{ecosystem}: [{', '.join(_INSTALLERS[ecosystem])}]" for ecosystem in registries)
+    installers = ", ".join(
+        f"{ecosystem}: [{', '.join(_INSTALLERS[ecosystem])}]"
+        for ecosystem in registries
+        if ecosystem in _INSTALLERS
+    )
     block = [
         *machine.block,
         "hardened: true  # not root, no capabilities, a read-only root",
@@ -205,7 +213,7 @@ async def _advisory_source(
         return None
     if named and "://" not in named:
         folder = Path(named).expanduser().absolute()
-        for name in registries:
+        for name in filter(_native.OSV_ECOSYSTEMS.__contains__, registries):
             if not (folder / _native.OSV_ECOSYSTEMS[name] / "all.zip").is_file():
                 remarks.warnings.append(
                     f"{folder} lacks an export for {name}, so those installs stop until you run: ak-sandbox advisories update"

@@ -1,4 +1,4 @@
-"""The indexes that this machine's own pip and npm use, as those programs tell them."""
+"""The indexes that this machine's own pip, npm and conda use, as those programs tell them."""
 
 import ast
 import base64
@@ -8,6 +8,7 @@ import json
 import netrc
 import os
 import re
+import shutil
 import subprocess
 import sys
 import urllib.request
@@ -137,3 +138,26 @@ def of_npm() -> list[Index]:
             if index.login is None and address.startswith(place):
                 index.login = os.path.expandvars(value.strip("\"'")) if key == "_authToken" else ""
     return indexes
+
+
+def of_conda() -> list[Index]:
+    """The channels of micromamba, mamba or conda, in their order. Empty unless its settings say which to use."""
+    tool = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
+    if tool is None:
+        return []
+    settings = _output(tool, "config", "--show-sources" if tool == "conda" else "list", "--json")
+    if not re.search(r'"(\w*channels|channel_alias)":', settings):
+        return []
+    listed = json.loads(_output(tool, "info", "--json") or "{}").get("channels", ())
+    # Each is listed once for each platform. Anaconda's own have terms of use that the operator must choose to accept.
+    urls = dict.fromkeys(url.rstrip("/").rpartition("/")[0] for url in listed)
+    found = [
+        Index.at(url)
+        for url in urls
+        if url.startswith("http") and not re.search(r"/pkgs/(main|r|msys2)$", url)
+    ]
+    for index in found:
+        # The tool hides passwords and tokens.
+        index.login = "" if index.login and index.login.endswith("*") else index.login
+        index.has_token |= "/t/" in index.url
+    return found

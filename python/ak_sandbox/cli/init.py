@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from ak_sandbox.cli import common
-from ak_sandbox.cli.compose import ADVISORIES_VARIABLE, Remarks, compose
+from ak_sandbox.cli.compose import ADVISORIES_VARIABLE, CONDA_VARIABLE, Remarks, compose
 from ak_sandbox.errors import SandboxError
 from ak_sandbox.host.activation import activate
 from ak_sandbox.host.provider_config import config_path
@@ -31,17 +31,24 @@ from ak_sandbox.host.provider_config import config_path
     show_envvar=True,
     help="An OSV API, or a folder of OSV exports. The default is OSV's public API, if it answers.",
 )
-def init(only_prints: bool, path: Path | None, advisories: str | None) -> None:
+@click.option(
+    "--conda",
+    metavar="URL|none",
+    envvar=CONDA_VARIABLE,
+    show_envvar=True,
+    help="A conda channel, for programs and libraries. The default is the one that conda or mamba uses here, if any.",
+)
+def init(only_prints: bool, path: Path | None, advisories: str | None, conda: str | None) -> None:
     """Write a secure config for this machine.
 
-    It uses bubblewrap or Docker, whichever works, and the indexes that pip and npm use here. It blocks
+    It uses bubblewrap or Docker, whichever works, and the indexes that pip, npm and conda use here. It blocks
     known malware and keeps an audit log. No password is copied. It never overwrites a file, and prints
     the block to add to one.
     """
     activate()
     path, remarks = path or config_path(), Remarks()
     try:
-        text = asyncio.run(compose(advisories, _deployment(path.absolute().parent), remarks))
+        text = asyncio.run(compose(advisories, _deployment(path.absolute().parent), remarks, conda))
     except (SandboxError, ValueError) as error:
         common.fail([str(error)], False, common.PROBLEM_FOUND)
     if only_prints or os.path.lexists(path):

@@ -36,7 +36,8 @@ async def try_profile(name: str, profile: ProfileConfig) -> AsyncIterator[Trial]
     for ecosystem in registries:
         probe = partial(cast(NativeProvider, provider).probe_registry, ecosystem, policy)
         yield await _attempt(f"the {ecosystem} registry answers", probe)
-        if profile.policy.package_install and profile.policy.package_install.advisories:
+        install = profile.policy.package_install
+        if install and install.advisories and ecosystem in _native.OSV_ECOSYSTEMS:
             ask_source = partial(_ask_advisories, cast(NativeProvider, provider), ecosystem, policy)
             yield await _attempt(f"the {ecosystem} advisories can be read", ask_source)
 
@@ -55,14 +56,18 @@ async def try_profile(name: str, profile: ProfileConfig) -> AsyncIterator[Trial]
         yield Trial("a sandbox starts")
         for language in provider.capabilities.languages:
             yield await _attempt(f"{language} runs", partial(sandbox.execute_code, "", language))
-        for ecosystem, prefix in getattr(block, "package_installers", {}).items():
-            ask = partial(_ask_for_help, sandbox, prefix, has_shell=provider.capabilities.shell)
-            yield (trial := await _attempt(f"the {ecosystem} installer is there", ask))
-            if ecosystem in registries and trial.problem is None and profile.environment != "attached":
-                install = partial(
+        installers = getattr(block, "package_installers", {})
+        for ecosystem in dict.fromkeys([*installers, *registries]):
+            if prefix := installers.get(ecosystem):
+                ask = partial(_ask_for_help, sandbox, prefix, has_shell=provider.capabilities.shell)
+                yield (trial := await _attempt(f"the {ecosystem} installer is there", ask))
+                if trial.problem:
+                    continue
+            if ecosystem in registries and profile.environment != "attached":
+                sample = partial(
                     install_sample, cast(NativeProvider, provider), sandbox.id, ecosystem, policy
                 )
-                yield await _attempt(f"a {ecosystem} package installs through the gateway", install)
+                yield await _attempt(f"a {ecosystem} package installs through the gateway", sample)
     finally:
         if profile.environment != "attached":
             await provider.destroy(sandbox.id)

@@ -16,7 +16,7 @@ from click.core import ParameterSource
 
 from ak_sandbox import spelling
 from ak_sandbox.cli import application, common
-from ak_sandbox.cli.compose import ADVISORIES_VARIABLE, Remarks, compose
+from ak_sandbox.cli.compose import ADVISORIES_VARIABLE, CONDA_VARIABLE, Remarks, compose
 from ak_sandbox.cli.project import copy_in
 from ak_sandbox.deployment import profiles
 from ak_sandbox.errors import SandboxTimeoutError
@@ -100,7 +100,8 @@ def run(
 
 def _as_init_would_write() -> object:
     remarks = Remarks()
-    text = asyncio.run(compose(os.environ.get(ADVISORIES_VARIABLE) or None, [], remarks))
+    advisories, conda = (os.environ.get(name) or None for name in (ADVISORIES_VARIABLE, CONDA_VARIABLE))
+    text = asyncio.run(compose(advisories, [], remarks, conda))
     common.remark([], remarks.warnings)
     return yaml.safe_load(text)["sandbox"]
 

@@ -6,7 +6,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, cast
 
 from agentkernel.sandbox import SandboxPolicy, SandboxPrincipal, SandboxResult
 
@@ -36,6 +36,14 @@ def _loopback_unproxied() -> Iterator[None]:
                 os.environ[name] = value
 
 
+def _registries(block: Any, ecosystem: str, url: str, name: str) -> list[RegistryConfig]:
+    """The sample's registry, and the real ones too if the installer itself comes from those."""
+    if ecosystem in block.package_installers:
+        return [RegistryConfig(url=url)]
+    real = block.package_registries[ecosystem]
+    return [RegistryConfig(url=url, packages=[name]), *(real if isinstance(real, list) else [real])]
+
+
 async def install_sample(
     provider: NativeProvider, sandbox_id: str, ecosystem: str, policy: SandboxPolicy
 ) -> SandboxResult:
@@ -63,7 +71,7 @@ async def install_sample(
         try:
             # The profile's rules are about real packages, and would refuse this one.
             keys = {
-                "package_registries": {ecosystem: RegistryConfig(url=url)},
+                "package_registries": {ecosystem: _registries(provider._block, ecosystem, url, name)},
                 "package_rules": {},
                 "package_cache_dir": cache,
             }

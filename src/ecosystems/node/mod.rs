@@ -59,8 +59,8 @@ impl Ecosystem for Node {
         format!("{name}@{version}")
     }
 
-    fn osv_name(&self) -> &'static str {
-        "npm"
+    fn osv_name(&self) -> Option<&'static str> {
+        Some("npm")
     }
 
     fn purl_type(&self) -> &'static str {

@@ -170,7 +170,8 @@ impl Tooling for Npm {
         let others = of_yarn.into_iter().chain([("BUN_CONFIG_REGISTRY", registry)]);
         let scopes = survey.registry_variables.iter().map(|name| (name.as_str(), address.as_str()));
         let rest = others.chain(scopes).map(|(name, value)| (name.to_owned(), value));
-        both.chain(rest).map(|(name, value)| (name, value.to_owned())).collect()
+        let ours = both.chain(rest).map(|(name, value)| (name, value.to_owned()));
+        survey.variables.clone().into_iter().chain(ours).collect()
     }
 
     fn command_setup(&self, address: &Url, permits_scripts: bool, folder: &str) -> CommandSetup {

@@ -69,8 +69,22 @@ pub trait Manifests: Send + Sync {
         Ok(None)
     }
 
+    /// The runtime that the project asks for, unless the sandbox's own will do.
+    fn runtime(&self, query: &Query, workspace: &Workspace) -> Reading<Option<Runtime>>;
+
     /// Reads the project.
     fn read(&self, query: &Query, workspace: &Workspace) -> Reading<Project>;
+}
+
+/// A Python or a node that a project asks for.
+#[derive(Debug, Clone)]
+pub struct Runtime {
+    /// Where it does.
+    pub place: Place,
+    /// What is written there, safe to show.
+    pub asked: String,
+    /// How the versions that will do begin, such as `3.13`.
+    pub version: String,
 }
 
 /// What the agent asked for.

@@ -70,8 +70,8 @@ impl Ecosystem for Python {
         format!("{name}=={version}")
     }
 
-    fn osv_name(&self) -> &'static str {
-        "PyPI"
+    fn osv_name(&self) -> Option<&'static str> {
+        Some("PyPI")
     }
 
     fn purl_type(&self) -> &'static str {

@@ -6,6 +6,7 @@ use serde_json::json;
 use super::{normalise, spec, versions};
 use crate::ecosystems::recipe::Recipe;
 use crate::ecosystems::registry::{Dependency, Platform};
+use crate::ecosystems::system::RUNTIME;
 use crate::guest::GuestProgram;
 use crate::text::pattern;
 
@@ -31,7 +32,7 @@ impl Recipe for Pep517 {
     }
 
     fn target(&self, platform: &Platform) -> Platform {
-        let keys = ["python_full_version", "abi_tag", "platform_machine", "glibc"];
+        let keys = ["python_full_version", "abi_tag", "platform_machine", "glibc", RUNTIME];
         keys.iter()
             .filter_map(|key| platform.get_key_value(*key))
             .map(|(key, value)| (key.clone(), value.clone()))

@@ -5,6 +5,7 @@ use std::io;
 use url::Url;
 
 use crate::ecosystems::Digest;
+use crate::ecosystems::system::RUNTIME;
 use crate::ecosystems::tooling::{
     CONCURRENT_REQUESTS, CommandSetup, Sample, SandboxInventory, Tooling,
 };
@@ -82,9 +83,11 @@ impl Tooling for PipAndUv {
         if survey.environment().is_some() {
             without_destination(argv);
         }
+        // With another runtime, that version may not be the installer's own.
         if survey
             .platform
             .get("python_version")
+            .filter(|_| !survey.platform.contains_key(RUNTIME))
             .is_some_and(|python| super::versions::satisfies(">=3.11", python))
         {
             without_working_directory(argv);

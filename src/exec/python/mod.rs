@@ -11,6 +11,10 @@ use crate::text::{self, pattern};
 /// The exit code with which [`interpreter`] says that there was an earlier one, whose variables are gone.
 pub const REPLACED: i32 = 3;
 
+/// Tells the runner that a command starts the [`interpreter`], and whether that must find conda's libraries.
+/// `conda_places.py` has it too.
+pub const STARTS_INTERPRETER: &str = "AK_STARTS_INTERPRETER";
+
 /// The source that runs `source` with its output flushed, its figures saved, and its functions fit for any pool.
 pub fn script(source: &str) -> String {
     let plain = "exec(compile(SOURCE, '<string>', 'exec'), vars(__import__('__main__')))";

@@ -26,7 +26,9 @@ use crate::gateway::vet::receipt::{Installed, Receipt, Served};
 use crate::gateway::vet::vetting::Vetting;
 use crate::gateway::{Addresses, Gateway};
 use crate::policy::SpecRule;
+use crate::text;
 
+const MAX_NOTES: usize = 4;
 /// What a survey takes in memory for each of its bytes, at most.
 const SURVEY_COST: u64 = 24;
 
@@ -215,7 +217,16 @@ impl Install {
         let (vetting, served) = (Arc::clone(&self.vetting), self.served.all());
         read_survey(&self.fetcher.work, json, move |after| {
             let (before, own_folders) = (&vetting.survey().installed, &vetting.plan.own_folders);
-            Receipt::new(vetting.rules.ecosystem, before, &after.installed, &served, own_folders)
+            let mut receipt = Receipt::new(
+                vetting.rules.ecosystem,
+                before,
+                &after.installed,
+                &served,
+                own_folders,
+            );
+            receipt.notes =
+                after.notes.iter().take(MAX_NOTES).map(|note| text::detail(note)).collect();
+            receipt
         })
         .await
     }

@@ -4,6 +4,7 @@ mod build;
 mod catalogue;
 mod handover;
 mod install;
+mod installer;
 mod operator_rule;
 mod outcome;
 mod pages;

@@ -40,10 +40,20 @@ impl Run {
         let (certain, possible) =
             self.hidden_that_mattered(&receipt, has_failed).await.unwrap_or_default();
         findings.extend(certain);
+        findings.extend(self.needed_but_passed_over(has_failed).await.unwrap_or_default());
         if has_failed && findings.is_empty() {
             findings.extend(possible);
         }
         Vec::from_iter(findings)
+    }
+
+    /// The packages that a catalogue lacked, and that the installer's first choices need.
+    async fn needed_but_passed_over(&self, has_failed: bool) -> Result<Vec<Finding>, Refusal> {
+        let mut lacking = lock(&self.passed_over).clone();
+        lacking.retain(|(_, refusal)| has_failed || *refusal != Refusal::NotFound);
+        while !lacking.is_empty() && self.follow(View::Wanted, None, false).await? {}
+        lacking.retain(|(name, _)| self.needs.graph(View::Wanted).needs(name, None));
+        Ok(lacking.iter().map(|(name, refusal)| Finding::of(name, refusal)).collect())
     }
 
     /// Hidden releases that changed the outcome, and those that may explain a failure if nothing else does.

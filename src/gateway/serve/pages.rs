@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::run::Run;
-use crate::ecosystems::registry::{Hide, Page};
+use crate::ecosystems::registry::{Hide, Layout, Page};
 use crate::gateway::lock;
 use crate::gateway::refusal::Refusal;
 use crate::gateway::upstream::listing::Listing;
@@ -62,7 +62,10 @@ impl Run {
             {
                 advisories.prefetch_needs(&protocol.listed_dependencies(newest));
             }
-            needs.mention(&page.mentions)?;
+            // A catalogue's pages count only once they are reached from what is permitted.
+            if matches!(protocol.layout(), Layout::Pages(_)) {
+                needs.mention(&page.mentions)?;
+            }
             Listing::store(page, Arc::clone(&own), &store)
         };
         let listing = install.fetcher.read_page(&index, page, reading, keep).await?;

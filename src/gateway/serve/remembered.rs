@@ -18,7 +18,7 @@ use super::handover::Handover;
 use super::run::{Run, Vetted};
 use super::shelf::Shelf;
 use crate::ecosystems::Digest;
-use crate::ecosystems::registry::Route;
+use crate::ecosystems::registry::{Layout, Route};
 use crate::ecosystems::unpacking::Members;
 use crate::gateway::lock;
 use crate::gateway::refusal::Refusal;
@@ -119,6 +119,9 @@ impl Run {
 
     /// `key`, with a hash of what the rules leave of each of the pages `names`.
     async fn with_pages(&self, key: &str, names: &BTreeSet<String>) -> Result<String, Refusal> {
+        if matches!(self.install.fetcher.protocol.layout(), Layout::Catalogue(_)) {
+            return self.with_closure(key).await;
+        }
         let fingerprint = async |name: String| {
             let listing = self.permitted_listing(&name).await?;
             let ended = self.install.fetcher.work.ended.clone();
@@ -135,6 +138,23 @@ impl Run {
         };
         let pages = stream::iter(names.clone()).map(fingerprint).buffered(CONCURRENT_REQUESTS);
         Ok(json!([key, pages.try_collect::<Vec<_>>().await?]).to_string())
+    }
+
+    /// The same for a catalogue, all of which the installer reads, and for any installer that is fetched.
+    async fn with_closure(&self, key: &str) -> Result<String, Refusal> {
+        let installer = match self.needs.vetting.rules.ecosystem.tooling().fetched_installer() {
+            Some(installer) => Some(self.installer_file(installer).await?.1),
+            None => None,
+        };
+        let bodies = self.closure().await?;
+        let work = &self.install.fetcher.work;
+        let ended = work.ended.clone();
+        let hash = move || {
+            let hashes = bodies.iter().map(|body| Digest::sha256_of(body.reader(&ended)));
+            Ok(hashes.collect::<io::Result<Vec<_>>>()?)
+        };
+        let installer = installer.map(|file| (file.filename, file.hashes));
+        Ok(json!([key, installer, work.stream(hash).await?]).to_string())
     }
 
     /// The pages that the rehearsal under `key` read, if there has been one.

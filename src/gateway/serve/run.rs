@@ -43,6 +43,10 @@ pub struct Run {
     /// The names whose pages the installer has itself asked for.
     pub(super) asked: Mutex<HashSet<String>>,
     pub(super) page_slots: Semaphore,
+    /// The pages that a catalogue is made of.
+    pub(super) closure: OnceCell<Result<Arc<[Section]>, Refusal>>,
+    /// The names that those mention and that have no page, which matters only if the installer needed one.
+    pub(super) passed_over: Mutex<Vec<(String, Refusal)>>,
     pub(super) needs: Arc<Needs>,
     /// Held while the scope is worked out, so that requests which come together share the work.
     pub(super) widening: tokio::sync::Mutex<bool>,
@@ -63,6 +67,8 @@ impl Install {
             pages: Mutex::default(),
             asked: Mutex::default(),
             page_slots: Semaphore::new(CONCURRENT_PAGES),
+            closure: OnceCell::new(),
+            passed_over: Mutex::default(),
             needs: Arc::new(Needs::new(Arc::clone(&self.vetting), &allowance)),
             widening: tokio::sync::Mutex::default(),
             refusals: Mutex::default(),

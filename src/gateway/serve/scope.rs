@@ -46,13 +46,13 @@ impl Run {
         }
     }
 
-    async fn covers(&self, name: &str, version: Option<&str>) -> Result<bool, Refusal> {
+    pub(super) async fn covers(&self, name: &str, version: Option<&str>) -> Result<bool, Refusal> {
         let (name, version) = (name.to_owned(), version.map(String::from));
         self.decide(move |needs| Ok(needs.covers(&name, version.as_deref()))).await
     }
 
     /// Adds `name` to the scope, if the agent could have asked for it: at `version`, or else at one that is there.
-    async fn permit(&self, name: &str, version: Option<&str>) -> Result<bool, Refusal> {
+    pub(super) async fn permit(&self, name: &str, version: Option<&str>) -> Result<bool, Refusal> {
         let vetting = &self.needs.vetting;
         let package = name.to_owned();
         let is_dependency = vetting.rules.policy.approver.is_some()

@@ -14,6 +14,7 @@ use url::Url;
 
 use super::run::Run;
 use crate::ecosystems::registry::{Layout, Release, Route};
+use crate::ecosystems::tooling::INSTALLER_PATH;
 use crate::exec::Program;
 use crate::gateway::Located;
 use crate::gateway::addresses::Subject;
@@ -49,6 +50,11 @@ impl Run {
             url.set_path(usual);
         }
         let addresses = &self.install.addresses;
+        if let Some(installer) = self.needs.vetting.rules.ecosystem.tooling().fetched_installer()
+            && addresses.all().any(|index| index.join(INSTALLER_PATH).is_ok_and(|at| at == url))
+        {
+            return Some(self.reply(installer.package(), self.installer_program(installer).await));
+        }
         // An installer does without a registry's other services, which npm's has below that name.
         let is_service = |index: &Url| {
             url.as_str().strip_prefix(index.as_str()).is_some_and(|rest| rest.starts_with("-/"))
@@ -87,7 +93,12 @@ impl Run {
                 Some(self.reply(name, self.release_page(name, version, index).await))
             }
             (Subject::Catalogue(path), Layout::Catalogue(catalogue)) => {
-                Some(self.reply("the index", self.catalogue(catalogue, path).await))
+                Some(match catalogue.content_type(path) {
+                    Some(kind) => {
+                        self.reply("the index", self.catalogue(catalogue, path, kind).await)
+                    }
+                    None => error(404, "the gateway does not serve the index in this form"),
+                })
             }
             (Subject::Catalogue(_), Layout::Pages(_)) => None,
         }

@@ -25,6 +25,8 @@ const PARTIAL_PREFIX: &str = "partial-";
 const RECORD_PREFIX: &str = "build-1-";
 /// Of the store's packs. The number is the version of their format.
 const PACK_PREFIX: &str = "pack-1-";
+/// Of the table of a catalogue's list. The number is the version of its format.
+const TABLE_PREFIX: &str = "catalogue-1-";
 /// Of the index of an export of advisories, which is never evicted. The number is the version of its format.
 const INDEX_PREFIX: &str = "advisories-2-";
 /// Its entries rate some malware as a vulnerability, so it is made again from the export, and removed.
@@ -109,6 +111,22 @@ impl Cache {
         })
     }
 
+    /// A scratch file that `fill` has written, in the first place that has room. Only a fault of the disk's is tried again.
+    pub fn filled(
+        &self,
+        may_be_kept: bool,
+        mut fill: impl FnMut(&File) -> io::Result<()>,
+    ) -> io::Result<NamedTempFile> {
+        let mut fault = io::ErrorKind::StorageFull.into();
+        for scratch in (0..).map_while(|attempt| self.scratch(may_be_kept, attempt)) {
+            match scratch.and_then(|scratch| fill(scratch.as_file()).map(|()| scratch)) {
+                Err(error) if error.raw_os_error().is_some() => fault = error,
+                filled => return filled,
+            }
+        }
+        Err(fault)
+    }
+
     /// Keeps a download that has been verified, if it is in the cache's directory and fits. Says whether it did.
     pub fn keep(self: &Arc<Self>, download: NamedTempFile, digest: &Digest, size: u64) -> bool {
         self.keep_at(download, &self.directory.join(digest.joined_by('-')), size)
@@ -146,6 +164,21 @@ impl Cache {
     pub fn keep_index(&self, key: &str, index: NamedTempFile) -> io::Result<()> {
         let _ = fs::remove_file(self.path(SUPERSEDED_INDEX_PREFIX, key)?);
         Ok(index.persist(self.path(INDEX_PREFIX, key)?).map(drop)?)
+    }
+
+    /// The table that was last kept under `key`.
+    pub fn table(&self, key: &str) -> Option<File> {
+        self.open_own(TABLE_PREFIX, key).inspect(|file| drop(file.set_modified(SystemTime::now())))
+    }
+
+    pub fn keep_table(self: &Arc<Self>, key: &str, table: NamedTempFile) -> io::Result<()> {
+        let size = table.as_file().metadata()?.len();
+        let is_kept = self.keep_at(table, &self.path(TABLE_PREFIX, key)?, size);
+        is_kept.then_some(()).ok_or(io::ErrorKind::StorageFull.into())
+    }
+
+    pub fn remove_table(&self, key: &str) {
+        let _ = self.path(TABLE_PREFIX, key).and_then(fs::remove_file);
     }
 
     /// The pack that was last kept under `key`.
@@ -230,7 +263,7 @@ impl Cache {
             if name
                 .split_once('-')
                 .is_some_and(|(algorithm, value)| Digest::from_hex(algorithm, value).is_some())
-                || [RECORD_PREFIX, PACK_PREFIX]
+                || [RECORD_PREFIX, PACK_PREFIX, TABLE_PREFIX]
                     .iter()
                     .find_map(|prefix| name.strip_prefix(prefix))
                     .is_some_and(|key| Digest::from_hex("sha256", key).is_some())

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use reqwest::header::{
-    ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_RANGE, CONTENT_TYPE, HeaderMap, HeaderName,
-    HeaderValue, RANGE,
+    ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_RANGE, CONTENT_TYPE, ETAG, HeaderMap,
+    HeaderName, HeaderValue, IF_NONE_MATCH, RANGE,
 };
 use reqwest::{Client, Response, StatusCode};
 use tempfile::NamedTempFile;
@@ -19,7 +19,7 @@ use tracing::Span;
 use url::Url;
 
 use super::cache::Cache;
-use super::catalogue::Pages;
+use super::catalogue::Lists;
 use super::http::{Fault, Request};
 use super::index::Index;
 use super::store::Section;
@@ -44,6 +44,8 @@ pub enum Kind {
     /// A page, in a type that this `Accept` header takes.
     Page(&'static str),
     File,
+    /// A catalogue's list, unless it still has this `ETag`.
+    List(Option<HeaderValue>),
     /// The answer to this JSON, which is posted.
     Query(Bytes),
 }
@@ -75,6 +77,9 @@ pub struct Download {
     pub url: Url,
     pub is_json: bool,
     pub is_gzip: bool,
+    pub etag: Option<HeaderValue>,
+    /// Whether the registry sent nothing, since it is as it was.
+    pub is_unchanged: bool,
 }
 
 /// Fetches from one ecosystem's indexes, for one install.
@@ -85,7 +90,7 @@ pub struct Fetcher {
     pub cache: Arc<Cache>,
     pub work: Work,
     /// Each index that is one for all names, by its address, once it has been fetched.
-    pub catalogues: tokio::sync::Mutex<HashMap<Url, Result<Pages, Refusal>>>,
+    pub catalogues: tokio::sync::Mutex<HashMap<Url, Result<Arc<Lists>, Refusal>>>,
     pub(super) keeps_pages: AtomicBool,
     /// The hosts at which a download has ended in a fault that may pass.
     unreachable: Mutex<HashSet<url::Origin>>,
@@ -133,7 +138,7 @@ impl Fetcher {
     /// Downloads to the first place that has room.
     pub async fn download(&self, wanted: &Wanted<'_>) -> Result<Answer, Refusal> {
         let kind = match wanted.kind {
-            Kind::Page(_) => "page",
+            Kind::Page(_) | Kind::List(_) => "page",
             Kind::File => "file",
             Kind::Query(_) => "advisories",
         };
@@ -159,8 +164,15 @@ impl Fetcher {
                     }
                     None => break,
                 };
-            let download =
-                Download { file, size: 0, url: wanted.url.clone(), is_json: false, is_gzip: false };
+            let download = Download {
+                file,
+                size: 0,
+                url: wanted.url.clone(),
+                is_json: false,
+                is_gzip: false,
+                etag: None,
+                is_unchanged: false,
+            };
             match self.retry(wanted, download).await {
                 Ok(answer) => return Ok(answer),
                 Err(Fault::Disk(error)) => fault = error,
@@ -221,6 +233,8 @@ impl Fetcher {
             body = Some(query.clone());
         } else if let Kind::Page(accept) = wanted.kind {
             headers.insert(ACCEPT, HeaderValue::from_static(accept));
+        } else if let Kind::List(etag) = &wanted.kind {
+            headers.extend(etag.clone().map(|etag| (IF_NONE_MATCH, etag)));
         } else if wanted.is_verified && download.size > 0 {
             headers.extend(
                 HeaderValue::try_from(format!("bytes={}-", download.size))
@@ -245,9 +259,14 @@ impl Fetcher {
                 download.size = 0;
                 return Err(Fault::Passing(format!("{subject} could not resume a download"), None));
             }
+            StatusCode::NOT_MODIFIED => {
+                download.is_unchanged = true;
+                return Ok(StatusCode::OK);
+            }
             absent => return Ok(absent),
         }
         download.url = response.url().clone();
+        download.etag = response.headers().get(ETAG).cloned();
         download.is_json = header(&response, CONTENT_TYPE).contains("json");
         download.is_gzip = header(&response, CONTENT_ENCODING).contains("gzip");
         (wanted.check_size)(download.size.saturating_add(response.content_length().unwrap_or(0)))?;

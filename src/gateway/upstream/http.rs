@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use reqwest::header::{AUTHORIZATION, HeaderMap, LOCATION, RETRY_AFTER};
+use reqwest::header::{AUTHORIZATION, HeaderMap, IF_NONE_MATCH, LOCATION, RETRY_AFTER};
 use reqwest::{Client, Response, StatusCode};
 use url::Url;
 
@@ -108,6 +108,7 @@ impl Request<'_> {
             let status = response.status();
             match (status.as_u16(), location) {
                 (200 | 206 | 403 | 404 | 410 | 416, _) => return Ok(response),
+                (304, _) if self.headers.contains_key(IF_NONE_MATCH) => return Ok(response),
                 (300..=399, Some(location)) => url = location,
                 // Its token may have expired.
                 (401, _) if rejected.is_none() && login.is_some() => rejected = login,

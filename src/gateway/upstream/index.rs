@@ -1,5 +1,6 @@
 //! An ecosystem's indexes, and which of them a package comes from.
 
+use std::collections::HashMap;
 use std::io::Read;
 use std::sync::{Arc, Mutex};
 
@@ -9,6 +10,7 @@ use wildmatch::WildMatch;
 
 use super::credentials::Credentials;
 use super::download::{Answer, Fetcher, Kind, Wanted};
+use super::edition::Edition;
 use super::http::without_credentials;
 use super::store::Section;
 use crate::config::Registry;
@@ -34,6 +36,8 @@ pub struct Index {
     pub dates_from: Option<Box<Self>>,
     /// The path of the page that it last served.
     last_served: Mutex<Option<String>>,
+    /// The lists of its catalogue as this worker last saw them, by their first paths.
+    pub(super) editions: Mutex<HashMap<String, Edition>>,
 }
 
 impl Index {
@@ -60,6 +64,7 @@ impl Index {
             require_hashes: true,
             dates_from: None,
             last_served: Mutex::default(),
+            editions: Mutex::default(),
         })
     }
 

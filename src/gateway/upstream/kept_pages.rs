@@ -15,7 +15,7 @@ use crate::ecosystems::Digest;
 use crate::gateway::refusal::Refusal;
 
 /// A release may have been yanked or quarantined since, which only its index can say.
-const MAX_AGE: SignedDuration = SignedDuration::from_hours(7 * 24);
+pub(super) const MAX_AGE: SignedDuration = SignedDuration::from_hours(7 * 24);
 
 #[derive(Serialize, Deserialize)]
 struct Kept {
@@ -27,6 +27,14 @@ struct Kept {
 /// The number is the version of [`Kept`].
 fn record_key(url: &Url) -> String {
     serde_json::json!(["page-1", url.as_str()]).to_string()
+}
+
+pub(super) fn warn_of_kept_pages(url: &Url) {
+    tracing::warn!(
+        target: "ak.sandbox.installs",
+        "Sandbox preinstall uses the pages that it last read, since the registry at {} cannot be reached",
+        url.origin().ascii_serialization(),
+    );
 }
 
 impl Fetcher {
@@ -57,11 +65,7 @@ impl Fetcher {
                 Ok(page)
             }
             (Err(_), Some(kept)) if self.is_unreachable(url) => {
-                tracing::warn!(
-                    target: "ak.sandbox.installs",
-                    "Sandbox preinstall uses the pages that it last read, since the registry at {} cannot be reached",
-                    url.origin().ascii_serialization(),
-                );
+                warn_of_kept_pages(url);
                 Ok(kept)
             }
             (refused, _) => refused,

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::graph::{Direct, EVERY_EXTRA, Graph, Owner};
 use super::vetting::Vetting;
-use crate::ecosystems::registry::{Contents, Dependency, Hide};
+use crate::ecosystems::registry::{Contents, Dependency, Hide, Layout};
 use crate::gateway::budget::Allowance;
 use crate::gateway::lock;
 use crate::gateway::refusal::Refusal;
@@ -103,9 +103,14 @@ impl Needs {
 
     /// Whether `version` of `name` is in scope. With none it is the page, which is also served if another page
     /// mentions it, since the installer's choice is not known yet.
+    ///
+    /// So is any file in a catalogue, where the files of one release differ in what they need and are fetched in any order.
     pub fn covers(&self, name: &str, version: Option<&str>) -> bool {
+        let is_catalogued = matches!(self.vetting.protocol().layout(), Layout::Catalogue(_));
+        let takes_mention =
+            version.is_none() || (is_catalogued && !self.vetting.is_requested(name));
         self.limited_scope().is_none_or(|scope| {
-            scope.needs(name, version) || (version.is_none() && scope.is_mentioned(name))
+            scope.needs(name, version) || (takes_mention && scope.is_mentioned(name))
         })
     }
 

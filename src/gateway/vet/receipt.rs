@@ -69,6 +69,8 @@ pub struct Receipt {
     pub installed: Vec<Installed>,
     /// What it added that the gateway did not serve, in words that are safe to show.
     pub unserved: Vec<String>,
+    /// What the sandbox says that the agent must know to use it, made safe to show.
+    pub notes: Vec<String>,
     /// Those of `installed` that have install scripts.
     pub(crate) with_scripts: Vec<Scripted>,
     /// The version keys of every package that is there.
@@ -199,6 +201,7 @@ impl Receipt {
         Self {
             installed: Vec::from_iter(installed),
             unserved: Vec::from_iter(unserved),
+            notes: Vec::new(),
             with_scripts: Vec::from_iter(with_scripts),
             present,
             origins,

@@ -7,12 +7,14 @@ use super::vetting::Vetting;
 impl Vetting {
     /// The folders of the packages that the install added, and whose scripts are now to be run.
     pub fn permitted_scripts(&self, receipt: &Receipt) -> Vec<String> {
-        let allowed =
-            self.rules.policy.allow_scripts.as_ref().filter(|_| !self.rules.permits_scripts());
+        if self.rules.permits_scripts() {
+            return Vec::new();
+        }
+        let ecosystem = self.rules.ecosystem;
         let permitted = receipt.with_scripts.iter().filter(|package| {
-            allowed.is_some_and(|allowed| {
-                allowed.includes(self.rules.ecosystem, &package.name, &package.version)
-            })
+            let mut allowed = self.rules.policy.allow_scripts.iter();
+            ecosystem.tooling().known_scripts().contains(&package.name.as_str())
+                || allowed.any(|list| list.includes(ecosystem, &package.name, &package.version))
         });
         permitted
             .filter_map(|package| package.folder.clone())

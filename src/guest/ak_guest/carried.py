@@ -13,6 +13,8 @@ import re
 import sys
 
 from ak_guest import journal, python_journal
+from ak_guest.conda_places import ROOT
+from ak_guest.conda_records import Record, records_in
 from ak_guest.node_packages import identity, read_object
 from ak_guest.places import OWN, PLACE_MARK, PROJECT
 from ak_guest.python_folders import read_headers, site_folders, source_folder
@@ -49,6 +51,17 @@ def yarn_package(path: str, version: str) -> Iterator[Package]:
             yield {"ecosystem": "node", "name": found[1], "version": version}
 
 
+def conda_packages(prefix: str) -> Iterator[Package]:
+    for name, record in records_in(prefix).items():
+        yield {
+            "ecosystem": "conda",
+            "name": name,
+            "version": record.version,
+            "path": record.path,
+            "is_installed": True,
+        }
+
+
 def packages_at(folder: str, files: list[str]) -> Iterator[Package]:
     if folder.endswith(".dist-info"):
         # A project's own code is no registry's release.
@@ -58,6 +71,8 @@ def packages_at(folder: str, files: list[str]) -> Iterator[Package]:
             for found in python_package(folder)
             if not found["folder"]
         )
+    elif folder.endswith("/conda-meta"):
+        yield from conda_packages(os.path.dirname(folder))
     elif "package.json" in files and (
         place := re.search(r"/node_modules/((?:@[^/]+/)?[^/.@][^/]*)$", folder)
     ):
@@ -83,10 +98,11 @@ def carried_in(root: str) -> Iterator[Package]:
 
 
 def outside() -> list[Package]:
-    """The packages of the sandbox's own Python, wherever those are."""
+    """The packages of the sandbox's own Python, wherever those are, and conda's."""
     folders = dict.fromkeys([*site_folders(), *glob.glob(f"{glob.escape(OWN)}/venv/lib/*/site-packages")])
     infos = (info for folder in folders for info in glob.glob(f"{glob.escape(folder)}/*.dist-info"))
-    return [package for info in infos for package in python_package(info)]
+    of_conda = (package for prefix in glob.glob(f"{ROOT}/*") for package in conda_packages(prefix))
+    return [*(package for info in infos for package in python_package(info)), *of_conda]
 
 
 def suspend() -> dict[str, list[Package]]:
@@ -135,6 +151,8 @@ def remove(paths: list[str]) -> None:
     for path in paths:
         if path.endswith(".dist-info"):
             remove_python_package(path)
+        elif os.path.dirname(path).endswith("/conda-meta"):
+            Record(path).remove_files()
         journal.remove(path)
         if os.path.lexists(path):
             sys.exit(f"{path} cannot be removed")

@@ -9,6 +9,7 @@ import posix as os
 import select
 import time
 
+from ak_guest.conda_places import ROOT, python_of
 from ak_guest.frames import INTERPRETER, ready, send
 from ak_guest.sockets import send_descriptors
 from ak_guest.system import attempt, kill_marked, read_file
@@ -42,6 +43,7 @@ class Cell:
         try:
             os.lockf(self.lock, os.F_TLOCK, 0)
             cause = ABSENT
+            self.end_if_other_python(address, python_of(environment[b"HOME"] + b"/.ak-sandbox/project"))
             message = marshal.dumps((environment, mark, size))
             self.connection.settimeout(1)
             self.connection.connect(address)
@@ -50,6 +52,20 @@ class Cell:
         except OSError:
             self.close()
             raise UnavailableError(cause) from None
+
+    def end_if_other_python(self, address: str, wanted: bytes) -> None:
+        """End an interpreter that cannot import what the last project has, so that another is started."""
+        if not os.access(ROOT, os.F_OK) or not os.access(address, os.F_OK) or not (pid := self.recorded(0)):
+            return
+        running = f"/proc/{pid}/exe"
+        is_other = (
+            os.stat(running)[1:3] != os.stat(wanted)[1:3]
+            if wanted
+            else os.readlink(running).startswith(f"{ROOT}/")
+        )
+        if is_other:
+            os.unlink(address)
+            os.kill(pid, signal.SIGKILL)
 
     def close(self) -> None:
         self.connection.close()

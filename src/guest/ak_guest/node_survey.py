@@ -13,7 +13,7 @@ import re
 import shutil
 import sys
 
-from ak_guest import install_files, journal, node_settings
+from ak_guest import install_files, journal, node_runtime, node_settings
 from ak_guest.node_packages import (
     INSTALL_SCRIPTS,
     MAX_DEPTH,
@@ -273,6 +273,11 @@ def main() -> None:
         # A store would give files without the rules, and node_modules has its own links or copies.
         shutil.rmtree(node_settings.OWN_STORE, ignore_errors=True)
     own = list(map(os.path.abspath, request["own_folders"]))
+    usual_path, runtime = os.environ.get("PATH", os.defpath), node_runtime.of_install(request)
+    variables = {"PATH": f"{runtime}/bin:{usual_path}"} if runtime else {}
+    if request["has_succeeded"] and request["target"]["kind"] == "project":
+        node_runtime.keep_for_project(folder, runtime)
+    os.environ.update(variables)
     if request["is_before"] and not request["only_looks"]:
         set_up(request, own)
     os.chdir(workspace)
@@ -290,4 +295,4 @@ def main() -> None:
         journal.mark_surveyed()
     os.chdir(workspace)
     mark_own(packages, request["own_folders"])
-    sys.stdout.write(json.dumps({"installed": packages, **survey}))
+    sys.stdout.write(json.dumps({"installed": packages, "variables": variables, **survey}))

@@ -9,6 +9,7 @@ import os
 import site
 import sys
 
+from ak_guest.conda_places import PYTHON_HOOK
 from ak_guest.places import PROJECT
 
 OVERLAY_SITE = os.path.expanduser("~/.ak-sandbox/venv/site")
@@ -23,6 +24,7 @@ class Packages:
         self.project_site: str | None = None
         # What the project's environment has put on the path.
         self.project_paths: list[str] = []
+        self.knows_conda = False
         self.own_executable = sys.executable
         self.seen: dict[str, set[tuple[str, int]]] = {}
         self.times: dict[str, int] = {}
@@ -63,9 +65,17 @@ class Packages:
         self.folders[:0] = sites[:1]
         sys.executable = f"{project}/bin/python" if current else self.own_executable
 
+    def follow_conda(self) -> None:
+        """Do what a new Python does as it starts, once conda has installed anything."""
+        if not self.knows_conda and os.path.isfile(hook := f"{PYTHON_HOOK}/sitecustomize.py"):
+            self.knows_conda = True
+            with open(hook) as file:
+                exec(file.read(), {"__name__": "conda_libraries"})
+
     def catch_up(self) -> list[str]:
         """Make what has been installed importable. Return the packages that replaced imported ones."""
         self.follow_project()
+        self.follow_conda()
         replaced, entries = [], self.new_entries()
         for folder, name in entries:
             before = set(sys.path)

@@ -76,7 +76,13 @@ def call(request: dict[str, Any], name: str, *arguments: str) -> Any:
     tools, answer = sorted(map(os.path.abspath, glob.glob("tools-*"))), os.path.abspath("answer")
     path = ":".join([*(f"{folder}/bin" for folder in tools), os.environ.get("PATH", os.defpath)])
     code = subprocess.call(
-        [sys.executable, "-S", "-c", HOOK, json.dumps([request["backend"], tools, name, arguments, answer])],
+        [
+            request["python"],
+            "-S",
+            "-c",
+            HOOK,
+            json.dumps([request["backend"], tools, name, arguments, answer]),
+        ],
         cwd=source(),
         env={**os.environ, "PYTHONPATH": ":".join(tools), "PYTHONUNBUFFERED": "1", "PATH": path},
         stdin=subprocess.DEVNULL,
@@ -106,5 +112,7 @@ def build(request: dict[str, Any]) -> dict[str, object]:
 
 
 def main() -> None:
-    request = json.load(sys.stdin)
+    order = json.load(sys.stdin)
+    python = f"{order['runtime']}/bin/python3" if order["runtime"] else sys.executable
+    request = {**order["request"], "python": python}
     sys.stdout.write(json.dumps({"unpack": unpack, "ask": ask, "build": build}[request["phase"]](request)))

@@ -9,8 +9,10 @@ import re
 import shlex
 import sys
 
+from ak_guest.conda_places import python_of
 from ak_guest.places import PROJECT, link
 from ak_guest.python_folders import read_lines
+from ak_guest.python_runtime import series_in
 from ak_guest.shims import add_environment, write_script
 
 TYPE_CHECKING = False
@@ -45,6 +47,17 @@ class Environment:
     def has_our_python(self) -> bool:
         return os.path.realpath(self.python) == os.path.realpath(sys.executable)
 
+    def has_python_of(self, runtime: str) -> bool:
+        """The agent may have moved that prefix to another series since."""
+        return self.runtime() == runtime and self.sites() == [
+            f"{self.path}/lib/python{series_in(runtime)}/site-packages"
+        ]
+
+    def runtime(self) -> str | None:
+        """The conda prefix of its Python, unless that is the image's."""
+        python = python_of(os.fsencode(self.path))
+        return os.path.dirname(os.path.dirname(os.fsdecode(python))) if python else None
+
     def name(self) -> str:
         """Its path, from the workspace if it is in that."""
         relative = os.path.relpath(self.path)
@@ -57,9 +70,9 @@ class Environment:
         lines = (line.strip() for site in self.sites() for line in read_lines(f"{site}/{SANDBOX_PATHS}"))
         return [*self.sites(), *(line for line in lines if line.startswith("/"))]
 
-    def create(self) -> None:
-        """Make it, unless it works. One that came from another machine is made again."""
-        if self.works():
+    def create(self, runtime: str | None = None) -> None:
+        """Make it, with the Python of `runtime` if that is given, unless it works. One from another machine is made again."""
+        if self.works() and (runtime is None or self.has_python_of(runtime)):
             return
         is_ours_to_clear = os.path.isfile(f"{self.path}/pyvenv.cfg")
         if (
@@ -68,9 +81,24 @@ class Environment:
             and (os.path.isfile(self.path) or os.listdir(self.path))
         ):
             sys.exit(f"{self.name()} is not a virtual environment; remove or rename it")
-        import venv
+        if runtime:
+            import subprocess
 
-        venv.create(self.path, symlinks=True, clear=is_ours_to_clear)
+            command = [
+                f"{runtime}/bin/python3",
+                "-I",
+                "-S",
+                "-m",
+                "venv",
+                "--without-pip",
+                "--clear",
+                self.path,
+            ]
+            subprocess.run(command, stdout=sys.stderr, check=True)
+        else:
+            import venv
+
+            venv.create(self.path, symlinks=True, clear=is_ours_to_clear)
         with open(f"{self.path}/.gitignore", "w") as file:
             file.write("*\n")
 
@@ -81,9 +109,13 @@ class Environment:
                 os.unlink(f"{site}/{SANDBOX_PATHS}")
 
     def show_sandbox(self, folders: list[str]) -> None:
-        """Let it see the packages in `folders` too, and run their commands."""
-        if not self.works() or not self.has_our_python() or self.path == sys.prefix:
-            return
+        """Let it see the packages of its Python too, which for the image's are in `folders`, and run their commands."""
+        if self.works() and (runtime := self.runtime()):
+            self.show(glob.glob(f"{runtime}/lib/python{series_in(runtime)}/site-packages"))
+        elif self.works() and self.has_our_python() and self.path != sys.prefix:
+            self.show(folders)
+
+    def show(self, folders: list[str]) -> None:
         with open(f"{self.sites()[0]}/{SANDBOX_PATHS}", "w") as file:
             file.write(paths_file(folders))
         write_commands(self.path, folders)

@@ -24,6 +24,7 @@ from ak_guest.python_folders import (
     site_folders,
     source_folder,
 )
+from ak_guest.python_runtime import asked_runtime, facts_of
 from ak_guest.shims import add_tool
 
 TYPE_CHECKING = False
@@ -55,26 +56,26 @@ def packages(folders: list[str], with_requirements: bool) -> Iterator[dict[str, 
                 yield package
 
 
-def platform() -> dict[str, str]:
-    system, version = os.uname(), sys.version_info
-    tag = {"cpython": "cp", "pypy": "pp"}.get(sys.implementation.name, "") + f"{version.major}{version.minor}"
+def platform(runtime: str | None) -> dict[str, str]:
+    system, (version, implementation, own_version, abi_flags) = os.uname(), facts_of(runtime)
+    series = ".".join(version.split(".")[:2])
+    tag = {"cpython": "cp", "pypy": "pp"}.get(implementation, "") + series.replace(".", "")
     try:
         glibc = (os.confstr("CS_GNU_LIBC_VERSION") or "").split()[1]
     except (IndexError, OSError, ValueError):
         glibc = ""
     return {
-        "python_version": f"{version.major}.{version.minor}",
-        "python_full_version": sys.version.split()[0].rstrip("+"),
-        "implementation_name": sys.implementation.name,
-        "implementation_version": ".".join(map(str, sys.implementation.version[:3])),
-        "platform_python_implementation": {"cpython": "CPython", "pypy": "PyPy"}.get(
-            sys.implementation.name, ""
-        ),
+        "python_version": series,
+        "python_full_version": version.rstrip("+"),
+        "implementation_name": implementation,
+        "implementation_version": ".".join(map(str, own_version)),
+        "platform_python_implementation": {"cpython": "CPython", "pypy": "PyPy"}.get(implementation, ""),
         "platform_machine": system.machine,
         "platform_release": system.release,
         "interpreter_tag": tag,
-        "abi_tag": tag + sys.abiflags,
+        "abi_tag": tag + abi_flags,
         "glibc": glibc,
+        **({"runtime": runtime} if runtime else {}),
     }
 
 
@@ -138,7 +139,35 @@ def environment_of(request: dict[str, Any]) -> Environment | None:
     return Environment(request["folder"]) if kind == "tool" else Environment.of_folder(request["folder"])
 
 
-def set_up(request: dict[str, Any], environment: Environment | None, own: list[str]) -> dict[str, str]:
+def runtime_of(request: dict[str, Any], environment: Environment | None) -> str | None:
+    """The conda prefix whose Python the install is for, unless it is for the image's."""
+    kind = request["target"]["kind"]
+    if kind == "tool":
+        return None
+    if request["runtime"]:
+        return str(request["runtime"])
+    # A project is read before its folder is known, and a build's sandbox has only the runtime that it is told.
+    if request["only_looks"] or kind == "project":
+        asked = asked_runtime() if request["has_journal"] else None
+        if asked or request["only_looks"]:
+            return asked
+    if environment and environment.works():
+        return environment.runtime()
+    return asked_runtime() if environment else None
+
+
+def with_runtime(runtime: str | None) -> dict[str, str]:
+    """The image's pip may not run on another Python, so that one's own comes first."""
+    return (
+        {"PATH": f"{runtime}/bin:{os.environ.get('PATH', os.defpath)}", "UV_PYTHON": f"{runtime}/bin/python3"}
+        if runtime
+        else {}
+    )
+
+
+def set_up(
+    request: dict[str, Any], environment: Environment | None, runtime: str | None, own: list[str]
+) -> dict[str, str]:
     """Prepare for the install, and return the variables that its installer needs."""
     install_files.set_up(request)
     if environment is None:
@@ -146,7 +175,7 @@ def set_up(request: dict[str, Any], environment: Environment | None, own: list[s
         folders = seen_by_installer(request, None, own)
         if request["has_journal"]:
             python_journal.begin(python_journal.destinations(request["installer"], folders))
-        return variables
+        return {**variables, **with_runtime(runtime)}
     if request["has_journal"]:
         # A folder that is no environment is left alone.
         is_ours = os.path.isfile(f"{environment.path}/pyvenv.cfg") or not glob.glob(
@@ -156,11 +185,12 @@ def set_up(request: dict[str, Any], environment: Environment | None, own: list[s
         journal.begin(
             [*roots, PROJECT], writes_into_files="poetry" in os.path.basename(request["program"] or "")
         )
-    environment.create()
+    environment.create(runtime)
     if request["target"]["kind"] == "project":
         environment.hide_sandbox()
     elsewhere = ("PIP_USER", "PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "UV_SYSTEM_PYTHON", "PYTHONPATH")
-    return {"PIP_PYTHON": environment.python, "UV_PYTHON": environment.python, **dict.fromkeys(elsewhere, "")}
+    aimed = {"PIP_PYTHON": environment.python, "UV_PYTHON": environment.python}
+    return {**with_runtime(runtime), **aimed, **dict.fromkeys(elsewhere, "")}
 
 
 def finish(request: dict[str, Any], environment: Environment | None, own: list[str]) -> None:
@@ -177,10 +207,12 @@ def finish(request: dict[str, Any], environment: Environment | None, own: list[s
             )
 
 
-def describe(request: dict[str, Any], environment: Environment | None, own: list[str]) -> dict[str, str]:
+def describe(
+    request: dict[str, Any], environment: Environment | None, runtime: str | None, own: list[str]
+) -> dict[str, str]:
     active = Environment.active()
     return {
-        **platform(),
+        **platform(runtime),
         "installer": "uv"
         if runs_uv([request["program"]] if request["program"] else request["installer"])
         else "pip",
@@ -231,8 +263,9 @@ def main() -> None:
     environment = environment_of(request)
     survey: dict[str, object] = {}
     if is_before:
-        survey["variables"] = {} if request["only_looks"] else set_up(request, environment, sites)
-        survey["platform"] = describe(request, environment, sites)
+        runtime = runtime_of(request, environment)
+        survey["variables"] = {} if request["only_looks"] else set_up(request, environment, runtime, sites)
+        survey["platform"] = describe(request, environment, runtime, sites)
         survey["saves_by_name"] = environment is None
         survey["built_in"] = list(filter(is_built_in, request["names"]))
     folders = seen_by_installer(request, environment, sites)

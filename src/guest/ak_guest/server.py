@@ -11,6 +11,7 @@ import time
 from ak_guest import frames
 from ak_guest.background import forget_finished, has_background_ended, has_other_processes, note_background
 from ak_guest.cell import Cell, UnavailableError
+from ak_guest.conda_places import hook_python, prepare_interpreter
 from ak_guest.descendants import adopt_orphans, kill_descendants, reap
 from ak_guest.disk import DISK_MARK, is_file_size_limited
 from ak_guest.frames import CHUNK
@@ -153,7 +154,11 @@ class Server:
         argv = fields.get(b"argument", [])
         if self.agents_home:
             use_project(environment, argv)
+            hook_python(environment)
             choose_shell(argv)
+        prepare_interpreter(environment, argv)
+        # `posix_spawnp` searches this process's own PATH.
+        os.putenv(b"PATH", environment.get(b"PATH", b""))
         signal.alarm(int(fields[b"seconds"][0]))
         if self.has_background and argv:
             self.kill_background_if_exhausted()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import posix as os
 import resource
 
+from ak_guest.conda_places import python_of, use_conda
 from ak_guest.system import RLIMIT_LOCKS, attempt, write_file
 
 # The image's own file comes last, so that an identity there wins. The workspace may be root's, which git would not trust.
@@ -43,9 +44,8 @@ def prepare(settings: Settings, environment: dict[bytes, bytes], lock_limit: int
         )
     scripts = (home + b"/.local/bin", workspace.encode() + b"/node_modules/.bin")
     path += [folder for folder in scripts if is_folder(folder) and folder not in path]
-    # `posix_spawnp` searches this process's own PATH.
-    os.putenv(b"PATH", b":".join(path))
     environment[b"PATH"] = b":".join(path)
+    use_conda(environment)
 
 
 def use_project(environment: dict[bytes, bytes], argv: list[bytes]) -> None:
@@ -65,17 +65,24 @@ def use_project(environment: dict[bytes, bytes], argv: list[bytes]) -> None:
         ]
         environment.update({b"PYTHONPATH": b":".join(rest)} if rest else {})
         # `language_runtimes` may name the image's Python by its path.
-        if argv and argv[0].startswith(b"/") and is_same_file(argv[0], project + b"/bin/python"):
+        if (
+            argv
+            and argv[0].startswith(b"/")
+            and is_same_file(argv[0], b"/proc/self/exe" if python_of(project) else project + b"/bin/python")
+        ):
             argv[0] = project + b"/bin/python"
     environment[b"PATH"] = b":".join([*first, environment[b"PATH"]])
-    os.putenv(b"PATH", environment[b"PATH"])
 
 
 def give_git_an_identity(home: bytes) -> None:
+    if os.access(b"/usr/bin/git", os.F_OK) or os.access(b"/usr/local/bin/git", os.F_OK):
+        write_git_identity(home)
+
+
+def write_git_identity(home: bytes) -> None:
     """Write the file that every other of git's overrides. `toolbox.rs` does the same for a plain exec."""
     folder = home + b"/.config/git"
-    has_git = os.access(b"/usr/bin/git", os.F_OK) or os.access(b"/usr/local/bin/git", os.F_OK)
-    if has_git and not os.access(folder + b"/config", os.F_OK):
+    if not os.access(folder + b"/config", os.F_OK):
         attempt(os.mkdir, home + b"/.config")
         attempt(os.mkdir, folder)
         write_file(folder + b"/config", GIT_CONFIG)

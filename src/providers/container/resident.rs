@@ -138,12 +138,14 @@ impl RunnerExec {
             let argv = runtime
                 .into_iter()
                 .chain([loader].into_iter().chain(PATHS.interpreter).map(String::from));
-            let start = Program {
+            let mut start = Program {
                 argv: argv.collect(),
                 stdin: source.into(),
                 is_agents: false,
                 ..code.clone()
             };
+            let has_conda = self.sandbox.settings().system_ecosystem().is_some();
+            start.env.push((python::STARTS_INTERPRETER.into(), has_conda.to_string()));
             match channel.run_command(start, &self.marker, &self.limit, output).await? {
                 0 => {}
                 python::REPLACED => self.is_interpreter_new = true,

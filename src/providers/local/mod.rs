@@ -52,7 +52,10 @@ pub static BACKEND: Backend = Backend {
     has_proxy: false,
     gaps: |_, _| Vec::new(),
     claims: environment::claims,
-    build: |parts| Ok(Arc::new(LocalProvider::new(parts.config()?, Arc::clone(&parts.settings)))),
+    build: |parts| {
+        parts.settings.refuse_system_ecosystem()?;
+        Ok(Arc::new(LocalProvider::new(parts.config()?, Arc::clone(&parts.settings))))
+    },
 };
 
 /// The `local_subprocess` block, and what the application tells the provider about itself.

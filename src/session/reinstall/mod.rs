@@ -7,6 +7,7 @@ mod carried;
 mod verdicts;
 mod work;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use indexmap::IndexSet;
@@ -21,7 +22,7 @@ use super::stocking::{Missing, Stocking, Wanted};
 use super::{Caller, Session};
 use crate::audit::AuditContext;
 use crate::config::{InstallPolicy, Policy};
-use crate::ecosystems::plan::{Plan, Step};
+use crate::ecosystems::plan::{Plan, Step, Target};
 use crate::ecosystems::{self, Ecosystem};
 use crate::error::Result;
 use crate::exec::Limit;
@@ -51,27 +52,52 @@ fn releases(ecosystem: &dyn Ecosystem, listed: &[Package]) -> IndexSet<Release> 
     own.map(|package| (ecosystem.normalise(&package.name), package.version.clone())).collect()
 }
 
+fn exact_plan(ecosystem: &dyn Ecosystem, folder: &str, packages: &[&Package]) -> Plan {
+    let pin = |package: &&Package| ecosystem.pin(&package.name, &package.version);
+    let argument = |package: &&Package| {
+        let exact = ecosystem.system().and_then(|system| system.exact_argument(&package.file));
+        exact.unwrap_or_else(|| pin(package))
+    };
+    let option = ecosystem.tooling().without_dependencies().map(String::from);
+    let arguments = BTreeSet::from_iter(packages.iter().map(argument));
+    let requested = packages.iter().filter(|package| package.requested);
+    Plan {
+        is_self_contained: true,
+        specs: Vec::from_iter(BTreeSet::from_iter(packages.iter().map(pin))),
+        steps: vec![Step::new(option.into_iter().chain(arguments))],
+        target: if folder.is_empty() { Target::Sandbox } else { Target::Folder },
+        folder: folder.into(),
+        first_requested: Some(requested.map(|package| package.name.clone()).collect()),
+        ..Plan::default()
+    }
+}
+
 impl Session {
-    /// The job that installs exactly `wanted`. Who may ask for them has been decided, so of `rules` only those on releases hold.
-    fn exact_job(
+    /// The jobs that install exactly `wanted`: one, or one for each folder that has system packages. Who may ask for them has
+    /// been decided, so of `rules` only those on releases hold.
+    pub(super) fn exact_jobs(
         &self,
         ecosystem: &'static dyn Ecosystem,
-        wanted: &IndexSet<Release>,
+        wanted: &[&Package],
         rules: InstallPolicy,
-        caller: &Caller,
-    ) -> Result<(Self, InstallJob)> {
-        let mut specs =
-            Vec::from_iter(wanted.iter().map(|(name, version)| ecosystem.pin(name, version)));
-        specs.sort_unstable();
+        audit_context: &AuditContext,
+    ) -> Result<(Self, Vec<InstallJob>)> {
         let package_install = Some(InstallPolicy { allow: None, approver: None, ..rules });
         let policy = Policy { package_install, ..self.policy().clone() };
         let access = Arc::new(Access { policy, principal: self.access.principal.clone() });
         let session = Self { access, ..self.clone() };
-        let option = ecosystem.tooling().without_dependencies().map(String::from);
-        let steps = vec![Step::new(option.into_iter().chain(specs.clone()))];
-        let plan = Arc::new(Plan { is_self_contained: true, specs, steps, ..Plan::default() });
-        let job = InstallJob { plan, ..session.job(ecosystem, None, caller)? };
-        Ok((session, job))
+        let mut by_folder = BTreeMap::<_, Vec<_>>::new();
+        for package in wanted {
+            let folder = if ecosystem.system().is_some() { package.folder.as_str() } else { "" };
+            by_folder.entry(folder).or_default().push(*package);
+        }
+        let job = |(folder, packages): (&str, Vec<&Package>)| {
+            let caller = Caller { audit_context: audit_context.apart(), ..Caller::default() };
+            let plan = Arc::new(exact_plan(ecosystem, folder, &packages));
+            Ok(InstallJob { plan, ..session.job(ecosystem, None, &caller)? })
+        };
+        let jobs = by_folder.into_iter().map(job).collect::<Result<_>>()?;
+        Ok((session, jobs))
     }
 
     /// Has the store rehearse the install that a restore of this sandbox will need, so that nobody waits for the installer then.
@@ -91,24 +117,20 @@ impl Session {
             .policy
             .and_then(|policy| policy.package_install)
             .unwrap_or_default();
-        let caller = Caller { audit_context: audit_context.apart(), ..Caller::default() };
         for ecosystem in
             ecosystems::ALL.iter().filter_map(|known| shared.gateway.serves(known.name()))
         {
             let outside = releases(ecosystem, outside);
-            let mut wanted = releases(ecosystem, packages);
-            wanted.retain(|release| outside.contains(release));
-            if !wanted.is_empty()
-                && let Ok((session, job)) =
-                    self.exact_job(ecosystem, &wanted, rules.clone(), &caller)
-                && let Ok(image) = self.interpreter(shared.provider.as_ref()).await
-            {
-                Stocking::start(
-                    &session,
-                    &job,
-                    image,
-                    Missing { run: Some(Wanted::InNewSandbox), ..Missing::default() },
-                );
+            let wanted = Vec::from_iter(packages.iter().filter(|package| {
+                package.ecosystem == ecosystem.name() && outside.contains(&release_of(package))
+            }));
+            let jobs = self.exact_jobs(ecosystem, &wanted, rules.clone(), audit_context);
+            let Ok((session, jobs)) = jobs else { continue };
+            for job in jobs {
+                if let Ok(image) = self.interpreter(shared.provider.as_ref()).await {
+                    let missing = Missing { run: Some(Wanted::InNewSandbox), ..Missing::default() };
+                    Stocking::start(&session, &job, image, missing);
+                }
             }
         }
     }
@@ -152,7 +174,9 @@ impl Session {
     ) -> Result<()> {
         let served =
             ecosystems::ALL.iter().filter_map(|known| self.shared.gateway.serves(known.name()));
-        let served = Vec::from_iter(served);
+        let mut served = Vec::from_iter(served);
+        // The others may be built with them.
+        served.sort_by_key(|ecosystem| ecosystem.system().is_none());
         if served.is_empty() {
             return Ok(());
         }

@@ -44,12 +44,15 @@ impl Reinstall<'_> {
         let was_outside =
             self.earlier.outside.as_deref().map(|outside| releases(self.ecosystem, outside));
         let is_there = releases(self.ecosystem, &self.listing.outside);
+        // System packages are never among the files, and a release may be in more than one of their folders.
+        let is_system = self.ecosystem.system().is_some();
         let wanted = recorded.iter().filter(|package| match &was_outside {
             Some(outside) => outside.contains(&release_of(package)),
-            None => package.folder.is_empty() && !package.by_command,
+            None => is_system || (package.folder.is_empty() && !package.by_command),
         });
         let wanted = wanted.map(|package| release_of(package)).filter(|release| {
-            self.ecosystem.tooling().without_dependencies().is_some() && !is_there.contains(release)
+            self.ecosystem.tooling().without_dependencies().is_some()
+                && (is_system || !is_there.contains(release))
         });
         let mut verdicts = Verdicts { wanted: wanted.collect(), ..Verdicts::default() };
         let known = HashSet::<_>::from_iter(recorded.iter().map(|package| release_of(package)));

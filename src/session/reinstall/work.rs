@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::exec::Limit;
 use crate::notice::{Code, Notice};
 use crate::session::report::{MAX_NAMED, some_of};
-use crate::session::{Caller, Outcome, Session};
+use crate::session::{Outcome, Session};
 use crate::state::{Package, SandboxRecord};
 use crate::text;
 
@@ -83,9 +83,7 @@ impl Reinstall<'_> {
         if failure.is_none() && !wanted.is_empty() {
             failure = match self.install(&wanted, audit_context).await {
                 Ok(Outcome { exit_code: 0, .. }) => None,
-                Ok(Outcome { notices, stderr, .. }) => Some(notices.text().unwrap_or_else(|| {
-                    stderr.trim_end().lines().last().unwrap_or_default().into()
-                })),
+                Ok(failed) => Some(failed.cause()),
                 Err(error @ (Error::Cancelled | Error::Gone(_))) => return Err(error),
                 Err(error) => Some(error.to_string()),
             };
@@ -105,18 +103,18 @@ impl Reinstall<'_> {
         wanted: &IndexSet<Release>,
         audit_context: &AuditContext,
     ) -> Result<Outcome> {
-        let caller = Caller { audit_context: audit_context.apart(), ..Caller::default() };
-        let (session, job) =
-            self.session.exact_job(self.ecosystem, wanted, self.rules(), &caller)?;
-        let installed = session.carry_out(&job, &self.limit).await;
-        let log = caller.audit_context;
-        log.note("restored", true);
-        log.note("ecosystem", self.ecosystem.name());
-        log.note("packages", &job.plan.specs);
-        log.note("sandbox_id", audit::name(session.id()));
-        let has_succeeded = matches!(installed, Ok(Outcome { exit_code: 0, .. }));
-        log.repeat(&log, "install_packages", if has_succeeded { "succeeded" } else { "failed" });
-        installed
+        let mut packages = self.recorded();
+        packages.retain(|package| wanted.contains(&release_of(package)));
+        let (session, jobs) =
+            self.session.exact_jobs(self.ecosystem, &packages, self.rules(), audit_context)?;
+        let mut worst = Outcome::default();
+        for job in jobs {
+            let outcome = session.carry_out_unasked(&job, "restored", &self.limit).await?;
+            if worst.exit_code == 0 {
+                worst = outcome;
+            }
+        }
+        Ok(worst)
     }
 
     /// What the earlier sandbox had outside its carried files, and not from the gateway or its image, as the agent is told it.

@@ -4,6 +4,7 @@ mod json;
 mod lock;
 mod manager;
 mod members;
+mod runtime;
 
 use std::sync::Arc;
 
@@ -17,7 +18,7 @@ use super::{packument, spec, versions};
 use crate::ecosystems::plan::{Plan, Target};
 use crate::ecosystems::project::{
     Groups, MAX_DIRECT, MAX_FOLDERS, Manifests, NOT_IN_THE_REGISTRY, Place, Project, Query,
-    Reading, Size, Source, Stop, Tool, Workspace, join, shown,
+    Reading, Runtime, Size, Source, Stop, Tool, Workspace, join, shown,
 };
 use crate::text::pattern;
 
@@ -77,6 +78,10 @@ impl Manifests for NodeManifests {
             ..Plan::default()
         };
         Ok(Some(Project { plan, tool, ..Project::default() }))
+    }
+
+    fn runtime(&self, query: &Query, workspace: &Workspace) -> Reading<Option<Runtime>> {
+        runtime::asked_for(members::find_root(&query.folder, workspace)?.0, workspace)
     }
 
     fn read(&self, query: &Query, workspace: &Workspace) -> Reading<Project> {

@@ -13,6 +13,7 @@ mod poetry;
 mod pyproject;
 mod requirement;
 mod requirements_file;
+mod runtime;
 mod steps;
 mod uv;
 
@@ -31,7 +32,7 @@ use self::requirement::Requirement;
 use super::versions;
 use crate::ecosystems::plan::{Plan, Target};
 use crate::ecosystems::project::{
-    self, Manifests, Place, Project, Query, Reading, Size, Workspace, join, parent, shown,
+    self, Manifests, Place, Project, Query, Reading, Runtime, Size, Workspace, join, parent, shown,
 };
 use crate::text::{self, pattern};
 
@@ -50,12 +51,13 @@ impl Manifests for PythonManifests {
             || pattern!(r"\.(txt|in|pip)$|^requirements").is_match(filename)
     }
 
+    fn runtime(&self, query: &Query, workspace: &Workspace) -> Reading<Option<Runtime>> {
+        runtime::asked_for(folder_of(query, workspace)?, workspace)
+    }
+
     fn read(&self, query: &Query, workspace: &Workspace) -> Reading<Project> {
         let named_file = query.filename.as_deref().filter(|name| !manager::is_project_file(name));
-        let folder = match named_file {
-            Some(_) => folder_of_requirements(&query.folder, workspace)?,
-            None => &query.folder,
-        };
+        let folder = folder_of(query, workspace)?;
         let mut collector = Collector::new(workspace, query, folder)?;
         let mut job = match named_file {
             Some(name) => Job::of_file(in_folder(&query.folder, name), folder),
@@ -85,9 +87,11 @@ fn in_folder(folder: &str, name: &str) -> String {
     join(folder, name).unwrap_or_default()
 }
 
-/// The project that a requirements file in `folder` is for, as `requirements/dev.txt` is for the folder above.
-fn folder_of_requirements<'a>(folder: &'a str, workspace: &Workspace) -> Reading<&'a str> {
-    let is_part = pattern!(r"(^|/)(requirements[^/]*|reqs|docs?|tests?|ci)$").is_match(folder)
+/// The folder of the project that `query` means, as `requirements/dev.txt` is for the folder above.
+fn folder_of<'a>(query: &'a Query, workspace: &Workspace) -> Reading<&'a str> {
+    let folder = query.folder.as_str();
+    let is_part = query.filename.as_deref().is_some_and(|name| !manager::is_project_file(name))
+        && pattern!(r"(^|/)(requirements[^/]*|reqs|docs?|tests?|ci)$").is_match(folder)
         && workspace.present(folder, &[PYPROJECT, SETUP, ENVIRONMENT])?.is_empty();
     Ok(if is_part { parent(folder) } else { folder })
 }

@@ -174,7 +174,7 @@ pub(super) fn entry(
 }
 
 /// Poetry's `^1.2`, `~1.2`, `1.2` and `*` as PEP 440 specifiers. That has no "or", so the rules then see the name alone.
-fn range(written: &str) -> String {
+pub(super) fn range(written: &str) -> String {
     if written.contains('|') {
         return String::new();
     }

@@ -41,7 +41,7 @@ impl Api {
 
     /// The entries of `name`, if the API gave them lately.
     pub fn cached(&self, ecosystem: &dyn Ecosystem, name: &str) -> Option<Bytes> {
-        self.answers.get(&(ecosystem.osv_name(), name.to_owned()))
+        self.answers.get(&(ecosystem.name(), name.to_owned()))
     }
 
     /// Asks for the entries of `name`, in all its versions.
@@ -76,7 +76,7 @@ impl Api {
                 return Err(super::too_many());
             } else if token.is_none() {
                 let entries = Bytes::from(entries.into_boxed_slice());
-                self.answers.insert((ecosystem.osv_name(), name.to_owned()), entries.clone());
+                self.answers.insert((ecosystem.name(), name.to_owned()), entries.clone());
                 return Ok(entries);
             }
         }

@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 use rawzip::{CompressionMethod, ZipArchive};
 use tokio::sync::Mutex;
 
-use super::table::{Fingerprint, Table, Writer, fingerprint};
 use crate::config::Age;
 use crate::ecosystems::Ecosystem;
 use crate::gateway::upstream::cache::Cache;
+use crate::gateway::upstream::table::{Fingerprint, Table, Writer, fingerprint};
 use crate::gateway::vet::advisories::record::Record;
 use crate::text;
 
@@ -29,6 +29,8 @@ type Known = Option<(Fingerprint, Result<Arc<Table>, String>)>;
 
 pub struct Export {
     ecosystem: &'static dyn Ecosystem,
+    /// Its path in `package_advisories.path`.
+    name: String,
     path: PathBuf,
     max_age: Age,
     cache: Arc<Cache>,
@@ -55,15 +57,17 @@ fn state(file: &Metadata) -> Fingerprint {
 }
 
 impl Export {
+    /// `None` for an ecosystem that no advisories cover.
     pub fn new(
         folder: &Path,
         ecosystem: &'static dyn Ecosystem,
         max_age: Age,
         cache: Arc<Cache>,
-    ) -> Self {
-        let path = folder.join(ecosystem.osv_name()).join("all.zip");
+    ) -> Option<Self> {
+        let name = format!("{}/all.zip", ecosystem.osv_name()?);
+        let path = folder.join(&name);
         let (known, is_damaged) = Default::default();
-        Self { ecosystem, path, max_age, cache, known, is_damaged }
+        Some(Self { ecosystem, name, path, max_age, cache, known, is_damaged })
     }
 
     /// The index of the export as it is now. The work goes on if the caller gives up, for the next one's sake.
@@ -72,7 +76,7 @@ impl Export {
         let mut known = Arc::clone(&self.known).lock_owned().await;
         let opened = tokio::task::spawn_blocking(move || export.refresh(&mut known)).await;
         let opened = opened.unwrap_or_else(|_| Err("cannot be read".into()));
-        opened.map_err(|cause| format!("{}/all.zip {cause}", self.ecosystem.osv_name()))
+        opened.map_err(|cause| format!("{} {cause}", self.name))
     }
 
     /// What tells the file from any other, if it is there. It blocks.
@@ -208,6 +212,7 @@ fn index(
             if writer.is_full() {
                 return Err(corrupt("it has over 10 million entries, which is the limit"));
             }
+            let entry = serde_json::to_vec(&entry).map_err(corrupt)?;
             writer.add(&package, &entry).map_err(Fault::Disk)?;
         }
     }
@@ -216,7 +221,8 @@ fn index(
     } else if count < archive.entries_hint() {
         Err(corrupt("it has fewer records than it says"))
     } else if !has_any {
-        Err(corrupt(format!("it has no record of any {} package", ecosystem.osv_name())))
+        let name = ecosystem.osv_name().unwrap_or_default();
+        Err(corrupt(format!("it has no record of any {name} package")))
     } else {
         writer.finish(now).map_err(Fault::Disk)
     }
@@ -225,7 +231,8 @@ fn index(
 /// Fails unless the file at `path` could be used as the export of the ecosystem that OSV calls `osv_name`. It blocks.
 pub fn check_export(path: &Path, osv_name: &str) -> crate::error::Result<()> {
     let check = || {
-        let ecosystem = crate::ecosystems::ALL.iter().find(|known| known.osv_name() == osv_name);
+        let ecosystem =
+            crate::ecosystems::ALL.iter().find(|known| known.osv_name() == Some(osv_name));
         let ecosystem = ecosystem.ok_or_else(|| corrupt("it is of an unknown ecosystem"))?;
         let export = File::open(path).map_err(Fault::Disk)?;
         let now = state(&export.metadata().map_err(Fault::Disk)?);

@@ -2,7 +2,6 @@
 
 mod api;
 mod export;
-mod table;
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -15,10 +14,10 @@ use tokio::sync::{OnceCell, Semaphore};
 use self::api::Api;
 use self::export::Export;
 pub use self::export::check_export;
-use self::table::Table;
 use super::cache::Cache;
 use super::download::Fetcher;
 use super::index::Index;
+use super::table::Table;
 use crate::config::{AdvisoryPolicy, AdvisorySource};
 use crate::ecosystems::registry::Dependency;
 use crate::ecosystems::{self, Ecosystem};
@@ -61,10 +60,10 @@ impl Source {
             (None, Some(folder)) => {
                 let export = |ecosystem: &&'static dyn Ecosystem| {
                     let export =
-                        Export::new(folder, *ecosystem, max_age.clone(), Arc::clone(cache));
-                    (ecosystem.name(), Arc::new(export))
+                        Export::new(folder, *ecosystem, max_age.clone(), Arc::clone(cache))?;
+                    Some((ecosystem.name(), Arc::new(export)))
                 };
-                Kind::Exports(Arc::new(ecosystems::ALL.iter().map(export).collect()))
+                Kind::Exports(Arc::new(ecosystems::ALL.iter().filter_map(export).collect()))
             }
             (None, None) => {
                 return Err(ErrorCode::BadConfig.error("package_advisories names no source"));

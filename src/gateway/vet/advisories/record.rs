@@ -86,7 +86,7 @@ impl Record {
     /// Whether it names any package of `ecosystem`.
     pub fn is_about(&self, ecosystem: &dyn Ecosystem) -> bool {
         let mut packages = self.affected.iter().flatten().filter_map(|one| one.package.as_ref());
-        packages.any(|package| package.ecosystem == ecosystem.osv_name())
+        packages.any(|package| Some(&*package.ecosystem) == ecosystem.osv_name())
     }
 
     fn is_withdrawn(&self) -> bool {
@@ -127,7 +127,8 @@ impl Record {
             .max(self.is_malware().then_some(Severity::Malware));
         let affected = self.affected.take().into_iter().flatten();
         let entry = |affected: Affected| {
-            let package = affected.package.filter(|one| one.ecosystem == ecosystem.osv_name())?;
+            let package =
+                affected.package.filter(|one| Some(&*one.ecosystem) == ecosystem.osv_name())?;
             let ranges = affected.ranges.into_iter().flatten().filter(|range| range.kind != "GIT");
             let entry = AffectedReleases {
                 id: self.id.clone(),

@@ -1,6 +1,6 @@
-//! The index of an export: a file of entries that can be found by a package's name.
+//! A file of entries that can be found by a package's name: the index of an export of advisories, or of a catalogue.
 //!
-//! Format 2 has the entries' JSON, then a row for each, sorted by a hash of its package's name, then a footer.
+//! It has the entries, then a row for each, sorted by a hash of its package's name, then a footer.
 //! Every part has a checksum, since a damaged index must not pass for one that knows of no advisory.
 
 use std::fs::File;
@@ -10,18 +10,16 @@ use std::os::unix::fs::FileExt;
 use bytes::{Buf, BufMut};
 use sha2::{Digest, Sha256};
 
-use crate::gateway::vet::advisories::record::AffectedReleases;
-
 /// Fifty times the largest real export.
 const MAX_ROWS: usize = 10_000_000;
 /// A name's hash, and the start, the length and the checksum of an entry.
 const ROW_BYTES: usize = 32;
-/// The export's fingerprint, the number of rows and their checksum.
+/// The source's fingerprint, the number of rows and their checksum.
 const FOOTER_BYTES: usize = 24;
 
 type Row = [u8; ROW_BYTES];
 
-/// What tells one package's name, or one state of an export, from another.
+/// What tells one package's name, or one state of a source, from another.
 pub type Fingerprint = [u8; 16];
 
 pub fn fingerprint(text: &str) -> Fingerprint {
@@ -54,23 +52,26 @@ impl<'a> Writer<'a> {
         self.rows.len() >= MAX_ROWS
     }
 
-    pub fn add(&mut self, name: &str, entry: &AffectedReleases) -> io::Result<()> {
-        let json = serde_json::to_vec(entry)?;
+    pub fn rows(&self) -> usize {
+        self.rows.len()
+    }
+
+    pub fn add(&mut self, name: &str, json: &[u8]) -> io::Result<()> {
         let mut row = [0; ROW_BYTES];
         let mut fields = row.as_mut_slice();
         fields.put_slice(&fingerprint(name));
         fields.put_u64(self.length);
         fields.put_u32(json.len() as u32);
-        fields.put_u32(checksum(&json));
+        fields.put_u32(checksum(json));
         self.rows.push(row);
         self.length += json.len() as u64;
-        self.file.write_all(&json)
+        self.file.write_all(json)
     }
 
-    pub fn finish(mut self, export: Fingerprint) -> io::Result<()> {
+    pub fn finish(mut self, source: Fingerprint) -> io::Result<()> {
         self.rows.sort_unstable();
         let rows = self.rows.as_flattened();
-        let mut footer = export.to_vec();
+        let mut footer = source.to_vec();
         footer.put_u32(self.rows.len() as u32);
         footer.put_u32(checksum(rows));
         self.file.write_all(rows)?;
@@ -86,13 +87,13 @@ pub struct Table {
 }
 
 impl Table {
-    /// Fails unless `file` is a whole index of the `export`.
-    pub fn open(file: File, export: Fingerprint) -> io::Result<Self> {
+    /// Fails unless `file` is a whole index of the `source`.
+    pub fn open(file: File, source: Fingerprint) -> io::Result<Self> {
         let before = |end: u64, bytes: usize| end.checked_sub(bytes as u64).ok_or_else(damaged);
         let mut footer = [0; FOOTER_BYTES];
         let end = before(file.metadata()?.len(), FOOTER_BYTES)?;
         file.read_exact_at(&mut footer, end)?;
-        let mut fields = footer.strip_prefix(&export).ok_or_else(damaged)?;
+        let mut fields = footer.strip_prefix(&source).ok_or_else(damaged)?;
         let count = fields.get_u32() as usize;
         let sum = fields.get_u32();
         let start = before(end, count * ROW_BYTES)?;

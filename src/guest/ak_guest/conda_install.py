@@ -1,0 +1,99 @@
+"""Fetches micromamba from the gateway and runs it, or runs the scripts that are permitted.
+
+It takes an installer's arguments, and `ecosystems/conda/tooling.rs` has the variable that tells it the rest.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+from ak_guest import conda_scripts
+from ak_guest.conda_places import PREFIX, ROOT
+from ak_guest.conda_records import in_order, name_in, read_asked, records_in
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# On the prefix's own file system, so that files are linked from there and not copied.
+WORK = f"{ROOT}/work"
+PROGRAM = f"{WORK}/micromamba"
+NO_DEPENDENCIES = "--no-deps"
+# What micromamba exits with for an option that it does not know.
+UNKNOWN_OPTION = 109
+SETTINGS = {
+    "MAMBA_ROOT_PREFIX": f"{WORK}/root",
+    "MAMBA_REPODATA_USE_ZST": "false",
+    "MAMBA_USE_SHARDS": "false",
+    # The gateway verifies a whole file before it sends any of it, and has tried again itself.
+    "MAMBA_NO_LOW_SPEED_LIMIT": "1",
+    "MAMBA_REMOTE_MAX_RETRIES": "0",
+    "MAMBA_DOWNLOAD_THREADS": "12",
+    # It would list the prefix there, and keep locks.
+    "HOME": WORK,
+    "XDG_CACHE_HOME": WORK,
+}
+
+
+def fetch_installer(request: dict[str, Any]) -> None:
+    import urllib.error
+    import urllib.request
+
+    try:
+        with urllib.request.urlopen(request["installer"]) as answer, open(PROGRAM, "wb") as program:
+            shutil.copyfileobj(answer, program, 1 << 20)
+    except urllib.error.HTTPError as refusal:
+        sys.exit(f"micromamba could not be fetched: the gateway answered {refusal.code}")
+    except OSError as error:
+        sys.exit(f"micromamba could not be fetched: {error}")
+    os.chmod(PROGRAM, 0o755)
+
+
+def with_earlier(specs: list[str], prefix: str) -> list[str]:
+    """`specs`, what was asked for before, and any dependency of theirs that a recall has taken out."""
+    records, names = records_in(prefix), set(map(name_in, specs))
+    earlier = read_asked(records) if prefix == PREFIX else {}
+    needed = (entry for record in in_order(names, records) for entry in record.needs().items())
+    # A solver passes over what an installed package lacks, and would call the install done.
+    lacking = {name: line for name, line in needed if name not in records and "[" not in line}
+    return [*specs, *(spec for name, spec in {**lacking, **earlier}.items() if name not in names)]
+
+
+def install(request: dict[str, Any], specs: list[str]) -> int:
+    prefix = request["prefix"]
+    fetch_installer(request)
+    os.makedirs(f"{prefix}/conda-meta", exist_ok=True)
+    options = [
+        *("--yes", "--quiet", "--no-rc", "--override-channels", "--allow-downgrade"),
+        *("--channel", request["channel"], "--prefix", prefix, "--ssl-verify", request["certificate"]),
+        # Bytecode is compiled by the prefix's own Python, which would run a package's `.pth` file.
+        *(() if request["permits_scripts"] else ("--skip-run-link-scripts", "--no-pyc")),
+    ]
+    wanted = specs if NO_DEPENDENCIES in specs else with_earlier(specs, prefix)
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("CONDA", "MAMBA"))}
+    code = subprocess.call([PROGRAM, "install", *options, *wanted], env={**inherited, **SETTINGS}, cwd=WORK)
+    if code == UNKNOWN_OPTION:
+        sys.exit(
+            "the newest micromamba that the channel and the rules leave is too old; tell the operator that 2.9 is needed"
+        )
+    if code == 0 and request["permits_scripts"]:
+        conda_scripts.activate(prefix, records_in(prefix).values())
+    return code if code >= 0 else 128 - code
+
+
+def main() -> None:
+    request = json.loads(os.environ.pop("AK_CONDA_REQUEST"))
+    action, *arguments = sys.argv[1:]
+    if action == "run-scripts":
+        sys.exit(conda_scripts.run(request["prefix"], arguments))
+    if "CS_GNU_LIBC_VERSION" not in os.confstr_names:
+        sys.exit("conda's packages need the GNU C library, which this image lacks; tell the operator")
+    os.makedirs(WORK, exist_ok=True)
+    try:
+        sys.exit(install(request, arguments))
+    finally:
+        shutil.rmtree(WORK, ignore_errors=True)
