@@ -16,6 +16,7 @@ BENCHMARKS = [
     "egress",
     "gateway",
     "store",
+    "conda",
     "retain",
     "stateful",
     "jobs",

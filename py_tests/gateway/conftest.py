@@ -7,6 +7,7 @@ from ak_sandbox._calls import call
 from ak_sandbox.deployment import profiles
 from ak_sandbox.host import stock
 from lab import installers, managers
+from lab.channel import Channel
 from lab.osv import Osv
 from lab.servers import serve
 from lab.store import StoreLog
@@ -19,6 +20,38 @@ def upstream():
     with serve(upstream.handler()) as upstream.url:
         yield upstream
         upstream.faults.clear()
+
+
+@pytest.fixture
+def channel():
+    channel = Channel()
+    channel.add("lab-lib", "1.0")
+    channel.add("lab-lib", "2.0", age=1)
+    channel.add("lab-app", "1.0", ["lab-lib >=1", "__glibc >=2.17"], ending=".tar.bz2")
+    with serve(channel.handler()) as url:
+        channel.url = f"{url}/channel/"
+        yield channel
+
+
+@pytest.fixture
+def with_conda(gateway, upstream, channel, bubblewrap, audit_log, tmp_path):
+    """Starts an application whose hardened sandboxes have no network, and may install from `channel`."""
+
+    def start(install=None, *, backend=bubblewrap, **block):
+        keys = {
+            "package_registries": upstream.registries | {"conda": channel.url},
+            "hardened": True,
+            "package_store": False,
+        }
+        return gateway(
+            {"ecosystems": ["python", "node", "conda"]} | (install or {}),
+            backend=backend,
+            policy={"network_egress": "deny", "strict": False},
+            sandbox={"state_dir": str(tmp_path / "state")} | audit_log.keys,
+            **keys | block,
+        )
+
+    return start
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from unittest.mock import ANY
 import pytest
 import yaml
 
+from lab.channel import micromamba
 from lab.osv import record
 from lab.servers import serve
 from lab.upstream import Upstream
@@ -26,7 +27,11 @@ def machine(tmp_path, upstream, osv):
     upstream.add_wheel("humanize", "4.0", files={"humanize.py": "def intword(number): return '1.2 million'"})
     upstream.add_npm("is-number", "1.0.0")
     (tmp_path / "bin").mkdir()
-    kept = {name: value for name, value in os.environ.items() if not re.match("AK_|PIP_|UV_|XDG_|npm_", name)}
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not re.match("AK_|PIP_|UV_|XDG_|npm_|CONDA|MAMBA", name)
+    }
     defaults = kept | {
         "PATH": f"{tmp_path}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}",
         "HOME": str(tmp_path),
@@ -287,3 +292,18 @@ def test_advisories_update_replaces_an_export_only_with_a_whole_one(
     cut_short = machine(update)
     assert cut_short.returncode == 1 and "was left as it is" in cut_short.stderr
     assert export.read_bytes() == whole and list(export.parent.iterdir()) == [export]
+
+
+def test_a_channel_is_added_if_it_is_named_or_this_machine_is_set_up_for_it(machine, channel, tmp_path):
+    (tmp_path / "bin/micromamba").symlink_to(micromamba())
+
+    def channels(options=""):
+        profile = profile_of(machine(f"ak-sandbox init --print {options}").stdout)
+        listed = profile[profile["type"]]["package_registries"].get("conda")
+        assert ("conda" in profile["policy"]["package_install"]["ecosystems"]) == bool(listed)
+        return listed
+
+    assert channels() is None
+    assert channels(f"--conda {channel.url}") == [channel.url]
+    (tmp_path / ".condarc").write_text(f"channels: [{channel.url}]")
+    assert channels() == [channel.url.rstrip("/")]

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Installs the versions of the installers that the gateway is tested with. Each gets one command, in the lab's
 # installers/NAME/bin, or files for tests to serve, in NAME/files. Needs python3 with pip, and micromamba for a Node that the newest npm accepts,
-# for a Python that was built for an old C library, and for the oldest that a sandbox may have. Podman comes the same way.
+# for a Python that was built for an old C library, and for the oldest that a sandbox may have. Podman comes the same way, and so does the micromamba that tests serve.
 set -euo pipefail
 dir=${AK_LAB_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/ak-lab}/installers
 mkdir -p "$dir"
@@ -11,6 +11,8 @@ flock 9
 node() { micromamba create -q -y -p "$1/package" -c conda-forge "nodejs=$2"; }
 
 python() { micromamba create -q -y -p "$1/package" -c conda-forge "python=$2"; }
+
+mamba() { micromamba create -q -y -p "$1/package" -c conda-forge "micromamba=$2"; }
 
 podman() { micromamba create -q -y -p "$1/package" -c conda-forge "podman=$2"; }
 
@@ -89,5 +91,7 @@ poetry-files wheels poetry==2.5.4
 uv-files wheels uv==0.14.0
 setuptools-files wheels setuptools==80.9.0,wheel==0.45.1
 pnpm-files tarball pnpm@10.34.10
+micromamba mamba 2.9.0
+micromamba-older mamba 2.8.1
 podman podman 5.8.2
 END

@@ -14,6 +14,7 @@ NEEDS = {
     "services": "queue",
     "index": "installer",
     "upstream": "installer",
+    "channel": "installer",
     "gateway": "installer",
     "wheel": "packaging",
 }

@@ -214,6 +214,9 @@ class ProviderPackageConfig(BaseModel):
 
     @model_validator(mode="after")
     def _check_installers(self) -> Self:
+        # A block that has registries is checked as a whole, since one of those may bring its own installer.
+        if isinstance(self, GatewayKeys):
+            return self
         keys = {key: getattr(self, key) for key in ProviderPackageConfig.model_fields}
         with as_value_error():
             _native.check_settings(ProviderPackageConfig.model_construct(**keys))

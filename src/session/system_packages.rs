@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::install::InstallJob;
 use super::{Caller, Outcome, Session};
-use crate::ecosystems::Ecosystem;
 use crate::ecosystems::plan::{Plan, Step, Target};
 use crate::ecosystems::project::Runtime;
 use crate::ecosystems::system::SystemPackages;
+use crate::ecosystems::{self, Ecosystem};
 use crate::error::{Error, Result};
 use crate::exec::Limit;
 use crate::notice::{Code, Notice};
@@ -110,7 +110,10 @@ impl Session {
         match self.carry_out_unasked(&own, "for_project", limit).await {
             Ok(Outcome { exit_code: 0, .. }) => {
                 job.runtime = Some(folder);
-                told(format!("so it has {spec} from {}", ecosystem.name()))
+                let has_interpreter =
+                    self.shared.settings.stateful && job.ecosystem.name() == ecosystems::DEFAULT;
+                let more = if has_interpreter { ", with which run_code starts afresh" } else { "" };
+                told(format!("so it has {spec} from {}{more}", ecosystem.name()))
             }
             Err(error @ (Error::Timeout(_) | Error::Cancelled | Error::Gone(_))) => Err(error),
             failed => {

@@ -11,7 +11,8 @@ const MAX_WANTED: usize = 16;
 const NAMES: &str = include_str!("common_names.txt");
 
 /// What programs and libraries print when something is missing, where that has no name of [`NAMES`].
-const COMPLAINTS: [(&str, &str); 9] = [
+const COMPLAINTS: [(&str, &str); 10] = [
+    ("Python.h: No such file", "python"),
     ("failed to find libmagic", "libmagic"),
     ("Is poppler installed", "poppler"),
     ("TesseractNotFoundError", "tesseract"),
@@ -55,7 +56,7 @@ pub(super) fn wanted_by(command: &str, output: &str) -> Vec<String> {
     }
     let missing = pattern!(
         r#"(?mx) ([\w.+-]+):\ (?:command\ )?not\ found\s*$
-        | No\ such\ file\ or\ directory:\ (?:PosixPath\()?'([\w.+-]+)'
+        | No\ such\ file\ or\ directory:\ (?:PosixPath\()?'(?:[\w-]+-gnu-)?([\w.+-]+)'
         | command\ '(?:[\w-]+-gnu-)?([\w.+-]+)'\ failed:\ No\ such\ file
         | (lib[\w.+-]+?)\.so[.\d]*:\ cannot\ open\ shared\ object\ file
         | linker\ `([\w+-]+)`\ not\ found

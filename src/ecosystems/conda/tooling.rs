@@ -16,7 +16,7 @@ use crate::guest::GuestProgram;
 pub(super) const PACKAGE: &str = "micromamba";
 
 /// Their scripts register plug-ins, build caches, or set the variables by which a tool finds its own files.
-const KNOWN_SCRIPTS: [&str; 32] = [
+const KNOWN_SCRIPTS: [&str; 33] = [
     "binutils_linux-64",
     "binutils_linux-aarch64",
     "dbus",
@@ -41,6 +41,7 @@ const KNOWN_SCRIPTS: [&str; 32] = [
     "libglib",
     "librsvg",
     "libxml2",
+    "libxml2-16",
     "maven",
     "openjdk",
     "proj",

@@ -92,9 +92,7 @@ def release_of(library: str) -> list[int]:
 def libraries() -> dict[str, str]:
     own = names_in(LIBRARY_FOLDERS)
     offered = {
-        name: path
-        for name, path in names_in([f"{PREFIX}/lib"]).items()
-        if re.match(r"lib.*\.(so[.\d]*|a)$", name)
+        name: path for name, path in names_in([f"{PREFIX}/lib"]).items() if re.match(r"lib.*\.(so|a$)", name)
     }
     first = COMPILER_LIBRARIES[0]
     if first in offered and release_of(offered[first]) > release_of(own.get(first, ".so")):
@@ -112,6 +110,16 @@ def programs(asked: Iterable[Record]) -> dict[str, str]:
     files = (path for record in asked if record.name != "python" for path in record.strings("files"))
     found = (re.fullmatch(r"bin/((?!\.|(python|pip)[\d.]*$)[^/]+)", path) for path in files)
     return {program[1]: f"{PREFIX}/{program[0]}" for program in found if program}
+
+
+def compiler_names() -> dict[str, str]:
+    """Debian's Python calls its compilers by longer names."""
+    names = {f"{os.uname().machine}-linux-gnu-{name}": f"{PREFIX}/bin/{name}" for name in ("gcc", "g++")}
+    return {
+        name: path
+        for name, path in names.items()
+        if os.path.exists(path) and not os.path.exists(f"/usr/bin/{name}")
+    }
 
 
 def declared_variables() -> Iterator[tuple[str, str]]:
@@ -135,7 +143,7 @@ def variables() -> Iterator[tuple[int, str, str]]:
     yield LAST, "CMAKE_PREFIX_PATH", PREFIX
     # What is built finds the libraries that it was linked with. A linker passes the first over if it has any such option.
     yield LAST, "LD_RUN_PATH", f"{PREFIX}/lib"
-    yield DEFAULT, "LDFLAGS", f"-Wl,-rpath,{PREFIX}/lib"
+    yield DEFAULT, "LDFLAGS", f"-Wl,-rpath,{PREFIX}/lib -Wl,--disable-new-dtags"
 
 
 def replace(path: str, content: bytes) -> None:
@@ -147,7 +155,7 @@ def replace(path: str, content: bytes) -> None:
 
 
 def expose(asked: Iterable[Record]) -> None:
-    link_all(ASKED_PROGRAMS, programs(asked))
+    link_all(ASKED_PROGRAMS, {**compiler_names(), **programs(asked)})
     link_all(LIBRARIES, libraries())
     link_all(HEADERS, headers())
     replace(f"{PYTHON_HOOK}/sitecustomize.py", HOOK.encode())

@@ -25,14 +25,17 @@ PROGRAM = f"{WORK}/micromamba"
 NO_DEPENDENCIES = "--no-deps"
 # What micromamba exits with for an option that it does not know.
 UNKNOWN_OPTION = 109
+# The gateway serves the index in one form, and has itself tried again whatever fails.
 SETTINGS = {
+    "use_sharded_repodata": False,
+    "repodata_use_zst": False,
+    "remote_max_retries": 0,
+    "download_threads": 12,
+}
+VARIABLES = {
     "MAMBA_ROOT_PREFIX": f"{WORK}/root",
-    "MAMBA_REPODATA_USE_ZST": "false",
-    "MAMBA_USE_SHARDS": "false",
-    # The gateway verifies a whole file before it sends any of it, and has tried again itself.
+    # The gateway verifies a whole file before it sends any of it.
     "MAMBA_NO_LOW_SPEED_LIMIT": "1",
-    "MAMBA_REMOTE_MAX_RETRIES": "0",
-    "MAMBA_DOWNLOAD_THREADS": "12",
     # It would list the prefix there, and keep locks.
     "HOME": WORK,
     "XDG_CACHE_HOME": WORK,
@@ -63,19 +66,31 @@ def with_earlier(specs: list[str], prefix: str) -> list[str]:
     return [*specs, *(spec for name, spec in {**lacking, **earlier}.items() if name not in names)]
 
 
+def remove_orphaned_pip(prefix: str) -> None:
+    """micromamba runs it at every install, and fails if a recall has taken its Python. A new Python brings it back."""
+    if (pip := records_in(prefix).get("pip")) and not os.path.exists(f"{prefix}/bin/python"):
+        pip.remove_files()
+        os.unlink(pip.path)
+
+
 def install(request: dict[str, Any], specs: list[str]) -> int:
     prefix = request["prefix"]
     fetch_installer(request)
     os.makedirs(f"{prefix}/conda-meta", exist_ok=True)
+    remove_orphaned_pip(prefix)
+    with open(f"{WORK}/settings.yaml", "w") as settings:
+        json.dump(SETTINGS, settings)
     options = [
-        *("--yes", "--quiet", "--no-rc", "--override-channels", "--allow-downgrade"),
+        *("--yes", "--rc-file", settings.name, "--override-channels", "--allow-downgrade"),
         *("--channel", request["channel"], "--prefix", prefix, "--ssl-verify", request["certificate"]),
         # Bytecode is compiled by the prefix's own Python, which would run a package's `.pth` file.
         *(() if request["permits_scripts"] else ("--skip-run-link-scripts", "--no-pyc")),
     ]
     wanted = specs if NO_DEPENDENCIES in specs else with_earlier(specs, prefix)
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("CONDA", "MAMBA"))}
-    code = subprocess.call([PROGRAM, "install", *options, *wanted], env={**inherited, **SETTINGS}, cwd=WORK)
+    # Its output is progress, and `--quiet` would drop its errors too.
+    command = [PROGRAM, "install", *options, *wanted]
+    code = subprocess.call(command, env={**inherited, **VARIABLES}, cwd=WORK, stdout=subprocess.DEVNULL)
     if code == UNKNOWN_OPTION:
         sys.exit(
             "the newest micromamba that the channel and the rules leave is too old; tell the operator that 2.9 is needed"

@@ -7,7 +7,7 @@ import os
 import shutil
 
 from ak_guest.places import OWN, link
-from ak_guest.shims import PLACES, add_tool
+from ak_guest.shims import PLACES, add_program
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def of_install(request: dict[str, Any]) -> str | None:
 
 
 def keep_for_project(folder: str, runtime: str | None) -> None:
-    """Have commands in `folder` run the node of `runtime`, or else the sandbox's own and not another project's."""
+    """Have commands in `folder` run the node of `runtime`, or else the sandbox's own and not that of a project above."""
     if runtime:
         link(runtime, mark_of(folder))
     else:
@@ -37,4 +37,4 @@ def keep_for_project(folder: str, runtime: str | None) -> None:
             os.unlink(mark_of(folder))
     for name in PROGRAMS if runtime or os.path.lexists(f"{OWN}/bin/node") else ():
         if program := shutil.which(name, path=runtime and f"{runtime}/bin"):
-            add_tool(program, folder, {})
+            add_program(program, folder, {})

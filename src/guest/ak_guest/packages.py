@@ -76,7 +76,13 @@ class Packages:
         """Make what has been installed importable. Return the packages that replaced imported ones."""
         self.follow_project()
         self.follow_conda()
-        replaced, entries = [], self.new_entries()
+        entries = self.new_entries()
+        # Before any `.pth` file has run, since that may import a module of its own package.
+        replaced = [
+            name.partition("-")[0]
+            for folder, name in entries
+            if is_imported(os.path.join(folder, name, "RECORD"))
+        ]
         for folder, name in entries:
             before = set(sys.path)
             if folder not in sys.path:
@@ -88,8 +94,6 @@ class Packages:
                 sys.path.insert(min(later, default=len(sys.path)), folder)
             if name.endswith(".pth"):
                 site.addpackage(folder, name, None)
-            elif is_imported(os.path.join(folder, name, "RECORD")):
-                replaced.append(name.partition("-")[0])
             if folder == self.project_site:
                 self.project_paths += [path for path in sys.path if path not in before]
         if entries:

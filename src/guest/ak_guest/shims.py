@@ -44,17 +44,26 @@ def add_shims(names: list[str]) -> None:
         link(f"{OWN}/shim", f"{OWN}/bin/{name}")
 
 
-def add_tool(program: str, project: str, variables: dict[str, str]) -> None:
-    """Have the name of `program` run it, with `variables` if that is in the folder of `project`."""
-    name = os.path.basename(program)
-    if not os.path.exists("/bin/sh"):
-        link(program, f"{OWN}/bin/{name}")
-        return
+def write_runner(place: str, program: str, variables: dict[str, str]) -> None:
     exports = "".join(f"export {key}={shlex.quote(value)}\n" for key, value in variables.items())
-    run = f'exec {shlex.quote(program)} "$@"\n'
-    write_script(f"{PLACES}{os.path.abspath(project)}/.run-{name}", f"#!/bin/sh\n{exports}{run}")
-    write_script(f"{PLACES}/.run-{name}", f"#!/bin/sh\n{run}")
-    add_shims([name])
+    script = f'#!/bin/sh\n{exports}exec {shlex.quote(program)} "$@"\n'
+    write_script(f"{PLACES}{place}/.run-{os.path.basename(program)}", script)
+
+
+def add_program(program: str, project: str, variables: dict[str, str]) -> None:
+    """Have the name of `program` run it with `variables`, in the folder of `project`."""
+    name = os.path.basename(program)
+    if os.path.exists("/bin/sh"):
+        write_runner(os.path.abspath(project), program, variables)
+        add_shims([name])
+    else:
+        link(program, f"{OWN}/bin/{name}")
+
+
+def add_tool(program: str, project: str, variables: dict[str, str]) -> None:
+    """The same, and with no variables anywhere else."""
+    write_runner("", program, {})
+    add_program(program, project, variables)
 
 
 def add_environment(environment: str, earlier: str | None) -> None:
