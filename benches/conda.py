@@ -135,7 +135,10 @@ def by_micromamba(channel, scratch):
         os.sync()
         began = time.perf_counter()
         subprocess.run(
-            [*command, "graphviz"], env={"HOME": home, "PATH": os.defpath}, check=True, capture_output=True
+            [*command, "graphviz"],
+            env={"HOME": home, "MAMBA_ROOT_PREFIX": home, "PATH": os.defpath},
+            check=True,
+            capture_output=True,
         )
         return time.perf_counter() - began
 
@@ -202,7 +205,7 @@ async def jobs(app, backend, scratch):
     done = {name: await does(command) for name, command in JOBS.items()}
     manager = await started(app, backend, real_channel(), scratch / "tools", package_store=False)
     await install(manager, "rust")
-    done["a Rust crate"] = await does("cargo new -q crate && cd crate && cargo run -q --offline | grep Hello")
+    done["a Rust crate"] = await does("cargo new -q hello && cd hello && cargo run -q --offline | grep Hello")
     await put(manager, NEWER_PYTHON)
     await succeed(manager.install_project("app"))
     done["a newer Python"] = await does("python -V | grep -F 3.14")

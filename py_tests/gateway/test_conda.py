@@ -61,9 +61,11 @@ async def test_the_packages_and_their_files_are_those_that_micromamba_installs(
         own,
         *specs,
     ]
-    expected = json.loads(subprocess.check_output(command, env={"HOME": tmp_path, "PATH": os.defpath}))[
-        "actions"
-    ]["LINK"]
+    expected = json.loads(
+        subprocess.check_output(
+            command, env={"HOME": tmp_path, "MAMBA_ROOT_PREFIX": tmp_path / "root", "PATH": os.defpath}
+        )
+    )["actions"]["LINK"]
     files = subprocess.check_output(FILES, shell=True, cwd=own, text=True).replace(str(own), ENVIRONMENT)
     manager = with_conda(backend=each_provider)
 
