@@ -96,7 +96,7 @@ def test_an_age_may_be_written_in_many_ways(app, age):
         ("docker", {"min_release_age": "3m"}, MIRROR, "needs a unit"),
         ("docker", {"min_release_age": "-1d"}, MIRROR, "needs a unit"),
         ("docker", {"allow": {"python": ["a==1"]}}, MIRROR, "allow takes names"),
-        ("docker", {"deny": {"pyhton": ["a"]}}, MIRROR, "take python and node"),
+        ("docker", {"deny": {"pyhton": ["a"]}}, MIRROR, "take python, node and conda"),
         ("docker", {"deny": {"python": ["a@1"]}}, MIRROR, "not a python package"),
         ("docker", {"deny": {"node": ["a@latest"]}}, MIRROR, "not a node package"),
         ("docker", {}, MIRROR | {"resident_runner": False}, "through the runner"),

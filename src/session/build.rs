@@ -144,7 +144,7 @@ impl SandboxBuilder {
         // Before any of the package's code has run, so that it can be believed.
         let image = self.provider.image(self.session.id(), &self.session.access).await?;
         let image = self.with_system_packages(image).await;
-        Box::pin(self.install_system_packages(self.job.runtime.as_ref())).await?;
+        self.install_system_packages(self.job.runtime.as_ref()).await?;
         let platform = self.session.read_survey(&self.job, &self.limit).await?.platform;
         if self.recipe.target(&platform) != target {
             return Err(failed(

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
 use tokio::sync::OnceCell;
 
 use super::build::SandboxBuilder;
@@ -231,7 +232,17 @@ impl Session {
         self.shared.gateway.open(request, limit, self.survey(job, moment, limit)).await
     }
 
-    async fn take_steps(
+    /// On the heap, since every caller's own state would otherwise hold all of an install's.
+    fn take_steps<'a>(
+        &'a self,
+        job: &'a InstallJob,
+        turn: Option<&'a Turn>,
+        limit: &'a Limit,
+    ) -> BoxFuture<'a, Result<Outcome>> {
+        Box::pin(self.take_steps_or_undo(job, turn, limit))
+    }
+
+    async fn take_steps_or_undo(
         &self,
         job: &InstallJob,
         turn: Option<&Turn>,
@@ -245,7 +256,7 @@ impl Session {
                 self.open_install(job, builder, limit),
                 Store::open(self, job, turn, limit)
             );
-            self.run_steps(job, install.insert(opened?), turn, store, limit).await
+            Box::pin(self.run_steps(job, install.insert(opened?), turn, store, limit)).await
         };
         let outcome = work.await;
         if let Some(builder) = builder {

@@ -103,7 +103,7 @@ impl Session {
             return Ok(None);
         };
         workspace.survey = None;
-        Box::pin(self.fetch_runtime(job, &runtime, caller, limit)).await
+        self.fetch_runtime(job, &runtime, caller, limit).await
     }
 
     /// Reads the project, builds what must be built for it to be known, and installs it.

@@ -95,7 +95,7 @@ impl Session {
             let undone = turn.undo().await.filter(matters);
             outcome.notices.extend(undone.and_then(|undone| undone.notice("the install")));
         }
-        self.report(job, &runs, &mut outcome, &mut log, limit).await?;
+        Box::pin(self.report(job, &runs, &mut outcome, &mut log, limit)).await?;
         Ok(outcome)
     }
 
@@ -141,7 +141,7 @@ impl Session {
             let run =
                 limit.bound("reading the install's dependencies and advisories", start).await?;
             let recalled = match &mut runs.store {
-                Some(store) => store.recall(&log.install, &run, &argv, limit).await?,
+                Some(store) => Box::pin(store.recall(&log.install, &run, &argv, limit)).await?,
                 None => None,
             };
             let mut outcome = match recalled {

@@ -68,7 +68,7 @@ impl Run {
 
     /// The bodies of the packages that were asked for, now or earlier, and of all that those mention at any depth.
     pub(super) async fn closure(&self) -> Result<Arc<[Section]>, Refusal> {
-        self.closure.get_or_init(|| self.find_closure()).await.clone()
+        self.closure.get_or_init(|| Box::pin(self.find_closure())).await.clone()
     }
 
     async fn find_closure(&self) -> Result<Arc<[Section]>, Refusal> {

@@ -144,7 +144,9 @@ impl Fetcher {
     ) -> Result<Option<StoredPage>, Refusal> {
         match self.protocol.layout() {
             Layout::Pages(paged) => self.page(paged, index, &paged.page_path(name), retries).await,
-            Layout::Catalogue(catalogue) => self.catalogued(catalogue, index, name, platform).await,
+            Layout::Catalogue(catalogue) => {
+                Box::pin(self.catalogued(catalogue, index, name, platform)).await
+            }
         }
     }
 
