@@ -15,9 +15,10 @@ from pydantic_ai import Agent
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 
-# Each step has a tool, its arguments, and what its reply should hold.
+# Each step has a tool, its arguments, and what its reply should hold. One with `isolation` is taken only if that is so.
 steps = yaml.safe_load(Path(sys.argv[1]).read_text())
-steps = [step for step in steps if not (step.get("needs_isolation") and "--no-isolation" in sys.argv)]
+is_isolated = "--no-isolation" not in sys.argv
+steps = [step for step in steps if step.get("isolation", is_isolated) == is_isolated]
 steps.append(
     {
         "tool": "destroy_sandbox_session",

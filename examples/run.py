@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import crm
 import yaml
 
 from ak_sandbox.cli import indexes
@@ -17,7 +18,8 @@ from ak_sandbox.errors import SandboxError
 here = Path(__file__).parent
 example = here / (sys.argv[1:] or ["demo"])[0]
 config, arguments = yaml.safe_load((example / "config.yaml").read_text()), [example / "steps.yaml"]
-profile = config["sandbox"]["profiles"]["default"]
+profiles = config["sandbox"]["profiles"]
+profile = profiles["default"]
 profile["bubblewrap"]["package_registries"]["python"] = entries("python", indexes.of_pip(), Remarks())
 try:
     asyncio.run(try_bubblewrap())
@@ -27,9 +29,14 @@ except SandboxError as error:
         sys.exit(str(error))
     print(f"{error}\nSo the demo runs on the local provider, which isolates NOTHING.\n", flush=True)
     profile |= {"type": "local_subprocess", "local_subprocess": profile.pop("bubblewrap")}
-    del profile["policy"]["network_egress"]
+    del profile["policy"]["network_egress"], profile["policy"]["package_install"]["commands"], profiles["crm"]
     arguments.append("--no-isolation")
-with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
-    yaml.safe_dump(config, file)
-    environment = os.environ | {"AK_CONFIG_PATH_OVERRIDE": file.name}
+with tempfile.TemporaryDirectory() as folder:
+    path = Path(folder, "config.yaml")
+    environment = os.environ | {"AK_CONFIG_PATH_OVERRIDE": str(path)}
+    if "crm" in profiles:
+        url, variables = crm.start(Path(folder))
+        profiles["crm"]["bubblewrap"]["env"] = {"CRM_URL": url}
+        environment |= variables
+    path.write_text(yaml.safe_dump(config))
     sys.exit(subprocess.run([sys.executable, here / "app.py", *arguments], env=environment).returncode)

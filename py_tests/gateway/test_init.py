@@ -146,7 +146,8 @@ def test_without_bubblewrap_it_takes_docker_and_without_both_it_writes_nothing(m
 
 
 @pytest.mark.parametrize("works", [True, False], ids=["bubblewrap", "local"])
-def test_the_demo(machine, bubblewrap, tmp_path, works):
+def test_the_demo(machine, bubblewrap, upstream, tmp_path, works):
+    upstream.add_wheel("humanize", "4.9.0")
     if not works:
         break_bubblewrap(tmp_path)
 
@@ -155,7 +156,9 @@ def test_the_demo(machine, bubblewrap, tmp_path, works):
     assert run.returncode == 0 and "1.2 million" in run.stdout and "not permitted" in run.stdout, (
         run.stdout + run.stderr
     )
-    assert ("No matching distribution" in run.stdout, "isolates NOTHING" in run.stdout) == (works, not works)
+    shown = ("Successfully installed", "4.9.0 hidden by", "The key is right")
+    assert [words in run.stdout for words in shown] == [works] * 3
+    assert ("isolates NOTHING" in run.stdout) != works and "real-key" not in run.stdout
 
 
 def test_a_personal_node_a_silent_extra_index_and_other_kinds_of_login(
