@@ -147,7 +147,8 @@ def test_without_bubblewrap_it_takes_docker_and_without_both_it_writes_nothing(m
 
 @pytest.mark.parametrize("works", [True, False], ids=["bubblewrap", "local"])
 def test_the_demo(machine, bubblewrap, upstream, tmp_path, works):
-    upstream.add_wheel("humanize", "4.9.0")
+    for version in ("4.9.0", "4.10.0"):
+        upstream.add_wheel("humanize", version, files={"humanize.py": "def intword(_): return '1.2 million'"})
     if not works:
         break_bubblewrap(tmp_path)
 
