@@ -324,3 +324,31 @@ proptest! {
         prop_assert!(!digest.matches([&bytes[..], b"x"].concat().as_slice()).unwrap());
     }
 }
+
+/// Pieces of conda's versions and ranges, whose parser is another project's.
+const CONDA_RANGE: &str =
+    r"(==?|!=|~=|[<>]=?|[,|.*_+! ()-]|[0-9]{1,2}|9{20}|a|dev|post|\.\*){0,10}";
+
+proptest! {
+    #![proptest_config(common::seeded(2048))]
+
+    #[test]
+    fn no_conda_spec_or_record_panics_or_spoils_the_list(range in CONDA_RANGE, version in CONDA_RANGE) {
+        let conda = ecosystems::named("conda").unwrap();
+        let spec = format!("a{range}");
+        let pattern = conda.parse_pattern(&spec).and_then(|pattern| pattern.versions);
+        let is_covered = pattern.is_none_or(|versions| versions.covers(&version));
+        if conda.parse_spec(&spec).is_ok_and(|spec| spec.name == "a") {
+            let wanted = conda.protocol().dependency(&spec, &platform()).unwrap();
+            prop_assert_eq!(conda.protocol().satisfies(&wanted.range, &version), is_covered);
+        }
+        let record = json!({"name": "a", "version": version, "build": "0", "depends": [spec], "noarch": {"type": range}});
+        let entry = json!(["noarch", format!("a-{version}-0.conda"), record]);
+        let page = page("conda", "a", serde_json::to_string_pretty(&entry).unwrap(), false).unwrap();
+        let (_, body) = page.bodies.first().unwrap();
+        for line in str::from_utf8(body).unwrap().lines() {
+            let list = format!("{{{}}}", line.strip_prefix("noarch ").unwrap());
+            prop_assert!(serde_json::from_str::<Value>(&list).is_ok());
+        }
+    }
+}

@@ -62,7 +62,7 @@ proptest! {
         before in prop_oneof![".{0,8}", "[a@/\\[\\]=<>~^|.*+,0-9!-]{0,12}"],
         after in prop_oneof![".{0,8}", "[a@/\\[\\]=<>~^|.*+,0-9!-]{0,24}"],
     ) {
-        for ecosystem in ["python", "node", "other"] {
+        for ecosystem in ["python", "node", "conda", "other"] {
             if let Some(message) = rejection(&format!("{before}zqx{after}"), ecosystem) {
                 prop_assert!(message.starts_with("package 0: ") && !message.contains("zqx"));
             }

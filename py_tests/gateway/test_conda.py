@@ -257,6 +257,21 @@ async def test_a_revoked_release_is_recalled_and_the_next_install_mends_what_nee
     assert receipt(await install(manager, "lab-app")) == ["lab-lib 1.0"]
 
 
+async def test_a_package_for_any_python_moves_with_its_python(with_conda, channel):
+    for version in ("3.12.0", "3.13.0"):
+        channel.add("python", version, files={"bin/python": "#!/bin/sh\n"})
+    channel.add("pip", "1.0", ["python"], {"site-packages/pip.py": ""}, noarch="python")
+    channel.add("lab-older", "1.0", ["python <3.13"])
+    manager = with_conda()
+    await install(manager, "pip")
+
+    assert "python 3.12.0" in receipt(await install(manager, "lab-older"))
+    assert (
+        await output(manager, f"cd {ENVIRONMENT}; find . -name pip.py")
+        == "./lib/python3.12/site-packages/pip.py"
+    )
+
+
 async def test_installs_go_on_once_a_python_has_been_recalled(app, with_conda, channel):
     channel.add("pip", "1.0")
     channel.add("python", "3.12.0")

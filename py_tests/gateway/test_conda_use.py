@@ -17,16 +17,22 @@ async def test_only_a_program_that_was_asked_for_comes_before_the_images(with_co
     for name in ("python3", "node", "tar"):
         channel.add(name, "1.0")
     channel.add(
-        "lab-tool", "1.0", ["python3", "node", "tar"], {"lib/libz.so.1": "junk", "include/stdio.h": "junk"}
+        "lab-tool",
+        "1.0",
+        ["python3", "node", "tar"],
+        dict.fromkeys(["lib/libz.so.1", "lib/libm.so.6", "include/stdio.h"], "junk"),
     )
     manager = with_conda()
-    look = "command -v python3 node tar; python3 -c 'import zlib'; echo '#include <stdio.h>' | gcc -xc -c - -o /dev/null"
+    look = "command -v python3 node tar; python3 -c 'import zlib'; printf '#include <stdio.h>\\nint main() {}' | gcc -xc - -Wl,--no-as-needed -lm && ./a.out"
     before = await output(manager, look)
 
     await install(manager, "lab-tool")
     assert await output(manager, look) == before
 
-    await install(manager, "tar")
+    channel.add("archivers", "1.0", ["tar", "nodejs"], {})
+    channel.add("nodejs", "1.0", files={"bin/node": ""})
+    await install(manager, "archivers")
+    assert await output(manager, "command -v node") in before
     assert await output(manager, "tar") == f"tar 1.0 {ENVIRONMENT}"
 
 
@@ -40,6 +46,7 @@ async def test_a_library_is_found_at_once_by_python_the_loader_and_a_compiler(wi
     result = await manager.execute(code=f"print(kept, ctypes.CDLL('liblab.so.1').lab_answer()); {LOAD}")
     assert result.stdout == "1 42\n42\n", result
     assert await output(manager, f'PATH=/nowhere "$(command -v python)" -c "{LOAD}"') == "42"
+    assert await output(manager, f'PYTHONPATH=src PATH=/nowhere "$(command -v python)" -c "{LOAD}"') == "42"
     assert (await manager.execute(command=COMPILE)).exit_code == 42
 
 
@@ -123,6 +130,14 @@ async def test_a_python_that_cannot_be_had_is_explained(with_conda, channel, des
 
     assert cause in await refusal(with_conda(rules), project, ".")
     assert bool(channel.requests) == (not rules)
+
+
+async def test_a_python_that_is_too_old_to_use_is_not_passed_over_in_silence(with_conda, upstream):
+    upstream.add_wheel("lab-words", "1.0")
+    manager = with_conda()
+    await put(manager, {"requirements.txt": "lab-words", ".python-version": "3.7.9"})
+
+    assert "asks for Python 3.7, and no such version" in (await manager.install_project()).notice
 
 
 async def test_a_project_has_its_node_in_its_own_folder(with_conda, channel, upstream):

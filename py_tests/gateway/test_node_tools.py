@@ -143,7 +143,9 @@ async def test_the_version_that_a_project_asks_for_is_fetched(gateway, upstream,
             "web/package.json": {
                 "packageManager": f"pnpm@{own['version']}+sha512.00",
                 "dependencies": {"lab-a": "1"},
-            }
+            },
+            # The project's own hook calls its tool by name.
+            "web/.pnpmfile.cjs": "require('child_process').execSync('command -v pnpm')",
         },
     )
 

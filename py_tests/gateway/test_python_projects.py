@@ -79,10 +79,20 @@ async def test_a_pyproject_gives_what_its_tests_need_and_an_editable_project(gat
     reply = json.loads(await tools.install_project("/workspace/app", groups=["ALL"]))
 
     assert {line["name"] for line in reply["installed"]} == {"lab-a", "lab-test", "lab-fast", "lab-b"}, reply
-    assert reply["notice"] == "these groups were left out: dev, fast; name any that you need in groups"
+    assert reply["notice"] == "these groups were left out: dev; name any that you need in groups"
     await put(manager, {"app/src/my_app/__init__.py": "def main(): print('edited')"})
     assert await output(manager, "hello") == "edited"
     assert "-e /workspace/app" in await output(manager, "pip freeze")
+
+
+async def test_a_group_that_another_includes_is_not_called_left_out(gateway, hashes):
+    manager = gateway()
+    groups = '[dependency-groups]\nbase = ["lab-b"]\ntest = [{include-group = "base"}]'
+    await put(manager, {"pyproject.toml": groups, "dev.requirements.txt": "lab-a"})
+
+    result = await manager.install_project()
+
+    assert receipt(result) == ["lab-b 2.0"] and "left out: dev;" in result.notice
 
 
 async def test_default_groups_go_with_main_or_if_they_are_not_permitted(gateway, hashes, logs):

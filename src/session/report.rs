@@ -93,6 +93,11 @@ impl Session {
         outcome.notices.extend(notes.into_iter().map(|note| Code::Project.saying(note)));
         if outcome.exit_code != 0 && job.building.is_empty() {
             outcome.notices.extend(self.what_is_missing("", outcome));
+            let is_full = job.ecosystem.system().is_some()
+                && outcome.stderr.contains("No space left on device");
+            outcome.notices.prepend(is_full.then(|| {
+                Code::DiskFull.saying("the packages do not fit in /tmp; install fewer, or ask the operator to raise memory_mb, which sets its size where it is in memory")
+            }));
         }
         log.note_advisories(
             &extended.run(install.lesser_advisories(&installed)).await.unwrap_or_default(),

@@ -67,14 +67,17 @@ impl Session {
         limit: &Limit,
     ) -> Result<Option<Notice>> {
         let Some((ecosystem, system)) = self.system_packages() else { return Ok(None) };
-        let Some((spec, folder)) = system.runtime(job.ecosystem.name(), &runtime.version) else {
-            return Ok(None);
-        };
-        let specs = vec![spec.clone()];
         let told = |what: String| {
             let place = &runtime.place;
             Ok(Some(Code::Project.saying(format!("{place} asks for {}, {what}", runtime.asked))))
         };
+        let Some(version) = &runtime.version else {
+            return told("and no such version can be used in a sandbox".into());
+        };
+        let Some((spec, folder)) = system.runtime(job.ecosystem.name(), version) else {
+            return Ok(None);
+        };
+        let specs = vec![spec.clone()];
         let operation = Operation::InstallPackages {
             ecosystem: ecosystem.name().into(),
             specs: Ok(specs.clone()),

@@ -11,7 +11,13 @@ const MAX_WANTED: usize = 16;
 const NAMES: &str = include_str!("common_names.txt");
 
 /// What programs and libraries print when something is missing, where that has no name of [`NAMES`].
-const COMPLAINTS: [(&str, &str); 10] = [
+const COMPLAINTS: [(&str, &str); 15] = [
+    // The image's Python has loaded an older library than conda's own need.
+    ("not found (required by /tmp/.ak-conda-", "python"),
+    ("cannot load library 'libgobject-2.0", "pango"),
+    ("no library called \"cairo", "cairo"),
+    ("libpq library not found", "libpq"),
+    ("cgo: C compiler", "c-compiler"),
     ("Python.h: No such file", "python"),
     ("failed to find libmagic", "libmagic"),
     ("Is poppler installed", "poppler"),
@@ -49,7 +55,9 @@ pub(super) fn wanted_by(command: &str, output: &str) -> Vec<String> {
             let name = argument.trim_matches(['\'', '"']).split('=').next().unwrap_or_default();
             let bare = name.strip_suffix("-dev").unwrap_or(name);
             let known = package_for(name).or(package_for(bare));
-            let packages = known.or(spec::is_name(bare).then_some(bare));
+            // Debian's packages of Python modules are pip's to install.
+            let packages =
+                known.or((spec::is_name(bare) && !bare.starts_with("python3-")).then_some(bare));
             wanted
                 .extend(packages.into_iter().flat_map(|names| names.split(' ')).map(String::from));
         }

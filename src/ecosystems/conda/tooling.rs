@@ -16,7 +16,8 @@ use crate::guest::GuestProgram;
 pub(super) const PACKAGE: &str = "micromamba";
 
 /// Their scripts register plug-ins, build caches, or set the variables by which a tool finds its own files.
-const KNOWN_SCRIPTS: [&str; 33] = [
+const KNOWN_SCRIPTS: [&str; 34] = [
+    "_go_select",
     "binutils_linux-64",
     "binutils_linux-aarch64",
     "dbus",

@@ -35,11 +35,12 @@ impl Groups {
         Ok(Self { chosen, left_out })
     }
 
-    /// What to say of those that are left out.
-    pub fn notice(&self) -> Option<String> {
-        listed(&self.left_out).map(|names| {
-            format!("these groups were left out: {names}; name any that you need in groups")
-        })
+    /// What to say of those that are left out. One that `is_included` in a chosen one is not.
+    pub fn notice(&self, is_included: impl Fn(&str) -> bool) -> Option<String> {
+        listed(&Vec::from_iter(self.left_out.iter().filter(|name| !is_included(name)).cloned()))
+            .map(|names| {
+                format!("these groups were left out: {names}; name any that you need in groups")
+            })
     }
 }
 

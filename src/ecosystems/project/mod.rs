@@ -83,8 +83,8 @@ pub struct Runtime {
     pub place: Place,
     /// What is written there, safe to show.
     pub asked: String,
-    /// How the versions that will do begin, such as `3.13`.
-    pub version: String,
+    /// How the versions that will do begin, such as `3.13`. `None` if no version that we can use will.
+    pub version: Option<String>,
 }
 
 /// What the agent asked for.

@@ -152,7 +152,7 @@ def remove(paths: list[str]) -> None:
         if path.endswith(".dist-info"):
             remove_python_package(path)
         elif os.path.dirname(path).endswith("/conda-meta"):
-            Record(path).remove_files()
+            Record(path).remove()
         journal.remove(path)
         if os.path.lexists(path):
             sys.exit(f"{path} cannot be removed")

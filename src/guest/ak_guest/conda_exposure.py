@@ -10,9 +10,20 @@ import glob
 import json
 import os
 import re
+import site
 
 from ak_guest import journal
-from ak_guest.conda_places import DEFAULT, EXPOSED, FIRST, LAST, LIBRARIES, PREFIX, PYTHON_HOOK, VARIABLES
+from ak_guest.conda_places import (
+    DEFAULT,
+    EXPOSED,
+    FIRST,
+    HOOK_LINE,
+    LAST,
+    LIBRARIES,
+    PREFIX,
+    PYTHON_HOOK,
+    VARIABLES,
+)
 from ak_guest.conda_scripts import NOT_KEPT, read_activated
 
 TYPE_CHECKING = False
@@ -22,6 +33,8 @@ if TYPE_CHECKING:
     from ak_guest.conda_records import Record
 
 ASKED_PROGRAMS, HEADERS = f"{EXPOSED}/bin", f"{EXPOSED}/include"
+LINKED, DESCRIPTIONS = f"{EXPOSED}/linked", f"{EXPOSED}/pkgconfig"
+USERS_HOOK = f"{site.getusersitepackages()}/ak_conda.pth"
 LIBRARY_FOLDERS = ("/lib*", "/usr/lib*", "/usr/local/lib*", "/lib/*-linux-*", "/usr/lib/*-linux-*")
 HEADER_FOLDERS = ("/usr/include", "/usr/local/include", "/usr/include/*-linux-*")
 # A newer release of these serves older programs too, and conda's libraries need theirs.
@@ -37,7 +50,8 @@ def _adapt(util):
         path = f"{PREFIX}/lib/lib{{name}}.so"
         return path if os.path.isfile(path) and os.path.getsize(path) > 1024 else find(name)
 
-    util.find_library = find_library
+    if find.__module__ == util.__name__:
+        util.find_library = find_library
 
 
 class _AfterImport:
@@ -89,20 +103,37 @@ def release_of(library: str) -> list[int]:
     return [int(part) for part in re.findall(r"\d+", os.path.realpath(library).rpartition(".so")[2])]
 
 
-def libraries() -> dict[str, str]:
-    own = names_in(LIBRARY_FOLDERS)
-    offered = {
+def offered_libraries() -> dict[str, str]:
+    return {
         name: path for name, path in names_in([f"{PREFIX}/lib"]).items() if re.match(r"lib.*\.(so|a$)", name)
     }
+
+
+def libraries_to_link(own: dict[str, str], offered: dict[str, str]) -> dict[str, str]:
+    """Those that the image cannot link with. A program then runs with the release whose headers it was compiled with."""
+    return {name: path for name, path in offered.items() if re.sub(r"\.(so.*|a)$", ".so", name) not in own}
+
+
+def libraries_to_load(own: dict[str, str], offered: dict[str, str]) -> dict[str, str]:
     first = COMPILER_LIBRARIES[0]
     if first in offered and release_of(offered[first]) > release_of(own.get(first, ".so")):
         own = {name: path for name, path in own.items() if name not in COMPILER_LIBRARIES}
     return {name: path for name, path in offered.items() if name not in own}
 
 
-def headers() -> dict[str, str]:
-    own = names_in(HEADER_FOLDERS)
-    return {name: path for name, path in names_in([f"{PREFIX}/include"]).items() if name not in own}
+def lacking(offered: Iterable[str], own: Iterable[str]) -> dict[str, str]:
+    """The entries of the folders `offered` that none of the image's `own` has."""
+    known = names_in(own)
+    return {name: path for name, path in names_in(offered).items() if name not in known}
+
+
+def providers(names: Iterable[str], records: dict[str, Record]) -> list[Record]:
+    """The packages that were asked for. One that has no files, as `c-compiler`, stands for those that it needs."""
+    found = [records[name] for name in names]
+    for record in found:
+        needed = () if record.strings("files") else record.needs().keys() & records.keys() - {"nodejs"}
+        found += [records[name] for name in sorted(needed) if records[name] not in found]
+    return found
 
 
 def programs(asked: Iterable[Record]) -> dict[str, str]:
@@ -137,13 +168,13 @@ def variables() -> Iterator[tuple[int, str, str]]:
             yield DEFAULT, name, value
     yield FIRST, "PATH", ASKED_PROGRAMS
     yield LAST, "PATH", f"{PREFIX}/bin"
-    yield from ((LAST, name, LIBRARIES) for name in ("LD_LIBRARY_PATH", "LIBRARY_PATH"))
+    yield LAST, "LD_LIBRARY_PATH", LIBRARIES
     yield from ((LAST, name, HEADERS) for name in ("C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"))
-    yield from ((LAST, "PKG_CONFIG_PATH", f"{PREFIX}/{folder}/pkgconfig") for folder in ("lib", "share"))
+    yield LAST, "PKG_CONFIG_PATH", DESCRIPTIONS
     yield LAST, "CMAKE_PREFIX_PATH", PREFIX
-    # What is built finds the libraries that it was linked with. A linker passes the first over if it has any such option.
-    yield LAST, "LD_RUN_PATH", f"{PREFIX}/lib"
-    yield DEFAULT, "LDFLAGS", f"-Wl,-rpath,{PREFIX}/lib -Wl,--disable-new-dtags"
+    yield from ((LAST, name, LINKED) for name in ("LIBRARY_PATH", "LD_RUN_PATH"))
+    # A linker passes `LD_RUN_PATH` over if it has any such option.
+    yield DEFAULT, "LDFLAGS", f"-Wl,-rpath,{LINKED} -Wl,--disable-new-dtags"
 
 
 def replace(path: str, content: bytes) -> None:
@@ -154,11 +185,20 @@ def replace(path: str, content: bytes) -> None:
     os.replace(partial, path)
 
 
-def expose(asked: Iterable[Record]) -> None:
-    link_all(ASKED_PROGRAMS, {**compiler_names(), **programs(asked)})
-    link_all(LIBRARIES, libraries())
-    link_all(HEADERS, headers())
+def expose(asked: Iterable[str], records: dict[str, Record]) -> None:
+    own, offered = names_in(LIBRARY_FOLDERS), offered_libraries()
+    link_all(ASKED_PROGRAMS, {**compiler_names(), **programs(reversed(providers(asked, records)))})
+    link_all(LIBRARIES, libraries_to_load(own, offered))
+    link_all(LINKED, libraries_to_link(own, offered))
+    link_all(HEADERS, lacking([f"{PREFIX}/include"], HEADER_FOLDERS))
+    link_all(
+        DESCRIPTIONS,
+        lacking(
+            [f"{PREFIX}/*/pkgconfig"], [f"{folder}/pkgconfig" for folder in (*LIBRARY_FOLDERS, "/usr/share")]
+        ),
+    )
     replace(f"{PYTHON_HOOK}/sitecustomize.py", HOOK.encode())
+    replace(USERS_HOOK, HOOK_LINE.encode())
     entries = (
         b"%c%b\0" % (how, f"{name}={value}".encode(errors="replace")) for how, name, value in variables()
     )

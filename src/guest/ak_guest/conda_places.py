@@ -13,6 +13,8 @@ PREFIX = f"{ROOT}/env"
 # What `conda_exposure.py` makes of that prefix for the sandbox's other programs.
 EXPOSED = f"{ROOT}/exposed"
 LIBRARIES, VARIABLES, PYTHON_HOOK = f"{EXPOSED}/lib", f"{EXPOSED}/variables", f"{EXPOSED}/python"
+# For a `.pth` file, since a command that sets `PYTHONPATH` loses the hook's folder.
+HOOK_LINE = f"import os; os.path.isfile(_ak := '{PYTHON_HOOK}/sitecustomize.py') and exec(open(_ak).read(), {{'__name__': ''}})\n"
 # How an entry of that file changes its variable: it is set unless it is, or a folder comes first or last in it.
 DEFAULT, FIRST, LAST = b"=^+"
 # Set for the command that starts the interpreter, to whether the profile has conda.

@@ -31,13 +31,19 @@ class Record:
         with open(self.path, "rb") as file:
             return file.read()
 
-    def strings(self, key: str) -> list[str]:
+    def field(self, key: str) -> object:
         if self.fields is None:
             self.fields = {}
             with contextlib.suppress(ValueError, TypeError, RecursionError):
                 self.fields = dict(json.loads(self.text()))
-        found = self.fields.get(key)
+        return self.fields.get(key)
+
+    def strings(self, key: str) -> list[str]:
+        found = self.field(key)
         return [item for item in found if isinstance(item, str)] if isinstance(found, list) else []
+
+    def is_for_any_python(self) -> bool:
+        return self.field("noarch") in ("python", {"type": "python"})
 
     def needs(self) -> dict[str, str]:
         """Each of its dependencies, by its name. One on a fact of the machine is no package."""
@@ -53,7 +59,7 @@ class Record:
         files = (path for path in self.strings("files") if path.startswith(ACTIVATION_FOLDER))
         return [f"{self.prefix}/{path}" for path in files if path.endswith(".sh")]
 
-    def remove_files(self) -> None:
+    def remove(self) -> None:
         # A record is its package's own word.
         paths = [os.path.normpath(f"{self.prefix}/{path}") for path in self.strings("files")]
         for path in filter(lambda path: path.startswith(f"{self.prefix}/"), paths):
@@ -65,11 +71,20 @@ class Record:
                     # An empty folder would still be imported, as a namespace package.
                     with contextlib.suppress(OSError):
                         os.removedirs(os.path.dirname(file))
+        os.unlink(self.path)
 
 
 def records_in(prefix: str) -> dict[str, Record]:
     paths = sorted(glob.glob(f"{glob.escape(prefix)}/conda-meta/*-*-*.json"))
     return {record.name: record for record in map(Record, filter(os.path.isfile, paths))}
+
+
+def series_in(prefix: str) -> str | None:
+    """Such as `3.13`, if `prefix` has a Python that our own programs run on."""
+    for path in glob.glob(f"{glob.escape(prefix)}/conda-meta/python-3.*.json"):
+        if (found := re.match(r"python-(3\.(\d+))", os.path.basename(path))) and int(found[2]) >= 8:
+            return found[1]
+    return None
 
 
 def name_in(spec: str) -> str:

@@ -88,7 +88,7 @@ def run(prefix: str, paths: list[str]) -> int:
     permitted = [record for record in in_order(names, records) if record.name in names]
     for record in permitted:
         if script := record.link_script():
-            number = str((record.fields or {}).get("build_number", 0))
+            number = str(record.field("build_number") or 0)
             own = {"PKG_NAME": record.name, "PKG_VERSION": record.version, "PKG_BUILDNUM": number}
             if code := subprocess.call(
                 [shell(), script], env={**variables_for(prefix), **own}, cwd=os.path.dirname(script)

@@ -12,10 +12,9 @@ import sys
 
 from ak_guest import conda_exposure, install_files, journal
 from ak_guest.conda_places import PREFIX, ROOT
-from ak_guest.conda_records import ASKED, name_in, read_asked, records_in
+from ak_guest.conda_records import ASKED, name_in, read_asked, records_in, series_in
 from ak_guest.places import OWN, PROJECT
 from ak_guest.python_environment import Environment
-from ak_guest.python_runtime import series_in
 from ak_guest.surroundings import write_git_identity
 
 TYPE_CHECKING = False
@@ -64,7 +63,7 @@ def use_python() -> str:
     environment.create(PREFIX)
     environment.show_sandbox([])
     environment.activate()
-    return f"python, run_code and install_packages now use conda's Python {series}, which has none of the packages that were installed for another"
+    return f"python, run_code and install_packages now use conda's Python {series}, which has none of the packages that were installed for another, so install any project again"
 
 
 def notes(new: dict[str, str], asked: dict[str, str], records: dict[str, Record]) -> Iterator[str]:
@@ -77,7 +76,7 @@ def notes(new: dict[str, str], asked: dict[str, str], records: dict[str, Record]
         ]
         if modules:
             yield (
-                f"the Python modules of {', '.join(modules)} are for conda's own Python, which python and run_code do not use; "
+                f"the Python modules and commands of {', '.join(modules)} are for conda's own Python, which python and run_code do not use; "
                 "install them from the python ecosystem, or install conda's python too to switch to it"
             )
 
@@ -90,7 +89,7 @@ def finish(request: dict[str, Any], records: dict[str, Record]) -> list[str]:
         name: spec for name, spec in {**restored, **read_asked(records), **new}.items() if name in records
     }
     conda_exposure.replace(ASKED, json.dumps(asked).encode())
-    conda_exposure.expose(records[name] for name in asked)
+    conda_exposure.expose(asked, records)
     if "git" in records:
         write_git_identity(os.fsencode(os.path.expanduser("~")))
     return list(notes(new, asked, records))
@@ -103,7 +102,10 @@ def main() -> None:
     if is_before and not request["only_looks"]:
         install_files.set_up(request)
         # micromamba writes into the first, so it needs a copy of its own.
-        journal.begin([f"{prefix}/conda-meta/history", ROOT, ASKED, PROJECT], listed=[ENVIRONMENTS])
+        journal.begin(
+            [f"{prefix}/conda-meta/history", ROOT, ASKED, PROJECT, conda_exposure.USERS_HOOK],
+            listed=[ENVIRONMENTS],
+        )
         survey["state"] = state(prefix)
     elif request["discard"] and (found := journal.read()):
         # What needs a package would be broken without it, so all of the install goes.

@@ -278,6 +278,9 @@ def main() -> None:
     if request["has_succeeded"] and request["target"]["kind"] == "project":
         node_runtime.keep_for_project(folder, runtime)
     os.environ.update(variables)
+    if (request["program"] or "").startswith(f"{OWN}/"):
+        # A project's plug-in may call its tool by name.
+        variables["PATH"] = f"{os.path.dirname(request['program'])}:{os.environ.get('PATH', os.defpath)}"
     if request["is_before"] and not request["only_looks"]:
         set_up(request, own)
     os.chdir(workspace)

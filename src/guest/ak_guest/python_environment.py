@@ -9,10 +9,10 @@ import re
 import shlex
 import sys
 
-from ak_guest.conda_places import python_of
+from ak_guest.conda_places import HOOK_LINE, python_of
+from ak_guest.conda_records import series_in
 from ak_guest.places import PROJECT, link
 from ak_guest.python_folders import read_lines
-from ak_guest.python_runtime import series_in
 from ak_guest.shims import add_environment, write_script
 
 TYPE_CHECKING = False
@@ -47,12 +47,6 @@ class Environment:
     def has_our_python(self) -> bool:
         return os.path.realpath(self.python) == os.path.realpath(sys.executable)
 
-    def has_python_of(self, runtime: str) -> bool:
-        """The agent may have moved that prefix to another series since."""
-        return self.runtime() == runtime and self.sites() == [
-            f"{self.path}/lib/python{series_in(runtime)}/site-packages"
-        ]
-
     def runtime(self) -> str | None:
         """The conda prefix of its Python, unless that is the image's."""
         python = python_of(os.fsencode(self.path))
@@ -72,7 +66,7 @@ class Environment:
 
     def create(self, runtime: str | None = None) -> None:
         """Make it, with the Python of `runtime` if that is given, unless it works. One from another machine is made again."""
-        if self.works() and (runtime is None or self.has_python_of(runtime)):
+        if self.works() and runtime in (None, self.runtime()):
             return
         is_ours_to_clear = os.path.isfile(f"{self.path}/pyvenv.cfg")
         if (
@@ -84,8 +78,9 @@ class Environment:
         if runtime:
             import subprocess
 
+            # By this name it stops working, and is made again, if that prefix moves to another series.
             command = [
-                f"{runtime}/bin/python3",
+                f"{runtime}/bin/python{series_in(runtime)}",
                 "-I",
                 "-S",
                 "-m",
@@ -127,7 +122,7 @@ class Environment:
 
 
 def paths_file(folders: list[str]) -> str:
-    return "".join(f"{folder}\nimport site; site.addsitedir({folder!r})\n" for folder in folders)
+    return "".join(f"{folder}\nimport site; site.addsitedir({folder!r})\n" for folder in folders) + HOOK_LINE
 
 
 def commands_in(folders: list[str]) -> Iterator[tuple[str, str, str]]:

@@ -2,24 +2,13 @@
 
 from __future__ import annotations
 
-import glob
 import json
-import os
-import re
 import sys
 
 from ak_guest.conda_places import PREFIX
-from ak_guest.conda_records import read_asked, records_in
+from ak_guest.conda_records import read_asked, records_in, series_in
 
 FACTS = "import sys, json; print(json.dumps([sys.version.split()[0], sys.implementation.name, sys.implementation.version[:3], sys.abiflags]))"
-
-
-def series_in(prefix: str) -> str | None:
-    """Such as `3.13`, if `prefix` has a Python that our own programs run on."""
-    for path in glob.glob(f"{glob.escape(prefix)}/conda-meta/python-3.*.json"):
-        if (found := re.match(r"python-(3\.(\d+))", os.path.basename(path))) and int(found[2]) >= 8:
-            return found[1]
-    return None
 
 
 def asked_runtime() -> str | None:

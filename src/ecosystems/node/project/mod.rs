@@ -94,7 +94,7 @@ impl Manifests for NodeManifests {
         let has_dev = groups.chosen.contains(DEV) || matches!(choice.manager, Manager::Yarn(2..));
         let mut reader = Reader::new(workspace, root, members, choice.manager, has_dev)?;
         reader.read_manifests()?;
-        let left_out = groups.notice().filter(|_| reader.has_left_out_dev);
+        let left_out = groups.notice(|_| false).filter(|_| reader.has_left_out_dev);
         Ok(Project { left_out, ..reader.finish(choice, query)? })
     }
 }

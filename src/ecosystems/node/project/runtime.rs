@@ -43,7 +43,7 @@ pub(super) fn asked_for(root: &str, workspace: &Workspace) -> Reading<Option<Run
             Some(version) if Some(version.as_str()) == own => break,
             Some(version) => {
                 let asked = format!("node {}", text::detail(written));
-                return Ok(Some(Runtime { place: place.clone(), asked, version }));
+                return Ok(Some(Runtime { place: place.clone(), asked, version: Some(version) }));
             }
             None => drop(wishes.pop()),
         }

@@ -142,6 +142,12 @@ impl<'a> Collector<'a> {
         Ok(())
     }
 
+    /// Whether the group or the project's extra called `name` has been added, as when another names it.
+    pub fn has_added(&self, name: &str) -> bool {
+        self.groups.contains_key(name)
+            || self.locals.get(self.folder).is_some_and(|own| own.extras.contains(name))
+    }
+
     pub fn has_hashes(&self) -> bool {
         self.wanted.iter().chain(&self.constraints).any(|wanted| !wanted.hashes.is_empty())
     }

@@ -12,10 +12,12 @@ use crate::ecosystems::python::normalise;
 const DEV: &str = "dev";
 /// pip has no default, so these are taken, or else `dev`.
 const FOR_TESTS: [&str; 3] = ["test", "tests", "testing"];
-const FILE_NAMES: [&str; 5] = [
+const FILE_NAMES: [&str; 7] = [
     "requirements-{}.txt",
     "requirements_{}.txt",
     "{}-requirements.txt",
+    "{}_requirements.txt",
+    "{}.requirements.txt",
     "requirements/{}.txt",
     "{}/requirements.txt",
 ];

@@ -222,7 +222,7 @@ impl Job {
             .map(|limit| format!("{}{}", limit.name, limit.range))
             .collect();
         let direct = direct(collector.wanted.iter().map(|wanted| (self.spec_of(wanted), wanted)));
-        let left_out = self.selection.groups.notice();
+        let left_out = self.selection.groups.notice(|name| collector.has_added(name));
         let notices_on_success = [self.switch_notice(collector), self.python_notice(collector)?]
             .into_iter()
             .flatten()
@@ -267,7 +267,11 @@ impl Job {
     /// What to say if the agent's Python has had another project's environment until now.
     fn switch_notice(&self, collector: &Collector<'_>) -> Option<String> {
         let own = in_folder(&self.root, ENVIRONMENT);
-        let earlier = collector.platform.get("active").filter(|earlier| **earlier != own)?;
+        let earlier = collector
+            .platform
+            .get("active")
+            // One outside the workspace is no project's.
+            .filter(|earlier| **earlier != own && !earlier.starts_with('/'))?;
         Some(format!(
             "python and run_code now use {}; the earlier project keeps {}, which a command uses in that project's folder",
             shown(&own),

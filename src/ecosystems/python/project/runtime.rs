@@ -31,7 +31,7 @@ impl Wish {
 
     /// The series that `written` names. A patch release is not held to, since a channel has only some.
     fn of_series(place: Place, written: &str) -> Option<Self> {
-        let found = pattern!(r"(?m)^\s*(?:c?python[-@]?)?(3\.\d{1,2})\b").captures(written)?;
+        let found = pattern!(r"(?m)^\s*(?:c?python[-@]?)?([23]\.\d{1,2})\b").captures(written)?;
         let (_, [series]) = found.extract();
         Some(Self { place, written: series.into(), ranges: vec![format!("=={series}.*")] })
     }
@@ -53,7 +53,11 @@ pub(super) fn asked_for(folder: &str, workspace: &Workspace) -> Reading<Option<R
             None => drop(binding.pop()),
         }
     }
-    Ok(chosen.filter(|(version, _)| Some(version) != own).map(|(version, wish)| Runtime {
+    let other = chosen.filter(|(version, _)| Some(version) != own);
+    let other = other.map(|(version, wish)| (Some(version), wish));
+    let is_out_of_reach = |wish: &&Wish| own.is_some_and(|own| choose(&[wish], own).is_none());
+    let asked = other.or_else(|| Some((None, wishes.iter().find(is_out_of_reach)?)));
+    Ok(asked.map(|(version, wish)| Runtime {
         place: wish.place.clone(),
         asked: format!("Python {}", text::name(&wish.written)),
         version,
