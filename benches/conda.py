@@ -14,6 +14,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import zstandard
@@ -235,10 +236,15 @@ def measure():
 
             return asyncio.run(and_close())
 
+        # First, and made elsewhere, since memory that this process had freed would hide its growth.
+        with ProcessPoolExecutor(1) as other:
+            large = other.submit(ten_times, fetched(LIST)).result()
+        with mirror({}) as url:
+            by_micromamba(f"{url}/channel", scratch)
+        with mirror({LIST: large}) as url:
+            yield from run(large_index(app, backends[0], f"{url}/channel", scratch))
         with mirror({}) as url:
             for backend in backends:
                 yield from run(speed(app, backend, f"{url}/channel", scratch))
-        with mirror({LIST: ten_times(fetched(LIST))}) as url:
-            yield from run(large_index(app, backends[0], f"{url}/channel", scratch))
         for backend in backends:
             yield from run(jobs(app, backend, scratch))

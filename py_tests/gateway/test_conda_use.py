@@ -99,6 +99,22 @@ async def test_a_project_that_needs_a_newer_python_gets_it(with_conda, channel, 
     assert (await manager.execute(code=VERSION)).stdout == own
 
 
+async def test_a_tool_that_runs_on_the_projects_python_is_fetched_for_that(
+    with_conda, channel, upstream, docker
+):
+    channel.add_python()
+    for version, python in (("2024.1", f"=={PYTHON}.*"), ("2026.1", f"!={PYTHON}.*")):
+        files = {
+            "stand_in.py": f"import sys\ndef main(): print({version!r}, sys.version)",
+            f"pipenv-{version}.dist-info/entry_points.txt": "[console_scripts]\npipenv = stand_in:main",
+        }
+        upstream.add_wheel("pipenv", version, files=files, **{"requires-python": python})
+    manager = with_conda(backend=docker)
+    await put(manager, {"Pipfile": f'[requires]\npython_version = "{PYTHON}"'})
+
+    assert (await manager.install_project()).stdout.startswith(f"2024.1 {PYTHON}.")
+
+
 async def test_a_python_that_is_asked_for_takes_pips_packages(with_conda, channel, upstream, docker):
     channel.add_python()
     channel.add("lab-module", "1.0", ["python"], {f"lib/python{PYTHON}/site-packages/lab_module.py": ""})

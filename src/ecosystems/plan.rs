@@ -42,6 +42,8 @@ pub struct Plan {
     pub target: Target,
     /// The folder that it is for, from the workspace. Empty is the workspace itself.
     pub folder: String,
+    /// For a tool, the folder of the runtime that it is installed for, if that is not the image's.
+    pub runtime: Option<String>,
     /// The folders whose own code it installs, which no registry serves.
     pub own_folders: Vec<String>,
     /// The workspace's files that are put back as they were, or removed if they were not there.

@@ -142,6 +142,8 @@ pub struct SurveyRequest<'a> {
     pub program: Option<&'a str>,
     /// The folder of the runtime that a project has asked for, in place of the sandbox's own.
     pub runtime: Option<&'a str>,
+    /// See [`Plan::runtime`](super::plan::Plan::runtime).
+    pub runtime_of_tool: Option<&'a str>,
     /// Whether it adds named packages, and so has not read which runtime a project asks for.
     pub is_addition: bool,
     /// The specs that are asked for.

@@ -168,7 +168,8 @@ impl Store {
     async fn replay(&mut self, run: &Run, key: &str, limit: &Limit) -> Result<Option<Outcome>> {
         let find = async { Ok(run.remembered_pages(key).await) };
         let Some(pages) = limit.bound("reading the store", find).await? else { return Ok(None) };
-        let count = if self.shelf.is_some() { LANES } else { 1 };
+        let has_parts = self.shelf.is_some() || self.job.ecosystem.system().is_some();
+        let count = if has_parts { LANES } else { 1 };
         let (senders, lanes): (Vec<_>, Vec<_>) = (0..count).map(|_| oneshot::channel()).unzip();
         let vet = async {
             let mut recalled =
@@ -279,8 +280,8 @@ fn share_out(recalled: &Recalled, count: usize) -> Vec<Vec<Part>> {
         .iter()
         .enumerate()
         .map(|(number, (_, packs))| (number.to_string(), packs.clone()));
-    let mut folders =
-        Vec::from_iter(numbered.chain([("rest".into(), vec![recalled.rest.clone()])]));
+    let rest = recalled.rest.iter().map(|pack| ("rest".into(), vec![pack.clone()]));
+    let mut folders = Vec::from_iter(numbered.chain(rest));
     let size = |packs: &[Pack]| packs.iter().map(Pack::size).sum::<u64>();
     folders.sort_by_key(|(_, packs)| std::cmp::Reverse(size(packs)));
     let mut lanes = vec![(0, Vec::new()); count];

@@ -58,6 +58,7 @@ impl Session {
             installer: &job.installer,
             program: plan.steps.iter().find_map(|step| step.program.as_deref()),
             runtime: job.runtime.as_deref(),
+            runtime_of_tool: plan.runtime.as_deref(),
             is_addition: plan.upgrades,
             specs: &plan.specs,
             first_requested: plan.first_requested.as_deref(),

@@ -6,7 +6,7 @@
 //! or a changed rule finds no record. Each file is still vetted at every install, as if the installer had asked for it.
 
 use std::collections::BTreeSet;
-use std::io;
+use std::io::{self, Read};
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -17,9 +17,9 @@ use serde_json::json;
 use super::handover::Handover;
 use super::run::{Run, Vetted};
 use super::shelf::Shelf;
-use crate::ecosystems::Digest;
 use crate::ecosystems::registry::{Layout, Route};
 use crate::ecosystems::unpacking::Members;
+use crate::ecosystems::{Digest, pack};
 use crate::gateway::lock;
 use crate::gateway::refusal::Refusal;
 use crate::gateway::upstream::cache::FileLock;
@@ -41,6 +41,9 @@ struct Remembered {
     staging: String,
     /// The key of the pack of all that the installer wrote and that is no file's plain member, by its whole path.
     rest: String,
+    /// The key of the second half of that, if it is kept in two so that two programs can write it.
+    #[serde(default)]
+    second_half: Option<String>,
     stdout: String,
     stderr: String,
 }
@@ -70,8 +73,8 @@ pub struct Recalled {
     pub staging: String,
     /// The packs of each file, with the folder that they go into.
     pub files: Vec<(String, Vec<Pack>)>,
-    /// The pack that goes over those, into the root of the file system.
-    pub rest: Pack,
+    /// The packs that go over those, into the root of the file system, in any order.
+    pub rest: Vec<Pack>,
     /// The files whose bytecode the store lacks.
     pub uncompiled: Vec<Digest>,
     /// What the installer printed.
@@ -171,14 +174,20 @@ impl Run {
     ) -> Option<Recalled> {
         let (_, address) = self.install.addresses.told().next()?;
         self.answer_as(address);
-        let Remembered { files, staging, rest, stdout, stderr } =
+        let Remembered { files, staging, rest, second_half, stdout, stderr } =
             self.install.record(self.with_pages(key, pages).await.ok()?).await?;
         let cache = Arc::clone(&self.install.fetcher.cache);
         let rest = self
             .install
             .fetcher
             .work
-            .stream(move || Ok(Pack::find(&cache, &rest)))
+            .stream(move || {
+                Ok([rest]
+                    .iter()
+                    .chain(&second_half)
+                    .map(|key| Pack::find(&cache, key))
+                    .collect::<Option<_>>())
+            })
             .await
             .ok()??;
         let (mut packs, mut uncompiled) = (Vec::new(), Vec::new());
@@ -266,14 +275,32 @@ impl Run {
             let mut pages = BTreeSet::from_iter(lock(&self.asked).iter().cloned());
             pages.extend(files.iter().map(|file| file.name.clone()));
             let (whole_key, key) = (self.with_pages(key, &pages).await?, key.to_owned());
-            let rest = json!(["rest", uuid::Uuid::new_v4().to_string()]).to_string();
-            let remembered = Remembered { files, staging: recording.staging, rest, stdout, stderr };
+            let new_key = || json!(["rest", uuid::Uuid::new_v4().to_string()]).to_string();
+            // Another installer goes by the order of its files' times.
+            let second_half = self.needs.vetting.rules.ecosystem.system().map(|_| new_key());
+            let remembered = Remembered {
+                files,
+                staging: recording.staging,
+                rest: new_key(),
+                second_half,
+                stdout,
+                stderr,
+            };
             let (cache, result) =
                 (Arc::clone(&self.install.fetcher.cache), rehearsal.handover.take()?);
             let keep = move || {
-                Pack::make(&cache, &remembered.rest, u64::MAX, |pack| {
-                    io::copy(&mut result.reopen()?, pack).map(drop)
-                })?;
+                let first_bytes = match remembered.second_half {
+                    Some(_) => pack::halfway(result.reopen()?)?,
+                    None => u64::MAX,
+                };
+                let (mut all, mut room) = (result.reopen()?, cache.max_pack_bytes());
+                let second = remembered.second_half.iter().map(|key| (key, u64::MAX));
+                for (key, bytes) in [(&remembered.rest, first_bytes)].into_iter().chain(second) {
+                    let fill = |pack: &mut dyn io::Write| {
+                        io::copy(&mut (&mut all).take(bytes), pack).map(drop)
+                    };
+                    room -= Pack::make(&cache, key, room, fill)?.size();
+                }
                 cache.keep_record(&whole_key, &remembered)?;
                 Ok(cache.keep_record(&key, &pages)?)
             };

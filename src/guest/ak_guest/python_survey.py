@@ -143,7 +143,7 @@ def runtime_of(request: dict[str, Any], environment: Environment | None) -> str 
     """The conda prefix whose Python the install is for, unless it is for the image's."""
     kind = request["target"]["kind"]
     if kind == "tool":
-        return None
+        return str(request["runtime_of_tool"] or "") or None
     if request["runtime"]:
         return str(request["runtime"])
     # A project is read before its folder is known, and a build's sandbox has only the runtime that it is told.

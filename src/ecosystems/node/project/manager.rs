@@ -185,7 +185,7 @@ impl Manager {
 }
 
 fn tool(program: &'static str, package: &str, range: &str) -> Tool {
-    Tool { program, range: range.into(), spec: format!("{package}@{range}") }
+    Tool { program, range: range.into(), spec: format!("{package}@{range}"), shares_runtime: false }
 }
 
 fn pnpm(version: Option<&str>, manifest: &Object<'_>, lock: Option<&Source>) -> Reading<Tool> {

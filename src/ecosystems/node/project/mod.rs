@@ -309,7 +309,12 @@ impl<'a> Reader<'a> {
             expected.extend(wanted.is_expected.then_some(wanted.name));
         }
         // The operator's installer serves only where it is npm.
-        let any_npm = || Tool { program: "npm", range: "*".into(), spec: "npm@>=10".into() };
+        let any_npm = || Tool {
+            program: "npm",
+            range: "*".into(),
+            spec: "npm@>=10".into(),
+            shares_runtime: false,
+        };
         let tool = choice
             .tool
             .clone()

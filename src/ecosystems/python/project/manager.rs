@@ -58,7 +58,8 @@ impl Manager {
         } else {
             range
         };
-        Some(Tool { program, spec: format!("{program}{extra}{range}"), range })
+        let shares_runtime = matches!(self, Self::Pdm | Self::Pipenv);
+        Some(Tool { program, spec: format!("{program}{extra}{range}"), range, shares_runtime })
     }
 }
 
