@@ -199,7 +199,7 @@ async def test_poetry_gets_its_own_code_and_its_default_index_is_the_operators(
     result = await manager.install_project()
 
     assert receipt(result) == ["lab-b 1.0", "lab-test 1.0"]
-    assert result.notice == "these groups were left out: checks, docs; name any that you need in groups"
+    assert result.notice == "these groups were left out: docs; name any that you need in groups"
     await output(
         manager,
         "test ! -e poetry.lock && cd / && python -c 'import tills, shared; assert not hasattr(shared, \"VERSION\")'",
