@@ -3,6 +3,7 @@
 mod authorize;
 mod callers;
 mod capabilities;
+mod claims;
 pub mod egress;
 mod enforcement;
 mod fleet;
@@ -16,7 +17,8 @@ mod warnings;
 
 pub use authorize::{Checkpoint, Decision, Target, approver, authorize};
 pub use capabilities::{Capabilities, Capability};
-pub use enforcement::{Claim, Claims, Enforcement, Gap, Standing};
+pub use claims::{Claim, Claims, Standing};
+pub use enforcement::{Enforcement, Gap};
 pub use fleet::{needs_our_worker, required_keys};
 pub use operation::Operation;
 pub use reason::{Reason, Requester, Withheld};

@@ -198,14 +198,31 @@ impl Session {
         limit: &Limit,
     ) -> Result<Outcome> {
         let installed = self.carry_out(job, limit).await;
-        let log = &job.audit_context;
-        log.note(reason, true);
-        log.note("ecosystem", job.ecosystem.name());
-        log.note("packages", &job.plan.specs);
-        log.note("sandbox_id", audit::name(self.id()));
         let has_succeeded = matches!(installed, Ok(Outcome { exit_code: 0, .. }));
-        log.repeat(log, "install_packages", if has_succeeded { "succeeded" } else { "failed" });
+        self.audit_unasked(
+            &job.audit_context,
+            reason,
+            job.ecosystem.name(),
+            &job.plan.specs,
+            has_succeeded,
+        );
         installed
+    }
+
+    /// Writes the audit event of an install that no agent has asked for by name, with `reason` set.
+    pub(super) fn audit_unasked(
+        &self,
+        log: &AuditContext,
+        reason: &'static str,
+        ecosystem: &str,
+        specs: &[String],
+        has_succeeded: bool,
+    ) {
+        log.note(reason, true);
+        log.note("ecosystem", ecosystem);
+        log.note("packages", specs);
+        log.note("sandbox_id", audit::name(self.id()));
+        log.repeat(log, "install_packages", if has_succeeded { "succeeded" } else { "failed" });
     }
 
     /// Surveys the sandbox, and has the gateway ready for the job.

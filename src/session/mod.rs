@@ -15,6 +15,7 @@ mod install;
 mod install_log;
 mod install_proxy;
 mod jobs;
+mod manifests;
 mod pool;
 mod preinstall;
 mod program;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
 use super::{Caller, Outcome, Session};
-use crate::audit::{self, AuditContext};
+use crate::audit::AuditContext;
 use crate::config::{IdleLimit, Policy};
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::Limit;
@@ -65,15 +65,7 @@ impl Session {
             let rule = own.rules.get(ecosystem).cloned();
             let installed = session.install_unasked(ecosystem, specs, rule, &caller, &limit).await;
             let audit_context = caller.audit_context;
-            audit_context.note("preinstall", true);
-            audit_context.note("ecosystem", ecosystem);
-            audit_context.note("packages", specs);
-            audit_context.note("sandbox_id", audit::name(self.id()));
-            audit_context.repeat(
-                &audit_context,
-                "install_packages",
-                if installed.is_ok() { "succeeded" } else { "failed" },
-            );
+            self.audit_unasked(&audit_context, "preinstall", ecosystem, specs, installed.is_ok());
             installed.map_err(|error| match error {
                 Error::Cancelled => error,
                 error => ErrorCode::Preinstall.error(format!(

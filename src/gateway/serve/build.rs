@@ -202,7 +202,7 @@ impl Install {
             }
             let waiting_since = Timestamp::now();
             let _slot = self.builds.slots.acquire().await;
-            let _turn = self.take_turn(&wanted).await;
+            let _turn = self.fetcher.take_turn(&wanted, POLL_INTERVAL).await;
             if let Some(content) = self.find_build(&wanted).await {
                 return Ok(content);
             }
@@ -254,19 +254,6 @@ impl Install {
         lock(&self.builds.unfinished).shift_remove(name);
         lock(&self.builds.built).extend(built.is_ok().then(|| name.to_owned()));
         built
-    }
-
-    /// Waits until no other install, of any worker that shares the cache, is making the same build.
-    async fn take_turn(&self, key: &str) -> impl Send + use<> {
-        loop {
-            let cache = Arc::clone(&self.fetcher.cache);
-            let key = key.to_owned();
-            match self.fetcher.work.stream(move || Ok(cache.try_lock(&key)?)).await {
-                Ok(None) => tokio::time::sleep(POLL_INTERVAL).await,
-                // With no cache to write to, there is nothing to wait for.
-                turn => return turn.ok().flatten(),
-            }
-        }
     }
 
     async fn find_build(&self, key: &str) -> Option<Section> {

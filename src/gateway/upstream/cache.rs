@@ -156,6 +156,17 @@ impl Cache {
         (file.metadata().ok()?.uid() == rustix::process::geteuid().as_raw()).then_some(file)
     }
 
+    /// Marks the file as used too, since eviction goes by the time of modification.
+    fn use_own(&self, prefix: &str, key: &str) -> Option<File> {
+        self.open_own(prefix, key).inspect(|file| drop(file.set_modified(SystemTime::now())))
+    }
+
+    fn keep_own(self: &Arc<Self>, prefix: &str, key: &str, file: NamedTempFile) -> io::Result<()> {
+        let size = file.as_file().metadata()?.len();
+        let is_kept = self.keep_at(file, &self.path(prefix, key)?, size);
+        is_kept.then_some(()).ok_or(io::ErrorKind::StorageFull.into())
+    }
+
     /// The index that was last kept under `key`.
     pub fn index(&self, key: &str) -> Option<File> {
         self.open_own(INDEX_PREFIX, key)
@@ -168,13 +179,11 @@ impl Cache {
 
     /// The table that was last kept under `key`.
     pub fn table(&self, key: &str) -> Option<File> {
-        self.open_own(TABLE_PREFIX, key).inspect(|file| drop(file.set_modified(SystemTime::now())))
+        self.use_own(TABLE_PREFIX, key)
     }
 
     pub fn keep_table(self: &Arc<Self>, key: &str, table: NamedTempFile) -> io::Result<()> {
-        let size = table.as_file().metadata()?.len();
-        let is_kept = self.keep_at(table, &self.path(TABLE_PREFIX, key)?, size);
-        is_kept.then_some(()).ok_or(io::ErrorKind::StorageFull.into())
+        self.keep_own(TABLE_PREFIX, key, table)
     }
 
     pub fn remove_table(&self, key: &str) {
@@ -183,7 +192,7 @@ impl Cache {
 
     /// The pack that was last kept under `key`.
     pub fn pack(&self, key: &str) -> Option<File> {
-        self.open_own(PACK_PREFIX, key).inspect(|file| drop(file.set_modified(SystemTime::now())))
+        self.use_own(PACK_PREFIX, key)
     }
 
     /// The most bytes in a pack. A larger one would evict most of what it is installed with.
@@ -192,9 +201,7 @@ impl Cache {
     }
 
     pub fn keep_pack(self: &Arc<Self>, key: &str, pack: NamedTempFile) -> io::Result<()> {
-        let size = pack.as_file().metadata()?.len();
-        let is_kept = self.keep_at(pack, &self.path(PACK_PREFIX, key)?, size);
-        is_kept.then_some(()).ok_or(io::ErrorKind::StorageFull.into())
+        self.keep_own(PACK_PREFIX, key, pack)
     }
 
     pub fn remove_pack(&self, key: &str) {
@@ -203,8 +210,7 @@ impl Cache {
 
     /// What was last recorded under `key`.
     pub fn record<T: serde::de::DeserializeOwned>(&self, key: &str) -> Option<T> {
-        let file = self.open_own(RECORD_PREFIX, key)?;
-        let _ = file.set_modified(SystemTime::now());
+        let file = self.use_own(RECORD_PREFIX, key)?;
         serde_json::from_reader(io::BufReader::new(file.take(MAX_RECORD_BYTES))).ok()
     }
 

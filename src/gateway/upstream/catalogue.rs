@@ -184,14 +184,7 @@ impl Fetcher {
         if let Some(known) = known.filter(|known| known.facts.fingerprint == facts.fingerprint) {
             return Ok(Edition { facts, ..known });
         }
-        let turn = loop {
-            let (cache, key) = (Arc::clone(&self.cache), key.to_owned());
-            match self.work.stream(move || Ok(cache.try_lock(&key)?)).await {
-                Ok(None) => tokio::time::sleep(TURN_POLL).await,
-                // With no cache to write to, there is nothing to wait for.
-                turn => break turn.ok().flatten(),
-            }
-        };
+        let turn = self.take_turn(key, TURN_POLL).await;
         let (cache, key) = (Arc::clone(&self.cache), key.to_owned());
         let parse = move || {
             let _turn = turn;

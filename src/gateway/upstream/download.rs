@@ -18,7 +18,7 @@ use tokio::time::Instant;
 use tracing::Span;
 use url::Url;
 
-use super::cache::Cache;
+use super::cache::{Cache, FileLock};
 use super::catalogue::Lists;
 use super::http::{Fault, Request};
 use super::index::Index;
@@ -124,6 +124,18 @@ impl Fetcher {
             unreachable: Mutex::default(),
             give_up,
             span: Span::current(),
+        }
+    }
+
+    /// Waits until no other install, of any worker that shares the cache, is making what `key` records.
+    pub async fn take_turn(&self, key: &str, poll_interval: Duration) -> Option<FileLock> {
+        loop {
+            let (cache, key) = (Arc::clone(&self.cache), key.to_owned());
+            match self.work.stream(move || Ok(cache.try_lock(&key)?)).await {
+                Ok(None) => tokio::time::sleep(poll_interval).await,
+                // With no cache to write to, there is nothing to wait for.
+                turn => return turn.ok().flatten(),
+            }
         }
     }
 

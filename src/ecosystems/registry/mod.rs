@@ -1,11 +1,16 @@
 //! What the gateway needs to know of an ecosystem's registries: their pages, files and versions.
 
+mod hide;
+mod layout;
+
 use std::collections::BTreeMap;
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, Read, Seek};
 
 use serde::{Deserialize, Serialize};
 use url::Url;
 
+pub use self::hide::{Denial, Flagged, Hide};
+pub use self::layout::{Catalogue, Layout, List, PagedIndex};
 use super::Digest;
 
 /// The most files or releases on one page.
@@ -104,85 +109,6 @@ pub trait Protocol: Send + Sync {
     fn pick<'a>(&self, releases: &[&'a Release], ranges: &[&str]) -> Option<&'a Release>;
 }
 
-/// How an index lists its packages.
-#[derive(Clone, Copy)]
-pub enum Layout {
-    /// It has a page for each name.
-    Pages(&'static dyn PagedIndex),
-    /// It has one list for all names.
-    Catalogue(&'static dyn Catalogue),
-}
-
-/// An index that has a page for each name.
-pub trait PagedIndex: Send + Sync {
-    /// The `Accept` header of a request for a page.
-    fn accept(&self) -> &'static str;
-
-    /// The path of the page of package `name`, below the registry's URL.
-    fn page_path(&self, name: &str) -> String;
-
-    /// The package whose page is at that `path`.
-    fn page_name(&self, path: &str) -> Option<String>;
-
-    /// The name and the version of the release whose own page is at `url`, for the index at `index`.
-    fn release_at(&self, _index: &Url, _url: &Url) -> Option<(String, String)> {
-        None
-    }
-
-    /// That page's JSON, made from the last body of the package's filtered page, which is served at `page`.
-    /// `best` is the file that stands for the release.
-    fn release_page(&self, _body: &[u8], _page: &Url, _best: &RegistryFile) -> Option<Vec<u8>> {
-        None
-    }
-
-    /// A path that a registry answers whatever packages it has.
-    fn root_path(&self) -> &'static str;
-
-    /// Packages that the answer at [`Self::root_path`] names, or `None` if it is not meant to name any.
-    fn packages_at_root(&self, raw: &RawPage) -> Option<Vec<String>>;
-}
-
-/// An index that has one list for all names. The gateway cuts it into pages, filters those, and joins them again.
-pub trait Catalogue: Send + Sync {
-    /// The lists that together have every package for `platform`.
-    fn lists(&self, platform: &Platform) -> Vec<List>;
-
-    /// The most memory that [`Self::split`] takes.
-    fn split_cost(&self) -> u64;
-
-    /// Hands each entry of the file at `path` to `keep`, with its package's normalised name. It holds one at a time.
-    ///
-    /// A name's entries, one after another, are the page that [`Protocol::read_page`] gets.
-    fn split(
-        &self,
-        path: &str,
-        file: &mut dyn Read,
-        keep: &mut dyn FnMut(&str, &[u8]) -> io::Result<()>,
-    ) -> io::Result<()>;
-
-    /// Whether an installer may ask for a list at `path`, in any form.
-    fn is_asked_for(&self, path: &str) -> bool;
-
-    /// The content type of the list at that `path`, or `None` if it is not served in that form.
-    fn content_type(&self, path: &str) -> Option<&'static str>;
-
-    /// Writes that list. Each call of `pages` reads the first bodies of the filtered pages, one after another.
-    fn join(
-        &self,
-        path: &str,
-        pages: &dyn Fn() -> Box<dyn Read>,
-        list: &mut dyn Write,
-    ) -> io::Result<()>;
-}
-
-/// One of the lists of a [`Catalogue`].
-pub struct List {
-    /// Where an index may have it, below its URL, the best form first.
-    pub paths: Vec<String>,
-    /// Whether an index that lacks it is no index.
-    pub is_required: bool,
-}
-
 /// A file that can be read in any order.
 pub trait Content: Read + Seek {}
 
@@ -218,94 +144,6 @@ pub enum SourceArchive {
     Built,
     /// Neither, for this reason.
     Hidden(Hide),
-}
-
-/// Why a file is hidden from installers.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Hide {
-    /// This entry covers it.
-    Denied(Denial),
-    /// It carries a package that this entry covers.
-    BundlesDenied(Denial),
-    /// An advisory covers it.
-    Advisory(Box<Flagged>),
-    /// It carries this release, which an advisory covers.
-    BundlesAdvisory(String, Box<Flagged>),
-    /// Its project's first release is younger than this `min_project_age`.
-    YoungProject(String),
-    /// There is a `min_project_age`, and no file of its project has a date.
-    NoProjectDate,
-    /// It is younger than this `min_release_age`.
-    TooYoung(String),
-    /// There is an age rule, and it has no date.
-    NoDate,
-    /// It has no hash that can be trusted.
-    NoHash,
-    /// It must be built, and scripts are off.
-    NeedsBuild,
-    /// A build of the package failed, for this likely cause.
-    BuildFailed(String),
-    /// This file of the project's gives other hashes for the release.
-    OtherHash(String),
-    /// It takes a dependency from this place, which is not the registry.
-    Direct {
-        /// The dependency's name.
-        name: String,
-        /// Where from, in words.
-        from: String,
-    },
-    /// What it depends on cannot be read.
-    Unreadable,
-}
-
-/// An entry of `deny`, or of the revoked packages, as it is written.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Denial {
-    /// It is in the policy.
-    Deny(String),
-    /// An operator has revoked it.
-    Revoked(String),
-}
-
-impl Denial {
-    /// Its word in the audit log.
-    pub fn rule(&self) -> &'static str {
-        match self {
-            Self::Deny(_) => "deny",
-            Self::Revoked(_) => "revoked",
-        }
-    }
-}
-
-impl std::fmt::Display for Denial {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Deny(entry) => write!(formatter, "package_install.deny ({entry})"),
-            Self::Revoked(entry) => {
-                write!(formatter, "the operator's list of revoked packages ({entry})")
-            }
-        }
-    }
-}
-
-/// The advisories that hide a release, and the ways round them.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Flagged {
-    /// The id and the severity of the worst of them, the worst first.
-    pub advisories: Vec<(String, String)>,
-    /// How many more there are.
-    pub others: usize,
-    /// The nearest releases that no rule hides: the one before it, and the one after.
-    pub clean: [Option<String>; 2],
-    /// The release that mends it, and the `min_release_age` that hides that one.
-    pub young_fix: Option<(String, String)>,
-}
-
-impl Flagged {
-    /// Whether the worst of them is malware.
-    pub fn is_malware(&self) -> bool {
-        self.advisories.first().is_some_and(|(_, severity)| severity == "malware")
-    }
 }
 
 /// What an installer asks the gateway for.
