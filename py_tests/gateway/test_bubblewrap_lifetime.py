@@ -56,7 +56,8 @@ async def test_vetted_packages_and_builds_come_in_and_a_command_gets_none(gatewa
     )
     if (await manager.execute(command="npm --version")).exit_code == 0:
         assert receipt(await manager.install_packages(["lab-lib"], ecosystem="node")) == ["lab-lib 1.0.0"]
-    assert len(bubblewrap.sandboxes()) == 1
+    # The store may have a sandbox of its own there for a moment.
+    await asyncio.to_thread(wait_until, lambda: len(bubblewrap.sandboxes()) == 1)
 
 
 async def test_files_and_packages_outlast_a_worker_that_is_killed_and_processes_do_not(

@@ -13,6 +13,7 @@ from test_installs import blocked, receipt
 
 from lab import installers, packages
 from lab.projects import SEALED, output, put
+from lab.servers import wait_until
 
 # Each build leaves another token in the module.
 LOOK_AROUND = """
@@ -63,7 +64,8 @@ async def test_a_build_sees_no_workspace_network_or_credentials(builder, upstrea
     seen = await facts(manager)
     assert "private.txt" not in seen["workspace"] and "API_KEY" not in seen["env"] and not seen["has_token"]
     assert resident.type == "kubernetes" or seen["interfaces"] == ["lo"]
-    assert resident.sandboxes() == before
+    # The store may have a sandbox of its own there for a moment.
+    await asyncio.to_thread(wait_until, lambda: resident.sandboxes() == before)
 
 
 async def test_podman_builds_with_no_network(gateway, podman, upstream):

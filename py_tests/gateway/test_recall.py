@@ -243,7 +243,9 @@ async def test_inventory_says_what_is_where_and_for_whom_and_rm_removes_it(
 
     code, answer = await cli("rm", found["id"], "nothing")
 
-    assert code == 1 and "no sandbox nothing" in answer["errors"][0] and len(bubblewrap.sandboxes()) == 1
+    assert code == 1 and "no sandbox nothing" in answer["errors"][0]
+    # The store may have a sandbox of its own there by now.
+    assert {first, found["id"]} & bubblewrap.sandboxes() == {first}
     assert await listed(cli, "--package", "lab-lib") == ["pkg:pypi/lab-lib@2.0.0"]
     assert "recreated empty" in (await manager.execute(command="true")).notice
 

@@ -164,7 +164,7 @@ async def test_a_restore_that_fails_can_be_tried_again(start, bubblewrap, upstre
     with pytest.raises(SandboxProvisionError, match="nothing is lost, so try again"):
         await start(bubblewrap, {"timeout": 3}, package_registries=down).execute(command="true")
 
-    assert not bubblewrap.sandboxes()
+    await removed(bubblewrap)
     assert await output(start(bubblewrap), "cat file; python -c 'import lab_app'") == "kept"
 
 
