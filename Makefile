@@ -59,7 +59,7 @@ bench: install $(VENV)/.dev
 
 # It takes ARGS="--calls 2000 --seed 7".
 soak: install $(VENV)/.dev
-	$(SERVICES) $(BIN)/python benches/soak.py $(ARGS)
+	$(SERVICES) $(BIN)/python benches/soak $(ARGS)
 
 # A real wheel, since an editable install leaves out the .pth file that activates the package.
 # Checkouts may share the build folder, and maturin packs the library from there after cargo has unlocked it.

@@ -143,6 +143,25 @@ async def test_a_key_that_the_host_gives_back_is_the_placeholder_again(app, bubb
     assert "Basic bWU6YWstcGxhY2Vob2xkZXIt" in scrubbed[4] and "Range was left out" in result.notice
 
 
+async def test_a_body_may_end_with_its_connection_unless_it_was_to_be_longer(app, bubblewrap, site):
+    manager = app.start(bubblewrap.profile(POLICY, **secret()))
+
+    result = await ask(
+        manager,
+        site,
+        """
+        import http.client
+        ask(URL + '/hang-up')
+        try:
+            ask(URL + '/hang-up?100')
+        except (http.client.HTTPException, OSError):
+            print('cut')
+        """,
+    )
+
+    assert result.stdout.endswith("all of it\ncut\n")
+
+
 async def test_a_placeholder_anywhere_else_is_refused_and_a_body_is_left_alone(
     app, bubblewrap, site, audit_log
 ):

@@ -213,3 +213,18 @@ async def test_what_is_left_out_or_linked_needs_no_permission_and_runs_no_script
     left_out, of_gateway = result.notice.split("; registry gateway: ")
     assert left_out.startswith("the default groups were left out (lab-a@1 at package.json")
     assert "own prepare script was skipped" in of_gateway and "lab-a" not in of_gateway
+
+
+@pytest.mark.parametrize("is_locked", [True, False])
+async def test_a_failure_is_not_put_down_to_young_releases_that_had_no_part_in_it(
+    gateway, upstream, lock, is_locked
+):
+    upstream.add_npm("lab-b", "1.2.0", age=1)
+    manager = gateway({"min_release_age": "7d", "install_scripts": True})
+    await put(manager, {"package.json": ROOT | {"scripts": {"postinstall": "false"}}})
+    await put(manager, {"package-lock.json": lock} if is_locked else {})
+
+    notice = blocked(await manager.install_project()) or ""
+
+    guess = "1.2.0 hidden by min_release_age (7d), which matters only if the error is about this package"
+    assert "min_release_age" not in notice if is_locked else guess in notice

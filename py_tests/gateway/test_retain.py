@@ -4,11 +4,13 @@ import asyncio
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from agentkernel.sandbox.errors import SandboxProvisionError
 from test_records import another_worker, packages, records
 
+from ak_sandbox import _native
 from lab.app import AuditLog
 from lab.backends import started
 from lab.osv import record
@@ -36,6 +38,14 @@ async def main():
         await provider.attach(sys.argv[2], principal=SandboxPrincipal(subject="other"), policy=policy)
 
 asyncio.run(main())
+"""
+BUILDER = """
+import asyncio
+from agentkernel.core.base import Session
+from agentkernel.sandbox import ExecutionManager
+
+Session.current_session.set(Session("user"))
+asyncio.run(ExecutionManager.get().install_packages(["lab-slow"]))
 """
 
 
@@ -240,6 +250,21 @@ async def test_a_worker_may_be_killed_at_any_moment(start, bubblewrap, delay):
     # What the killed worker had begun goes as any idle sandbox does.
     start(bubblewrap)
     await removed(bubblewrap)
+
+
+async def test_a_build_whose_worker_was_killed_is_neither_listed_nor_saved(
+    start, bubblewrap, upstream, state
+):
+    upstream.add_buildable("lab-slow", "1.0", "open('building', 'w'); import time; time.sleep(600)")
+    start(bubblewrap, {"build_from_source": True, "timeout": 15})
+    with subprocess.Popen([sys.executable, "-c", BUILDER]) as worker:
+        await until(lambda: list(Path(bubblewrap.block["workdir"]).rglob("building")))
+        worker.kill()
+    assert len(bubblewrap.sandboxes()) == 2 and len(_native.inventory(state, None)[0]) == 1
+
+    await removed(bubblewrap)
+
+    assert len(saved(state)) == 1
 
 
 async def test_a_sandbox_that_is_replaced_gets_its_packages_again(start, docker):

@@ -46,6 +46,11 @@ class Keyed:
                 if url.path.startswith("/repo.git/"):
                     return self.git(url, body)
                 site.stored = site.key.encode()
+                if url.path == "/hang-up":
+                    # Python's server sends no close_notify.
+                    self.close_connection = True
+                    length = f"Content-Length: {url.query}\r\n" if url.query else ""
+                    return self.wfile.write(f"HTTP/1.0 200 OK\r\n{length}\r\nall of it".encode())
                 if url.path.endswith("/echo"):
                     return self.echo(dict(parse_qsl(url.query)))
                 self.reply(200, body or b"welcome")

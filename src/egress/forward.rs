@@ -1,9 +1,7 @@
 //! Carries one HTTP request to its server, on a connection of its own unless that has TLS or is part of a login.
 
 use std::io;
-use std::pin::Pin;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -13,13 +11,13 @@ use hyper::client::conn::http1::SendRequest;
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::{Request, Response, StatusCode, Version};
 use hyper_util::rt::TokioIo;
-use tokio::io::AsyncWrite;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::authority::HANDSHAKE_TIMEOUT;
 use super::dial::{Purpose, Server, dial};
 use super::failure::Failure;
+use super::forgiving::Forgiving;
 use super::http::{AfterUpgrade, BUFFER_BYTES, Body, established};
 use super::record::Record;
 use super::secrets::Secrets;
@@ -104,7 +102,6 @@ impl Upstream {
         endpoint: &Endpoint,
     ) -> Result<Self, Failure> {
         let Server { connection, proxy_login } = server;
-        let (reader, writer) = tokio::io::split(connection);
         let (sender, connection) = hyper::client::conn::http1::Builder::new()
             .preserve_header_case(true)
             .title_case_headers(true)
@@ -112,7 +109,7 @@ impl Upstream {
             .allow_spaces_after_header_name_in_responses(true)
             .max_headers(MAX_HEADERS)
             .max_buf_size(BUFFER_BYTES)
-            .handshake(TokioIo::new(tokio::io::join(reader, Lossy(writer))))
+            .handshake(TokioIo::new(Forgiving(connection)))
             .await
             .map_err(failed)?;
         let driver = Arc::new(AbortOnDropHandle::new(tokio::spawn(connection.with_upgrades())));
@@ -192,27 +189,6 @@ fn await_continue(mut request: Request<Incoming>) -> Request<Body> {
             .map_err(io::Error::other)
             .boxed_unsync()
     })
-}
-
-/// Drops what cannot be written, so that what the server answered before it hung up is still read.
-struct Lossy<W>(W);
-
-impl<W: AsyncWrite + Unpin> AsyncWrite for Lossy<W> {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(context, bytes).map(|written| written.or(Ok(bytes.len())))
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(context).map(|_| Ok(()))
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(context)
-    }
 }
 
 /// Removes the headers that are meant for one hop. Those of a WebSocket upgrade stay, and it says whether there was one.

@@ -6,6 +6,7 @@ mod authority;
 mod decrypted;
 mod dial;
 mod failure;
+mod forgiving;
 mod forward;
 mod http;
 mod notices;

@@ -75,6 +75,7 @@ impl Sessions {
         // One with no record may be an earlier release's. One with no owner has waited in a pool.
         let has_work = record.as_ref().is_none_or(|record| {
             record.owner.is_some()
+                && !record.is_throwaway
                 && matches!(record.retirement, None | Some(Retirement::Saving { .. }))
         });
         if let Some(retain) = retain.filter(|_| has_work)

@@ -38,7 +38,9 @@ impl Sessions {
         let sandbox = self.make(provider, &access, audit_context, cancel).await?;
         let id = sandbox.id().to_owned();
         let in_use = self.activity.start_using(sandbox.id());
-        let done = work(Session::new(Arc::clone(self), sandbox, access)).await;
+        let session = Session::new(Arc::clone(self), sandbox, access);
+        session.note_use(audit_context, |record| record.is_throwaway = true).await;
+        let done = work(session).await;
         drop(in_use);
         // The usual removal is the one that is tried again.
         match provider.destroy(&id).await {

@@ -25,6 +25,7 @@ impl Inventory {
             let entry = entry?;
             let name = entry.file_name().to_string_lossy().into_owned();
             match name.ends_with(".json").then(|| folder.read(&name)) {
+                Some(Ok(Some(record))) if record.is_throwaway => {}
                 Some(Ok(Some(record))) => found.live.push(record),
                 // A sandbox may have been removed meanwhile.
                 Some(_) if entry.path().exists() => found.unreadable += 1,

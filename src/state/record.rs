@@ -52,6 +52,9 @@ pub struct SandboxRecord {
     /// Whether it has taken another's place, and has yet to get that one's packages.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub lacks_packages: bool,
+    /// Whether it was made for one piece of the worker's own work, such as a build, so that nothing in it is anyone's.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_throwaway: bool,
     /// The seconds for which its work is kept once it is removed as idle, if it is kept.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retain: Option<u64>,

@@ -13,6 +13,7 @@ use crate::gateway::refusal::Refusal;
 /// The most ranges of one package that are looked at.
 const MAX_RANGES: usize = 200;
 const MAX_GUESSES: usize = 3;
+const UNCERTAIN: &str = ", which matters only if the error is about this package";
 const LOCKED_REMEDY: &str =
     "the project's lock file names that release, so ask for another or remove the lock file";
 
@@ -133,7 +134,10 @@ impl Needs {
             Some(about_locked(Finding::release(&case.name, version, why, ""), why))
         });
         let hidden = Some(Vec::from_iter(hidden)).filter(|hidden| has_failed && !hidden.is_empty());
-        (hidden.or(certain), possible)
+        // A tool that keeps to its lock file has no use for the newer releases.
+        let is_locked = vetting.plan.lock.releases.contains_key(&case.name)
+            || vetting.survey().locked.iter().any(|(name, _)| *name == case.name);
+        (hidden.or(certain), possible.filter(|_| !is_locked))
     }
 }
 
@@ -253,8 +257,8 @@ impl Case {
                 .map(|(version, why)| Finding::release(&self.name, version, why, ""));
             (self.is_command && together.is_empty()).then(|| told.collect())
         };
-        let possible = blame(&all, &together, "")
-            .or_else(|| together.iter().find_map(|range| blame(&all, &[range], "")));
+        let possible = blame(&all, &together, UNCERTAIN)
+            .or_else(|| together.iter().find_map(|range| blame(&all, &[range], UNCERTAIN)));
         // A command that got the package has failed for some other reason.
         (
             certain,

@@ -25,6 +25,7 @@ from ak_guest.conda_places import (
     VARIABLES,
 )
 from ak_guest.conda_scripts import NOT_KEPT, read_activated
+from ak_guest.places import replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -175,14 +176,6 @@ def variables() -> Iterator[tuple[int, str, str]]:
     yield from ((LAST, name, LINKED) for name in ("LIBRARY_PATH", "LD_RUN_PATH"))
     # A linker passes `LD_RUN_PATH` over if it has any such option.
     yield DEFAULT, "LDFLAGS", f"-Wl,-rpath,{LINKED} -Wl,--disable-new-dtags"
-
-
-def replace(path: str, content: bytes) -> None:
-    """In one step, since programs may be starting."""
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    with open(partial := f"{path}.new", "wb") as file:
-        file.write(content)
-    os.replace(partial, path)
 
 
 def expose(asked: Iterable[str], records: dict[str, Record]) -> None:

@@ -14,6 +14,7 @@ import subprocess
 import sys
 
 from ak_guest.conda_records import in_order, records_in
+from ak_guest.places import replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -74,11 +75,7 @@ def activate(prefix: str, permitted: Iterable[Record]) -> None:
     changed = {
         name: value for name, value in after.items() if before.get(name) != value and not NOT_KEPT.match(name)
     }
-    # The journal has a link to the old file.
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(f"{prefix}/{ACTIVATED}")
-    with open(f"{prefix}/{ACTIVATED}", "w") as file:
-        json.dump([names, changed], file)
+    replace(f"{prefix}/{ACTIVATED}", json.dumps([names, changed]).encode())
 
 
 def run(prefix: str, paths: list[str]) -> int:

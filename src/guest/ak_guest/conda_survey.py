@@ -13,7 +13,7 @@ import sys
 from ak_guest import conda_exposure, install_files, journal
 from ak_guest.conda_places import PREFIX, ROOT
 from ak_guest.conda_records import ASKED, name_in, read_asked, records_in, series_in
-from ak_guest.places import OWN, PROJECT
+from ak_guest.places import OWN, PROJECT, replace
 from ak_guest.python_environment import Environment
 from ak_guest.surroundings import write_git_identity
 
@@ -88,7 +88,7 @@ def finish(request: dict[str, Any], records: dict[str, Record]) -> list[str]:
     asked = {
         name: spec for name, spec in {**restored, **read_asked(records), **new}.items() if name in records
     }
-    conda_exposure.replace(ASKED, json.dumps(asked).encode())
+    replace(ASKED, json.dumps(asked).encode())
     conda_exposure.expose(asked, records)
     if "git" in records:
         write_git_identity(os.fsencode(os.path.expanduser("~")))

@@ -19,3 +19,12 @@ def link(target: str, path: str) -> None:
     partial = f"{path}.{os.getpid()}"
     os.symlink(target, partial)
     os.replace(partial, path)
+
+
+def replace(path: str, content: bytes, mode: int = 0o644) -> None:
+    """Write `path` in one step, since a program may be reading the old file, and the journal may have a link to it."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(partial := f"{path}.{os.getpid()}", "wb") as file:
+        file.write(content)
+        os.fchmod(file.fileno(), mode)
+    os.replace(partial, path)

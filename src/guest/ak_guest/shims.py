@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 
-from ak_guest.places import OWN, link
+from ak_guest.places import OWN, link, replace
 
 # Has a folder for each project, by its whole path. The top one stands for anywhere else.
 PLACES = f"{OWN}/places-1"
@@ -30,12 +30,7 @@ exec "$found" "$@"
 
 
 def write_script(path: str, text: str) -> None:
-    """In one step, since it may be running."""
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    with open(partial := f"{path}.{os.getpid()}", "w") as file:
-        file.write(text)
-        os.fchmod(file.fileno(), 0o755)
-    os.replace(partial, path)
+    replace(path, os.fsencode(text), 0o755)
 
 
 def add_shims(names: list[str]) -> None:
