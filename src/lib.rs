@@ -1,7 +1,6 @@
 //! The core of ak-sandbox: everything that decides what an agent may do, and that does it.
 //!
-//! [`engine`] runs every call. `docs/architecture.md` has the layout, and the one way in which imports run. Only `py`,
-//! behind the `python` feature, knows of Python.
+//! [`engine`] runs every call. `docs/architecture.md` has the layout. Only `py`, behind the `python` feature, knows of Python.
 
 // The future of a call holds those of an install and of a build, each deep.
 #![recursion_limit = "256"]
@@ -26,6 +25,7 @@ pub mod reply;
 pub mod runner;
 pub mod session;
 pub mod state;
+mod sync;
 pub mod text;
 mod tls;
 pub mod trace;

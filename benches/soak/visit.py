@@ -12,7 +12,7 @@ from terms import REMOVED, REVOKED, secret_of
 
 LIST_PACKAGES = """
 find ~ . -path '*/node_modules/lab-*/index.js' -exec grep -H . {} +
-find ~ . -name 'lab_*.dist-info'; ls /tmp/.ak-conda-1/conda-meta 2>/dev/null; true
+find ~ . -name 'lab_*.dist-info'; ls /tmp/.ak-conda-1/env/conda-meta 2>/dev/null; true
 """
 PACKAGE_LINES = {
     "python": r"/(lab_\w+)-([\d.]+)\.dist-info$",

@@ -1,6 +1,6 @@
 # An analyst keeps a data frame from turn to turn, and hands back charts.
 sandbox:
-  enabled: requires-ak-sandbox
+  enabled: requires-ak-sandbox>=0.3
   profiles:
     default:
       type: bubblewrap

@@ -1,6 +1,6 @@
 # A coding agent installs a project's dependencies and runs its tests.
 sandbox:
-  enabled: requires-ak-sandbox
+  enabled: requires-ak-sandbox>=0.3
   profiles:
     default:
       type: bubblewrap

@@ -1,5 +1,5 @@
 sandbox:
-  enabled: requires-ak-sandbox
+  enabled: requires-ak-sandbox>=0.3
   profiles:
     default:
       type: bubblewrap

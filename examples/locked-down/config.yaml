@@ -1,6 +1,6 @@
 # Python only, a short list of packages, one outside host, and a record of everything.
 sandbox:
-  enabled: requires-ak-sandbox
+  enabled: requires-ak-sandbox>=0.3
   audit_log: stderr
   profiles:
     default:

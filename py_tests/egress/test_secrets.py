@@ -21,7 +21,7 @@ from test_cli import run_cli
 POLICY = {"network_egress": "allowlist", "network_allow": [NAME, "other.lab.test", ADDRESS]}
 # Prints the status, the head and the body, or the proxy's refusal.
 ASK = """
-import os, ssl, urllib.error, urllib.request
+import os, ssl, urllib.error, urllib.request, zlib
 HELD = os.environ['CRM_KEY']
 context = ssl.create_default_context()
 context.verify_flags |= ssl.VERIFY_X509_STRICT  # As Python has it from 3.13.
@@ -31,7 +31,8 @@ def ask(url, method='GET', data=None, **headers):
         reply = urllib.request.urlopen(urllib.request.Request(url, data, headers, method=method), context=context, timeout=30)
     except urllib.error.HTTPError as error:
         reply = error
-    print(reply.status, reply.reason, dict(reply.headers), reply.read().decode().strip())
+    body = zlib.decompress(reply.read(), 47) if reply.headers['Content-Encoding'] else reply.read()
+    print(reply.status, reply.reason, dict(reply.headers), body.decode().strip())
 """
 
 
@@ -140,6 +141,7 @@ async def test_a_key_that_the_host_gives_back_is_the_placeholder_again(app, bubb
     *scrubbed, unreadable = result.stdout.splitlines()
     assert statuses(result) == [200] * 7 + [502] and "coding that was not asked for" in unreadable
     assert all("ak-placeholder-CRM_KEY" in line for line in scrubbed) and "s3cret" not in result.stdout
+    assert "'gzip'" in scrubbed[2] and "'deflate'" in scrubbed[3]
     assert "Basic bWU6YWstcGxhY2Vob2xkZXIt" in scrubbed[4] and "Range was left out" in result.notice
 
 

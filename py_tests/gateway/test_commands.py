@@ -11,6 +11,7 @@ from agentkernel.sandbox import ExecutionManager
 from pydantic import ValidationError
 
 from ak_sandbox.deployment import profiles
+from lab import installers
 from lab import osv as advisories
 from lab.app import reset_host
 from lab.projects import output, put
@@ -150,6 +151,65 @@ async def test_npm_keeps_true_addresses_and_runs_only_the_projects_scripts(start
     assert tool.stdout.startswith("tool\n") and "ran" not in tool.stdout.split(), tool
     assert "lab-tool: its install script was skipped" in tool.notice
     assert (await output(manager, "npm test --silent")).split() == ["before", "during", "after"]
+
+
+@pytest.mark.parametrize("tool", ["npm-oldest", "npm-newest"])
+async def test_npm_runs_every_script_of_the_projects_own(start, upstream, tool):
+    upstream.add_npm("lab-tool", "1.0.0", scripts={"postinstall": "touch /workspace/ran"})
+    upstream.add_npm("lab-listed", "1.0.0", scripts={"postinstall": "touch /workspace/listed"})
+    manager = start({"allow_scripts": {"node": ["lab-listed"]}}, read_only_paths=[str(installers.DIRECTORY)])
+    npm = installers.argv(tool)[0]
+    scripts = {"postinstall": "touch own", "prepack": "touch built.js", "preversion": "false"}
+    manifest = {"name": "app", "version": "1.0.0", "dependencies": {"lab-tool": "1"}, "scripts": scripts}
+    await put(manager, {"package.json": manifest})
+
+    packed = await output(manager, f"{npm} install --silent && tar tf $({npm} pack --silent)")
+    assert {"package/own", "package/built.js"} <= set(packed.split())
+    assert (await manager.execute(command=f"{npm} version patch")).exit_code != 0
+    rebuilt = await manager.execute(command=f"{npm} rebuild lab-tool --dangerously-allow-all-scripts")
+    assert rebuilt.exit_code != 0 and "install scripts are off" in rebuilt.stderr
+    await manager.install_packages(["lab-listed"], ecosystem="node")
+    assert {"ran", "listed"} & set((await output(manager, "ls")).split()) == {"listed"}
+
+
+@pytest.mark.parametrize("tool", ["pnpm", "yarn"])
+async def test_other_node_installers_run_no_packages_script(start, upstream, tool):
+    upstream.add_npm("lab-tool", "1.0.0", scripts={"postinstall": "touch /workspace/ran"})
+    manager = start(read_only_paths=[str(installers.DIRECTORY)])
+    await put(
+        manager,
+        {
+            "package.json": {
+                "dependencies": {"lab-tool": "1"},
+                "pnpm": {"onlyBuiltDependencies": ["lab-tool"]},
+            }
+        },
+    )
+
+    program = installers.folder(tool) / "bin" / tool
+    for command in ("", "install", "add lab-tool") if tool == "yarn" else ("install",):
+        await output(
+            manager, f"rm -rf node_modules; {program} {command} && ls node_modules/lab-tool && test ! -e ran"
+        )
+
+
+async def test_a_global_install_that_cannot_be_written_is_told_what_works(start, upstream):
+    upstream.add_npm(
+        "lab-tool", "1.0.0", bin={"lab-tool": "cli.js"}, members={"cli.js": "#!/bin/sh\necho tool"}
+    )
+    manager = start()
+
+    refused = await manager.execute(command="npm install -g lab-tool")
+
+    assert refused.exit_code != 0 and "npm install -g --prefix ~/.local" in refused.notice
+    assert await output(manager, "npm install -g --prefix ~/.local lab-tool >&2 && lab-tool") == "tool"
+
+
+async def test_a_name_that_only_reached_the_registry_is_in_the_audit_log(start, audit_log):
+    await start(sandbox=audit_log.keys).execute(command="pip download lab-what-a-file-held")
+
+    (event,) = audit_log.events("packages_not_found")
+    assert (event["packages"], event["requests"]) == (["lab-what-a-file-held"], 1)
 
 
 async def test_uv_locks_and_then_syncs_under_allow(start, upstream, with_uv):

@@ -119,7 +119,7 @@ async def test_a_python_that_is_asked_for_takes_pips_packages(with_conda, channe
     channel.add_python()
     channel.add("lab-module", "1.0", ["python"], {f"lib/python{PYTHON}/site-packages/lab_module.py": ""})
     upstream.add_wheel("lab-words", "1.0")
-    manager = with_conda(backend=docker)
+    manager = with_conda({"allow_scripts": {"conda": ["lab-broken"]}}, backend=docker)
 
     assert "python and run_code do not use" in (await install(manager, "lab-module")).notice
     assert (await manager.execute(code=VERSION)).stdout != f"{PYTHON}\n"
@@ -127,6 +127,16 @@ async def test_a_python_that_is_asked_for_takes_pips_packages(with_conda, channe
     assert receipt(await manager.install_packages(["lab-words"])) == ["lab-words 1.0"]
 
     assert (await manager.execute(code=f"import lab_module, lab_words; {VERSION}")).stdout == f"{PYTHON}\n"
+
+    site = f"lib/python{PYTHON}/site-packages"
+    files = {f"{site}/lab_words.py": "VERSION = 'conda'", f"{site}/lab_words-2.0.dist-info/METADATA": ""}
+    channel.add("lab-words", "2.0", ["python"], files)
+    channel.add("lab-broken", "1.0", ["lab-words"], {"bin/.lab-broken-post-link.sh": "false"})
+    look = "python -c 'import lab_words; print(lab_words.VERSION)'"
+    assert (await manager.install_packages(["lab-broken"], ecosystem="conda")).exit_code != 0
+    assert await output(manager, look) == "1.0"
+    assert "lab-words replaced what pip had installed" in (await install(manager, "lab-words")).notice
+    assert await output(manager, look) == "conda"
 
 
 @pytest.mark.parametrize(

@@ -151,6 +151,27 @@ async def test_a_workspaces_member_is_its_own_code_and_a_source_counts_only_with
     assert "a URL, a repository" in await refusal(manager, {}, "libs/web", groups=["git"])
 
 
+@pytest.mark.parametrize("is_locked", [True, False])
+async def test_a_root_that_is_no_project_has_its_members_groups(
+    gateway, upstream, hashes, checkout, is_locked
+):
+    upstream.add_wheel("lab-docs", "1.0")
+    member = '[project]\nname = "{}"\nversion = "1"\n[dependency-groups]\n{}'.format
+    files = {
+        "pyproject.toml": '[tool.uv.workspace]\nmembers = ["one", "two"]',
+        "one/pyproject.toml": member("one", 'dev = ["lab-b"]\ndocs = ["lab-docs"]'),
+        "two/pyproject.toml": member("two", 'dev = ["lab-c"]'),
+    }
+    locked = checkout("uv").lock(files)
+    manager = gateway({"allow": {"python": ["lab-*"]}})
+    await put(manager, locked if is_locked else files)
+
+    usual, more = await manager.install_project(), await manager.install_project(groups=["docs"])
+
+    assert (receipt(usual), receipt(more)) == (["lab-b 2.0", "lab-c 2.0"], ["lab-docs 1.0"])
+    assert "left out: docs;" in usual.notice
+
+
 async def test_the_standards_lock_file_is_installed_by_uv(gateway, upstream, hashes, checkout):
     plain = checkout("uv").write(project("uv", upstream, "lab-a==1.0", "lab-c; os_name == 'nt'"))
     lock = plain.run("uv export --format=pylock.toml").stdout

@@ -9,12 +9,13 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use indexmap::IndexSet;
 
 use crate::error::{ErrorCode, Result};
+use crate::sync::lock;
 
 /// A process that was stopped while it held the file's lock is not waited for any longer.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(100);
@@ -66,7 +67,7 @@ impl Log {
     }
 
     pub(super) fn is_first_removal(&self, id: &str) -> bool {
-        let mut removed = self.removed.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut removed = lock(&self.removed);
         if removed.len() >= MAX_REMOVED {
             removed.drain(..MAX_REMOVED / 2);
         }
@@ -74,7 +75,7 @@ impl Log {
     }
 
     fn unwritten(&self) -> MutexGuard<'_, VecDeque<String>> {
-        self.unwritten.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.unwritten)
     }
 
     fn flush(&self, lines: &mut VecDeque<String>) -> io::Result<()> {
@@ -87,7 +88,7 @@ impl Log {
         }
         let timeout =
             if self.is_lock_stuck.load(Ordering::Relaxed) { Duration::ZERO } else { LOCK_TIMEOUT };
-        let is_locked = self.path.is_some() && lock(&file, timeout);
+        let is_locked = self.path.is_some() && lock_file(&file, timeout);
         self.is_lock_stuck.store(!is_locked, Ordering::Relaxed);
         let mut start = if is_locked && self.ends_mid_line() { "\n" } else { "" };
         let mut write = || {
@@ -124,7 +125,7 @@ fn open(options: &mut std::fs::OpenOptions, path: &PathBuf) -> io::Result<File> 
 }
 
 /// Appending is not atomic on a network file system, so writers take turns.
-fn lock(file: &File, timeout: Duration) -> bool {
+fn lock_file(file: &File, timeout: Duration) -> bool {
     let deadline = Instant::now() + timeout;
     loop {
         match file.try_lock() {

@@ -2,7 +2,7 @@
 
 mod log;
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use serde::Serialize;
 use serde_json::{Map, Value, json};
@@ -10,6 +10,7 @@ use sha2::{Digest, Sha256};
 
 pub use self::log::Log;
 use crate::policy::Requester;
+use crate::sync::lock;
 use crate::text;
 
 const FORMAT_VERSION: u8 = 1;
@@ -122,7 +123,7 @@ impl AuditContext {
     /// Sets a field of the call's own event. A list is added to the one that is there, and null replaces nothing.
     pub fn note(&self, key: &str, value: impl Serialize) {
         if self.log.is_some() {
-            let mut notes = self.notes.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut notes = lock(&self.notes);
             match (notes.entry(key).or_insert(Value::Null), json!(value)) {
                 (Value::Array(earlier), Value::Array(more)) => earlier.extend(more),
                 (_, Value::Null) => {}
@@ -138,13 +139,13 @@ impl AuditContext {
 
     /// Writes an event that has the notes of `other`, and leaves those as they are.
     pub fn repeat(&self, other: &Self, event: &str, outcome: &str) {
-        let notes = other.notes.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let notes = lock(&other.notes).clone();
         self.write(event, outcome, || notes.into());
     }
 
     /// Writes the call's own event, with its notes.
     pub fn finish(&self, operation: &str, outcome: &str) {
-        let notes = std::mem::take(&mut *self.notes.lock().unwrap_or_else(PoisonError::into_inner));
+        let notes = std::mem::take(&mut *lock(&self.notes));
         self.write(operation, outcome, || notes.into());
     }
 }

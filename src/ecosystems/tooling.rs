@@ -108,6 +108,11 @@ pub trait Tooling: Send + Sync {
         CommandSetup::default()
     }
 
+    /// The way forward for an installer that the agent started, and whose `output` ends so.
+    fn command_hint(&self, _output: &str) -> Option<&'static str> {
+        None
+    }
+
     /// What the agent may have meant by a `name` that did not install.
     fn hint(&self, name: &str, survey: &SandboxInventory) -> Option<String>;
 

@@ -148,6 +148,22 @@ impl Edit<'_> {
             let next = only + 1;
             matches.extend(memmem::find(plain.split_at(next).1, old).map(|at| next + at));
         }
+        // In Shift JIS, Big5 and GB 18030, a character's later bytes may be those of ASCII.
+        let may_be_inside = |at: &usize| {
+            matches!(
+                plain.get(at.saturating_sub(1)..=*at),
+                Some([0x80..=0xff, b'0'..=b'9' | b'@'..=b'~'])
+            )
+        };
+        if let Some(at) = matches.iter().copied().find(may_be_inside)
+            && std::str::from_utf8(plain).is_err()
+        {
+            let line = hint::lines(lines_at(plain, [at]));
+            return Err(self.refusal(
+                &format!("it is not UTF-8, and the match on {line} may begin inside a character"),
+                BY_PROGRAM,
+            ));
+        }
         match matches.len() {
             0 => Err(self.refusal("old was not found", &hint::for_no_match(plain, old, new))),
             count if count > MAX_MATCHES => Err(self
@@ -209,6 +225,8 @@ mod tests {
     fn text_that_cannot_be_edited_exactly_is_refused() {
         assert!(refusal(b"a\0", "a", "b").contains("binary or UTF-16"));
         assert!(refusal(b"caf\xe9", "caf", "\u{e9}").contains("not UTF-8"));
+        assert!(refusal(b"a\\b\n\x95\x5c", "\\", "/").contains("line 2 may begin inside"));
+        assert!(edit("\u{8868}\\".as_bytes(), "\\", "/", false).is_ok());
         assert!(refusal(b"a", "", "b").contains("old is empty"));
         assert!(refusal(b"a", "a", "a").contains("the same"));
         let grown = edit(&[b'a'; 1000], "a", &"b".repeat(MAX_BYTES / 500), true);

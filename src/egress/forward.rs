@@ -1,7 +1,7 @@
 //! Carries one HTTP request to its server, on a connection of its own unless that has TLS or is part of a login.
 
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -23,6 +23,7 @@ use super::record::Record;
 use super::secrets::Secrets;
 use super::tunnel::splice;
 use crate::policy::egress::Endpoint;
+use crate::sync::lock;
 
 /// How long a body waits for a server that may not know `Expect`, as curl has it.
 const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -57,12 +58,12 @@ pub(super) struct Kept(Mutex<Option<Upstream>>);
 
 impl Kept {
     pub fn is_open(&self) -> bool {
-        let kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let kept = lock(&self.0);
         kept.as_ref().is_some_and(|kept| !kept.sender.is_closed())
     }
 
     pub async fn take(&self, endpoint: &Endpoint) -> Option<Upstream> {
-        let kept = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let kept = lock(&self.0).take();
         let mut kept = kept.filter(|kept| kept.endpoint == *endpoint)?;
         kept.sender.ready().await.ok().map(|()| kept)
     }
@@ -155,8 +156,7 @@ pub(super) async fn forward(
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
         let driver = Arc::clone(&upstream.driver);
         upstream.has_login |= response.status() == StatusCode::UNAUTHORIZED;
-        *kept.0.lock().unwrap_or_else(PoisonError::into_inner) =
-            (upstream.has_login || upstream.is_tls).then_some(upstream);
+        *lock(&kept.0) = (upstream.has_login || upstream.is_tls).then_some(upstream);
         let note_cut = move |error| {
             // The server's connection lasts as long as the body does.
             let _ = &driver;

@@ -27,6 +27,7 @@ use super::secrets::Secrets;
 use super::tunnel::splice;
 use crate::exec::Connection;
 use crate::policy::egress::{Endpoint, Refusal};
+use crate::sync::lock;
 
 pub(super) const BUFFER_BYTES: usize = 64 * 1024;
 /// How long a client may keep a connection with no request on it.
@@ -58,7 +59,7 @@ pub(super) fn serve(proxy: Arc<Proxy>, connection: Connection, mode: Mode) -> Af
         let kept = Kept::default();
         let service = hyper::service::service_fn(|request| async {
             let (response, next) = respond(&proxy, &mode, &kept, request).await;
-            *after_upgrade.lock().unwrap_or_else(PoisonError::into_inner) = next;
+            *lock(&after_upgrade) = next;
             Ok::<_, Infallible>(response)
         });
         let served = hyper::server::conn::http1::Builder::new()

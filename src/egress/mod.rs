@@ -19,7 +19,7 @@ mod upstream;
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -40,6 +40,7 @@ use crate::audit::AuditContext;
 use crate::config::{Egress, Policy, Settings};
 use crate::exec::{Connection, Service};
 use crate::policy::egress::{EgressRules, SecretRule};
+use crate::sync::lock;
 
 /// The most connections that one sandbox may have open.
 const MAX_CONNECTIONS: usize = 128;
@@ -111,7 +112,7 @@ impl Proxy {
 
     /// Records connections from now on as those of whoever `audit_context` names.
     pub fn act_for(&self, audit_context: &AuditContext) {
-        self.audit_context.lock().unwrap_or_else(PoisonError::into_inner).clone_from(audit_context);
+        lock(&self.audit_context).clone_from(audit_context);
     }
 
     /// Whether it has no connection open.
@@ -158,12 +159,12 @@ impl Proxy {
     }
 
     fn half_closed(&self) -> MutexGuard<'_, VecDeque<oneshot::Sender<()>>> {
-        self.half_closed.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.half_closed)
     }
 
     async fn pace(&self) {
         let ahead = {
-            let mut paid_until = self.paid_until.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut paid_until = lock(&self.paid_until);
             *paid_until = Instant::now().max(*paid_until) + REQUEST_INTERVAL;
             paid_until.duration_since(Instant::now())
         };

@@ -1,10 +1,11 @@
 //! The connections that failed, for the result of the call that made them.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use indexmap::IndexMap;
 
 use crate::notice::{Code, Notices};
+use crate::sync::lock;
 
 const MAX_KEPT: usize = 64;
 const MAX_SHOWN: usize = 4;
@@ -23,7 +24,7 @@ pub struct FailedConnections(Mutex<State>);
 
 impl FailedConnections {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     /// Keeps `text` for the next result.

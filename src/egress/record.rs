@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use serde_json::json;
@@ -15,6 +15,7 @@ use super::failure::Failure;
 use crate::audit::{self, AuditContext};
 use crate::exec::Connection;
 use crate::policy::egress::{Endpoint, Refusal};
+use crate::sync::lock;
 
 const USE_THE_TOOLS: &str = "an installer that a command starts cannot fetch packages, so call install_project for a project or a requirements file, and install_packages for named packages";
 /// A connection that lasts this long also has an event while it is open, in case the worker is killed.
@@ -41,8 +42,7 @@ pub(super) struct Record {
 impl Record {
     pub fn new(proxy: &Arc<Proxy>, endpoint: Option<Endpoint>) -> Arc<Self> {
         let (address, sent, received, failure, secrets, timer) = Default::default();
-        let audit_context =
-            proxy.audit_context.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let audit_context = lock(&proxy.audit_context).clone();
         let proxy = Arc::clone(proxy);
         let id = uuid::Uuid::new_v4();
         let began = Instant::now();
@@ -113,7 +113,7 @@ impl Record {
     }
 
     pub fn note_secrets<'a>(&self, names: impl Iterator<Item = &'a str>) {
-        self.secrets.lock().unwrap_or_else(PoisonError::into_inner).extend(names.map(String::from));
+        lock(&self.secrets).extend(names.map(String::from));
     }
 
     fn write(&self, outcome: &str) {
@@ -129,7 +129,7 @@ impl Record {
                 "seconds": self.began.elapsed().as_millis() as f64 / 1e3,
                 "reason": self.failure.get().map(Failure::to_string),
             });
-            let secrets = self.secrets.lock().unwrap_or_else(PoisonError::into_inner);
+            let secrets = lock(&self.secrets);
             if let Some(fields) = fields.as_object_mut().filter(|_| !secrets.is_empty()) {
                 fields.insert("secrets".into(), json!(*secrets));
             }

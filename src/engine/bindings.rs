@@ -1,13 +1,14 @@
 //! Which sandbox a sandbox session has. A request can carry a stale id, or none, since its caller may not have seen the
 //! previous call end.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use async_trait::async_trait;
 use indexmap::IndexMap;
 
 use super::SandboxSession;
 use crate::error::Result;
+use crate::sync::lock;
 
 const MAX_REMEMBERED: usize = 10_000;
 
@@ -38,7 +39,7 @@ struct Binding {
 
 impl MemoryBindings {
     fn all(&self) -> MutexGuard<'_, IndexMap<String, Binding>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }
 

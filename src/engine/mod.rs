@@ -9,7 +9,7 @@ mod supplier;
 mod turns;
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use tokio_util::sync::CancellationToken;
@@ -29,6 +29,7 @@ use crate::error::Result;
 use crate::policy::{Capabilities, Checkpoint, Decision, Target, authorize};
 use crate::providers::Backend;
 use crate::session::Reply;
+use crate::sync::lock;
 
 /// How long past a call's limit a provider is waited for that was told the limit, and does not stop its work.
 pub const BACKSTOP_GRACE_SECONDS: f64 = 10.0;
@@ -157,7 +158,7 @@ impl Engine {
         let is_denial = matches!(&decision, Decision::Refuse(reason) if reason.is_denial());
         if let Some(missing) = enforcement.undeclared().filter(|_| !is_denial) {
             let about = (route.class_names.0.to_owned(), who.profile.clone());
-            let is_new = self.warned.lock().unwrap_or_else(PoisonError::into_inner).insert(about);
+            let is_new = lock(&self.warned).insert(about);
             if is_new {
                 tracing::warn!(target: "ak.sandbox.broker", "Sandbox provider {} (profile {}) {missing}", route.class_names.0, who.profile);
             }

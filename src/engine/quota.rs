@@ -3,12 +3,13 @@
 //! The agent's side counts a conversation's sessions, and is exact. This holds if a request has not come that way.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::{Bindings, Request, Route};
 use crate::config::Scope;
 use crate::error::Result;
+use crate::sync::lock;
 
 /// Not every provider says when a sandbox has expired, so one that has had no call for this long no longer counts.
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
@@ -42,7 +43,7 @@ impl Quota {
 
 impl Held {
     fn all(&self) -> MutexGuard<'_, HashMap<String, Option<Instant>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     /// Notes whether session `key` has a sandbox.

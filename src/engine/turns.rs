@@ -1,9 +1,11 @@
 //! Lets the calls of one sandbox session take turns, and lets a destroy void those that wait.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::sync::OwnedMutexGuard;
+
+use crate::sync::lock;
 
 #[derive(Default)]
 struct Line {
@@ -29,7 +31,7 @@ pub(super) struct Ticket<'a> {
 
 impl Turns {
     fn lines(&self) -> MutexGuard<'_, HashMap<String, Line>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     pub fn enter(&self, key: &str, is_destroy: bool) -> Ticket<'_> {

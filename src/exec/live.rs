@@ -1,9 +1,11 @@
 //! The end of a call's output so far, for those who read it while the call runs.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use super::Stream;
+
+use crate::sync::lock;
 
 const KEPT_BYTES: usize = 1024 * 1024;
 
@@ -31,7 +33,7 @@ impl Kept {
 
 impl LiveOutput {
     fn kept(&self) -> MutexGuard<'_, Kept> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     pub(super) fn write(&self, stream: Stream, mut bytes: &[u8]) {

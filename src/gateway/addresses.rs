@@ -37,6 +37,14 @@ pub(super) enum Subject {
 }
 
 impl Located {
+    /// The package that it is about, unless it is for a list of all.
+    pub fn package(&self) -> Option<&str> {
+        match &self.subject {
+            Subject::Package(Route { name, .. }) | Subject::Release(name, _) => Some(name),
+            Subject::Catalogue(_) => None,
+        }
+    }
+
     /// Whether it is for a file or its metadata, and not a page.
     pub fn is_file(&self) -> bool {
         matches!(&self.subject, Subject::Package(route) if route.filename.is_some())

@@ -8,8 +8,9 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 
-use super::lock;
 use super::refusal::Refusal;
+
+use crate::sync::lock;
 
 const MEBIBYTE: u64 = 1024 * 1024;
 /// Work that costs more waits in a queue of its own, so that it never holds up ordinary work.

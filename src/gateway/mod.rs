@@ -16,7 +16,7 @@ mod upstream;
 mod vet;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 pub use self::addresses::{Addresses, Located};
 pub use self::budget::Budget;
@@ -156,9 +156,4 @@ impl Gateway {
         })?;
         Ok(Some(Lookup::new(source, ecosystem, policy, Arc::clone(fetcher), failure)))
     }
-}
-
-/// For state that is valid whenever its lock is released.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -103,7 +103,7 @@ impl Enforcement {
         }));
         let policy = &self.profile.policy;
         if policy.serves_commands() {
-            said.push("installers such as pip, uv and npm work in commands too".into());
+            said.push("installers such as pip and npm work in commands too".into());
         } else if policy.network_egress != Egress::Allow && !self.ecosystems().is_empty() {
             said.push("install only with the tools, and not with pip or npm in a command".into());
         }

@@ -1,6 +1,6 @@
 //! Lets the core ask the operator's rule and approver, which are Python. `_hooks.py` is the other end.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use pyo3::prelude::*;
@@ -12,6 +12,7 @@ use super::work::Callee;
 use crate::admission::{ApprovalRequest, Hooks};
 use crate::error::Result;
 use crate::policy::{SpecRule, Withheld};
+use crate::sync::lock;
 
 #[async_trait]
 impl Hooks for Callee {
@@ -80,7 +81,7 @@ pub(super) struct RuleAnswer(Mutex<Option<oneshot::Sender<Result<(), String>>>>)
 impl RuleAnswer {
     /// Says why the rule rejects the specs, or with `None`, that it accepts them.
     fn send(&self, rejection: Option<String>) {
-        if let Some(sender) = self.0.lock().unwrap_or_else(PoisonError::into_inner).take() {
+        if let Some(sender) = lock(&self.0).take() {
             let _ = sender.send(rejection.map_or(Ok(()), Err));
         }
     }

@@ -7,7 +7,7 @@ use std::any::Any;
 use std::cell::Cell;
 use std::panic::AssertUnwindSafe;
 use std::pin::Pin;
-use std::sync::{Arc, LazyLock, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, LazyLock, Mutex, mpsc};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -21,6 +21,7 @@ use super::spans::{Collected, Spans};
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::KILL_TIMEOUT;
 use crate::session::Worker;
+use crate::sync::lock;
 
 const MAX_WORKER_THREADS: usize = 4;
 /// As a main thread has. An install's futures are deep, and in a debug build they can pass tokio's 2 MiB.
@@ -55,7 +56,7 @@ impl<T> ForkLocal<T> {
     }
 
     fn with<R>(&self, action: impl FnOnce(&mut Option<(u32, T)>) -> R) -> R {
-        let mut slot = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut slot = lock(&self.0);
         std::mem::forget(slot.take_if(|(owner, _)| *owner != std::process::id()));
         action(&mut slot)
     }

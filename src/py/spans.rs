@@ -1,6 +1,6 @@
 //! Collects the `tracing` spans of a traced call, which Python then gives to the application's tracer.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -11,6 +11,7 @@ use tracing_subscriber::Registry;
 use tracing_subscriber::layer::{Context, Layer};
 use tracing_subscriber::registry::LookupSpan;
 
+use crate::sync::lock;
 use crate::trace::TARGET;
 
 /// The name of the span that all of a call's are below. It is not itself collected.
@@ -42,7 +43,7 @@ fn now() -> i64 {
 
 impl Spans {
     fn all(&self) -> MutexGuard<'_, Vec<Collected>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     pub fn take(&self) -> Vec<Collected> {

@@ -1,13 +1,15 @@
 //! Wakes an event loop's tasks from threads that may not take the GIL, by a descriptor that the loop watches.
 
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::{Wake, Waker};
 
 use pyo3::prelude::*;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::runtime::after_python_thread;
+
+use crate::sync::lock;
 
 struct Shared {
     signal: OwnedFd,
@@ -25,7 +27,7 @@ impl Wake for TaskWaker {
     fn wake(self: Arc<Self>) {
         after_python_thread(move || {
             let Some(shared) = self.0.upgrade() else { return };
-            shared.woken.lock().unwrap_or_else(PoisonError::into_inner).push(self.1);
+            lock(&shared.woken).push(self.1);
             let _ = rustix::io::write(&shared.signal, &1u64.to_ne_bytes());
         });
     }
@@ -53,6 +55,6 @@ impl Wakeups {
     /// The numbers of the tasks that have been woken since this was last called.
     fn take(&self) -> Vec<u64> {
         let _ = rustix::io::read(&self.0.signal, &mut [0; 8]);
-        std::mem::take(&mut self.0.woken.lock().unwrap_or_else(PoisonError::into_inner))
+        std::mem::take(&mut lock(&self.0.woken))
     }
 }

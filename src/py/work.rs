@@ -4,7 +4,7 @@
 //! `drive` in `_calls.py` is the other end. What needs tokio is spawned there, and wakes the task when it ends.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 
 use futures_util::future::BoxFuture;
@@ -16,6 +16,7 @@ use super::errors::raised;
 use super::runtime::ForkLocal;
 use super::wakeups::Wakeups;
 use crate::error::{ErrorCode, Result};
+use crate::sync::lock;
 
 #[derive(Default)]
 struct Mailbox {
@@ -23,10 +24,6 @@ struct Mailbox {
     awaitable: Option<Py<PyAny>>,
     /// What came of that.
     answer: Option<Result<Py<PyAny>>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A Python object whose methods a [`Work`] calls.

@@ -1,7 +1,7 @@
 //! The channels between calls. Each belongs to one sandbox and one identity.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -10,6 +10,7 @@ use super::channel::{Channel, Health};
 use crate::config::Settings;
 use crate::descriptors;
 use crate::exec::Marker;
+use crate::sync::lock;
 
 const EXPIRY_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -33,10 +34,6 @@ pub struct ChannelPool<C> {
     slots: Arc<Slots<C>>,
     idle_timeout: Duration,
     max_age: Duration,
-}
-
-fn lock<C>(slots: &Slots<C>) -> MutexGuard<'_, HashMap<Key, (Slot<C>, Instant)>> {
-    slots.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<C: Clone + Send + 'static> ChannelPool<C> {

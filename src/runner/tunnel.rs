@@ -1,7 +1,7 @@
 //! Our end of the connections that a relay accepts on the sandbox's loopback.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -12,6 +12,7 @@ use super::channel::Channel;
 use super::frame::{MAX_CHUNK_BYTES, Request, Traffic, WINDOW_BYTES, garbled};
 use crate::error::Result;
 use crate::exec::Service;
+use crate::sync::lock;
 
 /// Smaller amounts are acknowledged together, so a short exchange needs no such frame.
 const ACKNOWLEDGED_BYTES: usize = WINDOW_BYTES / 4;
@@ -82,7 +83,7 @@ impl Tunnel {
 
 impl Stream {
     fn inbox(&self) -> MutexGuard<'_, Inbox> {
-        self.inbox.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.inbox)
     }
 
     fn receive(&self, bytes: &[u8], is_last: bool) -> Result<()> {

@@ -1,13 +1,14 @@
 //! What only this worker knows of each sandbox: whether it is in use here, and its connections. The rest is in its record.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::egress::EgressRoute;
 use super::recall::Recall;
 
 use crate::config::IdleLimit;
+use crate::sync::lock;
 
 /// Past this, entries that hold nothing but old times are forgotten. A search for idle sandboxes drops those of the
 /// ones that are gone, but a cloud's are never searched for.
@@ -69,7 +70,7 @@ pub(super) struct InUse(Arc<Activity>, String);
 
 impl Activity {
     pub fn all(&self) -> MutexGuard<'_, HashMap<String, SandboxActivity>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     pub fn with<T>(&self, id: &str, action: impl FnOnce(&mut SandboxActivity) -> T) -> T {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
@@ -16,6 +16,7 @@ use crate::error::{Error, Result};
 use crate::exec::killer::SHELL;
 use crate::exec::{Limit, Program};
 use crate::providers::{Access, Attached, Principal, Task};
+use crate::sync::lock;
 use crate::text;
 
 const CONCURRENT_FILLS: usize = 2;
@@ -60,7 +61,7 @@ impl Default for Pool {
 
 impl Pool {
     fn members(&self) -> MutexGuard<'_, VecDeque<Member>> {
-        self.members.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.members)
     }
 
     /// Takes a member out, and says whether it was still there.

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::system_packages::end_of;
 use super::{Outcome, Session};
 use crate::config::Egress;
 use crate::ecosystems;
@@ -36,6 +37,7 @@ impl Session {
         let mut outcome = self.for_agent()?.execute_shown(task, limit).await?;
         outcome.notices.prepend(source.and_then(|source| self.what_is_missing(&source, &outcome)));
         outcome.notices.prepend(self.why_not_connected(&outcome));
+        outcome.notices.prepend(self.why_not_installed(&outcome));
         if is_code && let Some(report) = Report::take(&mut outcome.stderr) {
             outcome.notices.prepend(report.notices());
             self.fetch_figures(report.files, &mut outcome, limit).await?;
@@ -78,6 +80,16 @@ impl Session {
                  use a client that takes it, such as curl, requests or httpx, or pass trust_env=True to aiohttp",
             )),
         }
+    }
+
+    /// The way forward for an installer that the agent started.
+    fn why_not_installed(&self, outcome: &Outcome) -> Option<Notice> {
+        let ecosystems = ecosystems::ALL.iter().filter(|_| self.policy().serves_commands());
+        let mut hints = ecosystems.flat_map(|ecosystem| {
+            [&outcome.stdout, &outcome.stderr]
+                .map(|said| ecosystem.tooling().command_hint(end_of(said)))
+        });
+        Some(Code::MissingTool.saying(hints.find_map(|hint| hint)?))
     }
 
     /// Says that there is no network, and how things do get into the sandbox.

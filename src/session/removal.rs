@@ -11,6 +11,7 @@ use crate::audit::AuditContext;
 use crate::config::{IdleLimit, Policy};
 use crate::error::{Error, Result};
 use crate::providers::{Lease, Search, cancellable};
+use crate::sync::lock;
 use crate::text;
 
 /// A refusal that comes this soon is tried again before the caller is answered.
@@ -119,7 +120,7 @@ impl Sessions {
         let known = Vec::from_iter(self.activity.all().keys().cloned());
         let listed = Mutex::new(HashSet::new());
         let is_wanted = |id: &str, stray: Option<&Lease>| {
-            listed.lock().unwrap_or_else(PoisonError::into_inner).insert(id.to_owned());
+            lock(&listed).insert(id.to_owned());
             !is_spared(id) && may_be_idle(id, limit_of(stray))
         };
         let found = cancellable(

@@ -4,7 +4,7 @@
 //! if its record still says so once all is on the disk.
 
 use std::io;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -17,6 +17,7 @@ use crate::error::{Error, ErrorCode, Result};
 use crate::notice::Code;
 use crate::providers::{Access, Principal, Tree, blocking, cancellable};
 use crate::state::{Content, Locker, Retirement, SandboxRecord, SavedWork, SharedFiles};
+use crate::sync::lock;
 use crate::text;
 
 /// The longest that a sandbox is kept because its work cannot be saved.
@@ -280,7 +281,7 @@ impl Sessions {
             .own_profile()
             .retain
             .map_or(MAX_PRUNE_INTERVAL, |retain| MAX_PRUNE_INTERVAL.min(retain / 10));
-        let mut pruned_at = self.pruned_at.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut pruned_at = lock(&self.pruned_at);
         if let Some(state_dir) =
             self.state_dir().filter(|_| pruned_at.is_none_or(|then| then.elapsed() > interval))
         {

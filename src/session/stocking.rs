@@ -1,7 +1,7 @@
 //! Adds to the store what an install has found missing, in the background and in sandboxes that no agent has used.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::build::SandboxBuilder;
@@ -14,6 +14,7 @@ use crate::exec::Limit;
 use crate::gateway::{Builder, Shelf, SourceFailure};
 use crate::guest::GuestProgram;
 use crate::providers::{Access, Principal, Provider, Task};
+use crate::sync::lock;
 use crate::text;
 
 /// So that the agent's first import has the processor.
@@ -61,7 +62,7 @@ impl Default for Queue {
 
 impl Queue {
     fn taken(&self) -> MutexGuard<'_, HashMap<Digest, Instant>> {
-        self.taken.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.taken)
     }
 
     /// Whether the piece with this hash is now the caller's to do.

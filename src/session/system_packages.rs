@@ -17,7 +17,7 @@ use crate::text;
 /// How much of the end of each stream, and of the start of a command, is searched.
 const SEARCHED_BYTES: usize = 16 * 1024;
 
-fn end_of(text: &str) -> &str {
+pub(super) fn end_of(text: &str) -> &str {
     let start = text.ceil_char_boundary(text.len().saturating_sub(SEARCHED_BYTES));
     text.get(start..).unwrap_or_default()
 }

@@ -4,7 +4,7 @@
 //! up. The survey before the install writes a journal there, which that program then undoes or closes.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -23,6 +23,7 @@ use crate::guest::GuestProgram;
 use crate::notice::{Code, Notice};
 use crate::providers::Task;
 use crate::state::SandboxRecord;
+use crate::sync::lock;
 
 /// How long the sandbox has to undo an install or to keep it, also past the call's limit.
 const ENDING: Duration = Duration::from_secs(20);
@@ -81,7 +82,7 @@ impl Service for Questions {
         self: Arc<Self>,
         mut connection: Connection,
     ) -> BoxFuture<'static, std::io::Result<()>> {
-        let questions = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let questions = lock(&self.0).take();
         Box::pin(async move {
             let mut questions = questions.ok_or(std::io::ErrorKind::ConnectionRefused)?;
             while let Some((line, answer)) = questions.recv().await {

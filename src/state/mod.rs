@@ -13,7 +13,7 @@ use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use self::files::Folder;
@@ -23,6 +23,7 @@ pub use self::revoked::{REVOCATIONS_INTERVAL, Revocation, Revocations, Revoked};
 pub use self::saved::{Content, Locker, LockerTurn, SavedWork};
 pub use self::shared::{SharedFile, SharedFiles, safe_name};
 use crate::error::{ErrorCode, Result};
+use crate::sync::lock;
 use crate::text;
 
 /// Above the wait for a lock. A folder that takes longer is on a share that hangs.
@@ -83,10 +84,6 @@ fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
         }
         result => result.map(Some),
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Records {

@@ -11,6 +11,7 @@ from typing import Any, cast
 from urllib.parse import urlsplit
 
 import click
+from agentkernel.core.config import AKConfig
 
 from ak_sandbox import _native
 from ak_sandbox.cli import common
@@ -118,6 +119,10 @@ def _report_state(config: SandboxConfig, overall: dict[str, list[str]]) -> None:
         )
     else:
         overall["enforced"].append(f"state_dir: {folder}")
+    if AKConfig.get().session.type == "in_memory" and any(one.retain for one in config.profiles.values()):
+        overall["open"].append(
+            "the host's session store is in_memory, so after a restart no conversation finds its sandbox or its saved work; set session.type"
+        )
     if config.attachments:
         overall["enforced"].append(
             "attachments: a request's files go to uploads/, and agents can share files by link"

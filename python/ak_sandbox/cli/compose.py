@@ -79,7 +79,7 @@ async def compose(
         else "# memory_mb: 2048  # this user has no control group for it",
         *_nested("package_install", install),
     ]
-    retain = "retain: 7d  # an idle sandbox's files and packages are kept in state_dir for this long"
+    retain = "retain: 7d  # an idle sandbox's files and packages are kept for this long; after a restart, if the host's session store outlasts that"
     profile = [
         f"type: {machine.provider}",
         retain,

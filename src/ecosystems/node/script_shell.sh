@@ -1,11 +1,13 @@
 #!/bin/sh
-# The shell of npm's scripts. ignore-scripts keeps packages' install scripts off, and would also skip a project's pretest.
-hook() {
-  if grep -qsF "\"$1$npm_lifecycle_event\"" "$npm_package_json"; then
-    npm run --if-present --workspaces=false "$1$npm_lifecycle_event"
-  fi
-}
-case "$npm_config_ignore_scripts $npm_command $npm_config_user_agent" in
-"true run"*" npm/"* | "true test npm/"* | "true start npm/"*) hook pre && /bin/sh "$@" && hook post ;;
+# The shell of npm's and pnpm's scripts. It runs all but those that come with installing a package, and a repository is one too.
+case "$npm_lifecycle_event" in
+preinstall | install | postinstall | preprepare | prepare | postprepare | prepublish | prepack | postpack) ;;
 *) exec /bin/sh "$@" ;;
 esac
+case "$PWD" in
+*/node_modules/* | */_cacache/* | */store/*/tmp/*) ;;
+*) exec /bin/sh "$@" ;;
+esac
+echo "packages' install scripts are off in this sandbox; install_packages runs those that the operator has listed" >&2
+# That command does nothing else, so it must not seem to have worked.
+[ "$npm_command" != rebuild ]

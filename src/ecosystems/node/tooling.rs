@@ -179,7 +179,7 @@ impl Tooling for Npm {
         let config = format!(
             "registry={address}\naudit=false\nfund=false\nupdate-notifier=false\nfetch-timeout=86400000\n"
         );
-        let quoted = json!(address.as_str());
+        let (quoted, ignores) = (json!(address.as_str()), !permits_scripts);
         let mut setup = CommandSetup {
             variables: vec![("npm_config_globalconfig".into(), format!("{folder}/npmrc"))],
             files: vec![
@@ -187,7 +187,7 @@ impl Tooling for Npm {
                 (
                     "~/.yarnrc".into(),
                     format!(
-                        "registry {quoted}\ndisable-self-update-check true\nnetwork-timeout 86400000\n"
+                        "registry {quoted}\ndisable-self-update-check true\nnetwork-timeout 86400000\n--install.ignore-scripts {ignores}\n--add.ignore-scripts {ignores}\n--upgrade.ignore-scripts {ignores}\n"
                     ),
                 ),
                 (
@@ -199,7 +199,7 @@ impl Tooling for Npm {
             ],
         };
         if !permits_scripts {
-            setup.variables.push(("npm_config_ignore_scripts".into(), "true".into()));
+            // `ignore-scripts` would skip the project's own too, such as the `prepack` that builds it.
             setup
                 .variables
                 .push(("npm_config_script_shell".into(), format!("{folder}/script-shell")));
@@ -215,6 +215,12 @@ impl Tooling for Npm {
         is_built_in
             .is_match(name)
             .then(|| "it is built into Node, so require it without installing".into())
+    }
+
+    fn command_hint(&self, output: &str) -> Option<&'static str> {
+        pattern!(r"npm (error|ERR!) .*(ENOENT|EROFS|EACCES).* '/[^']*/lib/node_modules[/']").is_match(output).then_some(
+            "npm's global folder cannot be written here; use npx, or npm install -g --prefix ~/.local, whose programs are on PATH",
+        )
     }
 
     fn without_retries(&self) -> &'static [(&'static str, &'static str)] {

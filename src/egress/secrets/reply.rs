@@ -4,7 +4,8 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
-use flate2::write::{MultiGzDecoder, ZlibDecoder};
+use flate2::Compression;
+use flate2::write::{GzEncoder, MultiGzDecoder, ZlibDecoder, ZlibEncoder};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::Response;
 use hyper::body::{Body as _, Frame};
@@ -63,11 +64,50 @@ impl Decoder {
     }
 }
 
+/// A content coding is part of the file, as with a `.gz` in an object store, so it is put back.
+enum Encoder {
+    Identity,
+    Gzip(GzEncoder<Vec<u8>>),
+    Deflate(ZlibEncoder<Vec<u8>>),
+}
+
+impl Encoder {
+    fn of(headers: &HeaderMap, decoder: &Decoder) -> Self {
+        let mut codings = headers.get_all(header::CONTENT_ENCODING).iter();
+        match decoder {
+            _ if codings.all(|value| value.is_empty() || value == "identity") => Self::Identity,
+            Decoder::Identity => Self::Identity,
+            Decoder::Gzip(_) => Self::Gzip(GzEncoder::new(Vec::new(), Compression::fast())),
+            Decoder::Deflate(_) => Self::Deflate(ZlibEncoder::new(Vec::new(), Compression::fast())),
+        }
+    }
+
+    /// All of `clean` can be decoded from what it gives, so events still stream.
+    fn step(&mut self, clean: Vec<u8>) -> io::Result<Vec<u8>> {
+        let write =
+            |encoder: &mut dyn Write| encoder.write_all(&clean).and_then(|()| encoder.flush());
+        match self {
+            Self::Identity => Ok(clean),
+            Self::Gzip(gzip) => write(gzip).map(|()| std::mem::take(gzip.get_mut())),
+            Self::Deflate(zlib) => write(zlib).map(|()| std::mem::take(zlib.get_mut())),
+        }
+    }
+
+    fn finish(self) -> io::Result<Vec<u8>> {
+        match self {
+            Self::Identity => Ok(Vec::new()),
+            Self::Gzip(gzip) => gzip.finish(),
+            Self::Deflate(zlib) => zlib.finish(),
+        }
+    }
+}
+
 struct Reading {
     body: Body,
     unread: Bytes,
     decoder: Decoder,
     scrubber: Scrubber,
+    encoder: Encoder,
 }
 
 impl Reading {
@@ -77,13 +117,14 @@ impl Reading {
             if !self.unread.is_empty() {
                 let clean = self.scrubber.feed(&self.decoder.step(&mut self.unread)?);
                 if !clean.is_empty() {
-                    return Ok((clean, Some(self)));
+                    return Ok((self.encoder.step(clean)?, Some(self)));
                 }
             } else if let Some(frame) = self.body.frame().await {
                 self.unread = frame?.into_data().unwrap_or_default();
             } else {
                 let clean = self.scrubber.feed(&self.decoder.finish()?);
-                return Ok(([clean, self.scrubber.finish()].concat(), None));
+                let last = self.encoder.step([clean, self.scrubber.finish()].concat())?;
+                return Ok(([last, self.encoder.finish()?].concat(), None));
             }
         }
     }
@@ -112,11 +153,12 @@ pub(super) fn scrubbed(
         return Ok(Response::from_parts(head, body));
     }
     let decoder = Decoder::of(&head.headers)?;
-    for name in [header::CONTENT_LENGTH, header::CONTENT_ENCODING, header::TRANSFER_ENCODING] {
+    let encoder = Encoder::of(&head.headers, &decoder);
+    for name in [header::CONTENT_LENGTH, header::TRANSFER_ENCODING] {
         head.headers.remove(name);
     }
     let reading =
-        Reading { body, unread: Bytes::new(), decoder, scrubber: Scrubber::new(patterns) };
+        Reading { body, unread: Bytes::new(), decoder, scrubber: Scrubber::new(patterns), encoder };
     let frames = futures_util::stream::try_unfold(Some(reading), async |reading| {
         let Some(reading) = reading else { return Ok(None) };
         let (clean, rest) = reading.next().await?;
@@ -127,8 +169,8 @@ pub(super) fn scrubbed(
 
 #[cfg(test)]
 mod tests {
-    use flate2::Compression;
-    use flate2::write::{GzEncoder, ZlibEncoder};
+    use std::io::Read;
+
     use futures_util::{FutureExt, TryStreamExt, stream};
     use proptest::prelude::*;
 
@@ -145,6 +187,16 @@ mod tests {
             _ => bytes.extend(text),
         }
         bytes
+    }
+
+    fn decoded(coding: &str, pieces: &[Bytes]) -> Vec<u8> {
+        let (bytes, mut text) = (pieces.concat(), Vec::new());
+        match coding {
+            "gzip" => flate2::read::GzDecoder::new(&bytes[..]).read_to_end(&mut text).unwrap(),
+            "deflate" => flate2::read::ZlibDecoder::new(&bytes[..]).read_to_end(&mut text).unwrap(),
+            _ => return bytes,
+        };
+        text
     }
 
     /// The pieces that a client gets of `bytes`, which come `size` at a time.
@@ -169,8 +221,8 @@ mod tests {
     fn a_body_that_expands_a_thousand_times_passes_in_small_pieces() {
         let pieces = received("gzip", &encoded("gzip", &vec![0; 8 << 20]), 1 << 20).unwrap();
 
-        assert_eq!(pieces.iter().map(Bytes::len).sum::<usize>(), 8 << 20);
-        assert!(pieces.iter().all(|piece| piece.len() <= 128 << 10));
+        assert_eq!(decoded("gzip", &pieces).len(), 8 << 20);
+        assert!(pieces.len() >= 64);
     }
 
     proptest! {
@@ -182,7 +234,7 @@ mod tests {
         ) {
             let pieces = received(&coding, &encoded(&coding, around.join(VALUE).as_bytes()), size);
 
-            prop_assert_eq!(pieces.unwrap().concat(), around.join("<placeholder>").into_bytes());
+            prop_assert_eq!(decoded(&coding, &pieces.unwrap()), around.join("<placeholder>").into_bytes());
         }
     }
 }

@@ -1,7 +1,7 @@
 //! A secret's value, which only the worker has.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -9,6 +9,7 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use crate::config::Secret;
+use crate::sync::lock;
 
 /// How long the answer of a command or of the host's manager is used, and how long its failure is.
 const MAX_AGE: Duration = Duration::from_secs(10);
@@ -50,7 +51,7 @@ impl Source {
             return read.clone();
         }
         let read = self.read().await;
-        let mut seen = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut seen = lock(&self.seen);
         if let Some(value) = read.as_ref().ok().filter(|value| seen.front() != Some(value)) {
             seen.retain(|earlier| earlier != value);
             seen.push_front(value.clone());
@@ -66,7 +67,7 @@ impl Source {
 
     /// The values that it has had of late.
     pub fn seen(&self) -> VecDeque<Bytes> {
-        self.seen.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        lock(&self.seen).clone()
     }
 
     async fn read(&self) -> Result<Bytes, String> {

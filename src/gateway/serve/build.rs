@@ -20,12 +20,12 @@ use super::install::Install;
 use crate::ecosystems::Digest;
 use crate::ecosystems::registry::{Hide, Page, Platform, RegistryFile};
 use crate::error::{Error, Result};
-use crate::gateway::lock;
 use crate::gateway::refusal::Refusal;
 use crate::gateway::upstream::files::Verified;
 use crate::gateway::upstream::listing::Listing;
 use crate::gateway::upstream::store::Section;
 use crate::gateway::vet::notice::Finding;
+use crate::sync::lock;
 use crate::text;
 
 const MAX_BUILDS: usize = 64;

@@ -8,9 +8,9 @@ use indexmap::IndexSet;
 
 use super::run::Run;
 use crate::ecosystems::registry::Catalogue;
-use crate::gateway::lock;
 use crate::gateway::refusal::Refusal;
 use crate::gateway::upstream::store::{Reader, Section};
+use crate::sync::lock;
 
 const CONCURRENT_PAGES: usize = 8;
 /// For the buffers and the one line that a catalogue holds as it joins pages.

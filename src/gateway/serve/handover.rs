@@ -10,9 +10,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::sync::CancellationToken;
 
 use crate::exec::{Connection, Loopback, Program, Service};
-use crate::gateway::lock;
 use crate::gateway::upstream::cache::Cache;
 use crate::gateway::upstream::store::Section;
+use crate::sync::lock;
 
 /// Sends its input, and then takes a result. Each has its length before it. `handover.py` is the other end.
 pub struct Handover {

@@ -6,12 +6,12 @@ use indexmap::IndexSet;
 
 use super::run::Run;
 use crate::ecosystems::registry::{Hide, Release};
-use crate::gateway::lock;
 use crate::gateway::refusal::Refusal;
 use crate::gateway::vet::needs::View;
 use crate::gateway::vet::notice::Finding;
 use crate::gateway::vet::receipt::Receipt;
 use crate::gateway::vet::stale::StaleRelease;
+use crate::sync::lock;
 
 impl Run {
     /// What was refused outright. A package that is absent matters only if the install `has_failed`.

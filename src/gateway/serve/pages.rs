@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::run::Run;
 use crate::ecosystems::registry::{Hide, Layout, Page};
-use crate::gateway::lock;
 use crate::gateway::refusal::Refusal;
 use crate::gateway::upstream::listing::Listing;
 use crate::gateway::vet::page::Reading;
+use crate::sync::lock;
 
 /// What a page costs in memory once it is stored, beside its address.
 const LISTING_BYTES: usize = 500;

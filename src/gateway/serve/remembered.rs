@@ -20,10 +20,10 @@ use super::shelf::Shelf;
 use crate::ecosystems::registry::{Layout, Route};
 use crate::ecosystems::unpacking::Members;
 use crate::ecosystems::{Digest, pack};
-use crate::gateway::lock;
 use crate::gateway::refusal::Refusal;
 use crate::gateway::upstream::cache::FileLock;
 use crate::gateway::upstream::packs::Pack;
+use crate::sync::lock;
 
 const CONCURRENT_REQUESTS: usize = 16;
 /// Each is held open while it is sent.

@@ -14,7 +14,6 @@ use super::install::Install;
 use super::remembered::Transcript;
 use crate::ecosystems::registry::{Contents, Hide, RegistryFile, Release, Route};
 use crate::gateway::budget::Allowance;
-use crate::gateway::lock;
 use crate::gateway::refusal::Refusal;
 use crate::gateway::upstream::files::Verified;
 use crate::gateway::upstream::listing::Listing;
@@ -22,6 +21,7 @@ use crate::gateway::upstream::store::{PageFile, Section};
 use crate::gateway::vet::graph::Direct;
 use crate::gateway::vet::needs::{Inspected, Needs};
 use crate::gateway::vet::receipt::{Installed, Origin, Served};
+use crate::sync::lock;
 use crate::text;
 
 const CONCURRENT_PAGES: usize = 16;

@@ -6,10 +6,10 @@ use futures_util::{StreamExt, stream};
 
 use super::run::Run;
 use crate::ecosystems::registry::{Dependency, Release};
-use crate::gateway::lock;
 use crate::gateway::refusal::Refusal;
 use crate::gateway::vet::graph::Lookup;
 use crate::gateway::vet::needs::View;
+use crate::sync::lock;
 
 const CONCURRENT_LOOKUPS: usize = 8;
 

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 use indexmap::IndexMap;
 
 use crate::ecosystems::Digest;
-use crate::gateway::lock;
 use crate::gateway::vet::receipt::{Installed, Served};
+use crate::sync::lock;
 
 pub(super) struct ServedFiles {
     /// By name and hash.

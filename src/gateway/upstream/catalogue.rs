@@ -19,8 +19,8 @@ use super::store::{PageFile, Section};
 use super::table::{Table, fingerprint};
 use crate::ecosystems::Digest;
 use crate::ecosystems::registry::{Catalogue, List, Platform};
-use crate::gateway::lock;
 use crate::gateway::refusal::Refusal;
+use crate::sync::lock;
 
 const MAX_LIST_BYTES: u64 = 1024 * 1024 * 1024;
 const TURN_POLL: Duration = Duration::from_millis(25);

@@ -26,8 +26,8 @@ use super::store::Section;
 use crate::ecosystems::registry::Protocol;
 use crate::exec::Limit;
 use crate::gateway::budget::Work;
-use crate::gateway::lock;
 use crate::gateway::refusal::Refusal;
+use crate::sync::lock;
 use crate::trace;
 
 const RETRIES: u32 = 6;

@@ -16,9 +16,9 @@ use crate::config::Settings;
 use crate::ecosystems::Digest;
 use crate::ecosystems::registry::{Contents, Hide, RegistryFile};
 use crate::gateway::budget::Allowance;
-use crate::gateway::lock;
 use crate::gateway::refusal::Refusal;
 use crate::gateway::vet::vetting::Vetting;
+use crate::sync::lock;
 
 /// How many files may be held open between the request for their metadata and for themselves.
 const OPEN_FILES: usize = 128;

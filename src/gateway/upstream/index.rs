@@ -17,8 +17,8 @@ use crate::config::Registry;
 use crate::ecosystems::Ecosystem;
 use crate::ecosystems::registry::{Layout, PagedIndex, Platform, RawPage};
 use crate::error::Result;
-use crate::gateway::lock;
 use crate::gateway::refusal::Refusal;
+use crate::sync::lock;
 
 const MEBIBYTE: u64 = 1024 * 1024;
 /// After decompression. The largest real pages are tens of megabytes.

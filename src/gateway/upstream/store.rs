@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use tokio_util::sync::CancellationToken;
 
 use super::cache::Cache;
-use crate::gateway::lock;
 use crate::gateway::refusal::Refusal;
+use crate::sync::lock;
 
 const CHUNK_BYTES: u64 = 256 * 1024;
 const MAX_STORE_BYTES: u64 = 2 * 1024 * 1024 * 1024;

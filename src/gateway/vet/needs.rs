@@ -8,8 +8,8 @@ use super::graph::{Direct, EVERY_EXTRA, Graph, Owner};
 use super::vetting::Vetting;
 use crate::ecosystems::registry::{Contents, Dependency, Hide, Layout};
 use crate::gateway::budget::Allowance;
-use crate::gateway::lock;
 use crate::gateway::refusal::Refusal;
+use crate::sync::lock;
 
 /// One of the two graphs of a run.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

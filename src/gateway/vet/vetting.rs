@@ -12,7 +12,7 @@ use crate::ecosystems::plan::Plan;
 use crate::ecosystems::registry::{ANY_PLATFORM, Dependency, Hide, Platform, Protocol};
 use crate::ecosystems::tooling::SandboxInventory;
 use crate::ecosystems::{Ecosystem, validate};
-use crate::gateway::lock;
+use crate::sync::lock;
 
 const MAX_PINS: usize = 4;
 

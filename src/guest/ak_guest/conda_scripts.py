@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 # In a prefix: the packages whose activation scripts have been permitted, and the variables that those set.
 ACTIVATED = "conda-meta/ak-activated"
 # A shell's own, conda's way back, and those that would change which Python, loader or programs the sandbox uses.
-NOT_KEPT = re.compile(r"_|PYTHON|LD_|CONDA_|(PATH|HOME|PWD|OLDPWD|SHLVL|PREFIX|HOST|BUILD)$|.*_BACKUP")
+# PROJ would ask the network for its grids, and give infinity for a coordinate when that fails.
+NOT_KEPT = re.compile(
+    r"_|PYTHON|LD_|CONDA_|(PROJ_NETWORK|PATH|HOME|PWD|OLDPWD|SHLVL|PREFIX|HOST|BUILD)$|.*_BACKUP"
+)
 
 
 def shell() -> str:

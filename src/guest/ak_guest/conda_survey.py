@@ -10,11 +10,12 @@ import os
 import re
 import sys
 
-from ak_guest import conda_exposure, install_files, journal
+from ak_guest import carried, conda_exposure, install_files, journal
 from ak_guest.conda_places import PREFIX, ROOT
 from ak_guest.conda_records import ASKED, name_in, read_asked, records_in, series_in
 from ak_guest.places import OWN, PROJECT, replace
 from ak_guest.python_environment import Environment
+from ak_guest.python_journal import files_of
 from ak_guest.surroundings import write_git_identity
 
 TYPE_CHECKING = False
@@ -66,7 +67,26 @@ def use_python() -> str:
     return f"python, run_code and install_packages now use conda's Python {series}, which has none of the packages that were installed for another, so install any project again"
 
 
+def infos_in(prefix: str, series: str | None) -> dict[str, str]:
+    """The `.dist-info` folder of each Python package under `prefix`, by the package's name."""
+    paths = glob.glob(f"{glob.escape(prefix)}/lib/python{series}/site-packages/*.dist-info")
+    return {re.sub(r"[_.]+", "-", os.path.basename(path).partition("-")[0]).lower(): path for path in paths}
+
+
+def replace_pips_copies() -> list[str]:
+    """Remove pip's copies of the Python packages that this install has added, since they would hide those. Return their names."""
+    series, before = series_in(PREFIX), (journal.read() or {}).get("trees", {}).get(ROOT, {})
+    of_pip, of_conda = infos_in(f"{ENVIRONMENTS}/{series}", series), infos_in(PREFIX, series)
+    names = sorted(name for name, info in of_conda.items() if name in of_pip and info not in before)
+    for info in map(of_pip.__getitem__, names):
+        journal.save_older([*files_of(info), *(path for path, _ in journal.walk(info))])
+        carried.remove([info])
+    return names
+
+
 def notes(new: dict[str, str], asked: dict[str, str], records: dict[str, Record]) -> Iterator[str]:
+    if replaced := replace_pips_copies():
+        yield f"conda's {', '.join(replaced)} replaced what pip had installed"
     if "python" in new:
         yield use_python()
     elif "python" not in asked:

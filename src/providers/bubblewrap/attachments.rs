@@ -1,7 +1,7 @@
 //! The connections by which a worker keeps sandboxes' processes alive.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -10,6 +10,8 @@ use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::exec::Request;
+
+use crate::sync::lock;
 
 const QUIT_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -24,7 +26,7 @@ pub(super) struct Attachments(Mutex<HashMap<String, Attachment>>);
 
 impl Attachments {
     fn all(&self) -> MutexGuard<'_, HashMap<String, Attachment>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     /// Holds `connection` until the sandbox's processes end, or this worker does.

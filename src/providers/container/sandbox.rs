@@ -1,7 +1,7 @@
 //! A sandbox in a container.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -18,6 +18,7 @@ use crate::policy::paths::WorkspacePath;
 use crate::providers::{Sandbox, Task, Tree, unknown_language};
 use crate::runner::frame::Starved;
 use crate::runner::{Channel, ChannelPool, Key, NotStarted, Resident};
+use crate::sync::lock;
 
 /// How long a container that is going down may take to say so.
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(3);
@@ -49,7 +50,7 @@ impl Sandboxes {
     }
 
     fn trusted(&self) -> MutexGuard<'_, HashMap<String, (Limits, Instant)>> {
-        self.trusted.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.trusted)
     }
 
     /// Notes that container `id` has just been seen to meet `limits`.

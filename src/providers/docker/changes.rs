@@ -3,7 +3,7 @@
 //! Anyone with the engine can loosen a running container, and looking costs about as much as a call.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use bollard::query_parameters::EventsOptions;
@@ -11,6 +11,8 @@ use futures_util::StreamExt;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::engine::Engine;
+
+use crate::sync::lock;
 
 /// With no events to go by.
 const SHORTEST_TRUST: Duration = Duration::from_secs(1);
@@ -33,10 +35,6 @@ struct Seen {
 pub(super) struct Changes {
     seen: Arc<Mutex<Seen>>,
     watcher: Mutex<Option<AbortOnDropHandle<()>>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Changes {

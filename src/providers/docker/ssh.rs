@@ -4,7 +4,7 @@
 
 use std::io;
 use std::process::Stdio;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bollard::BollardRequest;
@@ -18,6 +18,7 @@ use tokio::io::AsyncReadExt;
 use tokio::process::{ChildStderr, Command};
 
 use crate::error::{ErrorCode, Result};
+use crate::sync::lock;
 use crate::text;
 
 const MAX_IDLE_CONNECTIONS: usize = 4;
@@ -86,7 +87,7 @@ impl SshTransport {
         };
         match connection.sender.send_request(request).await {
             Ok(response) => {
-                let mut idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner);
+                let mut idle = lock(&self.idle);
                 if response.status() != StatusCode::SWITCHING_PROTOCOLS
                     && idle.len() < MAX_IDLE_CONNECTIONS
                 {
@@ -108,7 +109,7 @@ impl SshTransport {
     }
 
     fn take_idle(&self) -> Option<Connection> {
-        let mut idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut idle = lock(&self.idle);
         idle.retain(|connection| !connection.sender.is_closed());
         let ready = idle.iter().position(|connection| connection.sender.is_ready())?;
         Some(idle.swap_remove(ready))

@@ -1,6 +1,5 @@
 //! Makes a container and gets it running.
 
-use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -18,6 +17,7 @@ use crate::providers::Lease;
 use crate::providers::cancellable;
 use crate::providers::container::WORKSPACE;
 use crate::providers::container::{Container, Limits, Toolbox, run_helper};
+use crate::sync::lock;
 use crate::text::{self, pattern};
 
 /// How long an image's entry point may take to run its arguments or to exit. After that it is left to it.
@@ -225,7 +225,7 @@ impl DockerProvider {
     ) -> bool {
         let Some(time) = described.restarted_at() else { return false };
         {
-            let mut seen = self.restarts.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut seen = lock(&self.restarts);
             if seen.len() >= MAX_RESTARTS {
                 seen.clear();
             }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use hyper_util::client::legacy::{self, connect::HttpConnector};
@@ -15,6 +15,7 @@ use tower::{BoxError, ServiceBuilder};
 
 use crate::error::{ErrorCode, Result};
 use crate::providers::Principal;
+use crate::sync::lock;
 use crate::text;
 
 const MAX_CLIENTS: usize = 256;
@@ -139,7 +140,7 @@ impl Clients {
     }
 
     fn cached(&self) -> MutexGuard<'_, HashMap<Option<User>, (Client, Instant)>> {
-        self.by_user.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.by_user)
     }
 
     /// In the host's order: the configured file, the pod's own account, then the default file.

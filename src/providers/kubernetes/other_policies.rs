@@ -1,7 +1,5 @@
 //! Refuses, or warns of, the namespace's other NetworkPolicies, which add to a pod's own.
 
-use std::sync::PoisonError;
-
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 
@@ -12,10 +10,11 @@ use crate::error::Result;
 use crate::policy::Gap;
 use crate::providers::Principal;
 use crate::providers::container::{Limits, api_timeout};
+use crate::sync::lock;
 
 impl KubernetesProvider {
     fn warn_once(&self, warning: String) {
-        if self.warnings.lock().unwrap_or_else(PoisonError::into_inner).insert(warning.clone()) {
+        if lock(&self.warnings).insert(warning.clone()) {
             tracing::warn!(target: "ak.sandbox.provider", "In namespace {}, {warning}", self.config.namespace);
         }
     }

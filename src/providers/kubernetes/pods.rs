@@ -1,6 +1,6 @@
 //! Makes, inspects and removes a sandbox's pod, with its NetworkPolicy.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -23,13 +23,14 @@ use crate::providers::container::{
     Container, Limits, Observed, POLL_INTERVAL, SANDBOX_LABEL, Sandboxes, Shortfall, api_timeout,
 };
 use crate::providers::{Access, Principal};
+use crate::sync::lock;
 
 /// How long an image is trusted to have an empty workspace. Its tag may move.
 const EMPTY_WORKSPACE_MEMORY: Duration = Duration::from_secs(3600);
 
 impl KubernetesProvider {
     fn seen_empty(&self) -> std::sync::MutexGuard<'_, Option<Instant>> {
-        self.seen_empty.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.seen_empty)
     }
 
     async fn wait_until_running(&self, cluster: &Cluster, id: &PodId, pod: Pod) -> Result<Pod> {
@@ -43,7 +44,7 @@ impl KubernetesProvider {
     }
 
     fn last_surroundings(&self) -> std::sync::MutexGuard<'_, Option<Surroundings>> {
-        self.surroundings.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.surroundings)
     }
 
     /// Those of a running pod, if its NetworkPolicy depends on them.

@@ -3,10 +3,11 @@
 use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, Command, Stdio};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use crate::exec::Marker;
 use crate::exec::killer::{self, KillScope};
+use crate::sync::lock;
 
 /// It keeps a list of the marks that it is told of. Its input ends when the worker does, and it then
 /// runs its arguments, which are the killer, on that list. It is orphaned at once, so nobody need reap it.
@@ -32,7 +33,7 @@ impl Watchdog {
 
     /// Best effort: a call runs even where no watchdog can.
     fn tell(&self, sign: char, marker: &Marker) {
-        let mut input = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut input = lock(&self.0);
         let line = format!("{sign} {} {}\n", marker.as_str(), marker.lock_limit());
         let send = |input: &mut Option<ChildStdin>| {
             input.as_mut().is_some_and(|pipe| pipe.write_all(line.as_bytes()).is_ok())

@@ -6,14 +6,14 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use http_body_util::BodyExt;
-use hyper::Response;
 use hyper::http::request::Parts;
+use hyper::{Response, StatusCode};
+use indexmap::IndexSet;
 use serde_json::json;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 use url::Url;
 
-use super::lock;
 use crate::ecosystems::Ecosystem;
 use crate::ecosystems::plan::Plan;
 use crate::egress::Body;
@@ -26,6 +26,7 @@ use crate::session::build::SandboxBuilder;
 use crate::session::install::InstallJob;
 use crate::session::install_log::log_blocked;
 use crate::session::{Caller, Session};
+use crate::sync::lock;
 use crate::{audit, descriptors};
 
 /// How long a call's result waits to be told which rules mattered.
@@ -33,6 +34,15 @@ const REPORT_SECONDS: f64 = 4.0;
 const MAX_LIFE_SECONDS: f64 = 600.0;
 /// A run stops once it has met a release that needs a URL, and another takes its place.
 const MAX_RUNS: usize = 16;
+const MAX_NOT_FOUND: usize = 32;
+
+/// The names that a registry was asked for and lacks. They may be data on its way out, so the audit log has them.
+#[derive(Default)]
+struct NotFound {
+    /// The first of them.
+    names: IndexSet<String>,
+    requests: u64,
+}
 
 pub(super) struct Fetching {
     session: Session,
@@ -47,6 +57,7 @@ pub(super) struct Fetching {
     told: Mutex<HashSet<Finding>>,
     /// The hashes of the files that are in the audit log.
     logged: Mutex<HashSet<String>>,
+    not_found: Mutex<NotFound>,
     ended: CancellationToken,
     _ends_builds: DropGuard,
 }
@@ -77,7 +88,7 @@ impl Fetching {
         let builder =
             SandboxBuilder::new(&session, &job, &limit)?.map(|builder| Arc::new(builder) as _);
         let install = session.open_install(&job, builder, &limit).await?;
-        let (runs, has_served_a_file, told, logged) = Default::default();
+        let (runs, has_served_a_file, told, logged, not_found) = Default::default();
         let requests = TaskTracker::new();
         requests.close();
         let life = Duration::from_secs_f64(life);
@@ -91,6 +102,7 @@ impl Fetching {
             has_served_a_file,
             told,
             logged,
+            not_found,
             ended,
             _ends_builds: guard,
         })
@@ -121,6 +133,14 @@ impl Fetching {
             && response.as_ref().is_some_and(|response| response.status().is_success())
         {
             self.has_served_a_file.store(true, Ordering::Relaxed);
+        }
+        if !located.is_file()
+            && response.as_ref().is_some_and(|response| response.status() == StatusCode::NOT_FOUND)
+        {
+            let mut not_found = lock(&self.not_found);
+            let name = located.package().filter(|_| not_found.names.len() < MAX_NOT_FOUND);
+            not_found.names.extend(name.and_then(audit::name));
+            not_found.requests += 1;
         }
         // A body can be read only while its install lasts.
         let hold = move |frame| {
@@ -176,9 +196,16 @@ impl Fetching {
     fn log_served(&self) {
         let mut served: Vec<Installed> = self.install.served();
         served.retain(|line| lock(&self.logged).insert(line.hash.clone()));
+        let (sandbox, ecosystem) = (audit::name(self.session.id()), self.job.ecosystem.name());
         if !served.is_empty() {
             self.job.audit_context.write("install_by_command", "succeeded", || {
-                json!({"sandbox_id": audit::name(self.session.id()), "ecosystem": self.job.ecosystem.name(), "installed": [], "served": served})
+                json!({"sandbox_id": sandbox, "ecosystem": ecosystem, "installed": [], "served": served})
+            });
+        }
+        let NotFound { names, requests } = std::mem::take(&mut *lock(&self.not_found));
+        if requests > 0 {
+            self.job.audit_context.write("packages_not_found", "failed", || {
+                json!({"sandbox_id": sandbox, "ecosystem": ecosystem, "packages": names, "requests": requests})
             });
         }
     }

@@ -3,7 +3,7 @@
 mod fetching;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use async_trait::async_trait;
 use http_body_util::{BodyExt, Full};
@@ -21,6 +21,7 @@ use crate::gateway::Addresses;
 use crate::notice::{Code, Notice, Notices};
 use crate::policy::egress::Endpoint;
 use crate::providers::{Access, Sandbox};
+use crate::sync::lock;
 
 const MAX_UNTOLD: usize = 8;
 
@@ -45,10 +46,6 @@ pub(super) struct CommandGateway {
     /// Held while one is opened, so that requests which come together share it.
     opening: tokio::sync::Mutex<()>,
     untold: Mutex<Vec<Notice>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl LatestCall {

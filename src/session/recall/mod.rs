@@ -5,7 +5,7 @@
 mod cleaning;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::{Arc, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -22,6 +22,7 @@ use crate::egress::Hold;
 use crate::error::Result;
 use crate::exec::Limit;
 use crate::state::{Package, REVOCATIONS_INTERVAL};
+use crate::sync::lock;
 use crate::text;
 
 /// This long after a release is revoked, no worker starts a call or a request by what it knew before.
@@ -115,7 +116,7 @@ impl Sessions {
 
     /// `None` if there is no source, or it is being left alone.
     async fn edition_of_advisories(&self) -> Option<u64> {
-        let failed_at = *self.advisories_failed_at.lock().unwrap_or_else(PoisonError::into_inner);
+        let failed_at = *lock(&self.advisories_failed_at);
         if failed_at.is_some_and(|then| then.elapsed() < ADVISORY_PAUSE) {
             return None;
         }
@@ -126,8 +127,7 @@ impl Sessions {
 
     /// A source that fails stops installs. It does not stop calls, or an outage there would stop every sandbox.
     fn leave_advisories_alone(&self, cause: &str) {
-        *self.advisories_failed_at.lock().unwrap_or_else(PoisonError::into_inner) =
-            Some(Instant::now());
+        *lock(&self.advisories_failed_at) = Some(Instant::now());
         tracing::warn!(target: "ak.sandbox.installs", "Installed packages cannot be checked for malware, which is tried again in a minute: {}", text::detail(cause));
     }
 

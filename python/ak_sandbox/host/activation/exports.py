@@ -9,7 +9,7 @@ from types import ModuleType
 import agentkernel.sandbox
 
 from ak_sandbox._native import ProcessKiller
-from ak_sandbox.approval import InstallApprover, InstallRequest
+from ak_sandbox.approval import Approval, InstallApprover, InstallRequest
 from ak_sandbox.errors import SandboxPermissionDeniedError
 from ak_sandbox.model import PackageInstallPolicy
 from ak_sandbox.packages import PackageInstaller
@@ -22,7 +22,7 @@ from ak_sandbox.rules import (
 )
 
 _NAMES: dict[str, tuple[type, ...]] = {
-    "": (PackageSpecRule, PackageInstallPolicy, InstallApprover, InstallRequest),
+    "": (PackageSpecRule, PackageInstallPolicy, InstallApprover, InstallRequest, Approval),
     # The queue client looks errors up here by name.
     ".errors": (SandboxPermissionDeniedError,),
     ".model": (PackageInstallPolicy,),

@@ -67,8 +67,8 @@ pub(super) struct Collector<'a> {
     /// Those that are being read.
     pub including: Vec<String>,
     loaded: HashMap<String, Option<Rc<Pyproject>>>,
-    /// The groups that have been added, and whether that has ended.
-    groups: HashMap<String, bool>,
+    /// The groups that have been added, by their folder and their name, and whether that has ended.
+    groups: HashMap<(Option<String>, String), bool>,
     is_in_groups: bool,
     roots: Roots,
     depth: usize,
@@ -115,14 +115,20 @@ impl<'a> Collector<'a> {
     /// Adds what the project that the agent named always needs.
     pub fn add_own(&mut self, own: &Rc<Pyproject>) -> Reading<()> {
         self.add_local(own, &[], &own.place)?;
-        // A workspace's root that is no package itself stands for its members.
-        for folder in own.root().members.iter().flatten().filter(|_| !own.is_installable) {
-            self.want_members(own)?;
-            if let Some(member) = self.load(folder)? {
-                self.add_local(&member, &[], &own.place)?;
-            }
+        for member in self.stood_for(own)? {
+            self.add_local(&member, &[], &own.place)?;
         }
         Ok(())
+    }
+
+    /// A workspace's root that is no package itself stands for its members.
+    pub fn stood_for(&mut self, own: &Pyproject) -> Reading<Vec<Rc<Pyproject>>> {
+        let mut members = Vec::new();
+        for folder in own.root().members.iter().flatten().filter(|_| !own.is_installable) {
+            self.want_members(own)?;
+            members.extend(self.load(folder)?.filter(|member| member.folder != own.folder));
+        }
+        Ok(members)
     }
 
     /// Has `project` built before anything else, so that it says which extras it has.
@@ -135,16 +141,25 @@ impl<'a> Collector<'a> {
         // The installer is told the extras of a folder, unless it has that from a file.
         self.is_in_groups = self.locals.get(&own.folder).is_some_and(|local| local.is_in_a_file);
         self.add_local(own, &selection.among(own.extras.keys()), &own.place)?;
+        self.add_dependency_groups(own, selection)
+    }
+
+    /// Adds the chosen dependency groups of `project`.
+    pub fn add_dependency_groups(
+        &mut self,
+        project: &Rc<Pyproject>,
+        selection: &Selection,
+    ) -> Reading<()> {
         self.is_in_groups = true;
-        for group in selection.among(own.groups.keys()) {
-            self.add_entry(&Entry::Group(group, own.place.clone()), Some(own))?;
+        for group in selection.among(project.groups.keys()) {
+            self.add_entry(&Entry::Group(group, project.place.clone()), Some(project))?;
         }
         Ok(())
     }
 
     /// Whether the group or the project's extra called `name` has been added, as when another names it.
     pub fn has_added(&self, name: &str) -> bool {
-        self.groups.contains_key(name)
+        self.groups.keys().any(|(_, added)| added == name)
             || self.locals.get(self.folder).is_some_and(|own| own.extras.contains(name))
     }
 
@@ -209,7 +224,8 @@ impl<'a> Collector<'a> {
                 let entries = entries.ok_or_else(|| {
                     place.refuse(&format!("there is no dependency group '{}'", text::name(name)))
                 })?;
-                match self.groups.insert(name.clone(), false) {
+                let key = (owner.map(|owner| owner.folder.clone()), name.clone());
+                match self.groups.insert(key.clone(), false) {
                     Some(false) => {
                         return Err(place.refuse(&format!(
                             "the dependency group '{}' includes itself",
@@ -219,7 +235,7 @@ impl<'a> Collector<'a> {
                     Some(true) => {}
                     None => entries.iter().try_for_each(|entry| self.add_entry(entry, owner))?,
                 }
-                self.groups.insert(name.clone(), true);
+                self.groups.insert(key, true);
             }
         }
         self.depth -= 1;

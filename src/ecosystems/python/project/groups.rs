@@ -37,10 +37,8 @@ impl Selection {
         collector: &Collector<'_>,
     ) -> Reading<Self> {
         let asked = Vec::from_iter(collector.query.groups.iter().map(|name| normalise(name)));
-        let mut offered = Vec::new();
-        if let Some(own) = &job.own {
-            offered.extend(own.groups.keys().chain(own.extras.keys()).cloned());
-        }
+        let extras = job.own.iter().flat_map(|own| own.extras.keys());
+        let mut offered = Vec::from_iter(job.group_names().chain(extras).cloned());
         offered.extend(pipfile.into_iter().flat_map(BTreeMap::keys).cloned());
         if let Some(locked) = job.locked.as_ref().filter(|_| job.manager == Manager::Pylock) {
             offered.extend(locked.extras.iter().chain(&locked.groups).cloned());
@@ -67,7 +65,7 @@ impl Selection {
 }
 
 fn defaults(job: &Job, offered: &[String]) -> Vec<String> {
-    let groups = job.own.iter().flat_map(|own| own.groups.keys()).cloned();
+    let groups = job.group_names().cloned();
     let locked = job.locked.as_ref();
     match job.manager {
         _ if job.is_one_file => Vec::new(),
@@ -78,7 +76,10 @@ fn defaults(job: &Job, offered: &[String]) -> Vec<String> {
                 .unwrap_or(vec![DEV.into()])
         }
         Manager::Pylock => locked.map(|locked| locked.default_groups.clone()).unwrap_or_default(),
-        Manager::Uv => job.own.as_ref().map(|own| own.default_groups_of_uv()).unwrap_or_default(),
+        Manager::Uv => match &job.own {
+            Some(own) => own.default_groups_of_uv().unwrap_or_else(|| groups.collect()),
+            None => Vec::new(),
+        },
         Manager::Poetry => groups
             .filter(|name| job.own.iter().all(|own| !own.optional_groups.contains(name)))
             .collect(),

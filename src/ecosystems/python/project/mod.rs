@@ -104,6 +104,8 @@ struct Job {
     root: String,
     /// The project that the agent named, if it has a `pyproject.toml` or a `setup.py` that counts.
     own: Option<Rc<Pyproject>>,
+    /// The members of the workspace that it stands for, whose groups uv takes as its own.
+    members: Vec<Rc<Pyproject>>,
     locked: Option<Locked>,
     /// Whether its tool has a lock file, which the agent has asked to do without.
     passes_lock_over: bool,
@@ -123,6 +125,9 @@ impl Job {
     fn collect(&mut self, collector: &mut Collector<'_>) -> Reading<()> {
         let pipfile =
             (self.manager == Manager::Pipenv).then(|| pipfile::read(collector)).transpose()?;
+        if let Some(own) = self.own.as_ref().filter(|_| self.manager == Manager::Uv) {
+            self.members = collector.stood_for(own)?;
+        }
         self.selection = Selection::choose(self, pipfile.as_ref(), collector)?;
         collector.chosen.clone_from(&self.selection.groups.chosen);
         if let Some(own) = &self.own {
@@ -139,7 +144,15 @@ impl Job {
         if let Some(own) = &self.own {
             collector.add_groups(own, &self.selection)?;
         }
+        for member in &self.members {
+            collector.add_dependency_groups(member, &self.selection)?;
+        }
         collector.settle()
+    }
+
+    /// The names of its dependency groups. One that several members have comes as often.
+    fn group_names(&self) -> impl Iterator<Item = &String> {
+        self.own.iter().chain(&self.members).flat_map(|project| project.groups.keys())
     }
 
     fn plan(&self, collector: &Collector<'_>) -> Plan {

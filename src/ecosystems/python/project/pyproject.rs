@@ -322,13 +322,14 @@ impl Pyproject {
         self.uv.is_package.unwrap_or(self.has_build_system || self.place.path().ends_with(SETUP))
     }
 
-    pub fn default_groups_of_uv(&self) -> Vec<String> {
+    /// `None` stands for all.
+    pub fn default_groups_of_uv(&self) -> Option<Vec<String>> {
         match &self.uv.default_groups {
-            None => vec!["dev".into()],
+            None => Some(vec!["dev".into()]),
             Some(Value::Array(names)) => {
-                names.iter().filter_map(Value::as_str).map(normalise).collect()
+                Some(names.iter().filter_map(Value::as_str).map(normalise).collect())
             }
-            Some(_) => self.groups.keys().cloned().collect(),
+            Some(_) => None,
         }
     }
 

@@ -1,6 +1,6 @@
 //! The command lines with which each tool installs a project.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::collect::{Collector, Entry};
 use super::manager::Manager;
@@ -165,10 +165,10 @@ impl Lines<'_> {
     /// It is inexact, so that it removes nothing that an earlier call installed.
     fn uv_sync(&self) -> Step {
         let fixed = ["sync", "--frozen", "--inexact", "--no-default-groups"].map(String::from);
-        self.uv(fixed
-            .into_iter()
-            .chain(each("--extra", self.extras()))
-            .chain(each("--group", self.groups())))
+        self.uv(fixed.into_iter().chain(each("--extra", self.extras())).chain(each(
+            "--group",
+            BTreeSet::from_iter(self.job.selection.among(self.job.group_names())),
+        )))
     }
 
     /// What `uv sync` would install, with no lock file written.
@@ -193,6 +193,11 @@ impl Lines<'_> {
                     }
                 }
             }
+        }
+        for member in &self.job.members {
+            let path = self.collector.workspace.absolute(&in_folder(&member.folder, PYPROJECT));
+            let groups = self.job.selection.among(member.groups.keys());
+            arguments.extend(groups.iter().map(|group| format!("--group={path}:{group}")));
         }
         self.uv(arguments.into_iter().chain(each("--group", self.groups())))
     }

@@ -23,9 +23,9 @@ use crate::ecosystems::registry::Dependency;
 use crate::ecosystems::{self, Ecosystem};
 use crate::error::{ErrorCode, Result};
 use crate::gateway::budget::Allowance;
-use crate::gateway::lock;
 use crate::gateway::refusal::Refusal;
 use crate::gateway::vet::advisories::{Advisories, Unread};
+use crate::sync::lock;
 
 /// The most that is kept of one package's records. The largest real ones come to about 2 MiB.
 const MAX_ENTRY_BYTES: u64 = 16 * 1024 * 1024;
