@@ -25,7 +25,9 @@ pub(super) fn extract(
 fn extract_from_tar(tar: impl Read, path: &str, member: &mut dyn Write) -> io::Result<()> {
     for entry in tar::Archive::new(tar.take(MAX_UNPACKED_BYTES)).entries()? {
         let mut entry = entry?;
-        if entry.path()?.ends_with(path) && io::copy(&mut entry, member)? == entry.size() {
+        // A sparse member's holes take no room in the archive.
+        let is_wanted = entry.path()?.ends_with(path) && entry.header().entry_type().is_file();
+        if is_wanted && io::copy(&mut entry, member)? == entry.size() {
             return Ok(());
         }
     }
@@ -43,4 +45,28 @@ pub(super) fn pack(members: &[(&str, String)]) -> io::Result<Vec<u8>> {
         archive.append_data(&mut header, path, content.as_bytes())?;
     }
     archive.into_inner()?.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sparse_member_is_not_written() {
+        let mut header = tar::Header::new_gnu();
+        header.set_path("bin/tool").unwrap();
+        header.set_entry_type(tar::EntryType::GNUSparse);
+        header.set_size(0);
+        let fields = header.as_gnu_mut().unwrap();
+        fields.set_real_size(2 * MAX_UNPACKED_BYTES);
+        fields.sparse[0].set_offset(2 * MAX_UNPACKED_BYTES);
+        fields.sparse[0].set_length(0);
+        header.set_cksum();
+        let mut written = Vec::new();
+
+        let result = extract_from_tar(header.as_bytes().as_slice(), "bin/tool", &mut written);
+
+        assert_eq!(written.len(), 0);
+        assert!(result.unwrap_err().to_string().starts_with("it has no bin/tool"));
+    }
 }
