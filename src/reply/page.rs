@@ -88,9 +88,9 @@ impl Window {
         let fits = |part: &[u8]| length(&String::from_utf8_lossy(part)) <= self.limit.max(6);
         let (mut dropped, shown) = match self.offset {
             Some(0..) => {
-                let head = |count: usize| match count < rest.len() {
-                    true => whole_characters(rest.split_at(count).0),
-                    false => rest,
+                let head = |count: usize| match rest.split_at(count) {
+                    (head, [next, ..]) if is_continuation(next) => whole_characters(head),
+                    (head, _) => head,
                 };
                 (0, head(highest(rest.len(), |count| fits(head(count)))))
             }
@@ -170,5 +170,12 @@ mod tests {
 
         assert_eq!(window.page(&excerpt(false)).next_offset, 2);
         assert_eq!(window.page(&excerpt(true)).output, "ok\u{fffd}");
+    }
+
+    #[test]
+    fn the_smallest_page_passes_half_a_character_that_never_ends() {
+        let found = page(b"\xc3\x03", 0, Some(0), 0, 6);
+
+        assert_eq!((found.output.as_str(), found.next_offset), ("\u{fffd}", 1));
     }
 }
