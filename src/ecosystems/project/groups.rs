@@ -20,7 +20,8 @@ pub struct Groups {
 impl Groups {
     /// Those that are `asked` for and the `defaults`, out of all that are `offered`.
     pub fn choose(asked: &[String], offered: &[String], defaults: &[String]) -> Reading<Self> {
-        if let Some(unknown) = asked.iter().find(|name| *name != MAIN && !offered.contains(name)) {
+        let known = IndexSet::<_>::from_iter(offered);
+        if let Some(unknown) = asked.iter().find(|name| *name != MAIN && !known.contains(name)) {
             return Err(Stop::invalid(format!(
                 "the project has no extra or group '{}' (it has: {})",
                 text::name(unknown),
@@ -28,9 +29,8 @@ impl Groups {
             )));
         }
         let defaults = defaults.iter().filter(|_| !asked.iter().any(|name| name == MAIN));
-        let chosen = IndexSet::from_iter(
-            defaults.chain(asked).filter(|name| offered.contains(name)).cloned(),
-        );
+        let chosen =
+            IndexSet::from_iter(defaults.chain(asked).filter(|name| known.contains(name)).cloned());
         let left_out = offered.iter().filter(|name| !chosen.contains(*name)).cloned().collect();
         Ok(Self { chosen, left_out })
     }
@@ -68,5 +68,16 @@ mod tests {
         assert_eq!(choose("docs"), Some(("dev docs".into(), vec![])));
         assert_eq!(choose("main docs"), Some(("docs".into(), vec!["dev".into()])));
         assert_eq!(choose("absent"), None);
+    }
+
+    #[test]
+    fn as_many_groups_as_a_manifest_can_hold_are_chosen_in_time() {
+        let names = Vec::from_iter((0..130_000).map(|number| format!("g{number:06}")));
+        let began = std::time::Instant::now();
+
+        let groups = Groups::choose(&[], &names, &names).unwrap();
+
+        assert_eq!(groups.chosen.len(), names.len());
+        assert!(began.elapsed().as_secs() < 20);
     }
 }
