@@ -301,3 +301,47 @@ fn direct<'a>(specs: impl Iterator<Item = (String, &'a Requirement)>) -> Vec<(St
     }
     places.into_iter().collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use base64::Engine;
+    use base64::engine::general_purpose::STANDARD;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::ecosystems::project::Stop;
+
+    const INDEX: &str = "https://mirror.example.com/simple/";
+
+    /// Reads a project that has no other file.
+    fn read(pyproject: &str) -> Reading<Project> {
+        let query = Query { indexes: vec![INDEX.parse().unwrap()], ..Query::default() };
+        let mut workspace = Workspace::default();
+        workspace.survey = Some(Default::default());
+        let fetch = |asked: &Value| match asked[0] == PYPROJECT {
+            true => json!(["file", STANDARD.encode(pyproject)]),
+            false => json!(["absent", ""]),
+        };
+        loop {
+            let needs = match PythonManifests.read(&query, &workspace) {
+                Err(Stop::Needs(needs)) => needs,
+                read => return read,
+            };
+            let request: Value = serde_json::from_slice(&needs.request()).unwrap();
+            let paths = Vec::from_iter(request["paths"].as_array().unwrap().iter().map(fetch));
+            let answer = json!({"root": "/w", "own_folder": "/own", "paths": paths, "globs": []});
+            workspace.add(needs, answer.to_string().as_bytes()).unwrap();
+        }
+    }
+
+    #[test]
+    fn a_dependency_is_gone_through_once_however_often_extras_name_it() {
+        let project = read(
+            r#"[tool.poetry]
+            dependencies.b = {optional = true}
+            extras = {x = ["b", "b"], y = ["b"]}"#,
+        );
+
+        assert_eq!(project.unwrap().plan.looked_up, ["b"]);
+    }
+}

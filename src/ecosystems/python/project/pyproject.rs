@@ -302,11 +302,13 @@ impl Pyproject {
     pub fn all_names(&self) -> Vec<String> {
         let mut entries =
             Vec::from_iter(self.extras.values().chain(self.groups.values()).flatten());
-        let mut names = Vec::new();
+        let (mut names, mut seen) = (Vec::new(), HashSet::new());
         while let Some(entry) = entries.pop() {
             match entry {
                 Entry::Line(line, _) => names.push(requirement::name_in(line)),
-                Entry::Shared(shared) => entries.extend(shared.iter()),
+                Entry::Shared(shared) if seen.insert(Rc::as_ptr(shared).addr()) => {
+                    entries.extend(shared.iter())
+                }
                 _ => {}
             }
         }
