@@ -16,6 +16,7 @@ use crate::ecosystems::registry::Platform;
 use crate::text;
 
 const MAX_DEPTH: usize = 64;
+const MAX_INDEXES: usize = 100;
 /// In bytes of lines, with a fixed part for each.
 const MAX_WORK: usize = 8 * 1024 * 1024;
 const ENTRY_WORK: usize = 100;
@@ -306,8 +307,8 @@ impl<'a> Collector<'a> {
         extras: &[String],
         from: &Place,
     ) -> Reading<()> {
-        for (url, place) in project.default_indexes() {
-            self.query.check_index(url, place, self.workspace)?;
+        if !self.locals.contains_key(&project.folder) {
+            self.check_indexes(project)?;
         }
         if let Some((range, place)) = &project.requires_python {
             self.check_python(range, place)?;
@@ -341,6 +342,18 @@ impl<'a> Collector<'a> {
                 }
                 None => {}
             }
+        }
+        Ok(())
+    }
+
+    fn check_indexes(&self, project: &Pyproject) -> Reading<()> {
+        for (count, (url, place)) in project.default_indexes().enumerate() {
+            if count == MAX_INDEXES {
+                return Err(place.refuse(&format!(
+                    "the project has over {MAX_INDEXES} indexes, which is the limit"
+                )));
+            }
+            self.query.check_index(url, place, self.workspace)?;
         }
         Ok(())
     }

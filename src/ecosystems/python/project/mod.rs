@@ -344,4 +344,16 @@ mod tests {
 
         assert_eq!(project.unwrap().plan.looked_up, ["b"]);
     }
+
+    #[test]
+    fn a_project_with_too_many_indexes_is_refused() {
+        let with = |count| {
+            let indexes = format!("'{INDEX}',").repeat(count);
+            read(&format!("project.name = 'a'\ntool.uv.extra-index-url = [{indexes}]"))
+        };
+
+        assert!(with(100).is_ok());
+        let Err(Stop::Refused(error)) = with(101) else { panic!("it was not refused") };
+        assert!(error.to_string().contains("over 100 indexes"), "{error}");
+    }
 }

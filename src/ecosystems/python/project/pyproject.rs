@@ -279,7 +279,8 @@ impl Pyproject {
     }
 
     fn all_indexes(&self) -> impl Iterator<Item = &Index> {
-        self.indexes.iter().chain(&self.uv.indexes).chain(&self.root().indexes)
+        let of_root = self.workspace_root.iter().flat_map(|root| &root.indexes);
+        self.indexes.iter().chain(&self.uv.indexes).chain(of_root)
     }
 
     /// The address of each index that any package may come from.
