@@ -51,3 +51,10 @@ def test_what_the_agent_wrote_after_its_worker_died_stays(undo):
     left = {"modules/old/index": "old", "modules/new/mine": "mine", "manifest": "mine"}
 
     assert undo(install, "recover") == ("p", left)
+
+
+@pytest.mark.parametrize("line", [b"\xff", b"1"])
+def test_a_spoilt_line_does_not_stop_the_undo(undo, line):
+    install = f"write('manifest', 'new'); open(journal.SAVED, 'ab').write({line!r})"
+
+    assert undo(install, "undo") == ("u", {"modules/old/index": "old", "manifest": "old"})

@@ -118,9 +118,9 @@ def mark_surveyed() -> None:
 def saved() -> dict[str, tuple[str, list[int]]]:
     """The first copy of each file that has one, with its facts."""
     found: dict[str, tuple[str, list[int]]] = {}
-    with contextlib.suppress(FileNotFoundError), open(SAVED) as file:
+    with contextlib.suppress(FileNotFoundError), open(SAVED, "rb") as file:
         for line in file:
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(ValueError, TypeError):
                 for path, copy, was in json.loads(line):
                     found.setdefault(path, (copy, was))
     return found
