@@ -58,3 +58,7 @@ def test_a_spoilt_line_does_not_stop_the_undo(undo, line):
     install = f"write('manifest', 'new'); open(journal.SAVED, 'ab').write({line!r})"
 
     assert undo(install, "undo") == ("u", {"modules/old/index": "old", "manifest": "old"})
+
+
+def test_a_journal_that_is_no_table_is_as_none(undo):
+    assert undo("open(journal.OPEN, 'w').write('1')", "undo") == undo("journal.close()", "undo")

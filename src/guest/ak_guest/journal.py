@@ -144,7 +144,7 @@ def read(path: str = OPEN) -> dict[str, Any] | None:
     try:
         with open(path) as file:
             return dict(json.load(file))
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, ValueError, TypeError):
         return None
 
 
