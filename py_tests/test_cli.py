@@ -83,6 +83,18 @@ def test_check_says_where_records_go_and_what_a_fleet_lacks_with_no_shared_folde
     assert said(state_dir=str(tmp_path))[0] == 1
 
 
+def test_check_says_that_saved_work_needs_a_session_store_that_outlasts_a_restart(
+    app, cli, docker, monkeypatch
+):
+    def is_said(**keys):
+        app.load(docker.profile() | keys)
+        return any("in_memory" in line for line in cli("check")[1]["open"])
+
+    assert is_said(retain="7d") and not is_said()
+    monkeypatch.setenv("AK_SESSION__TYPE", "redis")
+    assert not is_said(retain="7d")
+
+
 def test_check_claims_no_limit_that_does_not_hold(app, cli):
     policy = {"memory_mb": 0, "cpu": 0, "fs_allow_write": ["/workspace/out"]}
     app.load({"type": "docker", "policy": policy, "docker": {}})

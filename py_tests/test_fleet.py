@@ -69,6 +69,16 @@ async def test_packages_outlive_failures_timeouts_and_their_worker(start, fleet,
     assert fleet.sandboxes() == {manager.list_sessions()[0].sandbox_id}
 
 
+async def test_a_worker_that_is_drained_removes_its_pool(fleet, docker):
+    worker = fleet.start_worker(docker.profile(warm_pool=2))
+    wait_until(lambda: worker.log().count("is warm") == 2)
+    assert len(fleet.sandboxes()) == 2
+
+    worker.terminate()
+
+    assert worker.wait(60) == 0 and not fleet.sandboxes()
+
+
 async def test_a_receipt_crosses_the_queue(start, docker, tmp_path):
     upstream = Upstream()
     with serve(upstream.handler()) as upstream.url:

@@ -36,6 +36,7 @@ _USED = {
         _truncate(self,completion,ak_session_id) _encoded_size""",
     "sandbox.broker.queue:QueueExecutionBroker": "submit(self,request,wait) _unwrap(self,completion) result(self,task_id) _get_store",
     "pipeline.transport.base": "QueueTransportFactory.resolve_type",
+    "pipeline.thread_runner:ThreadRunner": "run(tasks,max_workers,exit_on_shutdown)",
     "sandbox.hooks:SandboxPreHook": "_summary(completion,task)",
     "sandbox.tools": """get_sandbox_tools() _outcome_json(outcome) _error_json(exc,sandbox_session_id)
         read_sandbox_file(path,sandbox_session_id,profile) write_sandbox_file(path,content,sandbox_session_id,profile)

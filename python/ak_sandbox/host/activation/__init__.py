@@ -2,8 +2,9 @@
 
 import threading
 
+from ak_sandbox.deployment import log_filters, shutdown
 from ak_sandbox.host import compat_check, config_keys, factory, files, smolagents, tools
-from ak_sandbox.host.activation import contract, drop_in, exports, late_activation, logs, models
+from ak_sandbox.host.activation import contract, drop_in, exports, late_activation, models
 from ak_sandbox.host.broker import completions, manager, replies, thread_broker, worker
 from ak_sandbox.host.queue import client as queue_client
 from ak_sandbox.host.queue import worker as queue_worker
@@ -13,7 +14,7 @@ _HOOKS = (
     config_keys,
     exports,
     drop_in,
-    logs,
+    log_filters,
     factory,
     manager,
     worker,
@@ -21,6 +22,7 @@ _HOOKS = (
     completions,
     queue_client,
     queue_worker,
+    shutdown,
     replies,
     tools,
     files,
