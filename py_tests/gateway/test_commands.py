@@ -157,9 +157,14 @@ async def test_npm_keeps_true_addresses_and_runs_only_the_projects_scripts(start
 async def test_npm_runs_every_script_of_the_projects_own(start, upstream, tool):
     upstream.add_npm("lab-tool", "1.0.0", scripts={"postinstall": "touch /workspace/ran"})
     upstream.add_npm("lab-listed", "1.0.0", scripts={"postinstall": "touch /workspace/listed"})
+    upstream.add_npm("lab-fetched", "1.0.0", scripts={"postinstall": "touch /workspace/ran"})
     manager = start({"allow_scripts": {"node": ["lab-listed"]}}, read_only_paths=[str(installers.DIRECTORY)])
     npm = installers.argv(tool)[0]
-    scripts = {"postinstall": "touch own", "prepack": "touch built.js", "preversion": "false"}
+    scripts = {
+        "postinstall": "cd node_modules/lab-tool && sh -c 'touch ../../own'",
+        "prepack": "touch built.js",
+        "preversion": "false",
+    }
     manifest = {"name": "app", "version": "1.0.0", "dependencies": {"lab-tool": "1"}, "scripts": scripts}
     await put(manager, {"package.json": manifest})
 
@@ -168,6 +173,7 @@ async def test_npm_runs_every_script_of_the_projects_own(start, upstream, tool):
     assert (await manager.execute(command=f"{npm} version patch")).exit_code != 0
     rebuilt = await manager.execute(command=f"{npm} rebuild lab-tool --dangerously-allow-all-scripts")
     assert rebuilt.exit_code != 0 and "install scripts are off" in rebuilt.stderr
+    await output(manager, f"{npm} exec --yes --cache /tmp/other --package lab-fetched --call true")
     await manager.install_packages(["lab-listed"], ecosystem="node")
     assert {"ran", "listed"} & set((await output(manager, "ls")).split()) == {"listed"}
 
@@ -176,15 +182,8 @@ async def test_npm_runs_every_script_of_the_projects_own(start, upstream, tool):
 async def test_other_node_installers_run_no_packages_script(start, upstream, tool):
     upstream.add_npm("lab-tool", "1.0.0", scripts={"postinstall": "touch /workspace/ran"})
     manager = start(read_only_paths=[str(installers.DIRECTORY)])
-    await put(
-        manager,
-        {
-            "package.json": {
-                "dependencies": {"lab-tool": "1"},
-                "pnpm": {"onlyBuiltDependencies": ["lab-tool"]},
-            }
-        },
-    )
+    permission = {"pnpm-workspace.yaml": "dangerouslyAllowAllBuilds: true\n"}
+    await put(manager, {"package.json": {"dependencies": {"lab-tool": "1"}}} | permission)
 
     program = installers.folder(tool) / "bin" / tool
     for command in ("", "install", "add lab-tool") if tool == "yarn" else ("install",):

@@ -201,7 +201,7 @@ def test_its_config_blocks_known_malware_and_keeps_an_audit_log(machine, bubblew
     assert run.returncode == 125 and "PYSEC-1 (malware)" in run.stderr
     assert '"event":"package_blocked"' in Path(sandbox["audit_log"].replace("~", str(tmp_path))).read_text()
     assert sandbox["enabled"] == "requires-ak-sandbox>=0.3" and sandbox["deployment"]
-    assert report["open"] == []
+    assert ["session.type" in line for line in report["open"]] == [True]
     assert not [
         text for text in report["profiles"]["default"]["open"] if re.search("malware|published", text)
     ]

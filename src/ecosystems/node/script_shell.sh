@@ -4,6 +4,8 @@ case "$npm_lifecycle_event" in
 preinstall | install | postinstall | preprepare | prepare | postprepare | prepublish | prepack | postpack) ;;
 *) exec /bin/sh "$@" ;;
 esac
+# npx takes the sh of PATH, where this file also stands. There it meets other callers too.
+[ "${0##*/}" != sh ] || [ "$2" = "$npm_lifecycle_script" ] || exec /bin/sh "$@"
 case "$PWD" in
 */node_modules/* | */_cacache/* | */store/*/tmp/*) ;;
 *) exec /bin/sh "$@" ;;

@@ -183,6 +183,8 @@ impl Tooling for Npm {
         let mut setup = CommandSetup {
             variables: vec![("npm_config_globalconfig".into(), format!("{folder}/npmrc"))],
             files: vec![
+                // From version 11, pnpm reads none of npm's global settings.
+                ("~/.config/pnpm/auth.ini".into(), format!("registry={address}\n")),
                 ("npmrc".into(), config),
                 (
                     "~/.yarnrc".into(),
@@ -200,10 +202,12 @@ impl Tooling for Npm {
         };
         if !permits_scripts {
             // `ignore-scripts` would skip the project's own too, such as the `prepack` that builds it.
-            setup
-                .variables
-                .push(("npm_config_script_shell".into(), format!("{folder}/script-shell")));
-            setup.files.push(("script-shell".into(), include_str!("script_shell.sh").into()));
+            for name in ["npm_config_script_shell", "pnpm_config_script_shell"] {
+                setup.variables.push((name.into(), format!("{folder}/script-shell")));
+            }
+            for name in ["script-shell", "bin/sh"] {
+                setup.files.push((name.into(), include_str!("script_shell.sh").into()));
+            }
         }
         setup
     }

@@ -26,7 +26,14 @@ from ak_guest.starvation import (
     kill_background,
     starved_by,
 )
-from ak_guest.surroundings import Settings, choose_shell, give_git_an_identity, prepare, use_project
+from ak_guest.surroundings import (
+    Settings,
+    choose_shell,
+    give_git_an_identity,
+    prepare,
+    use_project,
+    use_script_shell,
+)
 from ak_guest.system import attempt, exit_code, kill_group, write_file
 
 TYPE_CHECKING = False
@@ -154,6 +161,7 @@ class Server:
         argv = fields.get(b"argument", [])
         if self.agents_home:
             use_project(environment, argv)
+            use_script_shell(environment)
             hook_python(environment)
             choose_shell(argv)
         prepare_interpreter(environment, argv)

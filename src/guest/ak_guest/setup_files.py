@@ -13,11 +13,17 @@ SYSTEM_ROOTS = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bun
 MAX_ROOTS_BYTES = 2 << 20
 
 
+def make_parents(path: str) -> None:
+    for end in (at for at, sign in enumerate(path) if at and sign == "/"):
+        attempt(os.mkdir, path[:end])
+
+
 def link_in_home(path: str, name: str) -> None:
     """For a tool that takes no variable for its config file. A file of the image's own stays."""
     place = f"{os.environ.get(b'HOME', b'/tmp').decode()}/{name}"
     if attempt(os.readlink, place) and os.readlink(place).startswith("/tmp/.ak-gateway"):
         attempt(os.unlink, place)
+    make_parents(place)
     attempt(os.symlink, path, place)
 
 
@@ -36,8 +42,7 @@ class SetupFiles:
         for name in [*self.files, BUNDLE] if self.folder else ():
             path = f"{self.folder}/{name}"
             if not os.access(path, os.F_OK):
-                attempt(os.mkdir, self.folder)
-                attempt(os.mkdir, path.rpartition("/")[0])
+                make_parents(path)
                 write_file(path, self.bundle() if name == BUNDLE else self.files[name])
                 attempt(os.chmod, path, 0o755)
                 if name.startswith("~/"):

@@ -74,6 +74,13 @@ def use_project(environment: dict[bytes, bytes], argv: list[bytes]) -> None:
     environment[b"PATH"] = b":".join([*first, environment[b"PATH"]])
 
 
+def use_script_shell(environment: dict[bytes, bytes]) -> None:
+    """Put `script_shell.sh` on PATH as `sh`, since npx passes over npm's setting when it installs."""
+    folder = environment.get(b"npm_config_script_shell", b"").rpartition(b"/")[0]
+    if folder.startswith(b"/tmp/.ak-gateway"):
+        environment[b"PATH"] = folder + b"/bin:" + environment[b"PATH"]
+
+
 def give_git_an_identity(home: bytes) -> None:
     if os.access(b"/usr/bin/git", os.F_OK) or os.access(b"/usr/local/bin/git", os.F_OK):
         write_git_identity(home)
