@@ -50,7 +50,7 @@ async def soak(flavor, calls, seed, directory):
         finally:
             for name in stage.processes:
                 await stage.kill(name)
-            if left := containers():
+            if left := set(containers()) - stage.faults.stuck:
                 docker_cli("rm", "--force", *left, check=False)
             if left := [path.name for path in directory.glob("sandboxes/*")]:
                 remove = Path(sys.executable).with_name("ak-sandbox"), "rm", "--profile=bubblewrap", *left

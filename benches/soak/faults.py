@@ -1,7 +1,10 @@
 """The faults that strike from outside the application, and the errors that each of them explains."""
 
 import asyncio
+import contextlib
 import math
+import re
+import subprocess
 import sys
 import time
 from collections import Counter, defaultdict
@@ -44,7 +47,11 @@ def containers(*filters):
 
 
 async def docker(*arguments):
-    await asyncio.to_thread(docker_cli, *arguments, check=False, timeout=60)
+    """Says whether the engine answered."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        await asyncio.to_thread(docker_cli, *arguments, check=False, timeout=60)
+        return True
+    return False
 
 
 @dataclass
@@ -57,6 +64,8 @@ class Strike:
 
     def explains(self, error):
         marks = {error["profile"], error["kind"], *error["sandboxes"]}
+        # One that was struck while it took over saved work is named only by the error.
+        marks.update(re.findall(r"[0-9a-f]{64}", error["detail"]))
         return self.marks <= marks and error["began"] <= self.ended
 
 
@@ -64,7 +73,7 @@ class Faults:
     def __init__(self, services, chance, environment):
         self.services, self.chance, self.environment = services, chance, environment
         self.directory, self.counts, self.strikes = services.directory, Counter(), []
-        self.revoking = asyncio.Lock()
+        self.revoking, self.stuck = asyncio.Lock(), set()
         (self.directory / REMOVED).touch()
 
     def strike(self, *marks, seconds=math.inf):
@@ -92,8 +101,11 @@ class Faults:
             strike = self.strike(container)
             await docker("pause", container)
             await asyncio.sleep(seconds)
-            await docker("unpause", container)
-            strike.ended = time.time()
+            # Docker can deadlock on a container that is paused as an exec starts in it.
+            if await docker("unpause", container):
+                strike.ended = time.time()
+            else:
+                self.stuck.add(container)
 
     async def cut(self):
         # A connection's next use finds out.

@@ -6,7 +6,7 @@ import subprocess
 from collections import Counter
 
 from faults import CALLS_A_FAULT
-from terms import FAILURES, PROFILES, USERS, secret_of
+from terms import FAILURES, PROFILES, REMOVED, USERS, secret_of
 
 MAX_GROWTH_MB = 5
 MAX_DESCRIPTORS_AT_REST = 40
@@ -68,24 +68,25 @@ def resources(stage):
         at_rest = stage.at_rest[name]
         yield (
             "Its descriptors after all",
-            at_rest,
+            f"{at_rest.total()}: {listed(at_rest, at_rest)}",
             f"at most {MAX_DESCRIPTORS_AT_REST}",
-            at_rest <= MAX_DESCRIPTORS_AT_REST,
+            at_rest.total() <= MAX_DESCRIPTORS_AT_REST,
         )
 
 
 def leftovers(stage):
-    patterns = {
-        "records": "state/records-1/*.json",
-        "saved work": "state/saved-1/*",
-        "temporary files": "tmp/*",
-    }
+    patterns = {"saved work": "state/saved-1/*", "temporary files": "tmp/*"}
     left = Counter({name: len(list(stage.directory.glob(pattern))) for name, pattern in patterns.items()})
-    left["sandboxes"] = stage.sandboxes()
-    left["processes"] = len(
-        subprocess.run(["pgrep", "-f", stage.directory], capture_output=True).stdout.split()
-    )
+    struck = {*(stage.directory / REMOVED).read_text().split(), *stage.faults.stuck}
+    records = [json.loads(path.read_text()) for path in stage.directory.glob("state/records-1/*.json")]
+    # A worker that is killed as it removes a saved sandbox does not see that go either.
+    unseen = sum(one["id"] in struck or one.get("retirement") == {"state": "saved"} for one in records)
+    left["records"], left["sandboxes"] = len(records) - unseen, stage.sandboxes()
+    found = subprocess.run(["pgrep", "-af", stage.directory], capture_output=True, text=True).stdout
+    left["processes"] = sum("nats-server" not in line for line in found.splitlines())
     yield "Left at the end, with no `gc`", listed(left, left), "none", not left.total()
+    yield "Records of sandboxes that went unseen, which are kept for a day", unseen, "reported", True
+    yield "Containers on which the engine deadlocked", len(stage.faults.stuck), "reported", True
 
 
 def rows(stage):

@@ -1,9 +1,11 @@
 """Installers that a command or code starts, in a sandbox with no network."""
 
+import hashlib
 import json
 import shutil
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -273,8 +275,43 @@ async def test_a_source_archive_is_built_in_another_sandbox(start, upstream):
     assert (built.exit_code, built.stdout) == (
         0,
         "",
-    ) and "a lock file that names it works only here" in built.notice
+    ) and "built from source in another sandbox" in built.notice
     assert "lab-source: its source archive is not served" in locked.notice
+
+
+async def test_a_lock_file_gets_the_archive_and_not_what_was_built_here(start, upstream, with_uv):
+    upstream.add_buildable("lab-source", "1.0")
+    manager = start({"build_from_source": True}, **with_uv)
+    manifest = '[project]\nname = "p"\nversion = "{}"\ndependencies = ["lab-source"]'
+    digest = hashlib.sha256(upstream.files["lab_source-1.0.tar.gz"]).hexdigest()
+
+    # The second time, uv has the wheel in its cache.
+    for version in (1, 2):
+        await put(manager, {"deep/p/pyproject.toml": manifest.format(version)})
+        await output(manager, "cd deep/p && $UV run python -c 'import lab_source'")
+
+        locked = tomllib.loads((await manager.download("deep/p/uv.lock")).decode())["package"][0]
+        assert "wheels" not in locked and locked["sdist"]["hash"] == f"sha256:{digest}"
+        assert locked["sdist"]["url"].endswith("/lab_source-1.0.tar.gz")
+    await output(manager, "cd deep/p && $UV run --locked python -c 'import lab_source'")
+
+
+@pytest.mark.parametrize(("tool", "source"), [("poetry", "lab"), ("pdm", "pypi")])
+async def test_so_do_the_lock_files_of_poetry_and_pdm(start, upstream, tool, source):
+    upstream.add_buildable("lab-source", "1.0")
+    its_python = (installers.folder(tool) / "package/bin/python").resolve().parents[1]
+    manager = start({"build_from_source": True}, read_only_paths=[str(installers.DIRECTORY), str(its_python)])
+    manifest = (
+        '[project]\nname = "p"\nversion = "1"\nrequires-python = ">=3.9"\ndependencies = ["lab-source"]'
+    )
+    index = f'[[tool.{tool}.source]]\nname = "{source}"\nurl = "https://public.example.com/simple/"'
+    await put(manager, {"pyproject.toml": f"{manifest}\n{index}"})
+    digest = hashlib.sha256(upstream.files["lab_source-1.0.tar.gz"]).hexdigest()
+
+    await output(manager, f"{installers.folder(tool)}/bin/{tool} lock")
+
+    (locked,) = tomllib.loads((await manager.download(f"{tool}.lock")).decode())["package"]
+    assert locked["files"] == [{"file": "lab_source-1.0.tar.gz", "hash": f"sha256:{digest}"}]
 
 
 async def test_an_index_on_the_workers_loopback_needs_no_other_address(start, upstream):

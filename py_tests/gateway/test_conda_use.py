@@ -69,6 +69,15 @@ async def test_a_source_build_has_the_sandboxs_libraries_and_is_not_shared_with_
     assert await output(manager, look) == "1"
 
 
+async def test_a_build_that_lacks_a_header_is_sent_to_conda(with_conda, upstream):
+    upstream.add_buildable("lab-source", "1.0", "raise SystemExit('fatal error: zlib.h: No such file')")
+
+    failed = await with_conda({"build_from_source": True}).install_packages(["lab-source"])
+
+    assert 'install that with install_packages and ecosystem="conda"' in failed.notice
+    assert 'call install_packages(["zlib"], ecosystem="conda")' in failed.notice
+
+
 async def test_a_project_that_needs_a_newer_python_gets_it(with_conda, channel, upstream, docker, audit_log):
     channel.add_python()
     tag = f"cp{PYTHON.replace('.', '')}"

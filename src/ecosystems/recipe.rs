@@ -1,8 +1,9 @@
 //! How an ecosystem's source archives are built, in a sandbox that is then thrown away.
 
 use serde::{Deserialize, Serialize};
+use url::Url;
 
-use super::registry::{Dependency, Platform};
+use super::registry::{Dependency, Platform, RegistryFile};
 use crate::guest::GuestProgram;
 
 /// One ecosystem's builds.
@@ -25,8 +26,29 @@ pub trait Recipe: Send + Sync {
     /// Whether the file that was built, by its name, is that release.
     fn is_release(&self, filename: &str, name: &str, version: &str) -> bool;
 
-    /// The likely cause of a failure, by the end of the build's `output`.
-    fn cause(&self, output: &str) -> &'static str;
+    /// A Python program that reads a [`Source`] for each of some built files' names, puts it in that file's place in
+    /// the workspace's lock files, and prints the names of the built files that those still have.
+    fn lock_program(&self) -> GuestProgram;
+
+    /// The package that the built file called `filename` is of.
+    fn package_of(&self, filename: &str) -> String;
+
+    /// What `file` is built from, whose page is at `base`.
+    fn source(&self, file: &RegistryFile, base: &Url) -> Option<Source>;
+
+    /// The likely cause of a failure, by the end of the build's `output`. The agent may install tools from the ecosystem `system`.
+    fn cause(&self, output: &str, system: Option<&str>) -> String;
+}
+
+/// A source archive, as a lock file names it.
+#[derive(Debug, Serialize)]
+pub struct Source {
+    /// Its name.
+    pub file: String,
+    /// Its address, unless that is beside its page.
+    pub url: Option<String>,
+    /// Its hash, after the algorithm and a colon.
+    pub hash: String,
 }
 
 /// What the driver is told to do. Files travel in numbered parts, so that neither side holds a whole one.

@@ -133,6 +133,9 @@ fn without_chatter(stream: &str) -> String {
         | looking\ for\ funding | run\ `npm\ fund` | ^\s*$"
     );
     let stream = crate::text::clip(stream, 64 * 1024);
+    // setuptools frames its advice to a package's authors in these signs, and Python adds a line of source.
+    let stream =
+        pattern!(r"(?m)^.*Warning: .*\n\s*!!\n(?s:.*?)\n\s*!!\n.*$").replace_all(&stream, "");
     Vec::from_iter(stream.lines().filter(|line| !chatter.is_match(line))).join("\n")
 }
 
@@ -141,6 +144,13 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn the_advice_of_setuptools_is_chatter() {
+        let advice = "  a.py:3: Warning: Editable.\n  !!\n\n    ***\n    Be careful.\n    ***\n\n  !!\n    with it:\n";
+
+        assert_eq!(without_chatter(&format!("first\n{advice}last\n")), "first\nlast");
+    }
 
     fn receipt(count: usize) -> Option<Vec<Line>> {
         let line = |number| json!({"name": format!("lib-{number}"), "version": "1.0", "hash": "a".repeat(71)});

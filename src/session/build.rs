@@ -36,6 +36,8 @@ pub(super) struct SandboxBuilder {
     session: Session,
     provider: Arc<dyn Provider>,
     recipe: &'static dyn Recipe,
+    /// The ecosystem from which the agent may install what a build lacks.
+    system: Option<&'static str>,
     job: InstallJob,
     limit: Limit,
     builds: TaskTracker,
@@ -56,6 +58,7 @@ impl SandboxBuilder {
             session: session.clone(),
             provider,
             recipe,
+            system: session.system_packages().map(|(ecosystem, _)| ecosystem.name()),
             job: job.clone(),
             limit: limit.child(),
             builds: TaskTracker::new(),
@@ -237,7 +240,7 @@ impl SandboxBuilder {
                 "it was killed, most likely for passing policy.memory_mb".into(),
                 end,
             )),
-            _ => Err(BuildFailure::Failed(self.recipe.cause(&end).into(), end)),
+            _ => Err(BuildFailure::Failed(self.recipe.cause(&end, self.system), end)),
         }
     }
 

@@ -29,7 +29,9 @@ fn call_for(ecosystem: &dyn Ecosystem, specs: &[String]) -> String {
 
 impl Session {
     /// The ecosystem of programs and libraries, if the agent may install from one.
-    fn system_packages(&self) -> Option<(&'static dyn Ecosystem, &'static dyn SystemPackages)> {
+    pub(super) fn system_packages(
+        &self,
+    ) -> Option<(&'static dyn Ecosystem, &'static dyn SystemPackages)> {
         let permitted = &self.policy().package_install.as_ref()?.ecosystems;
         let found = self.shared.settings.system_ecosystem();
         found.filter(|(ecosystem, _)| permitted.iter().any(|name| name == ecosystem.name()))

@@ -130,7 +130,8 @@ impl Folder {
             return Ok(());
         }
         let _lock = self.lock(name)?;
-        fs::remove_file(path)
+        // Another remover may have had the lock first.
+        super::unless_absent(fs::remove_file(path)).map(drop)
     }
 
     /// Removes the records of sandboxes that must have ended unseen, and what a killed worker left half written.

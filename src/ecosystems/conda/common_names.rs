@@ -7,7 +7,7 @@ use crate::text::pattern;
 
 const MAX_WANTED: usize = 16;
 
-/// Each line has packages, a colon, and the other names that mean them: Debian's packages, programs and libraries.
+/// Each line has packages, a colon, and the other names that mean them: Debian's packages, programs, libraries and headers.
 const NAMES: &str = include_str!("common_names.txt");
 
 /// What programs and libraries print when something is missing, where that has no name of [`NAMES`].
@@ -67,6 +67,7 @@ pub(super) fn wanted_by(command: &str, output: &str) -> Vec<String> {
         | No\ such\ file\ or\ directory:\ (?:PosixPath\()?'(?:[\w-]+-gnu-)?([\w.+-]+)'
         | command\ '(?:[\w-]+-gnu-)?([\w.+-]+)'\ failed:\ No\ such\ file
         | (lib[\w.+-]+?)\.so[.\d]*:\ cannot\ open\ shared\ object\ file
+        | error:\ ([\w+-]+)[\w/.+-]*\.h(?:pp)?:\ No\ such\ file
         | linker\ `([\w+-]+)`\ not\ found
         | spawn(?:Sync)?\ ([\w.+-]+)\ ENOENT"#
     );
@@ -109,6 +110,9 @@ mod tests {
                 "c-compiler",
             ),
             ("ImportError: failed to find libmagic.  Check your installation", "libmagic"),
+            ("a.c:1:10: fatal error: openssl/ssl.h: No such file or directory", "openssl"),
+            ("a.c:1:10: fatal error: libpq-fe.h: No such file or directory", "libpq"),
+            ("a.c:1:10: fatal error: its-own.h: No such file or directory", ""),
             ("bash: line 1: pytset: command not found", ""),
             ("FileNotFoundError: [Errno 2] No such file or directory: 'data.csv'", ""),
         ];

@@ -123,8 +123,17 @@ impl Query {
         // Only the host, since the rest may hold a password.
         let host =
             named.as_ref().and_then(Url::host_str).map(|host| format!(" at {}", text::name(host)));
+        let same_host = self
+            .indexes
+            .iter()
+            .chain(&public)
+            .find(|known| named.as_ref().is_some_and(|named| known.origin() == named.origin()));
+        let remedy = same_host.map_or(
+            "ask for it under package_registries or mirror_of, or remove that setting, from a lock file too".into(),
+            |known| format!("theirs on that host has the path {}", text::name(known.path())),
+        );
         Err(place.refuse(&format!(
-            "the index{} is not one of the operator's, and no other is used in its place; ask for it in package_registries, or remove that setting",
+            "the index{} is not one of the operator's, and no other is used in its place; {remedy}",
             host.unwrap_or_default()
         )))
     }

@@ -234,6 +234,13 @@ fn hash(file: &RegistryFile) -> Option<&Digest> {
 
 /// Where an installer is told that `file` is: at the registry's own address if that is plain, or else beside its page.
 fn address<'a>(file: &'a RegistryFile, base: &Url, filter: &dyn Filter) -> Cow<'a, str> {
+    let own =
+        (filter.keeps_addresses() && file.archive.is_none()).then(|| plain_address(file, base));
+    own.flatten().map_or(file.filename.as_str().into(), Cow::Owned)
+}
+
+/// The registry's own address of `file`, or of the archive that it is built from, if a sandbox may be told that.
+pub(super) fn plain_address(file: &RegistryFile, base: &Url) -> Option<String> {
     let is_plain = |url: &Url| {
         let last =
             percent_encoding::percent_decode_str(url.path().rsplit('/').next().unwrap_or_default());
@@ -243,17 +250,11 @@ fn address<'a>(file: &'a RegistryFile, base: &Url, filter: &dyn Filter) -> Cow<'
             && url.query().is_none()
             && !crate::ecosystems::address::is_loopback(url)
             && !crate::ecosystems::address::may_hold_a_token(base)
-            && last.eq(file.filename.bytes())
+            && last.eq(file.archive.as_ref().unwrap_or(&file.filename).bytes())
     };
-    let own =
-        (filter.keeps_addresses() && file.archive.is_none()).then(|| base.join(&file.url).ok());
-    match own.flatten().filter(is_plain) {
-        Some(mut url) => {
-            url.set_fragment(None);
-            String::from(url).into()
-        }
-        None => file.filename.as_str().into(),
-    }
+    let mut url = base.join(&file.url).ok().filter(is_plain)?;
+    url.set_fragment(None);
+    Some(url.into())
 }
 
 fn is_wheel(file: &RegistryFile) -> bool {

@@ -2,10 +2,11 @@
 
 use serde::Deserialize;
 use serde_json::json;
+use url::Url;
 
-use super::{normalise, spec, versions};
-use crate::ecosystems::recipe::Recipe;
-use crate::ecosystems::registry::{Dependency, Platform};
+use super::{index, normalise, spec, versions};
+use crate::ecosystems::recipe::{Recipe, Source};
+use crate::ecosystems::registry::{Dependency, Platform, RegistryFile};
 use crate::ecosystems::system::RUNTIME;
 use crate::guest::GuestProgram;
 use crate::text::pattern;
@@ -70,7 +71,26 @@ impl Recipe for Pep517 {
             && parts.next().is_some_and(|built| versions::key(built) == versions::key(version))
     }
 
-    fn cause(&self, output: &str) -> &'static str {
+    fn lock_program(&self) -> GuestProgram {
+        GuestProgram("python_locks")
+    }
+
+    fn package_of(&self, filename: &str) -> String {
+        normalise(filename.split('-').next().unwrap_or_default())
+    }
+
+    fn source(&self, file: &RegistryFile, base: &Url) -> Option<Source> {
+        Some(Source {
+            file: file.archive.clone()?,
+            url: index::plain_address(file, base),
+            hash: file.hashes.first()?.joined_by(':'),
+        })
+    }
+
+    fn cause(&self, output: &str, system: Option<&str>) -> String {
+        let remedy = system.map_or("the operator can add that".into(), |name| {
+            format!("install that with install_packages and ecosystem={name:?}, and try again")
+        });
         let causes = [
             (
                 pattern!(r"No space left on device"),
@@ -80,11 +100,11 @@ impl Recipe for Pep517 {
                 pattern!(
                     r"(?i)(gcc|g\+\+|\bcc|c\+\+|clang|gfortran|cargo|rustc|cmake)\W.{0,60}(no such file|not found|not installed)|no such file or directory: '\S*(cc|\+\+|cargo|cmake)'|unknown compiler|(find|no) .{0,20}compiler"
                 ),
-                "the image has no compiler for it; the operator can add one",
+                &format!("the image has no compiler for it; {remedy}"),
             ),
             (
                 pattern!(r"\.h(pp)?: No such file|pkg-config|pg_config|cannot find -l"),
-                "the image lacks a library or its headers; the operator can add them",
+                &format!("the image lacks a library or its headers; {remedy}"),
             ),
             (
                 pattern!(
@@ -102,5 +122,6 @@ impl Recipe for Pep517 {
             .into_iter()
             .find(|(sign, _)| sign.is_match(output))
             .map_or("its own build script reported an error", |(_, cause)| cause)
+            .into()
     }
 }

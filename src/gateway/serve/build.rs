@@ -158,7 +158,7 @@ impl Install {
 
     /// What to tell an agent whose own installer has been given what was built.
     pub fn built_for_command(&self) -> Vec<Finding> {
-        let text = "it was built from source in another sandbox, so its hash is not the registry's, and a lock file that names it works only here";
+        let text = "it was built from source in another sandbox, so its hash is not the registry's";
         lock(&self.builds.built).iter().map(|name| Finding::new(name, text)).collect()
     }
 

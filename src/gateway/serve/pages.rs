@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::run::Run;
+use crate::ecosystems::recipe::{Recipe, Source};
 use crate::ecosystems::registry::{Hide, Layout, Page};
 use crate::gateway::refusal::Refusal;
 use crate::gateway::upstream::listing::Listing;
@@ -31,6 +32,13 @@ impl Run {
     /// The page of `name`, if it has been fetched.
     pub(super) fn known_listing(&self, name: &str) -> Option<Arc<Listing>> {
         lock(&self.pages).get(name)?.get()?.clone().ok()
+    }
+
+    /// What the file called `filename` is built from, if this run has served a page that lists it.
+    pub async fn source_of(&self, recipe: &dyn Recipe, filename: &str) -> Option<Source> {
+        let listing = self.known_listing(&recipe.package_of(filename))?;
+        let file = self.install.fetcher.file_in(&listing, filename).await.ok()?;
+        recipe.source(&file, &listing.base)
     }
 
     async fn fetch_listing(&self, name: &str) -> Result<Arc<Listing>, Refusal> {

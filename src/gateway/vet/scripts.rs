@@ -61,7 +61,7 @@ impl Vetting {
             )
         });
         // An installer that is given names does not run the project's own scripts anyway.
-        let own = self.survey().own_scripts.iter().take(4).filter(|_| !self.plan.upgrades).map(
+        let own = self.survey().own_scripts.iter().take(5).filter(|_| !self.plan.upgrades).map(
             |script| Finding {
                 remedy: Some("run a script of the project's own as a command, if it is needed"),
                 ..Finding::new(

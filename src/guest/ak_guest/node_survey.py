@@ -213,7 +213,7 @@ def before(request: Object, projects: list[str]) -> Object:
     return {
         "platform": platform(request),
         "state": None if request["only_looks"] else state(request),
-        "own_scripts": [name for name in (*INSTALL_SCRIPTS, "prepare") if name in scripts],
+        "own_scripts": [name for name in (*INSTALL_SCRIPTS, "prepublish", "prepare") if name in scripts],
         "scopes": scopes,
         "registry_variables": node_settings.registry_variables(scopes),
         "locked": [

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use http_body_util::BodyExt;
+use hyper::header::USER_AGENT;
 use hyper::http::request::Parts;
 use hyper::{Response, StatusCode};
 use indexmap::IndexSet;
@@ -31,6 +32,8 @@ use crate::{audit, descriptors};
 
 /// How long a call's result waits to be told which rules mattered.
 const REPORT_SECONDS: f64 = 4.0;
+/// How long it waits for the lock files to be put right.
+const LOCK_SECONDS: f64 = 10.0;
 const MAX_LIFE_SECONDS: f64 = 600.0;
 /// A run stops once it has met a release that needs a URL, and another takes its place.
 const MAX_RUNS: usize = 16;
@@ -54,6 +57,8 @@ pub(super) struct Fetching {
     runs: tokio::sync::Mutex<HashMap<Url, Vec<Arc<Run>>>>,
     requests: TaskTracker,
     has_served_a_file: AtomicBool,
+    /// Whether a tool that writes lock files may have been shown a file that is built here.
+    may_have_locked: AtomicBool,
     told: Mutex<HashSet<Finding>>,
     /// The hashes of the files that are in the audit log.
     logged: Mutex<HashSet<String>>,
@@ -88,7 +93,8 @@ impl Fetching {
         let builder =
             SandboxBuilder::new(&session, &job, &limit)?.map(|builder| Arc::new(builder) as _);
         let install = session.open_install(&job, builder, &limit).await?;
-        let (runs, has_served_a_file, told, logged, not_found) = Default::default();
+        let (runs, has_served_a_file, may_have_locked, told, logged, not_found) =
+            Default::default();
         let requests = TaskTracker::new();
         requests.close();
         let life = Duration::from_secs_f64(life);
@@ -100,6 +106,7 @@ impl Fetching {
             runs,
             requests,
             has_served_a_file,
+            may_have_locked,
             told,
             logged,
             not_found,
@@ -128,6 +135,12 @@ impl Fetching {
     ) -> Result<Option<Response<Body>>> {
         let in_flight = self.requests.token();
         self.job.audit_context.log.iter().try_for_each(|log| log.require())?;
+        let agent = request.headers.get(USER_AGENT);
+        if !agent.is_some_and(|agent| agent.as_bytes().starts_with(b"pip/"))
+            && self.session.policy().package_install.iter().any(|rules| rules.has_builds())
+        {
+            self.may_have_locked.store(true, Ordering::Relaxed);
+        }
         let response = self.run_at(&located.index).await.respond_to(located, request).await;
         if located.is_file()
             && response.as_ref().is_some_and(|response| response.status().is_success())
@@ -174,9 +187,17 @@ impl Fetching {
             .await
             .map(|runs| Vec::from_iter(runs.values().flatten().cloned()));
         let mut findings = Vec::new();
-        for run in runs.unwrap_or_default() {
+        let runs = runs.unwrap_or_default();
+        for run in &runs {
             let found = limit.run(run.findings(Some(&receipt), has_failed)).await;
             findings.extend(found.unwrap_or_else(|_| run.refusals(has_failed)));
+        }
+        if let Some(recipe) = self.job.ecosystem.recipe()
+            && self.may_have_locked.load(Ordering::Relaxed)
+        {
+            let limit = Limit::new(LOCK_SECONDS, CancellationToken::new());
+            let restored = limit.run(self.session.restore_sources(recipe, &runs, &limit)).await;
+            findings.extend(restored.into_iter().flatten().flatten());
         }
         findings.extend(self.install.vetting.skipped_scripts(&receipt));
         findings.extend(self.install.built_for_command());

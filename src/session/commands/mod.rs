@@ -1,6 +1,7 @@
 //! Gives the gateway to installers that an agent's commands and code start, by way of the sandbox's proxy.
 
 mod fetching;
+mod locks;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
