@@ -46,7 +46,10 @@ async def test_a_locked_project_in_a_folder_keeps_its_versions_and_its_files(
 async def test_workspaces_are_linked_and_their_dependencies_installed(gateway, lock, docker):
     manager = gateway(backend=docker, policy=SEALED, hardened=True)
     files = {
-        "mono/package.json": {"workspaces": ["packages/*"], "scripts": {"prepare": "false"}},
+        "mono/package.json": {
+            "workspaces": ["packages/*"],
+            "scripts": {"prepare": "false", "prepublish": "false"},
+        },
         "mono/bun.lock": "",
         "mono/packages/web/package.json": {
             "name": "web",
@@ -71,6 +74,7 @@ async def test_workspaces_are_linked_and_their_dependencies_installed(gateway, l
         "mono/package.json was used and mono/bun.lock was not",
         "is a workspace of",
         "own prepare script was skipped",
+        "own prepublish script was skipped",
     ):
         assert said in result.notice
 

@@ -250,6 +250,12 @@ async def test_another_index_is_refused_by_name_and_no_namesake_is_installed(gat
     assert upstream.requests == []
 
 
+async def test_another_path_on_the_operators_host_is_told_the_right_one(gateway, upstream):
+    error = await refusal(gateway(), {"requirements.txt": f"--index-url {upstream.url}\nshared"}, ".")
+
+    assert "theirs on that host has the path /simple/" in error
+
+
 async def test_a_tool_that_the_image_lacks_is_fetched_under_the_rules(
     gateway, upstream, hashes, checkout, docker
 ):
