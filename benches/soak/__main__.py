@@ -59,8 +59,8 @@ async def soak(flavor, calls, seed, directory):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=180_000, help="in the application's process")
-    parser.add_argument("--queued", type=int, default=20_000, help="on a queue")
+    parser.add_argument("--calls", type=int, default=190_000, help="in the application's process")
+    parser.add_argument("--queued", type=int, default=30_000, help="on a queue")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--flavor", choices=["thread", "embedded"], default="thread")
     options = parser.parse_args()

@@ -9,7 +9,8 @@ from faults import CALLS_A_FAULT
 from terms import FAILURES, PROFILES, REMOVED, USERS, secret_of
 
 MAX_GROWTH_MB = 5
-MAX_DESCRIPTORS_AT_REST = 40
+# A queue worker keeps about 45, for its queue, its store, its pools and the cache's tables.
+MAX_DESCRIPTORS_AT_REST = 60
 
 
 def listed(counts, names):
@@ -68,9 +69,9 @@ def resources(stage):
         at_rest = stage.at_rest[name]
         yield (
             "Its descriptors after all",
-            f"{at_rest.total()}: {listed(at_rest, at_rest)}",
+            at_rest,
             f"at most {MAX_DESCRIPTORS_AT_REST}",
-            at_rest.total() <= MAX_DESCRIPTORS_AT_REST,
+            at_rest <= MAX_DESCRIPTORS_AT_REST,
         )
 
 

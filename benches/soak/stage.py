@@ -4,8 +4,6 @@ import asyncio
 import json
 import os
 import random
-import re
-import subprocess
 import sys
 import time
 from collections import Counter, defaultdict
@@ -23,12 +21,6 @@ def megabytes(process):
 
 def descriptors(process):
     return len(os.listdir(f"/proc/{process.pid}/fd"))
-
-
-def open_files(process):
-    """What `descriptors` counts, by kind."""
-    listing = subprocess.run(["ls", "-l", f"/proc/{process.pid}/fd"], capture_output=True, text=True).stdout
-    return Counter(re.findall(r"-> (\S+?)(?::\[\d+\])?(?: |$)", listing, re.MULTILINE))
 
 
 class Stage:
@@ -137,7 +129,7 @@ class Stage:
             self.sandboxes() > pooled or any(self.directory.glob("state/saved-1/*"))
         ):
             await asyncio.sleep(2)
-        self.at_rest = {name: open_files(process) for name, process in self.processes.items()}
+        self.at_rest = {name: descriptors(process) for name, process in self.processes.items()}
         for name, process in self.processes.items():
             process.stdin.close() if name == "application" else process.terminate()
         await asyncio.wait_for(asyncio.gather(*(process.wait() for process in self.processes.values())), 90)
