@@ -1,15 +1,12 @@
 """The servers that the soak's deployment uses, and its config, which has every feature on."""
 
 import contextlib
-import socket
-import sys
 
 from lab import installers
-from lab.backends import docker_cli
 from lab.channel import Channel
 from lab.osv import record, write_exports
 from lab.outside import ADDRESS, NAME, make_certificate
-from lab.relay import Relay
+from lab.relay import Relay, dial_engine
 from lab.servers import Handler, serve
 from lab.upstream import Upstream
 from terms import CALL_LIMIT, IDLE_TIMEOUT, INSTALL_LIMIT, PROFILES, RETAIN, REVOKED, secret_of
@@ -34,19 +31,6 @@ def publish(upstream, channel):
         upstream.add_both(name, "1.0.0", ["lab-lib"] * (name != "lab-typed"))
         channel.add(name, "1.0.0", ["lab-lib"])
     upstream.add_buildable("lab-built", "1.0.0")
-
-
-def dial_engine():
-    address = docker_cli("context", "inspect", "--format", "{{.Endpoints.docker.Host}}")
-    if not address.startswith("unix://"):
-        sys.exit("the soak relays to an engine's unix socket")
-
-    def dial():
-        connection = socket.socket(socket.AF_UNIX)
-        connection.connect(address.removeprefix("unix://"))
-        return connection
-
-    return dial
 
 
 class Services(contextlib.ExitStack):

@@ -15,6 +15,7 @@ from lab.app import AuditLog
 from lab.backends import started
 from lab.osv import record
 from lab.projects import output, put
+from lab.relay import Relay, dial_engine
 from lab.servers import wait_until
 
 MAKE = """mkdir -p 'a b/empty' && echo é > 'a b/é.txt' && printf '#!/bin/sh\\n' > run && chmod 750 run &&
@@ -176,6 +177,28 @@ async def test_a_restore_that_fails_can_be_tried_again(start, bubblewrap, upstre
 
     await removed(bubblewrap)
     assert await output(start(bubblewrap), "cat file; python -c 'import lab_app'") == "kept"
+
+
+async def test_a_connection_that_is_cut_during_a_restore_costs_no_package(app, start, docker, state):
+    with Relay(dial_engine()) as relay, pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("DOCKER_HOST", f"tcp://127.0.0.1:{relay.port}")
+        monkeypatch.setenv("DOCKER_TLS_VERIFY", "")
+        manager = start(docker)
+        await manager.install_packages(["lab-app"])
+        await manager.install_packages(["lab-app"], ecosystem="node")
+        await removed(docker)
+
+        restore = asyncio.create_task(manager.execute(command="true"))
+        while not restore.done() and all(one.get("before_install") is None for one in records(state)):
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.3)
+        relay.cut()
+        await asyncio.gather(restore, return_exceptions=True)
+
+        await output(manager, """python -c 'import lab_app' && node -e 'require("lab-app")'""")
+        [last] = records(state)
+        assert sorted(one["ecosystem"] for one in last["packages"]) == ["node", "node", "python", "python"]
+        await app.close()
 
 
 async def test_a_save_that_fails_keeps_the_sandbox_until_its_limit(start, bubblewrap, state, caplog):

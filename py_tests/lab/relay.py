@@ -6,6 +6,9 @@ import socket
 import threading
 import time
 
+from lab.backends import docker_cli
+from lab.servers import unavailable
+
 
 class Relay:
     def __init__(self, connect, tls=None):
@@ -68,3 +71,17 @@ class Relay:
                     if b"\r\n\r\n" in upgrade:
                         self.upgrades_to_cut -= 1
                         return
+
+
+def dial_engine():
+    """What a relay needs to connect to the Docker engine."""
+    address = docker_cli("context", "inspect", "--format", "{{.Endpoints.docker.Host}}")
+    if not address.startswith("unix://"):
+        unavailable("a relay needs the engine's unix socket")
+
+    def dial():
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(address.removeprefix("unix://"))
+        return connection
+
+    return dial

@@ -118,7 +118,7 @@ impl Session {
                 let has_interpreter =
                     self.shared.settings.stateful && job.ecosystem.name() == ecosystems::DEFAULT;
                 let more = if has_interpreter { ", with which run_code starts afresh" } else { "" };
-                told(format!("so it has {spec} from {}{more}", ecosystem.name()))
+                told(format!("so its install uses {spec} from {}{more}", ecosystem.name()))
             }
             Err(error @ (Error::Timeout(_) | Error::Cancelled | Error::Gone(_))) => Err(error),
             failed => {

@@ -168,6 +168,16 @@ impl SandboxRecord {
         (!self.packages.is_empty()).then(|| hasher.finish())
     }
 
+    /// As [`Self::add_packages`], for packages that came with files, and so stay if an unfinished install is undone.
+    pub fn add_carried(&mut self, added: Vec<Package>, is_gone: impl Fn(&Package) -> bool) {
+        if let Some(packages) = self.before_install.take() {
+            let mut before = Self { packages, ..Self::default() };
+            before.add_packages(added.clone(), &is_gone);
+            self.before_install = Some(before.packages);
+        }
+        self.add_packages(added, is_gone);
+    }
+
     /// Notes that no install is under way.
     pub fn end_install(&mut self, was_undone: bool) {
         if was_undone {

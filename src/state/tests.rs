@@ -121,3 +121,18 @@ async fn a_change_that_had_to_wait_does_not_undo_another_workers() {
     let packages = theirs.read("box").await.unwrap().packages;
     assert_eq!(Vec::from_iter(packages.iter().map(|package| &package.name)), ["b", "a"]);
 }
+
+#[test]
+fn carried_packages_stay_when_an_unfinished_install_is_undone() {
+    let package = |name: &str| Package { name: name.into(), ..Package::default() };
+    let mut record = SandboxRecord {
+        packages: vec![package("half")],
+        before_install: Some(Vec::new()),
+        ..SandboxRecord::default()
+    };
+
+    record.add_carried(vec![package("carried")], |_| false);
+    record.end_install(true);
+
+    assert_eq!(record.packages, [package("carried")]);
+}

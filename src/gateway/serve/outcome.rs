@@ -19,7 +19,10 @@ impl Run {
         let unfinished =
             lock(&self.install.builds.unfinished).clone().into_iter().filter(|_| has_failed).map(
                 |name| Finding {
-                    remedy: Some("ask the operator to raise package_install.timeout"),
+                    remedy: Some(match self.install.vetting.plan.is_command {
+                        true => "install that release with install_packages first, which waits for its build",
+                        false => "ask the operator to raise package_install.timeout",
+                    }),
                     ..Finding::new(&name, "its build from source had not finished")
                 },
             );

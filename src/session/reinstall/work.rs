@@ -109,7 +109,14 @@ impl Reinstall<'_> {
             self.session.exact_jobs(self.ecosystem, &packages, self.rules(), audit_context)?;
         let mut worst = Outcome::default();
         for job in jobs {
-            let outcome = session.carry_out_unasked(&job, "restored", &self.limit).await?;
+            let install = async || session.carry_out_unasked(&job, "restored", &self.limit).await;
+            let outcome = match install().await {
+                ended @ (Ok(_) | Err(Error::Cancelled | Error::Gone(_) | Error::Timeout(_))) => {
+                    ended?
+                }
+                // A connection to the sandbox that was cut must not cost it its packages.
+                Err(_) => install().await?,
+            };
             if worst.exit_code == 0 {
                 worst = outcome;
             }
@@ -158,7 +165,7 @@ impl Reinstall<'_> {
             });
         }
         let update = move |record: &mut SandboxRecord| {
-            record.add_packages(packages.clone(), |package| {
+            record.add_carried(packages.clone(), |package| {
                 package.ecosystem == name && !present.contains(&release_of(package))
             });
         };
