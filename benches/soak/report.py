@@ -9,7 +9,7 @@ from faults import CALLS_A_FAULT
 from terms import FAILURES, PROFILES, REMOVED, USERS, secret_of
 
 MAX_GROWTH_MB = 5
-# A queue worker keeps about 45, for its queue, its store, its pools and the cache's tables.
+# A queue worker keeps about 50, for its queue, its store, its pools and the cache's tables.
 MAX_DESCRIPTORS_AT_REST = 60
 
 
