@@ -13,7 +13,7 @@ from agentkernel.sandbox import ExecutionManager
 from pydantic import ValidationError
 
 from ak_sandbox.deployment import profiles
-from lab import installers
+from lab import installers, managers
 from lab import osv as advisories
 from lab.app import reset_host
 from lab.projects import output, put
@@ -292,7 +292,7 @@ async def test_a_lock_file_gets_the_archive_and_not_what_was_built_here(start, u
 
         locked = tomllib.loads((await manager.download("deep/p/uv.lock")).decode())["package"][0]
         assert "wheels" not in locked and locked["sdist"]["hash"] == f"sha256:{digest}"
-        assert locked["sdist"]["url"].endswith("/lab_source-1.0.tar.gz")
+        assert locked["sdist"]["url"].endswith("/lab_source-1.0.tar.gz") and "upload-time" in locked["sdist"]
     await output(manager, "cd deep/p && $UV run --locked python -c 'import lab_source'")
 
 
@@ -312,6 +312,42 @@ async def test_so_do_the_lock_files_of_poetry_and_pdm(start, upstream, tool, sou
 
     (locked,) = tomllib.loads((await manager.download(f"{tool}.lock")).decode())["package"]
     assert locked["files"] == [{"file": "lab_source-1.0.tar.gz", "hash": f"sha256:{digest}"}]
+
+
+@pytest.mark.parametrize(
+    ("command", "lock"),
+    [
+        ("{pipenv} lock", "Pipfile.lock"),
+        ("$UV pip compile --generate-hashes needs.in -o {lock}", "requirements/dev.txt"),
+        ("$UV pip compile needs.in -o {lock}", "pylock.toml"),
+        ("$UV pip compile --universal needs.in -o {lock}", "pylock.toml"),
+    ],
+)
+async def test_so_does_a_lock_file_in_any_other_form(start, upstream, with_uv, command, lock):
+    upstream.add_buildable("lab-source", "1.0")
+    upstream.add_wheel("lab-source", "1.0", tag="py3-none-win_amd64")
+    pipenv = installers.folder("pipenv")
+    with_uv["read_only_paths"] += [
+        str(installers.DIRECTORY),
+        str((pipenv / "package/bin/python").resolve().parents[1]),
+    ]
+    manager = start({"build_from_source": True}, **with_uv)
+    pipfile = managers.python_manifest("pipenv", ["lab-source"], PUBLIC["python"])
+    await put(manager, pipfile | {"needs.in": "lab-source", "requirements/README": ""})
+    # uv then has the wheel in its cache.
+    await output(manager, "$UV pip install --target cached lab-source")
+
+    await output(manager, command.format(pipenv=pipenv / "bin/pipenv", lock=lock))
+
+    written = (await manager.download(lock)).decode()
+    archive = hashlib.sha256(upstream.files["lab_source-1.0.tar.gz"]).hexdigest()
+    assert archive in written and "0built" not in written
+    if lock == "pylock.toml":
+        (locked,) = tomllib.loads(written)["packages"]
+        assert locked["sdist"]["hashes"] == {"sha256": archive}
+        assert len(locked.get("wheels", [])) == ("--universal" in command)
+        # uv can still read it.
+        await output(manager, "$UV pip install --dry-run --target elsewhere -r pylock.toml")
 
 
 async def test_an_index_on_the_workers_loopback_needs_no_other_address(start, upstream):

@@ -26,8 +26,9 @@ pub trait Recipe: Send + Sync {
     /// Whether the file that was built, by its name, is that release.
     fn is_release(&self, filename: &str, name: &str, version: &str) -> bool;
 
-    /// A Python program that reads a [`Source`] for each of some built files' names, puts it in that file's place in
-    /// the workspace's lock files, and prints the names of the built files that those still have.
+    /// A Python program that puts source archives in the place of built files in the workspace's lock files, and prints
+    /// the names of the built files that those still have. It reads `sources`, a [`Source`] by each built file's name,
+    /// and `hashes`, which pairs a built file's with its archive's.
     fn lock_program(&self) -> GuestProgram;
 
     /// The package that the built file called `filename` is of.

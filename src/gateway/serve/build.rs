@@ -159,7 +159,21 @@ impl Install {
     /// What to tell an agent whose own installer has been given what was built.
     pub fn built_for_command(&self) -> Vec<Finding> {
         let text = "it was built from source in another sandbox, so its hash is not the registry's";
-        lock(&self.builds.built).iter().map(|name| Finding::new(name, text)).collect()
+        let remedy = Some("if a lock file's hash is the trouble, use install_project");
+        let finding = |name: &String| Finding { remedy, ..Finding::new(name, text) };
+        lock(&self.builds.built).iter().map(finding).collect()
+    }
+
+    /// The SHA-256 of each built file that has been served, with the hash of its archive.
+    pub async fn built_hashes(&self) -> Vec<(Digest, Digest)> {
+        let built = |cell: &Arc<OnceCell<Outcome>>| cell.get()?.clone().ok();
+        let files = Vec::from_iter(lock(&self.builds.outcomes).values().filter_map(built));
+        let ended = self.fetcher.work.ended.clone();
+        let hash = move |Verified { content, digest }| {
+            Ok((Digest::sha256_of(content.reader(&ended))?, digest))
+        };
+        let hashes = self.fetcher.work.stream(move || files.into_iter().map(hash).collect());
+        hashes.await.unwrap_or_default()
     }
 
     /// What the archive behind `file` builds into, with the archive's hash.

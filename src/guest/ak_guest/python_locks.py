@@ -1,4 +1,4 @@
-"""Puts source archives back in the lock files where an agent's own uv, Poetry or PDM has named what was built from them.
+"""Puts source archives back in the lock files where an agent's own tool has named what was built from them.
 
 Such a wheel exists only at the gateway, so the file would work nowhere else.
 """
@@ -14,7 +14,9 @@ from typing import Iterator
 
 from ak_guest.places import replace
 
-LOCK_FILES = ("uv.lock", "poetry.lock", "pdm.lock")
+LOCK_FILE = re.compile(
+    r"/(uv|poetry|pdm|Pipfile)\.lock$|/pylock\.([^./]+\.)?toml$|(?i:requirements|constraints).*\.(txt|lock)$"
+)
 BUILT = r"[\w.!+]+-[\w.!+]+-0built-py3-none-any\.whl"
 MAX_FOLDERS = 2000
 MAX_BYTES = 16 << 20
@@ -33,44 +35,58 @@ def lock_files() -> Iterator[str]:
             if entry.is_dir(follow_symlinks=False):
                 if not entry.name.startswith(".") and entry.name not in ("node_modules", "site-packages"):
                     folders.append(entry.path)
-            elif entry.name in LOCK_FILES and is_readable(entry):
+            elif LOCK_FILE.search(entry.path) and is_readable(entry):
                 yield entry.path
 
 
 def with_archive(text: str, wheel: str, archive: dict[str, str]) -> str:
-    name, digest = re.escape(wheel), json.dumps(archive["hash"])
+    """`text`, with `archive` wherever it has `wheel` by name."""
+    digest = json.dumps(archive["hash"])
+    algorithm, _, value = archive["hash"].partition(":")
 
     def address(folder: str) -> str:
         return json.dumps(archive["url"] or folder + archive["file"], ensure_ascii=False)
 
-    def of_uv(found: re.Match[str]) -> str:
+    def as_sdist(found: re.Match[str]) -> str:
+        """As uv and the standard (PEP 751) have it."""
+        # The wheel was listed with the archive's date.
+        date = "".join(re.findall(r", upload-time = [^ ,}]+", found["rest"]))
+        if "hashes = " in found["rest"]:
+            fields = f'{date}, hashes = {{ {algorithm} = "{value}" }}'
+        else:
+            fields = f", hash = {digest}{date}"
         # Wheels for other platforms stay.
-        others = found["before"] + found["after"]
+        others = found.groupdict().get("before", "") + found.groupdict().get("after", "")
         wheels = f"wheels = [\n{others}]\n" if others else ""
-        return f"sdist = {{ url = {address(found['folder'])}, hash = {digest} }}\n{wheels}"
+        return f"sdist = {{ url = {address(found['folder'])}{fields} }}\n{wheels}"
 
-    def of_others(found: re.Match[str]) -> str:
-        value = address(found["folder"]) if found["key"] == "url" else json.dumps(archive["file"])
-        return f"{{{found['key']} = {value}, hash = {digest}}}"
+    def as_file(found: re.Match[str]) -> str:
+        """As Poetry and PDM have it."""
+        name = address(found["folder"]) if found["key"] == "url" else json.dumps(archive["file"])
+        return f"{{{found['key']} = {name}, hash = {digest}}}"
 
-    lines, own = r"(?:    \{.*\n)*", rf'"(?P<folder>[^"\n]*/|){name}"'
+    own = rf'"(?P<folder>[^"\n]*/|){re.escape(wheel)}"'
+    lines, entry = r"(?:    \{.*\n)*", rf"\{{[^{{\n]*url = {own}(?P<rest>.*)"
+    text = re.sub(rf"(?m)^wheels = \[{entry}\]\n", as_sdist, text)
     text = re.sub(
-        rf"(?m)^wheels = \[\n(?P<before>{lines})    \{{ url = {own}.*\n(?P<after>{lines})\]\n", of_uv, text
+        rf"(?m)^wheels = \[\n(?P<before>{lines})    {entry}\n(?P<after>{lines})\]\n", as_sdist, text
     )
-    return re.sub(rf'\{{(?P<key>file|url) = {own}, hash = "[^"\n]*"\}}', of_others, text)
+    return re.sub(rf'\{{(?P<key>file|url) = {own}, hash = "[^"\n]*"\}}', as_file, text)
 
 
 def main() -> None:
-    """Take the archives by their wheels' names. Print the wheels that a lock file still names."""
-    archives, named = json.load(sys.stdin), set()
+    """Do what `Recipe::lock_program` says."""
+    request, named = json.load(sys.stdin), set()
     for path in lock_files():
         with open(path, "rb") as file:
             before = text = os.fsdecode(file.read())
-        if "-0built-" not in text:
-            continue
-        for wheel, archive in archives.items():
-            text = with_archive(text, wheel, archive)
+        for wheel, archive in request.get("sources", {}).items():
+            text = with_archive(text, wheel, archive) if wheel in text else text
+        # Pipenv's file and a requirements file have only the hash.
+        for built, archive in request.get("hashes", []):
+            text = text.replace(built, archive)
         if text != before:
             replace(path, os.fsencode(text), os.stat(path).st_mode & 0o777)
-        named.update(re.findall(rf'["/]({BUILT})"', text))
+        if "-0built-" in text:
+            named.update(re.findall(rf'["/]({BUILT})"', text))
     json.dump(sorted(named), sys.stdout)

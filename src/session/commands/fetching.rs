@@ -57,7 +57,7 @@ pub(super) struct Fetching {
     runs: tokio::sync::Mutex<HashMap<Url, Vec<Arc<Run>>>>,
     requests: TaskTracker,
     has_served_a_file: AtomicBool,
-    /// Whether a tool that writes lock files may have been shown a file that is built here.
+    /// Whether a tool may have locked a built file that it has not fetched. pip, and the tools that have it inside, always fetch it.
     may_have_locked: AtomicBool,
     told: Mutex<HashSet<Finding>>,
     /// The hashes of the files that are in the audit log.
@@ -192,15 +192,16 @@ impl Fetching {
             let found = limit.run(run.findings(Some(&receipt), has_failed)).await;
             findings.extend(found.unwrap_or_else(|_| run.refusals(has_failed)));
         }
+        let built = self.install.built_for_command();
         if let Some(recipe) = self.job.ecosystem.recipe()
-            && self.may_have_locked.load(Ordering::Relaxed)
+            && (self.may_have_locked.load(Ordering::Relaxed) || !built.is_empty())
         {
             let limit = Limit::new(LOCK_SECONDS, CancellationToken::new());
-            let restored = limit.run(self.session.restore_sources(recipe, &runs, &limit)).await;
-            findings.extend(restored.into_iter().flatten().flatten());
+            let restore = self.session.restore_sources(recipe, &self.install, &runs, &limit);
+            findings.extend(limit.run(restore).await.into_iter().flatten().flatten());
         }
         findings.extend(self.install.vetting.skipped_scripts(&receipt));
-        findings.extend(self.install.built_for_command());
+        findings.extend(built);
         findings.retain(|finding| lock(&self.told).insert(finding.clone()));
         log_blocked(
             &findings,

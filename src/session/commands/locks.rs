@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::ecosystems::recipe::Recipe;
 use crate::error::Result;
 use crate::exec::Limit;
-use crate::gateway::{Finding, Run};
+use crate::gateway::{Finding, Install, Run};
 use crate::session::Session;
 
 const MAX_BUILT: usize = 256;
@@ -18,13 +18,14 @@ impl Session {
     pub(super) async fn restore_sources(
         &self,
         recipe: &dyn Recipe,
+        install: &Install,
         runs: &[Arc<Run>],
         limit: &Limit,
     ) -> Result<Vec<Finding>> {
-        let ask = async |sources| -> Result<Vec<String>> {
-            self.ask_guest(recipe.lock_program(), sources, limit.cancellation()).await
+        let ask = async |request| -> Result<Vec<String>> {
+            self.ask_guest(recipe.lock_program(), request, limit.cancellation()).await
         };
-        let mut built = ask(json!({})).await?;
+        let mut built = ask(json!({"hashes": install.built_hashes().await})).await?;
         let mut sources = HashMap::new();
         for filename in built.iter().take(MAX_BUILT) {
             for run in runs {
@@ -33,7 +34,7 @@ impl Session {
             }
         }
         if !sources.is_empty() {
-            built = ask(json!(sources)).await?;
+            built = ask(json!({"sources": sources})).await?;
         }
         let text = "a lock file names a wheel of it that was built here, and so works only here";
         let names = built.iter().take(MAX_BUILT).map(|filename| recipe.package_of(filename));
