@@ -1,6 +1,7 @@
 """The record of each sandbox in `state_dir`."""
 
 import asyncio
+import contextlib
 import json
 import shutil
 
@@ -17,7 +18,12 @@ def state(tmp_path):
 
 
 def records(state):
-    return [json.loads(path.read_text()) for path in state.glob("records-1/*.json")]
+    """Those of agents' sandboxes. The store's own come and go in the background."""
+    found = []
+    for path in state.glob("records-1/*.json"):
+        with contextlib.suppress(FileNotFoundError):
+            found.append(json.loads(path.read_text()))
+    return [record for record in found if not record.get("is_throwaway")]
 
 
 def packages(state):
