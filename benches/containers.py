@@ -118,7 +118,7 @@ def concurrency(name, apps, plain_concurrency):
 
 
 def soak(backend):
-    with application(backend.profile()) as ask:
+    with application(backend.profile() | {"max_sandboxes": 200}) as ask:
         ask("grow", 200)
         before, after = ask("soak", 1000), ask("soak", 10_000)
         runner = sum(int(line.split()[1]) for line in ask("command", 0, RUNNER_MEMORY).splitlines()) / 1000
