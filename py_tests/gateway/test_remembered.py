@@ -1,5 +1,6 @@
 """Installs that the store gives with no run of the installer. The same install with no store is the oracle."""
 
+import random
 import re
 
 import pytest
@@ -129,6 +130,35 @@ async def test_a_pack_that_is_damaged_or_evicted_is_left_to_pip_and_made_again(a
     app.new_user()
 
     assert await outcome(manager, ["lab-big"]) == first and store.recalled == 1
+
+
+async def test_a_cluster_gets_compressed_packs_and_one_that_is_damaged_is_left_to_pip(
+    app, start, kubernetes, upstream, cache, store
+):
+    noise = random.Random(0).randbytes(1_500_000).hex()
+    add_big(upstream, "lab-big", "2.0", ["lab-base"], **{"lab_big/data.txt": noise + "0" * 3_000_000})
+    manager = start(kubernetes)
+
+    async def outcome_for_a_new_user():
+        app.new_user()
+        return await outcome(manager, ["lab-big"])
+
+    by_pip = await outcome_for_a_new_user()
+    await store.remembered()
+    plain = set(cache.glob("pack-1-*"))
+    assert await outcome_for_a_new_user() == by_pip
+    await store.compressed()
+
+    assert await outcome_for_a_new_user() == by_pip and store.recalled == 2
+    assert await output(manager, code=IS_COMPILED) == "True True 2.0\n"
+
+    copy = max(set(cache.glob("pack-1-*")) - plain, key=lambda pack: pack.stat().st_size)
+    assert copy.stat().st_size < 2_000_000
+    copy.write_bytes(copy.read_bytes()[:-9])
+
+    assert await outcome_for_a_new_user() == by_pip and store.recalled == 2
+    await store.compressed(2)
+    assert await outcome_for_a_new_user() == by_pip and store.recalled == 3
 
 
 async def test_the_store_stays_within_the_caches_bound(app, start, bubblewrap, upstream, cache, store):

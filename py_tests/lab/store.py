@@ -27,6 +27,9 @@ class StoreLog(logging.Handler):
     def recalled(self):
         return self.count("came from the store")
 
+    async def compressed(self, count=1):
+        await asyncio.to_thread(wait_until, lambda: self.count("is compressed") >= count)
+
     async def remembered(self, count=1):
         """Waits until the worker has remembered `count` installs in all."""
         await asyncio.to_thread(wait_until, lambda: self.count("is remembered") >= count)

@@ -23,6 +23,8 @@ pub enum Record {
     Stage = b'D',
     /// Look in this folder too for the modules that bytecode is of.
     Search = b'P',
+    /// Inflate the body, which is a zlib stream of more records, and follow those.
+    Deflated = b'Z',
     /// Succeed.
     End = b'E',
     /// Fail, since there is nothing to write after all.

@@ -33,14 +33,12 @@ pub struct Streams {
 }
 
 impl Streams {
-    /// The events of one output pipe, if there is one.
+    /// The events of one output pipe.
     pub fn read<R: AsyncRead>(
         stream: Stream,
-        pipe: Option<R>,
+        pipe: R,
     ) -> impl futures_util::Stream<Item = Result<Event>> {
-        let chunks = futures_util::stream::iter(pipe)
-            .flat_map(|pipe| ReaderStream::with_capacity(pipe, CHUNK_BYTES));
-        chunks.map(move |chunk| {
+        ReaderStream::with_capacity(pipe, CHUNK_BYTES).map(move |chunk| {
             chunk
                 .map(|bytes| Event::Output(stream, bytes))
                 .map_err(|error| ErrorCode::ConnectionLost.error(error.to_string()))

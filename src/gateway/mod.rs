@@ -29,6 +29,7 @@ pub use self::serve::{
 use self::upstream::advisories::{Lookup, Source};
 pub use self::upstream::advisories::{SourceFailure, check_export};
 use self::upstream::cache::Cache;
+pub use self::upstream::deflation::Deflation;
 use self::upstream::download::Fetcher;
 use self::upstream::http;
 use self::upstream::index::Index;

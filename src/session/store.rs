@@ -18,7 +18,7 @@ use crate::ecosystems::Digest;
 use crate::ecosystems::pack::Record;
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Feed, Limit, Program};
-use crate::gateway::{Install, Pack, Recalled, Run, Shelf};
+use crate::gateway::{Deflation, Install, Pack, Recalled, Run, Shelf};
 use crate::guest::GuestProgram;
 use crate::providers::{Provider, Task};
 
@@ -45,6 +45,8 @@ pub(super) struct Store {
 enum Part {
     Order(Record, String),
     Pack(Pack),
+    /// One that goes compressed, if it has such a copy.
+    Deflated(Pack),
 }
 
 /// The input of one `packs.py`. The program starts while its parts are still being found, and quits if they never are.
@@ -62,6 +64,7 @@ impl Feed for Lane {
                 stream::iter([record.header(0, &name, 0).map(Bytes::from)]).boxed()
             }
             Part::Pack(pack) => pack.chunks(),
+            Part::Deflated(pack) => pack.deflated_chunks(),
         });
         let unreadable =
             |error| ErrorCode::Internal.error(format!("the store cannot be read ({error})"));
@@ -171,11 +174,13 @@ impl Store {
         let has_parts = self.shelf.is_some() || self.job.ecosystem.system().is_some();
         let count = if has_parts { LANES } else { 1 };
         let (senders, lanes): (Vec<_>, Vec<_>) = (0..count).map(|_| oneshot::channel()).unzip();
+        let deflates = self.session.shared.provider.has_slow_input();
+        let part = if deflates { Part::Deflated } else { Part::Pack };
         let vet = async {
             let mut recalled =
                 limit.run(run.recall(key, &pages, self.shelf.as_ref())).await.ok()??;
             run.hand_over(&mut recalled).then_some(())?;
-            for (sender, parts) in senders.into_iter().zip(share_out(&recalled, count)) {
+            for (sender, parts) in senders.into_iter().zip(share_out(&recalled, count, part)) {
                 let _ = sender.send(parts);
             }
             Some(recalled)
@@ -183,11 +188,13 @@ impl Store {
         let (recalled, written) =
             tokio::join!(vet, join_all(lanes.into_iter().map(|lane| self.write(lane, limit))));
         let is_staged = written.into_iter().try_fold(true, |all, one| one.map(|one| all && one))?;
-        let Some(Recalled { staging, files, uncompiled, output: (stdout, stderr), .. }) = recalled
+        let Some(Recalled { staging, files, rest, uncompiled, output: (stdout, stderr), .. }) =
+            recalled
         else {
             return Ok(None);
         };
-        let roots = is_staged.then(|| Vec::from_iter(files.into_iter().map(|(root, _)| root)));
+        let (roots, packs): (Vec<_>, Vec<_>) = files.into_iter().unzip();
+        let roots = is_staged.then_some(roots);
         let commit = async {
             Ok(self.holder.has_done("commit", json!({"staging": staging, "roots": roots})).await)
         };
@@ -198,6 +205,10 @@ impl Store {
         if is_staged {
             tracing::info!(target: "ak.sandbox.installs.store", "Sandbox install came from the store: {}", self.job.requester);
             self.missing.bytecode = uncompiled;
+        }
+        if deflates {
+            let find = move || Deflation::of(&[packs.concat(), rest].concat());
+            self.missing.deflation = tokio::task::spawn_blocking(find).await.ok().flatten();
         }
         Ok(is_staged.then(|| Outcome { stdout, stderr, ..Outcome::default() }))
     }
@@ -274,7 +285,7 @@ impl Store {
 }
 
 /// Shares the packs out among `count` lanes, the largest first. `staging.py` has the same names for their folders.
-fn share_out(recalled: &Recalled, count: usize) -> Vec<Vec<Part>> {
+fn share_out(recalled: &Recalled, count: usize, part: fn(Pack) -> Part) -> Vec<Vec<Part>> {
     let numbered = recalled
         .files
         .iter()
@@ -289,7 +300,7 @@ fn share_out(recalled: &Recalled, count: usize) -> Vec<Vec<Part>> {
         if let Some((load, parts)) = lanes.iter_mut().min_by_key(|(load, _)| *load) {
             *load += size(&packs);
             parts.push(Part::Order(Record::Stage, format!("{}/{name}", recalled.staging)));
-            parts.extend(packs.into_iter().map(Part::Pack));
+            parts.extend(packs.into_iter().map(part));
         }
     }
     lanes.into_iter().map(|(_, parts)| parts).collect()

@@ -4,6 +4,7 @@ pub mod advisories;
 pub mod cache;
 mod catalogue;
 mod credentials;
+pub mod deflation;
 pub mod download;
 mod edition;
 pub mod files;

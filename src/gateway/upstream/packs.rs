@@ -17,8 +17,8 @@ const CHUNK_BYTES: u64 = 1024 * 1024;
 /// One that is open, so that an eviction cannot take it away.
 #[derive(Clone)]
 pub struct Pack {
-    cache: Arc<Cache>,
-    key: String,
+    pub(super) cache: Arc<Cache>,
+    pub(super) key: String,
     file: Section,
 }
 
@@ -80,8 +80,13 @@ impl Pack {
 
     /// Whether it is as it was made. One that is not is removed. It blocks.
     pub(in crate::gateway) fn is_whole(&self) -> bool {
-        let mut reading = self.reading();
-        std::iter::from_fn(|| reading.next().transpose()).all(|chunk| chunk.is_ok())
+        self.read(&CancellationToken::new()).all(|chunk| chunk.is_ok())
+    }
+
+    /// As [`Self::chunks`], but it blocks.
+    pub(super) fn read(&self, stop: &CancellationToken) -> impl Iterator<Item = io::Result<Bytes>> {
+        let mut reading = self.reading(stop);
+        std::iter::from_fn(move || reading.next().transpose())
     }
 
     /// Its records. If it is not as it was made, it is removed and an error takes the place of the end.
@@ -91,11 +96,11 @@ impl Pack {
                 tokio::task::spawn_blocking(move || (reading.next(), reading)).await?;
             Ok(chunk?.map(|chunk| (chunk, reading)))
         };
-        stream::try_unfold(self.reading(), next).boxed()
+        stream::try_unfold(self.reading(&CancellationToken::new()), next).boxed()
     }
 
-    fn reading(&self) -> Reading {
-        let reader = self.file.reader(&CancellationToken::new());
+    fn reading(&self, stop: &CancellationToken) -> Reading {
+        let reader = self.file.reader(stop);
         Reading { pack: self.clone(), reader, left: self.size(), checksum: Crc::new() }
     }
 }

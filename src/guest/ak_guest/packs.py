@@ -9,9 +9,14 @@ import io
 import posix as os
 import sys
 
-FILE, LINK, BYTECODE, STAGE, SEARCH, END = b"FLBDPE"
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+FILE, LINK, BYTECODE, STAGE, SEARCH, DEFLATED, END, QUIT = b"FLBDPZEQ"
 HEADER_BYTES = 13
 BLOCK = 1 << 20
+BUFFER = 1 << 16
 F_SETPIPE_SZ = 1031
 NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 
@@ -24,6 +29,30 @@ def header(kind: int, mode: int, name: bytes, size: int) -> bytes:
         size.to_bytes(8, "big"),
         name,
     )
+
+
+class Inflater(io.RawIOBase):
+    """The content of the zlib stream in the next `size` bytes of `source`."""
+
+    def __init__(self, source: io.BufferedReader, size: int) -> None:
+        import zlib
+
+        self.source, self.left, self.stream = source, size, zlib.decompressobj()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self.stream.eof:
+            if not (deflated := self.stream.unconsumed_tail):
+                deflated = self.source.read(min(self.left, BUFFER))
+                self.left -= len(deflated)
+            if content := self.stream.decompress(deflated, len(buffer)):
+                buffer[: len(content)] = content
+                return len(content)
+            if not (deflated or self.stream.eof):
+                raise EOFError
+        return 0
 
 
 class Writer:
@@ -97,8 +126,14 @@ class Writer:
             raise
         os.rename(path + b".new", path)
 
-    def run(self) -> bool:
-        """Say whether the input was all that there is to write."""
+    def follow_deflated(self, size: int) -> int | None:
+        outer, self.source = self.source, io.BufferedReader(Inflater(self.source, size), BUFFER)
+        last = self.follow()
+        self.source = outer
+        return last
+
+    def follow(self) -> int | None:
+        """Do as the records say. Return the kind of the one that stops that, or None if they run out."""
         while len(fields := self.source.read(HEADER_BYTES)) == HEADER_BYTES:
             kind, mode, size = (
                 fields[0],
@@ -107,7 +142,7 @@ class Writer:
             )
             name = self.source.read(int.from_bytes(fields[3:5], "big"))
             if b"/../" in b"/%b/" % name:
-                break
+                return QUIT
             if kind == FILE and self.staging:
                 self.write(b"%b/%b" % (self.staging, name), mode, size)
             elif kind == BYTECODE:
@@ -121,9 +156,11 @@ class Writer:
                 self.make_folder(name)
             elif kind == SEARCH:
                 self.searched.append(name)
-            else:
-                return kind == END
-        return False
+            elif kind != DEFLATED:
+                return kind
+            elif self.follow_deflated(size) is not None:
+                return QUIT
+        return None
 
 
 def main() -> None:
@@ -133,4 +170,4 @@ def main() -> None:
         fcntl.fcntl(0, F_SETPIPE_SZ, BLOCK)
     except OSError:
         pass
-    os._exit(not Writer(io.BufferedReader(io.FileIO(0), 1 << 16)).run())
+    os._exit(Writer(io.BufferedReader(io.FileIO(0), BUFFER)).follow() != END)

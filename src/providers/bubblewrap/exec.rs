@@ -81,7 +81,7 @@ impl Jail {
             .write_all(&[&(fields.len() as u32).to_be_bytes(), fields.as_bytes()].concat())
             .await;
         let read = |stream, pipe: io::PipeReader| {
-            Receiver::from_owned_fd(pipe.into()).map(|pipe| Streams::read(stream, Some(pipe)))
+            Receiver::from_owned_fd(pipe.into()).map(|pipe| Streams::read(stream, pipe))
         };
         let output = stream::select(read(Stream::Stdout, stdout)?, read(Stream::Stderr, stderr)?);
         let exit = stream::once(async move {

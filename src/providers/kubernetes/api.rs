@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
+use kube::api::AttachParams;
+use kube::client::Connection;
+use kube::core::Request;
 use kube::{Api, Client};
 
 use crate::error::{Error, ErrorCode};
@@ -125,6 +128,21 @@ impl Cluster {
                 self.timeout.as_secs_f64()
             )))
         })
+    }
+
+    /// Starts `argv` in a pod.
+    pub async fn exec(
+        &self,
+        id: &PodId,
+        argv: &[String],
+        options: &AttachParams,
+    ) -> Result<Connection, Fault> {
+        let pods = Request::new(self.pods(id).resource_url());
+        self.call(|| async {
+            let request = pods.exec(&id.name, argv, options).map_err(kube::Error::BuildRequest)?;
+            self.client.connect(request).await
+        })
+        .await
     }
 
     pub async fn find(&self, id: &PodId) -> Result<Option<Pod>, Fault> {

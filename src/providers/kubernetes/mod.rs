@@ -12,6 +12,7 @@ mod other_policies;
 mod pods;
 mod readiness;
 mod surroundings;
+mod websocket;
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
@@ -165,6 +166,11 @@ impl Provider for KubernetesProvider {
             ..self.config.clone()
         };
         Some(Arc::new(Self::new(config, Arc::new(settings))))
+    }
+
+    /// It passes through the API server, the kubelet and the runtime.
+    fn has_slow_input(&self) -> bool {
+        true
     }
 
     async fn image(&self, id: &str, access: &Access) -> Result<String> {
