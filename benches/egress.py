@@ -76,10 +76,10 @@ def measure():
         with serve(Site, (address, 0), tls) as url, contextlib.ExitStack() as stack:
             apps = {}
             # Each has its own baseline, since their Pythons and TLS libraries differ.
-            backends = {"Docker": docker, "bubblewrap": Bubblewrap("bubblewrap", {"workdir": folder})}
-            for name, backend in backends.items():
+            bubblewrap = Bubblewrap("bubblewrap", {"workdir": folder})
+            for name, backend, network in (("Docker", docker, "bridge"), ("bubblewrap", bubblewrap, "host")):
                 apps[name] = stack.enter_context(application(backend.profile(allowlist)))
-                apps[f"open {name}"] = stack.enter_context(application(backend.profile()))
+                apps[f"open {name}"] = stack.enter_context(application(backend.profile(network=network)))
             client = f"URL, CERTIFICATE, SIZE = {url!r}, {certificate!r}, {MEGABYTES * len(BLOCK)}{CLIENT}"
             interleaved(apps, 1, "grow", 1)
             yield from rows(apps, client)
