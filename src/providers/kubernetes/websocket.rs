@@ -60,7 +60,7 @@ async fn receive(
         let stream = match &message[..] {
             [STDOUT, _, ..] => Stream::Stdout,
             [STDERR, _, ..] => Stream::Stderr,
-            [STATUS, _, ..] => return serde_json::from_slice(&message[1..]).ok(),
+            [STATUS, _, ..] => return serde_json::from_slice(&message.slice(1..)).ok(),
             _ => continue,
         };
         events.send(Ok(Event::Output(stream, message.slice(1..)))).await.ok()?;
