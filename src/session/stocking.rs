@@ -13,7 +13,7 @@ use crate::error::{Error, ErrorCode, Result};
 use crate::exec::Limit;
 use crate::gateway::{Builder, Deflation, Shelf, SourceFailure};
 use crate::guest::GuestProgram;
-use crate::providers::{Access, Principal, Provider, Task};
+use crate::providers::{Access, Principal, Provider, Task, blocking};
 use crate::sync::lock;
 use crate::text;
 
@@ -210,7 +210,7 @@ impl Stocking {
             _ if stop.is_cancelled() => Err(Error::Cancelled),
             made => made.map_err(|error| ErrorCode::BackendFailed.error(error.to_string())),
         };
-        tokio::task::spawn_blocking(run).await.map_err(|_| Error::Cancelled)??;
+        blocking(run).await??;
         tracing::info!(target: "ak.sandbox.installs.store", "Sandbox install is compressed, as in {}", self.session.id());
         Ok(())
     }

@@ -20,7 +20,7 @@ use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Feed, Limit, Program};
 use crate::gateway::{Deflation, Install, Pack, Recalled, Run, Shelf};
 use crate::guest::GuestProgram;
-use crate::providers::{Provider, Task};
+use crate::providers::{Provider, Task, blocking};
 
 /// How many programs write an install's files at once. One keeps a core busy.
 const LANES: usize = 2;
@@ -208,7 +208,7 @@ impl Store {
         }
         if deflates {
             let find = move || Deflation::of(&[packs.concat(), rest].concat());
-            self.missing.deflation = tokio::task::spawn_blocking(find).await.ok().flatten();
+            self.missing.deflation = blocking(find).await.ok().flatten();
         }
         Ok(is_staged.then(|| Outcome { stdout, stderr, ..Outcome::default() }))
     }
