@@ -18,6 +18,23 @@ async def test_a_command_is_run_by_bash_where_there_is_one(app, backend):
     assert (result.stdout, result.stderr) == ("a b\n", "")
 
 
+@pytest.mark.parametrize(
+    "block, shell",
+    [
+        ({}, "/bin/bash"),
+        ({"image": "ak-lab/busybox"}, "/bin/sh"),
+        ({"env": {"SHELL": "/bin/own"}}, "/bin/own"),
+    ],
+)
+@pytest.mark.parametrize("has_runner", [True, False])
+async def test_a_commands_programs_are_told_its_shell_unless_the_operator_names_one(
+    app, docker, block, shell, has_runner
+):
+    manager = app.start(docker.profile(resident_runner=has_runner, **block))
+
+    assert (await manager.execute(command="env | grep ^SHELL=")).stdout == f"SHELL={shell}\n"
+
+
 @pytest.fixture(params=["local", "bubblewrap"])
 def with_git(request):
     return request.getfixturevalue(request.param)

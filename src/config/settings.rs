@@ -27,7 +27,8 @@ pub enum Shell {
 }
 
 /// Models write for bash. The runner's `surroundings.py` makes the same choice, and so saves a process.
-const BASH_OR_SH: &str = r#"[ -x /bin/bash ] && exec /bin/bash -c "$1"; exec /bin/sh -c "$1""#;
+/// With no `SHELL`, bash looks the user's login shell up, which takes an eighth of its start and may give `nologin`.
+const BASH_OR_SH: &str = r#"[ -x /bin/bash ] && set -- "$1" /bin/bash; export SHELL="${SHELL:-${2:-/bin/sh}}"; exec "${2:-/bin/sh}" -c "$1""#;
 
 impl Shell {
     /// Whether the image has /bin/sh.

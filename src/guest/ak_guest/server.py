@@ -163,7 +163,7 @@ class Server:
             use_project(environment, argv)
             use_script_shell(environment)
             hook_python(environment)
-            choose_shell(argv)
+            choose_shell(environment, argv)
         prepare_interpreter(environment, argv)
         # `posix_spawnp` searches this process's own PATH.
         os.putenv(b"PATH", environment.get(b"PATH", b""))

@@ -95,10 +95,11 @@ def write_git_identity(home: bytes) -> None:
         write_file(folder + b"/config", GIT_CONFIG)
 
 
-def choose_shell(argv: list[bytes]) -> None:
+def choose_shell(environment: dict[bytes, bytes], argv: list[bytes]) -> None:
     """Do here what the default shell's first line would, in `settings.rs`."""
     if len(argv) == 5 and argv[3] == b"ak-shell":
         argv[:4] = b"/bin/bash" if os.access(b"/bin/bash", os.X_OK) else b"/bin/sh", b"-c"
+        environment[b"SHELL"] = environment.get(b"SHELL") or argv[0]
 
 
 def is_same_file(one: bytes, other: bytes) -> bool:
