@@ -85,15 +85,11 @@ class Bench:
         return seconds, await first_import(manager)
 
     async def fill_store(self):
-        """Gives the seconds from the first import until the install is remembered, and on a cluster compressed."""
+        """Gives the seconds from the first import until the install is remembered."""
         with StoreLog() as log:
             await self.by_us(self.scratch / "seen")
             with PeakGrowth() as growth:
                 seconds = await timed(asyncio.to_thread(wait_until, lambda: log.count("is remembered"), 300))
-                if self.backend.type == "kubernetes":
-                    await self.app.close()
-                    await self.by_us(self.scratch / "seen")
-                    seconds += await timed(log.compressed())
         self.growth = max(self.growth, growth.megabytes)
         await self.app.close()
         return seconds

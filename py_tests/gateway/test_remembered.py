@@ -9,6 +9,7 @@ from test_store import IS_COMPILED, LISTING, add_big, output
 
 from lab.osv import record
 from lab.servers import wait_until
+from lab.store import first_records
 
 NODE_LISTING = "find . -type l -printf '%p %l\\n' -o -type f -printf '%p %m ' -exec md5sum {} ';' | sort"
 
@@ -115,10 +116,12 @@ async def test_the_reply_does_not_say_that_a_command_is_off_the_path(seen):
 
 
 @pytest.mark.parametrize(
-    "harm", [lambda pack: pack[:-9], lambda pack: pack.replace(b"VERSION", b"VERSIOM"), None]
+    "harm", [lambda pack: pack[:-9], lambda pack: pack[:40] + bytes([pack[40] ^ 1]) + pack[41:], None]
 )
 async def test_a_pack_that_is_damaged_or_evicted_is_left_to_pip_and_made_again(app, seen, cache, store, harm):
-    (pack,) = (pack for pack in cache.glob("pack-1-*") if re.match(b"(?s)F.{12}lab_big", pack.read_bytes()))
+    (pack,) = (
+        pack for pack, records in first_records(cache).items() if re.match(b"(?s)F.{12}lab_big", records)
+    )
     pack.write_bytes(harm(pack.read_bytes())) if harm else pack.unlink()
     manager = seen()
 
@@ -132,40 +135,34 @@ async def test_a_pack_that_is_damaged_or_evicted_is_left_to_pip_and_made_again(a
     assert await outcome(manager, ["lab-big"]) == first and store.recalled == 1
 
 
-async def test_a_cluster_gets_compressed_packs_and_one_that_is_damaged_is_left_to_pip(
-    app, start, kubernetes, upstream, cache, store
+@pytest.mark.parametrize("before", ["true", "rm /usr/lib/*/libzstd.so*"], ids=["libzstd", "no-libzstd"])
+async def test_packs_are_kept_compressed_and_arrive_whole_in_any_image(
+    app, start, resident, upstream, cache, store, before
 ):
-    noise = random.Random(0).randbytes(1_500_000).hex()
-    add_big(upstream, "lab-big", "2.0", ["lab-base"], **{"lab_big/data.txt": noise + "0" * 3_000_000})
-    manager = start(kubernetes)
+    noise = random.Random(0).randbytes(2_500_000)
+    add_big(upstream, "lab-big", "2.0", ["lab-base"], **{"lab_big/data": noise + bytes(5_000_000)})
+    manager = start(resident)
 
-    async def outcome_for_a_new_user():
+    async def outcome_for_a_new_user(spec):
         app.new_user()
-        return await outcome(manager, ["lab-big"])
+        await output(manager, command=before)
+        return await outcome(manager, [spec]), await output(manager, code=IS_COMPILED)
 
-    by_pip = await outcome_for_a_new_user()
+    by_pip, _ = await outcome_for_a_new_user("lab-big")
     await store.remembered()
-    plain = set(cache.glob("pack-1-*"))
-    assert await outcome_for_a_new_user() == by_pip
-    await store.compressed()
 
-    assert await outcome_for_a_new_user() == by_pip and store.recalled == 2
-    assert await output(manager, code=IS_COMPILED) == "True True 2.0\n"
-
-    copy = max(set(cache.glob("pack-1-*")) - plain, key=lambda pack: pack.stat().st_size)
-    assert copy.stat().st_size < 2_000_000
-    copy.write_bytes(copy.read_bytes()[:-9])
-
-    assert await outcome_for_a_new_user() == by_pip and store.recalled == 2
-    await store.compressed(2)
-    assert await outcome_for_a_new_user() == by_pip and store.recalled == 3
+    assert sum(pack.stat().st_size for pack in first_records(cache)) < 3_000_000
+    # The second is another request, so that pip runs and only the bytecode comes from the store.
+    for spec in ("lab-big", "lab-big>=1"):
+        assert await outcome_for_a_new_user(spec) == (by_pip, "True True 2.0\n")
+        assert store.recalled == 1
 
 
 async def test_the_store_stays_within_the_caches_bound(app, start, bubblewrap, upstream, cache, store):
     manager = start(bubblewrap, package_cache_bytes=1_000_000)
 
     for count, name in enumerate(("lab-one", "lab-two", "lab-three"), 1):
-        add_big(upstream, name, "1.0", **{f"{name[4:]}.txt": "0" * 300_000})
+        add_big(upstream, name, "1.0", **{f"{name[4:]}.txt": random.Random(count).randbytes(250_000)})
         app.new_user()
         await manager.install_packages([name])
         await store.remembered(count)

@@ -10,6 +10,7 @@ import pytest
 
 from lab import packages
 from lab.servers import wait_until
+from lab.store import first_records
 
 # Every file of every lab package, with what pip has recorded. Bytecode is left out.
 LISTING = """
@@ -85,7 +86,7 @@ async def output(manager, **program):
 
 def stored(cache):
     """How many wheels have been compiled."""
-    return sum(path.read_bytes()[:1] == b"B" for path in cache.glob("pack-1-*"))
+    return sum(records[:1] == b"B" for records in first_records(cache).values())
 
 
 @pytest.mark.parametrize("each_provider", ["bubblewrap", "docker", "kubernetes"], indirect=True)

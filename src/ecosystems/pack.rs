@@ -1,4 +1,4 @@
-//! The store's format: files one after another, with no compression, so that a sandbox has only to write them.
+//! What a pack holds: files one after another, so that a sandbox has only to write them.
 //!
 //! A record is a byte for its kind, a mode in two, the length of a name in two and that of a body in eight, and then the
 //! name and the body. `packs.py` is the other end.
@@ -23,8 +23,6 @@ pub enum Record {
     Stage = b'D',
     /// Look in this folder too for the modules that bytecode is of.
     Search = b'P',
-    /// Inflate the body, which is a zlib stream of more records, and follow those.
-    Deflated = b'Z',
     /// Succeed.
     End = b'E',
     /// Fail, since there is nothing to write after all.

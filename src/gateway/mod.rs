@@ -28,8 +28,8 @@ pub use self::serve::{
 };
 use self::upstream::advisories::{Lookup, Source};
 pub use self::upstream::advisories::{SourceFailure, check_export};
+pub use self::upstream::blocks::{self, Encoding};
 use self::upstream::cache::Cache;
-pub use self::upstream::deflation::Deflation;
 use self::upstream::download::Fetcher;
 use self::upstream::http;
 use self::upstream::index::Index;

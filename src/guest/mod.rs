@@ -16,7 +16,7 @@ macro_rules! modules {
 
 /// Each module's name and source.
 const MODULES: &[(&str, &str)] = modules!(
-    background bubblewrap_init carried cell clean_up conda_exposure conda_install conda_places conda_records conda_scripts conda_survey
+    background blocks bubblewrap_init carried cell clean_up conda_exposure conda_install conda_places conda_records conda_scripts conda_survey
     descendants disk folders frames handover install_files install_turn
     interpreter job_files job_supervisor job_watch journal libc link local_environment main_module node_packages
     node_runtime node_settings node_survey own_modules packages packs places project_files python_build python_bytecode python_compiler

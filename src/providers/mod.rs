@@ -97,11 +97,6 @@ pub trait Provider: Send + Sync {
         Err(ErrorCode::BadConfig.error("this provider's sandboxes have no image"))
     }
 
-    /// Whether a sandbox's input costs more to carry than to inflate.
-    fn has_slow_input(&self) -> bool {
-        false
-    }
-
     /// The sandboxes that carry this provider's labels, and the strays. Finding one does not count as a use of it.
     async fn find(&self, _search: &Search<'_>) -> Result<Vec<Found>> {
         Ok(Vec::new())

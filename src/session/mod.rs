@@ -8,6 +8,7 @@ mod background;
 mod build;
 mod call;
 mod commands;
+mod delivery;
 mod egress;
 mod folders;
 mod handle;

@@ -11,9 +11,9 @@ use crate::config::{Egress, Policy};
 use crate::ecosystems::Digest;
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::Limit;
-use crate::gateway::{Builder, Deflation, Shelf, SourceFailure};
+use crate::gateway::{Builder, Shelf, SourceFailure};
 use crate::guest::GuestProgram;
-use crate::providers::{Access, Principal, Provider, Task, blocking};
+use crate::providers::{Access, Principal, Provider, Task};
 use crate::sync::lock;
 use crate::text;
 
@@ -35,8 +35,6 @@ pub(super) struct Missing {
     pub bytecode: Vec<Digest>,
     /// The installer's run.
     pub run: Option<Wanted>,
-    /// The packs with no compressed copy.
-    pub deflation: Option<Deflation>,
 }
 
 /// A run of an installer that is to be remembered.
@@ -93,9 +91,8 @@ fn failed(what: &str, ran: &Outcome) -> Error {
 impl Stocking {
     /// Has what is `missing` added for sandboxes like that of `session`, whose image is `image`.
     pub fn start(session: &Session, job: &InstallJob, image: String, missing: Missing) {
-        let (shared, Missing { mut bytecode, run, deflation }) = (&session.shared, missing);
+        let (shared, Missing { mut bytecode, run }) = (&session.shared, missing);
         bytecode.retain(|digest| shared.stocking.take(digest));
-        let deflation = deflation.filter(|deflation| shared.stocking.take(&deflation.digest));
         let run = run.and_then(|wanted| {
             let place = Arc::clone(&shared.stocking.rehearsals).try_acquire_owned().ok()?;
             let (key, state) = match wanted {
@@ -108,7 +105,7 @@ impl Stocking {
                 .filter(|piece| shared.stocking.take(piece))?;
             Some((piece, key, state, place))
         });
-        let has_work = run.is_some() || !bytecode.is_empty() || deflation.is_some();
+        let has_work = run.is_some() || !bytecode.is_empty();
         let Some(provider) = shared.for_builds.clone().filter(|_| has_work) else { return };
         let job = InstallJob {
             // Every install that is given the outcome is held to the rule, which may have effects.
@@ -136,10 +133,6 @@ impl Stocking {
             if let Some((piece, key, _, _place)) = run {
                 let consequence = "install could not be remembered, so its installer is run each time";
                 stocking.settle(&piece, stocking.rehearse(key.as_deref()).await, consequence);
-            }
-            if let Some(deflation) = deflation {
-                let consequence = "install could not be compressed in the store, so it is sent as it is";
-                stocking.settle(&deflation.digest.clone(), stocking.deflate(deflation).await.map(|()| true), consequence);
             }
         });
     }
@@ -202,17 +195,6 @@ impl Stocking {
         };
         // No package's code runs, so a cluster that cannot deny egress will do.
         self.in_throwaway(self.session.throwaway_access(false), compile).await
-    }
-
-    async fn deflate(&self, deflation: Deflation) -> Result<()> {
-        let stop = self.session.shared.background.stop.clone();
-        let run = move || match deflation.run(&stop) {
-            _ if stop.is_cancelled() => Err(Error::Cancelled),
-            made => made.map_err(|error| ErrorCode::BackendFailed.error(error.to_string())),
-        };
-        blocking(run).await??;
-        tracing::info!(target: "ak.sandbox.installs.store", "Sandbox install is compressed, as in {}", self.session.id());
-        Ok(())
     }
 
     /// Runs the installer in a sandbox that is made like the agent's, and remembers that, unless it has another `key`. Says whether it could.

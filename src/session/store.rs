@@ -5,25 +5,21 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::future::{FutureExt, Shared, join_all};
-use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use serde_json::json;
 use tokio::sync::oneshot;
 
+use super::delivery::{LANES, Load, unless_fatal};
 use super::install::InstallJob;
 use super::stocking::{Missing, Stocking, Wanted};
 use super::turn::{Holder, Turn};
 use super::{Outcome, Session, Sessions};
 use crate::ecosystems::Digest;
-use crate::ecosystems::pack::Record;
-use crate::error::{Error, ErrorCode, Result};
-use crate::exec::{Feed, Limit, Program};
-use crate::gateway::{Deflation, Install, Pack, Recalled, Run, Shelf};
+use crate::error::Result;
+use crate::exec::Limit;
+use crate::gateway::{Install, Recalled, Run, Shelf};
 use crate::guest::GuestProgram;
-use crate::providers::{Provider, Task, blocking};
+use crate::providers::{Provider, Task};
 
-/// How many programs write an install's files at once. One keeps a core busy.
-const LANES: usize = 2;
 /// Each is held open while it is sent.
 const MAX_BYTECODE_PACKS: usize = 400;
 
@@ -38,38 +34,6 @@ pub(super) struct Store {
     /// The last run of the installer itself, with its key, if the store could have stood in for it.
     forgotten: Option<(String, Arc<Run>)>,
     has_run_installer: bool,
-}
-
-/// A record with no body, or a pack.
-#[derive(Clone)]
-enum Part {
-    Order(Record, String),
-    Pack(Pack),
-    /// One that goes compressed, if it has such a copy.
-    Deflated(Pack),
-}
-
-/// The input of one `packs.py`. The program starts while its parts are still being found, and quits if they never are.
-struct Lane(Shared<oneshot::Receiver<Vec<Part>>>);
-
-impl Feed for Lane {
-    fn chunks(&self) -> BoxStream<'static, Result<Bytes>> {
-        let parts = self.0.clone().map(|parts| {
-            let last =
-                Part::Order(if parts.is_ok() { Record::End } else { Record::Quit }, String::new());
-            stream::iter(parts.unwrap_or_default().into_iter().chain([last]))
-        });
-        let chunks = parts.flatten_stream().flat_map(|part| match part {
-            Part::Order(record, name) => {
-                stream::iter([record.header(0, &name, 0).map(Bytes::from)]).boxed()
-            }
-            Part::Pack(pack) => pack.chunks(),
-            Part::Deflated(pack) => pack.deflated_chunks(),
-        });
-        let unreadable =
-            |error| ErrorCode::Internal.error(format!("the store cannot be read ({error})"));
-        chunks.map_err(unreadable).boxed()
-    }
 }
 
 impl Sessions {
@@ -109,14 +73,6 @@ impl InstallJob {
             json!(["install-1", self.ecosystem.name(), argv, plan.target, plan.folder, sandbox])
                 .to_string(),
         )
-    }
-}
-
-/// Gives `None` for a failure that the installer can still make good.
-fn unless_fatal<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(error @ (Error::Timeout(_) | Error::Cancelled | Error::Gone(_))) => Err(error),
-        result => Ok(result.ok()),
     }
 }
 
@@ -173,27 +129,21 @@ impl Store {
         let Some(pages) = limit.bound("reading the store", find).await? else { return Ok(None) };
         let has_parts = self.shelf.is_some() || self.job.ecosystem.system().is_some();
         let count = if has_parts { LANES } else { 1 };
-        let (senders, lanes): (Vec<_>, Vec<_>) = (0..count).map(|_| oneshot::channel()).unzip();
-        let deflates = self.session.shared.provider.has_slow_input();
-        let part = if deflates { Part::Deflated } else { Part::Pack };
+        let (sender, loads) = oneshot::channel();
         let vet = async {
             let mut recalled =
                 limit.run(run.recall(key, &pages, self.shelf.as_ref())).await.ok()??;
             run.hand_over(&mut recalled).then_some(())?;
-            for (sender, parts) in senders.into_iter().zip(share_out(&recalled, count, part)) {
-                let _ = sender.send(parts);
-            }
+            let _ = sender.send(loads_of(&recalled));
             Some(recalled)
         };
-        let (recalled, written) =
-            tokio::join!(vet, join_all(lanes.into_iter().map(|lane| self.write(lane, limit))));
-        let is_staged = written.into_iter().try_fold(true, |all, one| one.map(|one| all && one))?;
-        let Some(Recalled { staging, files, rest, uncompiled, output: (stdout, stderr), .. }) =
-            recalled
+        let (recalled, is_staged) = tokio::join!(vet, self.session.deliver(loads, count, limit));
+        let is_staged = is_staged?;
+        let Some(Recalled { staging, files, uncompiled, output: (stdout, stderr), .. }) = recalled
         else {
             return Ok(None);
         };
-        let (roots, packs): (Vec<_>, Vec<_>) = files.into_iter().unzip();
+        let roots = Vec::from_iter(files.into_iter().map(|(root, _)| root));
         let roots = is_staged.then_some(roots);
         let commit = async {
             Ok(self.holder.has_done("commit", json!({"staging": staging, "roots": roots})).await)
@@ -206,23 +156,7 @@ impl Store {
             tracing::info!(target: "ak.sandbox.installs.store", "Sandbox install came from the store: {}", self.job.requester);
             self.missing.bytecode = uncompiled;
         }
-        if deflates {
-            let find = move || Deflation::of(&[packs.concat(), rest].concat());
-            self.missing.deflation = blocking(find).await.ok().flatten();
-        }
         Ok(is_staged.then(|| Outcome { stdout, stderr, ..Outcome::default() }))
-    }
-
-    /// Has the sandbox write `parts`, and says whether it did.
-    async fn write(&self, parts: oneshot::Receiver<Vec<Part>>, limit: &Limit) -> Result<bool> {
-        let python = self.session.shared.settings.isolated_python();
-        let program = Program {
-            feed: Some(Arc::new(Lane(parts.shared()))),
-            needs_runner: true,
-            ..Program::new(python.into_iter().chain([GuestProgram("packs").source()]))
-        };
-        let ran = unless_fatal(self.session.execute(Task::Install(program), limit).await)?;
-        Ok(ran.is_some_and(|ran| ran.exit_code == 0))
     }
 
     /// Completes an install whose steps have succeeded, and has the store stocked with what it lacked.
@@ -265,43 +199,28 @@ impl Store {
         for digest in install.downloads().into_iter().take(MAX_BYTECODE_PACKS) {
             let find = async { Ok(shelf.checked_bytecode(&digest).await) };
             match limit.bound("reading the store", find).await? {
-                Some(pack) => packs.extend((pack.size() > 0).then_some(Part::Pack(pack))),
+                Some(pack) => packs.extend((pack.size() > 0).then_some(pack)),
                 None => self.missing.bytecode.push(digest),
             }
         }
         if !packs.is_empty() {
-            let folders = install.vetting.survey().module_folders.iter();
-            let (sender, parts) = oneshot::channel();
-            let _ = sender.send(
-                folders
-                    .map(|folder| Part::Order(Record::Search, folder.clone()))
-                    .chain(packs)
-                    .collect(),
-            );
-            self.write(parts, limit).await?;
+            let (sender, loads) = oneshot::channel();
+            let folders = &install.vetting.survey().module_folders;
+            let _ = sender.send(vec![Load::beside_modules(folders, packs)]);
+            self.session.deliver(loads, 1, limit).await?;
         }
         Ok(())
     }
 }
 
-/// Shares the packs out among `count` lanes, the largest first. `staging.py` has the same names for their folders.
-fn share_out(recalled: &Recalled, count: usize, part: fn(Pack) -> Part) -> Vec<Vec<Part>> {
+/// What to stage of `recalled`. `staging.py` has the same names for the folders.
+fn loads_of(recalled: &Recalled) -> Vec<Load> {
     let numbered = recalled
         .files
         .iter()
         .enumerate()
         .map(|(number, (_, packs))| (number.to_string(), packs.clone()));
     let rest = recalled.rest.iter().map(|pack| ("rest".into(), vec![pack.clone()]));
-    let mut folders = Vec::from_iter(numbered.chain(rest));
-    let size = |packs: &[Pack]| packs.iter().map(Pack::size).sum::<u64>();
-    folders.sort_by_key(|(_, packs)| std::cmp::Reverse(size(packs)));
-    let mut lanes = vec![(0, Vec::new()); count];
-    for (name, packs) in folders {
-        if let Some((load, parts)) = lanes.iter_mut().min_by_key(|(load, _)| *load) {
-            *load += size(&packs);
-            parts.push(Part::Order(Record::Stage, format!("{}/{name}", recalled.staging)));
-            parts.extend(packs.into_iter().map(part));
-        }
-    }
-    lanes.into_iter().map(|(_, parts)| parts).collect()
+    let staged = |(name, packs)| Load::staged(format!("{}/{name}", recalled.staging), packs);
+    numbered.chain(rest).map(staged).collect()
 }

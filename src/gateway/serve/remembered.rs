@@ -293,13 +293,13 @@ impl Run {
                     Some(_) => pack::halfway(result.reopen()?)?,
                     None => u64::MAX,
                 };
-                let (mut all, mut room) = (result.reopen()?, cache.max_pack_bytes());
+                let mut all = result.reopen()?;
                 let second = remembered.second_half.iter().map(|key| (key, u64::MAX));
                 for (key, bytes) in [(&remembered.rest, first_bytes)].into_iter().chain(second) {
                     let fill = |pack: &mut dyn io::Write| {
                         io::copy(&mut (&mut all).take(bytes), pack).map(drop)
                     };
-                    room -= Pack::make(&cache, key, room, fill)?.size();
+                    Pack::make(&cache, key, u64::MAX, fill)?;
                 }
                 cache.keep_record(&whole_key, &remembered)?;
                 Ok(cache.keep_record(&key, &pages)?)

@@ -19,12 +19,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::store::Section;
 use crate::ecosystems::Digest;
+use crate::text::pattern;
 
 const PARTIAL_PREFIX: &str = "partial-";
 /// Of a build's records. The number is the version of their format.
 const RECORD_PREFIX: &str = "build-1-";
 /// Of the store's packs. The number is the version of their format.
-const PACK_PREFIX: &str = "pack-1-";
+const PACK_PREFIX: &str = "pack-2-";
 /// Of the table of a catalogue's list. The number is the version of its format.
 const TABLE_PREFIX: &str = "catalogue-1-";
 /// Of the index of an export of advisories, which is never evicted. The number is the version of its format.
@@ -269,10 +270,8 @@ impl Cache {
             if name
                 .split_once('-')
                 .is_some_and(|(algorithm, value)| Digest::from_hex(algorithm, value).is_some())
-                || [RECORD_PREFIX, PACK_PREFIX, TABLE_PREFIX]
-                    .iter()
-                    .find_map(|prefix| name.strip_prefix(prefix))
-                    .is_some_and(|key| Digest::from_hex("sha256", key).is_some())
+                // Records, packs and tables, of any version, so that those which no worker reads go too.
+                || pattern!(r"^(build|pack|catalogue)-[0-9]+-[0-9a-f]{64}$").is_match(&name)
             {
                 kept.push((used, metadata.len(), entry.path()));
             } else if name.starts_with(PARTIAL_PREFIX)

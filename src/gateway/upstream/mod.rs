@@ -1,10 +1,10 @@
 //! What is fetched from registries and from the source of advisories: HTTP, logins, retries and the cache.
 
 pub mod advisories;
+pub mod blocks;
 pub mod cache;
 mod catalogue;
 mod credentials;
-pub mod deflation;
 pub mod download;
 mod edition;
 pub mod files;

@@ -9,14 +9,13 @@ import io
 import posix as os
 import sys
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from ak_guest.blocks import Blocks, load_zstd
 
-FILE, LINK, BYTECODE, STAGE, SEARCH, DEFLATED, END, QUIT = b"FLBDPZEQ"
+FILE, LINK, BYTECODE, STAGE, SEARCH, END = b"FLBDPE"
+# The exit code at which the worker sends the packs again, decompressed.
+LACKS_ZSTD = 3
 HEADER_BYTES = 13
 BLOCK = 1 << 20
-BUFFER = 1 << 16
 F_SETPIPE_SZ = 1031
 NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 
@@ -31,33 +30,9 @@ def header(kind: int, mode: int, name: bytes, size: int) -> bytes:
     )
 
 
-class Inflater(io.RawIOBase):
-    """The content of the zlib stream in the next `size` bytes of `source`."""
-
-    def __init__(self, source: io.BufferedReader, size: int) -> None:
-        import zlib
-
-        self.source, self.left, self.stream = source, size, zlib.decompressobj()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self.stream.eof:
-            if not (deflated := self.stream.unconsumed_tail):
-                deflated = self.source.read(min(self.left, BUFFER))
-                self.left -= len(deflated)
-            if content := self.stream.decompress(deflated, len(buffer)):
-                buffer[: len(content)] = content
-                return len(content)
-            if not (deflated or self.stream.eof):
-                raise EOFError
-        return 0
-
-
 class Writer:
-    def __init__(self, source: io.BufferedReader) -> None:
-        self.source, self.block = source, memoryview(bytearray(BLOCK))
+    def __init__(self, source: Blocks) -> None:
+        self.source = source
         self.umask = os.umask(0)
         os.umask(self.umask)
         self.folders = {b""}
@@ -77,9 +52,7 @@ class Writer:
 
     def copy(self, size: int, file: int | None) -> None:
         while size:
-            block = self.block[: self.source.readinto(self.block[: min(size, BLOCK)])]
-            if not block:
-                raise EOFError
+            block = self.source.take(size)
             size -= len(block)
             while block and file is not None:
                 block = block[os.write(file, block) :]
@@ -126,15 +99,10 @@ class Writer:
             raise
         os.rename(path + b".new", path)
 
-    def follow_deflated(self, size: int) -> int | None:
-        outer, self.source = self.source, io.BufferedReader(Inflater(self.source, size), BUFFER)
-        last = self.follow()
-        self.source = outer
-        return last
-
-    def follow(self) -> int | None:
-        """Do as the records say. Return the kind of the one that stops that, or None if they run out."""
-        while len(fields := self.source.read(HEADER_BYTES)) == HEADER_BYTES:
+    def follow(self) -> bool:
+        """Do as the records say. Return whether the last says that all is there."""
+        while True:
+            fields = self.source.read(HEADER_BYTES)
             kind, mode, size = (
                 fields[0],
                 int.from_bytes(fields[1:3], "big"),
@@ -142,7 +110,7 @@ class Writer:
             )
             name = self.source.read(int.from_bytes(fields[3:5], "big"))
             if b"/../" in b"/%b/" % name:
-                return QUIT
+                return False
             if kind == FILE and self.staging:
                 self.write(b"%b/%b" % (self.staging, name), mode, size)
             elif kind == BYTECODE:
@@ -156,18 +124,18 @@ class Writer:
                 self.make_folder(name)
             elif kind == SEARCH:
                 self.searched.append(name)
-            elif kind != DEFLATED:
-                return kind
-            elif self.follow_deflated(size) is not None:
-                return QUIT
-        return None
+            else:
+                return kind == END
 
 
-def main() -> None:
+def main(is_compressed: bool) -> None:
+    decompress = load_zstd() if is_compressed else None
+    if is_compressed and decompress is None:
+        os._exit(LACKS_ZSTD)
     try:
         import fcntl
 
         fcntl.fcntl(0, F_SETPIPE_SZ, BLOCK)
     except OSError:
         pass
-    os._exit(Writer(io.BufferedReader(io.FileIO(0), BUFFER)).follow() != END)
+    os._exit(not Writer(Blocks(io.BufferedReader(io.FileIO(0)), decompress)).follow())

@@ -168,11 +168,6 @@ impl Provider for KubernetesProvider {
         Some(Arc::new(Self::new(config, Arc::new(settings))))
     }
 
-    /// It passes through the API server, the kubelet and the runtime.
-    fn has_slow_input(&self) -> bool {
-        true
-    }
-
     async fn image(&self, id: &str, access: &Access) -> Result<String> {
         let cluster = self.cluster(&access.principal, api_timeout(&access.policy)).await?;
         let id = self.id_of(id)?;
