@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -90,7 +90,7 @@ impl Log {
             if self.is_lock_stuck.load(Ordering::Relaxed) { Duration::ZERO } else { LOCK_TIMEOUT };
         let is_locked = self.path.is_some() && lock_file(&file, timeout);
         self.is_lock_stuck.store(!is_locked, Ordering::Relaxed);
-        let mut start = if is_locked && self.ends_mid_line() { "\n" } else { "" };
+        let mut start = if is_locked && ends_mid_line(&file) { "\n" } else { "" };
         let mut write = || {
             while let Some(line) = lines.front() {
                 // One write, so that it cannot mingle with another process's.
@@ -106,17 +106,20 @@ impl Log {
         }
         written
     }
+}
 
-    /// Whether a full disk or a crash has left part of a line, which must not spoil the next.
-    fn ends_mid_line(&self) -> bool {
-        let last_byte = || {
-            let file = open(File::options().read(true), self.path.as_ref()?).ok()?;
-            let mut byte = [0];
-            file.read_exact_at(&mut byte, file.metadata().ok()?.len().checked_sub(1)?).ok()?;
-            Some(byte)
-        };
-        last_byte().is_some_and(|byte| byte != *b"\n")
-    }
+/// Whether a full disk or a crash has left part of a line in `file`, which must not spoil the next.
+fn ends_mid_line(mut file: &File) -> bool {
+    let mut look = || {
+        // By now the log's path may name a newer file, whose lock another process has.
+        let same_file = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
+        let (length, mut last) = (file.metadata().ok()?.len(), [0]);
+        let at = length.checked_sub(1)?;
+        open(File::options().read(true), &same_file).ok()?.read_exact_at(&mut last, at).ok()?;
+        // A process that gave up on the lock may be in the middle of its line. An empty write waits for that to end.
+        Some(last != *b"\n" && file.write(&[]).is_ok() && file.metadata().ok()?.len() == length)
+    };
+    look().unwrap_or(false)
 }
 
 /// A named pipe that nobody reads is an error, and is not waited for.
@@ -133,6 +136,42 @@ fn lock_file(file: &File, timeout: Duration) -> bool {
                 std::thread::sleep(LOCK_POLL)
             }
             locked => return locked.is_ok(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn after_a_rotation_the_end_that_counts_is_that_of_the_open_file() {
+        for (moved, new, is_cut) in [("whole\n", "par", false), ("par", "whole\n", true)] {
+            let folder = tempfile::tempdir().unwrap();
+            let path = folder.path().join("audit.jsonl");
+            std::fs::write(&path, moved).unwrap();
+            let file = open(File::options().append(true), &path).unwrap();
+
+            std::fs::rename(&path, path.with_extension("1")).unwrap();
+            std::fs::write(&path, new).unwrap();
+
+            assert_eq!(ends_mid_line(&file), is_cut);
+        }
+    }
+
+    #[test]
+    fn a_line_that_another_process_is_writing_with_no_lock_is_not_taken_for_a_cut_one() {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let appender = || File::options().append(true).open(log.path()).unwrap();
+        let (mut theirs, ours) = (appender(), appender());
+        let line = "x".repeat(4_000_000) + "\n";
+
+        let writer = std::thread::spawn(move || {
+            (0..5).for_each(|_| theirs.write_all(line.as_bytes()).unwrap())
+        });
+
+        while !writer.is_finished() {
+            assert!(!ends_mid_line(&ours));
         }
     }
 }
