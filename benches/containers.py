@@ -6,6 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from bare_shell import bare_shell, floor_row
 from driver import application
 from lab.backends import Docker
 from lab.cluster import Cluster
@@ -57,12 +58,16 @@ def compare(backend, stack, *, megabytes, plain_concurrency):
         for path, profile in profiles.items()
     }
     peers = {"SWE-ReX": stack.enter_context(swe_rex())} if backend.type == "docker" else {}
+    # It follows a plain exec, which leaves the engine as busy as stock's does.
+    floor = {"floor": stack.enter_context(bare_shell())} if backend.type == "docker" else {}
     interleaved(apps, 1, "grow", 1)
 
-    no_op = medians(interleaved(apps | peers, 150, "no_op"))
+    no_op = medians(interleaved(apps | floor | peers, 150, "no_op"))
     yield from against_stock(
         f"{name}: no-op command", no_op, {"runner": 15 if name == "Docker" else 12, "plain exec": 1}
     )
+    if floor:
+        yield floor_row(f"{name}: no-op command", no_op)
     for peer in peers:
         yield (
             f"{name}: no-op command, {peer}",

@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 from pathlib import Path
 
+from bare_shell import bare_shell, floor_row
 from containers import after, against_stock, interleaved, medians
 from driver import application
 from lab.backends import Docker
@@ -33,11 +34,16 @@ def first_commands(backend, stack, peers):
 
 
 def no_ops(docker):
-    with application(docker.profile(), stock=True) as stock, application(docker.profile()) as ours:
+    with (
+        application(docker.profile(), stock=True) as stock,
+        application(docker.profile()) as ours,
+        bare_shell() as floor,
+    ):
         apps = {"stock": stock, "runner": ours}
         interleaved(apps, 1, "grow", 1)
-        in_a_row = medians(interleaved(apps, 10, "no_ops", 15))
+        in_a_row = medians(interleaved(apps | {"floor": floor}, 10, "no_ops", 15))
         yield from against_stock("Docker: no-op command, 15 in a row", in_a_row, {"runner": 20})
+        yield floor_row("Docker: no-op command, 15 in a row", in_a_row)
         quiet = medians(interleaved({name: after(2, ask) for name, ask in apps.items()}, 15, "no_op"))
         yield from against_stock("Docker: no-op command after 2 s of quiet", quiet, {"runner": 15})
 
