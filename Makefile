@@ -12,7 +12,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 WORKERS := 4
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: demo dist check test frameworks lint quick-lint format bench soak install
+.PHONY: demo dist check test test-all frameworks lint quick-lint format bench soak install
 
 # Only root can install bubblewrap. Anyone else is told how, and gets the demo with no isolation.
 demo: install
@@ -29,9 +29,11 @@ check: quick-lint install
 	cargo test --locked
 	$(PYTEST) -m quick $(ARGS)
 
-test: install $(VENV)/.dev
+# The compiler keeps only one core busy, so Rust's tests are built in the time that Python's leave idle.
+test: SELECTION := -m "not thorough"
+test test-all: install $(VENV)/.dev
+	nice -n 19 cargo test --locked --no-run --quiet & $(PYTEST) $(SELECTION) $(ARGS); status=$$?; wait; exit $$status
 	cargo test --locked
-	$(PYTEST) $(ARGS)
 
 frameworks: install $(VENV)/.dev
 	AK_TEST_FRAMEWORKS=all $(BIN)/pytest py_tests/test_frameworks.py $(ARGS)

@@ -17,14 +17,22 @@ from lab.oracle import Index, Outcome, Workspace, handler, installed_in
 from lab.servers import serve, wait_until
 from lab.upstream import Upstream
 
-# These take about three minutes of CPU, and several of them have found faults.
-USUAL = [*range(6, 27), 153, 163, 166]
-SEEDS = range(*map(int, chosen.split(":"))) if (chosen := os.environ.get("AK_ORACLE_SEEDS")) else USUAL
+# One for each installer, and three that have found faults.
+USUAL = [*range(6, 12), 153, 163, 166]
+FURTHER = range(12, 27)
+chosen = os.environ.get("AK_ORACLE_SEEDS")
+SEEDS = range(*map(int, chosen.split(":"))) if chosen else [*USUAL, *FURTHER]
 # Each of these has an install that can be remembered.
 REMEMBERED = [6, 7, 8, 10, 14]
 # uv comes twice, since it costs the least.
 ROTATION = [*installers.PYTHON, *installers.NODE, "uv"]
-CASES = [(seed, ROTATION[seed % len(ROTATION)]) for seed in SEEDS]
+
+
+def case(seed, *values):
+    return pytest.param(seed, *values, marks=pytest.mark.thorough if seed in FURTHER and not chosen else ())
+
+
+CASES = [case(seed, ROTATION[seed % len(ROTATION)]) for seed in SEEDS]
 
 
 @pytest.fixture
@@ -114,7 +122,7 @@ async def test_the_gateway_agrees_with_a_plain_installer(
 
 @pytest.mark.parametrize(
     ("seed", "ecosystem"),
-    [(seed, ("python", "node")[seed % 3 == 0]) for seed in (SEEDS if chosen else REMEMBERED)],
+    [case(seed, ("python", "node")[seed % 3 == 0]) for seed in (SEEDS if chosen else REMEMBERED)],
 )
 async def test_a_remembered_install_agrees_with_the_installer(
     app, gateway, upstream, bubblewrap, store, seed, ecosystem

@@ -1,6 +1,8 @@
-"""Marks each test with what it needs, as its fixtures tell, so that `-m quick` needs no upkeep."""
+"""Marks each test with what it needs, as its fixtures tell, so that `-m quick` needs no upkeep, and marks the cases that `make test` leaves out."""
 
+import collections
 import inspect
+import zlib
 
 import pytest
 
@@ -46,6 +48,22 @@ def pytest_itemcollected(item):
         item.add_marker(need)
     if marks_of(item).isdisjoint(NEEDS.values()):
         item.add_marker("quick")
+
+
+# Before pytest's own, which selects by mark.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A pod costs far more than a container. So of a test's cases that also run on Docker, only one is usual on Kubernetes."""
+    ids, twins = {item.nodeid for item in items}, collections.defaultdict(list)
+    for item in items:
+        test, _, case = item.nodeid.partition("[")
+        if "cluster" in marks_of(item) and "kubernetes" in case:
+            twins[test] += [item] * (f"{test}[{case.replace('kubernetes', 'docker')}" in ids)
+    for test, cases in twins.items():
+        # Not always the first, or plain exec would never be the one.
+        for number, item in enumerate(cases):
+            if number != zlib.crc32(test.encode()) % len(cases):
+                item.add_marker("thorough")
 
 
 @pytest.fixture(autouse=True)
