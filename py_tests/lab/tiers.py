@@ -57,8 +57,9 @@ def pytest_collection_modifyitems(items):
     ids, twins = {item.nodeid for item in items}, collections.defaultdict(list)
     for item in items:
         test, _, case = item.nodeid.partition("[")
-        if "cluster" in marks_of(item) and "kubernetes" in case:
-            twins[test] += [item] * (f"{test}[{case.replace('kubernetes', 'docker')}" in ids)
+        on_docker = f"{test}[{case.replace('kubernetes', 'docker')}"
+        if "cluster" in marks_of(item) and "kubernetes" in case and on_docker in ids:
+            twins[test].append(item)
     for test, cases in twins.items():
         # Not always the first, or plain exec would never be the one.
         for number, item in enumerate(cases):

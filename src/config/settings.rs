@@ -28,7 +28,7 @@ pub enum Shell {
 
 /// Models write for bash. The runner's `surroundings.py` makes the same choice, and so saves a process.
 /// With no `SHELL`, bash looks the user's login shell up, which takes an eighth of its start and may give `nologin`.
-const BASH_OR_SH: &str = r#"[ -x /bin/bash ] && set -- "$1" /bin/bash; export SHELL="${SHELL:-${2:-/bin/sh}}"; exec "${2:-/bin/sh}" -c "$1""#;
+const BASH_OR_SH: &str = r#"[ -x /bin/bash ] && set -- "$1" /bin/bash || set -- "$1" /bin/sh; export SHELL="${SHELL:-$2}"; exec "$2" -c "$1""#;
 
 impl Shell {
     /// Whether the image has /bin/sh.

@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, FutureExt, Shared, join_all};
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use tokio::sync::oneshot;
 
 use super::Session;
 use crate::ecosystems::pack::Record;
@@ -92,12 +91,12 @@ impl Session {
     /// quit if those never are.
     pub(super) async fn deliver(
         &self,
-        loads: oneshot::Receiver<Vec<Load>>,
+        loads: impl Future<Output = Option<Vec<Load>>> + Send + 'static,
         count: usize,
         limit: &Limit,
     ) -> Result<bool> {
         let largest_first = loads.map(|loads| {
-            let mut loads = loads.ok()?;
+            let mut loads = loads?;
             loads.sort_by_key(|load| std::cmp::Reverse(load.size()));
             Some(Arc::from(loads))
         });

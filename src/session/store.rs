@@ -5,6 +5,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use serde_json::json;
 use tokio::sync::oneshot;
 
@@ -137,7 +138,8 @@ impl Store {
             let _ = sender.send(loads_of(&recalled));
             Some(recalled)
         };
-        let (recalled, is_staged) = tokio::join!(vet, self.session.deliver(loads, count, limit));
+        let deliver = self.session.deliver(loads.map(Result::ok), count, limit);
+        let (recalled, is_staged) = tokio::join!(vet, deliver);
         let is_staged = is_staged?;
         let Some(Recalled { staging, files, uncompiled, output: (stdout, stderr), .. }) = recalled
         else {
@@ -204,10 +206,8 @@ impl Store {
             }
         }
         if !packs.is_empty() {
-            let (sender, loads) = oneshot::channel();
-            let folders = &install.vetting.survey().module_folders;
-            let _ = sender.send(vec![Load::beside_modules(folders, packs)]);
-            self.session.deliver(loads, 1, limit).await?;
+            let load = Load::beside_modules(&install.vetting.survey().module_folders, packs);
+            self.session.deliver(std::future::ready(Some(vec![load])), 1, limit).await?;
         }
         Ok(())
     }
