@@ -158,6 +158,23 @@ async def test_packs_are_kept_compressed_and_arrive_whole_in_any_image(
         assert store.recalled == 1
 
 
+async def test_a_pack_that_is_found_cut_short_as_it_goes_to_a_cluster_is_left_to_pip(
+    app, start, kubernetes, upstream, cache, store
+):
+    add_big(upstream, "lab-big", "2.0", **{"lab_big/data": random.Random(0).randbytes(2_500_000)})
+    manager = start(kubernetes)
+    by_pip = await outcome(manager, ["lab-big"])
+    await store.remembered()
+    largest = max(first_records(cache), key=lambda pack: pack.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:-9])
+
+    app.new_user()
+    assert await outcome(manager, ["lab-big"]) == by_pip and store.recalled == 0
+    await store.remembered(2)
+    app.new_user()
+    assert await outcome(manager, ["lab-big"]) == by_pip and store.recalled == 1
+
+
 async def test_the_store_stays_within_the_caches_bound(app, start, bubblewrap, upstream, cache, store):
     manager = start(bubblewrap, package_cache_bytes=1_000_000)
 
