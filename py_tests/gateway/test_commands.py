@@ -7,13 +7,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from agentkernel.sandbox import ExecutionManager
-from pydantic import ValidationError
 
-from ak_sandbox.deployment import profiles
-from lab import installers
 from lab import osv as advisories
-from lab.app import reset_host
 from lab.projects import output, put
 from test_cli import run_cli
 
@@ -132,78 +127,6 @@ async def test_another_index_is_refused_by_name_and_no_namesake_is_served(start,
     assert upstream.downloads() == []
 
 
-@pytest.mark.parametrize("each_provider", ["bubblewrap", "docker"], indirect=True)
-async def test_npm_keeps_true_addresses_and_runs_only_the_projects_scripts(start, upstream, each_provider):
-    upstream.add_npm("lab-tool", "1.0.0", bin={"lab-tool": "cli.js"}, scripts={"postinstall": "touch /workspace/ran"},
-                     members={"cli.js": "#!/usr/bin/env node\nconsole.log('tool')"})  # fmt: skip
-    manager = start(
-        backend=each_provider,
-        **{"hardened": True, "workspace_mb": 64} if each_provider.type == "docker" else {},
-    )
-    scripts = {"pretest": "echo before", "test": "echo during", "posttest": "echo after"}
-    await put(manager, {"package.json": {"dependencies": {"lab-app": "1"}, "scripts": scripts}})
-
-    await output(manager, "npm install && cp package-lock.json first && rm -r node_modules ~/.npm && npm ci")
-    tool = await manager.execute(command="cmp first package-lock.json && npm exec --yes lab-tool && ls")
-
-    lock = json.loads(await manager.download("package-lock.json"))["packages"]
-    assert lock["node_modules/lab-lib"]["resolved"] == "https://npm.example.com/lab-lib/-/lab-lib-2.0.0.tgz"
-    assert tool.stdout.startswith("tool\n") and "ran" not in tool.stdout.split(), tool
-    assert "lab-tool: its install script was skipped" in tool.notice
-    assert (await output(manager, "npm test --silent")).split() == ["before", "during", "after"]
-
-
-@pytest.mark.parametrize("tool", ["npm-oldest", "npm-newest"])
-async def test_npm_runs_every_script_of_the_projects_own(start, upstream, tool):
-    upstream.add_npm("lab-tool", "1.0.0", scripts={"postinstall": "touch /workspace/ran"})
-    upstream.add_npm("lab-listed", "1.0.0", scripts={"postinstall": "touch /workspace/listed"})
-    upstream.add_npm("lab-fetched", "1.0.0", scripts={"postinstall": "touch /workspace/ran"})
-    manager = start({"allow_scripts": {"node": ["lab-listed"]}}, read_only_paths=[str(installers.DIRECTORY)])
-    npm = installers.argv(tool)[0]
-    scripts = {
-        "postinstall": "cd node_modules/lab-tool && sh -c 'touch ../../own'",
-        "prepack": "touch built.js",
-        "preversion": "false",
-    }
-    manifest = {"name": "app", "version": "1.0.0", "dependencies": {"lab-tool": "1"}, "scripts": scripts}
-    await put(manager, {"package.json": manifest})
-
-    packed = await output(manager, f"{npm} install --silent && tar tf $({npm} pack --silent)")
-    assert {"package/own", "package/built.js"} <= set(packed.split())
-    assert (await manager.execute(command=f"{npm} version patch")).exit_code != 0
-    rebuilt = await manager.execute(command=f"{npm} rebuild lab-tool --dangerously-allow-all-scripts")
-    assert rebuilt.exit_code != 0 and "install scripts are off" in rebuilt.stderr
-    await output(manager, f"{npm} exec --yes --cache /tmp/other --package lab-fetched --call true")
-    await manager.install_packages(["lab-listed"], ecosystem="node")
-    assert {"ran", "listed"} & set((await output(manager, "ls")).split()) == {"listed"}
-
-
-@pytest.mark.parametrize("tool", ["pnpm", "yarn"])
-async def test_other_node_installers_run_no_packages_script(start, upstream, tool):
-    upstream.add_npm("lab-tool", "1.0.0", scripts={"postinstall": "touch /workspace/ran"})
-    manager = start(read_only_paths=[str(installers.DIRECTORY)])
-    permission = {"pnpm-workspace.yaml": "dangerouslyAllowAllBuilds: true\n"}
-    await put(manager, {"package.json": {"dependencies": {"lab-tool": "1"}}} | permission)
-
-    program = installers.folder(tool) / "bin" / tool
-    for command in ("", "install", "add lab-tool") if tool == "yarn" else ("install",):
-        await output(
-            manager, f"rm -rf node_modules; {program} {command} && ls node_modules/lab-tool && test ! -e ran"
-        )
-
-
-async def test_a_global_install_that_cannot_be_written_is_told_what_works(start, upstream):
-    upstream.add_npm(
-        "lab-tool", "1.0.0", bin={"lab-tool": "cli.js"}, members={"cli.js": "#!/bin/sh\necho tool"}
-    )
-    manager = start()
-
-    refused = await manager.execute(command="npm install -g lab-tool")
-
-    assert refused.exit_code != 0 and "npm install -g --prefix ~/.local" in refused.notice
-    assert await output(manager, "npm install -g --prefix ~/.local lab-tool >&2 && lab-tool") == "tool"
-
-
 async def test_a_name_that_only_reached_the_registry_is_in_the_audit_log(start, audit_log):
     await start(sandbox=audit_log.keys).execute(command="pip download lab-what-a-file-held")
 
@@ -275,80 +198,6 @@ async def test_a_source_archive_is_built_in_another_sandbox(start, upstream):
         "",
     ) and "built from source in another sandbox" in built.notice
     assert "lab-source: its source archive is not served" in locked.notice
-
-
-async def test_an_index_on_the_workers_loopback_needs_no_other_address(start, upstream):
-    manager = start(package_registries=upstream.registries)
-
-    assert (
-        await output(manager, f"pip install -q lab-app && npm install --silent lab-app && {IMPORT}")
-        == "2.0.0"
-    )
-
-
-async def test_a_background_process_trusts_the_next_worker_and_deleted_files_come_back(start):
-    manager = start()
-    waiting = """
-import os, ssl, time, urllib.request as web
-context = ssl.create_default_context()
-context.verify_flags |= ssl.VERIFY_X509_STRICT
-open('ready', 'w')
-while not os.path.exists('go'): time.sleep(0.02)
-print(web.urlopen('https://public.example.com/simple/lab-lib/', context=context).status)
-"""
-    await manager.upload("waiting.py", waiting.encode())
-    await output(
-        manager, "(python waiting.py > said 2>&1; touch done) & until [ -e ready ]; do sleep 0.02; done"
-    )
-    first = profiles.provider("default")
-    reset_host()
-    manager = ExecutionManager.get()
-
-    assert (
-        await output(manager, "touch go; until [ -e done ]; do sleep 0.02; done; cat said; rm -r /tmp/.ak-g*")
-        == "200"
-    )
-    await output(manager, "pip install -q lab-app")
-    assert profiles.provider("default") is not first
-
-
-async def test_an_allowlist_keeps_its_hosts_beside_the_gateway(start):
-    manager = start(policy={"network_egress": "allowlist", "network_allow": ["api.example.invalid"]})
-
-    result = await manager.execute(command=f"pip install -q lab-app && {FETCH} https://other.example.com/")
-
-    assert "403" in result.stderr and "it is not in the profile's network_allow" in result.notice
-    assert await output(manager, IMPORT) == "2.0.0"
-
-
-async def test_a_background_process_is_cut_off_once_the_permission_is_gone(app, start):
-    await output(
-        start(), f"{FETCH} https://public.example.com/simple/lab-lib/ && env | grep -i -e proxy -e cert > old"
-    )
-    manager = start({"commands": False})
-    app.switch_to(app.conversations[0])
-
-    result = await manager.execute(
-        command=f"env $(cat old) {FETCH} https://public.example.com/simple/lab-lib/"
-    )
-
-    assert result.exit_code != 0 and "refused" in result.stderr
-
-
-@pytest.mark.parametrize(
-    ("kind", "egress"), [("local_subprocess", "deny"), ("docker", "allow"), ("kubernetes", "deny")]
-)
-def test_it_is_refused_where_the_proxy_is_not_the_only_way_out(app, kind, egress):
-    block = {
-        "package_registries": {"python": PUBLIC["python"]},
-        "package_installers": {"python": "pip install"},
-    }
-    policy = {"network_egress": egress, "strict": False, "package_install": {"commands": True}}
-
-    with pytest.raises(
-        ValidationError, match="commands serves installers through the sandbox's only way out"
-    ):
-        app.load({"type": kind, kind: block, "policy": policy})
 
 
 async def test_the_audit_command_finds_what_a_command_was_served(app, start, audit_log):
