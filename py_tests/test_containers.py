@@ -79,6 +79,31 @@ async def test_a_non_root_user_owns_its_uploads(app, containers):
     assert (result.stdout, result.stderr) == ("1234\nab\n", "")
 
 
+@pytest.mark.parametrize(("image", "shell"), [("full", True), ("busybox", True), ("noshell", False)])
+async def test_a_program_that_ends_with_its_input_unread_is_not_waited_for(app, kubernetes, image, shell):
+    block = {"image": f"ak-lab/{image}", "shell": shell, "resident_runner": False}
+    manager = app.start(kubernetes.profile({"timeout": 20}, **block))
+    await manager.upload("folder/file", b"kept")
+
+    with pytest.raises(IsADirectoryError):
+        await manager.upload("folder", bytes(20_000_000))
+
+    await manager.upload("folder/large", bytes(200_000))
+    assert [await manager.download(f"folder/{name}") for name in ("file", "large")] == [
+        b"kept",
+        bytes(200_000),
+    ]
+
+
+async def test_the_kill_of_a_program_with_input_pending_is_confirmed(app, kubernetes):
+    manager = app.start(kubernetes.profile({"timeout": 3}, resident_runner=False))
+    # The upload's helper calls `head` to read its input, and this one reads none.
+    await manager.execute(command="printf '#!/bin/sh\\nsleep 99' > /usr/bin/head")
+
+    with pytest.raises(SandboxTimeoutError, match="it was killed"):
+        await manager.upload("file", bytes(20_000_000))
+
+
 async def test_what_the_image_has_in_the_workspace_is_there(app, resident):
     manager = app.start(resident.profile(image="ak-lab/seeded", scope="per_call"))
 

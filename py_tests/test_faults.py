@@ -202,7 +202,7 @@ async def test_what_is_not_a_file_is_refused_and_nothing_is_lost(app, backend):
 
     for path, error in [("folder", IsADirectoryError), (".", IsADirectoryError), ("pipe", ValueError)]:
         with pytest.raises(error):
-            await manager.upload(path, b"x")
+            await manager.upload(path, bytes(1_000_000))
         with pytest.raises(error):
             await manager.download(path)
     for path in ("missing", "no/such/file", "folder/file/below"):

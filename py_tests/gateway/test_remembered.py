@@ -158,6 +158,23 @@ async def test_packs_are_kept_compressed_and_arrive_whole_in_any_image(
         assert store.recalled == 1
 
 
+async def test_a_remembered_install_that_does_not_fit_says_so(app, start, resident, upstream, store):
+    add_big(upstream, "lab-big", "2.0", **{"lab_big/data": random.Random(0).randbytes(12_000_000)})
+    manager = start(resident, hardened=True, workspace_mb=104)
+    manager._config.profiles["default"].policy.memory_mb = 256
+    await manager.install_packages(["lab-big"])
+    await store.remembered()
+    app.new_user()
+    await manager.execute(command="cat /dev/zero > ~/filler; truncate -s -1M ~/filler")
+
+    result = await manager.install_packages(["lab-big"])
+
+    assert result.exit_code != 0 and "No space left" in result.stderr
+    await output(manager, command="rm ~/filler")
+    assert await output(manager, code=LISTING) == "{}\n"
+    assert (await manager.install_packages(["lab-big"])).exit_code == 0 and store.recalled == 1
+
+
 async def test_a_pack_that_is_found_cut_short_as_it_goes_to_a_cluster_is_left_to_pip(
     app, start, kubernetes, upstream, cache, store
 ):

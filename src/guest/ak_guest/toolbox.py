@@ -9,7 +9,7 @@ import sys
 import time
 
 from ak_guest.starvation import BY_MEMORY, kill_background, starved_by
-from ak_guest.system import Process, kill, kill_group, pids
+from ak_guest.system import Process, exit_code, kill, kill_group, pids
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -190,13 +190,17 @@ def copy(source: IO[bytes], sink: IO[bytes], size: int) -> None:
         if not chunk:
             sys.exit("the file ended early")
         size -= len(chunk)
-        try:
-            sink.write(chunk)
-        except OSError:
-            # A cluster reports no exit while input is pending.
-            while size and (chunk := source.read(min(size, 1 << 18))):
-                size -= len(chunk)
-            raise
+        sink.write(chunk)
+
+
+def draining(*argv: str) -> None:
+    child = os.posix_spawnp(argv[0], argv, os.environ, setsigdef=[signal.SIGPIPE, signal.SIGXFSZ])
+    code = exit_code(os.waitpid(child, 0)[1])
+    if code and os.fork() == 0:
+        os.closerange(1, 3)
+        while os.read(0, 1 << 16):
+            pass
+    os._exit(code)
 
 
 def main() -> None:

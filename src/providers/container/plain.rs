@@ -13,6 +13,9 @@ use super::{ContainerSandbox, Streams, kill};
 use crate::error::{Error, Result};
 use crate::exec::{Exit, Kill, Marker, Output, Process, Program};
 
+/// What a pipe holds with nobody reading it.
+const PIPE_BYTES: usize = 64 * 1024;
+
 pub(super) struct PlainExec {
     sandbox: Arc<ContainerSandbox>,
     program: Program,
@@ -41,13 +44,18 @@ impl PlainExec {
     }
 
     async fn run_to_exit(&mut self, output: &mut Output) -> Result<i32> {
-        let request = self.sandbox.launch(
+        let mut request = self.sandbox.launch(
             &self.program.argv,
             &self.marker,
             !self.program.stdin.is_empty() || self.program.feed.is_some(),
             true,
         );
         let container = Arc::clone(&self.sandbox.container);
+        let has_much_input = self.program.stdin.len() > PIPE_BYTES || self.program.feed.is_some();
+        // An agent's code is read whole before it runs, and must lead its session, which the killer goes by.
+        if has_much_input && !self.program.is_agents {
+            request.argv = self.sandbox.toolbox.draining(container.as_ref(), request.argv);
+        }
         self.starting = Some(Box::pin(async move { container.exec(request).await }));
         self.finish_starting().await?;
         let Streams { events, stdin } = self.streams.as_mut().ok_or(Error::Cancelled)?;

@@ -22,9 +22,9 @@ fi
 partial=${target%/*}/.ak-upload-$5
 [ "$1" = discard ] && exec rm -f "$partial"
 [ -d "${target%/*}" ] || mkdir -p "${target%/*}" || exit 1
-[ -w "${target%/*}" ] || { head -c "$4" >/dev/null; exit 69; }
-# The rest is read even if the disk is full, since a cluster reports no exit while input is pending.
-head -c "$4" | { cat >"$partial" || cat >/dev/null; } && [ "$(stat -c %s "$partial")" = "$4" ] &&
+[ -w "${target%/*}" ] || exit 69
+# Not every `head` says why it cannot write.
+head -c "$4" | cat >"$partial" && [ "$(stat -c %s "$partial")" = "$4" ] &&
   { [ ! -e "$target" ] || chmod "$(stat -c %a "$target")" "$partial"; } &&
   mv -f "$partial" "$target" && exit 0
 rm -f "$partial"

@@ -146,7 +146,8 @@ pub(super) async fn unpack(
     in_time(async {
         let size = archive.metadata().await.map_err(on_disk)?.len();
         archive.rewind().await.map_err(on_disk)?;
-        let argv = archiver(container, settings).await.unpack(tree, size);
+        let archiver = archiver(container, settings).await;
+        let argv = archiver.draining(container, archiver.unpack(tree, size));
         let Streams { mut events, mut stdin } =
             container.exec(Exec { argv, stdin: true, ..Exec::default() }).await?;
         let mut said = Output::capped(400);
