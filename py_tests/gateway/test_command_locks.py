@@ -54,6 +54,7 @@ async def test_so_do_the_lock_files_of_poetry_and_pdm(start, upstream, tool, sou
         ("{pipenv} lock", "Pipfile.lock"),
         ("$UV pip compile --generate-hashes needs.in -o {lock}", "requirements/dev.txt"),
         ("$UV pip compile needs.in -o {lock}", "pylock.toml"),
+        ("{pip} lock lab-source", "pylock.toml"),
         ("$UV pip compile --universal needs.in -o {lock}", "pylock.toml"),
     ],
 )
@@ -71,8 +72,10 @@ async def test_so_does_a_lock_file_in_any_other_form(start, upstream, with_uv, c
     # uv then has the wheel in its cache.
     await output(manager, "$UV pip install --target cached lab-source")
 
-    await output(manager, command.format(pipenv=pipenv / "bin/pipenv", lock=lock))
+    tools = {"pipenv": pipenv / "bin/pipenv", "pip": installers.folder("pip-newest") / "bin/pip"}
+    result = await manager.execute(command=command.format(lock=lock, **tools))
 
+    assert result.exit_code == 0 and "refused" not in (result.notice or ""), result
     written = (await manager.download(lock)).decode()
     archive = hashlib.sha256(upstream.files["lab_source-1.0.tar.gz"]).hexdigest()
     assert archive in written and "0built" not in written

@@ -122,8 +122,9 @@ impl Addresses {
         };
         let below_an_index = || {
             let (ecosystem, index) = above.max_by_key(|(_, index)| index.path().len())?;
-            let rest =
-                percent_decode_str(url.path().strip_prefix(index.path())?).decode_utf8().ok()?;
+            // Pipenv adds a slash to an index's address even if that ends with one.
+            let rest = url.path().strip_prefix(index.path())?.trim_start_matches('/');
+            let rest = percent_decode_str(rest).decode_utf8().ok()?;
             let from_root = format!("/{rest}");
             let file = ecosystem.protocol().route_file(&from_root).map(Subject::Package);
             let page = || match ecosystem.protocol().layout() {
@@ -195,6 +196,7 @@ mod tests {
         for (url, expected) in [
             ("https://public.example.com/simple/My_Lib/", Some("my-lib page")),
             ("https://private.example.com/simple/lib", Some("lib page")),
+            ("https://public.example.com/simple//lib/", Some("lib page")),
             ("https://node.gateway.invalid/@acme%2flib", Some("@acme/lib page")),
             ("https://mirror.example.com/files/a_b-1.0.tar.gz", Some("a-b file")),
             (

@@ -232,6 +232,12 @@ fn hash(file: &RegistryFile) -> Option<&Digest> {
     file.hashes.first().filter(|_| file.archive.is_none())
 }
 
+/// Whether an installer is told that it can read the metadata of `file` alone. `pip lock` needs a hash, and takes that of a wheel
+/// which lists none only if it has to download it.
+fn offers_metadata(file: &RegistryFile, filter: &dyn Filter) -> bool {
+    is_wheel(file) && !(filter.keeps_addresses() && file.archive.is_some())
+}
+
 /// Where an installer is told that `file` is: at the registry's own address if that is plain, or else beside its page.
 fn address<'a>(file: &'a RegistryFile, base: &Url, filter: &dyn Filter) -> Cow<'a, str> {
     let own =
@@ -280,7 +286,7 @@ fn html(links: &[&Link], base: &Url, filter: &dyn Filter) -> io::Result<Vec<u8>>
             fragment.unwrap_or_default()
         )?;
         for (attribute, value) in [
-            ("data-core-metadata", &is_wheel(file).then(|| "true".to_owned())),
+            ("data-core-metadata", &offers_metadata(file, filter).then(|| "true".to_owned())),
             ("data-upload-time", &file.published.map(|time| time.to_string())),
             ("data-requires-python", requires_python),
             ("data-yanked", yanked),
@@ -324,7 +330,7 @@ fn json(name: &str, links: &[&Link], base: &Url, filter: &dyn Filter) -> Option<
         filename: &file.filename,
         url: address(file, base, filter),
         hashes: hash(file),
-        core_metadata: is_wheel(file),
+        core_metadata: offers_metadata(file, filter),
         upload_time: file.published.map(|time| format!("{time:.6}")),
         requires_python: requires_python.as_deref(),
         yanked: match yanked.as_deref() {

@@ -60,6 +60,11 @@ def with_archive(text: str, wheel: str, archive: dict[str, str]) -> str:
         wheels = f"wheels = [\n{others}]\n" if others else ""
         return f"sdist = {{ url = {address(found['folder'])}{fields} }}\n{wheels}"
 
+    def as_table(found: re.Match[str]) -> str:
+        """As pip has the standard's."""
+        fields = f"name = {json.dumps(archive['file'])}\nurl = {address(found['folder'])}\n"
+        return f'[packages.sdist]\n{fields}\n[packages.sdist.hashes]\n{algorithm} = "{value}"\n'
+
     def as_file(found: re.Match[str]) -> str:
         """As Poetry and PDM have it."""
         name = address(found["folder"]) if found["key"] == "url" else json.dumps(archive["file"])
@@ -71,6 +76,8 @@ def with_archive(text: str, wheel: str, archive: dict[str, str]) -> str:
     text = re.sub(
         rf"(?m)^wheels = \[\n(?P<before>{lines})    {entry}\n(?P<after>{lines})\]\n", as_sdist, text
     )
+    table = rf"\[\[packages\.wheels\]\]\nname = .*\nurl = {own}\n\n\[packages\.wheels\.hashes\]\n.*\n"
+    text = re.sub(table, as_table, text)
     return re.sub(rf'\{{(?P<key>file|url) = {own}, hash = "[^"\n]*"\}}', as_file, text)
 
 
