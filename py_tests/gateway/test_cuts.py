@@ -114,7 +114,12 @@ def recorded(state):
 
 @pytest.mark.parametrize(
     ("each_provider", "ecosystem"),
-    [("bubblewrap", "python"), ("bubblewrap", "node"), ("docker", "python")],
+    [
+        ("bubblewrap", "python"),
+        ("bubblewrap", "node"),
+        ("docker", "python"),
+        pytest.param("kubernetes", "python", marks=pytest.mark.thorough),
+    ],
     indirect=["each_provider"],
 )
 @pytest.mark.parametrize("is_remembered", [False, True])
