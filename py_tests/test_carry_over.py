@@ -97,6 +97,17 @@ async def test_a_workspace_that_does_not_fit_fails_the_call_and_is_kept(app, res
     assert result.stdout == "6000000 big\n" and "replaced" in result.notice
 
 
+async def test_nor_is_it_lost_if_most_of_it_is_still_on_its_way_to_a_cluster(app, kubernetes):
+    fill = "for name in 'abcd': open(name, 'wb').write(bytes(8_000_000))"
+    await app.start(kubernetes.profile(**NO_SHELL)).execute(code=fill)
+
+    with pytest.raises(SandboxPolicyError, match="workspace_mb"):
+        await restart(app, kubernetes.profile(workspace_mb=4, **NO_SHELL)).execute(code="pass")
+
+    sizes = "import os; print({*map(os.path.getsize, 'abcd')})"
+    assert (await restart(app, kubernetes.profile(**NO_SHELL)).execute(code=sizes)).stdout == "{8000000}\n"
+
+
 async def test_a_cancelled_replacement_loses_nothing(app, resident):
     await app.start(resident.profile()).execute(command="head -c 5000000 /dev/zero > file")
     manager, delay, result = restart(app, resident.profile(hardened=True)), 0.1, None

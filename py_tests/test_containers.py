@@ -85,8 +85,10 @@ async def test_a_program_that_ends_with_its_input_unread_is_not_waited_for(app, 
     manager = app.start(kubernetes.profile({"timeout": 20}, **block))
     await manager.upload("folder/file", b"kept")
 
-    with pytest.raises(IsADirectoryError):
-        await manager.upload("folder", bytes(20_000_000))
+    # The cluster loses such an exit only now and then.
+    for _ in range(12):
+        with pytest.raises(IsADirectoryError):
+            await manager.upload("folder", bytes(20_000_000))
 
     await manager.upload("folder/large", bytes(200_000))
     assert [await manager.download(f"folder/{name}") for name in ("file", "large")] == [
@@ -102,6 +104,10 @@ async def test_the_kill_of_a_program_with_input_pending_is_confirmed(app, kubern
 
     with pytest.raises(SandboxTimeoutError, match="it was killed"):
         await manager.upload("file", bytes(20_000_000))
+
+    # Nor does what discarded the input stay.
+    left = "until ! grep -qx cat /proc/[0-9]*/comm; do sleep 0.1; done"
+    assert (await manager.execute(command=left)).exit_code == 0
 
 
 async def test_what_the_image_has_in_the_workspace_is_there(app, resident):

@@ -1,5 +1,7 @@
 """Folders into and out of a sandbox."""
 
+import asyncio
+import contextlib
 import io
 import subprocess
 import tarfile
@@ -74,6 +76,31 @@ async def test_what_cannot_be_transferred_is_refused_and_nothing_is_lost(app, bu
         await manager.upload_folder("new", source)
 
     assert await output(manager, LISTING) == before and not (tmp_path / "out").exists()
+
+
+async def test_a_folder_that_cannot_be_written_stops_an_upload_before_any_change(app, bubblewrap, source):
+    manager = app.start(bubblewrap.profile())
+    await output(manager, "mkdir -p 'repo/a b' && chmod 555 'repo/a b' && echo old | tee repo/run repo/twin")
+    before = await output(manager, LISTING)
+
+    with pytest.raises(SandboxError, match="'repo/a b' is not a folder that can be written"):
+        await manager.upload_folder("repo", source)
+
+    assert await output(manager, LISTING) == before
+
+
+@pytest.mark.parametrize("each_provider", ["local", "bubblewrap", "docker"], indirect=True)
+async def test_a_cancelled_upload_leaves_nothing(app, each_provider, source):
+    (source / "large").write_bytes(bytes(40_000_000))
+    manager, delay = app.start(each_provider.profile({"strict": False})), 0.02
+    await output(manager, "true")
+
+    while not (left := await output(manager, "ls -A")):
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(manager.upload_folder("repo", source), delay)
+        delay *= 1.3
+
+    assert left == "repo" and delay > 0.03
 
 
 @pytest.mark.parametrize(

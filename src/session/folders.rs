@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use serde_json::json;
+use tokio_util::sync::CancellationToken;
 
 use super::Session;
 use crate::error::{Error, ErrorCode, Result};
@@ -10,6 +11,8 @@ use crate::guest::GuestProgram;
 use crate::policy::paths::FileFault;
 use crate::providers::Task;
 use crate::text;
+
+const DISCARD_SECONDS: f64 = 5.0;
 
 impl Session {
     /// Adds `archive` to the folder at `path`, or with none gives that folder's own, less the names in `exclude`.
@@ -29,16 +32,26 @@ impl Session {
             Err(Error::IsADirectory(_)) => ".".to_owned(),
             located => located?.as_str().to_owned(),
         };
-        let request = format!(
-            "{}\n",
-            json!({"folder": folder, "exclude": exclude, "is_download": archive.is_none()})
-        );
-        let input =
-            [request.as_bytes(), archive.map_or(&[][..], |archive| archive)].concat().into();
+        let staging = format!(".ak-upload-{}", uuid::Uuid::new_v4().simple());
+        let task = |action: &str, archive: &[u8]| {
+            let request =
+                json!({"action": action, "folder": folder, "exclude": exclude, "staging": staging});
+            let input = [format!("{request}\n").as_bytes(), archive].concat().into();
+            Task::Helper { program: GuestProgram("folders"), input, loopback: None }
+        };
+        let transfer = match archive {
+            Some(archive) => task("upload", archive),
+            None => task("download", &[]),
+        };
         let mut output = Output::whole(max_bytes, too_large);
-        let task = Task::Helper { program: GuestProgram("folders"), input, loopback: None };
+        let ended = self.run(transfer, &mut output, limit).await.map(|exit| exit.code);
+        // A program that was killed has left what had arrived.
+        if archive.is_some() && !matches!(ended, Ok(0..128) | Err(Error::Gone(_))) {
+            let limit = Limit::new(DISCARD_SECONDS, CancellationToken::new());
+            drop(self.execute(task("discard", &[]), &limit).await);
+        }
         // `folders.py` has the same codes.
-        let code = self.run(task, &mut output, limit).await?.code;
+        let code = ended?;
         let said = output.text(Stream::Stderr);
         let said = text::detail(said.trim_end().lines().last().unwrap_or_default());
         Err(match code {

@@ -7,7 +7,6 @@ import os
 import shutil
 import sys
 import tarfile
-import tempfile
 from fnmatch import fnmatchcase
 
 TYPE_CHECKING = False
@@ -62,14 +61,27 @@ def moves(source: str, target: str) -> Iterator[tuple[str, str]]:
         fail(1, f"{os.path.relpath(target)!r} is there already, and only one of the two is a folder")
 
 
-def upload(folder: str) -> None:
-    with tempfile.TemporaryDirectory(prefix=".ak-upload-", dir=os.getcwd()) as parent:
-        os.mkdir(staging := f"{parent}/folder")
+def require_writable(folder: str) -> None:
+    while not os.path.lexists(folder):
+        folder = os.path.dirname(folder)
+    if not (os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)):
+        fail(1, f"{os.path.relpath(folder)!r} is not a folder that can be written, so nothing was changed")
+
+
+def upload(folder: str, staging: str) -> None:
+    require_writable(os.path.dirname(staging))
+    try:
+        os.mkdir(staging)
         extract(staging)
         # All are known to be possible before the first is made.
-        for source, target in list(moves(staging, folder)):
+        planned = list(moves(staging, folder))
+        for parent in {os.path.dirname(target) for _, target in planned}:
+            require_writable(parent)
+        for source, target in planned:
             os.makedirs(os.path.dirname(target), exist_ok=True)
             os.replace(source, target)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def download(folder: str, exclude: list[str]) -> None:
@@ -91,13 +103,15 @@ def download(folder: str, exclude: list[str]) -> None:
 
 def main() -> None:
     request = json.loads(sys.stdin.buffer.readline())
-    folder = os.path.realpath(request["folder"])
+    folder, staging = os.path.realpath(request["folder"]), os.path.abspath(request["staging"])
     if not is_within(folder, os.getcwd()):
         fail(ESCAPES, f"path {request['folder']!r} leaves the workspace")
     try:
-        if request["is_download"]:
+        if request["action"] == "download":
             download(folder, request["exclude"])
+        elif request["action"] == "upload":
+            upload(folder, staging)
         else:
-            upload(folder)
+            shutil.rmtree(staging, ignore_errors=True)
     except (OSError, tarfile.TarError) as error:
         fail(1, str(error))

@@ -193,14 +193,13 @@ def copy(source: IO[bytes], sink: IO[bytes], size: int) -> None:
         sink.write(chunk)
 
 
-def draining(*argv: str) -> None:
+def reporting_exit(*argv: str) -> None:
     child = os.posix_spawnp(argv[0], argv, os.environ, setsigdef=[signal.SIGPIPE, signal.SIGXFSZ])
     code = exit_code(os.waitpid(child, 0)[1])
-    if code and os.fork() == 0:
-        os.closerange(1, 3)
-        while os.read(0, 1 << 16):
-            pass
-    os._exit(code)
+    os.write(2, b"\0%d\n" % code)
+    while code and os.read(0, 1 << 16):
+        pass
+    sys.exit(code)
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 //! What Docker, Kubernetes and bubblewrap share: everything above "start this argv and give me its streams".
 
+mod feeding;
 mod kill;
 pub(super) mod lifecycle;
 mod limits;

@@ -9,12 +9,9 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{ContainerSandbox, Streams, kill};
+use super::{ContainerSandbox, Streams, feeding, kill};
 use crate::error::{Error, Result};
 use crate::exec::{Exit, Kill, Marker, Output, Process, Program};
-
-/// What a pipe holds with nobody reading it.
-const PIPE_BYTES: usize = 64 * 1024;
 
 pub(super) struct PlainExec {
     sandbox: Arc<ContainerSandbox>,
@@ -44,19 +41,23 @@ impl PlainExec {
     }
 
     async fn run_to_exit(&mut self, output: &mut Output) -> Result<i32> {
-        let mut request = self.sandbox.launch(
+        let request = self.sandbox.launch(
             &self.program.argv,
             &self.marker,
             !self.program.stdin.is_empty() || self.program.feed.is_some(),
             true,
         );
-        let container = Arc::clone(&self.sandbox.container);
-        let has_much_input = self.program.stdin.len() > PIPE_BYTES || self.program.feed.is_some();
+        let has_much_input =
+            self.program.stdin.len() > feeding::PIPE_BYTES || self.program.feed.is_some();
         // An agent's code is read whole before it runs, and must lead its session, which the killer goes by.
-        if has_much_input && !self.program.is_agents {
-            request.argv = self.sandbox.toolbox.draining(container.as_ref(), request.argv);
-        }
-        self.starting = Some(Box::pin(async move { container.exec(request).await }));
+        let is_fed = has_much_input && !self.program.is_agents;
+        let sandbox = Arc::clone(&self.sandbox);
+        self.starting = Some(Box::pin(async move {
+            match is_fed {
+                true => feeding::exec(sandbox.container.as_ref(), &sandbox.toolbox, request).await,
+                false => sandbox.container.exec(request).await,
+            }
+        }));
         self.finish_starting().await?;
         let Streams { events, stdin } = self.streams.as_mut().ok_or(Error::Cancelled)?;
         let feed = async {

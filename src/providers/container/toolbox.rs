@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{Container, RENEWED_LEASE, SCRATCH, USED_STAMP, WORKSPACE};
+use super::{RENEWED_LEASE, SCRATCH, USED_STAMP, WORKSPACE};
 use crate::config::Settings;
 use crate::exec::killer::{self, KillScope, shell_script};
 use crate::exec::{Marker, Program};
@@ -171,15 +171,10 @@ impl Toolbox {
         killer::launch(&prelude, argv, marker)
     }
 
-    /// `argv`, for more input than a pipe holds. If it fails where that would hold up its exit, a process stays to discard the rest.
-    ///
-    /// The shell's own standard error is shut, or it would add "Killed" to the program's.
-    pub fn draining(&self, container: &dyn Container, argv: Vec<String>) -> Vec<String> {
-        if !container.holds_exit_behind_input() {
-            return argv;
-        }
-        let script = r#"exec 3<&0 4>&2 2>/dev/null; (exec "$@" 2>&4 3<&- 4>&-) && exit; code=$?; cat <&3 >/dev/null 4>&- & exit $code"#;
-        [self.tool("draining", script, &[]), argv].concat()
+    /// `argv` in the wrapper that `feeding.rs` describes. The shell's own standard error is shut, or it would say "Killed".
+    pub fn reporting_exit(&self, argv: Vec<String>) -> Vec<String> {
+        let script = r#"exec 3>&2 2>/dev/null; (exec "$@" 2>&3 3>&-); code=$?; printf '\0%s\n' $code >&3; [ $code = 0 ] || cat >/dev/null; exit $code"#;
+        [self.tool("reporting_exit", script, &[]), argv].concat()
     }
 
     /// Kills what carries `markers`. Without a shell nothing is marked, so it kills every call's.

@@ -8,7 +8,7 @@ use futures_util::StreamExt;
 use tokio::fs::File;
 use tokio::io::{AsyncSeekExt, AsyncWriteExt};
 
-use super::{Container, Event, Exec, Streams, Toolbox, run_helper};
+use super::{Container, Event, Exec, Streams, Toolbox, feeding, run_helper};
 use crate::config::Settings;
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::killer::shell_script;
@@ -147,9 +147,8 @@ pub(super) async fn unpack(
         let size = archive.metadata().await.map_err(on_disk)?.len();
         archive.rewind().await.map_err(on_disk)?;
         let archiver = archiver(container, settings).await;
-        let argv = archiver.draining(container, archiver.unpack(tree, size));
-        let Streams { mut events, mut stdin } =
-            container.exec(Exec { argv, stdin: true, ..Exec::default() }).await?;
+        let exec = Exec { argv: archiver.unpack(tree, size), stdin: true, ..Exec::default() };
+        let Streams { mut events, mut stdin } = feeding::exec(container, &archiver, exec).await?;
         let mut said = Output::capped(400);
         let feed = async {
             let mut archive = tokio::io::BufReader::with_capacity(BUFFER_BYTES, archive);

@@ -5,12 +5,15 @@ use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use hyper::Request;
+use hyper::header::{HeaderValue, SEC_WEBSOCKET_PROTOCOL};
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
-use kube::client::ConfigExt;
+use kube::client::{Body, ClientBuilder, ConfigExt};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use serde_json::Value;
+use tower::util::MapRequestLayer;
 use tower::{BoxError, ServiceBuilder};
 
 use crate::error::{ErrorCode, Result};
@@ -71,7 +74,9 @@ pub(super) fn identity(principal: &Principal) -> Result<String> {
 /// kube's own client leaves Nagle's algorithm on, which adds 40 ms to every exec.
 fn connect(config: Config) -> kube::Result<Client> {
     if config.proxy_url.is_some() {
-        return Client::try_from(config);
+        return Ok(ClientBuilder::try_from(config)?
+            .with_layer(&MapRequestLayer::new(offer_only_v4))
+            .build());
     }
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
@@ -83,9 +88,19 @@ fn connect(config: Config) -> kube::Result<Client> {
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
+        .map_request(offer_only_v4)
         .map_err(BoxError::from)
         .service(http);
     Ok(Client::new(service, config.default_namespace))
+}
+
+/// An API server passes this version of the exec protocol on as it is, so that an exit code is always the node's own. It
+/// translates v5, and there reports success if it loses the node, as it does when the kubelet restarts.
+fn offer_only_v4(mut request: Request<Body>) -> Request<Body> {
+    if let Some(protocols) = request.headers_mut().get_mut(SEC_WEBSOCKET_PROTOCOL) {
+        *protocols = HeaderValue::from_static("v4.channel.k8s.io");
+    }
+    request
 }
 
 pub(super) struct Clients {
@@ -157,5 +172,33 @@ impl Clients {
             _ => path.clone(),
         };
         Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncBufReadExt, BufReader};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_exec_offers_only_the_protocol_that_is_not_translated() {
+        let server = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = format!("http://{}", server.local_addr().unwrap());
+        let client = connect(Config::new(address.parse().unwrap())).unwrap();
+        let offered = async {
+            let mut lines = BufReader::new(server.accept().await.unwrap().0).lines();
+            loop {
+                let line = lines.next_line().await.unwrap().unwrap();
+                if let Some(protocols) = line.strip_prefix("sec-websocket-protocol: ") {
+                    return protocols.to_owned();
+                }
+            }
+        };
+
+        let exec = client.connect(Request::get("/exec").body(Vec::new()).unwrap());
+
+        assert_eq!(tokio::join!(exec, offered).1, "v4.channel.k8s.io");
     }
 }

@@ -57,7 +57,6 @@ impl Container for PodContainer {
         Ok(websocket::streams(connection.into_stream()))
     }
 
-    /// containerd waits for its copy of the input, which nothing reads any more.
     fn holds_exit_behind_input(&self) -> bool {
         true
     }

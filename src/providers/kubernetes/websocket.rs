@@ -27,7 +27,7 @@ const MESSAGE_BYTES: usize = 64 * 1024;
 /// A load balancer closes a connection that is silent, as that of a long command is.
 const PING_INTERVAL: Duration = Duration::from_secs(30);
 
-/// The streams of the process behind `socket`. Its input never ends, since an older cluster can only close all channels at once.
+/// The streams of the process behind `socket`. Its input never ends, since v4 of the protocol can only close all channels at once.
 pub(super) fn streams<S>(socket: WebSocketStream<S>) -> Streams
 where
     S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
