@@ -1,5 +1,7 @@
 """A sandbox that runs out of space, memory or processes says so, keeps its files and goes on working."""
 
+import contextlib
+
 import pytest
 from agentkernel.sandbox import ExecutionManager
 from agentkernel.sandbox.errors import SandboxError, SandboxTimeoutError
@@ -108,9 +110,13 @@ async def test_a_runner_that_is_killed_under_a_memory_limit_names_it(app, reside
 
 
 async def test_plain_exec_on_docker_kills_them_too(app, docker):
-    await starve(
-        app.start(docker.profile({"memory_mb": 160}, resident_runner=False)), 1500, True, "memory_mb"
-    )
+    manager = app.start(docker.profile({"memory_mb": 160, "timeout": 20}, resident_runner=False))
+    # At the limit the kernel may reclaim pages for minutes and kill nothing, which also holds up the tests beside this one.
+    for _ in range(3):
+        with contextlib.suppress(SandboxTimeoutError):
+            return await starve(manager, 1500, True, "memory_mb")
+        await manager.destroy_session("default:default")
+    await starve(manager, 1500, True, "memory_mb")
 
 
 async def test_a_container_that_they_take_down_says_why_and_comes_back(app, resident):
