@@ -1,5 +1,8 @@
 """The Docker provider on a real Podman, which refuses some of Docker's options and has networks of its own."""
 
+import pytest
+from agentkernel.sandbox.errors import SandboxError
+
 
 # Loading the image takes most of the time, so one test has every case.
 async def test_hardened_sandboxes_work_and_open_ones_are_apart(app, podman):
@@ -14,6 +17,15 @@ async def test_hardened_sandboxes_work_and_open_ones_are_apart(app, podman):
         assert await output("touch file /tmp/file && ! touch /file && id -u") != "0"
         assert (await output("stat --file-system --format %T .") == "tmpfs") == is_in_memory
         await app.close()
+
+    # Podman resets the connection of a program that ends with input unread.
+    manager = app.start(podman.profile({"network_egress": "deny"}, resident_runner=False, workspace_mb=4))
+    await output("mkdir folder")
+    with pytest.raises(IsADirectoryError):
+        await manager.upload("folder", bytes(20_000_000))
+    with pytest.raises(SandboxError, match="No space left"):
+        await manager.upload("large", bytes(20_000_000))
+    await app.close()
 
     manager = app.start(podman.profile(network="ak-sandbox"))
     await output("echo private > file; python -m http.server 8000 >/dev/null 2>&1 &")

@@ -1,8 +1,8 @@
 //! Starts a program that is sent more input than a pipe holds.
 //!
 //! If such a program ends early, containerd holds its exit back for as long as nothing reads the rest. If something does, it
-//! resets the connection on which the rest is still arriving, which can lose the exit. So a wrapper tells the exit code on
-//! standard error, after a NUL, and then discards input until we hang up.
+//! resets the connection on which the rest is still arriving, which can lose the exit. Podman resets it in any case.
+//! So a wrapper tells the exit code on standard error, after a NUL, and then discards input until we hang up.
 
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -22,9 +22,6 @@ pub(super) async fn exec(
     toolbox: &Toolbox,
     exec: Exec,
 ) -> Result<Streams> {
-    if !container.holds_exit_behind_input() {
-        return container.exec(exec).await;
-    }
     let argv = toolbox.reporting_exit(exec.argv);
     let Streams { events, stdin } = container.exec(Exec { argv, ..exec }).await?;
     let mut report = Report::default();

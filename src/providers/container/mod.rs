@@ -79,11 +79,6 @@ pub(super) trait Container: Send + Sync {
 
     async fn exec(&self, exec: Exec) -> Result<Streams>;
 
-    /// Whether a process's exit goes unreported while input that it has not read is on its way.
-    fn holds_exit_behind_input(&self) -> bool {
-        false
-    }
-
     /// Runs `python -c` with these `arguments` and an input, if it has an interpreter to fork, which is quicker.
     async fn fork_python(
         &self,

@@ -57,10 +57,6 @@ impl Container for PodContainer {
         Ok(websocket::streams(connection.into_stream()))
     }
 
-    fn holds_exit_behind_input(&self) -> bool {
-        true
-    }
-
     /// A cluster with cgroup v2 has ended the pod by then, since it kills a whole container when memory runs out.
     async fn abandon(&self) -> bool {
         let pods = self.cluster.pods(&self.pod);
