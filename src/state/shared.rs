@@ -214,7 +214,8 @@ mod tests {
         let expired = files.add("a", "old", b"", Duration::ZERO).unwrap();
 
         assert_eq!(files.find(&kept.token).as_ref(), Some(&kept));
-        assert_eq!(files.find(&format!("../shared-1/{}", kept.token)), None);
+        let own_folder = files.0.file_name().unwrap().display();
+        assert_eq!(files.find(&format!("../{own_folder}/{}", kept.token)), None);
         assert_eq!(
             (files.of_conversation("a"), files.of_conversation("b")),
             (vec![kept.clone()], vec![])
