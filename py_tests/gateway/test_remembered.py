@@ -1,5 +1,7 @@
 """Installs that the store gives with no run of the installer. The same install with no store is the oracle."""
 
+import asyncio
+import contextlib
 import random
 import re
 
@@ -173,6 +175,23 @@ async def test_a_remembered_install_that_does_not_fit_says_so(app, start, reside
     await output(manager, command="rm ~/filler")
     assert await output(manager, code=LISTING) == "{}\n"
     assert (await manager.install_packages(["lab-big"])).exit_code == 0 and store.recalled == 1
+
+
+async def test_the_kill_of_both_programs_that_write_an_install_is_confirmed(
+    app, start, bubblewrap, upstream, store, logs
+):
+    add_big(upstream, "lab-big", "2.0", **{"lab_big/data": random.Random(0).randbytes(12_000_000)})
+    manager, delay, result = start(bubblewrap), 0.1, None
+    await manager.install_packages(["lab-big"])
+    await store.remembered()
+
+    while not result:
+        app.new_user()
+        await output(manager, command="true")
+        with contextlib.suppress(TimeoutError):
+            result = await asyncio.wait_for(manager.install_packages(["lab-big"]), delay)
+        assert not any("could not be confirmed" in line for line in logs("ak.sandbox.provider"))
+        delay *= 1.3
 
 
 async def test_a_pack_that_is_found_cut_short_as_it_goes_to_a_cluster_is_left_to_pip(

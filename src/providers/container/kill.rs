@@ -19,6 +19,7 @@ pub(super) async fn once(
     markers: &[Marker],
     as_root: bool,
 ) -> Result<()> {
+    let _turn = sandbox.killing.lock().await;
     run_helper(sandbox.container.as_ref(), sandbox.toolbox.kill(markers), as_root).await
 }
 

@@ -82,6 +82,7 @@ impl Sandboxes {
             memory_mb: policy.memory_mb,
             is_sealed: policy.network_egress != Egress::Allow && !policy.uses_proxy(&self.settings),
             env: Vec::new(),
+            killing: Arc::default(),
         })
     }
 
@@ -125,6 +126,8 @@ pub(super) struct ContainerSandbox {
     is_sealed: bool,
     /// Variables for every program but those of an install through the gateway.
     env: Vec<(String, String)>,
+    /// Held while a killer runs. It stops every other process, so two at once would stop each other for good.
+    pub killing: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl ContainerSandbox {
