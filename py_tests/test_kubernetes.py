@@ -251,6 +251,18 @@ async def test_a_sandbox_whose_sidecar_outlives_it_is_gone(app, kubernetes, clus
     assert "recreated" in (await manager.execute(command="true")).notice
 
 
+@pytest.mark.parametrize("resident_runner", [True, False])
+async def test_a_sandbox_is_gone_before_its_status_says_so(app, kubernetes, cluster, resident_runner):
+    manager = app.start(kubernetes.profile(resident_runner=resident_runner))
+    pod = await pod_of(manager, cluster)
+
+    with cluster.stale_status(pod["metadata"]["name"]):
+        with pytest.raises(SandboxGoneError, match="has exited"):
+            await manager.execute(command="kill 1; sleep 99")
+
+        assert "recreated" in (await manager.execute(command="true")).notice
+
+
 async def test_a_cancelled_create_leaves_no_network_policy(app, kubernetes, cluster):
     manager = app.start(kubernetes.profile(DENY, network_policy=True, node_selector={"absent": "yes"}))
     call = asyncio.create_task(manager.execute(command="true"))

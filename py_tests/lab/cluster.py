@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import uuid
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from agentkernel.core import config
@@ -79,6 +80,36 @@ class Cluster:
 
     def wait_for_pod(self, name):
         self.kubectl("wait", "--for=condition=Ready", f"pod/{name}", "--timeout=120s")
+
+    @contextmanager
+    def stale_status(self, pod):
+        """Refuses the kubelet's reports on `pod`, so that its status lags as it does on a busy node."""
+        name = f"{self.namespace}-{pod}"
+        rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["pods/status"]}
+        specs = {
+            "ValidatingAdmissionPolicy": {
+                "matchConstraints": {"resourceRules": [rule | {"resourceNames": [pod]}]},
+                "validations": [{"expression": "false"}],
+            },
+            "ValidatingAdmissionPolicyBinding": {"policyName": name, "validationActions": ["Deny"]},
+        }
+        common = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": name}}
+        manifests = "\n".join(json.dumps(common | {"kind": kind, "spec": spec}) for kind, spec in specs.items())
+        report = ["patch", "pod", pod, "--subresource=status", "--dry-run=server", "-p", '{"status":{"message":"x"}}']
+
+        def is_refused():
+            try:
+                self.kubectl(*report, stderr=subprocess.PIPE)
+            except subprocess.CalledProcessError as error:
+                return name in error.stderr
+            return False
+
+        self.kubectl("create", "-f", "-", input=manifests)
+        try:
+            wait_until(is_refused)
+            yield
+        finally:
+            self.kubectl("delete", "-f", "-", input=manifests)
 
     def backend(self, **block):
         access = {"namespace": self.namespace, "kubeconfig": str(self.worker_kubeconfig)}

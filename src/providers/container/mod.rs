@@ -93,8 +93,13 @@ pub(super) trait Container: Send + Sync {
         bytes::Bytes::new()
     }
 
-    /// Fails unless the container is running, and with [`|message| ErrorCode::Gone.error(message)`] only if it really is.
+    /// Fails unless the container is running, and with [`ErrorCode::Gone`] only if it really is gone.
     async fn check(&self) -> Result<()>;
+
+    /// Whether it has exited for good, where [`Container::check`] learns of that late. It may run `no_op` to find out.
+    async fn has_exited(&self, _no_op: &[String]) -> bool {
+        false
+    }
 
     /// Has the first process kill all others, for when nothing can be started. Says whether it was asked.
     async fn kill_everything(&self) -> bool {

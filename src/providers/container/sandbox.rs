@@ -268,17 +268,36 @@ impl ContainerSandbox {
 
     /// Waits a little for a container that seems to be going down to be reported so.
     async fn wait_for_removal(&self) -> Result<()> {
-        let mut state = Ok(());
+        let Some(state) = self.watch(REMOVAL_CHECKS, REMOVAL_TIMEOUT).await else { return Ok(()) };
+        state?;
+        let no_op = self.toolbox.no_op();
+        let has_exited = tokio::time::timeout(REMOVAL_TIMEOUT, self.container.has_exited(&no_op));
+        if has_exited.await != Ok(true) {
+            return Ok(());
+        }
+        // The report is worth a wait, since only that says why it ended.
+        if let Some(gone @ Err(Error::Gone(_))) = self.watch(usize::MAX, REMOVAL_TIMEOUT).await {
+            return gone;
+        }
+        if self.is_owned() {
+            // Otherwise the next call would be told that it still runs.
+            self.container.abandon().await;
+        }
+        Err(ErrorCode::Gone.error(format!("the container of sandbox '{}' has exited", self.id())))
+    }
+
+    /// Checks the container until it is gone, within both bounds. Gives the last answer, if one came.
+    async fn watch(&self, checks: usize, timeout: Duration) -> Option<Result<()>> {
+        let mut state = None;
         let watch = async {
-            for _ in 0..REMOVAL_CHECKS {
-                state = self.container.check().await;
-                if matches!(state, Err(Error::Gone(_))) {
+            for _ in 0..checks {
+                if matches!(state.insert(self.container.check().await), Err(Error::Gone(_))) {
                     break;
                 }
                 tokio::time::sleep(POLL_INTERVAL).await;
             }
         };
-        let _ = tokio::time::timeout(REMOVAL_TIMEOUT, watch).await;
+        let _ = tokio::time::timeout(timeout, watch).await;
         state
     }
 

@@ -17,12 +17,14 @@ pub(super) struct PodContainer {
     pod: PodId,
     id: String,
     container: Option<String>,
+    is_never_restarted: bool,
 }
 
 impl PodContainer {
     pub fn new(cluster: Cluster, id: PodId, pod: &Pod) -> Self {
         let container = comply::our_container(pod).map(|container| container.name.clone());
-        Self { cluster, id: id.to_string(), pod: id, container }
+        let is_never_restarted = readiness::never_restarts(pod);
+        Self { cluster, id: id.to_string(), pod: id, container, is_never_restarted }
     }
 }
 
@@ -62,6 +64,16 @@ impl Container for PodContainer {
         let pods = self.cluster.pods(&self.pod);
         let options = DeleteParams::default();
         self.cluster.call(|| pods.delete(&self.pod.name, &options)).await.is_ok()
+    }
+
+    /// A pod's status is a report that its kubelet sends later, but the kubelet answers an exec from the runtime.
+    async fn has_exited(&self, no_op: &[String]) -> bool {
+        let options = AttachParams { container: self.container.clone(), ..AttachParams::default() };
+        self.is_never_restarted
+            && matches!(
+                self.cluster.exec(&self.pod, no_op, &options).await,
+                Err(Fault::Refused(_, reason)) if reason.contains("container not found (")
+            )
     }
 
     async fn check(&self) -> Result<()> {

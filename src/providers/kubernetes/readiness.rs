@@ -98,13 +98,15 @@ pub(super) fn is_running(id: &PodId, pod: &Pod) -> Result<bool> {
     }
 }
 
+pub(super) fn never_restarts(pod: &Pod) -> bool {
+    pod.spec.as_ref().is_some_and(|spec| spec.restart_policy.as_deref() == Some("Never"))
+}
+
 /// A sidecar keeps a pod running after our container has ended.
 fn has_our_container_ended(pod: &Pod) -> bool {
-    let is_final =
-        pod.spec.as_ref().is_some_and(|spec| spec.restart_policy.as_deref() == Some("Never"));
     let ours = comply::our_container(pod)
         .and_then(|ours| statuses(pod).find(|status| status.name == ours.name));
-    is_final
+    never_restarts(pod)
         && ours
             .and_then(|status| status.state.as_ref())
             .is_some_and(|state| state.terminated.is_some())
