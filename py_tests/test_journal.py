@@ -19,6 +19,7 @@ def write(path, text, seconds_ahead=0):
 write('modules/old/index', 'old')
 write('manifest', 'old')
 journal.begin(map(os.path.abspath, ['modules', 'manifest', 'lock']), writes_into_files=True)
+holder = install_turn.Holder(has_waited=False)
 """
 
 
@@ -27,7 +28,7 @@ def undo(python, tmp_path):  # noqa: F811
     """Runs `install` under a journal, and gives the answer to `command` and the files that are left."""
 
     def run(install, command):
-        code = f"{START}{install}\nprint(install_turn.answer_to({command!r}, '').decode())"
+        code = f"{START}{install}\nprint(holder.answer_to({command!r}, '').decode())"
         variables = {"PYTHONPATH": GUEST, "PYTHONDONTWRITEBYTECODE": "1", "AK_SANDBOX_DIRECTORY": tmp_path}
         answer = subprocess.check_output([python, "-c", code], cwd=tmp_path, env=variables, text=True)
         files = (path for path in tmp_path.rglob("*") if path.is_file())
@@ -62,3 +63,34 @@ def test_a_spoilt_line_does_not_stop_the_undo(undo, line):
 
 def test_a_journal_that_is_no_table_is_as_none(undo):
     assert undo("open(journal.OPEN, 'w').write('1')", "undo") == undo("journal.close()", "undo")
+
+
+def test_an_undo_first_kills_the_program_that_was_forked(undo):
+    install = """
+import socket, subprocess, sys, types
+sys.modules['busy'] = types.SimpleNamespace(main=lambda: subprocess.run('echo; sleep 99', shell=True, stdout=theirs))
+ours, theirs = socket.socketpair()
+holder.forked.start('busy', '', theirs)
+theirs.close()
+ours.settimeout(30)
+assert ours.recv(1) == b'\\n' and holder.answer_to('undo', '') == b's' and ours.recv(1) == b''
+"""
+
+    assert undo(install, "undo")[0] == "n"
+
+
+@pytest.mark.parametrize(
+    ("change", "is_current"),
+    [
+        ("", True),
+        ("os.makedirs('.ak-sandbox/venv/site')", False),
+        ("os.makedirs('node_modules/.bin')", False),
+        ("holder.answer_to('recover', '')", False),
+        ("holder = install_turn.Holder(has_waited=True)", False),
+    ],
+)
+def test_a_survey_is_forked_only_while_a_new_process_would_have_the_same_variables(undo, change, is_current):
+    in_a_container = "os.environ.update(HOME=os.environ.pop('AK_SANDBOX_DIRECTORY'), PATH='/bin')"
+    install = f"{in_a_container}\n{change}\nwrite('answer', str(holder.has_current_variables()))"
+
+    assert undo(install, "keep")[1]["answer"] == str(is_current)

@@ -121,6 +121,8 @@ async def test_a_second_sandbox_gets_bytecode_that_the_first_could_not_touch(
     app, start, docker, cache, block
 ):
     manager = start(docker, **block)
+    # With a spare core the first install would compile too.
+    manager._config.profiles["default"].policy.cpu = 1
     await manager.install_packages(["lab-big"])
     first = await output(manager, code=IS_COMPILED)
     await output(manager, code="import lab_big; open(lab_big.__file__, 'a').write('VERSION = 0')")

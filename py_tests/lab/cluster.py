@@ -85,7 +85,12 @@ class Cluster:
     def stale_status(self, pod):
         """Refuses the kubelet's reports on `pod`, so that its status lags as it does on a busy node."""
         name = f"{self.namespace}-{pod}"
-        rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["pods/status"]}
+        rule = {
+            "apiGroups": [""],
+            "apiVersions": ["v1"],
+            "operations": ["UPDATE"],
+            "resources": ["pods/status"],
+        }
         specs = {
             "ValidatingAdmissionPolicy": {
                 "matchConstraints": {"resourceRules": [rule | {"resourceNames": [pod]}]},
@@ -94,8 +99,18 @@ class Cluster:
             "ValidatingAdmissionPolicyBinding": {"policyName": name, "validationActions": ["Deny"]},
         }
         common = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": name}}
-        manifests = "\n".join(json.dumps(common | {"kind": kind, "spec": spec}) for kind, spec in specs.items())
-        report = ["patch", "pod", pod, "--subresource=status", "--dry-run=server", "-p", '{"status":{"message":"x"}}']
+        manifests = "\n".join(
+            json.dumps(common | {"kind": kind, "spec": spec}) for kind, spec in specs.items()
+        )
+        report = [
+            "patch",
+            "pod",
+            pod,
+            "--subresource=status",
+            "--dry-run=server",
+            "-p",
+            '{"status":{"message":"x"}}',
+        ]
 
         def is_refused():
             try:

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
+use moka::sync::Cache;
+
 use crate::text::pattern;
 
 const PACKAGE: &str = "ak_guest";
@@ -17,10 +19,10 @@ macro_rules! modules {
 /// Each module's name and source.
 const MODULES: &[(&str, &str)] = modules!(
     background blocks bubblewrap_init carried cell clean_up conda_exposure conda_install conda_places conda_records conda_scripts conda_survey
-    descendants disk folders frames handover install_files install_turn
+    descendants disk folders forked frames handover install_files install_turn
     interpreter job_files job_supervisor job_watch journal libc link local_environment main_module node_packages
     node_runtime node_settings node_survey own_modules packages packs places project_files python_build python_bytecode python_compiler
-    python_environment python_folders python_journal python_locks python_runtime python_state python_survey recall recording relay rich_display runner script server
+    python_early_bytecode python_environment python_folders python_journal python_locks python_runtime python_state python_survey recall recording relay rich_display runner script server
     setup_files shims sockets spawn staging starvation streams support surroundings system toolbox
 );
 
@@ -38,9 +40,24 @@ impl GuestProgram {
     pub fn called_with(self, arguments: &str) -> String {
         static BUNDLES: LazyLock<BTreeMap<&str, String>> = LazyLock::new(|| {
             let programs = MODULES.iter().filter(|(_, source)| source.contains("\ndef main("));
-            programs.map(|(name, _)| (*name, bundle(name))).collect()
+            programs.map(|(name, _)| (*name, bundle(name, with_imports(name)))).collect()
         });
         format!("{}.main({arguments})", BUNDLES.get(self.0).map_or("", String::as_str))
+    }
+
+    /// The full name of its module.
+    pub fn module(self) -> String {
+        format!("{PACKAGE}.{}", self.0)
+    }
+
+    /// Python source that imports it in a process that runs `running`.
+    pub fn imported_beside(self, running: Self) -> String {
+        static BUNDLES: LazyLock<Cache<(&str, &str), String>> = LazyLock::new(|| Cache::new(64));
+        BUNDLES.get_with((self.0, running.0), || {
+            let (mut modules, present) = (with_imports(self.0), with_imports(running.0));
+            modules.retain(|name, _| !present.contains_key(name));
+            bundle(self.0, modules)
+        })
     }
 }
 
@@ -66,9 +83,9 @@ fn with_imports(name: &'static str) -> BTreeMap<&'static str, &'static str> {
 }
 
 /// The loader, and its call for `program`. Comments are left out, since a cluster takes little in one argument.
-fn bundle(program: &'static str) -> String {
+fn bundle(program: &str, modules: BTreeMap<&str, &str>) -> String {
     let bare = |source: &str| pattern!(r"(?m)^ *#.*\n").replace_all(source, "").into_owned();
-    let modules = with_imports(program)
+    let modules = modules
         .into_iter()
         .map(|(name, source)| format!("('{PACKAGE}.{name}', {}),", literal(&bare(source))));
     format!(

@@ -6,6 +6,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::OnceCell;
 
 use super::build::SandboxBuilder;
+use super::holder::Holder;
 use super::install_log::InstallLog;
 use super::store::Store;
 use super::survey::Moment;
@@ -17,7 +18,7 @@ use crate::ecosystems::Ecosystem;
 use crate::ecosystems::plan::{Plan, Step, Target};
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Limit, Program};
-use crate::gateway::{Builder, Install, InstallRequest, Saver, SourceFailure};
+use crate::gateway::{Builder, Install, InstallRequest, SourceFailure};
 use crate::policy::SpecRule;
 use crate::providers::Task;
 use crate::state::Package;
@@ -42,8 +43,8 @@ pub(super) struct InstallJob {
     pub is_prewarm: bool,
     /// Whether it is the operator's, without which no conversation can start.
     pub is_preinstall: bool,
-    /// What saves an installed package before it is replaced, once the job has its turn.
-    pub saver: Option<Arc<dyn Saver>>,
+    /// What holds the job's turn, once it has one.
+    pub holder: Option<Arc<Holder>>,
     /// In a rehearsal, the state of the sandbox that it is for.
     pub rehearses: Option<Arc<str>>,
     /// The folder of the runtime that its project has asked for, in place of the sandbox's own.
@@ -166,7 +167,7 @@ impl Session {
             temporary: format!("install-{}", uuid::Uuid::new_v4().simple()),
             is_prewarm: caller.is_prewarm,
             is_preinstall: caller.is_preinstall,
-            saver: None,
+            holder: None,
             rehearses: None,
             runtime: None,
             system_packages: Arc::default(),
@@ -177,10 +178,10 @@ impl Session {
     pub(super) async fn carry_out(&self, job: &InstallJob, limit: &Limit) -> Result<Outcome> {
         // A build's sandbox has one user, and is thrown away.
         if !job.building.is_empty() {
-            return self.take_steps(&InstallJob { saver: None, ..job.clone() }, None, limit).await;
+            return self.take_steps(&InstallJob { holder: None, ..job.clone() }, None, limit).await;
         }
         let turn = Turn::take(self, limit).await?;
-        let job = InstallJob { saver: Some(Arc::clone(&turn.holder) as _), ..job.clone() };
+        let job = InstallJob { holder: Some(Arc::clone(&turn.holder)), ..job.clone() };
         let outcome = self.take_steps(&job, Some(&turn), limit).await;
         if matches!(outcome, Err(Error::Gone(_))) || turn.is_left_open() {
             turn.abandon().await;
@@ -238,7 +239,7 @@ impl Session {
             policy: self.policy().package_install.clone().unwrap_or_default(),
             rule: job.rule.clone(),
             builder,
-            saver: job.saver.clone(),
+            saver: job.holder.clone().map(|holder| holder as _),
             keeps_pages: job.is_preinstall,
             source_failure: job.source_failure.clone(),
             requester: job.requester.clone(),

@@ -28,8 +28,6 @@ pub(super) struct Runs {
     pub stale: indexmap::IndexSet<StaleRelease>,
     /// The specs of the locked releases that have been installed from their builds.
     built: indexmap::IndexSet<String>,
-    /// The store, with what they have found missing in it.
-    store: Option<Store>,
 }
 
 /// Notes the hidden releases that `run` was satisfied with. Says whether `argv` now keeps another run off them.
@@ -59,14 +57,15 @@ impl Session {
         job: &InstallJob,
         install: &Arc<Install>,
         turn: Option<&Turn>,
-        store: Option<Store>,
+        mut store: Option<Store>,
         limit: &Limit,
     ) -> Result<Outcome> {
         let mut log = InstallLog::new(Arc::clone(install), job);
         let mut outcome = Outcome::default();
-        let mut runs = Runs { store, ..Runs::default() };
+        let mut runs = Runs::default();
         for step in &job.plan.steps {
-            let mut taken = self.take_step_with_builds(job, step, &log, &mut runs, limit).await?;
+            let mut taken =
+                self.take_step_with_builds(job, step, &log, &mut runs, &mut store, limit).await?;
             let is_shown = |sign| {
                 taken.exit_code != 0
                     && [&taken.stdout, &taken.stderr].iter().any(|said| said.contains(sign))
@@ -75,8 +74,9 @@ impl Session {
                 step.fallback.as_ref().filter(|fallback| is_shown(fallback.sign))
             {
                 runs.last_of_steps.pop();
-                taken =
-                    self.take_step_with_builds(job, &fallback.step, &log, &mut runs, limit).await?;
+                taken = self
+                    .take_step_with_builds(job, &fallback.step, &log, &mut runs, &mut store, limit)
+                    .await?;
                 taken.notices.prepend([Code::Project.saying(&fallback.notice)]);
             }
             outcome.append(taken);
@@ -85,7 +85,7 @@ impl Session {
                 break;
             }
         }
-        if let Some(store) = runs.store.take().filter(|_| outcome.exit_code == 0) {
+        if let Some(store) = store.filter(|_| outcome.exit_code == 0) {
             outcome.append(store.finish(install, limit).await?);
         }
         if let Some(turn) = turn.filter(|_| outcome.exit_code != 0) {
@@ -107,10 +107,11 @@ impl Session {
         step: &Step,
         log: &InstallLog,
         runs: &mut Runs,
+        store: &mut Option<Store>,
         limit: &Limit,
     ) -> Result<Outcome> {
         loop {
-            let outcome = self.take_step(job, step, log, runs, limit).await?;
+            let outcome = self.take_step(job, step, log, runs, store, limit).await?;
             let mut builds = log.install.locked_builds();
             builds.retain(|spec| runs.built.insert(spec.clone()));
             if outcome.exit_code == 0 || builds.is_empty() {
@@ -118,7 +119,7 @@ impl Session {
             }
             runs.last_of_steps.pop();
             let alone = Step::new(["--no-deps".into()].into_iter().chain(builds));
-            let built = self.take_step(job, &alone, log, runs, limit).await?;
+            let built = self.take_step(job, &alone, log, runs, store, limit).await?;
             if built.exit_code != 0 {
                 return Ok(built);
             }
@@ -132,22 +133,27 @@ impl Session {
         step: &Step,
         log: &InstallLog,
         runs: &mut Runs,
+        store: &mut Option<Store>,
         limit: &Limit,
     ) -> Result<Outcome> {
-        let mut argv = job.command_line(step, &log.install, runs.store.is_some());
+        let mut argv = job.command_line(step, &log.install, store.is_some());
         let mut runs_left = MAX_RUNS;
         loop {
             let start = async { Ok(log.install.start().await) };
             let run =
                 limit.bound("reading the install's dependencies and advisories", start).await?;
-            let recalled = match &mut runs.store {
+            let recalled = match store {
                 Some(store) => Box::pin(store.recall(&log.install, &run, &argv, limit)).await?,
                 None => None,
             };
             let mut outcome = match recalled {
                 Some(outcome) => outcome,
                 None => {
-                    let ran = self.run_installer(job, step, &log.install, &run, &argv, limit).await;
+                    let ran = self.run_installer(job, step, &log.install, &run, &argv, limit);
+                    let ran = match store {
+                        Some(store) => Box::pin(store.beside(&log.install, ran)).await,
+                        None => ran.await,
+                    };
                     ran.inspect_err(|_| log.warn(&run.refusals(true)))?
                 }
             };

@@ -114,7 +114,7 @@ impl Stocking {
             audit_context: job.audit_context.apart(),
             source_failure: SourceFailure::default(),
             is_preinstall: false,
-            saver: None,
+            holder: None,
             rehearses: run.as_ref().map(|(_, _, state, _)| Arc::clone(state)),
             ..job.clone()
         };

@@ -10,9 +10,11 @@ use serde_json::json;
 use tokio::sync::oneshot;
 
 use super::delivery::{LANES, Load, unless_fatal};
+use super::early_bytecode::EarlyBytecode;
+use super::holder::Holder;
 use super::install::InstallJob;
 use super::stocking::{Missing, Stocking, Wanted};
-use super::turn::{Holder, Turn};
+use super::turn::Turn;
 use super::{Outcome, Session, Sessions};
 use crate::ecosystems::Digest;
 use crate::error::Result;
@@ -35,6 +37,7 @@ pub(super) struct Store {
     /// The last run of the installer itself, with its key, if the store could have stood in for it.
     forgotten: Option<(String, Arc<Run>)>,
     has_run_installer: bool,
+    early_bytecode: EarlyBytecode,
 }
 
 impl Sessions {
@@ -102,6 +105,7 @@ impl Store {
             missing: Missing::default(),
             forgotten: None,
             has_run_installer: false,
+            early_bytecode: EarlyBytecode::default(),
         })
     }
 
@@ -161,6 +165,18 @@ impl Store {
         Ok(is_staged.then(|| Outcome { stdout, stderr, ..Outcome::default() }))
     }
 
+    /// Gives what `installer` does, and meanwhile has a spare core compile what the store has no bytecode of.
+    pub async fn beside<T>(&mut self, install: &Install, installer: impl Future<Output = T>) -> T {
+        let has_spare_core = self.session.policy().cpu.is_none_or(|cores| cores >= 2.0);
+        let is_useful = has_spare_core && install.vetting.takes_stored_bytecode();
+        let Some(shelf) = self.shelf.as_ref().filter(|_| is_useful) else { return installer.await };
+        tokio::select! {
+            biased;
+            never = self.early_bytecode.follow(install, shelf, &self.holder) => match never {},
+            outcome = installer => outcome,
+        }
+    }
+
     /// Completes an install whose steps have succeeded, and has the store stocked with what it lacked.
     pub async fn finish(mut self, install: &Install, limit: &Limit) -> Result<Outcome> {
         let survey = install.vetting.survey();
@@ -175,6 +191,8 @@ impl Store {
                         ..Outcome::default()
                     });
                 }
+                let write = self.early_bytecode.write().map(Ok);
+                limit.bound("writing bytecode", write).await?;
                 self.add_bytecode(install, limit).await?;
             }
             if self.job.is_prewarm || survey.writes_no_bytecode {

@@ -1,10 +1,11 @@
 //! Asks a sandbox what it has, sets it up for an install, and puts it in order afterwards.
 
 use super::Session;
+use super::holder::Ending;
 use super::install::InstallJob;
 use crate::ecosystems::tooling::{CERTIFICATE, SandboxInventory, SurveyRequest};
 use crate::error::{Error, ErrorCode, Result};
-use crate::exec::{Limit, Output, Stream};
+use crate::exec::{KILLED, Limit, Output, Stream};
 use crate::providers::Task;
 use crate::text;
 
@@ -73,20 +74,40 @@ impl Session {
             discard,
             rehearses: job.rehearses.as_deref(),
         };
-        let task = Task::Helper {
-            program: job.ecosystem.tooling().survey_program(),
-            input: serde_json::to_vec(&request).unwrap_or_default().into(),
-            loopback: None,
-        };
-        let too_large = ErrorCode::UnreadableSandbox
-            .error("the sandbox's list of its packages is over 8 MiB")
-            .with_hint("start a new sandbox session");
-        let mut output = Output::whole(MAX_SURVEY_BYTES, too_large);
+        let program = job.ecosystem.tooling().survey_program();
+        let input = serde_json::to_string(&request).unwrap_or_default();
+        // A look may be into another sandbox than the one whose turn the job has.
+        if let Some(holder) = job.holder.as_ref().filter(|_| !request.only_looks) {
+            let forked = async {
+                let Some(mut fork) = holder.fork(program, true).await else { return Ok(None) };
+                fork.tell(&input).await;
+                Ok(Some(fork.ending(MAX_SURVEY_BYTES).await))
+            };
+            match limit.bound("listing the sandbox's packages", forked).await? {
+                None => {}
+                Some(Ending::Printed(survey)) => return Ok(survey),
+                Some(Ending::PrintedTooMuch) => return Err(too_large()),
+                Some(Ending::Failed(cause)) => return Err(not_prepared(1, &cause)),
+                Some(Ending::Lost) => {
+                    // A new process shows whether the sandbox itself has gone.
+                    Box::pin(self.survey(job, Moment::Looking, limit)).await?;
+                    return Err(not_prepared(KILLED, "our program for that was killed"));
+                }
+            }
+        }
+        let task = Task::Helper { program, input: input.into(), loopback: None };
+        let mut output = Output::whole(MAX_SURVEY_BYTES, too_large());
         match self.run(task, &mut output, limit).await?.code {
             0 => Ok(output.into_file()),
             code => Err(not_prepared(code, &output.text(Stream::Stderr))),
         }
     }
+}
+
+fn too_large() -> Error {
+    ErrorCode::UnreadableSandbox
+        .error("the sandbox's list of its packages is over 8 MiB")
+        .with_hint("start a new sandbox session")
 }
 
 /// The error for a program of ours that was to ready the sandbox for an install, and ended with `exit_code`.

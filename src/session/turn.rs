@@ -3,35 +3,28 @@
 //! A program in the sandbox, `install_turn.py`, holds the turn, so workers need share nothing and one that dies gives it
 //! up. The survey before the install writes a journal there, which that program then undoes or closes.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use async_trait::async_trait;
-use futures_util::future::{BoxFuture, FutureExt};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::holder::{self, DONE, Holder, Question};
 use super::survey::not_prepared;
 use super::{Outcome, Session};
 use crate::error::{Error, ErrorCode, Result};
-use crate::exec::{Connection, Limit, Loopback, Program, Service};
-use crate::gateway::Saver;
-use crate::guest::GuestProgram;
+use crate::exec::Limit;
 use crate::notice::{Code, Notice};
 use crate::providers::Task;
 use crate::state::SandboxRecord;
-use crate::sync::lock;
 
 /// How long the sandbox has to undo an install or to keep it, also past the call's limit.
 const ENDING: Duration = Duration::from_secs(20);
 /// How long past the call's limit the turn may be held: for the kill of the installer, the report and the ending.
 const HOLDING_GRACE: Duration = Duration::from_secs(40);
 const RELEASE: Duration = Duration::from_secs(2);
-const PORT_VARIABLE: &str = "AK_TURN_PORT";
-const DONE: u8 = b'd';
 
 /// What came of undoing an install.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -71,70 +64,6 @@ impl Undone {
     }
 }
 
-/// A line for the holder, and where its answer goes.
-type Question = (String, oneshot::Sender<u8>);
-
-/// Puts questions to the first that connects.
-struct Questions(Mutex<Option<mpsc::Receiver<Question>>>);
-
-impl Service for Questions {
-    fn serve(
-        self: Arc<Self>,
-        mut connection: Connection,
-    ) -> BoxFuture<'static, std::io::Result<()>> {
-        let questions = lock(&self.0).take();
-        Box::pin(async move {
-            let mut questions = questions.ok_or(std::io::ErrorKind::ConnectionRefused)?;
-            while let Some((line, answer)) = questions.recv().await {
-                connection.write_all(line.as_bytes()).await?;
-                let _ = answer.send(connection.read_u8().await?);
-            }
-            Ok(())
-        })
-    }
-}
-
-impl Loopback for Questions {
-    fn announce(&self, program: &mut Program, port: u16) {
-        program.env.push((PORT_VARIABLE.into(), port.to_string()));
-    }
-}
-
-/// The way to the program that holds the turn.
-pub(super) struct Holder {
-    /// Weak, so that the turn ends with its owner.
-    questions: mpsc::WeakSender<Question>,
-    ended: CancellationToken,
-}
-
-impl Holder {
-    /// `None` if the program has ended.
-    async fn ask(&self, line: &str) -> Option<u8> {
-        let (answer, answered) = oneshot::channel();
-        let exchange = async {
-            self.questions.upgrade()?.send((format!("{line}\n"), answer)).await.ok()?;
-            answered.await.ok()
-        };
-        self.ended.run_until_cancelled(exchange).await?
-    }
-
-    /// Has the program carry out one of its commands, and says whether it did.
-    pub async fn has_done(&self, command: &str, arguments: serde_json::Value) -> bool {
-        self.ask(&format!("{command} {arguments}")).await == Some(DONE)
-    }
-
-    async fn end_with(&self, line: &str) -> Option<u8> {
-        tokio::time::timeout(ENDING, self.ask(line)).await.ok()?
-    }
-}
-
-#[async_trait]
-impl Saver for Holder {
-    async fn save(&self, name: &str, paths: &[String]) -> bool {
-        self.has_done("save", serde_json::json!({"name": name, "paths": paths})).await
-    }
-}
-
 /// The turn. If it is dropped, the next call on the sandbox undoes the install.
 pub(super) struct Turn {
     session: Session,
@@ -149,8 +78,7 @@ impl Turn {
     /// Waits for the turn, and undoes any install that the last holder left unfinished.
     pub async fn take(session: &Session, limit: &Limit) -> Result<Self> {
         let turn = Self::start(session, true, limit);
-        // The holder keeps its runner, so the install needs another.
-        let ready = async { Ok(tokio::join!(turn.recover(), session.sandbox.warm_up()).0) };
+        let ready = async { Ok(turn.recover().await) };
         match limit.bound("another install in this sandbox", ready).await {
             Ok(true) => {
                 turn.update(|record| record.before_install = Some(record.packages.clone())).await;
@@ -168,27 +96,20 @@ impl Turn {
     }
 
     fn start(session: &Session, waits: bool, limit: &Limit) -> Self {
-        let (questions, receiver) = mpsc::channel(1);
-        let (stop, ended) = (CancellationToken::new(), CancellationToken::new());
-        let holder = Arc::new(Holder { questions: questions.downgrade(), ended: ended.clone() });
+        let (holder, questions) = Holder::new();
+        let (stop, ended) = (CancellationToken::new(), holder.ended.clone());
         let seconds =
             limit.remaining().map_or(f64::INFINITY, |left| (left + HOLDING_GRACE).as_secs_f64());
         let (own_limit, sandbox) = (Limit::new(seconds, stop.clone()), session.clone());
         let task = Task::Helper {
-            program: GuestProgram("install_turn"),
+            program: holder::PROGRAM,
             input: serde_json::json!({"waits": waits}).to_string().into(),
-            loopback: Some(Arc::new(Questions(Mutex::new(Some(receiver))))),
+            loopback: Some(Arc::clone(&holder) as _),
         };
-        let run = async move {
+        let program = tokio::spawn(async move {
             let _ended = ended.drop_guard();
             sandbox.execute(task, &own_limit).await
-        };
-        // Its first step takes the sandbox's runner, which a caller can then count on.
-        let mut run = Box::pin(run);
-        let program = match (&mut run).now_or_never() {
-            Some(ended) => tokio::spawn(std::future::ready(ended)),
-            None => tokio::spawn(run),
-        };
+        });
         Self {
             session: session.clone(),
             holder,
@@ -219,7 +140,7 @@ impl Turn {
 
     /// Puts back what the install has changed. `None` if the sandbox did not say that it has.
     pub async fn undo(&self) -> Option<Undone> {
-        let undone = self.holder.end_with("undo").await.and_then(Undone::from_byte);
+        let undone = self.end_with("undo").await.and_then(Undone::from_byte);
         self.is_left_open.store(undone.is_none(), Ordering::Relaxed);
         let undone = undone?;
         if undone != Undone::NoJournal {
@@ -235,7 +156,7 @@ impl Turn {
 
     /// Keeps what is in the sandbox now, and gives the turn up. It fails if the next call may undo that.
     pub async fn keep(self) -> Result<()> {
-        if self.holder.end_with("keep").await != Some(DONE) {
+        if self.end_with("keep").await != Some(DONE) {
             self.abandon().await;
             return Err(ErrorCode::UnreadableSandbox
                 .error("the sandbox did not confirm the end of the install, so it may be undone")
@@ -251,6 +172,10 @@ impl Turn {
         let session = self.session.clone();
         self.kill().await;
         session.shared.activity.with(session.id(), |entry| entry.record_seen = None);
+    }
+
+    async fn end_with(&self, line: &str) -> Option<u8> {
+        tokio::time::timeout(ENDING, self.holder.ask(line)).await.ok()?
     }
 
     async fn update(&self, change: impl Fn(&mut SandboxRecord) + Send + Sync + 'static) {

@@ -187,7 +187,12 @@ impl Install {
 
     /// The hash of the last file that an installer has fetched of each package.
     pub fn downloads(&self) -> Vec<Digest> {
-        self.served.downloads()
+        self.served.downloads.borrow().values().flatten().cloned().collect()
+    }
+
+    /// The same by name, as they are fetched.
+    pub fn watch_downloads(&self) -> tokio::sync::watch::Receiver<super::served::Downloads> {
+        self.served.downloads.subscribe()
     }
 
     /// Has the sandbox save what installing `content`, a file of `name`, will replace.

@@ -3,23 +3,26 @@
 use std::sync::{Arc, Mutex};
 
 use indexmap::IndexMap;
+use tokio::sync::watch;
 
 use crate::ecosystems::Digest;
 use crate::gateway::vet::receipt::{Installed, Served};
 use crate::sync::lock;
 
+/// The hash of the last file that the installer has fetched of each package, if the cache has the file by that.
+pub type Downloads = IndexMap<String, Option<Digest>>;
+
 pub(super) struct ServedFiles {
     /// By name and hash.
     files: Mutex<IndexMap<(String, String), Served>>,
-    /// The hash of the last file that the installer has fetched of each package, if the cache has the file by that.
-    downloads: Mutex<IndexMap<String, Option<Digest>>>,
+    pub downloads: watch::Sender<Downloads>,
     requester: String,
     progress: Arc<Mutex<Option<String>>>,
 }
 
 impl ServedFiles {
     pub fn new(requester: String, progress: Arc<Mutex<Option<String>>>) -> Self {
-        Self { files: Mutex::default(), downloads: Mutex::default(), requester, progress }
+        Self { files: Mutex::default(), downloads: watch::Sender::default(), requester, progress }
     }
 
     pub fn all(&self) -> Vec<Served> {
@@ -27,11 +30,7 @@ impl ServedFiles {
     }
 
     pub fn note_download(&self, name: &str, digest: Option<Digest>) {
-        lock(&self.downloads).insert(name.to_owned(), digest);
-    }
-
-    pub fn downloads(&self) -> Vec<Digest> {
-        lock(&self.downloads).values().flatten().cloned().collect()
+        self.downloads.send_modify(|downloads| drop(downloads.insert(name.to_owned(), digest)));
     }
 
     /// Logged as it happens, so that the log has it even if the worker is killed.

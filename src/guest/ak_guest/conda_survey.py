@@ -116,7 +116,7 @@ def finish(request: dict[str, Any], records: dict[str, Record]) -> list[str]:
 
 
 def main() -> None:
-    request = json.load(sys.stdin)
+    request = json.loads(sys.stdin.readline())
     is_before, prefix = request["is_before"], request["folder"] or PREFIX
     survey: dict[str, object] = {}
     if is_before and not request["only_looks"]:

@@ -266,7 +266,7 @@ def set_up(request: Object, own: list[str]) -> None:
 
 
 def main() -> None:
-    request = json.load(sys.stdin)
+    request = json.loads(sys.stdin.readline())
     workspace, folder = os.getcwd(), request["folder"] or "."
     if not request["only_looks"]:
         (install_files.set_up if request["is_before"] else install_files.put_back)(request)

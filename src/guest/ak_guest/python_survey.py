@@ -257,7 +257,7 @@ def for_store(
 
 
 def main() -> None:
-    request = json.load(sys.stdin)
+    request = json.loads(sys.stdin.readline())
     is_before, installer = request["is_before"], request["installer"]
     sites = site_folders()
     environment = environment_of(request)

@@ -35,6 +35,11 @@ def prepare(settings: Settings, environment: dict[bytes, bytes], lock_limit: int
         attempt(lambda: os.chmod(workspace, os.stat(workspace).st_mode | 0o700))
     attempt(os.chdir, workspace)
     attempt(resource.setrlimit, RLIMIT_LOCKS, (lock_limit, resource.getrlimit(RLIMIT_LOCKS)[1]))
+    use_installed(workspace, environment)
+
+
+def use_installed(workspace: str, environment: dict[bytes, bytes]) -> None:
+    """Add the places that installs have made."""
     home, path = environment[b"HOME"], environment.get(b"PATH", b"/bin:/usr/bin").split(b":")
     overlay = home + b"/.ak-sandbox/venv"
     if is_folder(overlay + b"/site") and overlay + b"/bin" not in path:

@@ -19,7 +19,7 @@ pub(super) async fn once(
     markers: &[Marker],
     as_root: bool,
 ) -> Result<()> {
-    let _turn = sandbox.killing.lock().await;
+    let _turn = sandbox.turn_to_kill().await;
     run_helper(sandbox.container.as_ref(), sandbox.toolbox.kill(markers), as_root).await
 }
 

@@ -26,6 +26,8 @@ const REMOVAL_CHECKS: usize = 10;
 const FULL_CHECKS: usize = 4;
 /// What shells and engines exit with when a process is killed, or cannot be started or forked.
 const CODES_OF_STARVATION: [i32; 5] = [2, 126, 128, KILLED, 254];
+/// Far longer than a killer is waited for.
+const KILLING_MEMORY: Duration = Duration::from_secs(600);
 const MAX_TRUSTED: usize = 10_000;
 
 /// What one provider's sandboxes have in common.
@@ -37,6 +39,8 @@ pub struct Sandboxes {
     trusted: Arc<Mutex<HashMap<String, (Limits, Instant)>>>,
     /// The containers whose calls leave no stamp, and that were given one lately.
     pub(super) stamped: moka::sync::Cache<String, Instant>,
+    /// The lock of each container in which a killer has run lately.
+    killing: moka::sync::Cache<String, Arc<tokio::sync::Mutex<()>>>,
 }
 
 impl Sandboxes {
@@ -46,6 +50,7 @@ impl Sandboxes {
             settings,
             trusted: Arc::default(),
             stamped: moka::sync::Cache::new(MAX_TRUSTED as u64),
+            killing: moka::sync::Cache::builder().time_to_idle(KILLING_MEMORY).build(),
         }
     }
 
@@ -82,7 +87,6 @@ impl Sandboxes {
             memory_mb: policy.memory_mb,
             is_sealed: policy.network_egress != Egress::Allow && !policy.uses_proxy(&self.settings),
             env: Vec::new(),
-            killing: Arc::default(),
         })
     }
 
@@ -126,8 +130,6 @@ pub(super) struct ContainerSandbox {
     is_sealed: bool,
     /// Variables for every program but those of an install through the gateway.
     env: Vec<(String, String)>,
-    /// Held while a killer runs. It stops every other process, so two at once would stop each other for good.
-    pub killing: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl ContainerSandbox {
@@ -137,6 +139,11 @@ impl ContainerSandbox {
 
     pub fn pool(&self) -> &ChannelPool<Arc<dyn Container>> {
         &self.shared.pool
+    }
+
+    /// To be held while a killer runs. It stops every other process, so two at once could leave those stopped for good.
+    pub async fn turn_to_kill(&self) -> tokio::sync::OwnedMutexGuard<()> {
+        self.shared.killing.get_with_by_ref(self.container.id(), Arc::default).lock_owned().await
     }
 
     /// Whether the container is ours to mark, kill and keep processes in.
