@@ -6,8 +6,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, FutureExt, Shared, join_all};
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use tokio::sync::oneshot;
 
 use super::Session;
+use crate::ecosystems::Ecosystem;
 use crate::ecosystems::pack::Record;
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Feed, Limit, Program};
@@ -16,7 +18,7 @@ use crate::guest::GuestProgram;
 use crate::providers::Task;
 
 /// How many programs write an install's files at once. One keeps a core busy.
-pub(super) const LANES: usize = 2;
+const LANES: usize = 2;
 /// What `packs.py` exits with, before it has written anything, if the sandbox has no libzstd.
 const LACKS_ZSTD: i32 = 3;
 
@@ -83,6 +85,33 @@ pub(super) fn unless_fatal<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(error @ (Error::Timeout(_) | Error::Cancelled | Error::Gone(_))) => Err(error),
         result => Ok(result.ok()),
+    }
+}
+
+/// The programs that write a remembered install, which start before its loads are known. They quit if this is dropped.
+pub(super) struct Writers {
+    loads: oneshot::Sender<Vec<Load>>,
+    is_written: oneshot::Receiver<Result<bool>>,
+}
+
+impl Writers {
+    /// Also gives the future that runs them, which must be awaited meanwhile.
+    pub fn start(
+        session: &Session,
+        ecosystem: &dyn Ecosystem,
+        limit: &Limit,
+    ) -> (Self, impl Future<Output = ()> + Send) {
+        let has_parts = ecosystem.tooling().unpacking().is_some() || ecosystem.system().is_some();
+        let count = if has_parts { LANES } else { 1 };
+        let ((loads, found), (written, is_written)) = (oneshot::channel(), oneshot::channel());
+        let run = session.deliver(found.map(Result::ok), count, limit);
+        (Self { loads, is_written }, run.map(|outcome| drop(written.send(outcome))))
+    }
+
+    /// Says whether they have written `loads`.
+    pub async fn write(self, loads: Vec<Load>) -> Result<bool> {
+        drop(self.loads.send(loads));
+        self.is_written.await.unwrap_or(Ok(false))
     }
 }
 

@@ -6,6 +6,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::OnceCell;
 
 use super::build::SandboxBuilder;
+use super::delivery::Writers;
 use super::holder::Holder;
 use super::install_log::InstallLog;
 use super::store::Store;
@@ -178,11 +179,28 @@ impl Session {
     pub(super) async fn carry_out(&self, job: &InstallJob, limit: &Limit) -> Result<Outcome> {
         // A build's sandbox has one user, and is thrown away.
         if !job.building.is_empty() {
-            return self.take_steps(&InstallJob { holder: None, ..job.clone() }, None, limit).await;
+            return self
+                .take_steps(&InstallJob { holder: None, ..job.clone() }, None, None, limit)
+                .await;
         }
-        let turn = Turn::take(self, limit).await?;
+        if !self.shared.stocking.expects(job) {
+            return self.carry_out_in_turn(job, None, limit).await;
+        }
+        // An engine takes about as long to start these as the turn and the survey take.
+        let (writers, running) = Writers::start(self, job.ecosystem, limit);
+        tokio::join!(Box::pin(self.carry_out_in_turn(job, Some(writers), limit)), Box::pin(running))
+            .0
+    }
+
+    async fn carry_out_in_turn(
+        &self,
+        job: &InstallJob,
+        writers: Option<Writers>,
+        limit: &Limit,
+    ) -> Result<Outcome> {
+        let turn = Turn::take(self, writers.is_none(), limit).await?;
         let job = InstallJob { holder: Some(Arc::clone(&turn.holder)), ..job.clone() };
-        let outcome = self.take_steps(&job, Some(&turn), limit).await;
+        let outcome = self.take_steps(&job, Some(&turn), writers, limit).await;
         if matches!(outcome, Err(Error::Gone(_))) || turn.is_left_open() {
             turn.abandon().await;
             return outcome;
@@ -255,15 +273,17 @@ impl Session {
         &'a self,
         job: &'a InstallJob,
         turn: Option<&'a Turn>,
+        writers: Option<Writers>,
         limit: &'a Limit,
     ) -> BoxFuture<'a, Result<Outcome>> {
-        Box::pin(self.take_steps_or_undo(job, turn, limit))
+        Box::pin(self.take_steps_or_undo(job, turn, writers, limit))
     }
 
     async fn take_steps_or_undo(
         &self,
         job: &InstallJob,
         turn: Option<&Turn>,
+        writers: Option<Writers>,
         limit: &Limit,
     ) -> Result<Outcome> {
         let (mut builder, mut install) = (None, None);
@@ -272,7 +292,7 @@ impl Session {
             let builder = builder.clone().map(|builder| Arc::new(builder) as _);
             let (opened, store) = tokio::join!(
                 self.open_install(job, builder, limit),
-                Store::open(self, job, turn, limit)
+                Store::open(self, job, writers, limit)
             );
             Box::pin(self.run_steps(job, install.insert(opened?), turn, store, limit)).await
         };

@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use serde_json::json;
+
 use super::build::SandboxBuilder;
 use super::install::InstallJob;
 use super::{Outcome, Session};
@@ -51,16 +53,42 @@ pub(super) struct Queue {
     taken: Mutex<HashMap<Digest, Instant>>,
     rehearsals: Arc<tokio::sync::Semaphore>,
     turn: tokio::sync::Mutex<()>,
+    /// The requests that the store is likely to serve. Whether it does depends on the sandbox, which is known only later.
+    expected: moka::sync::Cache<Digest, ()>,
 }
 
 impl Default for Queue {
     fn default() -> Self {
         let rehearsals = Arc::new(tokio::sync::Semaphore::new(MAX_WAITING_REHEARSALS));
-        Self { taken: Mutex::default(), rehearsals, turn: tokio::sync::Mutex::default() }
+        Self {
+            taken: Mutex::default(),
+            rehearsals,
+            turn: tokio::sync::Mutex::default(),
+            expected: moka::sync::Cache::new(MAX_TAKEN as u64),
+        }
     }
 }
 
 impl Queue {
+    fn request_of(job: &InstallJob) -> Option<Digest> {
+        let request = json!([job.ecosystem.name(), job.plan.specs, job.plan.folder]).to_string();
+        Digest::sha256_of(request.as_bytes()).ok().filter(|_| job.plan.is_self_contained)
+    }
+
+    /// Notes whether the store has the outcome of what `job` asks for.
+    pub fn expect(&self, job: &InstallJob, is_stocked: bool) {
+        match (Self::request_of(job), is_stocked) {
+            (Some(request), true) => self.expected.insert(request, ()),
+            (Some(request), false) => self.expected.invalidate(&request),
+            (None, _) => {}
+        }
+    }
+
+    /// Whether the store had that when it was last asked, or has been given it since.
+    pub fn expects(&self, job: &InstallJob) -> bool {
+        Self::request_of(job).is_some_and(|request| self.expected.get(&request).is_some())
+    }
+
     fn taken(&self) -> MutexGuard<'_, HashMap<Digest, Instant>> {
         lock(&self.taken)
     }
@@ -271,6 +299,7 @@ impl Stocking {
         let remember =
             run.remember(key, &rehearsal, recording, (ran.stdout, ran.stderr), shelf.as_ref());
         limit.bound("the rehearsal", remember).await?;
+        session.shared.stocking.expect(&self.job, true);
         tracing::info!(target: "ak.sandbox.installs.store", "Sandbox install is remembered, as in {}", self.session.id());
         Ok(true)
     }

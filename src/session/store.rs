@@ -7,14 +7,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use serde_json::json;
-use tokio::sync::oneshot;
 
-use super::delivery::{LANES, Load, unless_fatal};
+use super::delivery::{Load, Writers, unless_fatal};
 use super::early_bytecode::EarlyBytecode;
 use super::holder::Holder;
 use super::install::InstallJob;
 use super::stocking::{Missing, Stocking, Wanted};
-use super::turn::Turn;
 use super::{Outcome, Session, Sessions};
 use crate::ecosystems::Digest;
 use crate::error::Result;
@@ -38,6 +36,8 @@ pub(super) struct Store {
     forgotten: Option<(String, Arc<Run>)>,
     has_run_installer: bool,
     early_bytecode: EarlyBytecode,
+    /// Set if they were started with the install.
+    writers: Option<Writers>,
 }
 
 impl Sessions {
@@ -85,12 +85,12 @@ impl Store {
     pub async fn open(
         session: &Session,
         job: &InstallJob,
-        turn: Option<&Turn>,
+        writers: Option<Writers>,
         limit: &Limit,
     ) -> Option<Self> {
         let shared = &session.shared;
         let has_store = shared.has_store();
-        let holder = Arc::clone(&turn.filter(|_| has_store)?.holder);
+        let holder = job.holder.clone().filter(|_| has_store)?;
         let image = limit.run(session.interpreter(shared.provider.as_ref())).await.ok()?.ok()?;
         Some(Self {
             session: session.clone(),
@@ -106,6 +106,7 @@ impl Store {
             forgotten: None,
             has_run_installer: false,
             early_bytecode: EarlyBytecode::default(),
+            writers,
         })
     }
 
@@ -120,35 +121,43 @@ impl Store {
         // After a first run, the sandbox is no longer as its survey says.
         let is_first = !self.has_run_installer && install.served().is_empty() && !run.is_stopped();
         let key = self.job.key_of_run(install, argv, &self.image).filter(|_| is_first);
-        let outcome = match &key {
-            Some(key) => self.replay(run, key, limit).await?,
-            None => None,
+        let outcome = match (&key, self.writers.take()) {
+            (Some(key), writers) => self.replay(run, key, writers, limit).await?,
+            (None, _) => None,
         };
+        if is_first {
+            self.session.shared.stocking.expect(&self.job, outcome.is_some());
+        }
         self.has_run_installer |= outcome.is_none();
         self.forgotten = key.filter(|_| outcome.is_none()).map(|key| (key, Arc::clone(run)));
         Ok(outcome)
     }
 
-    async fn replay(&mut self, run: &Run, key: &str, limit: &Limit) -> Result<Option<Outcome>> {
+    async fn replay(
+        &mut self,
+        run: &Run,
+        key: &str,
+        writers: Option<Writers>,
+        limit: &Limit,
+    ) -> Result<Option<Outcome>> {
         let find = async { Ok(run.remembered_pages(key).await) };
         let Some(pages) = limit.bound("reading the store", find).await? else { return Ok(None) };
-        let has_parts = self.shelf.is_some() || self.job.ecosystem.system().is_some();
-        let count = if has_parts { LANES } else { 1 };
-        let (sender, loads) = oneshot::channel();
-        let vet = async {
+        let stage = async |writers: Writers| {
             let mut recalled =
                 limit.run(run.recall(key, &pages, self.shelf.as_ref())).await.ok()??;
             run.hand_over(&mut recalled).then_some(())?;
-            let _ = sender.send(loads_of(&recalled));
-            Some(recalled)
+            Some((writers.write(loads_of(&recalled)).await, recalled))
         };
-        let deliver = self.session.deliver(loads.map(Result::ok), count, limit);
-        let (recalled, is_staged) = tokio::join!(vet, deliver);
+        let staged = match writers {
+            Some(writers) => stage(writers).await,
+            None => {
+                let (writers, running) = Writers::start(&self.session, self.job.ecosystem, limit);
+                tokio::join!(stage(writers), running).0
+            }
+        };
+        let Some((is_staged, recalled)) = staged else { return Ok(None) };
         let is_staged = is_staged?;
-        let Some(Recalled { staging, files, uncompiled, output: (stdout, stderr), .. }) = recalled
-        else {
-            return Ok(None);
-        };
+        let Recalled { staging, files, uncompiled, output: (stdout, stderr), .. } = recalled;
         let roots = Vec::from_iter(files.into_iter().map(|(root, _)| root));
         let roots = is_staged.then_some(roots);
         let commit = async {

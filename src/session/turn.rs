@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use futures_util::future::{FutureExt, OptionFuture};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -76,9 +77,12 @@ pub(super) struct Turn {
 
 impl Turn {
     /// Waits for the turn, and undoes any install that the last holder left unfinished.
-    pub async fn take(session: &Session, limit: &Limit) -> Result<Self> {
+    ///
+    /// The holder keeps its runner, so another is started meanwhile if the install is likely to run its installer.
+    pub async fn take(session: &Session, runs_installer: bool, limit: &Limit) -> Result<Self> {
         let turn = Self::start(session, true, limit);
-        let ready = async { Ok(turn.recover().await) };
+        let runner = OptionFuture::from(runs_installer.then(|| session.sandbox.warm_up()));
+        let ready = async { Ok(tokio::join!(turn.recover(), runner).0) };
         match limit.bound("another install in this sandbox", ready).await {
             Ok(true) => {
                 turn.update(|record| record.before_install = Some(record.packages.clone())).await;
@@ -106,10 +110,16 @@ impl Turn {
             input: serde_json::json!({"waits": waits}).to_string().into(),
             loopback: Some(Arc::clone(&holder) as _),
         };
-        let program = tokio::spawn(async move {
+        let run = async move {
             let _ended = ended.drop_guard();
             sandbox.execute(task, &own_limit).await
-        });
+        };
+        // Its first step takes the sandbox's runner, which a caller can then count on.
+        let mut run = Box::pin(run);
+        let program = match (&mut run).now_or_never() {
+            Some(ended) => tokio::spawn(std::future::ready(ended)),
+            None => tokio::spawn(run),
+        };
         Self {
             session: session.clone(),
             holder,

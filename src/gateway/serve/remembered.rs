@@ -215,6 +215,7 @@ impl Run {
         }
         let listing = self.permitted_listing(&name).await?;
         let file = self.unhidden_file(&name, &listing, &filename).await?;
+        self.install.files.hold_if_unchanged(&name, &file).await?;
         let (vetted, verified) = self.vet_file(&name, &listing, file, false).await?;
         match Some(verified.digest) == digest {
             true => Ok(is_installed.then_some(vetted)),

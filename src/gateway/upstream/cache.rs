@@ -1,6 +1,6 @@
 //! Files by their hash, in a directory that any number of workers may share.
 //!
-//! A file gets its name by a rename once it is verified, and is verified again when it is read.
+//! A file gets its name by a rename once it is verified, and is verified again before it is served.
 //! So no lock is needed, and neither a crash nor another writer can make a bad file be served.
 //!
 //! Only an eviction lists the directory. It runs in the background, at most once for each twentieth of
@@ -32,6 +32,7 @@ const TABLE_PREFIX: &str = "catalogue-1-";
 const INDEX_PREFIX: &str = "advisories-2-";
 /// Its entries rate some malware as a vulnerability, so it is made again from the export, and removed.
 const SUPERSEDED_INDEX_PREFIX: &str = "advisories-1-";
+const MAX_HASHED: u64 = 10_000;
 const MAX_RECORD_BYTES: u64 = 1024 * 1024;
 /// A download that has not grown for this long belongs to a worker that died.
 const ABANDONED_AFTER: Duration = Duration::from_secs(600);
@@ -43,6 +44,16 @@ pub struct Cache {
     /// The bytes that may still be added before the directory is listed again.
     until_listing: AtomicI64,
     is_evicting: AtomicBool,
+    /// What each file was like when it was last found to have its hash.
+    hashed: moka::sync::Cache<Digest, Identity>,
+}
+
+/// A file's inode, its length and the time of its last change, which no program can set.
+type Identity = (u64, u64, i64, i64);
+
+fn identity_of(file: &File) -> Option<Identity> {
+    let found = file.metadata().ok()?;
+    Some((found.ino(), found.len(), found.ctime(), found.ctime_nsec()))
 }
 
 /// A lock that is held until it is dropped.
@@ -83,16 +94,37 @@ impl Cache {
             directory: directory.unwrap_or_else(default),
             max_bytes,
             until_listing: AtomicI64::new(0),
+            hashed: moka::sync::Cache::new(MAX_HASHED),
             is_evicting: AtomicBool::new(false),
         }
     }
 
     /// The file with this hash, open so that an eviction cannot take it away.
     pub fn find(&self, digest: &Digest, ended: &CancellationToken) -> Option<Section> {
-        let file = File::open(self.directory.join(digest.joined_by('-'))).ok()?;
-        // The time orders evictions. Another user's file cannot be touched, which is no matter.
+        let file = self.open(digest)?;
+        let identity = Self::touch(&file)?;
+        let file = Section::whole(file).ok()?;
+        digest.matches(file.reader(ended)).ok().filter(|matches| *matches)?;
+        self.hashed.insert(digest.clone(), identity);
+        Some(file)
+    }
+
+    /// The same with no reading, if this worker has found it to have that hash and it has not changed since.
+    pub fn find_unchanged(&self, digest: &Digest) -> Option<Section> {
+        let file = self.open(digest)?;
+        self.hashed.get(digest).filter(|hashed| Some(*hashed) == identity_of(&file))?;
+        self.hashed.insert(digest.clone(), Self::touch(&file)?);
+        Section::whole(file).ok()
+    }
+
+    fn open(&self, digest: &Digest) -> Option<File> {
+        File::open(self.directory.join(digest.joined_by('-'))).ok()
+    }
+
+    /// The time orders evictions. Another user's file cannot be touched, which is no matter.
+    fn touch(file: &File) -> Option<Identity> {
         let _ = file.set_modified(SystemTime::now());
-        Section::whole(file).ok().filter(|file| digest.matches(file.reader(ended)).unwrap_or(false))
+        identity_of(file)
     }
 
     /// A file to write to, which is removed if it is dropped, or `None` when there is no place left to try.
@@ -322,6 +354,23 @@ mod tests {
         fs::write(directory.path().join(small.joined_by('-')), "other").unwrap();
 
         assert!(!has(&small));
+    }
+
+    #[tokio::test]
+    async fn a_file_is_unchanged_only_from_its_hashing_until_a_write() {
+        let directory = tempfile::tempdir().unwrap();
+        let cache = Arc::new(Cache::new(Some(directory.path().into()), 100));
+        let digest = store(&cache, b"small");
+        let is_unchanged = || cache.find_unchanged(&digest).is_some();
+        assert!(!is_unchanged());
+        cache.find(&digest, &CancellationToken::new()).unwrap();
+        assert!(is_unchanged() && is_unchanged());
+
+        // The file system's clock is coarse.
+        std::thread::sleep(Duration::from_millis(20));
+        fs::write(directory.path().join(digest.joined_by('-')), "other").unwrap();
+
+        assert!(!is_unchanged());
     }
 
     #[tokio::test]

@@ -74,6 +74,32 @@ impl Files {
         }
     }
 
+    fn state_of(&self, name: &str, file: &RegistryFile) -> Result<Arc<FileState>, Refusal> {
+        let mut files = lock(&self.files);
+        let key = format!("{name}/{}", file.filename);
+        if !files.contains_key(&key) {
+            self.allowance.charge(key.len() + size_of::<FileState>())?;
+        }
+        Ok(Arc::clone(files.entry(key).or_default()))
+    }
+
+    /// Spares the next request for `file` its hashing, if it is as it was when it was last hashed.
+    ///
+    /// It is for a remembered install, which reads only the file's metadata.
+    pub async fn hold_if_unchanged(&self, name: &str, file: &RegistryFile) -> Result<(), Refusal> {
+        let Some(digest) = file.hashes.first().cloned() else { return Ok(()) };
+        let cache = Arc::clone(&self.fetcher.cache);
+        let find =
+            move || Ok(cache.find_unchanged(&digest).map(|content| Verified { content, digest }));
+        if let Some(verified) = self.fetcher.work.stream(find).await? {
+            let state = self.state_of(name, file)?;
+            self.count(&state, verified.content.length)?;
+            let slot = Arc::clone(&self.open_files).try_acquire_owned().ok();
+            *state.open.lock().await = slot.map(|slot| (verified, slot));
+        }
+        Ok(())
+    }
+
     /// The verified bytes of `file`. With `hold`, they stay open for the request that will follow.
     pub async fn obtain(
         &self,
@@ -82,14 +108,7 @@ impl Files {
         file: &RegistryFile,
         hold: bool,
     ) -> Result<Verified, Refusal> {
-        let state = {
-            let mut files = lock(&self.files);
-            let key = format!("{name}/{}", file.filename);
-            if !files.contains_key(&key) {
-                self.allowance.charge(key.len() + size_of::<FileState>())?;
-            }
-            Arc::clone(files.entry(key).or_default())
-        };
+        let state = self.state_of(name, file)?;
         let mut open = state.open.lock().await;
         let verified = match open.take() {
             Some((verified, _)) => verified,

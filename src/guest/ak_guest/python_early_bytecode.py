@@ -16,6 +16,8 @@ import select
 import signal
 import sys
 import warnings
+import zipfile
+from importlib.util import MAGIC_NUMBER, cache_from_source
 
 from ak_guest import python_journal
 from ak_guest.python_folders import is_worth_compiling
@@ -59,8 +61,6 @@ class Orders:
 
 def next_wheel(orders: Orders) -> str | None:
     """The path of the first of the named packages that pip has downloaded whole."""
-    import zipfile
-
     paths = glob.glob(f"{glob.escape(orders.folder)}/*/*.whl") if orders.names else []
     by_name = {
         re.sub(r"[_.]+", "-", os.path.basename(path).partition("-")[0]).lower(): path for path in paths
@@ -73,8 +73,6 @@ def next_wheel(orders: Orders) -> str | None:
 
 
 def sources_in(path: str) -> Iterator[tuple[str, bytes]]:
-    import zipfile
-
     # pip says what is wrong with a wheel, and may have removed it by now.
     with contextlib.suppress(Exception), zipfile.ZipFile(path) as wheel:
         for member in wheel.infolist():
@@ -107,22 +105,21 @@ def compile_until_pip_ends() -> dict[str, tuple[bytes, bytes]]:
 
 def write_bytecode(module: str, source: bytes, code: bytes) -> None:
     """Write it only if `module` has that source, since another wheel may have put its own there."""
-    from importlib.util import MAGIC_NUMBER, cache_from_source
-
-    with open(module, "rb") as file:
-        status = os.fstat(file.fileno())
+    with open(module, "rb", buffering=0) as file:
+        changed = int(os.fstat(file.fileno()).st_mtime) & 0xFFFFFFFF
         if file.read(len(source) + 1) != source:
             return
-    facts = (0, int(status.st_mtime) & 0xFFFFFFFF, len(source))
     path = cache_from_source(module)
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    # Half a file would break every import of its module.
-    try:
-        with open(f"{path}.new", "wb") as file:
-            file.write(b"".join([MAGIC_NUMBER, *(fact.to_bytes(4, "little") for fact in facts), code]))
-        os.rename(f"{path}.new", path)
-    except OSError:
-        os.unlink(f"{path}.new")
+    if not os.access(os.path.dirname(path), os.F_OK):
+        os.mkdir(os.path.dirname(path))
+    content = b"".join([bytes(8), changed.to_bytes(4, "little"), len(source).to_bytes(4, "little"), code])
+    with open(path, "xb", buffering=0) as file:
+        # Half a file would break every import of its module, but Python passes over one with no magic number.
+        with contextlib.suppress(OSError):
+            if file.write(content) == len(content):
+                os.pwrite(file.fileno(), MAGIC_NUMBER, 0)
+                return
+    os.unlink(path)
 
 
 def main() -> None:
