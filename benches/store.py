@@ -76,7 +76,16 @@ class Bench:
         return await timed(succeed(manager.execute(command=install))), await first_import(manager, python)
 
     async def by_us(self, cache):
-        manager = self.start(cache)
+        return await self.install_and_import(self.start(cache))
+
+    async def by_a_worker_that_has_seen_them(self):
+        """The peers' turns restart the application, so it first installs them for another user."""
+        manager = self.start(self.scratch / "seen")
+        await succeed(manager.install_packages(SPECS))
+        self.app.new_user()
+        return await self.install_and_import(manager)
+
+    async def install_and_import(self, manager):
         await succeed(manager.execute(command="true"))
         os.sync()
         with PeakGrowth() as growth:
@@ -113,7 +122,8 @@ class Bench:
     async def rows(self):
         filling = await self.fill_store()
         ways = {peer: lambda peer=peer: self.by_peer(peer) for peer in PEERS}
-        ways["seen"] = lambda: self.by_us(self.scratch / "seen")
+        ways["seen"] = self.by_a_worker_that_has_seen_them
+        ways["restarted"] = lambda: self.by_us(self.scratch / "seen")
         ways["new"] = lambda: self.by_us(Path(tempfile.mkdtemp(dir=self.scratch)))
         timings = {name: [] for name in ways}
         for _ in range(ROUNDS):
@@ -140,6 +150,11 @@ class Bench:
                 "seen",
                 "pip",
                 8 if self.backend.type == "kubernetes" else 15,
+            ),
+            (
+                *against("the same, in a worker that has just started", alone, "restarted", "pip", 0)[:2],
+                "none",
+                True,
             ),
             against("seen before: with the first import", both, "seen", "uv", 1.5),
             against(
