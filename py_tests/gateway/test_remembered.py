@@ -6,6 +6,7 @@ import random
 import re
 
 import pytest
+from agentkernel.sandbox.errors import SandboxError
 from test_installs import receipt
 from test_store import IS_COMPILED, LISTING, add_big, output
 
@@ -65,6 +66,24 @@ async def test_an_install_into_a_folder_is_remembered(app, start, bubblewrap, st
 
     assert (store.recalled, receipt(result)) == (1, ["lab-base 1.0", "lab-big 1.0"])
     assert await output(manager, command="job/.venv/bin/lab-big") == "1.0\n"
+
+
+async def test_a_remembered_request_that_the_store_cannot_serve_gets_its_own_outcome(
+    app, start, docker, store
+):
+    manager = start(docker)
+    await manager.install_packages(["lab-big"])
+    await store.remembered()
+    app.new_user()
+    await output(manager, command="mkdir -p job/.venv/notes")
+    await manager.install_packages(["lab-big"])
+
+    again = await manager.install_packages(["lab-big"])
+
+    assert (again.exit_code, again.installed, store.recalled) == (0, [], 1)
+    assert await output(manager, command="grep -l 'ak_guest.[p]acks' /proc/[0-9]*/cmdline | wc -l") == "0\n"
+    with pytest.raises(SandboxError, match=r"job/\.venv is not a virtual environment; remove or rename it"):
+        await manager.install_packages(["lab-big"], path="job")
 
 
 async def test_the_installer_is_not_run(seen):

@@ -113,12 +113,11 @@ def write_bytecode(module: str, source: bytes, code: bytes) -> None:
     if not os.access(os.path.dirname(path), os.F_OK):
         os.mkdir(os.path.dirname(path))
     content = b"".join([bytes(8), changed.to_bytes(4, "little"), len(source).to_bytes(4, "little"), code])
-    with open(path, "xb", buffering=0) as file:
-        # Half a file would break every import of its module, but Python passes over one with no magic number.
-        with contextlib.suppress(OSError):
-            if file.write(content) == len(content):
-                os.pwrite(file.fileno(), MAGIC_NUMBER, 0)
-                return
+    # Half a file would break every import of its module, but Python passes over one with no magic number.
+    with open(path, "xb", buffering=0) as file, contextlib.suppress(OSError):
+        if file.write(content) == len(content):
+            os.pwrite(file.fileno(), MAGIC_NUMBER, 0)
+            return
     os.unlink(path)
 
 
