@@ -9,7 +9,7 @@ import sys
 import time
 
 import pytest
-from agentkernel.sandbox.errors import SandboxTimeoutError
+from agentkernel.sandbox.errors import SandboxGoneError, SandboxTimeoutError
 from test_installs import receipt
 from test_records import another_worker, packages, records
 from test_store import add_big
@@ -226,6 +226,17 @@ async def test_the_next_call_undoes_the_install_of_a_worker_that_was_killed(
 
     assert "an earlier install that did not finish was undone" in notice
     assert (await files(manager), recorded(state)) == before and "before_install" not in records(state)[0]
+
+
+async def test_a_sandbox_that_ends_as_the_installs_runner_starts_is_gone(start, kubernetes):
+    # From the mark on, something else comes in the place of a runner's greeting, as from the engine of a dying container.
+    dies = "[ ! -e /workspace/mark ] || { echo 'OCI runtime exec failed'; kill 1; exit; }"
+    python = f'case "$*" in *ak-interpreter*) {dies};; esac; exec python3 "$@"'
+    manager = start(kubernetes, language_runtimes={"python": ["sh", "-ec", python, "python", "-c"]})
+    await output(manager, "touch mark")
+
+    with pytest.raises(SandboxGoneError):
+        await manager.install_packages(["lab-new"])
 
 
 async def test_installs_of_two_workers_take_turns(start, docker):

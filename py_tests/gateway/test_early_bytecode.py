@@ -97,6 +97,19 @@ async def test_a_module_that_the_memory_limit_has_no_room_to_compile_is_passed_o
     assert json.loads(await output(manager, code=BYTECODE)) == {"lab_big/small.py": True}
 
 
+async def test_bytecode_does_not_take_the_last_of_a_workspace(start, docker, cache):
+    manager = start(docker, hardened=True, workspace_mb=8)
+    await manager.upload("sitecustomize.py", PAUSE.format(seconds=1).encode())
+
+    # The first has what the sandbox compiles, and the second what the store has.
+    for folder, spec in [("first", "lab-big"), ("second", "lab-big>=1")]:
+        result = await manager.install_packages([spec], path=folder)
+
+        assert (result.exit_code, len(result.installed)) == (0, 1)
+        assert await output(manager, command=f"find {folder} -path '*lab_big*.pyc'") == ""
+        wait_until(lambda: stored(cache) == 1)
+
+
 async def test_the_compiler_ends_with_a_cancelled_install_and_is_not_started_for_what_the_store_has(
     app, start, docker, cache
 ):

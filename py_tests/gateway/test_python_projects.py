@@ -182,6 +182,8 @@ async def test_a_projects_own_environment_is_used_and_one_from_elsewhere_is_made
 
     assert "other/.venv is not a virtual environment" in await refusal(manager, {}, "other")
     await output(manager, "ls own/.venv/mark other/.venv/notes.txt")
+    await output(manager, "rm -r other/.venv && ln -s absent other/.venv")
+    assert "other/.venv is not a virtual environment" in await refusal(manager, {}, "other")
 
 
 async def test_path_says_which_environment_gets_named_packages(gateway, hashes, python_installer):

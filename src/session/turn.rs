@@ -83,7 +83,7 @@ impl Turn {
         let turn = Self::start(session, true, limit);
         let runner = OptionFuture::from(runs_installer.then(|| session.sandbox.warm_up()));
         let ready = async { Ok(tokio::join!(turn.recover(), runner).0) };
-        match limit.bound("another install in this sandbox", ready).await {
+        match limit.bound("the wait for this sandbox's turn to install", ready).await {
             Ok(true) => {
                 turn.update(|record| record.before_install = Some(record.packages.clone())).await;
                 Ok(turn)

@@ -10,6 +10,7 @@ import posix as os
 import sys
 
 from ak_guest.blocks import Blocks, load_zstd
+from ak_guest.spare_room import has_spare_room
 
 FILE, LINK, BYTECODE, STAGE, SEARCH, END = b"FLBDPE"
 # The exit code at which the worker sends the packs again, decompressed.
@@ -82,7 +83,7 @@ class Writer:
     def write_bytecode(self, name: bytes, mode: int, size: int) -> None:
         start = self.source.read(16)
         source = b"%b/%b" % (self.staging, name) if self.staging else self.find_source(name, start[8:])
-        if source is None:
+        if source is None or not (self.staging or has_spare_room(source)):
             self.copy(size - 16, None)
             return
         folder, _, module = source[:-3].rpartition(b"/")

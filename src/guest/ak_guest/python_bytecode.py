@@ -10,6 +10,7 @@ from importlib.util import cache_from_source
 
 from ak_guest import python_journal
 from ak_guest.python_folders import is_worth_compiling
+from ak_guest.spare_room import has_spare_room
 
 
 def main() -> None:
@@ -18,5 +19,5 @@ def main() -> None:
         # As for pip, a file that does not compile is no error.
         with contextlib.suppress(Exception):
             is_wanted = is_worth_compiling(module[len(folder) :], os.path.getsize(module))
-            if is_wanted and not os.path.exists(cache_from_source(module)):
+            if is_wanted and has_spare_room(module) and not os.path.exists(cache_from_source(module)):
                 py_compile.compile(module, doraise=True)

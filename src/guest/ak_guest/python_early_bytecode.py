@@ -21,6 +21,7 @@ from importlib.util import MAGIC_NUMBER, cache_from_source
 
 from ak_guest import python_journal
 from ak_guest.python_folders import is_worth_compiling
+from ak_guest.spare_room import has_spare_room
 from ak_guest.starvation import free_memory
 
 TYPE_CHECKING = False
@@ -107,7 +108,7 @@ def write_bytecode(module: str, source: bytes, code: bytes) -> None:
     """Write it only if `module` has that source, since another wheel may have put its own there."""
     with open(module, "rb", buffering=0) as file:
         changed = int(os.fstat(file.fileno()).st_mtime) & 0xFFFFFFFF
-        if file.read(len(source) + 1) != source:
+        if file.read(len(source) + 1) != source or not has_spare_room(module):
             return
     path = cache_from_source(module)
     if not os.access(os.path.dirname(path), os.F_OK):

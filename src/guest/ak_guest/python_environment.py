@@ -72,7 +72,7 @@ class Environment:
         if (
             os.path.lexists(self.path)
             and not is_ours_to_clear
-            and (os.path.isfile(self.path) or os.listdir(self.path))
+            and (not os.path.isdir(self.path) or os.listdir(self.path))
         ):
             sys.exit(f"{self.name()} is not a virtual environment; remove or rename it")
         if runtime:

@@ -194,6 +194,7 @@ impl Process for RunnerExec {
             Ok(Err(NotStarted { cause, may_pass }))
                 if self.program.needs_runner || self.is_for_interpreter =>
             {
+                self.sandbox.fail_if_gone().await?;
                 let remedy = if may_pass {
                     "its connection may have been lost, so try again"
                 } else {

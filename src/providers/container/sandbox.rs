@@ -188,6 +188,16 @@ impl ContainerSandbox {
         }
     }
 
+    /// Fails if the reason why a program did not start is that its container is being removed.
+    pub async fn fail_if_gone(&self) -> Result<()> {
+        if run_helper(self.container.as_ref(), self.toolbox.no_op(), false).await.is_err()
+            && let gone @ Err(Error::Gone(_)) = self.wait_for_removal().await
+        {
+            return gone;
+        }
+        Ok(())
+    }
+
     /// Removes a container whose memory is so full that nothing can start in it, not even a killer.
     async fn abandon_if_full(&self) -> Result<()> {
         let Some(limit) = self.memory_mb.filter(|_| self.is_owned()) else { return Ok(()) };
