@@ -1,5 +1,6 @@
 //! What Docker, Kubernetes and bubblewrap share: everything above "start this argv and give me its streams".
 
+mod endings;
 mod feeding;
 mod kill;
 pub(super) mod lifecycle;
@@ -9,6 +10,7 @@ mod plain;
 mod replace;
 mod resident;
 mod sandbox;
+mod sandboxes;
 mod toolbox;
 mod transfer;
 mod workspace;
@@ -19,7 +21,7 @@ use async_trait::async_trait;
 
 pub(super) use self::limits::{Limits, MEBIBYTE, Observed, Shortfall};
 use self::sandbox::ContainerSandbox;
-pub(super) use self::sandbox::Sandboxes;
+pub(super) use self::sandboxes::Sandboxes;
 pub(super) use self::toolbox::{SEED_MOUNT, SEED_WAS_EMPTY, Toolbox};
 use crate::config::Policy;
 use crate::error::{ErrorCode, Result};
