@@ -181,18 +181,23 @@ down() {
 forward() { # listen in this namespace, connect from the cluster's
   sed "s/:6443/:$1/" "$S/kubeconfig" >"$S/kubeconfig.$1"
   exec python3 - "$1" "/run/netns/$NAME" <<'E'
-import asyncio, contextlib, ctypes, os, socket, sys
-sock = socket.create_server(("127.0.0.1", int(sys.argv[1])))
+import contextlib, ctypes, os, socket, sys, threading
+listener = socket.create_server(("127.0.0.1", int(sys.argv[1])))
 assert ctypes.CDLL(None).setns(os.open(sys.argv[2], os.O_RDONLY), 0) == 0
-async def pipe(r, w):
-    with contextlib.closing(w), contextlib.suppress(OSError):
-        while b := await r.read(1 << 16): w.write(b); await w.drain()
-async def serve(r, w):
-    w.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    r2, w2 = await asyncio.open_connection("127.0.0.1", 6443)
-    await asyncio.gather(pipe(r, w2), pipe(r2, w))
-async def main(): await (await asyncio.start_server(serve, sock=sock)).serve_forever()
-asyncio.run(main())
+def carry(source, target):
+    # The kernel moves the bytes. No real cluster has this hop, so it must cost the benchmarks little.
+    target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    reader, writer = os.pipe()
+    with contextlib.suppress(OSError):
+        while count := os.splice(source.fileno(), writer, 1 << 20):
+            while count: count -= os.splice(reader, target.fileno(), count)
+    os.close(reader); os.close(writer)
+    with contextlib.suppress(OSError): target.shutdown(socket.SHUT_RDWR)
+def serve(client):
+    with contextlib.suppress(OSError), client, socket.create_connection(("127.0.0.1", 6443)) as server:
+        back = threading.Thread(target=carry, args=(server, client))
+        back.start(); carry(client, server); back.join()
+while True: threading.Thread(target=serve, args=(listener.accept()[0],)).start()
 E
 }
 
