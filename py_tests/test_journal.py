@@ -1,5 +1,6 @@
 """The guest's journal of an install by itself, on the oldest Python that it supports and on the worker's."""
 
+import os
 import subprocess
 
 import pytest
@@ -41,6 +42,19 @@ def test_what_was_added_replaced_or_removed_is_put_back(undo):
     install = "journal.remove('modules/old'); write('modules/old', 'file'); write('manifest', 'new'); write('lock', 'new')"
 
     assert undo(install, "undo") == ("u", {"modules/old/index": "old", "manifest": "old"})
+
+
+def test_the_folders_that_were_made_for_a_tree_go_with_it_unless_they_have_more(undo, tmp_path):
+    install = """
+journal.close()
+os.mkdir('empty')
+journal.begin(map(os.path.abspath, ['empty/a/b/site', 'empty/a/bin', 'shared/lib/site']))
+for path in 'empty/a/b/site/new', 'empty/a/bin/new', 'shared/lib/site/new', 'shared/mine':
+    write(path, 'new')
+"""
+
+    assert undo(install, "undo")[0] == "u"
+    assert [os.listdir(tmp_path / name) for name in ("empty", "shared")] == [[], ["mine"]]
 
 
 def test_a_tree_whose_file_was_written_into_is_removed(undo):

@@ -126,15 +126,21 @@ def saved() -> dict[str, tuple[str, list[int]]]:
     return found
 
 
+def absent_parents(path: str) -> Iterator[str]:
+    while (path := os.path.dirname(path)) and not os.path.lexists(path):
+        yield path
+
+
 def begin(roots: Iterable[str], *, listed: Iterable[str] = (), **notes: object) -> None:
     """Save the trees or files at `roots`, which need not exist. Those in `listed` are saved only as they are asked for."""
     roots = list(dict.fromkeys(roots))
     trees = {root: dict(walk(root)) for root in dict.fromkeys([*roots, *listed])}
     os.makedirs(FOLDER, exist_ok=True)
+    absent = sorted({parent for root in trees for parent in absent_parents(root)}, reverse=True)
     with open(CLOSED, "w") as file:
         # The file system's clock is coarser than the system's.
         began = os.fstat(file.fileno()).st_mtime_ns
-        file.write(json.dumps({"trees": trees, "whole": roots, "began": began, **notes}))
+        file.write(json.dumps({"trees": trees, "whole": roots, "absent": absent, "began": began, **notes}))
     for root in roots:
         save((path for path, entry in trees[root].items() if entry is None), root)
     os.rename(CLOSED, OPEN)
@@ -172,6 +178,10 @@ class Undo:
             self.put_back_tree(root, tree)
         for path in set(self.saved).difference(*trees.values()):
             self.put_back_file(path)
+        # Each comes before its parent, and goes only if it is empty.
+        for folder in self.journal.get("absent", ()):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
 
     def has_later_work(self, place: str) -> bool:
         if self.until is None:
