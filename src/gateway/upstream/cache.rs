@@ -1,7 +1,7 @@
 //! Files by their hash, in a directory that any number of workers may share.
 //!
-//! A file gets its name by a rename once it is verified, and is verified again before it is served.
-//! So no lock is needed, and neither a crash nor another writer can make a bad file be served.
+//! A file gets its name by a rename once it is verified, and is verified again before it is served, unless this worker has
+//! done so since its last change. So no lock is needed, and neither a crash nor another writer can make a bad file be served.
 //!
 //! Only an eviction lists the directory. It runs in the background, at most once for each twentieth of
 //! the bound that is added, so a file costs the same however many there are.

@@ -22,7 +22,7 @@ impl ContainerSandbox {
     pub async fn explain_exit(&self, ended: Result<i32>) -> Result<Exit> {
         match ended {
             Ok(KILLED) => {
-                if run_helper(self.container.as_ref(), self.toolbox.no_op(), false).await.is_err() {
+                if !self.can_start_a_program().await {
                     self.wait_for_removal().await?;
                     self.abandon_if_full().await?;
                 }
@@ -39,12 +39,16 @@ impl ContainerSandbox {
 
     /// Fails if the reason why a program did not start is that its container is being removed.
     pub async fn fail_if_gone(&self) -> Result<()> {
-        if run_helper(self.container.as_ref(), self.toolbox.no_op(), false).await.is_err()
+        if !self.can_start_a_program().await
             && let gone @ Err(Error::Gone(_)) = self.wait_for_removal().await
         {
             return gone;
         }
         Ok(())
+    }
+
+    async fn can_start_a_program(&self) -> bool {
+        run_helper(self.container.as_ref(), self.toolbox.no_op(), false).await.is_ok()
     }
 
     /// Removes a container whose memory is so full that nothing can start in it, not even a killer.
