@@ -25,7 +25,8 @@ impl Channel {
                     .error("the runner could not listen on the sandbox's loopback"));
             };
             service.announce(&mut program, port);
-            tunnel = Some(Tunnel::new(service, self.requests.clone(), MAX_CONNECTIONS));
+            tunnel =
+                Some(Tunnel::new(service, self.requests.clone(), MAX_CONNECTIONS).for_downloads());
         }
         let description = describe(&program, marker, limit);
         let requests = self.requests.clone();

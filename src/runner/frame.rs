@@ -4,7 +4,7 @@
 //! bytes. Numbers are big-endian. A command's output comes in frames as it is written.
 //!
 //! A connection on the sandbox's loopback is a stream with a number. Each side may send [`WINDOW_BYTES`]
-//! of it ahead of the other's acknowledgements, and may finish sending while it still receives.
+//! of it ahead of the other's acknowledgements, and may finish sending while it still receives. `tunnel.rs` sends more on one.
 //!
 //! The runner is part of the sandbox, so what it sends is bounded and checked here.
 

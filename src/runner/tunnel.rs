@@ -1,11 +1,11 @@
 //! Our end of the connections that a relay accepts on the sandbox's loopback.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::sync::{Notify, Semaphore, mpsc};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::channel::Channel;
@@ -16,6 +16,8 @@ use crate::sync::lock;
 
 /// Smaller amounts are acknowledged together, so a short exchange needs no such frame.
 const ACKNOWLEDGED_BYTES: usize = WINDOW_BYTES / 4;
+/// The window of a download that would otherwise wait for an engine's round trips. A relay may have to hold all of it.
+const WIDE_WINDOW_BYTES: usize = 2 * 1024 * 1024;
 
 /// What a client has sent, and the service has yet to take.
 #[derive(Default)]
@@ -33,6 +35,9 @@ struct Stream {
     has_news: Notify,
     /// How much more the relay will take.
     window: Semaphore,
+    /// The tunnel's, and this stream's share of them once it has filled its window.
+    wide_windows: Arc<Semaphore>,
+    wide_window: OnceLock<OwnedSemaphorePermit>,
 }
 
 /// Dropping it ends every connection, and whatever the service was doing for them.
@@ -40,6 +45,7 @@ pub(super) struct Tunnel {
     service: Arc<dyn Service>,
     requests: mpsc::Sender<Bytes>,
     max_streams: usize,
+    wide_windows: Arc<Semaphore>,
     streams: HashMap<u32, (Arc<Stream>, AbortOnDropHandle<()>)>,
 }
 
@@ -49,7 +55,16 @@ impl Tunnel {
         requests: mpsc::Sender<Bytes>,
         max_streams: usize,
     ) -> Self {
-        Self { service, requests, max_streams, streams: HashMap::new() }
+        let wide_windows = Arc::new(Semaphore::new(0));
+        Self { service, requests, max_streams, wide_windows, streams: HashMap::new() }
+    }
+
+    /// Gives one stream at a time a wide window. It suits an installer such as pip, which downloads on one connection.
+    ///
+    /// Every other frame may then wait behind that much, so it does not suit a relay that serves an agent's requests.
+    pub fn for_downloads(self) -> Self {
+        self.wide_windows.add_permits(1);
+        self
     }
 
     /// Never waits, so that the channel is always being read.
@@ -59,7 +74,7 @@ impl Tunnel {
             (Traffic::Data(bytes), Some(stream)) => stream.receive(&bytes, false)?,
             (Traffic::Finished, Some(stream)) => stream.receive(&[], true)?,
             (Traffic::Delivered(count), Some(stream)) => {
-                let room = WINDOW_BYTES.saturating_sub(stream.window.available_permits());
+                let room = stream.window_bytes().saturating_sub(stream.window.available_permits());
                 stream.window.add_permits(room.min(count as usize));
             }
             (Traffic::Closed, Some(_)) => drop(self.streams.remove(&id)),
@@ -75,6 +90,8 @@ impl Tunnel {
             inbox: Mutex::default(),
             has_news: Notify::new(),
             window: Semaphore::new(WINDOW_BYTES),
+            wide_windows: Arc::clone(&self.wide_windows),
+            wide_window: OnceLock::new(),
         });
         let task = tokio::spawn(Arc::clone(&stream).serve(Arc::clone(&self.service)));
         self.streams.insert(id, (stream, AbortOnDropHandle::new(task)));
@@ -84,6 +101,18 @@ impl Tunnel {
 impl Stream {
     fn inbox(&self) -> MutexGuard<'_, Inbox> {
         lock(&self.inbox)
+    }
+
+    fn window_bytes(&self) -> usize {
+        if self.wide_window.get().is_some() { WIDE_WINDOW_BYTES } else { WINDOW_BYTES }
+    }
+
+    fn try_to_widen(&self) {
+        if let Ok(permit) = Arc::clone(&self.wide_windows).try_acquire_owned()
+            && self.wide_window.set(permit).is_ok()
+        {
+            self.window.add_permits(WIDE_WINDOW_BYTES - WINDOW_BYTES);
+        }
     }
 
     fn receive(&self, bytes: &[u8], is_last: bool) -> Result<()> {
@@ -155,6 +184,9 @@ impl Stream {
     async fn to_sandbox(&self, mut service: impl AsyncRead + Unpin) {
         let mut chunk = Vec::with_capacity(MAX_CHUNK_BYTES);
         while let Ok(count @ 1..) = service.read_buf(&mut chunk).await {
+            if self.window.available_permits() < count {
+                self.try_to_widen();
+            }
             let Ok(permits) = self.window.acquire_many(count as u32).await else { return };
             permits.forget();
             Channel::send(&self.requests, Request::Data(self.id, &chunk)).await;
@@ -181,7 +213,7 @@ mod tests {
             self: Arc<Self>,
             mut connection: Connection,
         ) -> BoxFuture<'static, std::io::Result<()>> {
-            Box::pin(async move { connection.write_all(&vec![0; 4 * WINDOW_BYTES]).await })
+            Box::pin(async move { connection.write_all(&vec![0; 4 * WIDE_WINDOW_BYTES]).await })
         }
     }
 
@@ -229,6 +261,25 @@ mod tests {
         // The stalled stream does not hold up another.
         tunnel.handle(2, Traffic::Opened).unwrap();
         assert_eq!(data(&sent(&mut frames).await, 2).len(), WINDOW_BYTES);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn one_download_at_a_time_has_a_wide_window() {
+        let (requests, mut frames) = mpsc::channel(1);
+        let mut tunnel = Tunnel::new(Arc::new(Flood), requests, 3).for_downloads();
+
+        for (id, traffic, bytes) in [
+            (1, Traffic::Opened, WIDE_WINDOW_BYTES),
+            (1, Traffic::Delivered(u32::MAX), WIDE_WINDOW_BYTES),
+            (2, Traffic::Opened, WINDOW_BYTES),
+            (2, Traffic::Delivered(u32::MAX), WINDOW_BYTES),
+            (1, Traffic::Closed, 0),
+            (3, Traffic::Opened, WIDE_WINDOW_BYTES),
+        ] {
+            tunnel.handle(id.into(), traffic).unwrap();
+
+            assert_eq!(data(&sent(&mut frames).await, id).len(), bytes);
+        }
     }
 
     #[tokio::test]

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from ak_guest.frames import Watch
 
-# How much of a stream may be unacknowledged, in each direction.
+# How much of a stream may be unacknowledged, in each direction. The worker may send more on one stream.
 WINDOW = 256 << 10
 
 
