@@ -22,7 +22,7 @@ const MODULES: &[(&str, &str)] = modules!(
     descendants disk folders forked frames handover install_files install_turn
     interpreter job_files job_supervisor job_watch journal libc link local_environment main_module node_packages
     node_runtime node_settings node_survey own_modules packages packs places project_files python_build python_bytecode python_compiler
-    python_early_bytecode python_environment python_folders python_journal python_locks python_runtime python_state python_survey recall recording relay rich_display runner script server
+    python_early_bytecode python_environment python_folders python_import_order python_journal python_locks python_runtime python_state python_survey recall recording relay rich_display runner script server
     setup_files shims sockets spare_room spawn staging starvation streams support surroundings system toolbox
 );
 

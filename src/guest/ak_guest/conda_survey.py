@@ -15,6 +15,7 @@ from ak_guest.conda_places import PREFIX, ROOT
 from ak_guest.conda_records import ASKED, name_in, read_asked, records_in, series_in
 from ak_guest.places import OWN, PROJECT, replace
 from ak_guest.python_environment import Environment
+from ak_guest.python_folders import project_of
 from ak_guest.python_journal import files_of
 from ak_guest.surroundings import write_git_identity
 
@@ -70,7 +71,7 @@ def use_python() -> str:
 def infos_in(prefix: str, series: str | None) -> dict[str, str]:
     """The `.dist-info` folder of each Python package under `prefix`, by the package's name."""
     paths = glob.glob(f"{glob.escape(prefix)}/lib/python{series}/site-packages/*.dist-info")
-    return {re.sub(r"[_.]+", "-", os.path.basename(path).partition("-")[0]).lower(): path for path in paths}
+    return {project_of(path): path for path in paths}
 
 
 def replace_pips_copies() -> list[str]:

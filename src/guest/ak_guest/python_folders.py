@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import json
 import os
+import re
 import shutil
 import site
 
@@ -103,6 +104,12 @@ def is_writable(folder: str) -> bool:
 def package_folders(installer: list[str], sites: list[str]) -> list[str]:
     on_path = filter(None, os.environ.get("PYTHONPATH", "").split(":"))
     return list(dict.fromkeys(map(os.path.realpath, [*installer_folders(installer), *on_path, *sites])))
+
+
+def project_of(path: str) -> str:
+    """The normalised name of the package whose wheel, `.dist-info` or `.egg-info` is at `path`."""
+    stem = os.path.splitext(os.path.basename(path))[0]
+    return re.sub(r"[_.]+", "-", stem.partition("-")[0]).lower()
 
 
 def is_worth_compiling(name: str, size: int) -> bool:

@@ -11,7 +11,7 @@ import site
 import sys
 
 from ak_guest import journal
-from ak_guest.python_folders import is_writable, read_lines
+from ak_guest.python_folders import is_writable, project_of, read_lines
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -87,8 +87,7 @@ def save_package(name: str, paths: list[str]) -> None:
     for folder in (journal.read() or {}).get("sites", ()):
         files += overwritten(folder, paths)
         for info in glob.glob(f"{glob.escape(folder)}/*.*-info"):
-            stem = os.path.splitext(os.path.basename(info))[0].partition("-")[0]
-            if re.sub(r"[_.]+", "-", stem).lower() == name:
+            if project_of(info) == name:
                 files += [*files_of(info), *(path for path, _ in journal.walk(info))]
     journal.save_older(files)
 
