@@ -3,6 +3,7 @@
 import io
 import json
 import py_compile
+import random
 import zipfile
 from pathlib import Path
 
@@ -135,6 +136,22 @@ async def test_a_second_sandbox_gets_bytecode_that_the_first_could_not_touch(
     assert (first, await output(manager, code=IS_COMPILED)) == ("False True 2.0\n", "True True 2.0\n")
     tests = "import lab_big, os; print(os.listdir(lab_big.__path__[0] + '/tests')); import lab_big.tests"
     assert await output(manager, code=tests) == "['__init__.py']\n"
+
+
+@pytest.mark.parametrize("block", [{"hardened": True}, {"workspace_mb": 200}])
+async def test_a_wheel_that_fits_an_agents_sandbox_under_a_memory_limit_is_stocked(
+    app, start, docker, upstream, store, block
+):
+    add_big(upstream, "lab-big", "3.0", **{"lab_big/table.bin": random.Random(0).randbytes(30 << 20)})
+    manager = start(docker, **block)
+    manager._config.profiles["default"].policy.memory_mb = 256
+    assert (await manager.install_packages(["lab-big"])).exit_code == 0
+    await store.remembered()
+    app.new_user()
+
+    await manager.install_packages(["lab-big"])
+
+    assert (store.recalled, await output(manager, code=IS_COMPILED)) == (1, "True True 3.0\n")
 
 
 async def test_todays_rules_hold_for_what_the_store_has(app, start, bubblewrap, cache):

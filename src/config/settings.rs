@@ -249,14 +249,20 @@ impl Settings {
         self.network_policy.is_none_or(|policies| policies == NetworkPolicies::Enforced)
     }
 
-    /// The block of the sandboxes that source archives are built in. Any variable but `PATH` may be a secret.
-    pub fn for_builds(&self) -> Self {
+    /// The block of the sandboxes that stock the store, which have the room of an agent's. Any variable but `PATH` may be a secret.
+    pub fn for_store(&self) -> Self {
         let mut settings = self.clone();
         settings.env.retain(|name, _| name == "PATH");
         settings.secrets.clear();
         settings.automount_service_account_token = Some(false);
         (settings.preinstall, settings.warm_pool) = Default::default();
         settings.network = None;
+        settings
+    }
+
+    /// The block of the sandboxes that source archives are built in. They run a package's code, so their room is bounded.
+    pub fn for_builds(&self) -> Self {
+        let mut settings = self.for_store();
         // That size would leave no room in `/tmp` for the compiler that a build is given.
         let usual = self.system_ecosystem().is_none().then_some(BUILD_WORKSPACE_MB);
         settings.workspace_mb = settings.workspace_mb.or(usual);

@@ -33,7 +33,7 @@ pub struct Backend {
     pub can_limit_resources: fn() -> bool,
     /// Whether the host's own block for it has `env`, so that a stock worker honours that.
     pub has_own_env: bool,
-    /// Whether its providers have [`Provider::for_builds`].
+    /// Whether its providers have [`Provider::for_throwaways`].
     pub has_builds: bool,
     /// Whether its sandboxes can keep jobs.
     pub has_jobs: bool,

@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::backend::{Backend, Parts};
 pub use self::lease::Lease;
-use crate::config::{Identity, Policy};
+use crate::config::{Identity, Policy, Settings};
 use crate::error::{Error, ErrorCode, Result};
 use crate::exec::{Limit, Process, Program};
 use crate::guest::GuestProgram;
@@ -87,8 +87,8 @@ pub trait Provider: Send + Sync {
         Ok(())
     }
 
-    /// A provider of the same image, whose sandboxes get none of the operator's variables or credentials.
-    fn for_builds(&self) -> Option<Arc<dyn Provider>> {
+    /// A provider of the same image, with `settings` in place of its own, whose sandboxes get none of the operator's credentials.
+    fn for_throwaways(&self, _settings: Settings) -> Option<Arc<dyn Provider>> {
         None
     }
 

@@ -73,6 +73,8 @@ pub struct Sessions {
     provider: Arc<dyn Provider>,
     /// What makes the sandboxes that source archives are built in.
     for_builds: Option<Arc<dyn Provider>>,
+    /// What makes those that stock the store.
+    for_store: Option<Arc<dyn Provider>>,
     settings: Arc<Settings>,
     gateway: Gateway,
     /// Its block's secrets.
@@ -109,7 +111,8 @@ impl Sessions {
         Ok(Self {
             backend,
             secrets: Arc::new(Secrets::new(&settings, &(manager as _))),
-            for_builds: provider.for_builds(),
+            for_builds: provider.for_throwaways(settings.for_builds()),
+            for_store: provider.for_throwaways(settings.for_store()),
             provider,
             settings,
             gateway,

@@ -134,7 +134,7 @@ impl Stocking {
             Some((piece, key, state, place))
         });
         let has_work = run.is_some() || !bytecode.is_empty();
-        let Some(provider) = shared.for_builds.clone().filter(|_| has_work) else { return };
+        let Some(provider) = shared.for_store.clone().filter(|_| has_work) else { return };
         let job = InstallJob {
             // Every install that is given the outcome is held to the rule, which may have effects.
             rule: None,

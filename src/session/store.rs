@@ -42,7 +42,7 @@ pub(super) struct Store {
 
 impl Sessions {
     pub(super) fn has_store(&self) -> bool {
-        self.for_builds.is_some()
+        self.for_store.is_some()
             && self.settings.package_store
             && self.settings.package_cache_bytes > 0
     }

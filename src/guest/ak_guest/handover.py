@@ -24,9 +24,11 @@ def handover() -> Iterator[tuple[IO[bytes], IO[bytes]]]:
     """Give the worker's file, and one for the result, which is sent at the end."""
     connection = socket.create_connection(("127.0.0.1", int(os.environ["AK_HANDOVER_PORT"])))
     stream = connection.makefile("rwb")
-    # The temporary folder may be in memory.
     os.makedirs(OWN, exist_ok=True)
-    with tempfile.TemporaryFile(dir=OWN) as given, tempfile.TemporaryFile(dir=OWN) as result:
+    # Either may be in memory, with a small share of the sandbox's limit.
+    writable = (folder for folder in (OWN, os.getcwd()) if os.access(folder, os.W_OK))
+    folder = max(writable, key=lambda folder: shutil.disk_usage(folder).free)
+    with tempfile.TemporaryFile(dir=folder) as given, tempfile.TemporaryFile(dir=folder) as result:
         left = int.from_bytes(stream.read(8), "big")
         while left and (block := stream.read(min(left, BLOCK))):
             left -= given.write(block)

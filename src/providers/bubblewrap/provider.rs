@@ -287,11 +287,8 @@ impl Provider for BubblewrapProvider {
         lifecycle::destroy(self, id).await
     }
 
-    fn for_builds(&self) -> Option<Arc<dyn Provider>> {
-        Some(Arc::new(Self::new(
-            Arc::clone(&self.config),
-            Arc::new(self.sandboxes.settings.for_builds()),
-        )))
+    fn for_throwaways(&self, settings: Settings) -> Option<Arc<dyn Provider>> {
+        Some(Arc::new(Self::new(Arc::clone(&self.config), Arc::new(settings))))
     }
 
     /// The interpreter, and the system's libraries as their cache stands for them.

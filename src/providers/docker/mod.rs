@@ -300,11 +300,8 @@ impl Provider for DockerProvider {
         lifecycle::attach_now(self, id, access)
     }
 
-    fn for_builds(&self) -> Option<Arc<dyn Provider>> {
-        Some(Arc::new(Self::new(
-            self.config.clone(),
-            Arc::new(self.sandboxes.settings.for_builds()),
-        )))
+    fn for_throwaways(&self, settings: Settings) -> Option<Arc<dyn Provider>> {
+        Some(Arc::new(Self::new(self.config.clone(), Arc::new(settings))))
     }
 
     async fn image(&self, id: &str, access: &Access) -> Result<String> {

@@ -158,8 +158,7 @@ impl Provider for KubernetesProvider {
     }
 
     /// A cluster may give a service account's pods cloud credentials, whether or not its token is mounted.
-    fn for_builds(&self) -> Option<Arc<dyn Provider>> {
-        let settings = self.sandboxes.settings.for_builds();
+    fn for_throwaways(&self, settings: Settings) -> Option<Arc<dyn Provider>> {
         let config = Config {
             service_account: None,
             env: settings.env.clone().into_iter().collect(),
